@@ -1,0 +1,143 @@
+"""Who sees whom. Targets and heads compute queries, keys and values; an `Attend` owns the cache and the mask.
+
+Shapes: B rows, T queries, S keys, D head size. Queries, keys and values are [B, heads, T, D].
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specdec.cache import KVCache
+
+QUERY_BLOCK = 512
+"""Explicit masks cover this many queries at a time, which keeps a long prompt's memory linear."""
+
+
+class Scoring(NamedTuple):
+    """How one layer departs from plain causal attention."""
+
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+PLAIN = Scoring()
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        """The attention output, [B, T, heads, D]."""
+
+
+def bias_from(visible: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Turn `visible` [B or 1, T, S] into the additive mask that `biased_attention` takes for `q` and `k`."""
+    bias = torch.zeros_like(visible, dtype=q.dtype).masked_fill(~visible, -math.inf)
+    return bias.repeat(1, q.shape[1] // k.shape[1], 1)[:, None]
+
+
+def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+    rows, heads, count, dim = q.shape
+    # Query heads that share a key head are stacked as more queries, so keys are read once and never repeated.
+    q = q.reshape(rows, k.shape[1], -1, dim)
+    if scoring.softcap is None and scoring.sinks is None:
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scoring.scale)
+    else:
+        scores = (q @ k.transpose(2, 3)).float() * (dim**-0.5 if scoring.scale is None else scoring.scale)
+        if scoring.softcap is not None:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+        scores = scores + bias
+        if scoring.sinks is not None:
+            sinks = scoring.sinks.float()[None, :, None].expand(rows, heads, count)
+            scores = torch.cat([scores, sinks.reshape(rows, k.shape[1], -1, 1)], -1)
+        out = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
+    return out.reshape(rows, heads, count, -1).transpose(1, 2)
+
+
+class CachedAttention:
+    """T new tokens in every row of a cache, with fixed shapes and no host read.
+
+    `slots` is arange(S) for some S that covers the longest row and the new tokens; attention looks no further.
+    `lineage` [B or 1, T, T] says which new tokens each one sees. They are written `offset` slots past the cache's
+    length, and see all slots before theirs.
+    """
+
+    def __init__(self, cache: KVCache, slots: Tensor, lineage: Tensor, offset: int = 0) -> None:
+        rows, count = cache.length.shape[0], lineage.shape[1]
+        start = cache.length[:, None] + offset
+        self.positions = start + lineage.sum(-1) - 1
+        self._cache = cache
+        self._rows = torch.arange(rows, device=slots.device)[:, None]
+        self._written = start + torch.arange(count, device=slots.device)
+        node = (slots - start).clamp(0, count - 1)
+        old, new = slots < start, slots < start + count
+        related = lineage.expand(rows, count, count).gather(2, node[:, None].expand(-1, count, -1))
+        self._visible = old[:, None] | (new[:, None] & related)
+        self._key_positions = torch.where(old, slots, self.positions.gather(1, node))
+        self._biases: dict[tuple[int | None, int], Tensor] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        keys, values = self._cache.keys[layer], self._cache.values[layer]
+        keys[self._rows, :, self._written] = k.transpose(1, 2)
+        values[self._rows, :, self._written] = v.transpose(1, 2)
+        kind = (scoring.window, q.shape[1] // k.shape[1])
+        if kind not in self._biases:
+            visible = self._visible
+            if scoring.window is not None:
+                visible = visible & (self.positions[..., None] - self._key_positions[:, None] < scoring.window)
+            self._biases[kind] = bias_from(visible, q, k)
+        span = self._visible.shape[2]
+        return biased_attention(q, keys[:, :, :span], values[:, :, :span], self._biases[kind], scoring)
+
+
+class Segment(NamedTuple):
+    """One sequence of a packed call. With a cache, it continues the first `past` slots of `row`."""
+
+    length: int
+    row: int = 0
+    past: int = 0
+
+
+class PackedAttention:
+    """Sequences laid end to end in one row, each blind to the others. With a cache it also stores them."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device, cache: KVCache | None = None) -> None:
+        self.positions = torch.cat([torch.arange(s.past, s.past + s.length) for s in segments])[None].to(device)
+        self._segments = segments
+        self._cache = cache
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        lengths = [segment.length for segment in self._segments]
+        outputs = []
+        for segment, queries, keys, values in zip(self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True):
+            if self._cache is not None:
+                end = segment.past + segment.length
+                stored_keys = self._cache.keys[layer][segment.row, None, :, :end]
+                stored_values = self._cache.values[layer][segment.row, None, :, :end]
+                stored_keys[:, :, segment.past :] = keys
+                stored_values[:, :, segment.past :] = values
+                keys, values = stored_keys, stored_values
+            outputs.append(_causal_attention(queries, keys, values, scoring))
+        return torch.cat(outputs, 1)
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """One sequence, whose queries are its last T positions."""
+    total = k.shape[2]
+    past, window = total - q.shape[2], scoring.window or total
+    if past == 0 and window >= total and scoring.softcap is None and scoring.sinks is None:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True)
+        return out.transpose(1, 2)
+    positions = torch.arange(total, device=q.device)
+    outputs = []
+    for start in range(past, total, QUERY_BLOCK):
+        seen = slice(max(0, start - window + 1), start + QUERY_BLOCK)
+        distance = positions[start : seen.stop, None] - positions[seen]
+        bias = bias_from(((distance >= 0) & (distance < window))[None], q, k)
+        block = q[:, :, start - past : seen.stop - past]
+        outputs.append(biased_attention(block, k[:, :, seen], v[:, :, seen], bias, scoring))
+    return torch.cat(outputs, 1)

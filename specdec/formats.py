@@ -1,0 +1,61 @@
+"""Stored files: each names its format and version, and appears on disk whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specdec.errors import SpecdecError, first_line
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def stamp(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version, **fields}
+
+    def parse(self, text: str | bytes, path: Path) -> dict[str, Any]:
+        """The fields of a stamped JSON document that came from `path`."""
+        try:
+            fields = json.loads(text)
+        except ValueError as error:
+            raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
+        if not isinstance(fields, dict) or fields.pop("format", None) != self.name:
+            raise SpecdecError(f"{path} is not in the {self.name} format. Give a path that `specdec train` wrote.")
+        version = fields.pop("version", None)
+        if not isinstance(version, int) or version > self.version:
+            raise SpecdecError(
+                f"{path} has {self.name} version {version}, and this release reads up to {self.version}. "
+                "Upgrade specdec."
+            )
+        return fields
+
+    def read(self, path: Path) -> dict[str, Any]:
+        return self.parse(path.read_bytes(), path)
+
+    def write(self, path: Path, fields: Mapping[str, Any]) -> None:
+        write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, and move it over `path` once it is fully written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

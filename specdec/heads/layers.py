@@ -1,0 +1,90 @@
+"""The Llama block that heads are made of, under the tensor names that engines expect."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from specdec.attention import Attend
+from specdec.heads.config import HeadConfig
+from specdec.rotary import Rotation, rotate, rotation
+
+
+class Norm(nn.RMSNorm):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config.hidden_size, eps=config.rms_norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In training the weight is float32 while the target's states arrive in half precision.
+        return super().forward(x.to(self.weight.dtype))
+
+
+class Rotary(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        stock = LlamaRotaryEmbedding(
+            LlamaConfig(
+                head_dim=config.head_dim,
+                max_position_embeddings=config.max_position_embeddings,
+                rope_parameters=dict(config.rope_parameters),
+            )
+        )
+        self.register_buffer("frequencies", stock.inv_freq.detach().float(), persistent=False)
+        self.scale = float(stock.attention_scaling)
+
+    def forward(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        return rotation(positions, self.frequencies, self.scale, dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: HeadConfig, index: int, input_size: int) -> None:
+        super().__init__()
+        self.index, self.head_dim = index, config.head_dim
+        queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(input_size, queries, bias=False)
+        self.k_proj = nn.Linear(input_size, keys, bias=False)
+        self.v_proj = nn.Linear(input_size, keys, bias=False)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None) -> Tensor:
+        heads = (-1, self.head_dim)
+        v = self.v_proj(x).unflatten(-1, heads)
+        k = rotate(self.k_proj(x).unflatten(-1, heads), turn).to(v.dtype)
+        if keep is not None:
+            x, turn = x[:, keep], (turn[0][:, keep], turn[1][:, keep])
+        q = rotate(self.q_proj(x).unflatten(-1, heads), turn).to(v.dtype)
+        return self.o_proj(attend(self.index, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    """With `reads_tokens`, attention reads the token's embedding beside the state."""
+
+    def __init__(self, config: HeadConfig, index: int, reads_tokens: bool) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(config)
+        self.hidden_norm = Norm(config) if reads_tokens else None
+        self.self_attn = Attention(config, index, config.hidden_size * (2 if reads_tokens else 1))
+        self.post_attention_layernorm = Norm(config)
+        self.mlp = MLP(config)
+
+    def forward(self, embeddings: Tensor, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None) -> Tensor:
+        if self.hidden_norm is None:
+            inputs = self.input_layernorm(x)
+        else:
+            inputs = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(x)], -1)
+        x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, turn, attend, keep)
+        return x + self.mlp(self.post_attention_layernorm(x))

@@ -1,0 +1,88 @@
+"""CPU matrix products for frozen weights: packed once, with the kernel chosen for each shape."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.hardware import has_native_bfloat16
+
+MEASURED_ROWS = 16
+"""Up to this many rows the fastest kernel differs between CPUs. Above it, packed weights win or tie."""
+MEASURED_BYTES = 2**27
+"""A timing pass reads this much weight, if there is as much: more than the caches hold, as in a real step."""
+
+
+def can_pack(weight: Tensor) -> bool:
+    # The oneDNN operators are private, so a build may lack them.
+    present = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    if not present or weight.device.type != "cpu" or torch.cpu.get_capabilities()["architecture"] != "x86_64":
+        return False
+    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device))
+
+
+class PackedLinear(nn.Module):
+    """A frozen `nn.Linear` that also holds its weight in oneDNN's blocked layout."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight.detach()
+        self.bias = None if bias is None else bias.detach()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), MEASURED_ROWS)
+        self.kernels: dict[int, Kernel] = {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.get(x.numel() // x.shape[-1], _packed)(self, x)
+
+
+def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, layer.packed, layer.bias, "none", [], "")
+
+
+def _plain(layer: PackedLinear, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight, layer.bias)
+
+
+def _swapped(layer: PackedLinear, x: Tensor) -> Tensor:
+    """With the weight on the left, some BLAS builds take a much faster route for a few rows."""
+    out = torch.mm(layer.weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    return out if layer.bias is None else out + layer.bias
+
+
+Kernel = Callable[[PackedLinear, Tensor], Tensor]
+KERNELS: tuple[Kernel, ...] = (_packed, _plain, _swapped)
+
+
+def pack_linears(module: nn.Module) -> None:
+    """Swap each linear layer below `module` for a `PackedLinear`, where the device and type allow it."""
+    for name, child in module.named_children():
+        if type(child) is nn.Linear and can_pack(child.weight):
+            setattr(module, name, PackedLinear(child.weight, child.bias))
+        else:
+            pack_linears(child)
+
+
+@torch.inference_mode()
+def tune_linears(module: nn.Module, rows: int) -> None:
+    """Time the kernels on inputs of `rows` rows, and keep the fastest for each weight shape."""
+    groups = defaultdict(list)
+    for layer in module.modules():
+        if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and rows not in layer.kernels:
+            groups[layer.weight.shape].append(layer)
+    timed = {shape: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for shape, layers in groups.items()}
+    seconds = defaultdict(list)
+    for _ in range(3):
+        for kernel in KERNELS:
+            for shape, layers in timed.items():
+                x = layers[0].weight.new_ones(1, rows, shape[1])
+                start = time.perf_counter()
+                for layer in layers:
+                    kernel(layer, x)
+                seconds[shape, kernel].append(time.perf_counter() - start)
+    for shape, layers in groups.items():
+        best = {kernel: min(seconds[shape, kernel]) for kernel in KERNELS}
+        for layer in layers:
+            layer.kernels[rows] = min(best, key=best.__getitem__)

@@ -1,0 +1,59 @@
+"""Logits to probabilities, and a draw that needs neither a host sync nor a random generator."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdec.errors import SpecdecError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen. Temperature 0 is greedy; top-k applies before top-p."""
+
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise SpecdecError(f"The temperature is {self.temperature}. Use 0 for greedy, or a positive number.")
+        if self.top_k is not None and self.top_k < 1:
+            raise SpecdecError(f"top-k is {self.top_k}. Use 1 or more, or leave it out to keep every token.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise SpecdecError(f"top-p is {self.top_p}. Use a number above 0 and at most 1.")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+    def probs(self, logits: Tensor) -> Tensor:
+        """The float32 distribution over the last axis. Not defined for greedy decoding."""
+        scores = logits.float() / self.temperature
+        ranked = None
+        if self.top_k is not None and self.top_k < scores.shape[-1]:
+            ranked = scores.topk(self.top_k).values
+            scores = scores.masked_fill(scores < ranked[..., -1:], -math.inf)
+        if self.top_p is not None and self.top_p < 1:
+            ranked = scores.sort(descending=True).values if ranked is None else ranked
+            shares = ranked.softmax(-1)
+            kept = (shares.cumsum(-1) - shares < self.top_p).sum(-1, keepdim=True)
+            scores = scores.masked_fill(scores < ranked.gather(-1, kept - 1), -math.inf)
+        return scores.softmax(-1)
+
+    def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
+        """One token for each row of `logits` [..., V]; `noise` [...] is uniform on [0, 1)."""
+        return logits.argmax(-1) if self.greedy else draw(self.probs(logits), noise)
+
+
+def draw(weights: Tensor, noise: Tensor) -> Tensor:
+    """Sample from unnormalised `weights` [..., V] by inverting their running sum at `noise` [...].
+
+    One number a row is far cheaper than V of them, and leaves the round a pure function of its inputs.
+    """
+    # In float32, rounding in the running sum would hand mass to tokens that have none. Apple GPUs lack float64.
+    totals = weights.cumsum(-1, dtype=torch.float32 if weights.device.type == "mps" else torch.float64)
+    passed = totals <= noise.unsqueeze(-1) * totals[..., -1:]
+    return passed.sum(-1).clamp(max=weights.shape[-1] - 1)

@@ -1,0 +1,1 @@
+"""The target: a stock transformers model, run with our cache and masks."""

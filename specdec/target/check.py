@@ -1,0 +1,116 @@
+"""Compare our cached, branched and packed calls with the stock forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdec.attention import CachedAttention, PackedAttention, Segment
+from specdec.target.model import Target
+from specdec.target.stock import stock_attention
+from specdec.verify import Draft
+
+PROMPT, BRANCH = 7, 2
+WINDOW = 4
+"""Real windows are far longer than the check, so both sides run with this one."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    call: str
+    error: float
+    """The logits' distance from the stock model's, relative to their spread, averaged over tokens."""
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@torch.inference_mode()
+def compare_with_stock(target: Target) -> list[Comparison]:
+    """Two sequences share a prompt and a root, then part ways, and end with one token more."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(min(target.info.vocab_size, 2000), (2, PROMPT + BRANCH + 2), generator=generator)
+    tokens[1, : PROMPT + 1] = tokens[0, : PROMPT + 1]
+    tokens = tokens.to(target.device)
+    with _short_windows(target):
+        with stock_attention(target.stock):
+            stock = target.stock(input_ids=tokens, use_cache=False).logits.float()
+        pairs = {
+            "cached": (_cached(target, tokens), stock[:, PROMPT:]),
+            "branched": (
+                _branched(target, tokens),
+                torch.cat([stock[0, PROMPT:-1], stock[1, PROMPT + 1 :]]),
+            ),
+            "packed": (_packed(target, tokens), stock.flatten(0, 1)),
+        }
+    tolerance = 2e-4 if target.dtype.itemsize >= 4 else 0.15
+    return [Comparison(call, _distance(ours, theirs), tolerance) for call, (ours, theirs) in pairs.items()]
+
+
+def require_exact(target: Target) -> None:
+    failed = [comparison for comparison in compare_with_stock(target) if not comparison.passed]
+    if failed:
+        details = ", ".join(f"{comparison.call} calls by {comparison.error:.2g}" for comparison in failed)
+        raise target.info.refusal(f"our logits differ from the stock model's ({details})")
+
+
+@contextmanager
+def _short_windows(target: Target) -> Iterator[None]:
+    if not any(target.windows):
+        yield
+        return
+    config = target.stock.get_decoder().config
+    saved = target.windows, config.sliding_window
+    target.windows, config.sliding_window = tuple(window and WINDOW for window in target.windows), WINDOW
+    try:
+        yield
+    finally:
+        target.windows, config.sliding_window = saved
+
+
+def _logits(target: Target, tokens: Tensor, attend: CachedAttention | PackedAttention) -> Tensor:
+    return target.logits(target(tokens, attend.positions, attend).final).float()
+
+
+def _packed(target: Target, tokens: Tensor) -> Tensor:
+    return _logits(target, tokens.view(1, -1), PackedAttention([Segment(tokens.shape[1])] * 2, target.device))[0]
+
+
+class _Prefilled:
+    """A cache that holds each row's prompt, for fixed-shape calls to continue."""
+
+    def __init__(self, target: Target, prompts: Tensor) -> None:
+        self.target = target
+        self.slots = torch.arange(4 * PROMPT, device=target.device)
+        self.cache = target.new_cache(len(prompts), len(self.slots))
+        attend = PackedAttention([Segment(PROMPT, row) for row in range(len(prompts))], target.device, self.cache)
+        target(prompts.reshape(1, -1), attend.positions, attend)
+        self.cache.length.fill_(PROMPT)
+
+    def read(self, tokens: Tensor, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
+        lineage = Draft(tokens[:, 1:], parents=parents).lineage()
+        logits = _logits(self.target, tokens, CachedAttention(self.cache, self.slots, lineage))
+        self.cache.commit(torch.full_like(self.cache.length, (tokens if path is None else path).shape[1]), path)
+        return logits
+
+
+def _cached(target: Target, tokens: Tensor) -> Tensor:
+    rows = _Prefilled(target, tokens[:, :PROMPT])
+    return torch.cat([rows.read(tokens[:, PROMPT:-1]), rows.read(tokens[:, -1:])], 1)
+
+
+def _branched(target: Target, tokens: Tensor) -> Tensor:
+    """Both branches as one tree; then the second is committed and continued."""
+    row = _Prefilled(target, tokens[:1, :PROMPT])
+    tree = torch.cat([tokens[0, PROMPT:-1], tokens[1, PROMPT + 1 : -1]])[None]
+    parents, path = tokens.new_tensor([[0, 1, 0, 3]]), tokens.new_tensor([[0, 3, 4]])
+    return torch.cat([row.read(tree, parents, path), row.read(tokens[1:, -1:])], 1)[0]
+
+
+def _distance(ours: Tensor, stock: Tensor) -> float:
+    # Adding a constant to a row of logits changes nothing, and in half precision that constant is most of the error.
+    return ((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-12)).mean().item()

@@ -1,0 +1,85 @@
+"""A lean twin of the Llama-like decoders: four matrix products a layer, over the stock model's own weights."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from specdec.attention import Attend, Scoring
+from specdec.rotary import Rotation, rotate, rotation
+from specdec.target.info import TargetInfo
+from specdec.target.stock import Windows
+
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+
+
+def can_fuse(model: PreTrainedModel, info: TargetInfo) -> bool:
+    if info.config.model_type not in FAMILIES or info.config.hidden_act != "silu":
+        return False
+    return all(type(module) is nn.Linear for name, module in model.named_modules() if name.endswith("_proj"))
+
+
+class FusedBody(nn.Module):
+    def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
+        super().__init__()
+        decoder = model.get_decoder()
+        self.embedding = decoder.embed_tokens.weight.detach()
+        self.frequencies = decoder.rotary_emb.inv_freq.float()
+        self.rope_scale = float(decoder.rotary_emb.attention_scaling)
+        self.layers = nn.ModuleList(FusedLayer(layer, info.config) for layer in decoder.layers)
+        self.norm = decoder.norm.weight.detach()
+        self.eps = info.config.rms_norm_eps
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
+    ) -> tuple[list[Tensor], Tensor]:
+        x = F.embedding(tokens, self.embedding)
+        turn = rotation(positions, self.frequencies, self.rope_scale, x.dtype)
+        inputs = {}
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                inputs[index] = x
+            x = layer(x, turn, attend, index, Scoring(window=windows[index]))
+        return [inputs[tap] for tap in taps], F.rms_norm(x, self.norm.shape, self.norm, self.eps)
+
+
+class FusedLayer(nn.Module):
+    def __init__(self, layer: Any, config: Any) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.head_dim, self.eps = attention.head_dim, config.rms_norm_eps
+        self.attention_norm = layer.input_layernorm.weight.detach()
+        self.mlp_norm = layer.post_attention_layernorm.weight.detach()
+        self.qkv = _join(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.out = attention.o_proj
+        self.gate_up = _join(mlp.gate_proj, mlp.up_proj)
+        self.down = mlp.down_proj
+        self.qk_norm: Tensor | None = None
+        if hasattr(attention, "q_norm"):
+            weights = attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)
+            self.qk_norm = torch.cat(weights).detach()
+
+    def forward(self, x: Tensor, turn: Rotation, attend: Attend, index: int, scoring: Scoring) -> Tensor:
+        qkv = self.qkv(F.rms_norm(x, self.attention_norm.shape, self.attention_norm, self.eps))
+        qk, v = qkv.unflatten(-1, (-1, self.head_dim)).split([self.heads + self.kv_heads, self.kv_heads], 2)
+        if self.qk_norm is not None:
+            qk = F.rms_norm(qk, [self.head_dim], None, self.eps) * self.qk_norm
+        q, k = rotate(qk, turn).transpose(1, 2).split([self.heads, self.kv_heads], 1)
+        x = x + self.out(attend(index, q, k, v.transpose(1, 2), scoring).flatten(2))
+        gate, up = self.gate_up(F.rms_norm(x, self.mlp_norm.shape, self.mlp_norm, self.eps)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * up)
+
+
+def _join(*parts: nn.Linear) -> nn.Linear:
+    """One layer for several that read the same input. They become views of it, so memory does not grow."""
+    sizes = [part.out_features for part in parts]
+    joined = nn.Linear(parts[0].in_features, sum(sizes), bias=False, device="meta")
+    joined.weight = nn.Parameter(torch.cat([part.weight for part in parts]), requires_grad=False)
+    if parts[0].bias is not None:
+        joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
+    for part, rows in zip(parts, joined.weight.detach().split(sizes), strict=True):
+        part.weight = nn.Parameter(rows, requires_grad=False)
+    return joined

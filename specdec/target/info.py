@@ -1,0 +1,135 @@
+"""What a target's config says about it. Nothing here loads weights, so mistakes surface at once."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from specdec.errors import SpecdecError, first_line
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    """A Hub id or an absolute folder."""
+    revision: str | None
+    """The Hub commit, or a digest of the folder's weights."""
+    config: PreTrainedConfig
+    """The text decoder's config."""
+
+    @property
+    def layers(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """The RoPE parameters of the full-attention layers; empty for a model with learned positions."""
+        parameters = getattr(self.config, "rope_parameters", None) or {}
+        return dict(parameters.get("full_attention", parameters))
+
+    @property
+    def rope_varies(self) -> bool:
+        """Whether the frequencies change once a sequence outgrows `context`."""
+        return self.rope.get("rope_type") in ("dynamic", "longrope")
+
+    @property
+    def context(self) -> int:
+        """The most tokens, prompt and answer together, that we decode exactly."""
+        if self.rope.get("rope_type") == "longrope":
+            # Past this the stock model swaps frequencies and recomputes every key, which a cache cannot follow.
+            return self.rope["original_max_position_embeddings"]
+        return self.config.max_position_embeddings
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window. From the config, as some families never pass it to the attention function."""
+        # A stray key in the file means nothing to a family whose config class does not declare it.
+        window = self.config.sliding_window or None if hasattr(type(self.config), "sliding_window") else None
+        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+    def refusal(self, reason: str) -> SpecdecError:
+        return SpecdecError(
+            f"The target {self.name} ({self.config.model_type}) is not supported: {reason}. Choose a target of a "
+            "supported family: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 or 3, Phi, gpt-oss or GPT-2."
+        )
+
+    def require_supported(self) -> None:
+        """Refuse what a short comparison with the stock model could miss, or could not run."""
+        others = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
+        if others:
+            raise self.refusal(f"it has {' and '.join(sorted(others))} layers")
+        if not getattr(self.config, "max_position_embeddings", None):
+            raise self.refusal("it is not a transformer with rotary or learned positions")
+
+
+def inspect_target(name: str | Path, revision: str | None = None) -> TargetInfo:
+    folder = Path(name).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else str(name)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise SpecdecError(f"The target folder {name} has no config.json. Give the folder of a transformers model.")
+    with explaining_load_errors(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    commit = _weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
+    info = TargetInfo(name, commit, config.get_text_config(decoder=True))
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise info.refusal("it is not a decoder-only language model")
+    if hasattr(config, "draft_vocab_size"):
+        raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
+    info.require_supported()
+    return info
+
+
+@contextmanager
+def explaining_load_errors(name: str) -> Iterator[None]:
+    """Turn what transformers raises for a target that cannot be had into a cause and a remedy."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise SpecdecError(
+                f"The target {name} is gated. Ask for access at https://huggingface.co/{name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        if "trust_remote_code" in str(error):
+            raise SpecdecError(
+                f"The target {name} needs code from its repository, which specdec does not run. "
+                "Use a checkpoint whose class is part of transformers."
+            ) from error
+        raise SpecdecError(
+            f"The target {name} could not be loaded: {first_line(error)}. Give the Hub id or folder of a model with "
+            "safetensors weights and a tokenizer; for a private or gated one, run `hf auth login` first."
+        ) from error
+
+
+def _hub_commit(name: str, revision: str | None) -> str | None:
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else revision
+
+
+def _weights_digest(folder: Path) -> str:
+    """Reads 256 spots of each file: enough to notice other weights under the same path, and instant at any size."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for spot in range(256):
+                file.seek(size * spot // 256)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:40]

@@ -1,0 +1,82 @@
+"""A stock model's own layers, with attention handed to an `Attend` and taps read by hooks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from specdec.attention import Attend, Scoring
+from specdec.target.info import TargetInfo
+
+IMPLEMENTATION = "specdec"
+Windows = tuple[int | None, ...]
+
+
+class Call(NamedTuple):
+    """Travels down through the model's keyword arguments, so that there is no global state."""
+
+    attend: Attend
+    windows: Windows
+    inputs: dict[int, Tensor | None]
+
+
+class CallDropped(Exception):
+    """The model does not pass keyword arguments down to its attention function."""
+
+
+class StockBody(nn.Module):
+    def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
+        super().__init__()
+        self.decoder = model.get_decoder()
+        stacks = [c for c in self.decoder.children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
+        if len(stacks) != 1:
+            raise info.refusal("its decoder is not one stack of layers")
+        for index, layer in enumerate(stacks[0]):
+            layer.register_forward_pre_hook(partial(_record_input, index), with_kwargs=True)
+        AttentionInterface.register(IMPLEMENTATION, _attention)
+        self.decoder.config._attn_implementation = IMPLEMENTATION
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
+    ) -> tuple[list[Tensor | None], Tensor]:
+        call = Call(attend, windows, dict.fromkeys(taps))
+        output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, specdec_call=call)
+        return [call.inputs[tap] for tap in taps], output.last_hidden_state
+
+
+@contextmanager
+def stock_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Give the model its own attention back: the eager one, as the others ignore soft caps."""
+    config = model.get_decoder().config
+    previous, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+
+
+def _record_input(index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    call = kwargs.get("specdec_call")
+    if call is not None and index in call.inputs:
+        call.inputs[index] = args[0] if args else kwargs["hidden_states"]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    specdec_call: Call | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if specdec_call is None:
+        raise CallDropped
+    scoring = Scoring(scaling, specdec_call.windows[module.layer_idx], softcap, s_aux)
+    return specdec_call.attend(module.layer_idx, query, key, value, scoring).contiguous(), None
