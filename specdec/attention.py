@@ -113,7 +113,9 @@ class PackedAttention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         lengths = [segment.length for segment in self._segments]
         outputs = []
-        for segment, queries, keys, values in zip(self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True):
+        for segment, queries, keys, values in zip(
+            self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True
+        ):
             if self._cache is not None:
                 end = segment.past + segment.length
                 stored_keys = self._cache.keys[layer][segment.row, None, :, :end]

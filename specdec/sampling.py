@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+
+BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,18 @@ def draw(weights: Tensor, noise: Tensor) -> Tensor:
 
     One number a row is far cheaper than V of them, and leaves the round a pure function of its inputs.
     """
-    # In float32, rounding in the running sum would hand mass to tokens that have none. Apple GPUs lack float64.
+    # A block is found first and then a token in it, since one long running sum is slow on every device.
+    blocks = F.pad(weights, (0, -weights.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    block, remainder = _invert(blocks.sum(-1), noise[..., None])
+    offset, _ = _invert(blocks.take_along_dim(block[..., None], -2)[..., 0, :], remainder)
+    return (block * BLOCK + offset)[..., 0].clamp(max=weights.shape[-1] - 1)
+
+
+def _invert(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The index that `noise` [..., 1] falls on, and where within its weight, which is again uniform."""
+    # In float32, rounding in the running sum would hand mass to entries that have none. Apple GPUs lack float64.
     totals = weights.cumsum(-1, dtype=torch.float32 if weights.device.type == "mps" else torch.float64)
-    passed = totals <= noise.unsqueeze(-1) * totals[..., -1:]
-    return passed.sum(-1).clamp(max=weights.shape[-1] - 1)
+    point = noise * totals[..., -1:]
+    index = (totals <= point).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
+    low, high = F.pad(totals, (1, 0)).gather(-1, index), totals.gather(-1, index)
+    return index, ((point - low) / (high - low)).clamp(0, 1 - 2**-24)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -74,41 +75,44 @@ class Decoder:
                     f"A prompt has token ids outside the target's vocabulary of {self.target.info.vocab_size}. "
                     "Encode it with the target's own tokenizer."
                 )
-        if self.drafter is None:
-            plan = Plan(0, settings.sampling, keep_taps or (), keep_taps is not None)
-        elif keep_taps in (None, self.drafter.taps):
-            size = settings.draft_tokens or self.drafter.depth
-            plan = Plan(size, settings.sampling, self.drafter.taps, keep_taps is not None)
-        else:
-            raise SpecdecError(f"With this drafter, only its own taps {self.drafter.taps} can be kept.")
+        taps = (keep_taps or ()) if self.drafter is None else self.drafter.taps
+        if keep_taps not in (None, taps):
+            raise SpecdecError(f"With this drafter, only its own taps {taps} can be kept.")
+        plan = Plan(self.draft_size(settings), settings.sampling, taps, keep_taps is not None)
         return self._run([list(prompt) for prompt in prompts], settings, plan)
 
-    def _run(self, prompts: list[list[int]], settings: Settings, plan: Plan) -> Iterator[Update]:
-        if not prompts:
-            return
-        # Compiled code mutates its inputs, which torch supports best outside inference mode.
-        no_gradients: Any = torch.no_grad if self.graphs else torch.inference_mode
-        timing = self.timing = Timing()
-        with no_gradients():
-            batch = self._prepare(prompts, settings, plan.size)
-            call = _Call(batch, prompts, settings, plan, timing)
-        while call.waiting or call.active:
-            if self.timing is not timing:
-                raise SpecdecError("A later call has taken over this decoder. Finish one stream before the next.")
-            with no_gradients():
-                updates = call.admit() if call.should_admit() else call.advance()
-            yield from updates
+    def draft_size(self, settings: Settings) -> int:
+        return 0 if self.drafter is None else settings.draft_tokens or self.drafter.depth
 
-    def _prepare(self, prompts: list[list[int]], settings: Settings, size: int) -> Batch:
-        rows = min(settings.batch_size, len(prompts))
+    def reserve(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Batch:
+        """Make room for any call on these prompts, so that later calls keep their buffers and graphs."""
+        rows, size = min(settings.batch_size, len(prompts)), self.draft_size(settings)
         length = min(max(map(len, prompts)) + settings.max_new_tokens, self.target.context)
         if self._batch is None or not self._batch.holds(rows, length, size):
             self._batch = None  # Free the old buffers before allocating the new ones.
-            self._batch = Batch(self.target, self.drafter, rows, length, size, self.graphs)
+            with self._no_gradients():
+                self._batch = Batch(self.target, self.drafter, rows, length, size, self.graphs)
         if self._time_kernels:
             tune_linears(self.target.body, rows * (size + 1))
             tune_linears(self.target.output, rows * (size + 1))
         return self._batch
+
+    def _no_gradients(self) -> AbstractContextManager[Any]:
+        # Compiled code mutates its inputs, which torch supports best outside inference mode.
+        return torch.no_grad() if self.graphs else torch.inference_mode()
+
+    def _run(self, prompts: list[list[int]], settings: Settings, plan: Plan) -> Iterator[Update]:
+        if not prompts:
+            return
+        timing = self.timing = Timing()
+        with self._no_gradients():
+            call = _Call(self.reserve(prompts, settings), prompts, settings, plan, timing)
+        while call.waiting or call.active:
+            if self.timing is not timing:
+                raise SpecdecError("A later call has taken over this decoder. Finish one stream before the next.")
+            with self._no_gradients():
+                updates = call.admit() if call.should_admit() else call.advance()
+            yield from updates
 
 
 class _Call:

@@ -1,0 +1,1 @@
+"""The packaged recipes. Installed as `specdec.recipes`."""

@@ -1,0 +1,168 @@
+"""The Python interface: load a target with a drafter, generate text, and evaluate."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Answer, Settings, require_room
+from specdec.drafters.load import DrafterSource, find_drafter
+from specdec.errors import SpecdecError
+from specdec.evaluation import Evaluation
+from specdec.metrics import Acceptance
+from specdec.prompts.chat import Chat
+from specdec.prompts.rows import Message, Unusable, read_row
+from specdec.report import Report
+from specdec.sampling import Sampling
+from specdec.target.info import TargetInfo, inspect_target
+from specdec.target.load import load_target
+
+Name = str | Path
+Conversation = str | list[Message]
+
+
+class Piece(NamedTuple):
+    text: str
+    from_draft: bool
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish: str
+    """`stop` or `length`."""
+    accept_length: float
+
+
+class Setup(NamedTuple):
+    """A target and its drafters, found and checked against each other, with no weights loaded yet."""
+
+    info: TargetInfo
+    drafters: list[DrafterSource]
+
+    @classmethod
+    def of(cls, target: Name | None, drafters: Sequence[Name]) -> "Setup":
+        sources = [find_drafter(name) for name in drafters]
+        if target is None and not sources:
+            raise SpecdecError("There is no target. Name one with --target, or a head with --drafter.")
+        info = inspect_target(sources[0].config.specdec.target if target is None else target)
+        for source in sources:
+            source.config.require_fit(info, source.name)
+        return cls(info, sources)
+
+    def chat(self, options: Mapping[str, Any] | None) -> Chat:
+        """Prompts are rendered as the first head's were in training, except where `options` differ."""
+        trained_with = self.drafters[0].config.specdec.chat_options if self.drafters else {}
+        return Chat(self.info, trained_with | dict(options or {}))
+
+    def model(self, chat: Chat, dtype: str, device: str, mode: str) -> "Model":
+        target = load_target(self.info, dtype, device, mode)
+        return Model(Decoder(target, self.drafters[0].load(target) if self.drafters else None), chat)
+
+
+def encode_conversation(chat: Chat, conversation: Conversation, context: int) -> list[int]:
+    try:
+        ids = chat.encode(read_row({"prompt": conversation}))
+    except Unusable as reason:
+        raise SpecdecError(
+            f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's."
+        ) from reason
+    require_room(len(ids), context)
+    return ids
+
+
+def make_settings(
+    max_new_tokens: int = 256,
+    draft_tokens: int | None = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop_tokens: Sequence[int] | None = None,
+    batch_size: int = 1,
+) -> Settings:
+    stops = None if stop_tokens is None else tuple(stop_tokens)
+    return Settings(max_new_tokens, draft_tokens, Sampling(temperature, top_k, top_p), seed, batch_size, stops)
+
+
+class Model:
+    """A loaded target, with or without a drafter. Every `options` is a keyword of `make_settings`."""
+
+    def __init__(self, decoder: Decoder, chat: Chat) -> None:
+        self.decoder, self.chat = decoder, chat
+
+    def generate(self, prompt: Conversation, **options: Any) -> Completion:
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any) -> list[Completion]:
+        ids = [encode_conversation(self.chat, prompt, self.decoder.target.context) for prompt in prompts]
+        answers = self.decoder.generate(ids, make_settings(batch_size=batch_size, **options))
+        return [self.completion(answer) for answer in answers]
+
+    def stream(self, prompt: Conversation, **options: Any) -> Iterator[Piece]:
+        """The answer's text as it is verified. The pieces add up to the text that `generate` returns."""
+        ids = encode_conversation(self.chat, prompt, self.decoder.target.context)
+        return (piece for _, pieces in self.stream_ids(ids, make_settings(**options)) for piece in pieces)
+
+    def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Answer, list[Piece]]]:
+        # A token's text depends on the one before it, so each is decoded together with the last that was shown.
+        shown, pending = ids[-1:], []
+        for _, answer, added in self.decoder.stream([ids], settings):
+            pieces = []
+            for index in range(len(answer.token_ids) - added, len(answer.token_ids)):
+                pending.append(answer.token_ids[index])
+                text = self.chat.decode(pending, after=shown)
+                last = answer.finish is not None and index == len(answer.token_ids) - 1
+                # A character may span several tokens; its first bytes decode as the replacement character.
+                if text and (last or not text.endswith("\ufffd")):
+                    pieces.append(Piece(text, answer.from_draft[index]))
+                    shown, pending = pending, []
+            yield answer, pieces
+
+    def completion(self, answer: Answer) -> Completion:
+        text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
+        return Completion(text, answer.token_ids, str(answer.finish), Acceptance.of(answer.rounds, 0).length)
+
+
+def load(
+    target: Name | None = None,
+    drafter: Name | None = None,
+    *,
+    dtype: str = "auto",
+    device: str = "auto",
+    mode: str = "tuned",
+    chat_options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Load a target, with a head as its drafter if one is named. `target` defaults to the head's own."""
+    setup = Setup.of(target, [] if drafter is None else [drafter])
+    return setup.model(setup.chat(chat_options), dtype, device, mode)
+
+
+def evaluate(
+    target: Name | None = None,
+    drafter: Name | Sequence[Name] = (),
+    prompts: Name | Sequence[Name] = "builtin",
+    *,
+    limit: int | None = None,
+    repeats: int = 1,
+    max_new_tokens: int = 128,
+    draft_tokens: int | None = 4,
+    dtype: str = "auto",
+    device: str = "auto",
+    mode: str = "tuned",
+    chat_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Measure each drafter on each prompt source, against plain decoding. `options` are as for `Model`."""
+    if not _names(drafter):
+        raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id.")
+    settings = make_settings(max_new_tokens, draft_tokens, **options)
+    setup = Setup.of(target, _names(drafter))
+    evaluation = Evaluation(setup.info, setup.chat(chat_options), _names(prompts), settings, limit, repeats)
+    return evaluation.run(load_target(setup.info, dtype, device, mode), setup.drafters)
+
+
+def _names(given: Name | Sequence[Name]) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else [str(name) for name in given]

@@ -1,0 +1,1 @@
+"""Prompts: from files, data sets or the target itself, to the token ids that serving would send."""

@@ -1,0 +1,1 @@
+"""Training: from a recipe to a measured head. Installed as `specdec.train`."""

@@ -1,0 +1,42 @@
+"""What the training loop asks of a kind of head. Shapes: D depths, A anchors."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from specdec.heads.base import Head
+from specdec.target.model import Target
+
+from ..batches import Pack
+from ..recipe import TrainKeys
+
+
+class Scores(NamedTuple):
+    """For each depth and anchor. Entries past an anchor's reach are 0."""
+
+    matches: Tensor
+    """[D, A]: whether the head's best token is the target's. One outside the draft vocabulary never is."""
+    divergence: Tensor
+    """[D, A]."""
+    covered: Tensor
+    """[A]: whether the target's best token at the first depth is in the draft vocabulary."""
+
+
+class Objective(nn.Module, ABC):
+    """The whole of a step's forward pass is this module's, so data parallelism wraps it once."""
+
+    def __init__(self, head: Head, target: Target, keys: TrainKeys) -> None:
+        super().__init__()
+        self.head, self.keys = head, keys
+        # Bound methods, so that the frozen target does not become a submodule to broadcast and save.
+        self.embed, self.target_logits, self.target_dtype = target.embed, target.logits, target.dtype
+        self.teacher = target.output.restricted(head.target_ids().to(target.device)).forward
+
+    @abstractmethod
+    def forward(self, pack: Pack) -> dict[str, Tensor]:
+        """Named loss terms, each summed over the anchors. The loop adds them and divides by the step's anchors."""
+
+    @abstractmethod
+    def score(self, pack: Pack) -> Scores:
+        """How well the head drafts, given the right tokens so far."""

@@ -1,0 +1,157 @@
+"""Every recipe key, with its default and its meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+Sources = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
+]
+Share = Annotated[float, Field(ge=0, lt=1)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class TargetKeys(Section):
+    model: str
+    """A Hub id or a folder."""
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the fastest type that the hardware computes natively."""
+    device: Literal["auto", "cpu"] = "auto"
+    """`auto` is the device that accelerate gives each process."""
+
+
+class DataKeys(Section):
+    prompts: Sources = ("self",)
+    """One prompt source or a list of them."""
+    limit: PositiveInt | None = None
+    """How many prompts to take. Null takes them all, or 1,000 of `self`."""
+    max_length: PositiveInt = 2048
+    """Prompts of more tokens are skipped and counted."""
+    max_new_tokens: PositiveInt = 512
+    """The longest answer."""
+    temperature: NonNegativeFloat = 1.0
+    """Of the answers; 0 is greedy."""
+    top_k: PositiveInt | None = None
+    """Of the answers."""
+    top_p: TopP | None = None
+    """Of the answers."""
+    chat_options: dict[str, JsonValue] = {}
+    """Passed to the chat template, as in `{enable_thinking: false}`. The head remembers them."""
+    validation: Share = 0.02
+    """The share of prompts held out. 0 trains on all of them and keeps the last head."""
+    seed: Seed = 0
+    """Of `self` prompts, the split and the answers."""
+    batch_tokens: PositiveInt = 32768
+    """Cache size for writing answers: rows times their longest possible length."""
+    shard_size: PositiveInt = 1024
+    """Prompts in a shard, which is the unit of resuming and of sharing work between processes."""
+    features: Literal["auto", "online", "memory", "store"] = "auto"
+    """Where training gets the target's states: recomputed for each batch, held in memory, or stored in the run
+    folder as the answers are written. `auto` is `memory` up to 4 GB and `online` above."""
+
+
+class HeadKeys(Section):
+    kind: Literal["eagle3"] = "eagle3"
+    """The kind of head."""
+    layers: PositiveInt = 1
+    """Decoder layers in the head."""
+    draft_vocab: PositiveInt | None = 32000
+    """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary."""
+    taps: tuple[NonNegativeInt, ...] | None = None
+    """The target layers whose inputs the head reads. Null is 2, L/2 and L-3, for L layers."""
+    intermediate_size: PositiveInt | None = None
+    """The width of the head's MLP. Null is the target's."""
+    fc_norm: bool = True
+    """EAGLE 3.1: normalise each tap before fusing them."""
+    norm_output: bool = True
+    """EAGLE 3.1: pass the normalised state on to the next depth."""
+    train_output: bool = False
+    """Train the output layer too. It starts as the target's rows either way."""
+
+
+class TrainKeys(Section):
+    max_steps: PositiveInt | None = None
+    """Stop after this many steps. Setting it switches `max_minutes` off."""
+    epochs: PositiveFloat | None = None
+    """Stop after this many passes over the answers. With no budget set at all, 3."""
+    max_minutes: PositiveFloat | None = None
+    """Stop after this much training time. The learning rate follows the clock."""
+    depth: PositiveInt = 3
+    """How many draft steps are unrolled in training."""
+    depth_decay: TopP = 0.8
+    """Each depth's loss weighs this much of the one before."""
+    batch_tokens: PositiveInt = 8192
+    """Tokens in an optimiser step, over all processes."""
+    pack_tokens: PositiveInt = 8192
+    """Tokens in one forward pass; larger batches accumulate. Lower it to save memory."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """Muon takes the layers' matrices and leaves the rest to AdamW."""
+    lr: PositiveFloat = 1e-3
+    """The peak learning rate. It rises over `warmup`, then falls linearly to zero."""
+    warmup: Share = 0.03
+    """As a share of the budget."""
+    weight_decay: NonNegativeFloat = 0.1
+    """On matrices only."""
+    clip: PositiveFloat = 1.0
+    """The largest gradient norm."""
+    seed: Seed = 0
+    """Of the head's first weights and the order of the batches."""
+    checkpoint_steps: PositiveInt = 500
+    """Steps between saves of the training state."""
+    validation_steps: PositiveInt = 500
+    """Steps between validations. The head that validates best is kept."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to."""
+
+
+class EvalKeys(Section):
+    prompts: Sources = ("builtin",)
+    """One prompt source or a list of them; each gets its own result."""
+    limit: PositiveInt | None = None
+    """How many prompts of each source."""
+    max_new_tokens: PositiveInt = 128
+    """The longest answer."""
+    draft_tokens: PositiveInt = 4
+    """The length of each draft."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    batch_size: PositiveInt = 1
+    """Prompts decoded together."""
+    repeats: PositiveInt = 1
+    """How often each prompt is timed."""
+
+
+class Recipe(Section):
+    output: Annotated[Path, AfterValidator(Path.expanduser)]
+    """The run folder."""
+    target: TargetKeys
+    data: DataKeys = DataKeys()
+    head: HeadKeys = HeadKeys()
+    train: TrainKeys = TrainKeys()
+    eval: EvalKeys = EvalKeys()
+
+    def settings(self, section: str, ignore: tuple[str, ...] = ()) -> dict[str, Any]:
+        """A section's values under their dotted keys."""
+        values = getattr(self, section).model_dump(mode="json")
+        return {f"{section}.{key}": value for key, value in values.items() if key not in ignore}

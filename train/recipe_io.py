@@ -1,0 +1,120 @@
+"""Read a recipe from YAML and command-line overrides, and say what is wrong with it."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from specdec.errors import SpecdecError
+
+from .recipe import Recipe, Section
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would silently drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def recipe_keys() -> dict[str, FieldInfo]:
+    keys = {}
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}
+        else:
+            keys[name] = field
+    return keys
+
+
+def packaged_recipes() -> dict[str, Path]:
+    folder = Path(str(files("specdec.recipes")))
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.yaml"))}
+
+
+def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """`source` is a YAML file or a packaged recipe's name. `overrides` maps dotted keys to values."""
+    path, packaged = Path(source).expanduser(), packaged_recipes()
+    if not path.is_file():
+        if str(source) not in packaged:
+            raise SpecdecError(f"There is no recipe {source}. Give a YAML file, or one of: {', '.join(packaged)}.")
+        path = packaged[str(source)]
+    document = _parse_yaml(path.read_bytes(), f"The recipe {path}")
+    if not isinstance(document, dict):
+        raise SpecdecError(f"The recipe {path} holds no keys. It needs at least `output` and `target.model`.")
+    values: dict[str, Any] = {}
+    # A section heading with nothing under it reads as null.
+    for key, value in [*(item for item in document.items() if item[1] is not None), *(overrides or {}).items()]:
+        _assign(values, str(key), value)
+    values.setdefault("target", {})
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise SpecdecError(" ".join(_explain(fault) for fault in error.errors())) from error
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read `--section.key VALUE` and `--section.key=VALUE`."""
+    overrides, rest = {}, list(arguments)
+    while rest:
+        flag, joined, text = rest.pop(0).partition("=")
+        if not flag.startswith("--") or not (joined or (rest and not rest[0].startswith("--"))):
+            raise SpecdecError(f"Cannot read the argument {flag}. Write an override as --section.key VALUE.")
+        key, text = flag[2:], text if joined else rest.pop(0)
+        # Paths and names stay as typed; the schema converts numbers and booleans.
+        structured = text.startswith(("[", "{")) or text == "null" or key.startswith("data.chat_options.")
+        overrides[key] = _parse_yaml(text, f"The value of {flag}") if structured else text
+    return overrides
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _parse_yaml(text: str | bytes, what: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SpecdecError(
+            f"{what} is not valid YAML{line}: {error.problem}. Correct it; indent with spaces, not tabs."
+        ) from error
+    except yaml.YAMLError as error:
+        raise SpecdecError(f"{what} is not Unicode text. Save it as UTF-8.") from error
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    section, dot, rest = key.partition(".")
+    if not isinstance(values.get(section), dict) and (dot or isinstance(value, dict)):
+        values[section] = {}
+    if dot:
+        _assign(values[section], rest, value)
+    elif isinstance(value, dict) and key in Recipe.model_fields:
+        values[key] |= value
+    else:
+        values[key] = value
+
+
+def _explain(fault: Any) -> str:
+    key = ".".join(str(part) for part in fault["loc"][:2])
+    if fault["type"] == "missing":
+        return f"The recipe lacks `{key}`. Add it, or pass --{key}."
+    if fault["type"] != "extra_forbidden":
+        return f"The recipe's `{key}` cannot be {fault['input']!r}. {fault['msg']}."
+    known = [*recipe_keys(), *Recipe.model_fields]
+    section, _, name = key.rpartition(".")
+    siblings = [other for other in dict.fromkeys(known) if other.rpartition(".")[0] == section]
+    guesses = get_close_matches(key.lower(), siblings, 1, 0.85) or [o for o in known if o.endswith(f".{name}")]
+    guesses = guesses or get_close_matches(key.lower(), siblings, 1, 0.75)
+    hint = f"Did you mean `{'` or `'.join(guesses)}`? " if guesses else ""
+    return f"Unknown recipe key `{key}`. {hint}The keys here are: {', '.join(siblings)}."
