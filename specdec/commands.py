@@ -20,8 +20,10 @@ def run_train(arguments: Namespace) -> None:
 
     overrides = parse_overrides(arguments.overrides)
     load_recipe(arguments.recipe, overrides)  # A misspelt key should not wait for torch to load.
+    from specdec.hardware import keep_freed_memory
     from specdec.train.pipeline import run_recipe
 
+    keep_freed_memory()
     report = run_recipe(arguments.recipe, overrides, arguments.stage)
     if report is not None:
         terminal.show_report(report)

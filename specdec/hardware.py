@@ -1,5 +1,6 @@
 """Which device and number type to compute in, and how to name them in a report."""
 
+import ctypes
 import platform
 
 import torch
@@ -55,3 +56,14 @@ def synchronize(device: torch.device) -> None:
     """Wait for queued work, so that a clock read afterwards is true."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large batch's buffers back to the kernel, only to fault them in again.
+
+    It holds for the whole process, so only the command line asks for it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

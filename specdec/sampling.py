@@ -57,10 +57,11 @@ def draw(weights: Tensor, noise: Tensor) -> Tensor:
     One number a row is far cheaper than V of them, and leaves the round a pure function of its inputs.
     """
     # A block is found first and then a token in it, since one long running sum is slow on every device.
-    blocks = F.pad(weights, (0, -weights.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+    size = min(BLOCK, weights.shape[-1])
+    blocks = F.pad(weights, (0, -weights.shape[-1] % size)).unflatten(-1, (-1, size))
     block, remainder = _invert(blocks.sum(-1), noise[..., None])
     offset, _ = _invert(blocks.take_along_dim(block[..., None], -2)[..., 0, :], remainder)
-    return (block * BLOCK + offset)[..., 0].clamp(max=weights.shape[-1] - 1)
+    return (block * size + offset)[..., 0].clamp(max=weights.shape[-1] - 1)
 
 
 def _invert(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,7 @@ class Trainer:
         self.budget = Budget.of(self.keys, self.order.steps_per_epoch)
         # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
         self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(accelerator.device)
-        self.objective = OBJECTIVES[recipe.head.kind](self.head, target, self.keys)
+        self.objective = OBJECTIVES[recipe.head.kind](self.head, target, recipe)
         self.parallel = accelerator.prepare(self.objective)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
 

@@ -14,12 +14,21 @@ CHUNK_LOGITS = {"cpu": 2**22, "other": 2**27}
 """Logits in a chunk. A CPU is fastest when they stay near its caches, a GPU with few large launches."""
 
 Teacher = Callable[[slice], Tensor]
-"""A range of labels to the target's logits for them, [labels, V]."""
+"""A range of labels to their float32 probabilities, [labels, V]."""
 
 
 def chunks(labels: int, logits_per_label: int, device: torch.device) -> list[slice]:
     size = max(1, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["other"]) // logits_per_label)
     return [slice(start, start + size) for start in range(0, labels, size)]
+
+
+def label_probs(target_logits: Tensor, greedy_weight: float) -> Tensor:
+    """The target's distribution, with `greedy_weight` of its mass moved to its best token."""
+    p = target_logits.float().softmax(-1)
+    if not greedy_weight:
+        return p
+    best = p.argmax(-1, keepdim=True)
+    return (p * (1 - greedy_weight)).scatter_add_(-1, best, torch.full_like(best, greedy_weight, dtype=p.dtype))
 
 
 def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
@@ -47,10 +56,9 @@ class _ChunkedDivergence(torch.autograd.Function):
         weight_grad = torch.zeros_like(output_weight) if ctx.needs_input_grad[1] else None
         for chunk in chunks(states.shape[1], states.shape[0] * len(matrix), device):
             inputs, scale = states[:, chunk].to(dtype).contiguous(), weights[:, chunk]
-            log_p = teacher(chunk).float().log_softmax(-1)
+            p = teacher(chunk)
             log_q = F.linear(inputs, matrix).float().log_softmax(-1)
-            p = log_p.exp()
-            total += ((p * log_p).sum(-1) * scale).sum() - ((p * log_q).sum(-1) * scale).sum()
+            total += ((p.xlogy(p).sum(-1) - (p * log_q).sum(-1)) * scale).sum()
             # The divergence's gradient with respect to the logits is q - p.
             logit_grad = log_q.exp_().sub_(p).mul_(scale[..., None]).to(dtype)
             state_grad[:, chunk] = logit_grad @ matrix

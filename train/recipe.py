@@ -101,6 +101,9 @@ class TrainKeys(Section):
     """How many draft steps are unrolled in training."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""
+    greedy_weight: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of each label that goes to the target's best token; the rest is its distribution. Null is 0.5 for
+    greedy answers and 0 for sampled ones."""
     batch_tokens: PositiveInt = 8192
     """Tokens in an optimiser step, over all processes."""
     pack_tokens: PositiveInt = 8192
@@ -150,6 +153,13 @@ class Recipe(Section):
     head: HeadKeys = HeadKeys()
     train: TrainKeys = TrainKeys()
     eval: EvalKeys = EvalKeys()
+
+    @property
+    def greedy_weight(self) -> float:
+        """Greedy answers stand for greedy serving, where only the best token counts, however narrowly it wins."""
+        if self.train.greedy_weight is None:
+            return 0.5 if self.data.temperature == 0 else 0.0
+        return self.train.greedy_weight
 
     def settings(self, section: str, ignore: tuple[str, ...] = ()) -> dict[str, Any]:
         """A section's values under their dotted keys."""

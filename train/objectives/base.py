@@ -9,7 +9,7 @@ from specdec.heads.base import Head
 from specdec.target.model import Target
 
 from ..batches import Pack
-from ..recipe import TrainKeys
+from ..recipe import Recipe
 
 
 class Scores(NamedTuple):
@@ -26,9 +26,9 @@ class Scores(NamedTuple):
 class Objective(nn.Module, ABC):
     """The whole of a step's forward pass is this module's, so data parallelism wraps it once."""
 
-    def __init__(self, head: Head, target: Target, keys: TrainKeys) -> None:
+    def __init__(self, head: Head, target: Target, recipe: Recipe) -> None:
         super().__init__()
-        self.head, self.keys = head, keys
+        self.head, self.keys, self.greedy_weight = head, recipe.train, recipe.greedy_weight
         # Bound methods, so that the frozen target does not become a submodule to broadcast and save.
         self.embed, self.target_logits, self.target_dtype = target.embed, target.logits, target.dtype
         self.teacher = target.output.restricted(head.target_ids().to(target.device)).forward

@@ -15,7 +15,7 @@ from torch import Tensor
 from specdec.attention import PLAIN, QUERY_BLOCK, PackedAttention, Scoring, Segment, bias_from, biased_attention
 
 from ..batches import Pack
-from ..loss import chunked_divergence, chunks, divergence
+from ..loss import chunked_divergence, chunks, divergence, label_probs
 from .base import Objective, Scores
 
 
@@ -84,7 +84,7 @@ class UnrolledObjective(Objective):
         loss = chunked_divergence(
             _by_label(self.unroll(pack)),
             self.head.lm_head.weight,
-            lambda chunk: self.teacher(final[chunk]),
+            lambda chunk: label_probs(self.teacher(final[chunk]), self.greedy_weight),
             _by_label(weights),
         )
         return {"divergence": loss}

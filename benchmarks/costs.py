@@ -1,0 +1,105 @@
+"""What a plain step, a round and a training step cost, on a random-weight model of Llama-3.1-8B's shape.
+
+Costs do not depend on the weights' values. Random weights say nothing about acceptance.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Settings
+from specdec.drafters.sequential import SequentialDrafter
+from specdec.evaluation import clock
+from specdec.hardware import pick_device, pick_dtype, synchronize
+from specdec.report import describe_environment
+from specdec.target.info import TargetInfo
+from specdec.target.model import Target
+from specdec.terminal import environment_line
+from specdec.train.features import compute_states
+from specdec.train.head import head_config, initial_head
+from specdec.train.loop import Trainer
+from specdec.train.recipe import Recipe
+from specdec.train.recipe_io import load_recipe
+from specdec.train.shards import Sample, new_sample
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
+    "tiny": {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 300},
+}
+PROMPT, ANSWER = 128, 384
+REPEATS = 5
+
+
+def random_target(shape: str, device: torch.device) -> Target:
+    config = LlamaConfig(**SHAPES[shape], num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device))
+    return Target(model, TargetInfo(shape, None, model.config))
+
+
+def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
+    drafter, size = SequentialDrafter(initial_head(recipe, target, samples), target), recipe.eval.draft_tokens
+    decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
+    seconds: list[list[float]] = [[], []]
+    for _ in range(REPEATS):
+        for decoder, timings in zip(decoders, seconds, strict=True):
+            (answer,), call = clock(decoder, [prompt], Settings(new_tokens, size, stop_tokens=()))
+            timings.append(call.decode_seconds / len(answer.rounds))
+    step, round_ = map(statistics.median, seconds)
+    read = sum(weight.nbytes for weight in target.stock.parameters()) - target.embedding.nbytes
+    print(f"{target.info.name} shape on {environment_line(describe_environment(decoders[0]))}")
+    print(
+        f"plain step     {step * 1e3:8.2f} ms: {1 / step:.0f} tokens/s, reading weights at {read / step / 1e9:.0f} GB/s"
+    )
+    print(f"round of {size}     {round_ * 1e3:8.2f} ms: {round_ / step:.2f} plain steps", flush=True)
+
+
+def time_training(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
+    taps, tokens = head_config(recipe, target.info).taps, sum(len(sample.tokens) for sample in samples)
+    states, head = compute_states(target, samples, taps), initial_head(recipe, target, samples)
+    accelerator = Accelerator(cpu=target.device.type == "cpu")
+    trainer = Trainer(recipe, accelerator, target, head, samples, 0, lambda numbers: [states[n] for n in numbers])
+
+    def median_seconds(work: Callable[[], object]) -> float:
+        timings = []
+        for _ in range(1 + REPEATS):
+            start = time.perf_counter()
+            work()
+            synchronize(target.device)
+            timings.append(time.perf_counter() - start)
+        return statistics.median(timings[1:])
+
+    parts = {
+        "training step ": median_seconds(lambda: trainer.step(range(len(samples)), 1e-4)),
+        "target's states": median_seconds(lambda: compute_states(target, samples, taps)),
+    }
+    for name, seconds in parts.items():
+        print(f"{name:<15}{seconds * 1e3:8.2f} ms for {tokens} tokens: {tokens / seconds:.0f} tokens/s")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--new-tokens", type=int, default=100, help="in each timed answer")
+    parser.add_argument("--samples", type=int, default=16, help=f"of {PROMPT + ANSWER} tokens, in the training step")
+    arguments = parser.parse_args(argv)
+    torch.manual_seed(0)
+    target, recipe = random_target(arguments.shape, pick_device(arguments.device)), load_recipe("llama-3.1-8b/eagle3")
+    texts = torch.randint(target.info.vocab_size, (arguments.samples, PROMPT + ANSWER)).tolist()
+    samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts]
+    time_decoding(target, recipe, samples, arguments.new_tokens)
+    time_training(target, recipe, samples)
+    if target.device.type == "cuda":
+        print(f"peak memory    {torch.cuda.max_memory_allocated() / 1e9:8.1f} GB")
+
+
+if __name__ == "__main__":
+    main()

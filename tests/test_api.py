@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import pytest
+
+import specdec
+from tests.tiny import BOS, PROMPTS
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return specdec.load(drafter=trained / "head", dtype="float32", device="cpu")
+
+
+def test_a_head_finds_its_target_and_leaves_the_text_unchanged(model, target_folder):
+    plain = specdec.load(target_folder(), dtype="float32", device="cpu").generate_batch(PROMPTS[:3], max_new_tokens=20)
+    for prompt, expected in zip(PROMPTS, plain, strict=False):
+        completion = model.generate([{"role": "user", "content": prompt}], max_new_tokens=20)
+        assert (completion.text, completion.token_ids) == (expected.text, expected.token_ids)
+        assert completion.accept_length > 3 > expected.accept_length == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_streamed_pieces_add_up_to_the_text_even_when_characters_span_tokens(model, seed):
+    options = {"max_new_tokens": 80, "temperature": 1.0, "seed": seed}
+    assert "".join(piece.text for piece in model.stream("Hi", **options)) == model.generate("Hi", **options).text
+
+
+def test_pieces_say_who_proposed_them(model):
+    assert {piece.from_draft for piece in model.stream(PROMPTS[0], max_new_tokens=33)} == {True, False}
+
+
+@pytest.mark.parametrize(("family", "text"), [("llama", "<s><turn>user\nHi<end><turn>assistant\n"), ("gpt2", "<s>Hi")])
+def test_a_prompt_has_one_bos_with_or_without_a_template(target_folder, family, text):
+    setup = specdec.api.Setup.of(target_folder(family), [])
+    ids = specdec.api.encode_conversation(setup.chat(None), "Hi", 100)
+    assert (setup.chat(None).tokenizer.decode(ids), ids.count(BOS)) == (text, 1)
+
+
+def test_prompts_are_rendered_as_the_head_was_trained_unless_told_otherwise(trained, tmp_path):
+    head = shutil.copytree(trained / "head", tmp_path / "head")
+    config = json.loads((head / "config.json").read_text())
+    config["specdec"]["chat_options"] = {"enable_thinking": False}
+    (head / "config.json").write_text(json.dumps(config))
+    setup, messages = specdec.api.Setup.of(None, [head]), [{"role": "user", "content": "Hi"}]
+    assert setup.chat(None).render(messages).endswith("[brief]")
+    assert not setup.chat({"enable_thinking": True}).render(messages).endswith("[brief]")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "empty"),
+        ("\ud800", "not valid Unicode"),
+        ([{"role": "developer"}, {"role": "user", "content": "a"}], "No developers"),
+    ],
+)
+def test_a_prompt_that_cannot_be_served_says_why(model, prompt, message):
+    with pytest.raises(specdec.SpecdecError, match=message):
+        model.generate(prompt)

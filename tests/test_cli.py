@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+import specdec
+from specdec.target import load
+from specdec.terminal import printable
+from tests.tiny import PROMPTS, run_python, write_jsonl
+
+
+def test_help_imports_nothing_heavy():
+    finished = run_python("-X", "importtime", "-m", "specdec", "train", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "specdec.cli" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pydantic", "rich"}
+    assert "--section.key" in finished.stdout
+
+
+MISTAKES = [
+    ("train {recipe} --train.max_step 5", "Unknown recipe key `train.max_step`. Did you mean `train.max_steps`"),
+    ("train --bogus.key 1 {recipe}", "Unknown recipe key `bogus`"),
+    ("train quickstrat", "one of: llama-3.1-8b/eagle3, quickstart"),
+    ("train {recipe} --target.model owner/absent", "owner/absent could not be loaded"),
+    ("train {recipe} --target.model {tmp}", "has no config.json"),
+    ("train {recipe} --data.prompts {tmp}/blank.jsonl", "has no usable prompt"),
+    ("train {recipe} --data.max_length 3", "Raise data.max_length"),
+    ("train {recipe} --eval.prompts {tmp}/absent.jsonl", "absent.jsonl does not exist"),
+    ("train {recipe} --head.taps [1,8]", "from 0 to 7"),
+    ("train {recipe} --output {tmp}/blank.jsonl/run", "Check the path"),
+    ("generate --target {llama} " + "x" * 1024, "no room for an answer in the target's context of 1024. Shorten"),
+    ("generate --target {llama} --top-p 2 Hi", "top-p is 2.0"),
+    ("generate --target {llama} --device tpu Hi", "no device 'tpu'"),
+    ("generate --target {head} Hi", "is a draft head"),
+    ("generate Hi", "Name one with --target"),
+    ("generate --target {qwen2} --drafter {head} Hi", "does not fit the target"),
+    ("check --target {qwen2} --drafter {head}", "needs layer count 8, not 4. Use it with"),
+    ("eval --drafter {head}/..", "is not a head"),
+    ("eval --drafter owner/absent", "neither a folder nor a Hub repository"),
+    ("eval --drafter {head} --draft-tokens 0", "draft-tokens is 0"),
+    ("eval --drafter {head} --json {tmp}", "is a folder"),
+    ("eval --drafter {head} --prompts {tmp}/blank.jsonl", "has no usable prompt"),
+]
+
+
+@pytest.mark.parametrize(("command", "message"), MISTAKES, ids=[command[:50] for command, _ in MISTAKES])
+def test_a_mistake_exits_with_status_2_before_any_weights_load(
+    cli, recipe, trained, target_folder, tmp_path, monkeypatch, command, message
+):
+    write_jsonl(tmp_path / "blank.jsonl", [{"prompt": " "}])
+    paths = {"llama": target_folder(), "qwen2": target_folder("qwen2"), "head": trained / "head"}
+    monkeypatch.setattr(load, "_load_stock", lambda *_: pytest.fail("weights were loaded"))
+    status, output, error = cli(*(word.format(recipe=recipe, tmp=tmp_path, **paths) for word in command.split()))
+    assert (status, output) == (2, "")
+    assert message in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_generate_prints_only_the_answer_and_colours_drafts_on_a_terminal(cli, trained, monkeypatch):
+    arguments = ["generate", "--drafter", trained / "head", "--dtype=float32", "--device=cpu", "--max-new-tokens=30"]
+    model = specdec.load(drafter=trained / "head", dtype="float32", device="cpu")
+    status, output, error = cli(*arguments, PROMPTS[0])
+    assert (status, output) == (0, printable(model.generate(PROMPTS[0], max_new_tokens=30).text) + "\n")
+    assert "accept length" in error
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert "\x1b[32m" in cli(*arguments, PROMPTS[0])[1]
+
+
+def test_check_reports_each_kind_of_call_and_the_head(cli, trained):
+    status, output, _ = cli("check", "--drafter", trained / "head", "--device=cpu")
+    assert status == 0
+    assert all(f"{call} calls match" in output for call in ("cached", "branched", "packed"))
+    assert "fits this target" in output
+
+
+def test_prompts_shows_text_as_text_and_writes_the_conversations(cli, tmp_path):
+    text = "[bold]\x1b[2J{x}"
+    source = write_jsonl(tmp_path / "p.jsonl", [{"question": text}, {"other": 1}])
+    status, output, _ = cli("prompts", source, "--json", tmp_path / "p.json")
+    assert status == 0
+    assert r"[bold]\x1b[2J{x}" in output
+    assert json.loads((tmp_path / "p.json").read_text()) == {
+        "format": "specdec-prompts",
+        "version": 1,
+        "conversations": [[{"role": "user", "content": text}]],
+        "options": [{}],
+        "skipped": {"no prompt column": 1},
+    }

@@ -1,0 +1,65 @@
+"""What only a GPU can show: that compiled, captured rounds and mixed-precision training are right."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Settings
+from specdec.drafters.sequential import SequentialDrafter
+from specdec.heads.io import load_head
+from specdec.sampling import Sampling
+from specdec.target.check import compare_with_stock
+from specdec.train.shards import read_samples
+from tests.tiny import FAMILIES, open_target, random_head, random_prompts, stock_greedy, stock_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches_the_stock_forward(target_folder, family, dtype):
+    target = open_target(target_folder(family), dtype=dtype, device="cuda")
+    assert all(comparison.passed for comparison in compare_with_stock(target))
+
+
+def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained, target_folder):
+    samples = read_samples(trained / "samples" / "00000.safetensors")
+    prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples] + random_prompts([250])
+    settings, answers = Settings(30, 3, batch_size=2, stop_tokens=()), {}
+    for mode in ("tuned", "eager"):
+        target = open_target(target_folder(), mode, device="cuda")
+        decoder = Decoder(target, SequentialDrafter(load_head(trained / "head"), target))
+        answers[decoder.mode] = decoder.generate(prompts, settings)
+    model = stock_model(target_folder())
+    assert [answer.token_ids for answer in answers["cuda-graphs"]] == [stock_greedy(model, p, 30) for p in prompts]
+    assert answers["cuda-graphs"][:-1] == answers["eager"][:-1]
+
+
+def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
+    settings, answers = Settings(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
+    for mode in ("eager", "tuned"):
+        target = open_target(target_folder("gemma2"), mode, device="cuda")
+        decoder = Decoder(target, SequentialDrafter(random_head(target), target))
+        answers.append(decoder.generate(random_prompts([9]), settings))
+    assert decoder.mode == "cuda-graphs"
+    assert answers[0] == answers[1] != decoder.generate(random_prompts([9]), replace(settings, seed=1))
+
+
+def test_experts_decode_in_bfloat16(target_folder):
+    decoder = Decoder(open_target(target_folder("qwen3_moe"), dtype="bfloat16", device="cuda"))
+    first, replayed = (decoder.generate(random_prompts([9]), Settings(8, stop_tokens=())) for _ in range(2))
+    assert first == replayed
+    assert len(set(first[0].token_ids)) > 1
+
+
+def test_mixed_precision_training_learns(cli, recipe):
+    keys = {"target.device": "auto", "target.dtype": "bfloat16", "train.max_steps": 60}
+    assert cli("train", recipe, *(f"--{key}={value}" for key, value in keys.items()))[0] == 0
+    lines = [json.loads(line) for line in (recipe.parent / "run" / "metrics.jsonl").read_text().splitlines()]
+    losses = [line["loss"] for line in lines if "loss" in line]
+    assert losses[-1] < losses[0] / 2
+    assert (
+        json.loads((recipe.parent / "run" / "report.json").read_text())["environment"]["decode_mode"] == "cuda-graphs"
+    )

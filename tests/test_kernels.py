@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+from specdec import SpecdecError, kernels
+from specdec.hardware import pick_device, pick_dtype
+from specdec.kernels import KERNELS, PackedLinear, can_pack, pack_linears, tune_linears
+
+needs_packing = pytest.mark.skipif(not can_pack(torch.ones(1)), reason="this CPU has no packed kernels")
+
+
+@needs_packing
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 40), (7,)])
+@torch.no_grad()
+def test_every_kernel_equals_the_plain_layer(kernel, bias, shape):
+    layer, x = nn.Linear(24, 50, bias=bias), torch.randn(*shape, 48)[..., :24]
+    torch.testing.assert_close(kernel(PackedLinear(layer.weight, layer.bias), x), layer(x))
+
+
+@needs_packing
+def test_tuning_keeps_the_fastest_kernel_for_that_shape_only(monkeypatch):
+    now = [0.0]
+
+    def costing(seconds):
+        def kernel(layer, x):
+            now[0] += seconds
+            return seconds
+
+        return kernel
+
+    monkeypatch.setattr(kernels, "KERNELS", (costing(3), costing(1), costing(2)))
+    monkeypatch.setattr(kernels.time, "perf_counter", lambda: now[0])
+    model = nn.Sequential(nn.Linear(8, 8))
+    pack_linears(model)
+    tune_linears(model, 2)
+    assert model(torch.ones(2, 8)) == 1
+    assert model(torch.ones(3, 8)).shape == (3, 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16), ({"amx_bf16": True}, torch.bfloat16)],
+)
+def test_auto_is_bfloat16_only_where_the_cpu_has_it(monkeypatch, flags, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
+    assert pick_dtype("auto", torch.device("cpu")) == expected
+
+
+def test_an_absent_device_is_an_error_not_a_fallback():
+    with pytest.raises(SpecdecError, match="no device 'cuda:99'"):
+        pick_device("cuda:99")

@@ -1,0 +1,86 @@
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from specdec.train.recipe_io import recipe_keys
+from tests.tiny import ROOT
+
+# A module imports only from its own row and the rows above it.
+LAYERS = [
+    ["errors"],
+    ["formats", "hardware", "sampling", "cache", "rotary", "graphs"],
+    ["attention", "verify", "kernels"],
+    ["target"],
+    ["heads"],
+    ["drafters"],
+    ["decoder"],
+    ["prompts", "metrics", "report"],
+    ["evaluation"],
+    ["api"],
+    ["train", "terminal"],
+    ["commands", "cli", "__init__", "__main__"],
+]
+
+
+def test_imports_run_one_way():
+    rank = {name: index for index, names in enumerate(LAYERS) for name in names}
+    modules = [
+        (path, path.relative_to(ROOT / "specdec").parts[0].removesuffix(".py"))
+        for path in (ROOT / "specdec").rglob("*.py")
+    ]
+    modules += [(path, "train") for path in (ROOT / "train").rglob("*.py") if path.stem != "__main__"]
+    upward = [
+        f"{path.name} imports {node.module}"
+        for path, owner in modules
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("specdec.")
+        if rank[node.module.split(".")[1]] > rank[owner]
+    ]
+    assert len(modules) > 50
+    assert not upward
+
+
+def test_the_installed_package_trains_outside_the_checkout(tmp_path, target_folder):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("specdec", "train", "recipes"):
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site, source]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    shipped = {path.relative_to(site / "specdec") for path in (site / "specdec").rglob("*") if path.is_file()}
+    folders = {"": "specdec", "train/": "train", "recipes/": "recipes"}
+    files = {
+        prefix + str(p.relative_to(source / name))
+        for prefix, name in folders.items()
+        for p in (source / name).rglob("*")
+        if p.is_file()
+    }
+    assert set(map(str, shipped)) == files
+    shutil.rmtree(source)
+    keys = "--data.limit 4 --data.max_new_tokens 4 --train.max_steps 1 --eval.limit 1 --eval.max_new_tokens 3"
+    command = [sys.executable, site / "bin" / "specdec", "train", "quickstart", "--target.model", target_folder()]
+    environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    finished = subprocess.run(
+        [*command, *keys.split()], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
+    )
+    assert "accept length" in finished.stdout, finished.stderr
+    assert (tmp_path / "checkpoints" / "quickstart" / "head" / "model.safetensors").is_file()
+
+
+def test_the_manual_lists_every_recipe_key_as_the_code_defines_it():
+    rows = re.findall(
+        r"^\| `([a-z_.]+)` \| .* \| (.*) \|$", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert dict(rows) == {key: " ".join(field.description.split()) for key, field in recipe_keys().items()}
+
+
+def test_the_readmes_python_example_runs(trained, capsys, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    exec(example.replace("checkpoints/quickstart", str(trained)), {})
+    assert len(example.strip().splitlines()) <= 5
+    assert float(capsys.readouterr().out.split()[-2]) >= 1
