@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with terminal.progress_messages():
             getattr(commands, f"run_{arguments.command}")(arguments)
     except BrokenPipeError:
-        sys.stdout = None  # type: ignore[assignment]  # Otherwise the flush at exit fails again.
+        sys.stdout = None  # Otherwise the flush at exit fails again.
         return PIPE_CLOSED
     except (SpecdecError, OSError) as error:
         remedy = "" if isinstance(error, SpecdecError) else ". Check the path, its permissions and the free space."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Answer, Settings
+from specdec.decoder.requests import Answer, Round, Settings
 from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
 from specdec.metrics import Acceptance, Clocked, decode_speed, end_to_end_speed, speedup_interval
@@ -91,7 +91,7 @@ class Evaluation:
     def _result(self, drafter: str, size: int, source: str, runs: _Runs, plain: _Runs) -> Result:
         settings, sampling = self.settings, self.settings.sampling
         acceptance = Acceptance.of((round_ for answer in runs.answers for round_ in answer.rounds), size)
-        by_category = defaultdict(list)
+        by_category: dict[str, list[Round]] = defaultdict(list)
         for prompt, answer in zip(self.prompts[source], runs.answers, strict=True):
             if prompt.category is not None:
                 by_category[prompt.category] += answer.rounds

@@ -25,8 +25,10 @@ def head_config(recipe: Recipe, info: TargetInfo) -> HeadConfig:
         depth=recipe.train.depth,
         chat_options=recipe.data.chat_options,
     )
+    if keys.intermediate_size:
+        block["intermediate_size"] = keys.intermediate_size
     return HeadConfig(
-        **block | {"intermediate_size": keys.intermediate_size or block["intermediate_size"]},
+        **block,
         specdec=origin,
         eagle_aux_hidden_state_layer_ids=choose_taps(info, keys.taps),
         num_hidden_layers=keys.layers,

@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def recipe_keys() -> dict[str, FieldInfo]:
-    keys = {}
+    keys: dict[str, FieldInfo] = {}
     for name, field in Recipe.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             keys |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}

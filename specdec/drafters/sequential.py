@@ -20,7 +20,7 @@ class SequentialState(NamedTuple):
     tokens: Tensor
     """[B, N + 1]: with `features`, the verified slots that the head has yet to read."""
     features: Tensor
-    count: Tensor
+    waiting: Tensor
 
 
 class SequentialDrafter:
@@ -48,14 +48,14 @@ class SequentialDrafter:
             self.head(self.target.embed(tokens[None, 1:-1]), states, attend.positions, attend)
         # The last slot waits for `propose`, whose first pass then yields the first draft.
         state.cache.length[row] = known
-        state.tokens[row, 0], state.features[row, 0], state.count[row] = tokens[-1], features[-1], 1
+        state.tokens[row, 0], state.features[row, 0], state.waiting[row] = tokens[-1], features[-1], 1
 
     def propose(self, state: SequentialState, slots: Tensor, size: int, sampling: Sampling, noise: Tensor) -> Draft:
         chain = Draft(state.tokens[:, 1:]).lineage()
         attend = CachedAttention(state.cache, slots, chain)
         output = self.head(self.target.embed(state.tokens), self.head.project(state.features), attend.positions, attend)
-        output = output.take_along_dim((state.count - 1).clamp(min=0)[:, None, None], 1)
-        state.cache.commit(state.count)
+        output = output.take_along_dim((state.waiting - 1).clamp(min=0)[:, None, None], 1)
+        state.cache.commit(state.waiting)
         tokens: list[Tensor] = []
         probs = []
         for depth in range(size):
@@ -77,4 +77,4 @@ class SequentialDrafter:
     def observe(self, state: SequentialState, tokens: Tensor, features: Tensor, count: Tensor) -> None:
         state.tokens.copy_(tokens)
         state.features.copy_(features)
-        state.count.copy_(count)
+        state.waiting.copy_(count)

@@ -99,7 +99,8 @@ class UnrolledObjective(Objective):
             divergences.append(divergence(logits, target_logits[:, ids]))
             covered.append(self.head.t2d[best])
         inside = torch.arange(self.keys.depth, device=final.device)[:, None] < pack.reach
-        return Scores(*(_by_anchor(torch.cat(x, 1)) * inside for x in (matches, divergences)), torch.cat(covered))
+        matched, diverged = (_by_anchor(torch.cat(parts, 1)) * inside for parts in (matches, divergences))
+        return Scores(matched, diverged, torch.cat(covered))
 
     def _label_states(self, pack: Pack) -> Tensor:
         return pack.final[pack.anchors + 1].to(self.target_dtype)
