@@ -1,4 +1,4 @@
-"""What a plain step, a round and a training step cost, on a random-weight model of Llama-3.1-8B's shape.
+"""What a plain step, a round, drafting and a training step cost, on a random-weight model of Llama-3.1-8B's shape.
 
 Costs do not depend on the weights' values. Random weights say nothing about acceptance.
 """
@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,16 +16,19 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.sequential import SequentialDrafter
+from specdec.drafters.load import drafter_for
 from specdec.evaluation import clock
+from specdec.graphs import GraphRunner
 from specdec.hardware import pick_device, pick_dtype, synchronize
 from specdec.report import describe_environment
+from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.terminal import environment_line
 from specdec.train.features import compute_states
-from specdec.train.head import head_config, initial_head
+from specdec.train.head import HeadPlan
 from specdec.train.loop import Trainer
+from specdec.train.packs import Packer
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
 from specdec.train.shards import Sample, new_sample
@@ -35,6 +39,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 PROMPT, ANSWER = 128, 384
 REPEATS = 5
+RECIPE = "llama-3.1-8b/eagle3"
 
 
 def random_target(shape: str, device: torch.device) -> Target:
@@ -45,7 +50,10 @@ def random_target(shape: str, device: torch.device) -> Target:
 
 
 def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
-    drafter, size = SequentialDrafter(initial_head(recipe, target, samples), target), recipe.eval.draft_tokens
+    drafter, size = (
+        drafter_for(HeadPlan(recipe, target.info).build(target, samples)[0], target),
+        recipe.eval.draft_tokens,
+    )
     decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
     seconds: list[list[float]] = [[], []]
     for _ in range(REPEATS):
@@ -61,24 +69,47 @@ def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tok
     print(f"round of {size}     {round_ * 1e3:8.2f} ms: {round_ / step:.2f} plain steps", flush=True)
 
 
-def time_training(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
-    taps, tokens = head_config(recipe, target.info).taps, sum(len(sample.tokens) for sample in samples)
-    states, head = compute_states(target, samples, taps), initial_head(recipe, target, samples)
-    accelerator = Accelerator(cpu=target.device.type == "cpu")
-    trainer = Trainer(recipe, accelerator, target, head, samples, 0, lambda numbers: [states[n] for n in numbers])
+def median_seconds(work: Callable[[], object], device: torch.device) -> float:
+    timings = []
+    for _ in range(2 + REPEATS):
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        timings.append(time.perf_counter() - start)
+    return statistics.median(timings[2:])
 
-    def median_seconds(work: Callable[[], object]) -> float:
-        timings = []
-        for _ in range(1 + REPEATS):
-            start = time.perf_counter()
-            work()
-            synchronize(target.device)
-            timings.append(time.perf_counter() - start)
-        return statistics.median(timings[1:])
+
+@torch.no_grad()
+def time_drafting(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
+    """`propose` alone, for 1 and for 7 drafts; on a GPU as a graph of its own."""
+    drafter = drafter_for(HeadPlan(recipe, target.info).build(target, samples)[0], target)
+    slots, milliseconds = torch.arange(256, device=target.device), []
+    propose = drafter.propose
+    if target.device.type == "cuda":
+        graphs = GraphRunner(drafter.propose, target.device)
+        propose = lambda *arguments: graphs(arguments[2], *arguments)  # type: ignore[assignment]  # noqa: E731
+    for size in (1, 7):
+        state, noise = drafter.new_state(1, len(slots), size), torch.zeros(1, size, device=target.device)
+        state.waiting.fill_(1)
+        milliseconds.append(
+            1e3 * median_seconds(partial(propose, state, slots, size, Sampling(), noise), target.device)
+        )
+    one, seven = milliseconds
+    print(
+        f"{recipe.head.kind} drafting {one:6.2f} ms for 1 token, {seven:.2f} ms for 7: {seven / one:.2f}x", flush=True
+    )
+
+
+def time_training(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
+    plan, tokens = HeadPlan(recipe, target.info), sum(len(sample.tokens) for sample in samples)
+    taps = plan.config.taps
+    states = compute_states(target, samples, taps)
+    packer = Packer(samples, 0, lambda numbers: [states[number] for number in numbers], recipe.train)
+    trainer = Trainer(recipe, Accelerator(cpu=target.device.type == "cpu"), target, plan, packer)
 
     parts = {
-        "training step ": median_seconds(lambda: trainer.step(range(len(samples)), 1e-4)),
-        "target's states": median_seconds(lambda: compute_states(target, samples, taps)),
+        "training step ": median_seconds(lambda: trainer.step(range(len(samples)), 0, 1e-4), target.device),
+        "target's states": median_seconds(lambda: compute_states(target, samples, taps), target.device),
     }
     for name, seconds in parts.items():
         print(f"{name:<15}{seconds * 1e3:8.2f} ms for {tokens} tokens: {tokens / seconds:.0f} tokens/s")
@@ -92,10 +123,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--samples", type=int, default=16, help=f"of {PROMPT + ANSWER} tokens, in the training step")
     arguments = parser.parse_args(argv)
     torch.manual_seed(0)
-    target, recipe = random_target(arguments.shape, pick_device(arguments.device)), load_recipe("llama-3.1-8b/eagle3")
+    target, recipe = random_target(arguments.shape, pick_device(arguments.device)), load_recipe(RECIPE)
     texts = torch.randint(target.info.vocab_size, (arguments.samples, PROMPT + ANSWER)).tolist()
     samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts]
     time_decoding(target, recipe, samples, arguments.new_tokens)
+    for kind in ("eagle3", "peagle"):
+        time_drafting(target, load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7}), samples)
     time_training(target, recipe, samples)
     if target.device.type == "cuda":
         print(f"peak memory    {torch.cuda.max_memory_allocated() / 1e9:8.1f} GB")

@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> int:
     with TemporaryDirectory() as folder, ThreadPoolExecutor(1 if rehearse else 2) as pool:
         # These two mostly wait for the compiler, so they share the time. The costs are then measured alone.
         jobs = {
-            "GPU tests": ["pytest", "-q", "tests/test_gpu.py"],
+            "GPU tests": ["pytest", "-q", f"--numprocesses={0 if rehearse else 4}", "tests/test_gpu.py"],
             "Training end to end, beside the tests, so its speedup is only rough": training_arguments(
                 Path(folder), rehearse
             ),

@@ -7,12 +7,12 @@ target:
 
 data:
   prompts: self
-  limit: 600
+  limit: 560
   max_new_tokens: 112
   temperature: 0.5
   validation: 0.04
   batch_tokens: 16384
-  shard_size: 300
+  shard_size: 280
   features: store  # About 0.5 GB. Reading every answer again would take as long as training.
 
 head:
@@ -20,15 +20,15 @@ head:
   draft_vocab: 8192
 
 train:
-  max_minutes: 5.5
-  depth: 3
-  batch_tokens: 1536
-  lr: 3.0e-3
+  max_minutes: 4.5
+  batch_tokens: 1280
+  muon_steps: 3
+  lr: 4.0e-3
   checkpoint_steps: 50
   validation_steps: 100
 
 eval:
   prompts: builtin:chat+math+code
-  limit: 15
-  max_new_tokens: 64
+  limit: 12
+  max_new_tokens: 56
   draft_tokens: 4

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings, require_room
-from specdec.drafters.load import DrafterSource, find_drafter
+from specdec.drafters.load import drafter_for
 from specdec.errors import SpecdecError
 from specdec.evaluation import Evaluation
+from specdec.heads.io import NATIVE, HeadSource, find_head, find_native_head
 from specdec.metrics import Acceptance
 from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Message, Unusable, read_row
@@ -40,17 +41,24 @@ class Setup(NamedTuple):
     """A target and its drafters, found and checked against each other, with no weights loaded yet."""
 
     info: TargetInfo
-    drafters: list[DrafterSource]
+    drafters: list[HeadSource]
 
     @classmethod
-    def of(cls, target: Name | None, drafters: Sequence[Name]) -> "Setup":
-        sources = [find_drafter(name) for name in drafters]
-        if target is None and not sources:
-            raise SpecdecError("There is no target. Name one with --target, or a head with --drafter.")
-        info = inspect_target(sources[0].config.specdec.target if target is None else target)
-        for source in sources:
-            source.config.require_fit(info, source.name)
-        return cls(info, sources)
+    def of(
+        cls, target: Name | None, drafters: Sequence[Name], adapter: Name | None = None, allow_pickle: bool = False
+    ) -> "Setup":
+        heads = {name: find_head(name, allow_pickle) for name in drafters if name != NATIVE}
+        origins = [head.config.specdec for head in heads.values() if head.config.specdec.target]
+        if target is None and origins:
+            target, adapter = origins[0].target, adapter or origins[0].adapter
+        if target is None:
+            raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
+        info = inspect_target(target, adapter=adapter)
+        if NATIVE in drafters:
+            if (native := find_native_head(info)) is None:
+                raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
+            heads[NATIVE] = native
+        return cls(info, [heads[name].fitted(info) for name in drafters])
 
     def chat(self, options: Mapping[str, Any] | None) -> Chat:
         """Prompts are rendered as the first head's were in training, except where `options` differ."""
@@ -59,7 +67,8 @@ class Setup(NamedTuple):
 
     def model(self, chat: Chat, dtype: str, device: str, mode: str) -> "Model":
         target = load_target(self.info, dtype, device, mode)
-        return Model(Decoder(target, self.drafters[0].load(target) if self.drafters else None), chat)
+        drafter = drafter_for(self.drafters[0].load(target), target) if self.drafters else None
+        return Model(Decoder(target, drafter), chat)
 
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int) -> list[int]:
@@ -133,10 +142,12 @@ def load(
     dtype: str = "auto",
     device: str = "auto",
     mode: str = "tuned",
+    adapter: Name | None = None,
+    allow_pickle: bool = False,
     chat_options: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a target, with a head as its drafter if one is named. `target` defaults to the head's own."""
-    setup = Setup.of(target, [] if drafter is None else [drafter])
+    setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle)
     return setup.model(setup.chat(chat_options), dtype, device, mode)
 
 
@@ -152,6 +163,8 @@ def evaluate(
     dtype: str = "auto",
     device: str = "auto",
     mode: str = "tuned",
+    adapter: Name | None = None,
+    allow_pickle: bool = False,
     chat_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
@@ -159,7 +172,7 @@ def evaluate(
     if not _names(drafter):
         raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id.")
     settings = make_settings(max_new_tokens, draft_tokens, **options)
-    setup = Setup.of(target, _names(drafter))
+    setup = Setup.of(target, _names(drafter), adapter, allow_pickle)
     evaluation = Evaluation(setup.info, setup.chat(chat_options), _names(prompts), settings, limit, repeats)
     return evaluation.run(load_target(setup.info, dtype, device, mode), setup.drafters)
 

@@ -5,13 +5,16 @@ Shapes: B rows, T queries, S keys, D head size. Queries, keys and values are [B,
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specdec.cache import KVCache
+from specdec.errors import SpecdecError
 
 QUERY_BLOCK = 512
 """Explicit masks cover this many queries at a time, which keeps a long prompt's memory linear."""
@@ -29,9 +32,26 @@ class Scoring(NamedTuple):
 PLAIN = Scoring()
 
 
+class Recurrence(Protocol):
+    """What a linear-attention or convolution layer does along the sequence. Inputs and output are [B, T, ...]."""
+
+    def empty_state(self, inputs: list[Tensor]) -> list[Tensor]: ...
+
+    def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """The output, and the state after the first `count` [B] tokens, or after all of them."""
+
+
 class Attend(Protocol):
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         """The attention output, [B, T, heads, D]."""
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        """Run a recurrent layer, from the state that belongs to each sequence."""
+
+
+def varying_shapes() -> AbstractContextManager[object]:
+    """For attention whose lengths keep changing. cuDNN, which some GPUs prefer, builds a new plan for each length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def bias_from(visible: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -79,6 +99,7 @@ class CachedAttention:
         self._visible = old[:, None] | (new[:, None] & related)
         self._key_positions = torch.where(old, slots, self.positions.gather(1, node))
         self._biases: dict[tuple[int | None, int], Tensor] = {}
+        self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         keys, values = self._cache.keys[layer], self._cache.values[layer]
@@ -92,6 +113,26 @@ class CachedAttention:
             self._biases[kind] = bias_from(visible, q, k)
         span = self._visible.shape[2]
         return biased_attention(q, keys[:, :, :span], values[:, :, :span], self._biases[kind], scoring)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        state = self._cache.recurrent[layer]
+        output, after = recurrence.scan(state, inputs, None)
+        self._scans.append((state, recurrence, inputs, after if inputs[0].shape[1] == 1 else []))
+        return output
+
+    def commit(self, count: Tensor, path: Tensor | None = None) -> None:
+        """Keep the first `count` [B] new tokens of each row, or of its `path` [B, T] through a tree."""
+        if path is not None:
+            if self._scans:
+                raise SpecdecError("A target with recurrent layers cannot verify a tree. Draft a chain.")
+            for store in self._cache.stores():
+                store[self._rows, :, self._written] = store[self._rows, :, self._written[:, :1] + path]
+        for state, recurrence, inputs, after in self._scans:
+            # A recurrent state cannot be cut back, so just the recurrence runs again, over the kept tokens. A lone
+            # token is always kept, except in an idle row, whose state is never used again.
+            for part, new in zip(state, after or recurrence.scan(state, inputs, count)[1], strict=True):
+                part.copy_(new)
+        self._cache.length.add_(count)
 
 
 class Segment(NamedTuple):
@@ -111,6 +152,10 @@ class PackedAttention:
         self._cache = cache
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        with varying_shapes():
+            return self._attend(layer, q, k, v, scoring)
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         lengths = [segment.length for segment in self._segments]
         outputs = []
         for segment, queries, keys, values in zip(
@@ -124,6 +169,18 @@ class PackedAttention:
                 stored_values[:, :, segment.past :] = values
                 keys, values = stored_keys, stored_values
             outputs.append(_causal_attention(queries, keys, values, scoring))
+        return torch.cat(outputs, 1)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        """Each segment starts from an empty state, so none can have a `past`."""
+        lengths = [segment.length for segment in self._segments]
+        outputs = []
+        for segment, *own in zip(self._segments, *(x.split(lengths, 1) for x in inputs), strict=True):
+            output, state = recurrence.scan(recurrence.empty_state(own), own, None)
+            outputs.append(output)
+            if self._cache is not None:
+                for part, new in zip(self._cache.recurrent[layer], state, strict=True):
+                    part[segment.row] = new[0]
         return torch.cat(outputs, 1)
 
 

@@ -1,6 +1,6 @@
-"""Preallocated keys and values, with one length for each row."""
+"""Preallocated keys, values and recurrent states, with one length for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,32 +16,28 @@ class LayerShape(NamedTuple):
 class KVCache(NamedTuple):
     """Slots from `length` on are scratch, so rejecting a draft means not advancing the length."""
 
-    keys: list[Tensor]
-    """[B, heads, capacity, dim] for each layer."""
-    values: list[Tensor]
+    keys: dict[int, Tensor]
+    """[B, heads, capacity, dim] for each attention layer."""
+    values: dict[int, Tensor]
+    recurrent: dict[int, list[Tensor]]
+    """For each recurrent layer, its state after `length` tokens."""
     length: Tensor
     """[B]."""
 
-    def commit(self, count: Tensor, path: Tensor | None = None) -> None:
-        """Keep `count` [B] new slots a row. A tree's `path` [B, T] first moves its nodes into consecutive slots."""
-        if path is not None:
-            rows = torch.arange(path.shape[0], device=path.device)[:, None]
-            source = self.length[:, None] + path
-            destination = self.length[:, None] + torch.arange(path.shape[1], device=path.device)
-            for store in self.keys + self.values:
-                store[rows, :, destination] = store[rows, :, source]
-        self.length.add_(count)
+    def stores(self) -> list[Tensor]:
+        return [*self.keys.values(), *self.values.values()]
 
 
 def new_cache(
-    shapes: Sequence[LayerShape], rows: int, capacity: int, dtype: torch.dtype, device: torch.device
+    shapes: Mapping[int, LayerShape | list[Tensor]], rows: int, capacity: int, dtype: torch.dtype, device: torch.device
 ) -> KVCache:
-    def zeros(heads: int, dim: int) -> Tensor:
-        # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
-        return torch.zeros(rows, heads, capacity, dim, dtype=dtype, device=device)
-
-    return KVCache(
-        [zeros(shape.heads, shape.key_dim) for shape in shapes],
-        [zeros(shape.heads, shape.value_dim) for shape in shapes],
-        torch.zeros(rows, dtype=torch.long, device=device),
-    )
+    """A recurrent layer's entry in `shapes` is a state of one row."""
+    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device))
+    for layer, shape in shapes.items():
+        if isinstance(shape, LayerShape):
+            # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
+            for store, dim in ((cache.keys, shape.key_dim), (cache.values, shape.value_dim)):
+                store[layer] = torch.zeros(rows, shape.heads, capacity, dim, dtype=dtype, device=device)
+        else:
+            cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]
+    return cache

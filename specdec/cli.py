@@ -90,13 +90,21 @@ def _parser() -> argparse.ArgumentParser:
     prompts.add_argument("--json", metavar="FILE", help="write the conversations here")
 
     _add_model(command("check", "Test that a target is computed exactly, and that a head fits it."))
+
+    export = command("export", "Write a fine-tuned native MTP head back into a copy of its target.")
+    export.add_argument("head", metavar="HEAD", help="the head's folder or Hub id")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--format", required=True, choices=["native"], help="the target's own checkpoint")
+    export.add_argument("--target", metavar="T", help="the checkpoint to copy (default: the head's own target)")
     return parser
 
 
 def _add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
     add = parser.add_argument
     add("--target", metavar="T", help="a Hub id or a folder (default: the head's own target)")
-    add("--drafter", metavar="D", help="a head's folder or Hub id", **drafter)
+    add("--drafter", metavar="D", help="a head's folder or Hub id, or mtp for the target's own MTP weights", **drafter)
+    add("--adapter", metavar="A", help="a LoRA for the target, as a folder or Hub id")
+    add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="auto: the fastest native")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     add("--mode", default="tuned", choices=["tuned", "eager"], help="eager is the plain reference path")

@@ -33,7 +33,9 @@ def run_generate(arguments: Namespace) -> None:
     from specdec.api import Setup, encode_conversation, make_settings
 
     settings = make_settings(**_decoding(arguments))
-    setup = Setup.of(arguments.target, [arguments.drafter] if arguments.drafter else [])
+    setup = Setup.of(
+        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+    )
     chat = setup.chat(dict(arguments.chat_option))
     ids = encode_conversation(chat, arguments.prompt, setup.info.context)
     model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
@@ -58,6 +60,8 @@ def run_eval(arguments: Namespace) -> None:
         arguments.target,
         arguments.drafter,
         arguments.prompts or "builtin",
+        adapter=arguments.adapter,
+        allow_pickle=arguments.allow_pickle,
         chat_options=dict(arguments.chat_option),
         **{name: getattr(arguments, name) for name in ("limit", "repeats", "batch_size", "dtype", "device", "mode")},
         **_decoding(arguments),
@@ -89,7 +93,9 @@ def run_check(arguments: Namespace) -> None:
     from specdec.target.check import compare_with_stock
     from specdec.target.load import load_target
 
-    setup = Setup.of(arguments.target, [arguments.drafter] if arguments.drafter else [])
+    setup = Setup.of(
+        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+    )
     target = load_target(setup.info, arguments.dtype, arguments.device, arguments.mode)
     info = setup.info
     lines = [
@@ -104,6 +110,23 @@ def run_check(arguments: Namespace) -> None:
         source.load(target)
         lines.append(f"The head {source.name} is whole and fits this target.")
     terminal.show_lines(lines)
+
+
+def run_export(arguments: Namespace) -> None:
+    from specdec.heads.io import find_head
+    from specdec.heads.native import write_back
+    from specdec.target.info import inspect_target
+
+    head = find_head(arguments.head)
+    origin = head.config.specdec
+    if origin.native is None:
+        raise SpecdecError(
+            f"{arguments.head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
+            "Its folder is already in the layout that engines read."
+        )
+    info = inspect_target(arguments.target or str(origin.target))
+    write_back(info, origin.native, head.fitted(info).read(), Path(arguments.out).expanduser())
+    terminal.show_lines([f"{arguments.out} is {info.name} with the MTP weights of {arguments.head}."])
 
 
 def _decoding(arguments: Namespace) -> dict[str, Any]:

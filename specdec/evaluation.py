@@ -8,8 +8,9 @@ from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Round, Settings
-from specdec.drafters.load import DrafterSource
+from specdec.drafters.load import drafter_for
 from specdec.errors import SpecdecError
+from specdec.heads.io import HeadSource
 from specdec.metrics import Acceptance, Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.sources import SELF, PromptSet, read_prompts
@@ -49,9 +50,9 @@ class Evaluation:
     def _encode(self, found: PromptSet) -> list[Encoded]:
         return self.chat.encode_all(found, self.info.context - 2, "Give prompts that fit the target's context.")
 
-    def run(self, target: Target, drafters: Sequence[DrafterSource]) -> Report:
+    def run(self, target: Target, drafters: Sequence[HeadSource]) -> Report:
         baseline = Decoder(target)
-        decoders = [baseline, *(Decoder(target, drafter.load(target)) for drafter in drafters)]
+        decoders = [baseline, *(Decoder(target, drafter_for(drafter.load(target), target)) for drafter in drafters)]
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings.seed
             self.prompts[SELF] = self._encode(write_prompts(Decoder(target), self.chat, count, seed))

@@ -1,18 +1,22 @@
 """Tests run offline, on tiny random models of the real classes."""
 
 import os
+from functools import partial
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 import pytest
 import torch
+from filelock import FileLock
 
 from specdec.cli import main
 from tests.tiny import PROMPTS, save_target, write_jsonl, write_recipe
 
 
 def pytest_configure():
-    torch.set_num_threads(1)  # Tiny models are fastest on one thread.
+    # Tiny models are fastest on one thread, here and in the processes that tests start.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -30,16 +34,26 @@ def fresh_accelerate():
 
 
 @pytest.fixture(scope="session")
-def target_folder(tmp_path_factory):
-    """Family name to the folder of a tiny model of it."""
-    root = tmp_path_factory.mktemp("targets")
+def made_once(tmp_path_factory):
+    """Fill a named folder once, however many pytest processes ask for it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
-    def folder(family="llama"):
-        if not (root / family).exists():
-            save_target(family, root / family)
-        return root / family
+    def folder(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                (root / name).mkdir(exist_ok=True)
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def target_folder(made_once):
+    """Family name to the folder of a tiny model of it."""
+    return lambda family="llama": made_once(family, partial(save_target, family))
 
 
 @pytest.fixture
@@ -49,15 +63,23 @@ def recipe(tmp_path, target_folder):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, target_folder):
-    """The run folder of a head that took 200 steps on 8 greedy answers. Its prompts are in ../prompts.jsonl."""
-    folder = tmp_path_factory.mktemp("trained")
-    path = write_recipe(folder, target_folder())
-    write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS[:8]])
-    keys = {"data.temperature": 0, "data.validation": 0, "data.max_new_tokens": 33, "head.draft_vocab": 250}
-    keys |= {"train.max_steps": 200, "train.batch_tokens": 4096}
-    assert main(["train", str(path), *(f"--{key}={value}" for key, value in keys.items())]) == 0
-    return folder / "run"
+def trained_kind(made_once, target_folder):
+    """A kind to the run folder of a head that took 200 steps on 8 greedy answers, to ../prompts.jsonl."""
+
+    def train(kind, folder):
+        path = write_recipe(folder, target_folder())
+        write_jsonl(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS[:8]])
+        keys = {"data.temperature": 0, "data.validation": 0, "data.max_new_tokens": 33, "head.draft_vocab": 250}
+        keys |= {"head.kind": kind, "train.max_steps": 200, "train.batch_tokens": 4096, "train.depth": 3}
+        keys |= {"head.layers": 2} if kind == "peagle" else {}
+        assert main(["train", str(path), *(f"--{key}={value}" for key, value in keys.items())]) == 0
+
+    return lambda kind: made_once(f"trained-{kind}", partial(train, kind)) / "run"
+
+
+@pytest.fixture(scope="session")
+def trained(trained_kind):
+    return trained_kind("eagle3")
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ class Oracle:
     As a `tree`, it puts a wrong sibling before each token, so that the accepted nodes are never adjacent.
     """
 
-    taps, depth = (), 4
+    taps, depth, host_read = (), 4, None
 
     def __init__(self, prompts, answers, wrong_every=None, tree=False):
         self.answers = {tuple(prompt): answer for prompt, answer in zip(prompts, answers, strict=True)}

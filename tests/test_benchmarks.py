@@ -1,6 +1,7 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
-from benchmarks import baseline, gpu
+from benchmarks import baseline, gpu, kinds
+from tests.tiny import KINDS
 
 
 def test_the_baseline_and_generate_are_timed_on_the_same_tokens(target_folder, capsys):
@@ -11,4 +12,15 @@ def test_the_baseline_and_generate_are_timed_on_the_same_tokens(target_folder, c
 def test_the_gpu_command_runs_every_part_offline(capsys):
     assert gpu.main(["--rehearse"]) == 0
     output = capsys.readouterr().out
-    assert all(part in output for part in ("GPU tests: done", "accept length", "plain steps", "training step"))
+    assert all(
+        part in output
+        for part in ("GPU tests: done", "accept length", "plain steps", "peagle drafting", "training step")
+    )
+
+
+def test_the_kinds_are_compared_on_the_same_samples(target_folder, tmp_path, capsys):
+    keys = [f"--target.model={target_folder()}", "--data.limit=4", "--data.max_new_tokens=6", "--train.max_steps=1"]
+    kinds.main([f"--output={tmp_path}", "--limit=1", "--max-new-tokens=4", *keys])
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-12:]]
+    assert rows == [[kind, size] for kind in KINDS for size in "1357"]
+    assert len({(tmp_path / kind / "samples" / "00000.safetensors").read_bytes() for kind in KINDS}) == 1

@@ -7,12 +7,20 @@ import pytest
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.sequential import SequentialDrafter
-from specdec.heads.io import load_head
+from specdec.drafters.load import drafter_for
+from specdec.heads.io import find_head
 from specdec.sampling import Sampling
 from specdec.target.check import compare_with_stock
-from specdec.train.shards import read_samples
-from tests.tiny import FAMILIES, open_target, random_head, random_prompts, stock_greedy, stock_model
+from tests.tiny import (
+    FAMILIES,
+    KINDS,
+    open_target,
+    random_head,
+    random_prompts,
+    stock_greedy,
+    stock_model,
+    training_prompts,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -24,13 +32,14 @@ def test_every_family_matches_the_stock_forward(target_folder, family, dtype):
     assert all(comparison.passed for comparison in compare_with_stock(target))
 
 
-def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained, target_folder):
-    samples = read_samples(trained / "samples" / "00000.safetensors")
-    prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples] + random_prompts([250])
+@pytest.mark.parametrize("kind", KINDS)
+def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_kind, target_folder, kind):
+    trained = trained_kind(kind)
+    prompts = training_prompts(trained) + random_prompts([250])
     settings, answers = Settings(30, 3, batch_size=2, stop_tokens=()), {}
     for mode in ("tuned", "eager"):
         target = open_target(target_folder(), mode, device="cuda")
-        decoder = Decoder(target, SequentialDrafter(load_head(trained / "head"), target))
+        decoder = Decoder(target, drafter_for(find_head(trained / "head").load(target), target))
         answers[decoder.mode] = decoder.generate(prompts, settings)
     model = stock_model(target_folder())
     assert [answer.token_ids for answer in answers["cuda-graphs"]] == [stock_greedy(model, p, 30) for p in prompts]
@@ -41,10 +50,18 @@ def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
     settings, answers = Settings(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
     for mode in ("eager", "tuned"):
         target = open_target(target_folder("gemma2"), mode, device="cuda")
-        decoder = Decoder(target, SequentialDrafter(random_head(target), target))
+        decoder = Decoder(target, drafter_for(random_head(target), target))
         answers.append(decoder.generate(random_prompts([9]), settings))
     assert decoder.mode == "cuda-graphs"
     assert answers[0] == answers[1] != decoder.generate(random_prompts([9]), replace(settings, seed=1))
+
+
+def test_captured_rounds_keep_a_hybrids_state(target_folder):
+    target, prompts = open_target(target_folder("qwen3_5_text"), device="cuda"), random_prompts([9])
+    (answer,) = Decoder(target, drafter_for(random_head(target), target)).generate(
+        prompts, Settings(12, stop_tokens=())
+    )
+    assert answer.token_ids == stock_greedy(stock_model(target_folder("qwen3_5_text")), prompts[0], 12)
 
 
 def test_experts_decode_in_bfloat16(target_folder):

@@ -10,11 +10,11 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from specdec.heads.io import new_head
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
-from specdec.train.head import head_config
+from specdec.train.head import HeadPlan
 from specdec.train.recipe import Recipe
+from specdec.train.shards import new_sample, read_samples
 
 ROOT = Path(__file__).parent.parent
 VOCAB, BOS, EOS = 264, 0, 1
@@ -41,6 +41,20 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 # Windows are short and caps low, so that each changes the output of a short prompt.
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "num_hidden_layers": 8},
@@ -54,7 +68,28 @@ FAMILIES = {
     "phi3": {"sliding_window": 6, "original_max_position_embeddings": 1024},
     "gpt_oss": {"head_dim": 16, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma4_text": {
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": 6,
+        "layer_types": ALTERNATING,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+    },
+    "deepseek_v3": {
+        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12},
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+        "moe_intermediate_size": 32,
+        "num_key_value_heads": 4,
+    },
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS,
+    "qwen3_next": DELTA_NET | EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_bias": True},
 }
+HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2")
+KINDS = ("eagle3", "peagle", "mtp")
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'developer' %}{{ raise_exception('No developers') }}"
     "{% endif %}<turn>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
@@ -82,6 +117,8 @@ def save_target(family, folder, seed=0, **changes):
             # Norms start at 1 and biases at 0, which would hide one that is left out.
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * (1.0 if "sinks" in name else 0.2))
+            if "A_log" in name:
+                parameter.sub_(4)  # A long memory, so that a leak into it shows.
     model.save_pretrained(folder)
     tokenizer(None if family == "gpt2" else TEMPLATE).save_pretrained(folder)
     return folder
@@ -117,16 +154,21 @@ def recipe_for(target, depth=3, **head):
 def random_head(target, depth=3, seed=0, **keys):
     """Its vocabulary is a random part of the target's, and no norm is the identity."""
     torch.manual_seed(seed)
-    head = new_head(head_config(recipe_for(target, depth, **{"draft_vocab": 100} | keys), target.info))
-    ids = torch.randperm(target.info.vocab_size)[: head.config.draft_vocab_size].sort().values
-    head.set_vocabulary(ids, target.output.linear.weight.cpu()[ids])
+    recipe = recipe_for(target, depth, **{"draft_vocab": 100, "init": "random"} | keys)
+    head, _ = HeadPlan(recipe, target.info).build(
+        target, [new_sample([], torch.randperm(target.info.vocab_size)[:90].tolist())]
+    )
     with torch.no_grad():
         for name, parameter in head.named_parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
             elif "q_proj" in name:
                 parameter.mul_(4)  # Sharp attention, so that positions matter.
-    return head
+    return head.requires_grad_()
+
+
+def training_prompts(run):
+    return [sample.tokens[~sample.loss_mask].tolist() for sample in read_samples(run / "samples" / "00000.safetensors")]
 
 
 def write_jsonl(path, rows):

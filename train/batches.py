@@ -1,60 +1,8 @@
-"""The order of the samples, and their packing into rows."""
+"""The order of the samples, and their division between steps and processes."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, count, pairwise
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
-from .shards import Sample
-
-
-class Pack(NamedTuple):
-    """Samples end to end. Slot t holds the target's states at position t beside token t + 1, as a head reads them.
-
-    An anchor is a slot from which the decoder would draft: its token is a root, and the next token is an answer's.
-    Shapes: T slots, A anchors.
-    """
-
-    lengths: list[int]
-    tokens: Tensor
-    """[T]."""
-    features: Tensor
-    """[T, taps * H]."""
-    final: Tensor
-    """[T, H]. The target's distribution at slot t + 1 is what anchor t must predict."""
-    anchors: Tensor
-    """[A], ascending."""
-    anchor_counts: list[int]
-    """For each sample."""
-    reach: Tensor
-    """[A]: how many draft steps from each anchor stay inside its answer."""
-
-
-def anchors_of(sample: Sample) -> Tensor:
-    return (sample.loss_mask[1:-1] & sample.loss_mask[2:]).nonzero()[:, 0]
-
-
-def reach_of(anchors: Tensor) -> Tensor:
-    """For each anchor, the length of the unbroken run of anchors that starts at it."""
-    index = torch.arange(len(anchors))
-    # Within a run, the slot and the index rise together.
-    run = anchors - index
-    return torch.searchsorted(run, run, right=True) - index
-
-
-def make_pack(samples: Sequence[Sample], states: Sequence[Tensor], width: int, device: torch.device) -> Pack:
-    lengths = [len(sample.tokens) - 1 for sample in samples]
-    own = [anchors_of(sample) for sample in samples]
-    # A sample's last slot is never an anchor, so no run crosses into the next sample.
-    anchors = torch.cat([found + start for found, start in zip(own, accumulate(lengths, initial=0), strict=False)])
-    joined = torch.cat(list(states)).to(device)
-    tokens = torch.cat([sample.tokens[1:] for sample in samples]).to(device, torch.long)
-    counts = [len(found) for found in own]
-    features, final = joined[:, :-width], joined[:, -width:]
-    return Pack(lengths, tokens, features, final, anchors.to(device), counts, reach_of(anchors).to(device))
+from itertools import count, pairwise
 
 
 def fill(numbers: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[int]]:

@@ -65,7 +65,7 @@ class CorpusPlan:
             raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
         # Sources are compared by their content, so that files may move.
         self.settings: dict[str, Any] = {
-            "target.model (its weights)": info.revision,
+            "target.model (its weights)": info.identity,
             **recipe.settings("data", ignore=("prompts", "batch_tokens", "features")),
             "data.prompts (their token ids)": SELF,
         }

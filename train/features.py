@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from specdec.target.model import Target
 from . import manifest
 from .batches import fill
 from .corpus import Corpus, Shard
+from .packs import StateSource
 from .recipe import Recipe
 from .shards import Sample, has_states, write_states
 
@@ -28,9 +29,6 @@ log = logging.getLogger(__name__)
 
 FORMAT = Format("specdec-features", 1)
 MEMORY_BYTES = 4 * 10**9
-
-StateSource = Callable[[Sequence[int]], list[Tensor]]
-"""Sample numbers to their states, each [T - 1, (taps + 1) * H]."""
 
 
 def state_bytes(tokens: int, info: TargetInfo, taps: tuple[int, ...]) -> int:
@@ -78,7 +76,7 @@ class FeatureStore:
     def __init__(self, recipe: Recipe, info: TargetInfo, taps: tuple[int, ...]) -> None:
         self.folder, self.info, self.taps = recipe.output / "features", info, taps
         self.shard_size, self.max_new_tokens = recipe.data.shard_size, recipe.data.max_new_tokens
-        self.settings = {"target.model (its weights)": info.revision, "head.taps": list(taps)}
+        self.settings = {"target.model (its weights)": info.identity, "head.taps": list(taps)}
         manifest.read_manifest(FORMAT, self.folder, self.settings)
 
     def reserve(self, corpus: Corpus) -> None:

@@ -13,17 +13,16 @@ from tqdm import tqdm
 
 from specdec.errors import SpecdecError
 from specdec.hardware import has_native_bfloat16
-from specdec.heads.base import Head
 from specdec.heads.io import save_head
 from specdec.target.model import Target
 
-from .batches import Order, Pack, anchors_of, fill, make_pack, share_of
+from .batches import Order, share_of
 from .budget import Budget
-from .features import StateSource
+from .head import HeadPlan
 from .objectives import OBJECTIVES
 from .optimizer import new_optimizers
+from .packs import Pack, Packer, Piece
 from .recipe import Recipe
-from .shards import Sample
 from .state import Progress, StateFile
 from .tracking import Track, tracking
 from .validation import validate
@@ -34,34 +33,18 @@ BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
 class Trainer:
-    """The first `held_out` of `samples` are for validation."""
-
     def __init__(
-        self,
-        recipe: Recipe,
-        accelerator: Accelerator,
-        target: Target,
-        head: Head,
-        samples: Sequence[Sample],
-        held_out: int,
-        states: StateSource,
+        self, recipe: Recipe, accelerator: Accelerator, target: Target, plan: HeadPlan, packer: Packer
     ) -> None:
         self.recipe, self.keys, self.accelerator = recipe, recipe.train, accelerator
-        self.target, self.head, self.samples, self.states = target, head.to(accelerator.device), samples, states
-        self.lengths = [len(sample.tokens) for sample in samples]
-        self.anchors = [len(anchors_of(sample)) for sample in samples]
-        self.held_out = [number for number in range(held_out) if self.anchors[number]]
-        trained = [number for number in range(held_out, len(samples)) if self.anchors[number]]
-        if not trained:
-            raise SpecdecError(
-                "Every answer ended at its first token, so there is nothing to train on. "
-                "Check the prompts and data.chat_options, and use an instruction-tuned target."
-            )
-        self.order = Order(trained, self.lengths, self.keys.batch_tokens, self.keys.seed)
+        self.target, self.plan, self.packer = target, plan, packer
+        head, vocabulary = plan.build(target, [packer.samples[number] for number in packer.trained])
+        self.head = head.to(accelerator.device)
+        self.order = Order(packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed)
         self.budget = Budget.of(self.keys, self.order.steps_per_epoch)
         # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
         self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(accelerator.device)
-        self.objective = OBJECTIVES[recipe.head.kind](self.head, target, recipe)
+        self.objective = OBJECTIVES[recipe.head.kind](self.head, vocabulary, target, recipe)
         self.parallel = accelerator.prepare(self.objective)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
 
@@ -80,11 +63,16 @@ class Trainer:
         with ExitStack() as stack:
             track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
             bar = stack.enter_context(tqdm(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main))
+            if self.plan.start and self.packer.held_out and not progress.step:
+                # Shows at once if the weights were misread, and keeps them unless training improves on them.
+                self._keep_if_best(progress, track)
             clock = time.perf_counter() - progress.seconds
             for batch in self.order.batches(progress.step):
-                metrics = self.step(batch, self.keys.lr * self.budget.rate(progress.step, progress.seconds))
+                metrics = self.step(
+                    batch, progress.step, self.plan.lr * self.budget.rate(progress.step, progress.seconds)
+                )
                 progress.step += 1
-                progress.tokens += sum(self.anchors[number] for number in batch)
+                progress.tokens += sum(self.packer.anchor_counts[number] for number in batch)
                 progress.seconds = self._agreed(time.perf_counter() - clock)
                 track(progress.step, metrics | {"tokens": progress.tokens, "seconds": progress.seconds})
                 spent = self.budget.spent(progress.step, progress.seconds)
@@ -98,13 +86,13 @@ class Trainer:
                     break
         return progress
 
-    def step(self, batch: Sequence[int], lr: float) -> dict[str, float]:
+    def step(self, batch: Sequence[int], number: int, lr: float) -> dict[str, float]:
         """One optimiser step. The gradient is the mean over the batch's anchors, however they are shared out."""
         accelerator = self.accelerator
-        runs, weight = self._own_runs(batch), 1 / sum(self.anchors[number] for number in batch)
+        runs, weight = self._own_runs(batch, number), 1 / sum(self.packer.anchor_counts[sample] for sample in batch)
         if not runs:
             # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
-            runs, weight = [[batch[0]]], 0.0
+            runs, weight = self.packer.plan(batch[:1], number)[:1], 0.0
         terms: dict[str, torch.Tensor] = {}
         for index, pack in enumerate(self._packs(runs), 1):
             with accelerator.no_sync(self.parallel) if index < len(runs) else nullcontext():
@@ -129,9 +117,11 @@ class Trainer:
 
     def _keep_if_best(self, progress: Progress, track: Track) -> None:
         """With nothing held out, the latest head counts as the best."""
-        if self.held_out:
+        if self.packer.held_out:
             with self._autocast():
-                result = validate(self.objective, self._packs(self._own_runs(self.held_out)), self.accelerator)
+                result = validate(
+                    self.objective, self._packs(self._own_runs(self.packer.held_out, None)), self.accelerator
+                )
             track(progress.step, {f"validation/{name}": value for name, value in result.items()})
             log.info(
                 "Step %d: expected accept length %.2f at %d drafts; accuracy by depth %s; vocabulary covers %.1f%%.",
@@ -147,16 +137,12 @@ class Trainer:
         if self.accelerator.is_main_process:
             save_head(self.head, self.recipe.output / "head", self.target.dtype)
 
-    def _own_runs(self, numbers: Sequence[int]) -> list[list[int]]:
-        own = share_of(numbers, self.lengths, self.accelerator.process_index, self.accelerator.num_processes)
-        return fill(own, self.lengths, self.keys.pack_tokens)
+    def _own_runs(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
+        own = share_of(numbers, self.packer.lengths, self.accelerator.process_index, self.accelerator.num_processes)
+        return self.packer.plan(own, step)
 
-    def _packs(self, runs: list[list[int]]) -> Iterator[Pack]:
-        for run in runs:
-            # Validation iterates under autocast, which is for the head alone.
-            with torch.autocast(self.accelerator.device.type, enabled=False):
-                states = self.states(run)
-            yield make_pack([self.samples[n] for n in run], states, self.target.info.width, self.accelerator.device)
+    def _packs(self, runs: list[list[Piece]]) -> Iterator[Pack]:
+        return self.packer.packs(runs, self.target.info.width, self.accelerator.device)
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.mixed)

@@ -1,6 +1,6 @@
 """The loss against the target's distribution, in chunks, so that all logits never exist at once.
 
-Shapes: D depths, A labels, H width, V draft vocabulary.
+Shapes: R rows, H width, V draft vocabulary.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,16 @@ from torch import Tensor
 
 CHUNK_LOGITS = {"cpu": 2**22, "other": 2**27}
 """Logits in a chunk. A CPU is fastest when they stay near its caches, a GPU with few large launches."""
+MINIMUM_ROWS = 64
+"""Fewer would spend their time reading the output layer."""
 
 Teacher = Callable[[slice], Tensor]
-"""A range of labels to their float32 probabilities, [labels, V]."""
+"""A range of rows to their labels: float32 probabilities, [rows, V]."""
 
 
-def chunks(labels: int, logits_per_label: int, device: torch.device) -> list[slice]:
-    size = max(1, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["other"]) // logits_per_label)
-    return [slice(start, start + size) for start in range(0, labels, size)]
+def chunks(rows: int, vocabulary: int, device: torch.device) -> list[slice]:
+    size = max(MINIMUM_ROWS, CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["other"]) // vocabulary)
+    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def label_probs(target_logits: Tensor, greedy_weight: float) -> Tensor:
@@ -32,14 +34,14 @@ def label_probs(target_logits: Tensor, greedy_weight: float) -> Tensor:
 
 
 def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """KL(target, draft) for `logits` [D, A, V] and `teacher_logits` [A, V], as [D, A]. Always in float32."""
+    """KL(target, draft) for each row. Always in float32."""
     log_p = teacher_logits.float().log_softmax(-1)
     p = log_p.exp()
     return (p * log_p).sum(-1) - (p * logits.float().log_softmax(-1)).sum(-1)
 
 
 def chunked_divergence(states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor) -> Tensor:
-    """The sum of `weights` [D, A] times the divergence of `states` [D, A, H] read through `output_weight` [V, H]."""
+    """The sum of `weights` [R] times the divergence of `states` [R, H] read through `output_weight` [V, H]."""
     return _ChunkedDivergence.apply(states, output_weight, teacher, weights)
 
 
@@ -54,16 +56,16 @@ class _ChunkedDivergence(torch.autograd.Function):
         total = weights.new_zeros(())
         state_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(output_weight) if ctx.needs_input_grad[1] else None
-        for chunk in chunks(states.shape[1], states.shape[0] * len(matrix), device):
-            inputs, scale = states[:, chunk].to(dtype).contiguous(), weights[:, chunk]
+        for chunk in chunks(len(states), len(matrix), device):
+            inputs, scale = states[chunk].to(dtype), weights[chunk]
             p = teacher(chunk)
             log_q = F.linear(inputs, matrix).float().log_softmax(-1)
             total += ((p.xlogy(p).sum(-1) - (p * log_q).sum(-1)) * scale).sum()
             # The divergence's gradient with respect to the logits is q - p.
             logit_grad = log_q.exp_().sub_(p).mul_(scale[..., None]).to(dtype)
-            state_grad[:, chunk] = logit_grad @ matrix
+            state_grad[chunk] = logit_grad @ matrix
             if weight_grad is not None:
-                weight_grad += logit_grad.flatten(0, 1).T @ inputs.flatten(0, 1)
+                weight_grad += logit_grad.T @ inputs
         ctx.save_for_backward(state_grad, weight_grad)
         return total
 

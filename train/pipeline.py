@@ -6,14 +6,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.load import find_drafter
 from specdec.errors import SpecdecError
 from specdec.evaluation import Evaluation
 from specdec.formats import write_text
+from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
 from specdec.report import Report
 from specdec.sampling import Sampling
@@ -23,8 +23,9 @@ from specdec.target.model import Target
 
 from .corpus import Corpus, CorpusPlan, Shard
 from .features import FeatureStore, computed_source
-from .head import head_config, initial_head
+from .head import HeadPlan
 from .loop import Trainer
+from .packs import Packer
 from .recipe import Recipe
 from .recipe_io import dump_recipe, load_recipe
 from .sample import write_answers
@@ -61,11 +62,14 @@ class _Run:
                 DistributedDataParallelKwargs(broadcast_buffers=False),
             ],
         )
+        if self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
+            raise SpecdecError("specdec trains with plain data parallelism. Launch it without FSDP or DeepSpeed.")
         self.main = self.accelerator.is_main_process
         if not self.main:
             logging.getLogger("specdec").setLevel(logging.ERROR)
-        self.info = inspect_target(recipe.target.model, recipe.target.revision)
-        self.taps = head_config(recipe, self.info).taps
+        self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
+        self.head_plan = HeadPlan(recipe, self.info)
+        self.taps = self.head_plan.config.taps
         chat = Chat(self.info, recipe.data.chat_options)
         keys = recipe.eval
         settings = Settings(keys.max_new_tokens, keys.draft_tokens, Sampling(keys.temperature), 0, keys.batch_size)
@@ -104,7 +108,7 @@ class _Run:
         if stages == ("collect",) and self.store is None:
             raise SpecdecError("The collect stage stores hidden states on disk. Set data.features to store to opt in.")
         if stages == ("eval",):
-            find_drafter(self.recipe.output.resolve() / "head")
+            find_head(self.recipe.output.resolve() / "head")
 
     def _own(self, shards: list[Shard]) -> list[Shard]:
         return shards[self.accelerator.process_index :: self.accelerator.num_processes]
@@ -134,8 +138,8 @@ class _Run:
             states = self.store.source(corpus)
         else:
             states = computed_source(target, samples, self.taps, self.recipe.data.features, quiet=not self.main)
-        head = initial_head(self.recipe, target, samples[corpus.held_out :])
-        Trainer(self.recipe, self.accelerator, target, head, samples, corpus.held_out, states).run()
+        packer = Packer(samples, corpus.held_out, states, self.recipe.train)
+        Trainer(self.recipe, self.accelerator, target, self.head_plan, packer).run()
 
     def _evaluate(self, target: Target, corpus: Corpus) -> Report:
         trained_on = {tuple(prompt.tokens.tolist()) for shard in corpus.shards for prompt in shard.prompts}
@@ -143,7 +147,7 @@ class _Run:
         if seen:
             log.warning("%d evaluation prompts are also training prompts, which flatters the head.", seen)
         # The head is read back from disk, so that the figures are those of the files.
-        report = self.evaluation.run(target, [find_drafter(self.recipe.output / "head")])
+        report = self.evaluation.run(target, [find_head(self.recipe.output / "head")])
         progress = self.state.progress()
         report.training = {
             "steps": progress.step,

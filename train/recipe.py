@@ -14,7 +14,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
+
+RANDOM = "random"
+DEEPEST_PARALLEL_DRAFT = 10
+KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "eagle3": {},
+    "peagle": {"head": {"layers": 4}, "train": {"depth": 8, "depth_decay": 1.0, "keep_ratio": 0.7}},
+    "mtp": {"head": {"draft_vocab": None}, "train": {"depth_decay": 0.6}},
+}
+"""Where a kind's defaults differ from those of the fields below."""
 
 Sources = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
@@ -35,6 +45,8 @@ class TargetKeys(Section):
     """A Hub id or a folder."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
+    adapter: str | None = None
+    """A LoRA to apply, as a Hub id or a folder. Needs peft."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the fastest type that the hardware computes natively."""
     device: Literal["auto", "cpu"] = "auto"
@@ -72,12 +84,18 @@ class DataKeys(Section):
 
 
 class HeadKeys(Section):
-    kind: Literal["eagle3"] = "eagle3"
-    """The kind of head."""
+    kind: Literal["eagle3", "peagle", "mtp"] = "eagle3"
+    """`eagle3`, `peagle` or `mtp`."""
+    init: str | None = None
+    """A head to continue from, ours or a published one, with its own shape and vocabulary; or `random`. Null is the
+    target's own MTP weights for `mtp` where it has them, and otherwise `random`."""
+    allow_pickle: bool = False
+    """Let `init` be a head that has only a pytorch_model.bin."""
     layers: PositiveInt = 1
     """Decoder layers in the head."""
     draft_vocab: PositiveInt | None = 32000
-    """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary."""
+    """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary.
+    MTP always drafts every token, so there it narrows only the loss."""
     taps: tuple[NonNegativeInt, ...] | None = None
     """The target layers whose inputs the head reads. Null is 2, L/2 and L-3, for L layers."""
     intermediate_size: PositiveInt | None = None
@@ -88,6 +106,8 @@ class HeadKeys(Section):
     """EAGLE 3.1: pass the normalised state on to the next depth."""
     train_output: bool = False
     """Train the output layer too. It starts as the target's rows either way."""
+    mask_token: NonNegativeInt | None = None
+    """P-EAGLE's placeholder. Null is the highest token that the samples lack."""
 
 
 class TrainKeys(Section):
@@ -101,17 +121,25 @@ class TrainKeys(Section):
     """How many draft steps are unrolled in training."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""
+    keep_ratio: TopP = 1.0
+    """Conditional drop: each depth trains on this share of the rows of the depth before."""
+    keep_floor: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """No depth trains on a smaller share of the anchors than this."""
     greedy_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of each label that goes to the target's best token; the rest is its distribution. Null is 0.5 for
     greedy answers and 0 for sampled ones."""
     batch_tokens: PositiveInt = 8192
     """Tokens in an optimiser step, over all processes."""
-    pack_tokens: PositiveInt = 8192
-    """Tokens in one forward pass; larger batches accumulate. Lower it to save memory."""
+    pack_rows: PositiveInt = 32768
+    """Rows, over all depths, in one forward pass. Larger batches accumulate, and longer samples are partitioned.
+    Lower it to save memory."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the layers' matrices and leaves the rest to AdamW."""
-    lr: PositiveFloat = 1e-3
-    """The peak learning rate. It rises over `warmup`, then falls linearly to zero."""
+    muon_steps: PositiveInt = 5
+    """Iterations of Muon's orthogonalisation. On a CPU with small batches, 5 take a quarter of a step."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate. It rises over `warmup`, then falls linearly to zero. Null is 1e-3 for a new head and
+    1e-4 for a continued one."""
     warmup: Share = 0.03
     """As a share of the budget."""
     weight_decay: NonNegativeFloat = 0.1
@@ -153,6 +181,14 @@ class Recipe(Section):
     head: HeadKeys = HeadKeys()
     train: TrainKeys = TrainKeys()
     eval: EvalKeys = EvalKeys()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_kind_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        head = values.get("head")
+        defaults = KIND_DEFAULTS.get(str(head.get("kind")), {}) if isinstance(head, dict) else {}
+        given = {section: values.get(section, {}) for section in defaults}
+        return values | {name: defaults[name] | keys for name, keys in given.items() if isinstance(keys, dict)}
 
     @property
     def greedy_weight(self) -> float:

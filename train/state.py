@@ -17,7 +17,7 @@ from .manifest import require_same
 from .recipe import Recipe
 
 FORMAT = Format("specdec-state", 1)
-FREE_TO_CHANGE = ("max_steps", "epochs", "max_minutes", "pack_tokens", "checkpoint_steps", "validation_steps", "wandb")
+FREE_TO_CHANGE = ("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_steps", "validation_steps", "wandb")
 
 
 @dataclass

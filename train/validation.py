@@ -5,19 +5,19 @@ from collections.abc import Iterable, Sequence
 import torch
 from accelerate import Accelerator
 
-from .batches import Pack
 from .objectives.base import Objective
+from .packs import Pack
 
 
-def replay_rounds(accepted: Sequence[int], reach: Sequence[int]) -> tuple[int, int]:
-    """Rounds and accepted drafts when decoding jumps from anchor to anchor.
+def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, int]:
+    """Rounds and accepted drafts when decoding jumps from anchor to anchor, given each anchor's slot.
 
     Averaging over all anchors would flatter a head, since real rounds start just after its mistakes.
     """
-    anchor = rounds = total = 0
-    while anchor < len(accepted):
-        rounds, total = rounds + 1, total + accepted[anchor]
-        anchor += min(accepted[anchor] + 1, reach[anchor])
+    rounds = total = resume = 0
+    for count, slot in zip(accepted, slots, strict=True):
+        if slot >= resume:
+            rounds, total, resume = rounds + 1, total + count, slot + count + 1
     return rounds, total
 
 
@@ -25,16 +25,16 @@ def replay_rounds(accepted: Sequence[int], reach: Sequence[int]) -> tuple[int, i
 def validate(objective: Objective, packs: Iterable[Pack], accelerator: Accelerator) -> dict[str, float]:
     """Each process brings its own packs. Accuracy at a depth is given the right tokens before it."""
     depth = objective.keys.depth
-    by_depth = torch.zeros(3, depth, device=accelerator.device)
-    totals = torch.zeros(3, device=accelerator.device)
+    by_depth = torch.zeros(3, depth)
+    totals = torch.zeros(3)
     for pack in packs:
         scores = objective.score(pack)
-        inside = torch.arange(depth, device=accelerator.device)[:, None] < pack.reach
+        inside = torch.arange(depth)[:, None] < pack.reach
         by_depth += torch.stack([inside.sum(1), scores.matches.sum(1), scores.divergence.sum(1)])
-        replay = replay_rounds(scores.matches.long().cumprod(0).sum(0).tolist(), pack.reach.tolist())
+        replay = replay_rounds(scores.matches.long().cumprod(0).sum(0).tolist(), pack.anchors.tolist())
         totals += totals.new_tensor([*replay, scores.covered.sum().item()])
-    rows, matches, divergence = accelerator.reduce(by_depth, "sum").tolist()
-    rounds, accepted, covered = accelerator.reduce(totals, "sum").tolist()
+    rows, matches, divergence = accelerator.reduce(by_depth.to(accelerator.device), "sum").tolist()
+    rounds, accepted, covered = accelerator.reduce(totals.to(accelerator.device), "sum").tolist()
     return {
         "accept_length": 1 + accepted / rounds,
         **{f"accuracy_{index + 1}": matches[index] / rows[index] for index in range(depth) if rows[index]},

@@ -22,7 +22,6 @@ train:
   epochs: 3
   depth: 5
   batch_tokens: 65536
-  pack_tokens: 8192
   lr: 1.0e-3
 
 eval:

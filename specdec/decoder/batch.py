@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from specdec.attention import PackedAttention, Segment
+from specdec.attention import PackedAttention, Segment, varying_shapes
 from specdec.decoder.round import Outcome, Plan, Rows, run_round
 from specdec.drafters.base import Drafter
 from specdec.graphs import GraphRunner
@@ -50,8 +50,8 @@ class Batch:
         return rows <= self.rows and size == self.size and self._reach(length) <= self.capacity
 
     def _reach(self, length: int) -> int:
-        """The slots that a round may touch when a row holds `length` tokens."""
-        return length + self.size + 1
+        """The slots that a round may touch when a row holds `length` tokens: a parallel drafter's go furthest."""
+        return length + 2 * self.size + 1
 
     def start(self, prefix: Sequence[int], seed: int, plan: Plan) -> None:
         """Empty every row. All coming prompts begin with `prefix`, so it is read once and stays in each row."""
@@ -60,7 +60,7 @@ class Batch:
         self.release(slice(None))
         if prefix:
             self._prefix = [state[0] for state in self._read([Segment(len(prefix))], prefix, plan)]
-            for store in self._all.cache.keys + self._all.cache.values:
+            for store in self._all.cache.stores():
                 store[1:, :, : len(prefix)] = store[:1, :, : len(prefix)]
 
     def _read(self, segments: list[Segment], tokens: Sequence[int], plan: Plan) -> States:
@@ -111,7 +111,8 @@ class Batch:
         if not plan.sampling.greedy:
             rows.noise.uniform_(generator=self._generator)
         if self.graphs is None:
-            return run_round(self.target, self.drafter, rows, torch.arange(span, device=self.target.device), plan)
+            with varying_shapes():
+                return run_round(self.target, self.drafter, rows, torch.arange(span, device=self.target.device), plan)
         if span not in self._slots:
             self._slots[span] = torch.arange(span, device=self.target.device)
             # One compilation then serves every span.

@@ -48,8 +48,9 @@ class Decoder:
         self.timing = Timing()
         """Of the latest call."""
         self.graphs = target.tuned and target.device.type == "cuda"
-        if self.graphs and target.host_read:
-            log.warning("Decoding without CUDA graphs, which is slower: %s.", target.host_read)
+        host_read = target.host_read or (drafter and drafter.host_read)
+        if self.graphs and host_read:
+            log.warning("Decoding without CUDA graphs, which is slower: %s.", host_read)
             self.graphs = False
         self._time_kernels = time_kernels
         self._batch: Batch | None = None
@@ -125,7 +126,8 @@ class _Call:
         self.waiting = deque(enumerate(prompts))
         self.active: dict[int, tuple[int, Answer]] = {}
         start = time.perf_counter()
-        batch.start(_shared_prefix(prompts), settings.seed, plan)
+        # Decoding overwrites a recurrent state, so a row of a hybrid cannot keep a prefix for its next request.
+        batch.start([] if batch.target.hybrid else _shared_prefix(prompts), settings.seed, plan)
         timing.prefill_seconds += time.perf_counter() - start
 
     def should_admit(self) -> bool:

@@ -56,7 +56,7 @@ def run_round(target: Target, drafter: Drafter[Any] | None, rows: Rows, slots: T
         features, final = features.take_along_dim(path[..., None], 1), final.take_along_dim(path[..., None], 1)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
     count = (accepted + 1) * rows.live
-    rows.cache.commit(count, path)
+    attend.commit(count, path)
     rows.root.copy_(token)
     if drafter is not None:
         drafter.observe(rows.drafter, emitted, features, count)

@@ -19,9 +19,11 @@ class Drafter(Protocol[State]):
     """
 
     taps: tuple[int, ...]
-    """The target layers whose inputs it reads as features. May be empty."""
+    """The target layers whose inputs it reads as features; `FINAL` stands for the final state. May be empty."""
     depth: int
     """The draft length that it was made for."""
+    host_read: str | None
+    """What in it, if anything, reads the device from the host after all, and so rules out CUDA graphs."""
 
     def new_state(self, rows: int, capacity: int, size: int) -> State:
         """Room for `rows` requests of `capacity` tokens, and drafts of `size`."""

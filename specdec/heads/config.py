@@ -1,34 +1,49 @@
 """A head's config. Its fields are the keys that serving engines read from config.json, plus a block of our own."""
 
 import logging
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 
 from specdec.errors import SpecdecError
 from specdec.target.info import TargetInfo
+from specdec.target.model import FINAL
 
 log = logging.getLogger(__name__)
 
+PORTABLE_ROPE = ("linear", "llama3", "yarn")
+"""Scalings that do not depend on the length, and that turn a whole head."""
+
 
 class Origin(BaseModel):
-    """What a head was trained as, and for."""
+    """What a head was trained as, and for. A published head may not say."""
 
     model_config = ConfigDict(frozen=True)
 
     kind: str
-    target: str
-    revision: str | None
-    target_layers: PositiveInt
     depth: PositiveInt
+    target: str | None = None
+    revision: str | None = None
+    target_layers: PositiveInt | None = None
+    adapter: str | None = None
+    adapter_digest: str | None = None
+    quantization: str | None = None
+    native: Literal["mimo", "qwen", "deepseek"] | None = None
+    """The layout, for MTP weights that belong in the target's own checkpoint."""
     chat_options: dict[str, Any] = {}
+
+    def describe_target(self) -> str:
+        extras = [f"revision {self.revision[:8]}"] if self.revision else []
+        extras += [f"adapter {self.adapter}"] if self.adapter else []
+        extras += [f"quantised with {self.quantization}"] if self.quantization else []
+        return f"{self.target} ({', '.join(extras)})" if extras else str(self.target)
 
 
 class HeadConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     specdec: Origin
-    eagle_aux_hidden_state_layer_ids: tuple[int, ...]
+    eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -40,34 +55,72 @@ class HeadConfig(BaseModel):
     max_position_embeddings: PositiveInt
     rope_parameters: dict[str, Any]
     rms_norm_eps: float
-    fc_norm: bool
-    norm_output: bool
+    attention_bias: bool = False
+    qkv_bias: bool = False
+    """Qwen2's pattern: no bias on the output projection."""
+    qk_norm: bool = False
+    sliding_window: PositiveInt | None = None
+    layer_types: tuple[str, ...] | None = None
+    fc_norm: bool = False
+    norm_output: bool = False
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    mask_token_id: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _require_mask_token(self) -> Self:
+        if self.specdec.kind == "peagle" and (self.mask_token_id is None or self.mask_token_id >= self.vocab_size):
+            raise ValueError("a P-EAGLE head needs a mask_token_id inside its vocabulary")
+        return self
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target layers whose *inputs* the head reads, ascending."""
-        return self.eagle_aux_hidden_state_layer_ids
+        """The target layers whose *inputs* the head reads, ascending; or its final state alone."""
+        return self.eagle_aux_hidden_state_layer_ids or (FINAL,)
 
-    def require_fit(self, info: TargetInfo, name: str) -> None:
-        """Refuse a target that the head `name` cannot run on, and warn of one that it was not trained for."""
-        origin = self.specdec
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types and self.layer_types[layer] == "sliding_attention" else None
+
+    def fitted(self, info: TargetInfo, name: str) -> Self:
+        """This config with its taps settled for a target. Refuses one that the head `name` cannot run on."""
+        origin, given = self.specdec, origin_for(info, self.specdec.kind, 1)
         sizes = {
             "hidden size": (self.hidden_size, info.width),
             "vocabulary size": (self.vocab_size, info.vocab_size),
-            "layer count": (origin.target_layers, info.layers),
+            "layer count": (origin.target_layers or info.layers, info.layers),
         }
         faults = [f"{what} {ours}, not {theirs}" for what, (ours, theirs) in sizes.items() if ours != theirs]
+        if self.taps[-1] >= info.layers:
+            faults.append(f"the input of layer {self.taps[-1]}, and the target's last is {info.layers - 1}")
         if faults:
             raise SpecdecError(
                 f"The head {name} does not fit the target {info.name}: it needs {'; '.join(faults)}. "
-                f"Use it with {origin.target}, or train a head for this target."
+                f"Use it with {origin.target or 'its own target'}, or train a head for this target."
             )
-        if origin.revision != info.revision:
+        # A published head knows its target by name at most.
+        same = origin.revision == given.revision if origin.revision else origin.target in (None, given.target)
+        if not same or (origin.adapter_digest, origin.quantization) != (given.adapter_digest, given.quantization):
             log.warning(
-                "The head %s was trained for %s at revision %s. The target %s has other weights or another revision, "
-                "so fewer drafts may be accepted.",
-                *(name, origin.target, origin.revision, info.name),
+                "The head %s was trained for %s. The target is %s, so fewer drafts may be accepted.",
+                *(name, origin.describe_target(), given.describe_target()),
             )
+        if origin.kind == "mtp" or self.eagle_aux_hidden_state_layer_ids:
+            return self
+        return self.model_copy(update={"eagle_aux_hidden_state_layer_ids": choose_taps(info)})
+
+
+def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> Origin:
+    return Origin(
+        **more,
+        kind=kind,
+        depth=depth,
+        target=info.name,
+        revision=info.revision,
+        target_layers=info.layers,
+        adapter=info.adapter.name if info.adapter else None,
+        adapter_digest=info.adapter.digest if info.adapter else None,
+        quantization=info.quantization,
+    )
 
 
 def choose_taps(info: TargetInfo, wanted: tuple[int, ...] | None = None) -> tuple[int, ...]:
@@ -86,19 +139,30 @@ def choose_taps(info: TargetInfo, wanted: tuple[int, ...] | None = None) -> tupl
 
 
 def block_like(info: TargetInfo) -> dict[str, Any]:
-    """The config fields of a Llama block with the target's sizes."""
-    config, heads = info.config, info.config.num_attention_heads
-    rope = {key: value for key, value in info.rope.items() if key != "partial_rotary_factor"}
-    if not rope or info.rope_varies:
+    """The config fields of one Llama block with the target's sizes."""
+    # Gemma 4's sizes differ from layer to layer.
+    config = info.config.per_layer_config[0] if getattr(info.config, "is_heterogeneous", False) else info.config
+    heads, rope = config.num_attention_heads, info.rope
+    if rope.get("rope_type") not in PORTABLE_ROPE:
         rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
     return {
         "hidden_size": info.width,
         "intermediate_size": getattr(config, "intermediate_size", None) or 4 * info.width,
+        "num_hidden_layers": 1,
         "num_attention_heads": heads,
         "num_key_value_heads": getattr(config, "num_key_value_heads", None) or heads,
         "head_dim": getattr(config, "head_dim", None) or info.width // heads,
         "vocab_size": info.vocab_size,
+        "draft_vocab_size": info.vocab_size,
         "max_position_embeddings": config.max_position_embeddings,
-        "rope_parameters": rope,
+        "rope_parameters": {k: v for k, v in rope.items() if k != "partial_rotary_factor" and "mrope" not in k},
         "rms_norm_eps": getattr(config, "rms_norm_eps", 1e-5),
     }
+
+
+def mtp_block_like(info: TargetInfo) -> dict[str, Any]:
+    """The Qwen2 block that engines build for the MiMo layout: it has biases, and its heads divide the width."""
+    block = block_like(info)
+    divided, remainder = divmod(info.width, 2 * block["num_attention_heads"])
+    # RoPE needs an even size. Where there is none, as in gpt-oss, the head runs only in our decoder.
+    return block | {"qkv_bias": True, "head_dim": block["head_dim"] if remainder else 2 * divided}

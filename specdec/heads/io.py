@@ -1,33 +1,72 @@
-"""A head on disk: config.json and model.safetensors, in the plain layout that serving engines load."""
+"""Heads on disk: saving ours in the plain layout that engines load, and finding anyone's."""
 
+import json
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
 from specdec.formats import Format, replacing
 from specdec.hardware import dtype_name
-from specdec.heads.base import Head
-from specdec.heads.config import HeadConfig
+from specdec.heads.base import Head, TensorMismatch
+from specdec.heads.config import HeadConfig, mtp_block_like, origin_for
 from specdec.heads.eagle3 import Eagle3Head
+from specdec.heads.mtp import MtpHead
+from specdec.heads.native import native_layout, read_native
+from specdec.heads.peagle import PEagleHead
+from specdec.heads.published import UNSTATED_DEPTH, translate_config
+from specdec.hub import INDEX, WEIGHTS, fetch, read_tensors, weight_files
+from specdec.target.info import TargetInfo
+from specdec.target.model import Target
 
 FORMAT = Format("specdec-head", 1)
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-KINDS: dict[str, type[Head]] = {"eagle3": Eagle3Head}
+CONFIG, PICKLE = "config.json", "pytorch_model.bin"
+NATIVE = "mtp"
+"""The name that stands for the MTP weights in the target's own checkpoint."""
+KINDS: dict[str, type[Head]] = {"eagle3": Eagle3Head, "peagle": PEagleHead, "mtp": MtpHead}
 
 
-def new_head(config: HeadConfig) -> Head:
-    return KINDS[config.specdec.kind](config)
+@dataclass(frozen=True)
+class HeadSource:
+    """A head that has been found, and whose weights have not been read."""
+
+    name: str
+    config: HeadConfig
+    read: Callable[[], dict[str, Tensor]]
+
+    def fitted(self, info: TargetInfo) -> "HeadSource":
+        return replace(self, config=self.config.fitted(info, self.name))
+
+    def load(self, target: Target) -> Head:
+        """In float32 on the CPU."""
+        head = new_head(self.config, target)
+        try:
+            head.from_files(self.read())
+        except TensorMismatch as error:
+            raise SpecdecError(
+                f"The weights of {self.name} do not match its config: {error}. Use a whole, unquantised copy."
+            ) from error
+        return head
+
+
+def new_head(config: HeadConfig, target: Target) -> Head:
+    return KINDS[config.specdec.kind](config, target)
 
 
 def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
+    # Floating-point buffers, such as a router's bias, stay as they are: their precision is the family's choice.
+    buffers = {buffer.data_ptr() for buffer in head.buffers()}
     tensors = {
-        name: tensor.detach().to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
-        for name, tensor in head.state_dict().items()
+        name: tensor.to("cpu", tensor.dtype if tensor.data_ptr() in buffers else dtype, copy=True).contiguous()
+        for name, tensor in head.to_files().items()
     }
     with replacing(folder / WEIGHTS) as scratch:
         save_file(tensors, scratch, metadata={"format": "pt"})
@@ -35,7 +74,7 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     fields = {
         **head.engine_keys(),
-        **head.config.model_dump(mode="json"),
+        **head.config.model_dump(mode="json", exclude_none=True),
         "hidden_act": "silu",
         "tie_word_embeddings": False,
         "dtype": dtype_name(dtype),
@@ -46,55 +85,54 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
     FORMAT.write(folder / CONFIG, fields)
 
 
-def find_head(name: str | Path) -> Path:
-    """The folder of a head that is on disk or on the Hub."""
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        try:
-            folder = Path(snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS]))
-        except (OSError, ValueError) as error:
-            raise SpecdecError(
-                f"The drafter {name} is neither a folder nor a Hub repository that can be reached. Give a head's "
-                "folder, such as <output>/head, or its Hub id; for a private one, run `hf auth login` first."
-            ) from error
-    missing = [file for file in (CONFIG, WEIGHTS) if not (folder / file).is_file()]
-    if missing:
+def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
+    """A head of ours or a published one, in a folder or on the Hub."""
+    folder = fetch(name, [CONFIG], "head")
+    if not (folder / CONFIG).is_file():
         guess = folder / "head" if (folder / "head").is_dir() else "<output>/head"
-        raise SpecdecError(f"{name} is not a head: it lacks {' and '.join(missing)}. Give a folder such as {guess}.")
-    return folder
+        raise SpecdecError(f"{name} is not a head: it has no {CONFIG}. Give a folder such as {guess}.")
+    config = _read_config(folder / CONFIG, str(name))
+    folder = fetch(name, [WEIGHTS, INDEX, "model-*.safetensors"], "head")
+    if files := sorted(set(weight_files(folder).values())):
+        return HeadSource(str(name), config, lambda: {k: t for f in files for k, t in read_tensors(folder / f).items()})
+    if allow_pickle and (path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
+        return HeadSource(str(name), config, partial(_read_pickle, path))
+    raise SpecdecError(
+        f"The head {name} has no {WEIGHTS}. If it has a {PICKLE} instead, and you trust its author, "
+        "pass --allow-pickle (in a recipe, head.allow_pickle: true)."
+    )
 
 
-def read_config(folder: Path) -> HeadConfig:
+def find_native_head(info: TargetInfo) -> HeadSource | None:
+    """The target's own MTP module, if it ships one."""
+    layout = native_layout(info)
+    if layout is None:
+        return None
+    origin = origin_for(info, "mtp", UNSTATED_DEPTH, native=layout)
+    config = HeadConfig(**mtp_block_like(info), specdec=origin)
+    return HeadSource(NATIVE, config, partial(read_native, info, layout))
+
+
+def _read_config(path: Path, name: str) -> HeadConfig:
     try:
-        config = HeadConfig.model_validate(FORMAT.read(folder / CONFIG))
+        document: Any = json.loads(path.read_bytes())
+        fields = FORMAT.read(path) if "format" in document else translate_config(document, name)
+        config = HeadConfig.model_validate(fields)
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise SpecdecError(f"{folder / CONFIG} is damaged ({faults}). Restore it from a copy.") from error
+        raise SpecdecError(f"{path} is incomplete or damaged ({faults}). Restore it from a copy.") from error
+    except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
+        raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
     if config.specdec.kind not in KINDS:
         raise SpecdecError(
-            f"The head {folder} is of kind '{config.specdec.kind}', and this release knows {', '.join(KINDS)}. "
+            f"The head {name} is of kind '{config.specdec.kind}', and this release knows {', '.join(KINDS)}. "
             "Upgrade specdec."
         )
     return config
 
 
-def load_head(folder: Path) -> Head:
-    """The head in float32 on the CPU. A missing tensor is an error: a random one would only draft badly."""
-    head = new_head(read_config(folder))
+def _read_pickle(path: Path) -> dict[str, Tensor]:
     try:
-        tensors = load_file(folder / WEIGHTS)
-    except SafetensorError as error:
-        raise SpecdecError(f"{folder / WEIGHTS} is damaged: {first_line(error)}. Restore it from a copy.") from error
-    expected = head.state_dict()
-    faults = {
-        "missing": expected.keys() - tensors.keys(),
-        "unknown": tensors.keys() - expected.keys(),
-        "misshapen": {name for name in tensors.keys() & expected.keys() if tensors[name].shape != expected[name].shape},
-    }
-    if any(faults.values()):
-        details = "; ".join(f"{fault} tensors {', '.join(sorted(names))}" for fault, names in faults.items() if names)
-        raise SpecdecError(f"{folder / WEIGHTS} does not match its config: {details}. Restore the head from a copy.")
-    head.load_state_dict(tensors)
-    if not torch.equal(head.target_ids(), head.t2d.nonzero()[:, 0]):
-        raise SpecdecError(f"In {folder / WEIGHTS}, d2t and t2d name different tokens. Restore the head from a copy.")
-    return head
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise SpecdecError(f"{path} is damaged, or holds more than tensors. Use another copy.") from error

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from specdec.attention import Attend
+from specdec.attention import Attend, Scoring
 from specdec.heads.config import HeadConfig
 from specdec.rotary import Rotation, rotate, rotation
 
 
 class Norm(nn.RMSNorm):
-    def __init__(self, config: HeadConfig) -> None:
-        super().__init__(config.hidden_size, eps=config.rms_norm_eps)
+    def __init__(self, config: HeadConfig, size: int | None = None) -> None:
+        super().__init__(size or config.hidden_size, eps=config.rms_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
         # In training the weight is float32 while the target's states arrive in half precision.
@@ -44,19 +44,24 @@ class Attention(nn.Module):
         super().__init__()
         self.index, self.head_dim = index, config.head_dim
         queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        self.q_proj = nn.Linear(input_size, queries, bias=False)
-        self.k_proj = nn.Linear(input_size, keys, bias=False)
-        self.v_proj = nn.Linear(input_size, keys, bias=False)
-        self.o_proj = nn.Linear(queries, config.hidden_size, bias=False)
+        bias = config.attention_bias or config.qkv_bias
+        self.q_proj = nn.Linear(input_size, queries, bias=bias)
+        self.k_proj = nn.Linear(input_size, keys, bias=bias)
+        self.v_proj = nn.Linear(input_size, keys, bias=bias)
+        self.o_proj = nn.Linear(queries, config.hidden_size, bias=config.attention_bias)
+        self.q_norm = Norm(config, self.head_dim) if config.qk_norm else nn.Identity()
+        self.k_norm = Norm(config, self.head_dim) if config.qk_norm else nn.Identity()
+        self.scoring = Scoring(window=config.window(index))
 
     def forward(self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None) -> Tensor:
         heads = (-1, self.head_dim)
         v = self.v_proj(x).unflatten(-1, heads)
-        k = rotate(self.k_proj(x).unflatten(-1, heads), turn).to(v.dtype)
+        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, heads)), turn).to(v.dtype)
         if keep is not None:
             x, turn = x[:, keep], (turn[0][:, keep], turn[1][:, keep])
-        q = rotate(self.q_proj(x).unflatten(-1, heads), turn).to(v.dtype)
-        return self.o_proj(attend(self.index, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).flatten(2))
+        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, heads)), turn).to(v.dtype)
+        mixed = attend(self.index, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.scoring)
+        return self.o_proj(mixed.flatten(2))
 
 
 class MLP(nn.Module):
@@ -80,11 +85,16 @@ class Block(nn.Module):
         self.self_attn = Attention(config, index, config.hidden_size * (2 if reads_tokens else 1))
         self.post_attention_layernorm = Norm(config)
         self.mlp = MLP(config)
+        self.norm_before_residual = config.norm_before_residual
 
-    def forward(self, embeddings: Tensor, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None, embeddings: Tensor | None = None
+    ) -> Tensor:
         if self.hidden_norm is None:
             inputs = self.input_layernorm(x)
         else:
-            inputs = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(x)], -1)
+            normed = self.hidden_norm(x)
+            inputs = torch.cat([self.input_layernorm(embeddings), normed], -1)
+            x = normed if self.norm_before_residual else x
         x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, turn, attend, keep)
         return x + self.mlp(self.post_attention_layernorm(x))

@@ -27,7 +27,9 @@ class Chat:
     def __init__(self, info: TargetInfo, options: Mapping[str, Any] | None = None) -> None:
         revision = None if Path(info.name).is_dir() else info.revision
         with explaining_load_errors(info.name):
-            self.tokenizer = AutoTokenizer.from_pretrained(info.name, revision=revision, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                info.name, revision=revision, config=info.whole_config, trust_remote_code=False
+            )
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise SpecdecError(f"The target {info.name} has no tokenizer files. Save its tokenizer beside it.")
         self.options = dict(options or {})

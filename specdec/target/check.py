@@ -41,13 +41,12 @@ def compare_with_stock(target: Target) -> list[Comparison]:
             stock = target.stock(input_ids=tokens, use_cache=False).logits.float()
         pairs = {
             "cached": (_cached(target, tokens), stock[:, PROMPT:]),
-            "branched": (
-                _branched(target, tokens),
-                torch.cat([stock[0, PROMPT:-1], stock[1, PROMPT + 1 :]]),
-            ),
             "packed": (_packed(target, tokens), stock.flatten(0, 1)),
         }
-    tolerance = 2e-4 if target.dtype.itemsize >= 4 else 0.15
+        if not target.hybrid:
+            pairs["branched"] = _branched(target, tokens), torch.cat([stock[0, PROMPT:-1], stock[1, PROMPT + 1 :]])
+    # Quantised layers may compute in half precision whatever the target's type.
+    tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
     return [Comparison(call, _distance(ours, theirs), tolerance) for call, (ours, theirs) in pairs.items()]
 
 
@@ -91,24 +90,26 @@ class _Prefilled:
         target(prompts.reshape(1, -1), attend.positions, attend)
         self.cache.length.fill_(PROMPT)
 
-    def read(self, tokens: Tensor, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
-        lineage = Draft(tokens[:, 1:], parents=parents).lineage()
-        logits = _logits(self.target, tokens, CachedAttention(self.cache, self.slots, lineage))
-        self.cache.commit(torch.full_like(self.cache.length, (tokens if path is None else path).shape[1]), path)
+    def read(self, tokens: Tensor, kept: int, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
+        attend = CachedAttention(self.cache, self.slots, Draft(tokens[:, 1:], parents=parents).lineage())
+        logits = _logits(self.target, tokens, attend)
+        attend.commit(torch.full_like(self.cache.length, kept), path)
         return logits
 
 
 def _cached(target: Target, tokens: Tensor) -> Tensor:
+    """A chain whose last two tokens are rejected, then single steps."""
     rows = _Prefilled(target, tokens[:, :PROMPT])
-    return torch.cat([rows.read(tokens[:, PROMPT:-1]), rows.read(tokens[:, -1:])], 1)
+    chain = rows.read(torch.cat([tokens[:, PROMPT:-2], tokens[:, :2]], 1), BRANCH)[:, :BRANCH]
+    return torch.cat([chain, rows.read(tokens[:, -2:-1], 1), rows.read(tokens[:, -1:], 1)], 1)
 
 
 def _branched(target: Target, tokens: Tensor) -> Tensor:
     """Both branches as one tree; then the second is committed and continued."""
     row = _Prefilled(target, tokens[:1, :PROMPT])
     tree = torch.cat([tokens[0, PROMPT:-1], tokens[1, PROMPT + 1 : -1]])[None]
-    parents, path = tokens.new_tensor([[0, 1, 0, 3]]), tokens.new_tensor([[0, 3, 4]])
-    return torch.cat([row.read(tree, parents, path), row.read(tokens[1:, -1:])], 1)[0]
+    parents, path = tokens.new_tensor([[0, 1, 0, 3]]), tokens.new_tensor([[0, 3, 4, 1, 2]])
+    return torch.cat([row.read(tree, BRANCH + 1, parents, path), row.read(tokens[1:, -1:], 1)], 1)[0]
 
 
 def _distance(ours: Tensor, stock: Tensor) -> float:

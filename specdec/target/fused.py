@@ -15,10 +15,8 @@ from specdec.target.stock import Windows
 FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
 
 
-def can_fuse(model: PreTrainedModel, info: TargetInfo) -> bool:
-    if info.config.model_type not in FAMILIES or info.config.hidden_act != "silu":
-        return False
-    return all(type(module) is nn.Linear for name, module in model.named_modules() if name.endswith("_proj"))
+def can_fuse(info: TargetInfo) -> bool:
+    return info.config.model_type in FAMILIES and info.config.hidden_act == "silu"
 
 
 class FusedBody(nn.Module):

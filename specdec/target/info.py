@@ -1,6 +1,5 @@
 """What a target's config says about it. Nothing here loads weights, so mistakes surface at once."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,11 +8,16 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, Qwen2Config
 
 from specdec.errors import SpecdecError, first_line
+from specdec.hub import weights_digest
+from specdec.target.adapter import Adapter, find_adapter
+from specdec.target.recurrent import MIXERS
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+RECURRENT_LAYERS = {"linear_attention", "conv"}
+MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,28 @@ class TargetInfo:
     """A Hub id or an absolute folder."""
     revision: str | None
     """The Hub commit, or a digest of the folder's weights."""
-    config: PreTrainedConfig
-    """The text decoder's config."""
+    whole_config: PreTrainedConfig
+    adapter: Adapter | None = None
+    promises_mtp: bool = False
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        """The text decoder's config."""
+        return self.whole_config.get_text_config(decoder=True)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the weights do."""
+        return f"{self.revision}+{self.adapter.digest}" if self.adapter else str(self.revision)
+
+    @property
+    def quantization(self) -> str | None:
+        settings = getattr(self.whole_config, "quantization_config", None)
+        return settings.get("quant_method", "bitsandbytes") if settings else None
+
+    @property
+    def layer_types(self) -> list[str]:
+        return getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
 
     @property
     def layers(self) -> int:
@@ -61,33 +85,41 @@ class TargetInfo:
         """Each layer's sliding window. From the config, as some families never pass it to the attention function."""
         # A stray key in the file means nothing to a family whose config class does not declare it.
         window = self.config.sliding_window or None if hasattr(type(self.config), "sliding_window") else None
-        kinds = getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+        return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)
 
     def refusal(self, reason: str) -> SpecdecError:
         return SpecdecError(
             f"The target {self.name} ({self.config.model_type}) is not supported: {reason}. Choose a target of a "
-            "supported family: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Gemma 2 or 3, Phi, gpt-oss or GPT-2."
+            "supported family: Llama, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, gpt-oss, DeepSeek-V3, MiMo, LFM2 "
+            "or GPT-2."
         )
 
     def require_supported(self) -> None:
         """Refuse what a short comparison with the stock model could miss, or could not run."""
         others = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
-        if others:
+        if others and not (self.config.model_type in MIXERS and others <= RECURRENT_LAYERS):
             raise self.refusal(f"it has {' and '.join(sorted(others))} layers")
         if not getattr(self.config, "max_position_embeddings", None):
             raise self.refusal("it is not a transformer with rotary or learned positions")
 
 
-def inspect_target(name: str | Path, revision: str | None = None) -> TargetInfo:
+def inspect_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else str(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
-        raise SpecdecError(f"The target folder {name} has no config.json. Give the folder of a transformers model.")
+        lora = (folder / "adapter_config.json").is_file()
+        remedy = "It is a LoRA: name it as the adapter of its base model" if lora else "Give a transformers model's"
+        raise SpecdecError(f"The target folder {name} has no config.json. {remedy}.")
     with explaining_load_errors(name):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    commit = _weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
-    info = TargetInfo(name, commit, config.get_text_config(decoder=True))
+        document, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
+        if document.get("model_type") == "mimo":
+            # MiMo is Qwen2 with an MTP module beside it, so its repository's code is not needed.
+            config = Qwen2Config.from_dict({k: v for k, v in document.items() if k not in ("model_type", "auto_map")})
+        else:
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    commit = weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
+    promises_mtp = any(part.get(key) for part in (document, document.get("text_config") or {}) for key in MTP_COUNTS)
+    info = TargetInfo(name, commit, config, None if adapter is None else find_adapter(adapter), promises_mtp)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise info.refusal("it is not a decoder-only language model")
     if hasattr(config, "draft_vocab_size"):
@@ -101,6 +133,8 @@ def explaining_load_errors(name: str) -> Iterator[None]:
     """Turn what transformers raises for a target that cannot be had into a cause and a remedy."""
     try:
         yield
+    except ImportError as error:
+        raise SpecdecError(f"The target {name} needs a package that is not installed. {error}".strip()) from error
     except (OSError, ValueError) as error:
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise SpecdecError(
@@ -121,15 +155,3 @@ def explaining_load_errors(name: str) -> Iterator[None]:
 def _hub_commit(name: str, revision: str | None) -> str | None:
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision
-
-
-def _weights_digest(folder: Path) -> str:
-    """Reads 256 spots of each file: enough to notice other weights under the same path, and instant at any size."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for spot in range(256):
-                file.seek(size * spot // 256)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:40]

@@ -4,16 +4,18 @@ import copy
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from specdec.attention import PLAIN, Attend, Scoring
+from specdec.attention import PLAIN, Attend, Recurrence, Scoring
 from specdec.cache import KVCache, LayerShape, new_cache
 from specdec.kernels import pack_linears
 from specdec.target.fused import FusedBody, can_fuse
 from specdec.target.info import TargetInfo
 from specdec.target.stock import CallDropped, StockBody
+
+FINAL = -1
+"""As a tap: the final state, in place of a layer's input."""
 
 
 class States(NamedTuple):
@@ -38,8 +40,15 @@ class OutputLayer(nn.Module):
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
+    def without_extras(self, final: Tensor) -> Tensor:
+        """The product with the weight alone, which is all that a head shares."""
+        logits = self.linear(final)
+        return logits if self.linear.bias is None else logits - self.linear.bias
+
     def restricted(self, ids: Tensor) -> "OutputLayer":
-        """The same layer over the tokens `ids` alone."""
+        """The same layer over the ascending tokens `ids` alone."""
+        if len(ids) == len(self.linear.weight):
+            return self
         linear = nn.Linear(self.linear.weight.shape[1], len(ids), bias=False, device="meta")
         linear.weight = nn.Parameter(self.linear.weight[ids], requires_grad=False)
         if self.linear.bias is not None:
@@ -54,7 +63,7 @@ class Target(nn.Module):
 
     def __init__(self, model: PreTrainedModel, info: TargetInfo, tuned: bool = True) -> None:
         super().__init__()
-        if not model._supports_attention_backend:
+        if not model._can_set_attn_implementation():
             raise info.refusal("its attention cannot be replaced")
         self.stock = model.eval().requires_grad_(False)
         self.info = info
@@ -65,54 +74,77 @@ class Target(nn.Module):
         stops = model.generation_config.eos_token_id
         self.stop_tokens: tuple[int, ...] = () if stops is None else (stops,) if isinstance(stops, int) else (*stops,)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
+        if type(model.get_output_embeddings()) is not nn.Linear:
+            raise info.refusal("its output layer is quantised or adapted, and heads need that layer's weights")
         self.output = OutputLayer(model.get_output_embeddings(), info)
-        self.body = FusedBody(model, info) if self.tuned and can_fuse(model, info) else StockBody(model, info)
-        if self.tuned:
+        self.quantized = has_quantized_layers(model)
+        repack = self.tuned and not self.quantized
+        self.body = FusedBody(model, info) if repack and can_fuse(info) else StockBody(model, info)
+        if repack:
             pack_linears(self.body)
             pack_linears(self.output)
-        self._shapes = self._probe_shapes()
+        self.shapes = self._probe_shapes()
+        self.hybrid = not all(isinstance(shape, LayerShape) for shape in self.shapes.values())
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...] = ()) -> States:
         """Read `tokens` [B, T] at `positions` [B, T]."""
+        layers = tuple(tap for tap in taps if tap != FINAL)
         # A draft may reach past the context. Those tokens are never emitted, but must not index past a table.
-        tapped, final = self.body(tokens, positions.clamp(max=self.context - 1), attend, taps, self.windows)
-        return States(torch.cat(tapped, -1) if taps else final[..., :0], final)
+        tapped, final = self.body(tokens, positions.clamp(max=self.context - 1), attend, layers, self.windows)
+        return States(torch.cat([*tapped, final if FINAL in taps else final[..., :0]], -1), final)
 
     def logits(self, final: Tensor) -> Tensor:
         return self.output(final)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Rows of the embedding table without a family's scale, which is how engines feed a head."""
-        return F.embedding(tokens, self.embedding)
-
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return new_cache(self._shapes, rows, capacity, self.dtype, self.device)
+        return new_cache(self.shapes, rows, capacity, self.dtype, self.device)
 
     @property
     def host_read(self) -> str | None:
         """What in this target reads the device from the host, and so rules out CUDA graphs; None if nothing."""
         if isinstance(self.body, StockBody) and self.info.rope_varies:
             return "its RoPE branches on the sequence length"
-        if any(name.endswith(".experts") for name, _ in self.body.named_modules()):
-            hopper = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
-            if not hopper or self.dtype != torch.bfloat16:
-                return "its experts need bfloat16 on a Hopper or Blackwell data-centre GPU to route on the device"
-        return None
+        if self.quantized:
+            return "its layers run a quantisation library's kernels"
+        return experts_host_read(self.body, self.device, self.dtype)
 
     @torch.no_grad()
-    def _probe_shapes(self) -> list[LayerShape]:
-        """Cache shapes as the layers really produce them, which also shows that every layer attends through us."""
-        calls = []
-
-        def record(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-            calls.append((layer, LayerShape(k.shape[1], k.shape[3], v.shape[3])))
-            return v.new_zeros(1, 1, q.shape[1], v.shape[3])
-
-        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+    def _probe_shapes(self) -> dict[int, LayerShape | list[Tensor]]:
+        """Cache shapes as the layers really produce them, which also shows that every layer's state is ours."""
+        probe, zero = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         try:
-            self(zero, zero, record)
+            self(zero, zero, probe)
         except CallDropped as error:
             raise self.info.refusal("it does not pass our cache down to its attention") from error
-        if [layer for layer, _ in calls] != list(range(self.info.layers)):
-            raise self.info.refusal("not every layer has exactly one ordinary attention")
-        return [shape for _, shape in calls]
+        if [layer for layer, _ in probe.calls] != list(range(self.info.layers)):
+            raise self.info.refusal("not every layer has exactly one attention or recurrence that we know")
+        return dict(probe.calls)
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.calls: list[tuple[int, LayerShape | list[Tensor]]] = []
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        self.calls.append((layer, LayerShape(k.shape[1], k.shape[3], v.shape[3])))
+        return v.new_zeros(1, 1, q.shape[1], v.shape[3])
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        state = recurrence.empty_state(inputs)
+        self.calls.append((layer, state))
+        return recurrence.scan(state, inputs, None)[0]
+
+
+def has_quantized_layers(model: PreTrainedModel) -> bool:
+    """False for a checkpoint that was expanded to plain weights on load."""
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def experts_host_read(module: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Grouped products stay on the device only where torch has a native kernel for them."""
+    native = (
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) and dtype == torch.bfloat16
+    )
+    if not native and any(name.endswith(".experts") for name, _ in module.named_modules()):
+        return "its experts need bfloat16 on a Hopper or Blackwell data-centre GPU to route on the device"
+    return None

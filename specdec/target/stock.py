@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from specdec.attention import Attend, Scoring
-from specdec.target.info import TargetInfo
+from specdec.target.info import RECURRENT_LAYERS, TargetInfo
+from specdec.target.recurrent import MIXERS
 
 IMPLEMENTATION = "specdec"
 Windows = tuple[int | None, ...]
@@ -35,9 +36,12 @@ class StockBody(nn.Module):
         if len(stacks) != 1:
             raise info.refusal("its decoder is not one stack of layers")
         for index, layer in enumerate(stacks[0]):
-            layer.register_forward_pre_hook(partial(_record_input, index), with_kwargs=True)
-        AttentionInterface.register(IMPLEMENTATION, _attention)
-        self.decoder.config._attn_implementation = IMPLEMENTATION
+            recurrent = info.layer_types[index] in RECURRENT_LAYERS
+            if recurrent:
+                attribute, mixer = MIXERS[info.config.model_type]
+                setattr(layer, attribute, mixer(getattr(layer, attribute), index))
+            layer.register_forward_pre_hook(partial(_enter_layer, index, recurrent), with_kwargs=True)
+        use_our_attention(self.decoder)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
@@ -45,6 +49,11 @@ class StockBody(nn.Module):
         call = Call(attend, windows, dict.fromkeys(taps))
         output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, specdec_call=call)
         return [call.inputs[tap] for tap in taps], output.last_hidden_state
+
+
+def use_our_attention(decoder: PreTrainedModel) -> None:
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    decoder.config._attn_implementation = IMPLEMENTATION
 
 
 @contextmanager
@@ -58,10 +67,16 @@ def stock_attention(model: PreTrainedModel) -> Iterator[None]:
         config._attn_implementation = previous
 
 
-def _record_input(index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _enter_layer(
+    index: int, recurrent: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     call = kwargs.get("specdec_call")
     if call is not None and index in call.inputs:
         call.inputs[index] = args[0] if args else kwargs["hidden_states"]
+    if call is not None and recurrent:
+        # The mask is the one argument that every family passes on to its recurrent module.
+        kwargs = {**kwargs, "attention_mask": call.attend}
+    return args, kwargs
 
 
 def _attention(

@@ -8,9 +8,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from specdec import verify
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.sequential import SequentialDrafter
+from specdec.drafters.load import drafter_for
 from specdec.sampling import Sampling, draw
-from tests.tiny import open_target, random_head, save_target, stock_model
+from tests.tiny import KINDS, open_target, random_head, save_target, stock_model
 
 VOCAB, LENGTH, SAMPLES, PROMPT = 5, 4, 4000, [3, 2, 4]
 SETTINGS = [Sampling(1.0), Sampling(1.5, top_k=3), Sampling(0.8, top_p=0.85)]
@@ -32,12 +32,12 @@ def stock_law(folder, sampling):
     return scores.double().softmax(-1).gather(1, answers.view(-1, 1)).view(-1, LENGTH).prod(1)
 
 
-def p_value(folder, sampling, with_head=True):
+def p_value(folder, sampling, kind="eagle3"):
     target = open_target(folder)
-    drafter = SequentialDrafter(random_head(target, draft_vocab=4), target) if with_head else None
+    drafter = drafter_for(random_head(target, kind=kind, draft_vocab=4, layers=1), target) if kind else None
     settings = Settings(LENGTH, 2, sampling, batch_size=1000, stop_tokens=())
     answers = Decoder(target, drafter).generate([PROMPT] * SAMPLES, settings)
-    if with_head:
+    if kind:
         assert {round_.accepted for answer in answers for round_ in answer.rounds} == {0, 1, 2}
     numbers = torch.tensor([answer.token_ids for answer in answers]) @ VOCAB ** torch.arange(LENGTH - 1, -1, -1)
     counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_law(folder, sampling) * SAMPLES
@@ -49,10 +49,11 @@ def p_value(folder, sampling, with_head=True):
     return chisquare(counts[expected > 0], expected[expected > 0]).pvalue
 
 
-@pytest.mark.parametrize("with_head", [False, True])
-@pytest.mark.parametrize("sampling", SETTINGS, ids=str)
-def test_sampled_answers_follow_the_stock_model(folder, sampling, with_head):
-    assert p_value(folder, sampling, with_head) > 0.001
+@pytest.mark.parametrize(
+    ("sampling", "kind"), [*product(SETTINGS, [None, "eagle3"]), *product(SETTINGS[1:2], KINDS[1:])], ids=str
+)
+def test_sampled_answers_follow_the_stock_model(folder, sampling, kind):
+    assert p_value(folder, sampling, kind) > 0.001
 
 
 def resample_from_the_target(exact, draft, q, p, noise):

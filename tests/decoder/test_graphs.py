@@ -1,5 +1,7 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -8,12 +10,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 from specdec.decoder import batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.sequential import SequentialDrafter
+from specdec.drafters.load import drafter_for
 from specdec.evaluation import clock
-from specdec.heads.io import load_head
+from specdec.heads.io import find_head
 from specdec.sampling import Sampling
 from specdec.train.shards import read_samples
-from tests.tiny import FAMILIES, open_target, random_head, random_prompts
+from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts
 
 HOST_READS = ("_local_scalar_dense", "nonzero", "aten.item", "masked_select", "unique", "lift_fresh")
 
@@ -74,10 +76,10 @@ def as_on_a_gpu(monkeypatch):
     return build
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_round_compiles_as_one_graph(target_folder, as_on_a_gpu, family):
+@pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
+def test_a_round_compiles_as_one_graph(target_folder, as_on_a_gpu, family, kind):
     target = open_target(target_folder(family))
-    drafter, prompts = SequentialDrafter(random_head(target), target), random_prompts([3, 5])
+    drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
     settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
     decoder = as_on_a_gpu(Traced, target, drafter)
     assert decoder.generate(prompts, settings) == Decoder(target, drafter).generate(prompts, settings)
@@ -85,10 +87,10 @@ def test_a_round_compiles_as_one_graph(target_folder, as_on_a_gpu, family):
     assert not [node for node in graph.graph.nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
 
 
-@pytest.mark.parametrize("with_head", [False, True])
-def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, target_folder, as_on_a_gpu, with_head):
+@pytest.mark.parametrize("kind", [None, "eagle3", "peagle"])
+def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_kind, target_folder, as_on_a_gpu, kind):
     target = open_target(target_folder())
-    drafter = SequentialDrafter(load_head(trained / "head"), target) if with_head else None
+    drafter = drafter_for(find_head(trained_kind(kind) / "head").load(target), target) if kind else None
     samples = read_samples(trained / "samples" / "00000.safetensors")
     prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples]
     settings = Settings(45, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
@@ -99,10 +101,10 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, target_fo
     assert 1 < len(decoder.reserve(prompts, settings).graphs) <= 6, "a few buckets serve every shape"
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
 def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(target_folder, as_on_a_gpu, family):
     target = open_target(target_folder(family))
-    drafter, prompts = SequentialDrafter(random_head(target), target), random_prompts([4])
+    drafter, prompts = drafter_for(random_head(target), target), random_prompts([4])
     settings = Settings(8, 2, Sampling(1.2, 40, 0.9), stop_tokens=())
     replayed = as_on_a_gpu(Replayed, target, drafter).generate(prompts, settings)
     assert replayed == Decoder(target, drafter).generate(prompts, settings)

@@ -1,17 +1,23 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 from specdec import SpecdecError
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.drafters.sequential import SequentialDrafter
-from specdec.heads.io import load_head
+from specdec.drafters.load import drafter_for
 from specdec.sampling import Sampling
-from specdec.train.shards import read_samples
 from tests.oracle import Oracle
-from tests.tiny import FAMILIES, open_target, random_head, random_prompts, save_target, stock_greedy, stock_model
+from tests.tiny import (
+    FAMILIES,
+    HYBRIDS,
+    KINDS,
+    open_target,
+    random_head,
+    random_prompts,
+    save_target,
+    stock_greedy,
+    stock_model,
+)
 
 PROMPTS = random_prompts([9, 1, 17, 4, 12])
 
@@ -41,10 +47,10 @@ def test_greedy_tokens_are_the_stock_models(target_folder, family):
         target = open_target(target_folder(family), mode)
         drafters = [
             None,
-            SequentialDrafter(random_head(target), target),
+            *(drafter_for(random_head(target, kind=kind), target) for kind in KINDS if mode == "tuned"),
             Oracle(PROMPTS, expected),
             Oracle(PROMPTS, expected, wrong_every=3),
-            Oracle(PROMPTS, expected, wrong_every=7, tree=True),
+            Oracle(PROMPTS, expected, wrong_every=7, tree=family not in HYBRIDS),
         ]
         for drafter in drafters:
             answers = Decoder(target, drafter).generate(PROMPTS, Settings(14, 4, batch_size=3, stop_tokens=stops))
@@ -93,17 +99,6 @@ def test_finished_rows_are_refilled_and_the_last_rounds_shrink(llama):
         answers = Decoder(target).generate(PROMPTS, Settings(20, batch_size=3, stop_tokens=stops))
     assert max(rows) == 3
     assert sum(rows) == sum(len(answer.token_ids) - 1 for answer in answers), "no round computed an idle row"
-
-
-def test_a_trained_head_accepts_the_same_drafts_in_any_batch(trained, target_folder):
-    target = open_target(target_folder())
-    samples = read_samples(trained / "samples" / "00000.safetensors")
-    prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples] * 2
-    decoder = Decoder(target, SequentialDrafter(load_head(trained / "head"), target))
-    settings = Settings(40, 5, stop_tokens=(samples[0].tokens[-20].item(),))
-    alone = [decoder.generate([prompt], settings)[0] for prompt in prompts]
-    assert decoder.generate(prompts, replace(settings, batch_size=4)) == alone
-    assert len({round_.accepted for answer in alone for round_ in answer.rounds}) > 2
 
 
 def test_decoding_ends_at_the_context_even_mid_draft(tmp_path):

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
 from specdec.heads.config import choose_taps
-from specdec.heads.io import load_head, read_config
+from specdec.heads.io import find_head
 from specdec.target.info import inspect_target
-from tests.tiny import EOS, LLAMA3_ROPE, VOCAB, save_target
+from tests.tiny import EOS, LLAMA3_ROPE, VOCAB, open_target, save_target
 
 
 @pytest.fixture
@@ -55,12 +55,12 @@ def test_the_folder_has_the_plain_layout(head):
         (lambda tensors: tensors["d2t"].zero_(), "d2t and t2d name different tokens"),
     ],
 )
-def test_a_damaged_head_is_refused_by_tensor_name(head, change, message):
+def test_a_damaged_head_is_refused_by_tensor_name(head, target_folder, change, message):
     tensors = {name: tensor.clone() for name, tensor in load_file(head / "model.safetensors").items()}
     change(tensors)
     save_file(tensors, head / "model.safetensors")
     with pytest.raises(SpecdecError, match=message):
-        load_head(head)
+        find_head(head).load(open_target(target_folder()))
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,14 @@ def test_a_damaged_head_is_refused_by_tensor_name(head, change, message):
 def test_a_config_that_cannot_be_trusted_is_refused(head, change, message):
     (head / "config.json").write_text(json.dumps(json.loads((head / "config.json").read_text()) | change))
     with pytest.raises(SpecdecError, match=message):
-        read_config(head)
+        find_head(head)
 
 
 def test_a_sibling_target_gives_a_warning_and_its_own_target_none(head, target_folder, tmp_path, caplog):
     caplog.set_level(logging.WARNING, "specdec")
-    read_config(head).require_fit(inspect_target(target_folder()), "head")
+    find_head(head).fitted(inspect_target(target_folder()))
     assert not caplog.records
-    read_config(head).require_fit(inspect_target(save_target("llama", tmp_path / "sibling", seed=1)), "head")
+    find_head(head).fitted(inspect_target(save_target("llama", tmp_path / "sibling", seed=1)))
     assert "fewer drafts may be accepted" in caplog.text
 
 

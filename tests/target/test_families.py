@@ -22,7 +22,7 @@ def test_each_tap_and_the_logits_are_the_stock_models(target_folder, family, mod
     attend = PackedAttention([Segment(len(prompt)) for prompt in prompts], target.device)
     tokens = torch.tensor([[token for prompt in prompts for token in prompt]])
     features, final = target(tokens, attend.positions, attend, taps)
-    outputs = [model(torch.tensor([prompt]), output_hidden_states=True) for prompt in prompts]
+    outputs = [model(torch.tensor([prompt]), output_hidden_states=True, use_cache=False) for prompt in prompts]
     expected = torch.cat([torch.cat([output.hidden_states[tap] for tap in taps], -1) for output in outputs], 1)
     torch.testing.assert_close(features, expected, atol=2e-4, rtol=1e-4)
     logits = torch.cat([output.logits for output in outputs], 1)
@@ -60,7 +60,7 @@ def test_a_window_that_the_family_ignores_is_ignored(tmp_path):
     assert not any(open_target(save_target("llama", tmp_path, sliding_window=3)).windows)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "llama4_text", "mamba", "t5", "vit"])
+@pytest.mark.parametrize("family", ["jamba", "llama4_text", "mamba", "t5", "vit"])
 def test_other_architectures_are_refused_by_name_from_their_config(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     with pytest.raises(SpecdecError, match=rf"\({family}\) is not supported: .* Choose a target"):

@@ -15,7 +15,7 @@ def test_a_gated_model_names_the_remedy(cli, monkeypatch):
         # As transformers reports it: an OSError, caused by the Hub client's own error.
         raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr(info.AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(info.PreTrainedConfig, "get_config_dict", refuse)
     status, _, error = cli("check", "--target", "owner/closed")
     assert status == 2
     assert "owner/closed is gated" in error

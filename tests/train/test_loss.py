@@ -4,12 +4,12 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec.train import loss
-from specdec.train.batches import make_pack
 from specdec.train.features import compute_states
 from specdec.train.loss import chunked_divergence, label_probs
-from specdec.train.objectives.unrolled import UnrolledObjective
+from specdec.train.packs import make_pack, whole_piece
 from specdec.train.shards import Sample, new_sample
-from tests.tiny import open_target, random_head, random_prompts, recipe_for, stock_model
+from tests.heads.parity import objective_for
+from tests.tiny import open_target, random_head, random_prompts, stock_model
 
 
 class LargestTensor(TorchDispatchMode):
@@ -22,18 +22,18 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_the_chunked_loss_has_the_plain_value_and_gradients_but_never_all_logits(monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 3 * 7 * 500)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 70 * 500)
     torch.manual_seed(0)
-    states, matrix = torch.randn(3, 100, 8, requires_grad=True), torch.randn(500, 8, requires_grad=True)
-    teacher, weights = torch.randn(100, 500) * 2, torch.rand(3, 100)
-    terms = F.kl_div((states @ matrix.T).log_softmax(-1), teacher.softmax(-1).expand(3, -1, -1), reduction="none")
+    states, matrix = torch.randn(300, 8, requires_grad=True), torch.randn(500, 8, requires_grad=True)
+    teacher, weights = torch.randn(300, 500) * 2, torch.rand(300)
+    terms = F.kl_div((states @ matrix.T).log_softmax(-1), teacher.softmax(-1), reduction="none")
     plain = (terms.sum(-1) * weights).sum()
     with LargestTensor() as largest:
         chunked = chunked_divergence(states, matrix, lambda chunk: teacher[chunk].softmax(-1), weights)
         gradients = torch.autograd.grad(chunked * 0.3, (states, matrix))
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients, torch.autograd.grad(plain * 0.3, (states, matrix)), atol=1e-5, rtol=1e-4)
-    assert largest.size <= 3 * 7 * 500
+    assert largest.size <= 70 * 500
 
 
 def test_the_greedy_weight_moves_mass_to_the_best_token():
@@ -44,14 +44,15 @@ def test_the_greedy_weight_moves_mass_to_the_best_token():
 @pytest.fixture(params=["llama", "gemma2"])
 def setting(request, target_folder):
     target = open_target(target_folder(request.param))
-    objective = UnrolledObjective(random_head(target), target, recipe_for(target))
+    objective = objective_for(random_head(target), target, 3)
     texts = random_prompts([5, 6, 3, 2, 4, 1, 14])
     two_turns = Sample(torch.tensor(texts[6]), torch.tensor([0, 0, 1, 1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1]).bool())
-    samples = [new_sample(*texts[:2]), new_sample(*texts[2:4]), new_sample(*texts[4:6]), two_turns]
+    samples = [new_sample(*texts[:2]), new_sample(*texts[2:4]), two_turns]
 
     def pack(samples):
         states = compute_states(target, samples, objective.head.config.taps)
-        return make_pack(samples, states, target.info.width, target.device)
+        pieces = [whole_piece(number, sample, 3) for number, sample in enumerate(samples)]
+        return make_pack(pieces, samples, states, target.info.width, target.device)
 
     return objective, samples, pack, stock_model(target_folder(request.param))
 
@@ -59,7 +60,9 @@ def setting(request, target_folder):
 @torch.no_grad()
 def test_each_row_learns_the_stock_distribution_of_the_answer_token_it_drafts(setting):
     objective, samples, pack, model = setting
-    logits, ids = objective.head.lm_head(objective.unroll(pack(samples))), objective.head.target_ids()
+    (readout, rows), ids = objective.unroll(pack(samples)), objective.head.target_ids()
+    logits = torch.full((3, len(rows.kept[0]), len(ids)), torch.nan)
+    logits[rows.depth, rows.anchor] = objective.head.output_layer(readout)
     expected, anchor = 0.0, 0
     for sample in samples:
         teacher = model(sample.tokens[None].long()).logits[0][:, ids].softmax(-1)
@@ -69,7 +72,7 @@ def test_each_row_learns_the_stock_distribution_of_the_answer_token_it_drafts(se
                     term = F.kl_div(logits[depth, anchor].log_softmax(-1), teacher[root + depth], reduction="sum")
                     expected += term.item() * 0.8**depth / 2.44
             anchor += bool(sample.loss_mask[root : root + 2].all())
-    assert anchor == logits.shape[1] == 5 + 1 + 0 + 7
+    assert anchor == logits.shape[1] == 5 + 1 + 7
     assert objective(pack(samples))["divergence"].item() == pytest.approx(expected, rel=2e-3)
 
 
@@ -77,6 +80,6 @@ def test_packed_samples_give_the_gradients_of_separate_ones(setting):
     objective, samples, pack, _ = setting
     parameters = list(objective.parameters())
     together = torch.autograd.grad(objective(pack(samples))["divergence"], parameters)
-    apart = sum(objective(pack([samples[index]]))["divergence"] for index in (0, 1, 3))
+    apart = sum(objective(pack([samples[index]]))["divergence"] for index in range(3))
     torch.testing.assert_close(together, torch.autograd.grad(apart, parameters), atol=2e-3, rtol=1e-2)
     assert all(gradient.any() for gradient in together)

@@ -66,7 +66,7 @@ def test_muon_follows_torchs(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
     optimizers = (
-        Muon([ours], 0.1, 0.1, torch.float32),
+        Muon([ours], 0.1, 0.1, 5, torch.float32),
         torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):

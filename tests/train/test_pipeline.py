@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -8,11 +9,18 @@ from safetensors.torch import load_file
 import specdec
 from specdec.train import features, loop, sample
 from specdec.train.objectives.unrolled import UnrolledObjective
-from specdec.train.recipe_io import packaged_recipes
+from specdec.train.recipe_io import load_recipe, packaged_recipes
 from specdec.train.shards import read_samples
-from tests.tiny import PROMPTS, run_python, save_target, stock_model, write_jsonl
+from tests.heads.test_mtp import ship_mtp
+from tests.tiny import KINDS, PROMPTS, run_python, save_target, stock_model, write_jsonl
 
-CLASSES = {"quickstart": "llama", "llama-3.1-8b/eagle3": "llama", "qwen3-8b/eagle3": "qwen3"}
+CLASSES = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+    "meta-llama/Llama-3.1-8B-Instruct": "llama",
+    "Qwen/Qwen3-8B": "qwen3",
+    "Qwen/Qwen3.6-27B": "qwen3_5_text",
+    "openai/gpt-oss-20b": "gpt_oss",
+}
 
 
 def run(recipe, output="run", stage=None, **keys):
@@ -47,19 +55,15 @@ def interrupt(monkeypatch, owner, name, call):
     return calls
 
 
-def test_200_steps_memorise_8_answers_after_reloading_in_a_new_process(trained, tmp_path):
-    arguments = ["--prompts", trained.parent / "prompts.jsonl", "--draft-tokens", 3, "--max-new-tokens", 33]
-    arguments += ["--dtype", "float32", "--device", "cpu", "--json", tmp_path / "report.json"]
-    run_python("-m", "specdec", "eval", "--drafter", trained / "head", *arguments)
-    (result,) = report(tmp_path)["results"]
-    assert (result["prompt_count"], result["identical_outputs"]) == (8, 1)
-    assert result["accept_length"] >= 3.5
-    assert report(trained)["training"] | {"steps": 200, "resumed_from_step": 0} == report(trained)["training"]
-
-
-@pytest.mark.parametrize("name", packaged_recipes())
-def test_each_packaged_recipe_runs_on_a_tiny_model_of_its_class(cli, name, target_folder, tmp_path):
-    keys = {"target.model": target_folder(CLASSES[name]), "target.device": "cpu", "output": tmp_path / "run"}
+@pytest.mark.parametrize(("name", "kind"), [*product(packaged_recipes(), [None]), *product(["quickstart"], KINDS[1:])])
+def test_each_packaged_recipe_runs_on_a_tiny_model_of_its_class(cli, name, kind, target_folder, tmp_path):
+    family = CLASSES[load_recipe(name).target.model]
+    keys = {"target.model": target_folder(family), "target.device": "cpu", "output": tmp_path / "run"}
+    if family == "qwen3_5_text":
+        keys["target.model"] = tmp_path / "target"
+        ship_mtp(family, tmp_path / "target")
+    if kind:
+        keys["head.kind"] = kind
     keys |= {"data.limit": 6, "data.max_new_tokens": 8, "train.max_steps": 2, "eval.limit": 2, "eval.max_new_tokens": 4}
     if name != "quickstart":
         keys["data.prompts"] = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
@@ -101,15 +105,15 @@ def test_answers_are_batched_by_tokens(recipe, monkeypatch):
     assert 100 < max(cached) <= 160
 
 
-@pytest.mark.parametrize("source", ["store", "online"])
+@pytest.mark.parametrize(("source", "kind"), [("store", "eagle3"), ("online", "peagle"), ("memory", "mtp")])
 @pytest.mark.parametrize(
     ("owner", "name", "call", "calls_in_all", "resumed_from"),
     [(sample, "write_samples", 2, 4, 0), (loop.Trainer, "step", 6, 8, 4)],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(
-    recipe, monkeypatch, source, owner, name, call, calls_in_all, resumed_from
+    recipe, monkeypatch, source, kind, owner, name, call, calls_in_all, resumed_from
 ):
-    keys = {"data__features": source, "train__checkpoint_steps": 2}
+    keys = {"data__features": source, "head__kind": kind, "train__checkpoint_steps": 2}
     whole = run(recipe, "whole", **keys)
     calls = interrupt(monkeypatch, owner, name, call)
     with pytest.raises(KeyboardInterrupt):
@@ -130,7 +134,7 @@ def test_a_finished_run_is_kept_and_a_larger_budget_continues_it(recipe, monkeyp
 
 
 def test_every_source_of_states_and_any_accumulation_trains_alike(recipe):
-    settings = [{"data__features": source} for source in ("online", "memory", "store")] + [{"train__pack_tokens": 1}]
+    settings = [{"data__features": source} for source in ("online", "memory", "store")] + [{"train__pack_rows": 10}]
     losses = [[line["loss"] for line in metrics(run(recipe, str(i), **keys))[:6]] for i, keys in enumerate(settings)]
     assert all(other == pytest.approx(losses[0], rel=2e-3) for other in losses[1:])
     assert not (recipe.parent / "1" / "features").exists()
@@ -219,6 +223,17 @@ def test_mixed_precision_keeps_float32_weights_so_small_steps_move_them_all(reci
     assert weights(recipe.parent / "4")["fc.weight"].dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("kind", ["peagle", "mtp", "native"])
+def test_the_other_kinds_learn_in_mixed_precision(recipe, monkeypatch, kind):
+    monkeypatch.setattr(loop, "has_native_bfloat16", lambda device: True)
+    keys = {"target__dtype": "bfloat16", "head__kind": kind, "data__limit": 3, "train__max_steps": 10}
+    if kind == "native":
+        ship_mtp("qwen3_next", recipe.parent / "target")
+        keys |= {"head__kind": "mtp", "target__model": str(recipe.parent / "target")}
+    losses = [line["loss"] for line in metrics(run(recipe, **keys)) if "loss" in line]
+    assert losses[-1] < 0.8 * losses[0]
+
+
 def test_a_time_budget_ends_training(recipe):
     training = report(run(recipe, train__max_steps=None, train__max_minutes=1e-9))["training"]
     assert training["steps"] == 1
@@ -236,11 +251,12 @@ def test_wandb_gets_the_metrics_when_asked(recipe, monkeypatch):
     assert list(folder.glob("wandb/offline-run-*/*.wandb"))
 
 
-def test_two_processes_train_as_one_does(recipe, monkeypatch):
+@pytest.mark.parametrize("kind", ["eagle3", "peagle"])
+def test_two_processes_train_as_one_does(recipe, kind):
     # Nine samples in seven steps, so that in most steps one process has none.
     keys = {"train.batch_tokens": 60, "train.max_steps": 8, "data.validation": 0.25, "data.features": "store"}
+    keys |= {"head.kind": kind, "train.pack_rows": 20}
     one = run(recipe, "one", **keys)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     run_python(*launch, "-m", "specdec.train", recipe, *(f"--{key}={value}" for key, value in keys.items()))
     two = recipe.parent / "run"

@@ -1,115 +1,83 @@
-"""Training-time test: run the head once for each depth, on its own states, just as it will draft.
+"""Run the head once for each depth, on the inputs that it will have when drafting. Shapes: R rows, H width."""
 
-The row of anchor a at depth d (from 0) sits at position a + d, reads the token of slot a + d, and learns the
-target's distribution at slot a + d + 1. It sees the depth-0 rows up to a, and its own anchor's rows up to depth d.
-Shapes: D depths, A anchors, H width.
-"""
-
-from collections import defaultdict
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from specdec.attention import PLAIN, QUERY_BLOCK, PackedAttention, Scoring, Segment, bias_from, biased_attention
+from specdec.heads.peagle import PEagleHead
 
-from ..batches import Pack
 from ..loss import chunked_divergence, chunks, divergence, label_probs
+from ..packs import Pack
 from .base import Objective, Scores
-
-
-class _Block(NamedTuple):
-    """Some anchors of one sample. Attention runs block by block, so no work is spent across samples."""
-
-    sample: int
-    size: int
-    visible: Tensor
-    """[size, slots]: which of the sample's slots each anchor sees."""
-
-
-class UnrolledAttention:
-    """Keeps each pass's keys and values, with their gradients, for the passes after it."""
-
-    def __init__(self, pack: Pack) -> None:
-        self._packed = PackedAttention([Segment(length) for length in pack.lengths], pack.tokens.device)
-        self.positions = self._packed.positions
-        self._lengths = pack.lengths
-        self._passes: dict[int, list[list[tuple[Tensor, Tensor]]]] = defaultdict(list)
-        self._blocks = []
-        starts = accumulate(pack.lengths, initial=0)
-        for sample, (anchors, start) in enumerate(zip(pack.anchors.split(pack.anchor_counts), starts, strict=False)):
-            for first in range(0, len(anchors), QUERY_BLOCK):
-                own = anchors[first : first + QUERY_BLOCK] - start
-                # Each later anchor takes a slot of its own, which bounds this block's last without a host read.
-                slots = pack.lengths[sample] - (len(anchors) - first - len(own))
-                self._blocks.append(_Block(sample, len(own), torch.arange(slots, device=own.device) <= own[:, None]))
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        passes, sizes = self._passes[layer], [block.size for block in self._blocks]
-        parts = sizes if passes else self._lengths
-        passes.append(list(zip(k.split(parts, 2), v.split(parts, 2), strict=True)))
-        if q.shape[2] == self.positions.shape[1]:
-            # A lower layer's first pass: every slot is a query, not only the anchors.
-            return self._packed(layer, q, k, v)
-        outputs = []
-        for index, (block, queries) in enumerate(zip(self._blocks, q.split(sizes, 2), strict=True)):
-            context = tuple(x[:, :, : block.visible.shape[1]] for x in passes[0][block.sample])
-            keys, values = (torch.cat(x, 2) for x in zip(context, *(own[index] for own in passes[1:]), strict=True))
-            diagonals = torch.eye(block.size, dtype=torch.bool, device=q.device).repeat(1, len(passes) - 1)
-            visible = torch.cat([block.visible, diagonals], 1)
-            outputs.append(biased_attention(queries, keys, values, bias_from(visible[None], q, k)))
-        return torch.cat(outputs, 1)
+from .rows import Rows, UnrolledAttention
 
 
 class UnrolledObjective(Objective):
-    def unroll(self, pack: Pack) -> Tensor:
-        """What the output layer reads at each depth and anchor, [D, A, H]. Prompt slots give only keys and values."""
-        attend = UnrolledAttention(pack)
-        embeddings = self.embed(pack.tokens)[None]
-        output = self.head(embeddings, self.head.project(pack.features[None]), attend.positions, attend, pack.anchors)
-        outputs = [output]
-        for depth in range(1, self.keys.depth):
-            # Rows past their reach read a wrong token, but they have no weight and only their successors see them.
-            slots = (pack.anchors + depth).clamp(max=len(pack.tokens) - 1)
-            output = self.head(embeddings[:, slots], output, attend.positions[:, pack.anchors] + depth, attend)
-            outputs.append(output)
-        return self.head.readout(torch.cat(outputs))
+    """Training-time test: a deeper row reads the right token, and the head's own state from the depth before."""
+
+    def deeper_inputs(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens, previous
+
+    def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
+        """What the output layer reads for each row, [R, H]. Slots that are not anchors only give keys and values."""
+        rows = Rows(pack, self.keys.depth)
+        attend, tokens = UnrolledAttention(pack, rows), pack.tokens[None]
+        outputs = [self.head(tokens, self.head.project(pack.features[None]), attend.positions, attend, rows.slots[0])]
+        for depth, slots in enumerate(rows.slots[1:], 1):
+            inputs = self.deeper_inputs(tokens[:, slots + depth], outputs[-1][:, rows.parents[depth - 1]])
+            outputs.append(self.head(*inputs, attend.positions[:, slots] + depth, attend))
+        return self.head.readout(torch.cat(outputs, 1)[0]), rows
 
     def forward(self, pack: Pack) -> dict[str, Tensor]:
-        depths = torch.arange(self.keys.depth, device=pack.tokens.device)[:, None]
-        decay = self.keys.depth_decay**depths
-        weights = (depths < pack.reach) * decay / decay.sum()
-        final = self._label_states(pack)
-        loss = chunked_divergence(
-            _by_label(self.unroll(pack)),
-            self.head.lm_head.weight,
-            lambda chunk: label_probs(self.teacher(final[chunk]), self.greedy_weight),
-            _by_label(weights),
-        )
-        return {"divergence": loss}
+        states, rows = self.unroll(pack)
+        decay = self.keys.depth_decay ** torch.arange(self.keys.depth)
+        order, labels = self._by_label(pack, rows, lambda final: label_probs(self.teacher(final), self.greedy_weight))
+        weights = (decay / decay.sum())[rows.depth[order]].to(states.device)
+        return {
+            "divergence": chunked_divergence(states[order.to(states.device)], self.output_weight(), labels, weights)
+        }
 
     def score(self, pack: Pack) -> Scores:
-        states, final, ids = _by_label(self.unroll(pack)), self._label_states(pack), self.head.target_ids()
-        matches, divergences, covered = [], [], []
-        for chunk in chunks(len(final), self.head.config.vocab_size, final.device):
-            logits, target_logits = self.head.lm_head(states[:, chunk]), self.target_logits(final[chunk])
+        states, rows = self.unroll(pack)
+        order, labels = self._by_label(pack, rows, self.target_logits)
+        states, ids, parts = states[order.to(states.device)], self.head.target_ids(), []
+        for chunk in chunks(len(states), self.head.config.vocab_size, states.device):
+            logits, target_logits = self.head.output_layer(states[chunk]), labels(chunk)
             best = target_logits.argmax(-1)
-            matches.append(ids[logits.argmax(-1)] == best)
-            divergences.append(divergence(logits, target_logits[:, ids]))
-            covered.append(self.head.t2d[best])
-        inside = torch.arange(self.keys.depth, device=final.device)[:, None] < pack.reach
-        matched, diverged = (_by_anchor(torch.cat(parts, 1)) * inside for parts in (matches, divergences))
-        return Scores(matched, diverged, torch.cat(covered))
+            matches = ids[logits.argmax(-1)] == best
+            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), torch.isin(best, ids)]))
+        table = torch.zeros(3, self.keys.depth, len(pack.anchors))
+        table[:, rows.depth[order], rows.anchor[order]] = torch.cat(parts, 1).cpu()
+        return Scores(table[0].bool(), table[1], table[2, 0].bool())
 
-    def _label_states(self, pack: Pack) -> Tensor:
-        return pack.final[pack.anchors + 1].to(self.target_dtype)
+    def _by_label(
+        self, pack: Pack, rows: Rows, read: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Callable[[slice], Tensor]]:
+        """The rows in the order of their labels, and `read` of the target's final state for a range of them.
+
+        Rows of several depths share a label, which in this order is computed once for all of them.
+        """
+        slots, order = rows.label.sort(stable=True)
+        slots, label = slots.unique_consecutive(return_inverse=True)
+        final, on_device = pack.final[slots.to(pack.final.device)].to(self.target_dtype), label.to(pack.final.device)
+
+        def labels(chunk: slice) -> Tensor:
+            first, last = int(label[chunk][0]), int(label[chunk][-1])
+            return read(final[first : last + 1])[on_device[chunk] - first]
+
+        return order, labels
 
 
-def _by_label(rows: Tensor) -> Tensor:
-    """Anchor a at depth d shares its label with anchor a + d at depth 0, so shifted, all depths share one teacher."""
-    return torch.stack([row.roll(depth, 0) for depth, row in enumerate(rows)])
+class ParallelObjective(UnrolledObjective):
+    """P-EAGLE: a deeper row reads the placeholders. It sees only shallower rows, so this equals one pass over all."""
 
+    head: PEagleHead
 
-def _by_anchor(rows: Tensor) -> Tensor:
-    return torch.stack([row.roll(-depth, 0) for depth, row in enumerate(rows)])
+    def forward(self, pack: Pack) -> dict[str, Tensor]:
+        # Data parallelism waits for every gradient, even from a pack that has no deeper row.
+        return {name: term + 0 * self.head.mask_hidden.sum() for name, term in super().forward(pack).items()}
+
+    def deeper_inputs(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        placeholder = self.head.project(self.head.mask_hidden)
+        return torch.full_like(tokens, self.head.mask_token), placeholder.expand_as(previous)

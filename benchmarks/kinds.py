@@ -1,0 +1,112 @@
+"""The kinds of head side by side: the quickstart's answers and training time for each, then each draft length.
+
+A rerun keeps the heads in `--output`, and only measures again.
+"""
+
+import argparse
+import shutil
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import specdec
+from specdec.api import Setup
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Round, Settings
+from specdec.drafters.head import HeadDrafter
+from specdec.drafters.load import drafter_for
+from specdec.evaluation import clock
+from specdec.hardware import keep_freed_memory
+from specdec.heads.io import KINDS
+from specdec.hub import read_tensors
+from specdec.metrics import Acceptance, Clocked, decode_speed
+from specdec.prompts.sources import read_prompts
+from specdec.report import describe_environment
+from specdec.target.load import load_target
+from specdec.terminal import environment_line
+from specdec.train.recipe_io import parse_overrides
+from specdec.train.shards import read_samples, write_states
+
+
+def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
+    """The first kind writes the answers and states; the others get copies."""
+    first, *others = (output / kind for kind in KINDS)
+    for folder in (first, *others):
+        keys = overrides | {"output": folder, "head.kind": folder.name, "target.device": "cpu"}
+        if folder is first:
+            specdec.run_recipe("quickstart", keys, "sample")
+        elif not folder.exists():
+            shutil.copytree(first / "samples", folder / "samples")
+            copy_states(first, folder)
+        specdec.run_recipe("quickstart", keys, "fit")
+    return [output / kind / "head" for kind in KINDS]
+
+
+def copy_states(source: Path, run: Path) -> None:
+    """MTP reads the final state where the others read three taps, and that is the last quarter of theirs."""
+    for path in (source / "features").glob("*.safetensors"):
+        stored = read_tensors(path)
+        states = [stored[str(index)] for index in range(len(stored))]
+        if run.name == "mtp":
+            states = [tensor.chunk(4, -1)[-1].repeat(1, 2) for tensor in states]
+        write_states(run / "features" / path.name, read_samples(source / "samples" / path.name), states)
+
+
+def timed(drafter: HeadDrafter, seconds: list[float]) -> HeadDrafter:
+    """Time `propose` inside real rounds, where the target has just emptied the CPU's caches."""
+    propose = drafter.propose
+
+    def recording(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        draft = propose(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return draft
+
+    drafter.propose = recording  # type: ignore[method-assign,assignment]
+    return drafter
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags override the recipe.", allow_abbrev=False)
+    parser.add_argument("--output", type=Path, default=Path("checkpoints/kinds"))
+    parser.add_argument("--draft-tokens", type=int, nargs="+", default=[1, 3, 5, 7])
+    parser.add_argument("--limit", type=int, default=9)
+    parser.add_argument("--max-new-tokens", type=int, default=48)
+    arguments, overrides = parser.parse_known_args(argv)
+    keep_freed_memory()
+    setup = Setup.of(None, train_all(arguments.output, parse_overrides(overrides)))
+    target, chat = load_target(setup.info, device="cpu"), setup.chat(None)
+    prompts = [chat.encode(prompt) for prompt in read_prompts("builtin:chat+math+code", arguments.limit).prompts]
+
+    drafting: dict[tuple[str, int], list[float]] = defaultdict(list)
+    decoders = {("plain", 1): Decoder(target)}
+    for kind, source in zip(KINDS, setup.drafters, strict=True):
+        for size in arguments.draft_tokens:
+            decoders[kind, size] = Decoder(
+                target, timed(drafter_for(source.load(target), target), drafting[kind, size])
+            )
+    for (_, size), decoder in decoders.items():
+        decoder.reserve(prompts, Settings(arguments.max_new_tokens, size))
+        decoder.generate(prompts[:1], Settings(3, size))
+    calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
+    rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        for key in list(decoders)[:: -1 if index % 2 else 1]:
+            (answer,), call = clock(decoders[key], [prompt], Settings(arguments.max_new_tokens, key[1]))
+            calls[key].append(call)
+            rounds[key] += answer.rounds
+
+    plain = decode_speed(calls["plain", 1])
+    print(f"{setup.info.name} on {environment_line(describe_environment(decoders['plain', 1]))}")
+    print(f"Plain decoding: {plain:.1f} tokens/s.\n\nkind    drafts  accept length  drafting ms  speedup")
+    for (kind, size), seconds in drafting.items():
+        length, milliseconds = Acceptance.of(rounds[kind, size], size).length, torch.tensor(seconds).median() * 1e3
+        speedup = decode_speed(calls[kind, size]) / plain
+        print(f"{kind:<7} {size:>6} {length:>14.2f} {milliseconds:>12.1f} {speedup:>7.2f}x")
+
+
+if __name__ == "__main__":
+    main()

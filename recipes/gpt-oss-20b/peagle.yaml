@@ -1,0 +1,33 @@
+# P-EAGLE for gpt-oss-20b, sized for 80 GB GPUs. Its weights take 42 GB, expanded to bfloat16.
+#   accelerate launch -m specdec.train gpt-oss-20b/peagle
+output: checkpoints/gpt-oss-20b-peagle
+
+target:
+  model: openai/gpt-oss-20b
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  limit: 100000
+  max_length: 2048
+  max_new_tokens: 2048
+  temperature: 1.0
+  chat_options:
+    reasoning_effort: medium  # Match how the model is served.
+  validation: 0.005
+  batch_tokens: 262144  # A cache of 13 GB.
+
+head:
+  kind: peagle
+  draft_vocab: 32000
+
+train:
+  epochs: 3
+  depth: 8
+  batch_tokens: 65536
+  pack_rows: 16384
+  lr: 1.0e-3
+
+eval:
+  prompts: builtin
+  max_new_tokens: 256
+  draft_tokens: 7

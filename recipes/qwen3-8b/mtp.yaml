@@ -1,0 +1,31 @@
+# A new MTP head for Qwen3-8B with thinking off, sized for 80 GB GPUs.
+#   accelerate launch -m specdec.train qwen3-8b/mtp
+output: checkpoints/qwen3-8b-mtp
+
+target:
+  model: Qwen/Qwen3-8B
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  limit: 100000
+  max_length: 2048
+  max_new_tokens: 1024
+  temperature: 1.0
+  chat_options:
+    enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
+  validation: 0.005
+  batch_tokens: 262144  # A cache of 39 GB.
+
+head:
+  kind: mtp
+
+train:
+  epochs: 3
+  depth: 3
+  batch_tokens: 65536
+  lr: 1.0e-3
+
+eval:
+  prompts: builtin
+  max_new_tokens: 256
+  draft_tokens: 3

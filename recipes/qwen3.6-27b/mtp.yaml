@@ -1,0 +1,34 @@
+# Fine-tune the MTP weights that Qwen3.6-27B ships, with thinking off, sized for 80 GB GPUs. Afterwards,
+# `specdec export checkpoints/qwen3.6-27b-mtp/head OUT --format native` writes them back.
+#   accelerate launch -m specdec.train qwen3.6-27b/mtp
+output: checkpoints/qwen3.6-27b-mtp
+
+target:
+  model: Qwen/Qwen3.6-27B
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  limit: 20000
+  max_length: 2048
+  max_new_tokens: 1024
+  temperature: 1.0
+  chat_options:
+    enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
+  validation: 0.005
+  batch_tokens: 49152  # Each row also holds a recurrent state.
+
+head:
+  kind: mtp
+
+train:
+  epochs: 3
+  depth: 3
+  batch_tokens: 32768
+  pack_rows: 8192
+  optimizer: adamw
+  lr: 5.0e-5
+
+eval:
+  prompts: builtin
+  max_new_tokens: 256
+  draft_tokens: 3

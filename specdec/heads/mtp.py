@@ -1,0 +1,112 @@
+"""MTP: one module, reused at every depth, between the target's own embedding and output layer."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from specdec.attention import Attend
+from specdec.cache import LayerShape
+from specdec.heads.base import Head, require_match
+from specdec.heads.config import HeadConfig
+from specdec.heads.layers import Block, Norm, Rotary
+from specdec.heads.mtp_layouts import LAYOUTS, MIMO, split_experts
+from specdec.target.model import Target
+from specdec.target.stock import Call, use_our_attention
+
+
+class LlamaBody(nn.Module):
+    """The block of a head for any target, which is also MiMo's."""
+
+    def __init__(self, config: HeadConfig, target: Target) -> None:
+        super().__init__()
+        self.rotary, self.block, self.norm = Rotary(config), Block(config, 0, reads_tokens=False), Norm(config)
+        self.shape = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+        return self.norm(self.block(x, self.rotary(positions, x.dtype), attend, keep))
+
+
+class FamilyBody(nn.Module):
+    """The block of a native head: a one-layer model of the target's own class, so its maths is never copied."""
+
+    def __init__(self, config: HeadConfig, target: Target) -> None:
+        super().__init__()
+        own = copy.deepcopy(target.info.config)
+        own.num_hidden_layers, own.vocab_size, own.pad_token_id = 1, 1, None
+        if getattr(own, "layer_types", None):
+            own.layer_types = ["full_attention"]
+        if hasattr(own, "first_k_dense_replace"):
+            own.first_k_dense_replace = max(0, own.first_k_dense_replace - target.info.layers)
+        self.model = AutoModel.from_config(own, dtype=torch.float32)
+        self.model.embed_tokens = None
+        use_our_attention(self.model)
+        self.shape = [shape for shape in target.shapes.values() if isinstance(shape, LayerShape)][-1]
+
+    @property
+    def norm(self) -> nn.Module:
+        return self.model.norm
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+        # Under autocast x is in half precision, while the family's RoPE and experts follow their input's type.
+        x, call = x.to(self.model.norm.weight.dtype), Call(attend, (None,), {})
+        output = self.model(inputs_embeds=x, position_ids=positions, use_cache=False, specdec_call=call)
+        return output.last_hidden_state if keep is None else output.last_hidden_state[:, keep]
+
+
+class MtpHead(Head):
+    def __init__(self, config: HeadConfig, target: Target) -> None:
+        super().__init__(config, target)
+        self.layout = LAYOUTS[config.specdec.native or "mimo"]
+        self.body = (FamilyBody if self.layout.family_block else LlamaBody)(config, target)
+        # The family's own norm class: Qwen's scales by one plus its weight.
+        self.token_norm, self.state_norm = copy.deepcopy(self.body.norm), copy.deepcopy(self.body.norm)
+        self.join = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self._target_layers, self._stacked_experts = target.info.layers, False
+        # A bound method, so that the target's layer does not become one of the head's.
+        self._target_logits = target.output.without_extras
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    def forward(
+        self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+    ) -> Tensor:
+        embeddings, dtype = self.embed(tokens), self.join.weight.dtype
+        if self.layout is MIMO:
+            embeddings = embeddings * (positions > 0)[..., None]  # As engines do for this layout.
+        parts = [self.token_norm(embeddings.to(dtype)), self.state_norm(states.to(dtype))]
+        joined = self.join(torch.cat(parts[::-1] if self.layout.state_first else parts, -1))
+        return self.body(joined, positions, attend, keep)
+
+    def output_layer(self, x: Tensor) -> Tensor:
+        return self._target_logits(x.to(self.embedding.dtype))
+
+    def final_norm(self) -> nn.Module:
+        return self.body.norm
+
+    def target_ids(self) -> Tensor:
+        return torch.arange(self.config.vocab_size, device=self.embedding.device)
+
+    def cache_shapes(self) -> dict[int, LayerShape]:
+        return {0: self.body.shape}
+
+    def engine_keys(self) -> dict[str, Any]:
+        if self.layout is not MIMO:
+            return {}  # Engines read a native head from the target's own checkpoint.
+        return {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
+
+    def to_files(self) -> dict[str, Tensor]:
+        tensors = {self.layout.saved_name(name, self._target_layers): t for name, t in self.state_dict().items()}
+        return tensors if self._stacked_experts else split_experts(tensors)
+
+    def from_files(self, tensors: Mapping[str, Tensor]) -> None:
+        saved = {name: tensor for name, tensor in tensors.items() if not name.endswith(self.layout.copies)}
+        self._stacked_experts = any(name.endswith(".experts.gate_up_proj") for name in saved)
+        own = self.to_files()
+        require_match(saved, own)
+        for name, tensor in own.items():
+            tensor.copy_(saved[name])

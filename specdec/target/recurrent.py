@@ -1,0 +1,118 @@
+"""Linear-attention and convolution layers, split into their projections and a recurrence whose state we own.
+
+Shapes: B rows, T tokens, C channels, K kernel size.
+"""
+
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from specdec.attention import Attend
+
+LONGEST_STEPWISE = 16
+"""Up to this many tokens the delta rule runs token by token; longer runs use its chunked form."""
+
+
+class Mixer(nn.Module):
+    """Stands in for a stock recurrent module. Its mask argument brings the `Attend`, or else the stock module runs."""
+
+    def __init__(self, stock: Any, layer: int) -> None:
+        super().__init__()
+        self.stock, self.layer = stock, layer
+
+    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Tensor:
+        if attention_mask is None or isinstance(attention_mask, Tensor):
+            return self.stock(hidden_states=hidden_states, attention_mask=attention_mask, **kwargs)
+        return self.mix(hidden_states, attention_mask)
+
+    def mix(self, x: Tensor, attend: Attend) -> Tensor:
+        raise NotImplementedError
+
+
+def _empty_history(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    return x.new_zeros(x.shape[0], conv.weight.shape[-1] - 1, x.shape[-1])
+
+
+def _convolve(conv: nn.Conv1d, history: Tensor, x: Tensor, count: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The causal convolution of `x` [B, T, C] after `history` [B, K - 1, C], and the history after `count` of it."""
+    joined, span = torch.cat([history, x], 1), history.shape[1]
+    out = F.conv1d(joined.transpose(1, 2), conv.weight, conv.bias, groups=conv.groups).transpose(1, 2)
+    if count is None:
+        return out, joined[:, -span:]
+    return out, joined.take_along_dim((count[:, None] + torch.arange(span, device=x.device))[..., None], 1)
+
+
+class ShortConvolution(Mixer):
+    """LFM2's gated convolution."""
+
+    def mix(self, x: Tensor, attend: Attend) -> Tensor:
+        before, after, x = self.stock.in_proj(x).chunk(3, -1)
+        return self.stock.out_proj(after * attend.recur(self.layer, self, [before * x]))
+
+    def empty_state(self, inputs: list[Tensor]) -> list[Tensor]:
+        return [_empty_history(self.stock.conv, inputs[0])]
+
+    def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        out, history = _convolve(self.stock.conv, state[0], inputs[0], count)
+        return out, [history]
+
+
+class GatedDeltaNet(Mixer):
+    """The linear attention of Qwen3-Next, Qwen3.5 and Qwen3.6."""
+
+    def __init__(self, stock: Any, layer: int) -> None:
+        super().__init__(stock, layer)
+        family = sys.modules[type(stock).__module__]
+        self.rules = family.torch_recurrent_gated_delta_rule, family.torch_chunk_gated_delta_rule
+
+    def mix(self, x: Tensor, attend: Attend) -> Tensor:
+        stock = self.stock
+        if hasattr(stock, "in_proj_qkvz"):
+            *parts, gate, b, a = stock.fix_query_key_value_ordering(stock.in_proj_qkvz(x), stock.in_proj_ba(x))
+            qkv = torch.cat([part.flatten(2) for part in parts], -1)
+        else:
+            qkv, gate, b, a = stock.in_proj_qkv(x), stock.in_proj_z(x), stock.in_proj_b(x), stock.in_proj_a(x)
+        log_decay = -stock.A_log.float().exp() * F.softplus(a.float() + stock.dt_bias)
+        out = attend.recur(self.layer, self, [qkv, log_decay, b.sigmoid()])
+        out = stock.norm(out.reshape(-1, stock.head_v_dim), gate.reshape(-1, stock.head_v_dim))
+        return stock.out_proj(out.reshape(*x.shape[:2], -1))
+
+    def empty_state(self, inputs: list[Tensor]) -> list[Tensor]:
+        stock, qkv = self.stock, inputs[0]
+        memory = qkv.new_zeros(len(qkv), stock.num_v_heads, stock.head_k_dim, stock.head_v_dim, dtype=torch.float32)
+        return [_empty_history(stock.conv1d, qkv), memory]
+
+    def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        stock, (qkv, log_decay, strength) = self.stock, inputs
+        qkv, history = _convolve(stock.conv1d, state[0], qkv, count)
+        if count is not None:
+            # A token that neither decays the memory nor writes to it leaves no trace.
+            kept = (torch.arange(qkv.shape[1], device=qkv.device) < count[:, None])[..., None]
+            log_decay, strength = log_decay * kept, strength * kept
+        q, k, v = F.silu(qkv).split([stock.key_dim, stock.key_dim, stock.value_dim], -1)
+        group = stock.num_v_heads // stock.num_k_heads
+        q, k = (x.unflatten(-1, (-1, stock.head_k_dim)).repeat_interleave(group, 2) for x in (q, k))
+        out, memory = self.rules[qkv.shape[1] > LONGEST_STEPWISE](
+            q,
+            k,
+            v.unflatten(-1, (-1, stock.head_v_dim)),
+            g=log_decay,
+            beta=strength,
+            initial_state=state[1],
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        return out, [history, memory]
+
+
+MIXERS: dict[str, tuple[str, type[Mixer]]] = {
+    "lfm2": ("conv", ShortConvolution),
+    "lfm2_moe": ("conv", ShortConvolution),
+    "qwen3_next": ("linear_attn", GatedDeltaNet),
+    "qwen3_5_text": ("linear_attn", GatedDeltaNet),
+    "qwen3_5_moe_text": ("linear_attn", GatedDeltaNet),
+}
+"""For each hybrid family, the attribute of a layer that holds its recurrent module, and our stand-in for it."""
