@@ -7,13 +7,14 @@ target:
 
 data:
   prompts: self
-  limit: 560
+  limit: 720
+  max_minutes: 4.5  # A slow machine answers fewer prompts.
   max_new_tokens: 112
   temperature: 0.5
   validation: 0.04
-  batch_tokens: 16384
-  shard_size: 280
-  features: store  # About 0.5 GB. Reading every answer again would take as long as training.
+  batch_tokens: 24576
+  shard_size: 120
+  features: store  # Up to 0.6 GB. Reading every answer again would take as long as training.
 
 head:
   kind: eagle3

@@ -89,10 +89,29 @@ class CorpusPlan:
         prompts = random.Random(data.seed).sample(self.prompts, len(self.prompts))
         held_out = min(max(1, round(data.validation * len(prompts))), len(prompts) - 1) if data.validation else 0
         write_samples(self.folder / PROMPTS, prompts)
-        fields = {"settings": self.settings, "held_out": held_out, "skipped": dict(self.found.skipped)}
+        fields = {
+            "settings": self.settings,
+            "held_out": held_out,
+            "dropped_shards": [],
+            "skipped": dict(self.found.skipped),
+        }
         FORMAT.write(self.folder / manifest.NAME, fields)
 
     def open(self) -> Corpus:
         prompts, size = read_samples(self.folder / PROMPTS), self.recipe.data.shard_size
         shards = [Shard(start // size, prompts[start : start + size]) for start in range(0, len(prompts), size)]
-        return Corpus(self.folder, shards, FORMAT.read(self.folder / manifest.NAME)["held_out"])
+        fields = FORMAT.read(self.folder / manifest.NAME)
+        shards = [shard for shard in shards if shard.number not in fields["dropped_shards"]]
+        return Corpus(self.folder, shards, fields["held_out"])
+
+    def close(self) -> None:
+        """Give up the shards that the clock left unanswered, so that a rerun trains on the same samples."""
+        corpus, path = self.open(), self.folder / manifest.NAME
+        if dropped := corpus.unanswered():
+            kept = sum(len(shard.prompts) for shard in corpus.shards) - sum(len(shard.prompts) for shard in dropped)
+            log.info("data.max_minutes ran out after %d answers; the other prompts are left out.", kept)
+            changes = {
+                "dropped_shards": [shard.number for shard in dropped],
+                "held_out": min(corpus.held_out, kept // 2),
+            }
+            FORMAT.write(path, FORMAT.read(path) | changes)

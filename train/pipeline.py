@@ -127,7 +127,10 @@ class _Run:
         # Listed before the barrier in `_reserve`, so that every process divides the same list.
         shards = self._own(corpus.unanswered())
         self._reserve(corpus)
-        write_answers(corpus, shards, decoder, self.recipe.data, self.store, quiet=not self.main)
+        write_answers(corpus, shards, decoder, self.recipe, self.store, quiet=not self.main)
+        self.accelerator.wait_for_everyone()
+        if self.main:
+            self.plan.close()
         self.accelerator.wait_for_everyone()
 
     def _fit(self, target: Target, corpus: Corpus) -> None:

@@ -78,6 +78,9 @@ class DataKeys(Section):
     """Cache size for writing answers: rows times their longest possible length."""
     shard_size: PositiveInt = 1024
     """Prompts in a shard, which is the unit of resuming and of sharing work between processes."""
+    max_minutes: PositiveFloat | None = None
+    """Start no shard that would end after this much time writing answers, and leave its prompts out.
+    `train.max_steps` switches this off."""
     features: Literal["auto", "online", "memory", "store"] = "auto"
     """Where training gets the target's states: recomputed for each batch, held in memory, or stored in the run
     folder as the answers are written. `auto` is `memory` up to 4 GB and `online` above."""
@@ -112,7 +115,7 @@ class HeadKeys(Section):
 
 class TrainKeys(Section):
     max_steps: PositiveInt | None = None
-    """Stop after this many steps. Setting it switches `max_minutes` off."""
+    """Stop after this many steps. Setting it switches both `max_minutes` off."""
     epochs: PositiveFloat | None = None
     """Stop after this many passes over the answers. With no budget set at all, 3."""
     max_minutes: PositiveFloat | None = None

@@ -1,6 +1,8 @@
 """The target answers its prompts, shard by shard."""
 
+import math
 import random
+import time
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -13,17 +15,22 @@ from specdec.sampling import Sampling
 
 from .corpus import Corpus, Shard
 from .features import FeatureStore
-from .recipe import DataKeys
+from .recipe import DataKeys, Recipe
 from .shards import new_sample, write_samples, write_states
 
 
 def write_answers(
-    corpus: Corpus, shards: Sequence[Shard], decoder: Decoder, data: DataKeys, store: FeatureStore | None, quiet: bool
+    corpus: Corpus, shards: Sequence[Shard], decoder: Decoder, recipe: Recipe, store: FeatureStore | None, quiet: bool
 ) -> None:
     """With a `store`, the states that decoding computes anyway are kept, which saves reading every sample again."""
+    data, start = recipe.data, time.perf_counter()
+    seconds = 60 * data.max_minutes if data.max_minutes and not recipe.train.max_steps else math.inf
     total = sum(len(shard.prompts) for shard in shards)
     with tqdm(total=total, desc="Writing answers", unit="answer", smoothing=0, disable=quiet or not total) as bar:
-        for shard in shards:
+        for done, shard in enumerate(shards):
+            if done and (time.perf_counter() - start) * (done + 1) / done > seconds:
+                bar.total = bar.n
+                break
             answers = _answer_shard(shard, decoder, data, store.taps if store else None, bar)
             samples = [new_sample(answer.prompt_ids, answer.token_ids) for answer in answers]
             if store:

@@ -234,6 +234,14 @@ def test_the_other_kinds_learn_in_mixed_precision(recipe, monkeypatch, kind):
     assert losses[-1] < 0.8 * losses[0]
 
 
+def test_a_time_budget_ends_the_answers_for_good_unless_steps_switch_it_off(recipe):
+    keys = {"data__max_minutes": 1e-9, "data__features": "store"}
+    for _ in range(2):
+        folder = run(recipe, train__max_steps=None, train__epochs=1, **keys)
+        assert [path.name for path in folder.glob("samples/0*")] == ["00000.safetensors"]
+    assert len(list(run(recipe, "steps", **keys).glob("samples/0*"))) == 3
+
+
 def test_a_time_budget_ends_training(recipe):
     training = report(run(recipe, train__max_steps=None, train__max_minutes=1e-9))["training"]
     assert training["steps"] == 1
