@@ -21,7 +21,7 @@ RANDOM = "random"
 DEEPEST_PARALLEL_DRAFT = 10
 KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "eagle3": {},
-    "peagle": {"head": {"layers": 4}, "train": {"depth": 8, "depth_decay": 1.0, "keep_ratio": 0.7}},
+    "peagle": {"head": {"layers": 4}, "train": {"depth": 4, "depth_decay": 0.6, "keep_ratio": 0.5}},
     "mtp": {"head": {"draft_vocab": None}, "train": {"depth_decay": 0.6}},
 }
 """Where a kind's defaults differ from those of the fields below."""

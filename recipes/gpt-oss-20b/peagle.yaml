@@ -23,6 +23,8 @@ head:
 train:
   epochs: 3
   depth: 8
+  depth_decay: 1.0
+  keep_ratio: 0.7
   batch_tokens: 65536
   pack_rows: 16384
   lr: 1.0e-3

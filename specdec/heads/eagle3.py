@@ -29,6 +29,10 @@ class Eagle3Head(Head):
         self.fc = nn.Linear(fused, config.hidden_size, bias=False)
         self.rotary = Rotary(config)
         self.layers = nn.ModuleList(Block(config, index, index == 0) for index in range(config.num_hidden_layers))
+        for block in self.layers[1:]:
+            # Further blocks start near the identity, so a deep head begins to learn as quickly as a shallow one.
+            block.self_attn.o_proj.weight.data.mul_(0.1)
+            block.mlp.down_proj.weight.data.mul_(0.1)
         self.norm = Norm(config)
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))

@@ -20,7 +20,12 @@ def target(target_folder):
 
 
 def keys(**train):
-    return Recipe(output="unused", target={"model": "unused"}, head={"kind": "peagle"}, train=train).train
+    return Recipe(
+        output="unused",
+        target={"model": "unused"},
+        head={"kind": "peagle"},
+        train={"depth": 8, "keep_ratio": 0.7} | train,
+    ).train
 
 
 @pytest.mark.parametrize("size", [1, 4, 10])
