@@ -87,7 +87,7 @@ def time_drafting(target: Target, recipe: Recipe, samples: list[Sample]) -> None
     propose = drafter.propose
     if target.device.type == "cuda":
         graphs = GraphRunner(drafter.propose, target.device)
-        propose = lambda *arguments: graphs(arguments[2], *arguments)  # type: ignore[assignment]  # noqa: E731
+        propose = lambda *arguments: graphs(arguments[2], *arguments)  # noqa: E731
     for size in (1, 7):
         state, noise = drafter.new_state(1, len(slots), size), torch.zeros(1, size, device=target.device)
         state.waiting.fill_(1)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,13 @@ from specdec.errors import SpecdecError, first_line
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def fetch(name: str | Path, files: Sequence[str] | None, what: str, revision: str | None = None) -> Path:
+def fetch(name: str | Path, files: list[str] | None, what: str, revision: str | None = None) -> Path:
     """`name` if it is a folder; otherwise a local copy of those files of the Hub repository, or of all of them."""
     folder = Path(name).expanduser()
     if folder.exists():
         return folder
     try:
-        return Path(snapshot_download(str(name), revision=revision, allow_patterns=files and list(files)))
+        return Path(snapshot_download(str(name), revision=revision, allow_patterns=files))
     except (OSError, ValueError) as error:
         raise SpecdecError(
             f"The {what} {name} is neither a folder nor a Hub repository that can be reached. Check the path or id; "

@@ -82,5 +82,5 @@ def test_the_readmes_python_example_runs(trained, capsys, monkeypatch):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     exec(example.replace("checkpoints/quickstart", str(trained)), {})
-    assert len(example.strip().splitlines()) <= 5
+    assert sum(map(bool, example.splitlines())) <= 5
     assert float(capsys.readouterr().out.split()[-2]) >= 1

@@ -28,8 +28,9 @@ class Eagle3Head(Head):
         self.fc_norm = nn.ModuleList(Norm(config) for _ in config.taps) if config.fc_norm else None
         self.fc = nn.Linear(fused, config.hidden_size, bias=False)
         self.rotary = Rotary(config)
-        self.layers = nn.ModuleList(Block(config, index, index == 0) for index in range(config.num_hidden_layers))
-        for block in self.layers[1:]:
+        blocks = [Block(config, index, index == 0) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(blocks)
+        for block in blocks[1:]:
             # Further blocks start near the identity, so a deep head begins to learn as quickly as a shallow one.
             block.self_attn.o_proj.weight.data.mul_(0.1)
             block.mlp.down_proj.weight.data.mul_(0.1)

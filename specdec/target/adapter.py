@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from specdec.errors import SpecdecError, first_line
 from specdec.hub import fetch, weights_digest
 
-FILES = ("adapter_config.json", "adapter_model.safetensors")
+FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @dataclass(frozen=True)
