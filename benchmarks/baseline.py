@@ -10,10 +10,10 @@ from transformers.generation.streamers import BaseStreamer
 
 import specdec
 from specdec.decoder.requests import Settings
-from specdec.evaluation import clock
+from specdec.evaluation.run import clock
 from specdec.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.prompts.sources import read_prompts
-from specdec.report import describe_environment
+from specdec.report.model import describe_environment
 from specdec.terminal import environment_line
 
 GOAL = 1.3

@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
-from specdec.evaluation import clock
+from specdec.evaluation.run import clock
 from specdec.graphs import GraphRunner
 from specdec.hardware import pick_device, pick_dtype, synchronize
-from specdec.report import describe_environment
+from specdec.report.model import describe_environment
 from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target

@@ -18,13 +18,13 @@ from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Round, Settings
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
-from specdec.evaluation import clock
+from specdec.evaluation.run import clock
 from specdec.hardware import keep_freed_memory
 from specdec.heads.io import KINDS
 from specdec.hub import read_tensors
 from specdec.metrics import Acceptance, Clocked, decode_speed
 from specdec.prompts.sources import read_prompts
-from specdec.report import describe_environment
+from specdec.report.model import describe_environment
 from specdec.target.load import load_target
 from specdec.terminal import environment_line
 from specdec.train.recipe_io import parse_overrides

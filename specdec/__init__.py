@@ -4,15 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from specdec.api import Completion, Model, Piece, evaluate, load
+    from specdec.api import Completion, Model, Piece, load
     from specdec.errors import SpecdecError
-    from specdec.report import Report, Result
+    from specdec.evaluation.run import evaluate
+    from specdec.report.model import Report, Result
     from specdec.train.pipeline import run_recipe
 
 __version__ = "0.1.0"
 __all__ = ["Completion", "Model", "Piece", "Report", "Result", "SpecdecError", "evaluate", "load", "run_recipe"]
 
-_HOMES = {"SpecdecError": "errors", "Report": "report", "Result": "report", "run_recipe": "train.pipeline"}
+_HOMES = {
+    "SpecdecError": "errors",
+    "evaluate": "evaluation.run",
+    "Report": "report.model",
+    "Result": "report.model",
+    "run_recipe": "train.pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings, require_room
-from specdec.drafters.load import drafter_for
+from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
-from specdec.evaluation import Evaluation
-from specdec.heads.io import NATIVE, HeadSource, find_head, find_native_head
+from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.metrics import Acceptance
 from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Message, Unusable, read_row
-from specdec.report import Report
 from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
@@ -41,7 +39,7 @@ class Setup(NamedTuple):
     """A target and its drafters, found and checked against each other, with no weights loaded yet."""
 
     info: TargetInfo
-    drafters: list[HeadSource]
+    drafters: list[DrafterSource]
 
     @classmethod
     def of(
@@ -58,16 +56,16 @@ class Setup(NamedTuple):
             if (native := find_native_head(info)) is None:
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
             heads[NATIVE] = native
-        return cls(info, [heads[name].fitted(info) for name in drafters])
+        return cls(info, [DrafterSource.of_head(heads[name].fitted(info)) for name in drafters])
 
     def chat(self, options: Mapping[str, Any] | None) -> Chat:
         """Prompts are rendered as the first head's were in training, except where `options` differ."""
-        trained_with = self.drafters[0].config.specdec.chat_options if self.drafters else {}
+        trained_with = next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
         return Chat(self.info, trained_with | dict(options or {}))
 
     def model(self, chat: Chat, dtype: str, device: str, mode: str) -> "Model":
         target = load_target(self.info, dtype, device, mode)
-        drafter = drafter_for(self.drafters[0].load(target), target) if self.drafters else None
+        drafter = self.drafters[0].build(target) if self.drafters else None
         return Model(Decoder(target, drafter), chat)
 
 
@@ -91,9 +89,12 @@ def make_settings(
     seed: int = 0,
     stop_tokens: Sequence[int] | None = None,
     batch_size: int = 1,
+    draft_rule: str = "sample",
+    tree_nodes: int | None = None,
 ) -> Settings:
     stops = None if stop_tokens is None else tuple(stop_tokens)
-    return Settings(max_new_tokens, draft_tokens, Sampling(temperature, top_k, top_p), seed, batch_size, stops)
+    sampling = Sampling(temperature, top_k, top_p)
+    return Settings(max_new_tokens, draft_tokens, sampling, seed, batch_size, stops, draft_rule, tree_nodes)
 
 
 class Model:
@@ -149,33 +150,3 @@ def load(
     """Load a target, with a head as its drafter if one is named. `target` defaults to the head's own."""
     setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle)
     return setup.model(setup.chat(chat_options), dtype, device, mode)
-
-
-def evaluate(
-    target: Name | None = None,
-    drafter: Name | Sequence[Name] = (),
-    prompts: Name | Sequence[Name] = "builtin",
-    *,
-    limit: int | None = None,
-    repeats: int = 1,
-    max_new_tokens: int = 128,
-    draft_tokens: int | None = 4,
-    dtype: str = "auto",
-    device: str = "auto",
-    mode: str = "tuned",
-    adapter: Name | None = None,
-    allow_pickle: bool = False,
-    chat_options: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> Report:
-    """Measure each drafter on each prompt source, against plain decoding. `options` are as for `Model`."""
-    if not _names(drafter):
-        raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id.")
-    settings = make_settings(max_new_tokens, draft_tokens, **options)
-    setup = Setup.of(target, _names(drafter), adapter, allow_pickle)
-    evaluation = Evaluation(setup.info, setup.chat(chat_options), _names(prompts), settings, limit, repeats)
-    return evaluation.run(load_target(setup.info, dtype, device, mode), setup.drafters)
-
-
-def _names(given: Name | Sequence[Name]) -> list[str]:
-    return [str(given)] if isinstance(given, str | Path) else [str(name) for name in given]

@@ -25,7 +25,7 @@ class Acceptance:
 
     @classmethod
     def of(cls, rounds: Iterable[Round], size: int) -> "Acceptance":
-        drafted, accepted = np.array(list(rounds), dtype=int).reshape(-1, 2).T
+        drafted, accepted = np.array([each[:2] for each in rounds], dtype=int).reshape(-1, 2).T
         count = max(len(accepted), 1)
         by_position = [float((accepted > position).sum() / count) for position in range(size)]
         return cls(

@@ -48,7 +48,16 @@ class Sampling:
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
         """One token for each row of `logits` [..., V]; `noise` [...] is uniform on [0, 1)."""
-        return logits.argmax(-1) if self.greedy else draw(self.probs(logits), noise)
+        return best(logits) if self.greedy else draw(self.probs(logits), noise)
+
+
+def best(logits: Tensor) -> Tensor:
+    """`argmax` over the last axis. On a CPU that is not vectorised, so the best block is found first."""
+    if logits.device.type != "cpu" or logits.shape[-1] % BLOCK:
+        return logits.argmax(-1)
+    blocks = logits.unflatten(-1, (-1, BLOCK))
+    block = blocks.amax(-1).argmax(-1)
+    return block * BLOCK + blocks.take_along_dim(block[..., None, None], -2)[..., 0, :].argmax(-1)
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:

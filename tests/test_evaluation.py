@@ -3,10 +3,10 @@ import json
 import pytest
 
 import specdec
-from specdec import evaluation
 from specdec.decoder.requests import Round
+from specdec.evaluation import run as evaluation
 from specdec.metrics import Acceptance, Clocked, decode_speed, end_to_end_speed, speedup_interval
-from specdec.terminal import verdict
+from specdec.report.text import verdict
 from tests.tiny import PROMPTS, stock_greedy, stock_model
 
 CPU = {"dtype": "float32", "device": "cpu"}

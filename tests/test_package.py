@@ -10,17 +10,17 @@ from tests.tiny import ROOT
 
 # A module imports only from its own row and the rows above it.
 LAYERS = [
-    ["errors"],
+    ["errors", "terminal"],
     ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs"],
     ["attention", "verify", "kernels"],
     ["target"],
     ["heads"],
     ["drafters"],
     ["decoder"],
-    ["prompts", "metrics", "report"],
-    ["evaluation"],
-    ["api"],
-    ["train", "terminal"],
+    ["prompts", "metrics"],
+    ["api", "report"],
+    ["evaluation", "serving", "publish"],
+    ["train"],
     ["commands", "cli", "__init__", "__main__"],
 ]
 

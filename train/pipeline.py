@@ -10,12 +10,13 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
+from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
-from specdec.evaluation import Evaluation
+from specdec.evaluation.run import Evaluation
 from specdec.formats import write_text
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
-from specdec.report import Report
+from specdec.report.model import Report
 from specdec.sampling import Sampling
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
@@ -150,7 +151,7 @@ class _Run:
         if seen:
             log.warning("%d evaluation prompts are also training prompts, which flatters the head.", seen)
         # The head is read back from disk, so that the figures are those of the files.
-        report = self.evaluation.run(target, [find_head(self.recipe.output / "head")])
+        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(self.recipe.output / "head"))])
         progress = self.state.progress()
         report.training = {
             "steps": progress.step,

@@ -19,6 +19,7 @@ from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
 from specdec.hardware import synchronize
 from specdec.kernels import tune_linears
+from specdec.sampling import Sampling
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ STATES_DTYPE = torch.bfloat16
 class Timing:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    draft_seconds: float | None = None
+    """The part of `decode_seconds` that went into drafting, where it can be told apart."""
     captured: bool = False
     """Whether the time includes building a graph, and so says nothing of speed."""
 
@@ -79,8 +82,12 @@ class Decoder:
         taps = (keep_taps or ()) if self.drafter is None else self.drafter.taps
         if keep_taps not in (None, taps):
             raise SpecdecError(f"With this drafter, only its own taps {taps} can be kept.")
-        plan = Plan(self.draft_size(settings), settings.sampling, taps, keep_taps is not None)
+        drafting = settings.sampling if settings.draft_rule == "sample" else Sampling()
+        plan = Plan(self.draft_size(settings), settings.sampling, taps, keep_taps is not None, drafting, settings.probe)
         return self._run([list(prompt) for prompt in prompts], settings, plan)
+
+    def forget(self) -> None:
+        """Drop what a lookup drafter remembers of earlier answers."""
 
     def draft_size(self, settings: Settings) -> int:
         return 0 if self.drafter is None else settings.draft_tokens or self.drafter.depth
@@ -125,7 +132,7 @@ class _Call:
         self.stops = set(batch.target.stop_tokens if settings.stop_tokens is None else settings.stop_tokens)
         self.waiting = deque(enumerate(prompts))
         self.active: dict[int, tuple[int, Answer]] = {}
-        start = time.perf_counter()
+        start = self.start = time.perf_counter()
         # Decoding overwrites a recurrent state, so a row of a hybrid cannot keep a prefix for its next request.
         batch.start([] if batch.target.hybrid else _shared_prefix(prompts), settings.seed, plan)
         timing.prefill_seconds += time.perf_counter() - start
@@ -165,7 +172,7 @@ class _Call:
         updates = []
         for row in list(self.active):
             drafted, accepted, *tokens = summary[row]
-            update = self._extend(row, tokens[: accepted + 1])
+            update = self._extend(row, tokens[: 1 if self.plan.probe else accepted + 1])
             # Drafts past a stop token would never be used. Those past the length limit would, and engines count them.
             stopped = update.answer.finish == "stop"
             update.answer.rounds.append(Round(drafted, min(accepted, update.added) if stopped else accepted))
@@ -188,8 +195,10 @@ class _Call:
         """Append accepted drafts and the target's own token, up to a stop token or the limit."""
         index, answer = self.active[row]
         limit = min(self.settings.max_new_tokens, self.batch.target.context - len(answer.prompt_ids))
+        now = time.perf_counter() - self.start
         for added, token in enumerate(tokens, 1):
             answer.token_ids.append(token)
+            answer.arrivals.append(now)
             answer.from_draft.append(added < len(tokens))
             if token in self.stops or len(answer.token_ids) == limit:
                 answer.finish = "stop" if token in self.stops else "length"

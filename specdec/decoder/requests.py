@@ -13,18 +13,26 @@ from specdec.sampling import Sampling
 class Settings:
     max_new_tokens: int = 128
     draft_tokens: int | None = None
-    """None drafts as many as the drafter was made for."""
+    """The length of a chain, or the depth of a tree. None chooses it for each round."""
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     batch_size: int = 1
     stop_tokens: tuple[int, ...] | None = None
     """None stops where the target's generation config does."""
+    draft_rule: str = "sample"
+    """When sampling: `sample` draws each draft token, and `best` takes the drafter's likeliest. Both are exact."""
+    tree_nodes: int | None = None
+    """Draft a tree of this many tokens in place of a chain."""
+    probe: bool = False
+    """Emit one token a round, so that the rounds record what a draft from every position would have gained."""
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "draft_tokens", "batch_size"):
+        for name in ("max_new_tokens", "draft_tokens", "batch_size", "tree_nodes"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise SpecdecError(f"{name.replace('_', '-')} is {value}. Use a whole number, 1 or more.")
+        if self.draft_rule not in ("sample", "best"):
+            raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample or best.")
         if not 0 <= self.seed < 2**63:
             raise SpecdecError(f"The seed is {self.seed}. Use a whole number from 0 to 2**63 - 1.")
 
@@ -32,6 +40,8 @@ class Settings:
 class Round(NamedTuple):
     drafted: int
     accepted: int
+    proposer: int = 0
+    """Which part of a mix drafted."""
 
 
 @dataclass
@@ -42,6 +52,8 @@ class Answer:
     from_draft: list[bool] = field(default_factory=list)
     """For each token, whether the drafter proposed it."""
     rounds: list[Round] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list, repr=False, compare=False)
+    """For each token, the seconds from the start of the call until it was known."""
     finish: str | None = None
     """`stop` or `length`, once it has ended."""
     states: list[Tensor] = field(default_factory=list, repr=False, compare=False)

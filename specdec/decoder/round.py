@@ -20,6 +20,8 @@ class Plan(NamedTuple):
     sampling: Sampling
     taps: tuple[int, ...]
     keep_states: bool
+    draft_sampling: Sampling
+    probe: bool
 
 
 class Rows(NamedTuple):
@@ -46,7 +48,7 @@ def run_round(target: Target, drafter: Drafter[Any] | None, rows: Rows, slots: T
     root = rows.root[:, None]
     draft = Draft(root[:, :0])
     if drafter is not None:
-        draft = drafter.propose(rows.drafter, slots, plan.size, plan.sampling, rows.noise[:, : plan.size])
+        draft = drafter.propose(rows.drafter, slots, plan.size, plan.draft_sampling, rows.noise[:, : plan.size])
     nodes = torch.cat([root, draft.tokens], 1)
     attend = CachedAttention(rows.cache, slots, draft.lineage())
     features, final = target(nodes, attend.positions, attend, plan.taps)
@@ -55,9 +57,9 @@ def run_round(target: Target, drafter: Drafter[Any] | None, rows: Rows, slots: T
         nodes = nodes.gather(1, path)
         features, final = features.take_along_dim(path[..., None], 1), final.take_along_dim(path[..., None], 1)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
-    count = (accepted + 1) * rows.live
+    count = rows.live.long() if plan.probe else (accepted + 1) * rows.live
     attend.commit(count, path)
-    rows.root.copy_(token)
+    rows.root.copy_(emitted[:, 0] if plan.probe else token)
     if drafter is not None:
         drafter.observe(rows.drafter, emitted, features, count)
     drafted = torch.full_like(accepted, plan.size) if draft.valid is None else draft.valid.sum(1)

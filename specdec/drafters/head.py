@@ -10,7 +10,7 @@ from specdec.attention import PackedAttention, Segment
 from specdec.cache import KVCache, new_cache
 from specdec.heads.base import Head
 from specdec.kernels import pack_linears
-from specdec.sampling import Sampling, draw
+from specdec.sampling import Sampling, best, draw
 from specdec.target.model import Target, experts_host_read
 from specdec.verify import Draft
 
@@ -64,7 +64,7 @@ class HeadDrafter(ABC):
         """A token for each of the head's outputs [B, T, H]."""
         logits = self.head.logits(output)
         if sampling.greedy:
-            return Draft(self.ids[logits.argmax(-1)])
+            return Draft(self.ids[best(logits)])
         probs = sampling.probs(logits)
         spread = torch.index_copy(probs.new_zeros(*probs.shape[:2], self.vocab_size), 2, self.ids, probs)
         return Draft(self.ids[draw(probs, noise)], spread)

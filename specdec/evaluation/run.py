@@ -1,22 +1,25 @@
 """Measure drafters against plain decoding: the same decoder, prompts and mode, timed side by side."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from specdec.api import Name, Setup, make_settings
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Round, Settings
-from specdec.drafters.load import drafter_for
+from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
-from specdec.heads.io import HeadSource
 from specdec.metrics import Acceptance, Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.sources import SELF, PromptSet, read_prompts
 from specdec.prompts.synthetic import write_prompts
-from specdec.report import Report, Result, describe_environment
+from specdec.report.model import Report, Result, describe_environment
 from specdec.target.info import TargetInfo
+from specdec.target.load import load_target
 from specdec.target.model import Target
 
 SELF_PROMPTS = 60
@@ -50,9 +53,9 @@ class Evaluation:
     def _encode(self, found: PromptSet) -> list[Encoded]:
         return self.chat.encode_all(found, self.info.context - 2, "Give prompts that fit the target's context.")
 
-    def run(self, target: Target, drafters: Sequence[HeadSource]) -> Report:
+    def run(self, target: Target, drafters: Sequence[DrafterSource]) -> Report:
         baseline = Decoder(target)
-        decoders = [baseline, *(Decoder(target, drafter_for(drafter.load(target), target)) for drafter in drafters)]
+        decoders = [baseline, *(Decoder(target, drafter.build(target)) for drafter in drafters)]
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings.seed
             self.prompts[SELF] = self._encode(write_prompts(Decoder(target), self.chat, count, seed))
@@ -130,3 +133,33 @@ def clock(decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings
         answers = decoder.generate(prompts, settings)
     decoded = sum(len(answer.token_ids) - 1 for answer in answers)
     return answers, Clocked(len(answers), decoded, decoder.timing.prefill_seconds, decoder.timing.decode_seconds)
+
+
+def evaluate(
+    target: Name | None = None,
+    drafter: Name | Sequence[Name] = (),
+    prompts: Name | Sequence[Name] = "builtin",
+    *,
+    limit: int | None = None,
+    repeats: int = 1,
+    max_new_tokens: int = 128,
+    draft_tokens: int | None = 4,
+    dtype: str = "auto",
+    device: str = "auto",
+    mode: str = "tuned",
+    adapter: Name | None = None,
+    allow_pickle: bool = False,
+    chat_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Measure each drafter on each prompt source, against plain decoding. `options` are as for `Model`."""
+    if not _names(drafter):
+        raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id.")
+    settings = make_settings(max_new_tokens, draft_tokens, **options)
+    setup = Setup.of(target, _names(drafter), adapter, allow_pickle)
+    evaluation = Evaluation(setup.info, setup.chat(chat_options), _names(prompts), settings, limit, repeats)
+    return evaluation.run(load_target(setup.info, dtype, device, mode), setup.drafters)
+
+
+def _names(given: Name | Sequence[Name]) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else [str(name) for name in given]

@@ -1,0 +1,37 @@
+"""Test that a target is computed exactly, and that a head fits it."""
+
+from argparse import ArgumentParser, Namespace
+
+from specdec import terminal
+from specdec.commands.options import add_model
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+
+
+def run(arguments: Namespace) -> None:
+    from specdec.api import Setup
+    from specdec.decoder.loop import Decoder
+    from specdec.report.model import describe_environment
+    from specdec.report.text import environment_line
+    from specdec.target.check import compare_with_stock
+    from specdec.target.load import load_target
+
+    setup = Setup.of(
+        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+    )
+    target = load_target(setup.info, arguments.dtype, arguments.device, arguments.mode)
+    info = setup.info
+    lines = [
+        f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, context {info.context}.",
+        environment_line(describe_environment(Decoder(target))),
+        *(
+            f"  {each.call} calls match the stock forward (error {each.error:.1e}, limit {each.tolerance:.1e})"
+            for each in compare_with_stock(target)
+        ),
+    ]
+    for source in setup.drafters:
+        source.build(target)
+        lines.append(f"The drafter {source.name} is whole and fits this target.")
+    terminal.show_lines(lines)

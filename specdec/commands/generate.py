@@ -1,0 +1,36 @@
+"""Stream an answer, coloured by who proposed each token."""
+
+import logging
+from argparse import ArgumentParser, Namespace
+
+from specdec import terminal
+from specdec.commands.options import add_decoding, add_model, decoding
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
+    add_model(parser)
+    add_decoding(parser, max_new_tokens=256, draft_tokens="auto")
+
+
+def run(arguments: Namespace) -> None:
+    from specdec.api import Setup, encode_conversation, make_settings
+
+    settings = make_settings(**decoding(arguments))
+    setup = Setup.of(
+        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+    )
+    chat = setup.chat(dict(arguments.chat_option))
+    ids = encode_conversation(chat, arguments.prompt, setup.info.context)
+    model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
+    for answer, pieces in model.stream_ids(ids, settings):
+        terminal.show_pieces(pieces, last=answer.finish is not None)
+    timing, count = model.decoder.timing, len(answer.token_ids)
+    notes = [f"{count} tokens" + (", cut at the length limit" if answer.finish == "length" else "")]
+    if answer.rounds and not timing.captured:
+        notes.append(f"{(count - 1) / timing.decode_seconds:.1f} tokens/s")
+    if setup.drafters:
+        notes.append(f"accept length {model.completion(answer).accept_length:.2f}")
+    log.info("%s.", "; ".join(notes))

@@ -1,0 +1,1 @@
+"""From a trained head to a serving engine and the Hub."""

@@ -1,0 +1,1 @@
+"""An evaluation's results, and the forms that they are shown in."""
