@@ -14,7 +14,7 @@ from specdec.evaluation.run import clock
 from specdec.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.prompts.sources import read_prompts
 from specdec.report.model import describe_environment
-from specdec.terminal import environment_line
+from specdec.report.text import environment_line
 
 GOAL = 1.3
 

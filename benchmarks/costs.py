@@ -21,10 +21,10 @@ from specdec.evaluation.run import clock
 from specdec.graphs import GraphRunner
 from specdec.hardware import pick_device, pick_dtype, synchronize
 from specdec.report.model import describe_environment
+from specdec.report.text import environment_line
 from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.terminal import environment_line
 from specdec.train.features import compute_states
 from specdec.train.head import HeadPlan
 from specdec.train.loop import Trainer

@@ -17,7 +17,6 @@ from specdec.api import Setup
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Round, Settings
 from specdec.drafters.head import HeadDrafter
-from specdec.drafters.load import drafter_for
 from specdec.evaluation.run import clock
 from specdec.hardware import keep_freed_memory
 from specdec.heads.io import KINDS
@@ -25,8 +24,8 @@ from specdec.hub import read_tensors
 from specdec.metrics import Acceptance, Clocked, decode_speed
 from specdec.prompts.sources import read_prompts
 from specdec.report.model import describe_environment
+from specdec.report.text import environment_line
 from specdec.target.load import load_target
-from specdec.terminal import environment_line
 from specdec.train.recipe_io import parse_overrides
 from specdec.train.shards import read_samples, write_states
 
@@ -85,9 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     decoders = {("plain", 1): Decoder(target)}
     for kind, source in zip(KINDS, setup.drafters, strict=True):
         for size in arguments.draft_tokens:
-            decoders[kind, size] = Decoder(
-                target, timed(drafter_for(source.load(target), target), drafting[kind, size])
-            )
+            decoders[kind, size] = Decoder(target, timed(source.build(target), drafting[kind, size]))
     for (_, size), decoder in decoders.items():
         decoder.reserve(prompts, Settings(arguments.max_new_tokens, size))
         decoder.generate(prompts[:1], Settings(3, size))

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specdec.cache import KVCache
 from specdec.errors import SpecdecError
+from specdec.ragged import RaggedProducts, is_ragged
 
 QUERY_BLOCK = 512
 """Explicit masks cover this many queries at a time, which keeps a long prompt's memory linear."""
@@ -67,15 +68,21 @@ def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scoring: Sco
     if scoring.softcap is None and scoring.sinks is None:
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scoring.scale)
     else:
-        scores = (q @ k.transpose(2, 3)).float() * (dim**-0.5 if scoring.scale is None else scoring.scale)
-        if scoring.softcap is not None:
-            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-        scores = scores + bias
-        if scoring.sinks is not None:
-            sinks = scoring.sinks.float()[None, :, None].expand(rows, heads, count)
-            scores = torch.cat([scores, sinks.reshape(rows, k.shape[1], -1, 1)], -1)
-        out = scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
+        out = _weights(q @ k.transpose(2, 3), dim, bias, scoring).to(v.dtype) @ v
     return out.reshape(rows, heads, count, -1).transpose(1, 2)
+
+
+def _weights(products: Tensor, dim: int, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Attention weights, given the products [B, key heads, stacked queries, S] of queries and keys of size `dim`."""
+    scores = products.float() * (dim**-0.5 if scoring.scale is None else scoring.scale)
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores + bias
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    rows, heads, queries, _ = scores.shape
+    sinks = scoring.sinks.float().repeat_interleave(heads * queries // len(scoring.sinks))
+    return torch.cat([scores, sinks.view(heads, queries, 1).expand(rows, -1, -1, -1)], -1).softmax(-1)[..., :-1]
 
 
 class CachedAttention:
@@ -99,6 +106,7 @@ class CachedAttention:
         self._visible = old[:, None] | (new[:, None] & related)
         self._key_positions = torch.where(old, slots, self.positions.gather(1, node))
         self._biases: dict[tuple[int | None, int], Tensor] = {}
+        self._ragged: RaggedProducts | None = None
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
@@ -111,8 +119,13 @@ class CachedAttention:
             if scoring.window is not None:
                 visible = visible & (self.positions[..., None] - self._key_positions[:, None] < scoring.window)
             self._biases[kind] = bias_from(visible, q, k)
-        span = self._visible.shape[2]
-        return biased_attention(q, keys[:, :, :span], values[:, :, :span], self._biases[kind], scoring)
+        span, bias = self._visible.shape[2], self._biases[kind]
+        if not is_ragged(keys):
+            return biased_attention(q, keys[:, :, :span], values[:, :, :span], bias, scoring)
+        self._ragged = self._ragged or RaggedProducts(self._written[:, -1] + 1, span)
+        products = self._ragged.scores(q.reshape(len(q), k.shape[1], -1, q.shape[3]), keys)
+        mixed = self._ragged.mix(_weights(products, q.shape[3], bias, scoring).to(v.dtype), values)
+        return mixed.view(*q.shape[:3], -1).transpose(1, 2)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         state = self._cache.recurrent[layer]
@@ -167,7 +180,8 @@ class PackedAttention:
                 stored_values = self._cache.values[layer][segment.row, None, :, :end]
                 stored_keys[:, :, segment.past :] = keys
                 stored_values[:, :, segment.past :] = values
-                keys, values = stored_keys, stored_values
+                if segment.past:
+                    keys, values = stored_keys.contiguous(), stored_values
             outputs.append(_causal_attention(queries, keys, values, scoring))
         return torch.cat(outputs, 1)
 

@@ -29,15 +29,22 @@ class KVCache(NamedTuple):
 
 
 def new_cache(
-    shapes: Mapping[int, LayerShape | list[Tensor]], rows: int, capacity: int, dtype: torch.dtype, device: torch.device
+    shapes: Mapping[int, LayerShape | list[Tensor]],
+    rows: int,
+    capacity: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    ragged: bool = False,
 ) -> KVCache:
-    """A recurrent layer's entry in `shapes` is a state of one row."""
+    """A recurrent layer's entry in `shapes` is a state of one row. `ragged` lays the keys out for `RaggedProducts`."""
     cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device))
     for layer, shape in shapes.items():
         if isinstance(shape, LayerShape):
             # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
             for store, dim in ((cache.keys, shape.key_dim), (cache.values, shape.value_dim)):
                 store[layer] = torch.zeros(rows, shape.heads, capacity, dim, dtype=dtype, device=device)
+            if ragged:
+                cache.keys[layer] = cache.keys[layer].view(rows, shape.heads, -1, capacity).transpose(2, 3)
         else:
             cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]
     return cache

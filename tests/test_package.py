@@ -11,7 +11,7 @@ from tests.tiny import ROOT
 # A module imports only from its own row and the rows above it.
 LAYERS = [
     ["errors", "terminal"],
-    ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs"],
+    ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs", "ragged"],
     ["attention", "verify", "kernels"],
     ["target"],
     ["heads"],

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from specdec import ragged
 from specdec.attention import PackedAttention, Segment, varying_shapes
 from specdec.decoder.round import Outcome, Plan, Rows, run_round
 from specdec.drafters.base import Drafter
@@ -20,6 +21,14 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+def _ragged(target: Target, rows: int) -> bool:
+    return target.tuned and target.device.type == "cpu" and rows >= ragged.FEWEST_ROWS
+
+
 class Batch:
     """With graphs, rounds run on a few bucketed shapes, each captured once. Without, on exactly what is in use."""
 
@@ -28,9 +37,9 @@ class Batch:
     ) -> None:
         self.target, self.drafter = target, drafter
         self.rows, self.size = rows, size
-        step = SMALLEST_GRAPH_SPAN if graphs else 16
-        self.capacity = -(-self._reach(length) // step) * step
-        cache = target.new_cache(rows, self.capacity)
+        self.ragged = _ragged(target, rows) and not graphs
+        self.capacity = _round_up(self._reach(length), SMALLEST_GRAPH_SPAN if graphs else ragged.BLOCK)
+        cache = target.new_cache(rows, self.capacity, self.ragged)
         self._all = Rows(
             cache,
             root=torch.zeros_like(cache.length),
@@ -47,7 +56,8 @@ class Batch:
         self.graphs = GraphRunner(run_round, target.device) if graphs else None
 
     def holds(self, rows: int, length: int, size: int) -> bool:
-        return rows <= self.rows and size == self.size and self._reach(length) <= self.capacity
+        alike = self.graphs is not None or self.ragged == _ragged(self.target, rows)
+        return alike and rows <= self.rows and size == self.size and self._reach(length) <= self.capacity
 
     def _reach(self, length: int) -> int:
         """The slots that a round may touch when a row holds `length` tokens: a parallel drafter's go furthest."""
@@ -101,7 +111,7 @@ class Batch:
 
     def step(self, used: int, longest: int, plan: Plan) -> Outcome:
         """Run a round on the first `used` rows, the longest of which holds `longest` tokens."""
-        span = self._reach(longest)
+        span = _round_up(self._reach(longest), ragged.BLOCK if self.ragged else 1)
         if self.graphs is not None:
             used = min(_power_of_two(used), self.rows)
             span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity)

@@ -96,8 +96,8 @@ class Target(nn.Module):
     def logits(self, final: Tensor) -> Tensor:
         return self.output(final)
 
-    def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return new_cache(self.shapes, rows, capacity, self.dtype, self.device)
+    def new_cache(self, rows: int, capacity: int, ragged: bool = False) -> KVCache:
+        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, ragged)
 
     @property
     def host_read(self) -> str | None:

@@ -57,12 +57,24 @@ def test_greedy_tokens_are_the_stock_models(target_folder, family):
             assert tokens_of(answers) == [cut(answer, 14, stops) for answer in expected]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "lfm2"])
+def test_a_large_batch_reads_only_its_own_blocks_and_gives_the_same_tokens(target_folder, family):
+    prefix = random_prompts([10], seed=1)[0]
+    prompts = [prefix + prompt for prompt in random_prompts([*range(1, 20), 50, 60, 130])]
+    target = open_target(target_folder(family))
+    expected = tokens_of(Decoder(target).generate(prompts, Settings(12, batch_size=8, stop_tokens=())))
+    for drafter in (None, Oracle(prompts, expected, wrong_every=7, tree=family not in HYBRIDS)):
+        decoder, settings = Decoder(target, drafter), Settings(8, 4, batch_size=17, stop_tokens=())
+        assert tokens_of(decoder.generate(prompts, settings)) == [answer[:8] for answer in expected]
+        assert decoder.reserve(prompts, settings).ragged
+
+
 @pytest.mark.parametrize(("tree", "accepted"), [(False, 4), (True, 2)])
 def test_right_drafts_are_all_accepted_and_the_limit_falls_mid_draft(llama, tree, accepted):
     target, expected = llama
     decoder = Decoder(target, Oracle(PROMPTS, expected, tree=tree))
     for answer in decoder.generate(PROMPTS, Settings(14, 4, batch_size=2, stop_tokens=())):
-        assert set(answer.rounds) == {(4, accepted)}
+        assert set(answer.rounds) == {(4, accepted, 0)}
         assert answer.from_draft == [index % (accepted + 1) > 0 for index in range(14)]
         assert answer.finish == "length"
 
