@@ -31,12 +31,15 @@ class Origin(BaseModel):
     native: Literal["mimo", "qwen", "deepseek"] | None = None
     """The layout, for MTP weights that belong in the target's own checkpoint."""
     chat_options: dict[str, Any] = {}
+    own_embedding: bool = False
+    """Whether an EAGLE-3 head came with an embedding table that is not its target's."""
 
     def describe_target(self) -> str:
         extras = [f"revision {self.revision[:8]}"] if self.revision else []
         extras += [f"adapter {self.adapter}"] if self.adapter else []
         extras += [f"quantised with {self.quantization}"] if self.quantization else []
-        return f"{self.target} ({', '.join(extras)})" if extras else str(self.target)
+        name = self.target or "an unnamed target"
+        return f"{name} ({', '.join(extras)})" if extras else name
 
 
 class HeadConfig(BaseModel):

@@ -1,1 +1,1 @@
-"""From a trained head to a serving engine and the Hub."""
+"""Heads for others to run: what each serving engine needs, exports, and the folder that goes to the Hub."""

@@ -1,0 +1,121 @@
+"""Which engine runs which kind of head, on what terms. A new kind adds its routes to `ENGINES`."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specdec.errors import SpecdecError
+from specdec.heads.config import HeadConfig
+from specdec.publish import launch, rules
+from specdec.publish.launch import Deployment
+from specdec.publish.rules import OTHER_KIND, Fault, Rule, targets
+from specdec.target.info import TargetInfo
+
+log = logging.getLogger(__name__)
+
+NATIVE = "native"
+"""The route of an MTP head that belongs in its target's checkpoint."""
+
+
+@dataclass(frozen=True)
+class Route:
+    command: Callable[[Deployment], list[str]]
+    rules: tuple[Rule, ...]
+    options: Callable[[Deployment], dict[str, Any]] | None = None
+    """Speculation settings that the engine takes from a file, and not from its command line."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    routes: Mapping[str, Route]
+    """By the head's kind."""
+    reads_published_folder: bool = True
+
+    def faults(self, config: HeadConfig, info: TargetInfo) -> list[Fault]:
+        """Empty if it computes what we do."""
+        route = self.routes.get(route_name(config))
+        if route is None:
+            return [Fault(f"It does not run {config.specdec.kind} heads of this layout", OTHER_KIND)]
+        return [fault for rule in route.rules if (fault := rule(config, info))]
+
+    def route(self, config: HeadConfig, info: TargetInfo) -> Route:
+        if faults := self.faults(config, info):
+            raise SpecdecError(f"{self.title} cannot run this head as it was trained. {_joined(faults)}")
+        return self.routes[route_name(config)]
+
+
+_EVERYWHERE = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss")
+_QWEN_HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_NATIVE = ("deepseek_v3", *_QWEN_HYBRIDS)
+_VLLM_TAPS = targets(*_EVERYWHERE, *_NATIVE, "qwen2", "phi3", "gemma4_text", "granite", "apertus")
+_SGLANG_TAPS = targets(*_EVERYWHERE, *_NATIVE, "qwen2", "qwen2_moe", "phi3", "gemma3_text", "gemma4_text", "apertus")
+_DENSE_ATTENTION = targets("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3", remedy=OTHER_KIND)
+_NATIVE_OR_MIMO = targets(*_NATIVE, "qwen2")
+_PLAIN_EAGLE3 = (*rules.PLAIN_BLOCK, rules.PLAIN_RESIDUAL, rules.shared_embedding, rules.several_layer_outputs)
+
+ENGINES = {
+    "vllm": Engine(
+        "vLLM",
+        {
+            "eagle3": Route(launch.vllm_eagle3, (_VLLM_TAPS,)),
+            "peagle": Route(launch.vllm_peagle, (_VLLM_TAPS,)),
+            "mtp": Route(launch.vllm_mtp, (_DENSE_ATTENTION, rules.target_shaped_block)),
+            NATIVE: Route(launch.vllm_native, (_NATIVE_OR_MIMO,)),
+        },
+    ),
+    "sglang": Engine(
+        "SGLang",
+        {
+            "eagle3": Route(launch.sglang_eagle3, (_SGLANG_TAPS, *_PLAIN_EAGLE3, rules.NO_BIAS)),
+            "mtp": Route(launch.sglang_mtp, (_DENSE_ATTENTION,)),
+            NATIVE: Route(launch.sglang_native, (_NATIVE_OR_MIMO,)),
+        },
+    ),
+    "trtllm": Engine(
+        "TensorRT-LLM",
+        {
+            "eagle3": Route(
+                launch.trtllm,
+                (targets(*_EVERYWHERE, *_NATIVE), *_PLAIN_EAGLE3, rules.one_input_norm),
+                launch.trtllm_eagle3_options,
+            ),
+            NATIVE: Route(launch.trtllm_native, (targets(*_NATIVE),), launch.trtllm_native_options),
+        },
+        reads_published_folder=False,
+    ),
+    "gguf": Engine(
+        "llama.cpp",
+        {
+            "eagle3": Route(
+                launch.llama_eagle3,
+                (
+                    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "gemma4_text", "granite", "lfm2"),
+                    *(*rules.NO_31_NORMS, *rules.PLAIN_BLOCK, rules.NO_BIAS, rules.three_taps, rules.one_layer),
+                ),
+            ),
+        },
+        reads_published_folder=False,
+    ),
+}
+
+
+def route_name(config: HeadConfig) -> str:
+    return NATIVE if config.specdec.native else config.specdec.kind
+
+
+def engine_support(config: HeadConfig, info: TargetInfo) -> dict[str, str | None]:
+    """Each engine's title, with None if it runs this head, and otherwise why not. `config` is fitted to `info`."""
+    return {engine.title: _joined(engine.faults(config, info)) or None for engine in ENGINES.values()}
+
+
+def warn_about_engines(config: HeadConfig, info: TargetInfo, names: Iterable[str]) -> None:
+    """Before training: say which of the engines in `head.engines` will refuse this head."""
+    for engine in (ENGINES[name] for name in names):
+        if faults := engine.faults(config, info):
+            log.warning("head.engines asks for %s, which will not run this head. %s", engine.title, _joined(faults))
+
+
+def _joined(faults: list[Fault]) -> str:
+    return " ".join(map(str, faults))

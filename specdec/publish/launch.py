@@ -1,0 +1,110 @@
+"""The command that serves a head, for each engine."""
+
+import json
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from specdec.errors import SpecdecError
+
+TRTLLM_OPTIONS = "trtllm.yaml"
+METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
+"""vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
+
+
+class Deployment(NamedTuple):
+    target: str
+    """As the engine is to be given it: a Hub id, a folder or a GGUF file."""
+    revision: str | None
+    head: str
+    """For a native MTP head, the checkpoint that holds it."""
+    taps: tuple[int, ...]
+    draft_tokens: int
+    dtype: str
+    """The target's type, for engines that would otherwise run the head in another."""
+
+
+def vllm_eagle3(plan: Deployment) -> list[str]:
+    return _vllm(plan, "eagle3")
+
+
+def vllm_peagle(plan: Deployment) -> list[str]:
+    # Without the flag, vLLM runs the head one token at a time, and only its first draft is right.
+    return _vllm(plan, "eagle3", parallel_drafting=True)
+
+
+def vllm_mtp(plan: Deployment) -> list[str]:
+    _require_neutral_name(plan.head)
+    return [*_vllm(plan, "mtp"), "--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
+
+
+def vllm_native(plan: Deployment) -> list[str]:
+    _require_neutral_name(plan.head)
+    settings = {"method": "mtp", "num_speculative_tokens": plan.draft_tokens}
+    return ["vllm", "serve", plan.head, "--speculative-config", json.dumps(settings)]
+
+
+def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
+    settings = {"method": method, "model": plan.head, "num_speculative_tokens": plan.draft_tokens, **more}
+    revision = ["--revision", plan.revision] if plan.revision else []
+    return ["vllm", "serve", plan.target, *revision, "--speculative-config", json.dumps(settings, ensure_ascii=False)]
+
+
+def _require_neutral_name(name: str) -> None:
+    if word := next((word for word in METHOD_NAMES if word in name.lower()), None):
+        raise SpecdecError(
+            f"vLLM would not run an MTP head named {name} as MTP, because the name contains '{word}'. "
+            "Choose a folder or repository without it."
+        )
+
+
+def sglang_eagle3(plan: Deployment) -> list[str]:
+    return _sglang_with_head(plan, "EAGLE3")
+
+
+def sglang_mtp(plan: Deployment) -> list[str]:
+    return _sglang_with_head(plan, "EAGLE")
+
+
+def sglang_native(plan: Deployment) -> list[str]:
+    return _sglang(plan.head, "EAGLE", plan.draft_tokens)
+
+
+def _sglang_with_head(plan: Deployment, algorithm: str) -> list[str]:
+    # Left alone, the head's revision would be the target's.
+    revision = ["--revision", plan.revision, "--speculative-draft-model-revision", "main"] if plan.revision else []
+    head = ["--speculative-draft-model-path", plan.head, "--dtype", plan.dtype]
+    return [*_sglang(plan.target, algorithm, plan.draft_tokens), *head, *revision]
+
+
+def _sglang(model: str, algorithm: str, size: int) -> list[str]:
+    """A chain: one branch, and a count of draft tokens that includes the root."""
+    flags = {"algorithm": algorithm, "num-steps": size, "eagle-topk": 1, "num-draft-tokens": size + 1}
+    words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
+    return ["python", "-m", "sglang.launch_server", "--model-path", model, *words]
+
+
+def trtllm(plan: Deployment) -> list[str]:
+    return ["trtllm-serve", plan.target, "--config", str(PurePath(plan.head, TRTLLM_OPTIONS))]
+
+
+def trtllm_native(plan: Deployment) -> list[str]:
+    return trtllm(plan._replace(target=plan.head))
+
+
+def trtllm_eagle3_options(plan: Deployment) -> dict[str, Any]:
+    return {
+        "decoding_type": "Eagle3",
+        "max_draft_len": plan.draft_tokens,
+        "speculative_model": plan.head,
+        # TensorRT-LLM reads no taps from the head's config, and counts layer outputs.
+        "eagle3_layers_to_capture": [tap - 1 for tap in plan.taps],
+    }
+
+
+def trtllm_native_options(plan: Deployment) -> dict[str, Any]:
+    return {"decoding_type": "MTP", "max_draft_len": plan.draft_tokens}
+
+
+def llama_eagle3(plan: Deployment) -> list[str]:
+    drafting = ["--spec-type", "draft-eagle3", "--spec-draft-n-max", str(plan.draft_tokens)]
+    return ["llama-server", "-m", plan.target, "-md", plan.head, *drafting, "--metrics"]
