@@ -1,13 +1,34 @@
 """Find the conversation in one row of a prompt source."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-Message = dict[str, Any]
+from specdec.errors import SpecdecError
+from specdec.prompts.messages import (
+    Message,
+    Unusable,
+    column_name,
+    fields_of,
+    read_content,
+    read_message,
+    read_tools,
+    structured,
+)
+from specdec.prompts.reading import Reading, option
 
-COLUMNS = ("messages", "turns", "question", "prompt")
-ROLES = {"system", "developer", "user", "assistant", "tool"}
+CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
+TEXTS = ("prompt", "question", "instruction", "query", "problem", "input")
+ENVELOPES = ("body", "request", "request_body", "params")
+COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
+SYSTEMS = ("system", "system_prompt", "instructions")
+ANSWERS = ("response", "output", "completion", "answer")
+TEMPLATE_OPTIONS = ("enable_thinking", "reasoning_effort")
+MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|)|<bos>)")
+OBJECT = re.compile(r"""\s*\{\s*["']""")
+NO_COLUMN = "no prompt column"
+AS_TYPED = Reading(raw=False)
 
 
 @dataclass(frozen=True)
@@ -16,47 +37,177 @@ class Prompt:
     """What the target is asked: it ends with a user turn or a tool result."""
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
-
-
-class Unusable(Exception):
-    """A row holds no prompt. The message is the reason that it is counted under."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    answer: Message | None = None
+    """What the row holds as the reply."""
+    follow_ups: tuple[str, ...] = ()
+    """User turns to ask one by one, each after the target's answer to the one before."""
+    raw: bool = False
+    """The one message is ready-made text, which no template touches."""
+    cut: str | None = None
+    """What was dropped from the row's conversation, as the reason that it is counted under."""
 
 
 def read_row(row: Any) -> Prompt:
+    """The last request in a row."""
+    return read_requests(row, AS_TYPED)[-1]
+
+
+def read_requests(row: Any, reading: Reading) -> list[Prompt]:
+    """Raises `Unusable` for a row to skip. The message of a `SpecdecError` follows the row's file and line."""
+    if isinstance(row, str | list):
+        row, reading = {"prompt": row}, replace(reading, column=())
     if not isinstance(row, Mapping):
         raise Unusable("not an object")
-    fields = {key.strip().lower(): value for key, value in row.items() if value is not None}
-    column = next((column for column in COLUMNS if column in fields), None)
-    if column is None:
-        raise Unusable("no prompt column")
-    value = fields[column]
-    if column == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]
+    outer = fields_of(row)
+    fields = outer if outer.keys() & map(column_name, reading.column) else _opened(outer)
+    column, value = _named(outer | fields, reading.column) if reading.column else _found(fields)
+    if column in CONVERSATIONS:
+        value = structured(value)
+    if (column in ENVELOPES or isinstance(value, Mapping)) and (inner := _object(value)):
+        fields = _opened(inner)
+        column, value = _found(fields)
+    category = str(fields.get("category", outer.get("category", ""))).strip()
+    base = Prompt([], category or None, read_tools(fields.get("tools", fields.get("functions"))), _options(fields))
+    if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
+        if column != "turns" and len(value) > 1:
+            raise Unusable("a list of texts without roles")
+        value, base = value[0], replace(base, follow_ups=tuple(turn for turn in value[1:] if turn.strip()))
     if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list):
+        if reading.raw is None and MARKER.match(value):
+            raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
+        extra = next((fields[key] for key in ("input", "context") if _is_text(fields.get(key))), None)
+        value = f"{value}\n\n{extra}" if column == "instruction" and extra and value.strip() else value
+        base = replace(base, raw=bool(reading.raw))
+        messages = [*([] if base.raw else _history(fields)), {"role": "user", "content": value}]
+    elif isinstance(value, list):
+        messages = [read_message(message) for message in value]
+    else:
         raise Unusable("neither text nor a list of messages")
-    messages = [_read_message(message) for message in value]
-    # The target writes its own answer, so whatever follows the last request is dropped.
-    while messages and messages[-1]["role"] not in ("user", "tool"):
-        messages.pop()
-    if not messages or (messages[-1]["role"] == "user" and not messages[-1]["content"].strip()):
+    if column == "conversations":
+        # A shared chat that was split into parts may begin in the middle.
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        if any(message["role"] == "assistant" for message in messages[:first]):
+            messages = [message for message in messages[:first] if message["role"] == "system"] + messages[first:]
+            base = replace(base, cut="leading assistant turn")
+    system = next((fields[key] for key in SYSTEMS if key != column and _is_filled(fields.get(key))), None)
+    if system and not base.raw and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": read_content(system)})
+    if reading.keep_answers and messages and messages[-1]["role"] != "assistant":
+        messages += _logged_answer({key: each for key, each in (fields | outer).items() if key != column})
+    return _requests(messages, base, reading.every_turn)
+
+
+def raw_or_not() -> str:
+    return f"Use {option('raw', True)} if it is ready-made text, or --no-raw if a user typed it."
+
+
+def _requests(messages: list[Message], base: Prompt, every_turn: bool) -> list[Prompt]:
+    requests = []
+    for index, (message, reply) in enumerate(zip(messages, [*messages[1:], None], strict=False)):
+        answer = reply if reply and reply["role"] == "assistant" else None
+        last = not any(later["role"] in ("user", "tool") for later in messages[index + 1 :])
+        asks = message["role"] == "tool" or (message["role"] == "user" and message["content"].strip())
+        if asks and (last or (every_turn and answer)):
+            requests.append(replace(base, messages=messages[: index + 1], answer=answer))
+    if not requests:
         raise Unusable("empty")
-    category, tools = fields.get("category"), fields.get("tools")
-    return Prompt(messages, None if category is None else str(category), tools if isinstance(tools, list) else None)
+    return requests
 
 
-def _read_message(message: Any) -> Message:
-    role = str(message.get("role")).strip().lower() if isinstance(message, Mapping) else None
-    if role not in ROLES:
-        raise Unusable("unknown role")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise Unusable("content is not text")
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str | None):
-        raise Unusable("content is not text")
-    # Tables fill absent fields with nulls, and templates test for a field's presence.
-    present = {key: value for key, value in message.items() if value is not None}
-    return present | {"role": role, "content": content or ""}
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _is_filled(value: Any) -> bool:
+    return _is_text(value) or (isinstance(value, list) and bool(value))
+
+
+def _object(value: Any) -> dict[str, Any]:
+    """The fields of an object, which may be held as text. Anything else has none."""
+    if isinstance(value, str) and OBJECT.match(value):
+        value = structured(value)
+    return fields_of(value) if isinstance(value, Mapping) else {}
+
+
+def _opened(fields: dict[str, Any]) -> dict[str, Any]:
+    """The request inside a line of a log or a batch file."""
+    if not any(_is_filled(fields.get(column)) for column in (*CONVERSATIONS, *TEXTS)):
+        for key in ENVELOPES:
+            if inner := _object(fields.get(key)):
+                return _opened(inner)
+    return fields
+
+
+def _named(fields: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, Any]:
+    for column in map(column_name, columns):
+        if column in fields:
+            return column, fields[column]
+        value: Any = fields
+        for part in column.split("."):
+            value = _object(value).get(part)
+        if value is not None:
+            return part, value
+    raise Unusable(NO_COLUMN)
+
+
+def _found(fields: dict[str, Any]) -> tuple[str, Any]:
+    # Alpaca's `input` belongs to its instruction, and `text` is often the prompt and the answer together.
+    present = [
+        key for key in (*CONVERSATIONS, *TEXTS) if key in fields and (key != "input" or "instruction" not in fields)
+    ]
+    present = present or [key for key in ("text",) if key in fields]
+    if not present:
+        raise Unusable(NO_COLUMN)
+    column, *others = [key for key in present if _is_filled(fields[key])] or present[:1]
+    value = structured(fields[column]) if column in CONVERSATIONS else fields[column]
+    for other in others:
+        if not _repeats(fields[other], value):
+            raise SpecdecError(
+                f"has both `{column}` and `{other}`, and either could be the prompt. Choose one, as in "
+                f"{option('column', column)}."
+            )
+    return column, value
+
+
+def _repeats(other: Any, value: Any) -> bool:
+    """Whether a second column only repeats one of the first's turns, as data sets often do."""
+    turns = value if isinstance(value, list) else [value]
+    texts = [turn if isinstance(turn, str) else read_message(turn)["content"] for turn in turns]
+    return other == value or (isinstance(other, str) and other.strip() in map(str.strip, texts))
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of a request and its answer, or as messages."""
+    history = structured(fields.get("history"))
+    messages = []
+    for turn in history if isinstance(history, list) else []:
+        if isinstance(turn, list) and len(turn) == 2:
+            messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+        else:
+            messages.append(turn)
+    return [read_message(message) for message in messages]
+
+
+def _options(fields: dict[str, Any]) -> dict[str, Any]:
+    fields = fields | _object(fields.get("extra_body"))
+    given = structured(fields.get("chat_template_kwargs"))
+    options = {key: fields[key] for key in TEMPLATE_OPTIONS if fields.get(key, "") != ""}
+    if isinstance(options.get("enable_thinking"), str):  # A table's cell.
+        options["enable_thinking"] = column_name(options["enable_thinking"]) in ("true", "1", "yes")
+    return options | (dict(given) if isinstance(given, Mapping) else {})
+
+
+def _logged_answer(fields: dict[str, Any]) -> list[Message]:
+    """An answer in a column of its own: as text, as a message, or as the API's whole response."""
+    key = next((key for key in ANSWERS if fields.get(key)), None)
+    answer = fields.get(key or "")
+    if isinstance(answer, str) and "choices" in answer:
+        answer = _object(answer) or answer
+    for step in ("body", "choices", 0, "message"):
+        if isinstance(answer, list if step == 0 else Mapping) and answer and (step == 0 or step in answer):
+            answer = answer[step]
+    if isinstance(answer, Mapping):
+        return [read_message({"role": "assistant", **answer})]
+    return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else []

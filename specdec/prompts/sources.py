@@ -1,152 +1,203 @@
-"""Read prompts from JSONL files, folders of them, Hub data sets and the packaged set."""
+"""The one prompt reader: sources are streamed, mixed and cleared of repeats, and what is left out is counted."""
 
+import heapq
 import json
-import re
+import logging
+import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from importlib.resources import files
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+from itertools import chain, islice
+from typing import Any, TypeVar
 
-from specdec.errors import SpecdecError, first_line
-from specdec.prompts.rows import COLUMNS, Prompt, Unusable, read_row
+from specdec.errors import SpecdecError
+from specdec.prompts.locate import BUILTIN, SELF, Part, locate
+from specdec.prompts.messages import Unusable
+from specdec.prompts.reading import Reading, option
+from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
 
-BUILTIN, SELF = "builtin", "self"
-HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
-FILE_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-OTHER_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".gz"}
+__all__ = ["BUILTIN", "NO_ANSWER", "SELF", "PromptSet", "PromptStream", "read_prompts"]
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+NO_ANSWER = "no answer to keep"
+OPEN_FILES = 16
+"""A folder's files take turns in groups of this many."""
 
 
 @dataclass
 class PromptSet:
     name: str
-    prompts: list[Prompt]
+    prompts: Sequence[Prompt]
     skipped: Counter[str] = field(default_factory=Counter)
     """Rows left out, by reason."""
+    cut: Counter[str] = field(default_factory=Counter)
+    """Rows kept with a part left out, by reason."""
 
     def skipped_text(self) -> str:
-        return ", ".join(f"{count} {reason}" for reason, count in self.skipped.most_common()) or "none"
+        return _counts(self.skipped) + (f"; cut: {_counts(self.cut)}" if self.cut else "")
+
+    def converted(self, convert: Callable[[Prompt], Item]) -> Iterator[Item]:
+        """`convert` may raise `Unusable`, to have a prompt skipped and counted."""
+        for prompt in self.prompts:
+            try:
+                yield convert(prompt)
+            except Unusable as reason:
+                self.skipped[str(reason)] += 1
 
 
-def read_prompts(sources: str | Sequence[str], limit: int | None = None, unique: bool = False) -> PromptSet:
-    """Prompts in the order of their files. A `limit` is shared evenly between the files, so that each is heard."""
-    names = [sources] if isinstance(sources, str) else list(sources)
-    if limit is not None and limit < 1:
-        raise SpecdecError(f"The limit is {limit}. Use 1 or more, or leave it out to take every prompt.")
-    found = PromptSet(", ".join(names), [])
-    seen: set[str] | None = set() if unique else None
-    streams = [_usable(rows, label, found.skipped, seen) for name in names for label, rows in _open(name)]
-    taken = sorted(islice(_in_turns(streams), limit), key=lambda pair: pair[0])
-    found.prompts = [prompt for _, prompt in taken]
-    return found
+class PromptStream(PromptSet):
+    """Reads as it is iterated, in flat memory and a fixed order. The counts are whole once it ends.
 
+    With a limit, weights or `mixed`, sources and their files take turns, so that each is heard; a larger limit then
+    only adds to the end. Otherwise each is read to its end before the next.
+    """
 
-def _in_turns(streams: list[Iterator[Prompt]]) -> Iterator[tuple[int, Prompt]]:
-    running = dict(enumerate(streams))
-    while running:
-        for index in list(running):
-            if (prompt := next(running[index], None)) is None:
-                del running[index]
+    def __init__(
+        self,
+        sources: str | Sequence[str],
+        limit: int | None = None,
+        unique: bool = False,
+        reading: Reading | None = None,
+        mixed: bool = False,
+    ) -> None:
+        self.sources = [sources] if isinstance(sources, str) else list(sources)
+        super().__init__(", ".join(self.sources), ())
+        self.limit, self.unique, self.reading = limit, unique, reading or Reading()
+        self.mixed = mixed or limit is not None or bool(self.reading.weights)
+        self.formats: dict[str, None] = {}
+        """What the files were read as."""
+        self.first_skipped: dict[str, str] = {}
+        """For each reason, the place of the first row."""
+        if limit is not None and limit < 1:
+            raise SpecdecError(f"The limit is {limit}. Use 1 or more, or leave it out to take every prompt.")
+        if len(self.reading.weights) not in (0, len(self.sources)):
+            raise SpecdecError(
+                f"There are {len(self.reading.weights)} weights for {len(self.sources)} prompt sources. "
+                "Give one for each source, or none."
+            )
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return self.converted(lambda prompt: prompt)
+
+    def converted(self, convert: Callable[[Prompt], Item]) -> Iterator[Item]:
+        self.skipped.clear()
+        self.cut.clear()
+        # An unnamed database lives on disk and keeps only a small cache, so repeats are found in flat memory.
+        with closing(sqlite3.connect("")) as seen:
+            seen.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
+
+            def take(prompt: Prompt) -> Item:
+                if self.reading.keep_answers and not (prompt.raw or _has_answer(prompt)):
+                    raise Unusable(NO_ANSWER)
+                if self.unique:
+                    new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [_digest(prompt)]).rowcount
+                    if not new:
+                        raise Unusable("repeated")
+                return convert(prompt)
+
+            streams = [self._source(name, take) for name in self.sources]
+            if self.reading.weights:
+                yield from islice(self._by_weight(streams), self.limit)
             else:
-                yield index, prompt
+                yield from islice(_in_turns(streams) if self.mixed else chain(*streams), self.limit)
 
+    def _by_weight(self, streams: list[Iterator[Item]]) -> Iterator[Item]:
+        weights = self.reading.weights
+        due = sorted((0.5 / weight, index, 0) for index, weight in enumerate(weights))
+        while True:
+            _, index, taken = due[0]
+            if (item := next(streams[index], None)) is None:
+                log.warning(
+                    "%s ran out after %d prompts, so the mix ends there. Lower its weight to take more of the others.",
+                    *(self.sources[index], taken),
+                )
+                return
+            yield item
+            heapq.heapreplace(due, ((taken + 1.5) / weights[index], index, taken + 1))
 
-def _usable(rows: Iterable[Any], label: str, skipped: Counter[str], seen: set[str] | None) -> Iterator[Prompt]:
-    usable, cause = 0, "it has no rows"
-    for row in rows:
-        try:
-            prompt = read_row(row)
-        except Unusable as reason:
-            skipped[str(reason)] += 1
-            keys = f" (keys: {', '.join(row)})" if isinstance(row, dict) else ""
-            cause = f"its last row{keys} was skipped as '{reason}'"
-            continue
-        usable += 1
-        if seen is not None:
-            key = json.dumps([prompt.messages, prompt.tools], sort_keys=True, default=str)
-            if key in seen:
-                skipped["repeated"] += 1
+    def _source(self, name: str, take: Callable[[Prompt], Item]) -> Iterator[Item]:
+        reading = self.reading
+        if name.partition(":")[0] == BUILTIN:
+            reading = replace(reading, column=(), raw=False)
+        parts, barren = locate(name, reading), list[str]()
+        streams, width = [self._part(part, reading, take, barren) for part in parts], OPEN_FILES if self.mixed else 1
+        for start in range(0, len(streams), width):
+            yield from _in_turns(streams[start : start + width])
+        if len(barren) == len(parts):
+            raise SpecdecError(barren[0])
+        for message in barren:
+            log.warning("%s", message)
+
+    def _part(self, part: Part, reading: Reading, take: Callable[[Prompt], Item], barren: list[str]) -> Iterator[Item]:
+        usable, cause = False, "it has no rows. Give a file with prompts in it"
+        for number, row in part.rows:
+            self.formats[part.description] = None
+            place = f"{part.label}, {part.unit} {number}"
+            try:
+                requests = read_requests(row, reading)
+            except Unusable as reason:
+                self._skip(reason, place)
+                cause = cause if usable else _why_barren(row, str(reason))
                 continue
-            seen.add(key)
-        yield prompt
-    if not usable:
-        raise SpecdecError(
-            f"{label} has no usable prompt: {cause}. Give each row one of the keys {', '.join(COLUMNS)}."
-        )
+            except SpecdecError as error:
+                raise SpecdecError(f"{place}, {error}") from error
+            usable = True
+            self.cut.update(filter(None, [requests[0].cut]))
+            for prompt in requests:
+                try:
+                    yield take(prompt)
+                except Unusable as reason:
+                    self._skip(reason, place)
+                except SpecdecError as error:
+                    raise SpecdecError(f"{place}, {error}") from error
+        if not usable:
+            barren.append(f"{part.label} has no usable prompt: {cause}.")
+
+    def _skip(self, reason: Unusable, place: str) -> None:
+        self.skipped[str(reason)] += 1
+        self.first_skipped.setdefault(str(reason), place)
 
 
-def _open(name: str) -> list[tuple[str, Iterable[Any]]]:
-    """A source's parts, each as a label and its rows."""
-    if name.partition(":")[0] == BUILTIN:
-        return [(name, _builtin_rows(name.partition(":")[2]))]
-    if name == SELF:
-        raise SpecdecError("`self` prompts are written by a target. Give `self` alone, to `train` or `eval`.")
-    path = Path(name).expanduser()
-    if path.is_dir():
-        paths = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in FILE_SUFFIXES]
-        # Hidden files are editors' backups and macOS's resource forks.
-        paths = [file for file in paths if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-        if not paths:
-            raise SpecdecError(f"The folder {name} has no .jsonl file. Put the prompts in one, a JSON object a line.")
-        return [(str(file), _file_rows(file)) for file in paths]
-    if path.exists():
-        return [(name, _file_rows(path))]
-    hub = HUB_SOURCE.fullmatch(name)
-    if hub is None or path.suffix.lower() in FILE_SUFFIXES | OTHER_SUFFIXES:
-        raise SpecdecError(
-            f"The prompt source {name} does not exist. Give a JSONL file, a folder of them, a Hub data set as "
-            "OWNER/NAME, `builtin` or `self`."
-        )
-    return [(name, _hub_rows(name, **hub.groupdict()))]
+def read_prompts(
+    sources: str | Sequence[str], limit: int | None = None, unique: bool = False, reading: Reading | None = None
+) -> PromptSet:
+    """A `PromptStream`, read into memory."""
+    stream = PromptStream(sources, limit, unique, reading)
+    return PromptSet(stream.name, list(stream), stream.skipped, stream.cut)
 
 
-def _builtin_rows(wanted: str) -> list[dict[str, str]]:
-    lines = files(__package__).joinpath("builtin.jsonl").read_bytes().splitlines()
-    rows = [json.loads(line) for line in lines]
-    known = list(dict.fromkeys(row["category"] for row in rows))
-    categories = wanted.split("+") if wanted else known
-    if not set(categories) <= set(known):
-        raise SpecdecError(f"`builtin` has no category in '{wanted}'. Join any of these with +: {', '.join(known)}.")
-    return [row for row in rows if row["category"] in categories]
+def _in_turns(streams: Iterable[Iterator[Item]]) -> Iterator[Item]:
+    running = list(streams)
+    while running:
+        for stream in list(running):
+            if (item := next(stream, None)) is None:
+                running.remove(stream)
+            else:
+                yield item
 
 
-def _file_rows(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        with path.open(encoding=encoding) as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield _parse_line(line.strip(), f"{path}, line {number},")
-    except UnicodeError as error:
-        raise SpecdecError(f"{path} is not Unicode text: {first_line(error)}. Save it as UTF-8 JSONL.") from error
-    except OSError as error:
-        raise SpecdecError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from error
+def _has_answer(prompt: Prompt) -> bool:
+    return prompt.answer is not None and bool(prompt.answer["content"].strip() or "tool_calls" in prompt.answer)
 
 
-def _parse_line(line: str, place: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise SpecdecError(
-            f"{place} is not valid JSON: {error.msg} (column {error.colno}). "
-            "Write the file as JSONL, with one whole JSON object on each line."
-        ) from error
+def _digest(prompt: Prompt) -> bytes:
+    request = [prompt.messages, prompt.tools, prompt.options, prompt.follow_ups]
+    return blake2b(json.dumps(request, default=str).encode(), digest_size=16).digest()
 
 
-def _hub_rows(name: str, repo: str, config: str | None, split: str | None) -> Iterable[Any]:
-    import datasets  # Slow to import, and needed only here.
+def _why_barren(row: Any, reason: str) -> str:
+    keys = f" (keys: {', '.join(map(str, islice(row, 20)))})" if isinstance(row, dict) else ""
+    remedy = (
+        f"Give each row one of the keys messages, prompt or question, or name yours with {option('column', 'NAME')}"
+        if reason == NO_COLUMN
+        else "A prompt is some text, or a list of messages with a role and text content"
+    )
+    return f"its last row{keys} was skipped as '{reason}'. {remedy}"
 
-    try:
-        splits = datasets.load_dataset(repo, config, streaming=True)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise SpecdecError(
-            f"The prompt source {name} is neither a path nor a Hub data set that loads: {first_line(error)}. Check the "
-            "name, written OWNER/NAME[:CONFIG][@SPLIT]; for a private or gated one, run `hf auth login` first."
-        ) from error
-    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if split not in splits:
-        raise SpecdecError(f"{repo} has no split '{split}'. Name one of {', '.join(splits)}, as in {repo}@SPLIT.")
-    return splits[split]
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in counts.most_common()) or "none"

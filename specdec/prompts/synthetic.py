@@ -27,7 +27,8 @@ SLOT = re.compile(r"<(\w+?)(\d?)>")
 
 def write_prompts(decoder: Decoder, chat: Chat, count: int, seed: int, batch_tokens: int = 16384) -> PromptSet:
     """`count` distinct prompts, spread over chat, math and code. None equals a `builtin` prompt."""
-    found = PromptSet(SELF, [])
+    prompts: list[Prompt] = []
+    found = PromptSet(SELF, prompts)
     seen = {_fingerprint(prompt.messages[0]["content"]) for prompt in read_prompts(BUILTIN).prompts}
     rng = random.Random(seed)
     openings = _openings(rng)
@@ -38,7 +39,7 @@ def write_prompts(decoder: Decoder, chat: Chat, count: int, seed: int, batch_tok
     rough = 0
     with tqdm(total=count, desc="Writing prompts", unit="prompt") as bar:
         for attempt in range(1, ATTEMPTS + 1):
-            missing = count - len(found.prompts)
+            missing = count - len(prompts)
             begun = list(islice(openings, missing + (missing // 8 + 4) * (attempt - 1)))
             starts = [chat.tokenize(header + opening) for _, opening in begun]
             rows = max(1, batch_tokens // (max(map(len, starts)) + MAX_NEW_TOKENS))
@@ -55,18 +56,18 @@ def write_prompts(decoder: Decoder, chat: Chat, count: int, seed: int, batch_tok
                 else:
                     rough += bool(fault)
                     seen.add(_fingerprint(text))
-                    found.prompts.append(Prompt([{"role": "user", "content": text}], category))
+                    prompts.append(Prompt([{"role": "user", "content": text}], category))
                     bar.update()
-                if len(found.prompts) == count:
+                if len(prompts) == count:
                     break
-            if len(found.prompts) == count:
+            if len(prompts) == count:
                 break
     if rough:
         log.warning(
             "The target writes poor prompts: %d that failed the filter were kept. Prefer a file of them.", rough
         )
-    if len(found.prompts) < count:
-        log.warning("The target wrote only %d distinct prompts of the %d asked for.", len(found.prompts), count)
+    if len(prompts) < count:
+        log.warning("The target wrote only %d distinct prompts of the %d asked for.", len(prompts), count)
     return found
 
 

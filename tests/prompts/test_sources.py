@@ -1,90 +1,87 @@
 import json
-import random
+import tracemalloc
 from collections import Counter
 
 import pytest
 
 from specdec import SpecdecError
-from specdec.prompts.rows import Unusable, read_row
-from specdec.prompts.sources import read_prompts
+from specdec.prompts.reading import Reading
+from specdec.prompts.sources import PromptStream, read_prompts
+from tests.prompts.samples import REPLY, TEXT, USER, texts
 from tests.tiny import write_jsonl
 
-TEXT = "Grüße\u2028from 007"
-USER = {"role": "user", "content": TEXT}
-SYSTEM, REPLY = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Hello."}
+
+def numbered(path, count):
+    return str(write_jsonl(path, [{"prompt": f"{path.stem}{index}"} for index in range(count)]))
 
 
-def texts(found):
-    return [prompt.messages[-1]["content"] for prompt in found.prompts]
-
-
-@pytest.mark.parametrize(
-    ("row", "messages"),
-    [
-        ({"messages": [SYSTEM, USER, REPLY, USER, REPLY]}, [SYSTEM, USER, REPLY, USER]),
-        ({"messages": [{"role": "User", "content": [{"type": "text", "text": TEXT}], "name": None}]}, [USER]),
-        ({"turns": [TEXT, "Again."]}, [USER]),
-        ({"question": TEXT, "answer": "42"}, [USER]),
-        ({" Prompt": TEXT, "messages": None}, [USER]),
-        ({"prompt": [SYSTEM, USER]}, [SYSTEM, USER]),
-    ],
-)
-def test_the_request_is_found_and_its_answer_left_out(row, messages):
-    assert read_row(row).messages == messages
-
-
-def test_any_json_row_is_a_request_or_a_counted_skip():
-    rng, outcomes = random.Random(0), Counter()
-
-    def value(depth):
-        kind = rng.randrange(4 if depth else 1)
-        if kind == 0:
-            return rng.choice([None, 7, True, "", " ", "user", "user", "tool", "assistant", "text"])
-        if kind == 1:
-            return [value(depth - 1) for _ in range(rng.randrange(3))]
-        return {key: value(rng.randrange(depth)) for key in rng.sample(["role", "content", "text"], 2)}
-
-    for _ in range(3000):
-        try:
-            messages = read_row({rng.choice(["messages", "turns", "prompt", "other"]): value(3)}).messages
-        except Unusable as reason:
-            outcomes[str(reason)] += 1
-        else:
-            assert messages[-1]["role"] in ("user", "tool")
-            assert all(isinstance(message["content"], str) for message in messages)
-            outcomes["read"] += 1
-    assert len(outcomes) == 6
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n \n"])
-def test_a_file_as_people_save_it_gives_the_same_prompts(tmp_path, encoding, newline):
-    lines = [json.dumps({"prompt": text}, ensure_ascii=False) for text in (TEXT, "two")]
-    (tmp_path / "p.jsonl").write_bytes(newline.join(lines).encode(encoding))
-    assert texts(read_prompts(str(tmp_path / "p.jsonl"))) == [TEXT, "two"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"prompt": "a"}\n\n{"prompt": "cut', r"p\.jsonl, line 3, is not valid JSON"),
-        ('{"prompt": "é"}'.encode("cp1252"), "Save it as UTF-8"),
-        (b"", "no usable prompt: it has no rows"),
-        (b'{"text": "a"}', r"keys: text.*Give each row one of the keys messages"),
-    ],
-)
-def test_a_file_that_cannot_be_used_says_why(tmp_path, content, message):
-    (tmp_path / "p.jsonl").write_bytes(content)
-    with pytest.raises(SpecdecError, match=message):
-        read_prompts(str(tmp_path / "p.jsonl"))
-
-
-def test_a_folder_shares_the_limit_between_its_files_and_counts_skips(tmp_path):
+def test_a_folder_shares_the_limit_between_its_files_and_counts_skips(tmp_path, caplog):
     write_jsonl(tmp_path / "a.jsonl", [{"prompt": text} for text in ("a1", " ", "a1", "a2", "a3", "a4")])
-    write_jsonl(tmp_path / "b.jsonl", [{"prompt": "b1"}])
+    (tmp_path / "b.csv").write_text("prompt\nb1\n")
     (tmp_path / "._a.jsonl").write_bytes(b"\x00\x05\x16\x07")
+    (tmp_path / "LICENSE.txt").write_text("Not a prompt.")
+    (tmp_path / "info.json").write_text('{\n"rows": 7\n}')
     found = read_prompts(str(tmp_path), limit=4, unique=True)
-    assert (texts(found), found.skipped) == (["a1", "a2", "a3", "b1"], {"empty": 1, "repeated": 1})
+    assert texts(found) == ["a1", "b1", "a2", "a3"]
+    assert found.skipped == {"empty": 1, "repeated": 1, "no prompt column": 1}
+    assert texts(read_prompts(str(tmp_path), unique=True)) == ["a1", "a2", "a3", "a4", "b1"]
+    assert "info.json has no usable prompt" in caplog.text
+
+
+def test_sources_mix_by_weight_and_a_larger_limit_only_adds(tmp_path, caplog):
+    sources, reading = [numbered(tmp_path / "a.jsonl", 60), numbered(tmp_path / "b.jsonl", 60)], Reading(weights=(3, 1))
+    small, large, whole = (texts(read_prompts(sources, limit, reading=reading)) for limit in (8, 40, None))
+    assert (small, large) == (whole[:8], whole[:40])
+    assert [Counter(text[0] for text in each) for each in (small, whole)] == [{"a": 6, "b": 2}, {"a": 60, "b": 20}]
+    assert "a.jsonl ran out after 60 prompts" in caplog.text
+    with pytest.raises(SpecdecError, match="2 weights for 1 prompt sources"):
+        read_prompts(sources[0], reading=reading)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    def peak(count):
+        rows = [f"{index} {'word ' * 20}" for index in range(count)]
+        objects = [json.dumps({"prompt": row}) for row in rows]
+        content = {
+            "p.jsonl": "\n".join(objects),
+            "p.json": f"[{','.join(objects)}]",
+            "p.csv": "\n".join(["prompt", *rows]),
+        }
+        (tmp_path / name).write_text(content[name])
+        tracemalloc.start()
+        read = sum(1 for _ in PromptStream(str(tmp_path / name), unique=True))
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert read == count
+        return used
+
+    # A set of their hashes alone would add twice this margin.
+    assert peak(1300) < peak(200) + 80_000
+
+
+def test_the_command_says_how_a_source_was_read_and_lists_it(cli, tmp_path, target_folder):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    request = {"messages": [USER, REPLY], "tools": tools, "chat_template_kwargs": {"enable_thinking": False}}
+    rows = [{"body": request, "headers": {"authorization": "secret"}}, {"prompt": " "}, {"turns": ["<b>\x1b[2J", "b"]}]
+    source, out = write_jsonl(tmp_path / "p.jsonl", rows), tmp_path / "p.json"
+    status, output, _ = cli("prompts", source, "--json", out)
+    assert status == 0
+    assert all(part in output for part in ("2 prompts; skipped: 1 empty", "p.jsonl, line 2", "Read as JSON", TEXT))
+    assert json.loads(out.read_text()) == {
+        "format": "specdec-prompts",
+        "version": 1,
+        "conversations": [[USER], [{"role": "user", "content": "<b>\x1b[2J"}]],
+        "options": [{"tools": tools, "chat_template_kwargs": {"enable_thinking": False}}, {"follow_ups": ["b"]}],
+        "skipped": {"empty": 1},
+    }
+    _, output, error = cli("prompts", source, "--target", target_folder())
+    assert f"{TEXT}<end><turn>assistant\n[brief]" in output
+    assert "never reads the prompts' tools" in error
+    assert cli("prompts", source, "--json", source)[0] == 2
+    source.write_text('{"prompt": "a"}\n{"pro')
+    assert cli("prompts", source, "--json", out)[0] == 2
+    assert len(json.loads(out.read_text())["conversations"]) == 2
 
 
 def test_builtin_has_distinct_prompts_in_every_category_at_any_limit():

@@ -1,0 +1,25 @@
+"""Short names for prompts and conversations that are the same in every process and release."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import numpy as np
+
+from specdec.prompts.rows import Prompt
+
+KEYS_FILE = "samples/prompt-keys.npy"
+"""In a run folder: the `prompt_key` of every training prompt, as a sorted uint64 array."""
+
+
+def prompt_key(ids: Sequence[int] | np.ndarray) -> int:
+    return _key(np.asarray(ids, dtype="<i4").tobytes())
+
+
+def conversation_key(prompt: Prompt) -> int:
+    """From the first user turn, which every later request of a conversation repeats."""
+    first = next((message for message in prompt.messages if message["role"] == "user"), prompt.messages[-1])
+    return _key(first["content"].encode(errors="surrogatepass"))
+
+
+def _key(data: bytes) -> int:
+    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")

@@ -1,0 +1,50 @@
+"""The `specdec-prompts` file, written as the prompts stream by."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from specdec.formats import Format, replacing
+from specdec.prompts.rows import Prompt
+from specdec.prompts.sources import PromptStream
+
+FORMAT = Format("specdec-prompts", 1)
+
+
+@contextmanager
+def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Prompt], None]]:
+    """Yield the function that adds a prompt. Without a path, it does nothing."""
+    if path is None:
+        yield lambda prompt: None
+        return
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8") as file,
+        TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options,
+    ):
+        separator = "\n"
+
+        def write(prompt: Prompt) -> None:
+            nonlocal separator
+            extras = {
+                "tools": prompt.tools,
+                "chat_template_kwargs": prompt.options,
+                "category": prompt.category,
+                "follow_ups": prompt.follow_ups,
+                "raw": prompt.raw,
+                "answer": stream.reading.keep_answers and prompt.answer,
+            }
+            file.write(separator + json.dumps(prompt.messages, default=str))
+            options.write(separator + json.dumps({key: value for key, value in extras.items() if value}, default=str))
+            separator = ",\n"
+
+        file.write(json.dumps(FORMAT.stamp({})).removesuffix("}") + ', "conversations": [')
+        yield write
+        file.write('\n], "options": [')
+        options.seek(0)
+        shutil.copyfileobj(options, file)
+        counts = {"skipped": stream.skipped} | ({"cut": stream.cut} if stream.cut else {})
+        file.write("\n], " + json.dumps(counts).removeprefix("{") + "\n")
