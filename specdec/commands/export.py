@@ -1,31 +1,35 @@
-"""Write a fine-tuned native MTP head back into a copy of its target."""
+"""Write a head for a serving engine, and print the command that serves it."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from specdec import terminal
-from specdec.errors import SpecdecError
+
+
+def add_head(parser: ArgumentParser) -> None:
+    """The arguments that `export` and `push` share."""
+    add = parser.add_argument
+    add("head", metavar="HEAD", help="the head's folder or Hub id")
+    add("--target", metavar="T", help="a Hub id or a folder (default: the head's own target)")
+    add("--draft-tokens", metavar="N", type=int, help="in the serving command (default: the trained depth)")
+    add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("head", metavar="HEAD", help="the head's folder or Hub id")
-    parser.add_argument("out", metavar="OUT", help="a new folder")
-    parser.add_argument("--format", required=True, choices=["native"], help="the target's own checkpoint")
-    parser.add_argument("--target", metavar="T", help="the checkpoint to copy (default: the head's own target)")
+    add_head(parser)
+    add = parser.add_argument
+    add("out", metavar="OUT", help="a new folder, or for gguf a new .gguf file")
+    add(
+        "--format",
+        required=True,
+        choices=["vllm", "sglang", "trtllm", "gguf", "native"],
+        help="gguf is for llama.cpp; native puts fine-tuned MTP weights back in a copy of their target",
+    )
+    add("--quantization", type=str.lower, choices=["f16", "q8_0"], help="of a GGUF file (default f16)")
+    add("--target-gguf", metavar="FILE", help="the target's own GGUF file, to name in the llama.cpp command")
 
 
 def run(arguments: Namespace) -> None:
-    from specdec.heads.io import find_head
-    from specdec.heads.native import write_back
-    from specdec.target.info import inspect_target
+    from specdec.publish.export import export_head
 
-    head = find_head(arguments.head)
-    origin = head.config.specdec
-    if origin.native is None:
-        raise SpecdecError(
-            f"{arguments.head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
-            "Its folder is already in the layout that engines read."
-        )
-    info = inspect_target(arguments.target or str(origin.target))
-    write_back(info, origin.native, head.fitted(info).read(), Path(arguments.out).expanduser())
-    terminal.show_lines([f"{arguments.out} is {info.name} with the MTP weights of {arguments.head}."])
+    names = ("head", "out", "format", "target", "draft_tokens", "quantization", "target_gguf", "allow_pickle")
+    terminal.show_lines([export_head(**{name: getattr(arguments, name) for name in names})])

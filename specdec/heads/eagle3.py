@@ -86,12 +86,22 @@ class Eagle3Head(Head):
             "model_type": "qwen3" if config.qk_norm else "llama",
             "use_sliding_window": config.sliding_window is not None,
             "num_aux_hidden_states": len(config.taps),
-            # SGLang reads only this list, and counts layer outputs; vLLM prefers the top-level one, of inputs.
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in config.taps]},
+            "eagle_config": {
+                # SGLang reads only this list, and counts layer outputs; vLLM prefers the top-level one, of inputs.
+                "eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in config.taps],
+                # TensorRT-LLM looks for this nowhere else.
+                **({"norm_before_fc": True} if config.norm_before_fc else {}),
+            },
         }
 
     def to_files(self) -> dict[str, Tensor]:
-        return dict(self.state_dict()) | ({EMBEDDING: self.embedding} if self._own_embedding else {})
+        tensors = dict(self.state_dict()) | ({EMBEDDING: self.embedding} if self._own_embedding else {})
+        return tensors | {alias: tensors[name] for alias, name in self._aliases().items()}
+
+    def _aliases(self) -> dict[str, str]:
+        """From the second block on, SGLang and TensorRT-LLM read vLLM's `input_layernorm` as `hidden_norm`."""
+        blocks = range(1, len(self.layers))
+        return {f"layers.{n}.hidden_norm.weight": f"layers.{n}.input_layernorm.weight" for n in blocks}
 
     def from_files(self, tensors: Mapping[str, Tensor]) -> None:
         saved = {name.removeprefix("model.").replace("midlayer.", "layers.0.", 1): t for name, t in tensors.items()}
@@ -99,8 +109,12 @@ class Eagle3Head(Head):
             saved = {"d2t": self.d2t, "t2d": self.t2d, "lm_head.weight": self._target_rows} | saved
         # Engines never read t2d, so some heads leave it out.
         stored_mask = saved.setdefault("t2d", self.t2d) is not self.t2d
-        expected = self.to_files() | ({EMBEDDING: self.embedding} if EMBEDDING in saved else {})
-        require_match(saved, expected)
+        aliases = self._aliases()
+        for alias, name in aliases.items():
+            if alias in saved and name in saved and not torch.equal(saved.pop(alias), saved[name]):
+                raise TensorMismatch(f"{alias} differs from {name}, and engines disagree on which to use")
+        expected = {name: tensor for name, tensor in self.to_files().items() if name not in aliases}
+        require_match(saved, expected | ({EMBEDDING: self.embedding} if EMBEDDING in saved else {}))
         self._load(saved)
         ids = self.target_ids()
         if ids.min() < 0 or ids.max() >= len(self.t2d) or (ids.diff() <= 0).any():
@@ -114,4 +128,7 @@ class Eagle3Head(Head):
         # Most saved tables are the target's own, which need not be held twice.
         if table is not None and not torch.equal(table, self.embedding.to(table)):
             self.embedding, self._own_embedding = table.to(self.embedding, copy=True), True
+        if self.config.specdec.kind == "eagle3":
+            origin = self.config.specdec.model_copy(update={"own_embedding": self._own_embedding})
+            self.config = self.config.model_copy(update={"specdec": origin})
         self.load_state_dict(saved)

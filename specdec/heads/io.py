@@ -78,7 +78,8 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
         "hidden_act": "silu",
         "tie_word_embeddings": False,
         "dtype": dtype_name(dtype),
-        # Engines built on transformers 4 read RoPE from these two keys instead.
+        # Engines built on transformers 4 read the type and RoPE from these keys instead.
+        "torch_dtype": dtype_name(dtype),
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
     }

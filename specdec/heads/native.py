@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -43,9 +42,7 @@ def read_native(info: TargetInfo, layout: str) -> dict[str, Tensor]:
 
 
 def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path) -> None:
-    """Copy the target's checkpoint to `out`, with `tensors` in place of their originals, in the originals' types."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SpecdecError(f"{out} already exists. Name a new or empty folder.")
+    """Copy the target's checkpoint into `out`, with `tensors` in place of their originals, in the originals' types."""
     copies = LAYOUTS[layout].copies
     try:
         require_match(tensors, {name: t for name, t in read_native(info, layout).items() if not name.endswith(copies)})
@@ -53,14 +50,9 @@ def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out
         raise SpecdecError(f"The head is not the MTP module of {info.name}: {error}. Name its own target.") from error
     source = fetch(info.name, None, "target", info.revision)
     changed = {file for name, file in weight_files(source).items() if name in tensors}
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        staged = Path(scratch) / "checkpoint"
-        staged.mkdir()
-        for path in source.iterdir():
-            if path.name in changed:
-                merged = {name: tensors.get(name, old).to(old.dtype) for name, old in read_tensors(path).items()}
-                save_file(merged, staged / path.name, read_metadata(path))
-            elif path.is_file():
-                shutil.copyfile(path, staged / path.name)
-        staged.replace(out)
+    for path in source.iterdir():
+        if path.name in changed:
+            merged = {name: tensors.get(name, old).to(old.dtype) for name, old in read_tensors(path).items()}
+            save_file(merged, out / path.name, read_metadata(path))
+        elif path.is_file():
+            shutil.copyfile(path, out / path.name)

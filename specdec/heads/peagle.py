@@ -24,6 +24,9 @@ class PEagleHead(Eagle3Head):
     def embed(self, tokens: Tensor) -> Tensor:
         return torch.where((tokens == self.mask_token)[..., None], self.mask_embedding, super().embed(tokens))
 
+    def _aliases(self) -> dict[str, str]:
+        return {}  # Only vLLM runs these heads.
+
     def to_files(self) -> dict[str, Tensor]:
         tensors = super().to_files()
         table = self.embedding.to("cpu", copy=True)

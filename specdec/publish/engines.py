@@ -32,6 +32,8 @@ class Engine:
     routes: Mapping[str, Route]
     """By the head's kind."""
     reads_published_folder: bool = True
+    keeps_saved_dtype: bool = False
+    """Whether it runs a head in the type of its files, which must then be the target's."""
 
     def faults(self, config: HeadConfig, info: TargetInfo) -> list[Fault]:
         """Empty if it computes what we do."""
@@ -46,11 +48,12 @@ class Engine:
         return self.routes[route_name(config)]
 
 
-_EVERYWHERE = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss")
+_EVERYWHERE = ("llama", "qwen3", "qwen3_moe", "gpt_oss")
 _QWEN_HYBRIDS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 _NATIVE = ("deepseek_v3", *_QWEN_HYBRIDS)
-_VLLM_TAPS = targets(*_EVERYWHERE, *_NATIVE, "qwen2", "phi3", "gemma4_text", "granite", "apertus")
-_SGLANG_TAPS = targets(*_EVERYWHERE, *_NATIVE, "qwen2", "qwen2_moe", "phi3", "gemma3_text", "gemma4_text", "apertus")
+_VLLM_AND_SGLANG = (*_EVERYWHERE, *_NATIVE, "mistral", "qwen2", "phi3", "gemma4_text", "apertus")
+_VLLM_TAPS = targets(*_VLLM_AND_SGLANG, "granite")
+_SGLANG_TAPS = targets(*_VLLM_AND_SGLANG, "qwen2_moe", "gemma3_text")
 _DENSE_ATTENTION = targets("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3", remedy=OTHER_KIND)
 _NATIVE_OR_MIMO = targets(*_NATIVE, "qwen2")
 _PLAIN_EAGLE3 = (*rules.PLAIN_BLOCK, rules.PLAIN_RESIDUAL, rules.shared_embedding, rules.several_layer_outputs)
@@ -84,6 +87,7 @@ ENGINES = {
             NATIVE: Route(launch.trtllm_native, (targets(*_NATIVE),), launch.trtllm_native_options),
         },
         reads_published_folder=False,
+        keeps_saved_dtype=True,
     ),
     "gguf": Engine(
         "llama.cpp",
@@ -91,7 +95,7 @@ ENGINES = {
             "eagle3": Route(
                 launch.llama_eagle3,
                 (
-                    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "gemma4_text", "granite", "lfm2"),
+                    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "mistral", "gemma4_text", "granite", "lfm2"),
                     *(*rules.NO_31_NORMS, *rules.PLAIN_BLOCK, rules.NO_BIAS, rules.three_taps, rules.one_layer),
                 ),
             ),

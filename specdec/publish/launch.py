@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
 
-TRTLLM_OPTIONS = "trtllm.yaml"
+TRTLLM_OPTIONS, TARGET_GGUF = "trtllm.yaml", "TARGET.gguf"
 METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
 """vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
 
@@ -33,12 +33,12 @@ def vllm_peagle(plan: Deployment) -> list[str]:
 
 
 def vllm_mtp(plan: Deployment) -> list[str]:
-    _require_neutral_name(plan.head)
+    require_neutral_name(plan.head)
     return [*_vllm(plan, "mtp"), "--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
 
 
 def vllm_native(plan: Deployment) -> list[str]:
-    _require_neutral_name(plan.head)
+    require_neutral_name(plan.head)
     settings = {"method": "mtp", "num_speculative_tokens": plan.draft_tokens}
     return ["vllm", "serve", plan.head, "--speculative-config", json.dumps(settings)]
 
@@ -49,7 +49,7 @@ def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
     return ["vllm", "serve", plan.target, *revision, "--speculative-config", json.dumps(settings, ensure_ascii=False)]
 
 
-def _require_neutral_name(name: str) -> None:
+def require_neutral_name(name: str) -> None:
     if word := next((word for word in METHOD_NAMES if word in name.lower()), None):
         raise SpecdecError(
             f"vLLM would not run an MTP head named {name} as MTP, because the name contains '{word}'. "

@@ -1,0 +1,84 @@
+"""Write a head as an engine reads it, and give the command that serves it."""
+
+import logging
+import shlex
+from pathlib import Path
+
+import yaml
+
+from specdec.errors import SpecdecError
+from specdec.heads.io import save_head
+from specdec.heads.native import write_back
+from specdec.publish.engines import ENGINES, NATIVE
+from specdec.publish.gguf_file import QUANTIZATIONS, write_gguf
+from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS
+from specdec.publish.source import MERGED_TARGET, Outgoing, new_folder, require_vacant
+
+log = logging.getLogger(__name__)
+
+FORMATS = (*ENGINES, NATIVE)
+
+
+def export_head(
+    head: str | Path,
+    out: str | Path,
+    format: str = "vllm",
+    *,
+    target: str | Path | None = None,
+    draft_tokens: int | None = None,
+    quantization: str | None = None,
+    target_gguf: str | None = None,
+    allow_pickle: bool = False,
+) -> str:
+    """Returns the shell command that serves `out`. Nothing is written for an engine that would draft differently."""
+    if format not in FORMATS or quantization not in (None, *QUANTIZATIONS):
+        raise SpecdecError(f"Use a format out of {', '.join(FORMATS)}, and quantization {' or '.join(QUANTIZATIONS)}.")
+    if format != "gguf" and (quantization or target_gguf):
+        raise SpecdecError("--quantization and --target-gguf are for llama.cpp. Leave them out, or use --format gguf.")
+    found, path = Outgoing.find(head, target, allow_pickle), Path(out).expanduser().resolve()
+    if format == NATIVE and found.config.specdec.native is None:
+        raise SpecdecError(
+            f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
+            "Export it with --format vllm."
+        )
+    if format == "gguf":
+        return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf)
+    return _export_folder(found, path, draft_tokens, "vllm" if format == NATIVE else format)
+
+
+def _export_folder(found: Outgoing, out: Path, draft_tokens: int | None, format: str) -> str:
+    engine, origin = ENGINES[format], found.config.specdec
+    route, plan = engine.route(found.config, found.info), found.deployment(str(out), draft_tokens)
+    command = shlex.join(route.command(plan))
+    with new_folder(out) as folder:
+        if origin.native:
+            write_back(found.info, origin.native, found.source.read(), folder)
+        else:
+            head, dtype = found.load()
+            engine.route(head.config, found.info)  # Only its weights show that a head has its own embedding.
+            save_head(head, folder, found.serving_dtype if engine.keeps_saved_dtype else dtype)
+        if route.options:
+            options = yaml.safe_dump({"speculative_config": route.options(plan)}, sort_keys=False)
+            (folder / TRTLLM_OPTIONS).write_text(options, encoding="utf-8")
+    if found.info.adapter:
+        place = f"the checkpoint in {out}" if origin.native else f"the target, and put it in place of {MERGED_TARGET}"
+        log.warning("The head was trained with the adapter %s. Merge that into %s.", found.info.adapter.name, place)
+    log.info("Wrote %s. Serve it in %s with:", out, engine.title)
+    return command
+
+
+def _export_gguf(
+    found: Outgoing, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None
+) -> str:
+    route = ENGINES["gguf"].route(found.config, found.info)
+    if out.suffix != ".gguf":
+        require_vacant(out)
+        out /= f"head-{quantization}.gguf"
+    if out.exists():
+        raise SpecdecError(f"{out} already exists. Name a new file.")
+    plan = found.deployment(str(out), draft_tokens)._replace(target=target_gguf or TARGET_GGUF)
+    write_gguf(found.load()[0], out, quantization)
+    if target_gguf is None:
+        log.info("%s stands for a GGUF file of %s.", TARGET_GGUF, found.config.specdec.describe_target())
+    log.info("Wrote %s. Serve it in llama.cpp with:", out)
+    return shlex.join(route.command(plan))

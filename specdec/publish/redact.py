@@ -1,0 +1,87 @@
+"""What may leave this machine, out of a head's config, recipe and report.
+
+Numbers and short setting words go out. Any other text stays behind unless it is known to be public, so that a key
+added later cannot leak a path, a prompt or a token.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specdec.heads.config import Origin
+from specdec.publish.source import is_local
+
+SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
+KEY = re.compile(r"[\w +-]{1,40}")
+PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
+HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
+"""Only with its split: a bare OWNER/NAME could as well be a relative folder."""
+OWN_PROMPTS, OWN_TARGET, OWN_ADAPTER, OWN_HEAD = "YOUR_PROMPTS", "YOUR_TARGET", "YOUR_ADAPTER", "YOUR_HEAD"
+ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
+PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|path|file|name|ids)|name")
+
+
+def public_origin(origin: Origin, base_model: str | None) -> Origin:
+    """Digests stay, so that loading the head still notices a target other than its own."""
+    update: dict[str, Any] = {"chat_options": _settings(origin.chat_options)}
+    if base_model != origin.target:
+        update |= {"target": base_model, "revision": None if base_model else origin.revision}
+    if origin.adapter and is_local(origin.adapter):
+        update["adapter"] = None
+    return origin.model_copy(update=update)
+
+
+def public_source(name: str) -> str:
+    public = PACKAGED_PROMPTS.fullmatch(name) or (HUB_PROMPTS.fullmatch(name) and not Path(name).exists())
+    return name if public else OWN_PROMPTS
+
+
+def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
+    """Still a recipe that runs, once its placeholders are filled in. `origin` is the public one."""
+    kept = {"output": "run", "target": {}} | _settings(recipe)
+    kept["target"] |= {
+        "model": origin.target or OWN_TARGET,
+        "revision": origin.revision if origin.target else None,
+        "adapter": origin.adapter or (OWN_ADAPTER if origin.adapter_digest else None),
+    }
+    for section in ("data", "eval"):
+        if sources := recipe.get(section, {}).get("prompts"):
+            names = [sources] if isinstance(sources, str) else sources
+            kept[section]["prompts"] = [public_source(name) for name in names]
+    if recipe.get("head", {}).get("init") not in (None, "random"):
+        kept["head"]["init"] = OWN_HEAD
+    return kept
+
+
+def public_report(report: Mapping[str, Any], origin: Origin, repo: str) -> dict[str, Any]:
+    """The figures of the report's first drafter, which is the head."""
+    results = [result for result in report["results"] if result["drafter"] == report["results"][0]["drafter"]]
+    kept = {
+        "target": origin.target or OWN_TARGET,
+        "environment": {key: value for key, value in report["environment"].items() if key in ENVIRONMENT},
+        "results": [_public_result(result, repo) for result in results],
+    }
+    return kept | ({"training": _settings(report["training"])} if report.get("training") else {})
+
+
+def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
+    source = public_source(result["prompts"])
+    # The keys of a breakdown, such as category names, are the user's text.
+    flat = {key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()}
+    return _settings(flat) | {"drafter": repo, "prompts": source}
+
+
+def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _settings(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if KEY.fullmatch(str(key)) and not PRIVATE_KEYS.fullmatch(str(key))
+        if isinstance(value, dict) or _is_setting(value)
+    }
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_setting, value))
+    return SETTING.fullmatch(value) is not None if isinstance(value, str) else isinstance(value, int | float | None)
