@@ -31,6 +31,8 @@ class Origin(BaseModel):
     native: Literal["mimo", "qwen", "deepseek"] | None = None
     """The layout, for MTP weights that belong in the target's own checkpoint."""
     chat_options: dict[str, Any] = {}
+    trained_length: PositiveInt | None = None
+    """The longest prompt that it was trained on, in tokens."""
     own_embedding: bool = False
     """Whether an EAGLE-3 head came with an embedding table that is not its target's."""
 

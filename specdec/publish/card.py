@@ -41,15 +41,16 @@ class Card:
     def text(self) -> str:
         loader = PackageLoader("specdec.publish", "")
         environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-        environment.filters |= {"text": _as_text, "source": _source_title, "setting": _setting, "shell": shlex.quote}
+        environment.filters |= {"text": _as_text, "source": _source_title, "setting": _setting}
         config = self.found.config
+        recipe = {key: part for key, part in (self.recipe or {}).items() if key != "hub"}
         body = environment.get_template("card.md.jinja").render(
             card=self,
             config=config,
             origin=config.specdec,
             kind=KIND_TITLES.get(config.specdec.kind, config.specdec.kind),
             training=(self.report or {}).get("training") or {},
-            recipe_text=yaml.safe_dump({key: part for key, part in (self.recipe or {}).items() if key != "hub"}),
+            recipe_text=yaml.safe_dump(recipe, sort_keys=False),
             serving=[self._serving(name) for name in ENGINES],
             target_flag=self._target_flag(),
             plot=PLOT,
@@ -130,7 +131,7 @@ def _source_title(name: str) -> str:
 
 def _setting(result: Mapping[str, Any]) -> str:
     sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    return f"{result['draft_tokens'] or 'auto'} drafts, {sampling}, batch {result['batch_size']}"
+    return f"{result['draft_tokens']} drafts, {sampling}, batch {result['batch_size']}"
 
 
 def _as_text(value: object) -> str:

@@ -1,7 +1,7 @@
 """The recipe and the report that go with a head, checked for what a card needs of them."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -39,7 +39,7 @@ class _Result(_Shape):
     drafter: str
     prompts: str
     batch_size: int
-    draft_tokens: int | None
+    draft_tokens: int | Literal["auto"]
     temperature: float
     accept_length: float
     acceptance_rate: float
@@ -47,6 +47,7 @@ class _Result(_Shape):
     tokens_per_second: float
     baseline_tokens_per_second: float
     speedup: float
+    exact: Literal[True] = True
 
 
 class _Environment(_Shape):
