@@ -1,12 +1,12 @@
 """The definitions behind every reported figure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from specdec.decoder.requests import Round
+from specdec.decoder.requests import Answer, Round
 
 RESAMPLES = 2000
 
@@ -40,6 +40,7 @@ class Clocked(NamedTuple):
     decoded_tokens: int
     prefill_seconds: float
     decode_seconds: float
+    draft_seconds: float | None = None
 
 
 def decode_speed(calls: Sequence[Clocked]) -> float:
@@ -51,12 +52,54 @@ def end_to_end_speed(calls: Sequence[Clocked]) -> float:
     return tokens / sum(call.prefill_seconds + call.decode_seconds for call in calls)
 
 
-def speedup_interval(calls: Sequence[Clocked], baseline: Sequence[Clocked]) -> list[float] | None:
-    """A 95% bootstrap interval for the ratio of decode speeds. Calls that ran side by side are resampled together."""
-    pairs = np.array([(*ours, *base) for ours, base in zip(calls, baseline, strict=True)])
-    pairs = pairs[(pairs[:, 1] > 0) & (pairs[:, 5] > 0)]
-    if len(pairs) < 2:
+def draft_share(calls: Sequence[Clocked]) -> float | None:
+    """Of the decoding time. None if drafting could not be timed apart."""
+    if any(call.draft_seconds is None and call.decoded_tokens for call in calls):
         return None
-    picks = np.random.default_rng(0).multinomial(len(pairs), [1 / len(pairs)] * len(pairs), RESAMPLES)
-    _, tokens, _, seconds, _, base_tokens, _, base_seconds = (picks @ pairs).T
-    return np.quantile((tokens / seconds) / (base_tokens / base_seconds), [0.025, 0.975]).tolist()
+    return sum(call.draft_seconds or 0 for call in calls) / sum(call.decode_seconds for call in calls)
+
+
+def speedup_interval(
+    calls: Sequence[Clocked], baseline: Sequence[Clocked], end_to_end: bool = False
+) -> list[float] | None:
+    """A 95% bootstrap interval for the ratio of speeds. Calls that ran side by side are resampled together."""
+
+    def work(call: Clocked) -> tuple[int, float]:
+        if end_to_end:
+            return call.answers + call.decoded_tokens, call.prefill_seconds + call.decode_seconds
+        return call.decoded_tokens, call.decode_seconds
+
+    pairs = [(*work(ours), *work(base)) for ours, base in zip(calls, baseline, strict=True)]
+    return _interval([pair for pair in pairs if all(pair)], lambda sums: (sums[0] / sums[1]) / (sums[2] / sums[3]))
+
+
+def accept_length_interval(answers: Sequence[Answer]) -> list[float] | None:
+    """A 95% bootstrap interval, over the answers."""
+    counts = [(sum(each.accepted for each in answer.rounds), len(answer.rounds)) for answer in answers if answer.rounds]
+    return _interval(counts, lambda sums: 1 + sums[0] / sums[1])
+
+
+def _interval(units: Sequence[Sequence[float]], figure: Callable[[np.ndarray], np.ndarray]) -> list[float] | None:
+    """`figure` takes the sums of each column over each resample of the units."""
+    if len(units) < 2:
+        return None
+    rng, table = np.random.default_rng(0), np.array(units)
+    chances = np.full(len(table), 1 / len(table))
+    sums = np.concatenate([rng.multinomial(len(table), chances, RESAMPLES // 10) @ table for _ in range(10)])
+    return np.quantile(figure(sums.T), [0.025, 0.975]).tolist()
+
+
+def latency(answers: Sequence[Answer]) -> dict[str, dict[str, float]]:
+    """Medians and 95th percentiles, in milliseconds."""
+    arrivals = [np.array(answer.arrivals) for answer in answers]
+    seconds = {
+        "first_token_ms": [times[0] for times in arrivals],
+        # A round's tokens arrive together, and engines count the wait for them once.
+        "inter_token_ms": [gap for times in arrivals for gap in np.diff(times) if gap > 0],
+        "token_ms": [(times[-1] - times[0]) / (len(times) - 1) for times in arrivals if len(times) > 1],
+        "request_ms": [times[-1] for times in arrivals],
+    }
+    return {
+        name: dict(zip(("p50", "p95"), (1000 * np.quantile(values, [0.5, 0.95])).tolist(), strict=True))
+        for name, values in seconds.items()
+    }

@@ -1,6 +1,7 @@
 """Find the conversation in one row of a prompt source."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -68,7 +69,7 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     if (column in ENVELOPES or isinstance(value, Mapping)) and (inner := _object(value)):
         fields = _opened(inner)
         column, value = _found(fields)
-    category = str(fields.get("category", outer.get("category", ""))).strip()
+    category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip()
     base = Prompt([], category or None, read_tools(fields.get("tools", fields.get("functions"))), _options(fields))
     if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
         if column != "turns" and len(value) > 1:

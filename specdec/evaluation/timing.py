@@ -1,0 +1,154 @@
+"""Time decoders side by side on the same batches, so that the machine's drift falls on all alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, TypeVar
+
+from tqdm import tqdm
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Answer, Settings
+from specdec.errors import SpecdecError
+from specdec.evaluation.memory import Memory
+from specdec.metrics import Clocked
+from specdec.prompts.chat import Chat, Encoded
+
+Item = TypeVar("Item")
+WARM_UP_ROUNDS = 4
+ENOUGH_BATCHES = 5
+
+
+class Team(Protocol):
+    """The processes that share an evaluation."""
+
+    @property
+    def main(self) -> bool: ...
+
+    def own(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This process's share."""
+
+    def gather(self, items: list[Item]) -> list[Item]:
+        """Every process's items, joined."""
+
+
+class Alone:
+    main = True
+
+    def own(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items
+
+    def gather(self, items: list[Item]) -> list[Item]:
+        return items
+
+
+class Asked(NamedTuple):
+    number: int
+    turn: int
+    encoded: Encoded
+
+
+class _Call(NamedTuple):
+    batch: int
+    turn: int
+    repeat: int
+    decoder: int
+    asked: list[Asked]
+    answers: list[Answer]
+    clocked: Clocked
+    peak: int | None
+
+
+@dataclass(frozen=True)
+class Runs:
+    """One decoder's record at one setting. Repeats use the same seeds, so only their times are new."""
+
+    asked: list[Asked]
+    answers: list[Answer]
+    """Of the first repeat, beside `asked`."""
+    timed: list[tuple[Asked, Answer]]
+    """Of every repeat."""
+    calls: list[Clocked]
+    """The units that an interval resamples."""
+    peak: int | None
+
+    @classmethod
+    def of(cls, calls: list[_Call]) -> "Runs":
+        timed = [pair for call in calls for pair in zip(call.asked, call.answers, strict=True)]
+        first = [pair for call in calls if not call.repeat for pair in zip(call.asked, call.answers, strict=True)]
+        first.sort(key=lambda pair: pair[0][:2])
+        # Repeats of a batch say nothing new about other prompts, so they count apart only where batches are few.
+        apart, units = len({call.batch for call in calls}) < ENOUGH_BATCHES, dict[tuple[int, int], list[Clocked]]()
+        for call in calls:
+            units.setdefault((call.batch, call.repeat if apart else 0), []).append(call.clocked)
+        peak = max((call.peak for call in calls if call.peak is not None), default=None)
+        return cls([a for a, _ in first], [a for _, a in first], timed, list(map(_joined, units.values())), peak)
+
+
+def _joined(calls: list[Clocked]) -> Clocked:
+    answers, tokens, prefill, decode = (sum(column) for column in zip(*(call[:4] for call in calls), strict=True))
+    drafting = [call.draft_seconds for call in calls if call.decoded_tokens]
+    return Clocked(answers, tokens, prefill, decode, None if None in drafting else sum(filter(None, drafting)))
+
+
+def clock(decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
+    """Decode and time. A call that had to build a graph is run again."""
+    answers = decoder.generate(prompts, settings)
+    if decoder.timing.captured:
+        decoder.forget()
+        answers = decoder.generate(prompts, settings)
+    decoded, timing = sum(len(answer.token_ids) - 1 for answer in answers), decoder.timing
+    return answers, Clocked(len(answers), decoded, timing.prefill_seconds, timing.decode_seconds, timing.draft_seconds)
+
+
+class Race:
+    """The first decoder is the baseline. Its answers are the history of later turns, so that all get the same."""
+
+    def __init__(self, decoders: list[Decoder], chat: Chat, memory: Memory, team: Team, repeats: int) -> None:
+        self.decoders, self.chat, self.memory, self.team, self.repeats = decoders, chat, memory, team, repeats
+        self._order = list(range(len(decoders)))
+
+    def run(self, prompts: list[Encoded], settings: Settings, label: str) -> list[Runs]:
+        asked, size = [Asked(number, 0, each) for number, each in enumerate(prompts)], settings.batch_size
+        batches = self.team.own(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
+        self._order.sort()
+        for number, decoder in enumerate(self.decoders if batches else []):
+            with self.memory.watching(number):
+                decoder.reserve([each.ids for each in prompts], settings)
+                warm_up = replace(settings, max_new_tokens=WARM_UP_ROUNDS + 1)
+                decoder.generate([each.encoded.ids for each in batches[0][1]], warm_up)
+        calls: list[_Call] = []
+        total = self.repeats * sum(len(batch) for _, batch in batches)
+        with tqdm(total=total, desc=label, unit="prompt", disable=not self.team.main) as bar:
+            for repeat in range(self.repeats):
+                for decoder in self.decoders:
+                    decoder.forget()
+                for index, batch in batches:
+                    calls += self._converse(index, repeat, batch, settings)
+                    bar.update(len(batch))
+        calls = sorted(self.team.gather(calls), key=lambda call: call[:4])
+        decoded = {call.decoder for call in calls if call.clocked.decoded_tokens}
+        if len(decoded) < len(self.decoders):
+            raise SpecdecError(
+                "Every answer ended at its first token, so there is nothing to measure. "
+                "Use prompts that call for longer answers."
+            )
+        return [Runs.of([call for call in calls if call.decoder == number]) for number in sorted(decoded)]
+
+    def _converse(self, index: int, repeat: int, batch: list[Asked], settings: Settings) -> list[_Call]:
+        calls: list[_Call] = []
+        while batch:
+            turn, ids, answers = batch[0].turn, [each.encoded.ids for each in batch], {}
+            seeded = replace(settings, seed=(settings.seed * 1_000_003 + index + (turn << 40)) % 2**63)
+            for number in self._order:
+                with self.memory.watching(number):
+                    answers[number], clocked = clock(self.decoders[number], ids, seeded)
+                calls.append(_Call(index, turn, repeat, number, batch, answers[number], clocked, self.memory.peak))
+            # Rotated, so that no decoder always runs first while the machine's speed drifts.
+            self._order = self._order[1:] + self._order[:1]
+            later = [
+                Asked(each.number, turn + 1, self.chat.followed(each.encoded, answer.token_ids))
+                for each, answer in zip(batch, answers[0], strict=True)
+                if each.encoded.prompt.follow_ups
+            ]
+            batch = [each for each in later if len(each.encoded.ids) <= self.decoders[0].target.context - 2]
+        return calls
