@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from specdec.decoder.loop import Decoder
@@ -27,11 +26,13 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.features import compute_states
 from specdec.train.head import HeadPlan
-from specdec.train.loop import Trainer
 from specdec.train.packs import Packer
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
 from specdec.train.shards import Sample, new_sample
+from specdec.train.step import Learner
+from specdec.train.team import Team
+from specdec.train.vocabulary import count_tokens
 
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
@@ -51,7 +52,9 @@ def random_target(shape: str, device: torch.device) -> Target:
 
 def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
     drafter, size = (
-        drafter_for(HeadPlan(recipe, target.info).build(target, samples)[0], target),
+        drafter_for(
+            HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))[0], target
+        ),
         recipe.eval.draft_tokens,
     )
     decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
@@ -82,7 +85,9 @@ def median_seconds(work: Callable[[], object], device: torch.device) -> float:
 @torch.no_grad()
 def time_drafting(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
     """`propose` alone, for 1 and for 7 drafts; on a GPU as a graph of its own."""
-    drafter = drafter_for(HeadPlan(recipe, target.info).build(target, samples)[0], target)
+    drafter = drafter_for(
+        HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))[0], target
+    )
     slots, milliseconds = torch.arange(256, device=target.device), []
     propose = drafter.propose
     if target.device.type == "cuda":
@@ -104,11 +109,11 @@ def time_training(target: Target, recipe: Recipe, samples: list[Sample]) -> None
     plan, tokens = HeadPlan(recipe, target.info), sum(len(sample.tokens) for sample in samples)
     taps = plan.config.taps
     states = compute_states(target, samples, taps)
-    packer = Packer(samples, 0, lambda numbers: [states[number] for number in numbers], recipe.train)
-    trainer = Trainer(recipe, Accelerator(cpu=target.device.type == "cpu"), target, plan, packer)
-
+    packer = Packer(samples, False, lambda numbers: [states[number] for number in numbers], recipe.train)
+    counts = count_tokens(samples, target.info.vocab_size)
+    learner = Learner(recipe, Team(cpu=target.device.type == "cpu"), target, plan, packer, counts)
     parts = {
-        "training step ": median_seconds(lambda: trainer.step(range(len(samples)), 0, 1e-4), target.device),
+        "training step ": median_seconds(lambda: learner.step(range(len(samples)), 0, 1e-4), target.device),
         "target's states": median_seconds(lambda: compute_states(target, samples, taps), target.device),
     }
     for name, seconds in parts.items():

@@ -4,7 +4,6 @@ A rerun keeps the heads in `--output`, and only measures again.
 """
 
 import argparse
-import shutil
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -20,38 +19,23 @@ from specdec.drafters.head import HeadDrafter
 from specdec.evaluation.run import clock
 from specdec.hardware import keep_freed_memory
 from specdec.heads.io import KINDS
-from specdec.hub import read_tensors
 from specdec.metrics import Acceptance, Clocked, decode_speed
 from specdec.prompts.sources import read_prompts
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
 from specdec.target.load import load_target
 from specdec.train.recipe_io import parse_overrides
-from specdec.train.shards import read_samples, write_states
 
 
 def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
-    """The first kind writes the answers and states; the others get copies."""
-    first, *others = (output / kind for kind in KINDS)
-    for folder in (first, *others):
-        keys = overrides | {"output": folder, "head.kind": folder.name, "target.device": "cpu"}
-        if folder is first:
-            specdec.run_recipe("quickstart", keys, "sample")
-        elif not folder.exists():
-            shutil.copytree(first / "samples", folder / "samples")
-            copy_states(first, folder)
-        specdec.run_recipe("quickstart", keys, "fit")
+    """All kinds read one run's answers and states."""
+    keys = overrides | {"target.device": "cpu"}
+    if "data.samples" not in keys:
+        specdec.run_recipe("quickstart", keys | {"output": output / "answers"}, "sample")
+        keys["data.samples"] = output / "answers"
+    for kind in KINDS:
+        specdec.run_recipe("quickstart", keys | {"output": output / kind, "head.kind": kind}, "fit")
     return [output / kind / "head" for kind in KINDS]
-
-
-def copy_states(source: Path, run: Path) -> None:
-    """MTP reads the final state where the others read three taps, and that is the last quarter of theirs."""
-    for path in (source / "features").glob("*.safetensors"):
-        stored = read_tensors(path)
-        states = [stored[str(index)] for index in range(len(stored))]
-        if run.name == "mtp":
-            states = [tensor.chunk(4, -1)[-1].repeat(1, 2) for tensor in states]
-        write_states(run / "features" / path.name, read_samples(source / "samples" / path.name), states)
 
 
 def timed(drafter: HeadDrafter, seconds: list[float]) -> HeadDrafter:

@@ -12,7 +12,8 @@ from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.metrics import Acceptance
 from specdec.prompts.chat import Chat
-from specdec.prompts.rows import Message, Unusable, read_row
+from specdec.prompts.messages import Message, Unusable
+from specdec.prompts.rows import read_row
 from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target

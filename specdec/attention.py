@@ -143,7 +143,9 @@ class CachedAttention:
         for state, recurrence, inputs, after in self._scans:
             # A recurrent state cannot be cut back, so just the recurrence runs again, over the kept tokens. A lone
             # token is always kept, except in an idle row, whose state is never used again.
-            for part, new in zip(state, after or recurrence.scan(state, inputs, count)[1], strict=True):
+            for part, new in zip(
+                state, after or recurrence.scan(state, inputs, count.to(state[0].device))[1], strict=True
+            ):
                 part.copy_(new)
         self._cache.length.add_(count)
 
@@ -182,7 +184,7 @@ class PackedAttention:
                 stored_values[:, :, segment.past :] = values
                 if segment.past:
                     keys, values = stored_keys.contiguous(), stored_values
-            outputs.append(_causal_attention(queries, keys, values, scoring))
+            outputs.append(causal_attention(queries, keys, values, scoring))
         return torch.cat(outputs, 1)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
@@ -198,7 +200,7 @@ class PackedAttention:
         return torch.cat(outputs, 1)
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """One sequence, whose queries are its last T positions."""
     total = k.shape[2]
     past, window = total - q.shape[2], scoring.window or total

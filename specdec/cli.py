@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.overrides = overrides
     try:
         with terminal.progress_messages():
-            arguments.run(arguments)
+            return arguments.run(arguments) or 0
     except BrokenPipeError:
         sys.stdout = None  # Otherwise the flush at exit fails again.
         return PIPE_CLOSED
@@ -30,7 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nspecdec: interrupted.", file=sys.stderr)
         return INTERRUPTED
-    return 0
 
 
 def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from specdec.errors import SpecdecError, first_line
 
 
@@ -52,6 +54,8 @@ def replacing(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"{path} could not be written: {first_line(error)}") from error
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
+from specdec.formats import replacing
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -34,27 +36,32 @@ def weight_files(folder: Path) -> dict[str, str]:
         return json.loads((folder / INDEX).read_bytes())["weight_map"]
     if not (folder / WEIGHTS).is_file():
         return {}
-    with _opened(folder / WEIGHTS) as file:
+    with opened(folder / WEIGHTS) as file:
         return dict.fromkeys(file.keys(), WEIGHTS)
 
 
 def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, mapped from the file."""
-    with _opened(path) as file:
+    with opened(path) as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
 
 
 def read_metadata(path: Path) -> dict[str, str] | None:
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.metadata()
 
 
-def _opened(path: Path) -> Any:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, metadata)
+
+
+def opened(path: Path, remedy: str = "Restore it from a copy") -> Any:
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:
-        raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
+        raise SpecdecError(f"{path} is damaged: {first_line(error)}. {remedy}.") from error
 
 
 def weights_digest(folder: Path) -> str:

@@ -23,4 +23,4 @@ def test_the_kinds_are_compared_on_the_same_samples(target_folder, tmp_path, cap
     kinds.main([f"--output={tmp_path}", "--limit=1", "--max-new-tokens=4", *keys])
     rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-12:]]
     assert rows == [[kind, size] for kind in KINDS for size in "1357"]
-    assert len({(tmp_path / kind / "samples" / "00000.safetensors").read_bytes() for kind in KINDS}) == 1
+    assert [path.parts[-3] for path in tmp_path.glob("*/samples/00000.safetensors")] == ["answers"]

@@ -21,6 +21,7 @@ from tests.tiny import (
     stock_model,
     training_prompts,
 )
+from tests.train.runs import metrics, run
 
 pytestmark = pytest.mark.gpu
 
@@ -80,3 +81,10 @@ def test_mixed_precision_training_learns(cli, recipe):
     assert (
         json.loads((recipe.parent / "run" / "report.json").read_text())["environment"]["decode_mode"] == "cuda-graphs"
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiled_step_trains_as_the_plain_one_does(recipe, kind):
+    keys = {"target__device": "auto", "head__kind": kind}
+    compiled, plain = (metrics(run(recipe, str(flag), train__compile=flag, **keys))[:6] for flag in (True, False))
+    assert [line["loss"] for line in compiled] == pytest.approx([line["loss"] for line in plain], rel=5e-3)

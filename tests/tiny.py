@@ -14,7 +14,7 @@ from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.train.head import HeadPlan
 from specdec.train.recipe import Recipe
-from specdec.train.shards import new_sample, read_samples
+from specdec.train.shards import read_samples
 
 ROOT = Path(__file__).parent.parent
 VOCAB, BOS, EOS = 264, 0, 1
@@ -155,9 +155,8 @@ def random_head(target, depth=3, seed=0, **keys):
     """Its vocabulary is a random part of the target's, and no norm is the identity."""
     torch.manual_seed(seed)
     recipe = recipe_for(target, depth, **{"draft_vocab": 100, "init": "random"} | keys)
-    head, _ = HeadPlan(recipe, target.info).build(
-        target, [new_sample([], torch.randperm(target.info.vocab_size)[:90].tolist())]
-    )
+    counts = torch.randperm(target.info.vocab_size)[:90].bincount(minlength=target.info.vocab_size).double()
+    head, _ = HeadPlan(recipe, target.info).build(target, counts)
     with torch.no_grad():
         for name, parameter in head.named_parameters():
             if parameter.ndim == 1:

@@ -1,8 +1,9 @@
 """The order of the samples, and their division between steps and processes."""
 
-import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, pairwise
+from itertools import count
+
+import numpy as np
 
 
 def fill(numbers: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
@@ -18,24 +19,28 @@ def fill(numbers: Iterable[int], lengths: Sequence[int], budget: int) -> list[li
     return runs
 
 
+def steps_per_epoch(tokens: float, samples: int, batch_tokens: int) -> int:
+    return min(max(1, round(tokens / batch_tokens)), samples)
+
+
 class Order:
     """The batches of every step, as a function of the seed alone, so that resuming needs only the step."""
 
-    def __init__(self, numbers: Sequence[int], lengths: Sequence[int], batch_tokens: int, seed: int) -> None:
+    def __init__(self, numbers: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int) -> None:
         self.numbers, self.seed = numbers, seed
-        steps = round(sum(lengths[number] for number in numbers) / batch_tokens)
-        self.steps_per_epoch = min(max(1, steps), len(numbers))
+        self.steps_per_epoch = steps_per_epoch(int(lengths[numbers].sum()), len(numbers), batch_tokens)
 
     def batches(self, first_step: int) -> Iterator[list[int]]:
         first_epoch, skip = divmod(first_step, self.steps_per_epoch)
-        cuts = [len(self.numbers) * step // self.steps_per_epoch for step in range(self.steps_per_epoch + 1)]
         for epoch in count(first_epoch):
-            shuffled = random.Random(f"{self.seed} {epoch}").sample(self.numbers, len(self.numbers))
-            yield from [shuffled[start:end] for start, end in pairwise(cuts)][skip:]
+            shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.numbers)
+            for step in range(skip, self.steps_per_epoch):
+                start, end = (len(shuffled) * cut // self.steps_per_epoch for cut in (step, step + 1))
+                yield shuffled[start:end].tolist()
             skip = 0
 
 
-def share_of(batch: Sequence[int], lengths: Sequence[int], process: int, processes: int) -> list[int]:
+def share_of(batch: Sequence[int], lengths: np.ndarray, process: int, processes: int) -> list[int]:
     """One process's part of a batch. Longest first, each sample goes to whoever has the fewest tokens."""
     loads, mine = [0] * processes, []
     for number in sorted(batch, key=lambda number: -lengths[number]):

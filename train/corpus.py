@@ -1,117 +1,116 @@
-"""The prompts of a run, split and cut into shards, and the samples that grow from them."""
+"""A run's `samples` folder: its prompts in shards, their split, and which shards have answers."""
 
-import logging
-import random
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.decoder.loop import Decoder
+import numpy as np
+import torch
+
 from specdec.errors import SpecdecError
-from specdec.formats import Format
-from specdec.prompts.chat import Chat
-from specdec.prompts.sources import SELF, PromptSet, read_prompts
-from specdec.prompts.synthetic import write_prompts
-from specdec.target.info import TargetInfo
+from specdec.formats import Format, replacing
+from specdec.hub import read_tensors, write_tensors
+from specdec.prompts.keys import KEYS_FILE, prompt_key
 
 from . import manifest
-from .recipe import Recipe
-from .shards import Sample, digest, new_sample, read_samples, write_samples
-
-log = logging.getLogger(__name__)
+from .shards import Sample, Shard, digest, write_samples
 
 FORMAT = Format("specdec-samples", 1)
-PROMPTS = "prompts.safetensors"
-SELF_PROMPTS = 1000
-SHORTEST_ANSWER = 2
-"""The first token of an answer is never drafted, so an answer of one token teaches nothing."""
+INDEX = "index.safetensors"
 
 
-class Shard(NamedTuple):
-    number: int
-    prompts: list[Sample]
-
-    @property
-    def name(self) -> str:
-        return f"{self.number:05d}.safetensors"
+class Entry(NamedTuple):
+    sample: Sample
+    """A prompt, with its answer if that is kept."""
+    conversation: int | None = None
+    """Entries that share this 64-bit key fall on one side of the split."""
 
 
-@dataclass(frozen=True)
 class Corpus:
-    """Samples are numbered across shards, and the first `held_out` are for validation."""
+    """Prompts are only ever appended, and the manifest is written last, so an interrupted append never shows."""
 
-    folder: Path
-    shards: list[Shard]
-    held_out: int
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "samples"
+        self.begun = (self.folder / manifest.NAME).exists()
+        self.fields = FORMAT.read(self.folder / manifest.NAME) if self.begun else {"shards": [], "skipped": {}}
+        self.shards = [Shard(self.folder, number, **each) for number, each in enumerate(self.fields["shards"])]
+
+    def wanted(self) -> list[Shard]:
+        """All shards, except those that the clock left out."""
+        left_out = set(self.fields.get("left_out", ()))
+        return [shard for shard in self.shards if shard.number not in left_out]
 
     def unanswered(self) -> list[Shard]:
-        return [shard for shard in self.shards if not (self.folder / shard.name).exists()]
+        return [shard for shard in self.wanted() if not shard.path.exists()]
 
-    def read(self, shard: Shard) -> list[Sample]:
-        return read_samples(self.folder / shard.name)
+    def held_out(self) -> np.ndarray:
+        """For each sample of the wanted shards, whether it is for validation."""
+        flags = np.split(self.index()["held_out"], np.cumsum([shard.count for shard in self.shards]))
+        return np.concatenate([flags[shard.number] for shard in self.wanted()])
 
-    def samples(self) -> list[Sample]:
-        return [sample for shard in self.shards for sample in self.read(shard)]
-
-
-class CorpusPlan:
-    """Reads the prompts and compares them with the run folder, all before any weights load."""
-
-    def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
-        self.recipe, self.chat = recipe, chat
-        self.folder = recipe.output / "samples"
-        self.max_length = min(recipe.data.max_length, info.context - SHORTEST_ANSWER)
-        if recipe.data.max_new_tokens < SHORTEST_ANSWER:
-            raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
-        # Sources are compared by their content, so that files may move.
-        self.settings: dict[str, Any] = {
-            "target.model (its weights)": info.identity,
-            **recipe.settings("data", ignore=("prompts", "batch_tokens", "features")),
-            "data.prompts (their token ids)": SELF,
-        }
-        self.found: PromptSet | None = None
-        if recipe.data.prompts != (SELF,):
-            self._take(read_prompts(recipe.data.prompts, recipe.data.limit, unique=True))
-            self.settings["data.prompts (their token ids)"] = digest(self.prompts)
-        self.begun = manifest.read_manifest(FORMAT, self.folder, self.settings) is not None
-
-    def _take(self, found: PromptSet) -> None:
-        self.found = found
-        encoded = self.chat.encode_all(found, self.max_length, "Raise data.max_length, or give shorter prompts.")
-        self.prompts = [new_sample(prompt.ids) for prompt in encoded]
-
-    def begin(self, decoder: Decoder) -> None:
-        """Fix the prompts and the split for good. Held-out prompts are chosen before any answer exists."""
-        data = self.recipe.data
-        if self.found is None:
-            self._take(write_prompts(decoder, self.chat, data.limit or SELF_PROMPTS, data.seed, data.batch_tokens))
-        assert self.found is not None
-        prompts = random.Random(data.seed).sample(self.prompts, len(self.prompts))
-        held_out = min(max(1, round(data.validation * len(prompts))), len(prompts) - 1) if data.validation else 0
-        write_samples(self.folder / PROMPTS, prompts)
-        fields = {
-            "settings": self.settings,
-            "held_out": held_out,
-            "dropped_shards": [],
-            "skipped": dict(self.found.skipped),
-        }
-        FORMAT.write(self.folder / manifest.NAME, fields)
-
-    def open(self) -> Corpus:
-        prompts, size = read_samples(self.folder / PROMPTS), self.recipe.data.shard_size
-        shards = [Shard(start // size, prompts[start : start + size]) for start in range(0, len(prompts), size)]
-        fields = FORMAT.read(self.folder / manifest.NAME)
-        shards = [shard for shard in shards if shard.number not in fields["dropped_shards"]]
-        return Corpus(self.folder, shards, fields["held_out"])
-
-    def close(self) -> None:
-        """Give up the shards that the clock left unanswered, so that a rerun trains on the same samples."""
-        corpus, path = self.open(), self.folder / manifest.NAME
-        if dropped := corpus.unanswered():
-            kept = sum(len(shard.prompts) for shard in corpus.shards) - sum(len(shard.prompts) for shard in dropped)
-            log.info("data.max_minutes ran out after %d answers; the other prompts are left out.", kept)
-            changes = {
-                "dropped_shards": [shard.number for shard in dropped],
-                "held_out": min(corpus.held_out, kept // 2),
+    def index(self) -> dict[str, np.ndarray]:
+        """For each prompt: its own key, its conversation's key, and whether it is held out."""
+        if not self.shards:
+            return {
+                "prompt": np.empty(0, np.uint64),
+                "conversation": np.empty(0, np.uint64),
+                "held_out": np.empty(0, bool),
             }
-            FORMAT.write(path, FORMAT.read(path) | changes)
+        count = sum(shard.count for shard in self.shards)
+        return {name: tensor[:count].numpy().copy() for name, tensor in read_tensors(self.folder / INDEX).items()}
+
+    def require_start(self, entries: Iterator[Entry]) -> None:
+        """Take the stored prompts off the front of `entries`, and refuse any difference."""
+        for shard in self.shards:
+            if digest([entry.sample for entry in islice(entries, shard.count)]) != shard.digest:
+                raise SpecdecError(
+                    f"{self.folder} was made with other settings: data.prompts no longer begins with the "
+                    f"{sum(each.count for each in self.shards)} prompts that it holds. Restore them and data.limit, "
+                    "which may rise but not fall, or start a new run with another --output."
+                )
+
+    def append(self, entries: Iterable[Entry], size: int, validation: float, seed: int) -> None:
+        """Write further shards of prompts. They count once `save` has run."""
+        index = self.index()
+        prompts, conversations = [index["prompt"]], [index["conversation"]]
+        entries = iter(entries)
+        while some := list(islice(entries, size)):
+            samples = [entry.sample for entry in some]
+            lengths = [len(sample.tokens) for sample in samples]
+            counts = {"count": len(some), "tokens": sum(lengths), "longest": max(lengths), "digest": digest(samples)}
+            shard = Shard(self.folder, len(self.shards), **counts)  # type: ignore[arg-type]
+            write_samples(shard.prompts_path, samples)
+            shard.path.unlink(missing_ok=True)  # Answers from before a lost manifest are to other prompts.
+            self.shards.append(shard)
+            self.fields["shards"].append(counts)
+            keys = [prompt_key(sample.tokens[~sample.loss_mask].tolist()) for sample in samples]
+            prompts.append(np.array(keys, np.uint64))
+            shared = (
+                key if entry.conversation is None else entry.conversation for entry, key in zip(some, keys, strict=True)
+            )
+            conversations.append(np.fromiter(shared, np.uint64))
+        if len(prompts) > 1:
+            index["prompt"], index["conversation"] = np.concatenate(prompts), np.concatenate(conversations)
+            index["held_out"] = extend_split(index["conversation"], index["held_out"], validation, seed)
+            write_tensors(self.folder / INDEX, {name: torch.from_numpy(values) for name, values in index.items()})
+            write_prompt_keys(self.folder.parent, [index["prompt"]])
+
+    def save(self, changes: Mapping[str, Any]) -> None:
+        self.fields |= changes
+        FORMAT.write(self.folder / manifest.NAME, self.fields)
+
+
+def extend_split(conversations: np.ndarray, settled: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Hold out `share` of the conversations, and at least one of several. The first entries are already `settled`."""
+    old, every = conversations[: len(settled)], np.unique(conversations)
+    held = np.unique(old[settled])
+    wanted = min(max(1, round(share * len(every))), len(every) - 1) if share else 0
+    new = np.random.default_rng(seed).permutation(np.setdiff1d(every, old))
+    return np.isin(conversations, np.concatenate([held, new[: max(0, wanted - len(held))]]))
+
+
+def write_prompt_keys(run: Path, keys: Sequence[np.ndarray]) -> None:
+    """For an evaluation to look its own prompts up in."""
+    with replacing(run / KEYS_FILE) as scratch, scratch.open("wb") as file:
+        np.save(file, np.unique(np.concatenate(keys)))

@@ -1,109 +1,108 @@
-"""The target's states for training: recomputed, held in memory, or read from the run folder."""
+"""Compute the target's states for samples whose tokens are known."""
 
-import logging
-import shutil
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from specdec.attention import PackedAttention, Segment
+from specdec.attention import PackedAttention, Scoring, Segment, causal_attention
 from specdec.decoder.loop import PREFILL_TOKENS, STATES_DTYPE
-from specdec.errors import SpecdecError
-from specdec.formats import Format
-from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
-from . import manifest
 from .batches import fill
-from .corpus import Corpus, Shard
-from .packs import StateSource
-from .recipe import Recipe
-from .shards import Sample, has_states, write_states
+from .prefixes import best_prefix, shared_prefixes
+from .shards import Sample
+from .team import Team
 
-log = logging.getLogger(__name__)
-
-FORMAT = Format("specdec-features", 1)
-MEMORY_BYTES = 4 * 10**9
+SHORTEST_PREFIX = 16
+Memory = dict[int, tuple[Tensor, Tensor]]
+"""Each layer's keys and values for a prefix."""
 
 
-def state_bytes(tokens: int, info: TargetInfo, taps: tuple[int, ...]) -> int:
-    return tokens * (len(taps) + 1) * info.width * STATES_DTYPE.itemsize
+class _Prefixed(PackedAttention):
+    """Each segment follows the first `past` tokens of a prefix. An empty `memory` is filled with the segment's own."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device, memory: Memory) -> None:
+        super().__init__(segments, device)
+        self._memory = memory
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        known = self._memory.setdefault(layer, (k, v))
+        lengths, outputs = [segment.length for segment in self._segments], []
+        for segment, queries, *own in zip(self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True):
+            keys, values = (torch.cat([old[:, :, : segment.past], new], 2) for old, new in zip(known, own, strict=True))
+            outputs.append(causal_attention(queries, keys, values, scoring))
+        return torch.cat(outputs, 1)
 
 
 @torch.no_grad()
-def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, ...]) -> list[Tensor]:
-    lengths = [len(sample.tokens) - 1 for sample in samples]
-    attend = PackedAttention([Segment(length) for length in lengths], target.device)
-    tokens = torch.cat([sample.tokens[:-1] for sample in samples]).to(target.device, torch.long)
+def _read(target: Target, texts: Sequence[Tensor], attend: PackedAttention, taps: tuple[int, ...]) -> list[Tensor]:
+    tokens = torch.cat(list(texts)).to(target.device, torch.long)
     states = torch.cat(target(tokens[None], attend.positions, attend, taps), -1)[0]
     # Rounded as stored states are, so that where they come from does not change the training.
-    return list(states.to(STATES_DTYPE).split(lengths))
+    return list(states.to(STATES_DTYPE).split([len(text) for text in texts]))
 
 
-def _compute_all(target: Target, samples: Sequence[Sample], taps: tuple[int, ...], bar: tqdm) -> list[Tensor]:
-    states = []
-    for pack in fill(range(len(samples)), [len(sample.tokens) for sample in samples], PREFILL_TOKENS):
-        states += [tensor.to("cpu", copy=True) for tensor in compute_states(target, [samples[i] for i in pack], taps)]
-        bar.update(len(pack))
-    return states
+def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, ...]) -> list[Tensor]:
+    """[T - 1, (taps + 1) * H] for each sample: features, then final states. The last token is never read."""
+    texts = [sample.tokens[:-1] for sample in samples]
+    return _read(target, texts, PackedAttention([Segment(len(text)) for text in texts], target.device), taps)
 
 
-def _bar(total: int, quiet: bool) -> tqdm:
-    return tqdm(total=total, desc="Collecting hidden states", unit="sample", disable=quiet or not total)
+class StateReader:
+    """`compute_states` in bounded calls, with the prefixes that the `examples` share read only once."""
+
+    def __init__(self, target: Target, taps: tuple[int, ...], examples: Sequence[Sample]) -> None:
+        self.target, self.taps = target, taps
+        prompts = [sample.tokens[~sample.loss_mask] for sample in examples]
+        # A recurrent state cannot be cut back to the part of a prefix that a sample shares.
+        self.prefixes = [] if target.hybrid else shared_prefixes(prompts, SHORTEST_PREFIX)
+        self._known: dict[int, tuple[Memory, Tensor]] = {}
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Tensor]:
+        found = dict(self.stream(samples))
+        return [found[index] for index in range(len(samples))]
+
+    def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
+        """Each sample's index and states, in any order."""
+        matches = [best_prefix(sample.tokens[:-2], self.prefixes, SHORTEST_PREFIX) for sample in samples]
+        lengths = [len(sample.tokens) - 1 - past for sample, (_, past) in zip(samples, matches, strict=True)]
+        groups = defaultdict(list)
+        for index, (prefix, _) in enumerate(matches):
+            groups[prefix].append(index)
+        for prefix, members in groups.items():
+            for run in fill(members, lengths, PREFILL_TOKENS):
+                if prefix is None:
+                    yield from zip(run, compute_states(self.target, [samples[i] for i in run], self.taps), strict=True)
+                    continue
+                memory, start = self._prefix(prefix)
+                segments = [Segment(lengths[index], past=matches[index][1]) for index in run]
+                texts = [samples[index].tokens[matches[index][1] : -1] for index in run]
+                rests = _read(self.target, texts, _Prefixed(segments, self.target.device, memory), self.taps)
+                for index, segment, rest in zip(run, segments, rests, strict=True):
+                    yield index, torch.cat([start[: segment.past], rest])
+
+    def _prefix(self, number: int) -> tuple[Memory, Tensor]:
+        if number not in self._known:
+            text, memory = self.prefixes[number], Memory()
+            attend = _Prefixed([Segment(len(text))], self.target.device, memory)
+            self._known[number] = memory, _read(self.target, [text], attend, self.taps)[0]
+        return self._known[number]
 
 
-def computed_source(
-    target: Target, samples: Sequence[Sample], taps: tuple[int, ...], mode: str, quiet: bool
-) -> StateSource:
-    size = state_bytes(sum(len(sample.tokens) for sample in samples), target.info, taps)
-    if mode == "online" or (mode == "auto" and size > MEMORY_BYTES):
-        log.info("Hidden states (%.2f GB) are recomputed for each batch.", size / 1e9)
-        return lambda numbers: compute_states(target, [samples[number] for number in numbers], taps)
-    log.info("Hidden states (%.2f GB) are held in memory.", size / 1e9)
-    with _bar(len(samples), quiet) as bar:
-        states = _compute_all(target, samples, taps, bar)
-    return lambda numbers: [states[number] for number in numbers]
+def collecting_bar(total: int, team: Team) -> tqdm:
+    return tqdm(total=total, desc="Collecting hidden states", unit="sample", disable=not (team.main and total))
 
 
-class FeatureStore:
-    """A states file for each shard of samples."""
-
-    def __init__(self, recipe: Recipe, info: TargetInfo, taps: tuple[int, ...]) -> None:
-        self.folder, self.info, self.taps = recipe.output / "features", info, taps
-        self.shard_size, self.max_new_tokens = recipe.data.shard_size, recipe.data.max_new_tokens
-        self.settings = {"target.model (its weights)": info.identity, "head.taps": list(taps)}
-        manifest.read_manifest(FORMAT, self.folder, self.settings)
-
-    def reserve(self, corpus: Corpus) -> None:
-        """State the size, and refuse if the disk cannot hold it."""
-        missing = [shard for shard in corpus.shards if not (self.folder / shard.name).exists()]
-        tokens = sum(len(prompt.tokens) + self.max_new_tokens for shard in missing for prompt in shard.prompts)
-        size, free = state_bytes(tokens, self.info, self.taps), shutil.disk_usage(self.folder.parent).free
-        if size > free:
-            raise SpecdecError(
-                f"Storing hidden states needs up to {size / 1e9:.1f} GB in {self.folder}, and {free / 1e9:.1f} GB is "
-                "free. Free some space, or set data.features to online."
-            )
-        if missing:
-            log.info("Hidden states will take up to %.2f GB in %s.", size / 1e9, self.folder)
-        FORMAT.write(self.folder / manifest.NAME, {"settings": self.settings})
-
-    def collect(self, corpus: Corpus, shards: Sequence[Shard], target: Target, quiet: bool) -> None:
-        """Compute whatever was not stored while the answers were written."""
-        missing = [shard for shard in shards if not has_states(self.folder / shard.name, corpus.read(shard))]
-        with _bar(sum(len(shard.prompts) for shard in missing), quiet) as bar:
-            for shard in missing:
-                samples = corpus.read(shard)
-                write_states(self.folder / shard.name, samples, _compute_all(target, samples, self.taps, bar))
-
-    def source(self, corpus: Corpus) -> StateSource:
-        @lru_cache(maxsize=512)
-        def mapped(shard: int) -> Any:
-            return safe_open(self.folder / corpus.shards[shard].name, "pt")
-
-        return lambda numbers: [mapped(n // self.shard_size).get_tensor(str(n % self.shard_size)) for n in numbers]
+def states_in_memory(reader: StateReader, samples: Sequence[Sample], team: Team) -> list[Tensor]:
+    """Every sample's states on the host. Each process computes a share."""
+    every = list(samples)
+    runs = fill(range(len(every)), [len(sample.tokens) for sample in every], PREFILL_TOKENS)
+    found = []
+    with collecting_bar(sum(map(len, team.own(runs))), team) as bar:
+        for run in team.own(runs):
+            found += [(run[i], states.to("cpu", copy=True)) for i, states in reader.stream([every[n] for n in run])]
+            bar.update(len(run))
+    return [states for _, states in sorted(team.gather(found), key=lambda pair: pair[0])]

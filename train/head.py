@@ -1,7 +1,6 @@
 """A recipe's head, before its first step: new, or continued from weights that exist."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +16,6 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 from .recipe import DEEPEST_PARALLEL_DRAFT, RANDOM, Recipe
-from .shards import Sample
 from .vocabulary import choose_vocabulary, unused_token
 
 log = logging.getLogger(__name__)
@@ -47,16 +45,21 @@ class HeadPlan:
         origin = origin.model_copy(update={"native": found.native})
         self.config = self.start.config.model_copy(update={"specdec": origin})
 
-    def build(self, target: Target, samples: Sequence[Sample]) -> tuple[Head, Tensor]:
-        """The head, and the tokens that its loss covers."""
+    def note_length(self, longest_prompt: int) -> None:
+        before = self.start.config.specdec.trained_length if self.start else None
+        origin = self.config.specdec.model_copy(update={"trained_length": max(longest_prompt, before or 0)})
+        self.config = self.config.model_copy(update={"specdec": origin})
+
+    def build(self, target: Target, counts: Tensor) -> tuple[Head, Tensor]:
+        """The head, and the tokens that its loss covers, given how often each token occurs."""
         keys, config = self.recipe.head, self.config
         size = min(keys.draft_vocab or config.vocab_size, config.vocab_size)
-        frequent = choose_vocabulary(samples, config.vocab_size, size, target.stop_tokens)
+        frequent = choose_vocabulary(counts, size, target.stop_tokens)
         if self.start is not None:
             head = replace(self.start, config=config).load(target)
         else:
             if config.mask_token_id is not None and keys.mask_token is None:
-                config = config.model_copy(update={"mask_token_id": unused_token(samples, config.vocab_size)})
+                config = config.model_copy(update={"mask_token_id": unused_token(counts)})
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(self.recipe.train.seed)
                 head = new_head(config, target)

@@ -1,127 +1,108 @@
-"""The one training loop: float32 weights under autocast, on any number of processes."""
+"""The one training loop: steps, validations and checkpoints, until the budget is spent or a signal comes."""
 
 import logging
-import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import broadcast
 from tqdm import tqdm
 
-from specdec.errors import SpecdecError
-from specdec.hardware import has_native_bfloat16
 from specdec.heads.io import save_head
 from specdec.target.model import Target
 
-from .batches import Order, share_of
+from .batches import Order
 from .budget import Budget
+from .guards import deferred_signals, leave_as_signalled
 from .head import HeadPlan
-from .objectives import OBJECTIVES
-from .optimizer import new_optimizers
-from .packs import Pack, Packer, Piece
+from .manifest import require_same
+from .packs import Packer
 from .recipe import Recipe
 from .state import Progress, StateFile
+from .step import Learner
+from .team import Team
 from .tracking import Track, tracking
-from .validation import validate
+from .vocabulary import count_tokens
 
 log = logging.getLogger(__name__)
 
+REPORTS = ("report.json", "report.html")
+"""They describe a head, so they go when it is replaced."""
 BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
 class Trainer:
+    """`shards` names the data, so that a resumed run notices when there is more of it, or other."""
+
     def __init__(
-        self, recipe: Recipe, accelerator: Accelerator, target: Target, plan: HeadPlan, packer: Packer
+        self, recipe: Recipe, team: Team, target: Target, plan: HeadPlan, packer: Packer, shards: Sequence[str]
     ) -> None:
-        self.recipe, self.keys, self.accelerator = recipe, recipe.train, accelerator
-        self.target, self.plan, self.packer = target, plan, packer
-        head, vocabulary = plan.build(target, [packer.samples[number] for number in packer.trained])
-        self.head = head.to(accelerator.device)
+        self.recipe, self.keys, self.team, self.plan, self.packer = recipe, recipe.train, team, plan, packer
+        self.state = StateFile(recipe)
+        self.progress = progress = self.state.progress()
+        if lost := set(progress.shards) - set(shards):
+            require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.state.path.parent)
+        self.more_data = bool(progress.step) and len(shards) > len(progress.shards)
+        progress.shards = list(shards)
+        progress.answers, progress.answer_tokens = len(packer.trained), packer.answer_tokens
+        if progress.step:
+            self.counts = self.state.token_counts()
+        else:
+            self.counts = count_tokens(packer.trained_samples(), target.info.vocab_size)
+        self.learner = Learner(recipe, team, target, plan, packer, self.counts)
+        if progress.step:
+            self.state.restore(self.learner.head, self.learner.optimizers)
         self.order = Order(packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed)
         self.budget = Budget.of(self.keys, self.order.steps_per_epoch)
-        # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
-        self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(accelerator.device)
-        self.objective = OBJECTIVES[recipe.head.kind](self.head, vocabulary, target, recipe)
-        self.parallel = accelerator.prepare(self.objective)
-        self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
 
     def run(self) -> Progress:
-        state, main = StateFile(self.recipe), self.accelerator.is_main_process
-        progress = state.progress()
-        if progress.step:
-            state.restore(self.head, self.optimizers)
+        progress, main = self.progress, self.team.main
         spent = self.budget.spent(progress.step, progress.seconds)
         if spent >= 1:
             log.info("Training finished at step %d; raise its budget to go on.", progress.step)
-            if main and not (self.recipe.output / "head").exists():
-                save_head(self.head, self.recipe.output / "head", self.target.dtype)
+            if any(self.team.gather([not (self.recipe.output / "head" / "config.json").exists()])):
+                self._save_head()
             return progress
         progress.resumed_from_step = progress.step
         with ExitStack() as stack:
             track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
             bar = stack.enter_context(tqdm(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main))
-            if self.plan.start and self.packer.held_out and not progress.step:
-                # Shows at once if the weights were misread, and keeps them unless training improves on them.
-                self._keep_if_best(progress, track)
-            clock = time.perf_counter() - progress.seconds
+            signals = stack.enter_context(deferred_signals())
+            if len(self.packer.held_out) and (self.more_data or (self.plan.start and not progress.step)):
+                # Shows at once if the weights were misread, and keeps them unless training improves on them. More
+                # data brings more held-out answers, so earlier validations no longer compare.
+                progress.best = None
+                self._keep_if_best(track)
+            clock, saved = time.perf_counter() - progress.seconds, progress.seconds
             for batch in self.order.batches(progress.step):
-                metrics = self.step(
-                    batch, progress.step, self.plan.lr * self.budget.rate(progress.step, progress.seconds)
-                )
+                rate = self.budget.rate(progress.step, progress.seconds)
+                metrics = self.learner.step(batch, progress.step, self.plan.lr * rate)
                 progress.step += 1
-                progress.tokens += sum(self.packer.anchor_counts[number] for number in batch)
-                progress.seconds = self._agreed(time.perf_counter() - clock)
+                progress.tokens += self.packer.anchors_in(batch)
+                progress.seconds, stop = self._agreed(time.perf_counter() - clock, bool(signals))
                 track(progress.step, metrics | {"tokens": progress.tokens, "seconds": progress.seconds})
                 spent = self.budget.spent(progress.step, progress.seconds)
                 bar.set_postfix_str(f"step {progress.step}, loss {metrics['loss']:.3f}", refresh=False)
                 bar.update(min(spent, 1) - bar.n)
                 if spent >= 1 or progress.step % self.keys.validation_steps == 0:
-                    self._keep_if_best(progress, track)
-                if main and (spent >= 1 or progress.step % self.keys.checkpoint_steps == 0):
-                    state.save(self.head, self.optimizers, progress)
-                if spent >= 1:
+                    self._keep_if_best(track)
+                overdue = progress.seconds - saved >= 60 * self.keys.checkpoint_minutes
+                if spent >= 1 or stop or overdue or progress.step % self.keys.checkpoint_steps == 0:
+                    self.state.save(self.learner.head, self.learner.optimizers, self.counts, progress, write=main)
+                    saved = progress.seconds
+                if spent >= 1 or stop:
                     break
+            self.team.wait()  # A launcher kills the others once one process has left.
+        if signals or stop:
+            log.info("Saved at step %d. Run the same command to go on.", progress.step)
+            leave_as_signalled(signals[0] if signals else None)
         return progress
 
-    def step(self, batch: Sequence[int], number: int, lr: float) -> dict[str, float]:
-        """One optimiser step. The gradient is the mean over the batch's anchors, however they are shared out."""
-        accelerator = self.accelerator
-        runs, weight = self._own_runs(batch, number), 1 / sum(self.packer.anchor_counts[sample] for sample in batch)
-        if not runs:
-            # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
-            runs, weight = self.packer.plan(batch[:1], number)[:1], 0.0
-        terms: dict[str, torch.Tensor] = {}
-        for index, pack in enumerate(self._packs(runs), 1):
-            with accelerator.no_sync(self.parallel) if index < len(runs) else nullcontext():
-                with self._autocast():
-                    losses = self.parallel(pack)
-                accelerator.backward(sum(losses.values()) * weight * accelerator.num_processes)
-            terms = {name: terms.get(name, 0) + loss.detach() * weight for name, loss in losses.items()}
-        norm = torch.nn.utils.clip_grad_norm_(self.head.parameters(), self.keys.clip).item()
-        metrics = {name: total.item() for name, total in accelerator.reduce(terms, "sum").items()}
-        loss = sum(metrics.values())
-        if not math.isfinite(loss + norm):
-            raise SpecdecError(
-                "The loss is no longer finite, so training stopped; the last checkpoint is untouched. "
-                "Start a new run with a lower train.lr, or with a target.dtype other than float16."
-            )
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            optimizer.step()
-            optimizer.zero_grad()
-        return {"loss": loss, **(metrics if len(metrics) > 1 else {}), "lr": lr, "gradient_norm": norm}
-
-    def _keep_if_best(self, progress: Progress, track: Track) -> None:
+    def _keep_if_best(self, track: Track) -> None:
         """With nothing held out, the latest head counts as the best."""
-        if self.packer.held_out:
-            with self._autocast():
-                result = validate(
-                    self.objective, self._packs(self._own_runs(self.packer.held_out, None)), self.accelerator
-                )
+        progress = self.progress
+        if len(self.packer.held_out):
+            result = self.learner.validate()
             track(progress.step, {f"validation/{name}": value for name, value in result.items()})
             log.info(
                 "Step %d: expected accept length %.2f at %d drafts; accuracy by depth %s; vocabulary covers %.1f%%.",
@@ -134,19 +115,16 @@ class Trainer:
             if progress.best and result["accept_length"] < progress.best["accept_length"]:
                 return
             progress.best = {"step": progress.step, **result}
-        if self.accelerator.is_main_process:
-            save_head(self.head, self.recipe.output / "head", self.target.dtype)
+        self._save_head()
 
-    def _own_runs(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
-        own = share_of(numbers, self.packer.lengths, self.accelerator.process_index, self.accelerator.num_processes)
-        return self.packer.plan(own, step)
+    def _save_head(self) -> None:
+        head = self.learner.whole_head()
+        if self.team.main:
+            for name in REPORTS:
+                (self.recipe.output / name).unlink(missing_ok=True)
+            save_head(head, self.recipe.output / "head", self.learner.target.dtype)
 
-    def _packs(self, runs: list[list[Piece]]) -> Iterator[Pack]:
-        return self.packer.packs(runs, self.target.info.width, self.accelerator.device)
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.accelerator.device.type, torch.bfloat16, enabled=self.mixed)
-
-    def _agreed(self, seconds: float) -> float:
-        """The main process's clock, so that all processes use one learning rate and stop together."""
-        return broadcast(torch.tensor(seconds, device=self.accelerator.device)).item()
+    def _agreed(self, seconds: float, signalled: bool) -> tuple[float, bool]:
+        """The main process's clock and anyone's signal, so that all use one learning rate and stop together."""
+        seconds, signals = self.team.total(torch.tensor([seconds * self.team.main, signalled])).tolist()
+        return seconds, signals > 0

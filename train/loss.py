@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.sampling import best
+
 CHUNK_LOGITS = {"cpu": 2**22, "other": 2**27}
 """Logits in a chunk. A CPU is fastest when they stay near its caches, a GPU with few large launches."""
 MINIMUM_ROWS = 64
@@ -17,6 +19,9 @@ MINIMUM_ROWS = 64
 
 Teacher = Callable[[slice], Tensor]
 """A range of rows to their labels: float32 probabilities, [rows, V]."""
+Loss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Logits and labels [rows, V], and weights [rows], to the weighted sum and its gradient with respect to the logits."""
+TINY = 1e-30
 
 
 def chunks(rows: int, vocabulary: int, device: torch.device) -> list[slice]:
@@ -26,11 +31,11 @@ def chunks(rows: int, vocabulary: int, device: torch.device) -> list[slice]:
 
 def label_probs(target_logits: Tensor, greedy_weight: float) -> Tensor:
     """The target's distribution, with `greedy_weight` of its mass moved to its best token."""
-    p = target_logits.float().softmax(-1)
+    p = target_logits.softmax(-1, dtype=torch.float32)
     if not greedy_weight:
         return p
-    best = p.argmax(-1, keepdim=True)
-    return (p * (1 - greedy_weight)).scatter_add_(-1, best, torch.full_like(best, greedy_weight, dtype=p.dtype))
+    token = best(target_logits)[..., None]
+    return p.mul_(1 - greedy_weight).scatter_add_(-1, token, torch.full_like(token, greedy_weight, dtype=p.dtype))
 
 
 def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
@@ -40,16 +45,27 @@ def divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
     return (p * log_p).sum(-1) - (p * logits.float().log_softmax(-1)).sum(-1)
 
 
-def chunked_divergence(states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor) -> Tensor:
-    """The sum of `weights` [R] times the divergence of `states` [R, H] read through `output_weight` [V, H]."""
-    return _ChunkedDivergence.apply(states, output_weight, teacher, weights)
+def kl_loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of KL(p, q) with respect to the logits is q - p."""
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    total = torch.dot(p.clamp(min=TINY).log_().sub_(log_q).mul_(p).sum(-1), weights)
+    return total, log_q.exp_().sub_(p).mul_(weights[:, None]).to(logits.dtype)
 
 
-class _ChunkedDivergence(torch.autograd.Function):
+def chunked_loss(
+    states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor, loss: Loss = kl_loss
+) -> Tensor:
+    """The sum of `weights` [R] times the loss of `states` [R, H] read through `output_weight` [V, H]."""
+    return _ChunkedLoss.apply(states, output_weight, teacher, weights, loss)
+
+
+class _ChunkedLoss(torch.autograd.Function):
     """Each chunk's gradient is taken at once, so its logits are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor, loss: Loss
+    ) -> Tensor:
         device = states.device
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else states.dtype
         matrix = output_weight.to(dtype)
@@ -57,12 +73,9 @@ class _ChunkedDivergence(torch.autograd.Function):
         state_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(output_weight) if ctx.needs_input_grad[1] else None
         for chunk in chunks(len(states), len(matrix), device):
-            inputs, scale = states[chunk].to(dtype), weights[chunk]
-            p = teacher(chunk)
-            log_q = F.linear(inputs, matrix).float().log_softmax(-1)
-            total += ((p.xlogy(p).sum(-1) - (p * log_q).sum(-1)) * scale).sum()
-            # The divergence's gradient with respect to the logits is q - p.
-            logit_grad = log_q.exp_().sub_(p).mul_(scale[..., None]).to(dtype)
+            inputs = states[chunk].to(dtype)
+            value, logit_grad = loss(F.linear(inputs, matrix), teacher(chunk), weights[chunk])
+            total += value
             state_grad[chunk] = logit_grad @ matrix
             if weight_grad is not None:
                 weight_grad += logit_grad.T @ inputs
@@ -72,4 +85,4 @@ class _ChunkedDivergence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         state_grad, weight_grad = ctx.saved_tensors
-        return state_grad * grad, None if weight_grad is None else weight_grad * grad, None, None
+        return state_grad * grad, None if weight_grad is None else weight_grad * grad, None, None, None

@@ -1,29 +1,32 @@
 """What a stage's files were made from. They are reused only for the same settings."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.formats import Format
+from specdec.prompts.chat import Chat
+from specdec.target.info import TargetInfo
 
 NAME = "manifest.json"
+WEIGHTS = "target.model (its weights)"
+
+
+def served_as(info: TargetInfo, chat: Chat) -> dict[str, Any]:
+    """What makes answers those of one target."""
+    template = hashlib.sha256(str(chat.tokenizer.chat_template).encode()).hexdigest()[:16]
+    return {WEIGHTS: info.identity, "target.model (its chat template)": template, "data.chat_options": chat.options}
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """Keys that only a later release knows are not compared, so older runs still resume."""
+    changed = [key for key in wanted if key in stored and stored[key] != wanted[key]]
+    return "; ".join(f"{key} was {stored[key]!r} and is now {wanted[key]!r}" for key in changed)
 
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path) -> None:
-    """Keys that only a later release knows are not compared, so older runs still resume."""
-    changed = [key for key in wanted if key in stored and stored[key] != wanted[key]]
-    if changed:
-        details = "; ".join(f"{key} was {stored[key]!r} and is now {wanted[key]!r}" for key in changed)
+    if details := differences(stored, wanted):
         raise SpecdecError(
             f"{folder} was made with other settings: {details}. Restore them, or start a new run with another --output."
         )
-
-
-def read_manifest(kind: Format, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The manifest in `folder`, or None before the stage has begun."""
-    if not (folder / NAME).exists():
-        return None
-    manifest = kind.read(folder / NAME)
-    require_same(manifest["settings"], settings, folder)
-    return manifest

@@ -10,6 +10,7 @@ from torch.optim import AdamW, Optimizer
 
 from specdec.heads.base import Head
 
+from .parallel import placed_like, whole
 from .recipe import TrainKeys
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -38,7 +39,8 @@ class Muon(Optimizer):
                 ahead = matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM), MOMENTUM)
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 size = 0.2 * math.sqrt(max(matrix.shape))
-                matrix.add_(_orthogonalise(ahead.to(self.dtype), self.steps), alpha=-group["lr"] * size)
+                update = placed_like(_orthogonalise(whole(ahead.to(self.dtype)), self.steps), matrix)
+                matrix.add_(update, alpha=-group["lr"] * size)
 
 
 def _orthogonalise(matrix: Tensor, steps: int) -> Tensor:

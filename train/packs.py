@@ -4,9 +4,10 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,20 +95,33 @@ def make_pack(
 
 
 class Packer:
-    """A run's samples with their states. The first `held_out` are for validation."""
+    """A run's samples with their states. `held_out` flags those for validation; at most `limit` others are used."""
 
-    def __init__(self, samples: Sequence[Sample], held_out: int, states: StateSource, keys: TrainKeys) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        held_out: np.ndarray | bool,
+        states: StateSource,
+        keys: TrainKeys,
+        limit: int | None = None,
+    ) -> None:
         self.samples, self.states, self.keys = samples, states, keys
-        self.lengths = [len(sample.tokens) for sample in samples]
-        self.anchor_counts = [len(whole_piece(0, sample, 1).anchors) for sample in samples]
-        usable = [number for number, count in enumerate(self.anchor_counts) if count]
-        self.held_out = [number for number in usable if number < held_out]
-        self.trained = usable[len(self.held_out) :]
-        if not self.trained:
+        sizes = ((len(s.tokens), int(s.loss_mask.sum()), len(whole_piece(0, s, 1).anchors)) for s in samples)
+        self.lengths, answers, self.anchor_counts = np.fromiter(sizes, (np.int64, 3), len(samples)).T
+        self.held_out = np.flatnonzero(np.logical_and(self.anchor_counts, held_out))
+        self.trained = np.setdiff1d(np.flatnonzero(self.anchor_counts), self.held_out)[:limit]
+        self.answer_tokens = int(answers[self.trained].sum())
+        if not len(self.trained):
             raise SpecdecError(
                 "Every answer ended at its first token, so there is nothing to train on. "
                 "Check the prompts and data.chat_options, and use an instruction-tuned target."
             )
+
+    def trained_samples(self) -> Iterator[Sample]:
+        return compress(self.samples, np.isin(np.arange(len(self.samples)), self.trained))
+
+    def anchors_in(self, numbers: Sequence[int]) -> int:
+        return int(self.anchor_counts[list(numbers)].sum())
 
     def plan(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
         """The pieces of each forward pass. Without a `step`, as in validation, no row is dropped."""

@@ -1,42 +1,56 @@
 """Run a recipe's stages in order: sample, collect, fit, eval. Each reuses whatever an earlier run finished."""
 
+import gc
 import logging
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
+import numpy as np
+import torch
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
-from specdec.drafters.load import DrafterSource
+from specdec.decoder.loop import STATES_DTYPE, Decoder
 from specdec.errors import SpecdecError
-from specdec.evaluation.run import Evaluation
-from specdec.formats import write_text
+from specdec.formats import Format, write_text
+from specdec.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
+from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
-from specdec.sampling import Sampling
+from specdec.serving.answers import AnswerServer
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import Target
 
-from .corpus import Corpus, CorpusPlan, Shard
-from .features import FeatureStore, computed_source
+from .borrowed import adopt, open_borrowed, require_same_target
+from .closing import Closing
+from .corpus import Corpus, write_prompt_keys
+from .estimate import SELF_PROMPT_TOKENS, Census, estimate_lines
+from .features import StateReader, states_in_memory
+from .guards import explaining_compilation, explaining_memory, sole_use
 from .head import HeadPlan
 from .loop import Trainer
-from .packs import Packer
+from .packs import Packer, StateSource
+from .prompts import PromptPlan
 from .recipe import Recipe
 from .recipe_io import dump_recipe, load_recipe
-from .sample import write_answers
+from .rehearsal import rehearse
+from .sample import Answerer, decoder_answerer, reopen, write_answers
+from .shards import Samples, Shard, read_samples
 from .state import StateFile
+from .store import FeatureStore
+from .team import Team
 
 log = logging.getLogger(__name__)
 
 STAGES = ("sample", "collect", "fit", "eval")
-PATIENCE = timedelta(days=1)
-"""How long a process waits for the others, which may still be writing a whole shard of answers."""
+RUN_FORMAT = Format("specdec-run", 1)
+MEMORY_BYTES = 2 * 10**9
+TO_LOAD = "Spread the target with target.gpus, or use a quantised one"
+TO_ANSWER = "Lower data.batch_tokens"
+TO_TRAIN = "Lower train.pack_rows, or set train.checkpoint_activations"
 
 
 def run_recipe(
@@ -45,121 +59,177 @@ def run_recipe(
     """Run every stage of a recipe, or one alone. The main process returns the closing evaluation, if it ran."""
     if stage not in (None, *STAGES):
         raise SpecdecError(f"Unknown stage '{stage}'. Use one of: {', '.join(STAGES)}.")
-    return _Run(load_recipe(recipe, overrides)).execute(STAGES if stage is None else (stage,))
+    return Run(load_recipe(recipe, overrides), STAGES if stage is None else (stage,)).execute()
 
 
-class _Run:
+class Run:
     """The constructor finds every mistake that it can, before any weights load or any file is written."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.accelerator = Accelerator(
-            cpu=recipe.target.device == "cpu",
-            # The loop casts by the target's type, and accumulates by tokens.
-            mixed_precision="no",
-            gradient_accumulation_steps=1,
-            kwargs_handlers=[
-                InitProcessGroupKwargs(timeout=PATIENCE),
-                DistributedDataParallelKwargs(broadcast_buffers=False),
-            ],
-        )
-        if self.accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
-            raise SpecdecError("specdec trains with plain data parallelism. Launch it without FSDP or DeepSpeed.")
-        self.main = self.accelerator.is_main_process
-        if not self.main:
-            logging.getLogger("specdec").setLevel(logging.ERROR)
+    def __init__(self, recipe: Recipe, stages: Sequence[str] = STAGES) -> None:
+        self.borrowed = open_borrowed(recipe)
+        self.recipe = recipe = adopt(recipe, self.borrowed)
+        self.stages, data = stages, recipe.data
+        self.team = team = Team(cpu=recipe.target.device == "cpu")
+        self.devices = team.target_devices(recipe.target.gpus)
         self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
-        chat = Chat(self.info, recipe.data.chat_options)
-        keys = recipe.eval
-        settings = Settings(keys.max_new_tokens, keys.draft_tokens, Sampling(keys.temperature), 0, keys.batch_size)
-        self.evaluation = Evaluation(self.info, chat, keys.prompts, settings, keys.limit, keys.repeats)
-        self.plan = CorpusPlan(recipe, self.info, chat)
-        self.store = FeatureStore(recipe, self.info, self.taps) if recipe.data.features == "store" else None
+        warn_about_engines(self.head_plan.config, self.info, recipe.head.engines)
+        chat = Chat(self.info, data.chat_options)
+        require_same_target(self.borrowed, self.info, chat)
+        self.closing = Closing(recipe, self.info, chat)
+        self.prompts = None if self.borrowed else PromptPlan(recipe, self.info, chat, reading=team.main)
+        lenders = [corpus.folder.parent for corpus in self.borrowed]
+        self.store = FeatureStore(recipe, self.info, self.taps, lenders) if data.features == "store" else None
         self.state = StateFile(recipe)
         self.state.progress()
+        self.dtype = self._settle_dtype()
 
-    def execute(self, stages: Sequence[str]) -> Report | None:
-        recipe = self.recipe
-        self._require_earlier_work(stages)
-        self.accelerator.wait_for_everyone()
-        if self.main:
-            write_text(recipe.output / "recipe.yaml", dump_recipe(recipe))
-        device = self.accelerator.device
-        target = load_target(self.info, recipe.target.dtype, str(device) if device.type == "cuda" else device.type)
-        log.info("Loaded %s on %s in %s.", self.info.name, target.device, target.dtype)
-        if "sample" in stages:
-            self._sample(target)
-        corpus = self.plan.open()
-        if self.store and {"collect", "fit"} & set(stages):
-            self._reserve(corpus)
-            self.store.collect(corpus, self._own(corpus.shards), target, quiet=not self.main)
-            self.accelerator.wait_for_everyone()
-        if "fit" in stages:
-            self._fit(target, corpus)
-        self.accelerator.wait_for_everyone()
-        self.accelerator.end_training()
-        self.accelerator.free_memory()
-        return self._evaluate(target, corpus) if "eval" in stages and self.main else None
+    def estimate(self) -> list[str]:
+        if self.prompts is None:
+            shards = self._shards()
+            census = Census(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
+        elif self.prompts.written:
+            census = Census(self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS)
+        else:
+            census = Census.of(len(entry.sample.tokens) for entry in self.prompts.entries)
+        return estimate_lines(self.recipe, self.info, self.head_plan.config, census, self.dtype, self.team.device)
 
-    def _require_earlier_work(self, stages: Sequence[str]) -> None:
-        if "sample" not in stages and (not self.plan.begun or self.plan.open().unanswered()):
-            raise SpecdecError(f"{self.recipe.output} lacks its answers. Run --stage sample first, or every stage.")
+    def execute(self) -> Report | None:
+        recipe, team, stages = self.recipe, self.team, self.stages
+        self._require_earlier_work()
+        with sole_use(recipe.output) if team.main else nullcontext(), team.working():
+            if team.main:
+                self._begin()
+            team.wait()
+            if "sample" in stages and self.prompts:
+                with explaining_memory("writing prompts", TO_ANSWER):
+                    self.prompts.write(lambda: Decoder(self.target, time_kernels=False), team)
+            self._prepare()
+            if "sample" in stages and self.prompts:
+                with explaining_memory("writing answers", TO_ANSWER):
+                    write_answers(recipe, self._answerer, None if recipe.data.server else self.store, team)
+                self.__dict__.pop("decoder", None)  # Its cache makes room for the head.
+            if self.store and {"collect", "fit"} & set(stages):
+                with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
+                    self.store.collect(self._shards(), lambda: self.reader, team)
+            if "fit" in stages:
+                with explaining_memory("training", TO_TRAIN), explaining_compilation():
+                    self._fit()
+                self._free_memory()
+            if "eval" not in stages:
+                return None
+            with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
+                return self.closing.run(self.target, self.state.progress(), team)
+
+    @cached_property
+    def target(self) -> Target:
+        with explaining_memory("loading the target", TO_LOAD):
+            target = load_target(self.info, dtype_name(self.dtype), self.devices)
+        log.info("Loaded %s on %s in %s.", self.info.name, self.devices, dtype_name(self.dtype))
+        return target
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.target, time_kernels=False)
+
+    @cached_property
+    def server(self) -> AnswerServer:
+        data = self.recipe.data
+        return AnswerServer(str(data.server), self.info, data.server_model, data.server_concurrency)
+
+    @cached_property
+    def reader(self) -> StateReader:
+        return StateReader(self.target, self.taps, read_samples(self._shards()[0].path))
+
+    def _answerer(self) -> Answerer:
+        if self.recipe.data.server:
+            return self.server.answer
+        return decoder_answerer(self.decoder, self.recipe.data.batch_tokens, self.taps if self.store else None)
+
+    def _corpora(self) -> list[Corpus]:
+        return self.borrowed or [Corpus(self.recipe.output)]
+
+    def _shards(self) -> list[Shard]:
+        return [shard for corpus in self._corpora() for shard in corpus.wanted()]
+
+    def _settle_dtype(self) -> torch.dtype:
+        """`auto` keeps the type that the run began in, wherever it resumes."""
+        name, path, device = self.recipe.target.dtype, self.recipe.output / "run.json", self.team.device
+        if name == "auto" and path.exists():
+            name = RUN_FORMAT.read(path)["dtype"]
+            if name == "bfloat16" and not has_native_bfloat16(device):
+                log.warning("This run began in bfloat16, which is slow here. To change it, set target.dtype.")
+        return pick_dtype(name, device)
+
+    def _require_earlier_work(self) -> None:
+        output, stages = self.recipe.output, self.stages
+        if "sample" not in stages and any(not corpus.begun or corpus.unanswered() for corpus in self._corpora()):
+            raise SpecdecError(f"{output} lacks its answers. Run --stage sample first, or every stage.")
         if stages == ("collect",) and self.store is None:
             raise SpecdecError("The collect stage stores hidden states on disk. Set data.features to store to opt in.")
         if stages == ("eval",):
-            find_head(self.recipe.output.resolve() / "head")
+            find_head(output.resolve() / "head")
+        if "eval" in stages and self.team.main:
+            self.closing.require_hub_access(self.head_plan.config)
 
-    def _own(self, shards: list[Shard]) -> list[Shard]:
-        return shards[self.accelerator.process_index :: self.accelerator.num_processes]
-
-    def _reserve(self, corpus: Corpus) -> None:
-        if self.store and self.main:
-            self.store.reserve(corpus)
-        self.accelerator.wait_for_everyone()
-
-    def _sample(self, target: Target) -> None:
-        decoder = Decoder(target, time_kernels=False)
-        if self.main and not self.plan.begun:
-            self.plan.begin(decoder)
-        self.accelerator.wait_for_everyone()
-        corpus = self.plan.open()
-        # Listed before the barrier in `_reserve`, so that every process divides the same list.
-        shards = self._own(corpus.unanswered())
-        self._reserve(corpus)
-        write_answers(corpus, shards, decoder, self.recipe, self.store, quiet=not self.main)
-        self.accelerator.wait_for_everyone()
-        if self.main:
-            self.plan.close()
-        self.accelerator.wait_for_everyone()
-
-    def _fit(self, target: Target, corpus: Corpus) -> None:
-        samples = corpus.samples()
-        answer_tokens = sum(int(sample.loss_mask.sum()) for sample in samples)
-        log.info("%d answers with %d tokens; %d held out.", len(samples), answer_tokens, corpus.held_out)
-        if self.store:
-            states = self.store.source(corpus)
+    def _begin(self) -> None:
+        recipe = self.recipe
+        if self.prompts is None:
+            write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.borrowed])
+        elif "sample" in self.stages:
+            self.prompts.store()
+            reopen(Corpus(recipe.output), recipe)
         else:
-            states = computed_source(target, samples, self.taps, self.recipe.data.features, quiet=not self.main)
-        packer = Packer(samples, corpus.held_out, states, self.recipe.train)
-        Trainer(self.recipe, self.accelerator, target, self.head_plan, packer).run()
+            self.prompts.check()
+        write_text(recipe.output / "recipe.yaml", dump_recipe(recipe))
+        RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype)})
 
-    def _evaluate(self, target: Target, corpus: Corpus) -> Report:
-        trained_on = {tuple(prompt.tokens.tolist()) for shard in corpus.shards for prompt in shard.prompts}
-        seen = sum(tuple(p.ids) in trained_on for prompts in self.evaluation.prompts.values() for p in prompts)
-        if seen:
-            log.warning("%d evaluation prompts are also training prompts, which flatters the head.", seen)
-        # The head is read back from disk, so that the figures are those of the files.
-        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(self.recipe.output / "head"))])
-        progress = self.state.progress()
-        report.training = {
-            "steps": progress.step,
-            "tokens": progress.tokens,
-            "resumed_from_step": progress.resumed_from_step,
-            "minutes": progress.seconds / 60,
-            "validation": progress.best,
-        }
-        report.save(self.recipe.output / "report.json")
-        log.info("The head is in %s, and these figures in report.json beside it.", self.recipe.output / "head")
-        return report
+    def _prepare(self) -> None:
+        """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""
+        shards, waiting = self._shards(), any(corpus.unanswered() for corpus in self._corpora())
+        if waiting and self.recipe.data.server:
+            log.info("%s answers as %s.", self.server.url, self.server.model)
+        if self.store and self.team.main and self.stages != ("eval",):
+            self.store.reserve(shards)
+        if "fit" in self.stages and (waiting or not self.state.progress().step):
+            longest, count = max(shard.longest for shard in shards), sum(shard.count for shard in shards)
+            target = self.target
+            with explaining_memory("trying the worst batch", TO_TRAIN), explaining_compilation():
+                rehearse(self.recipe, self.team, target, self.head_plan, longest, count)
+            self._free_memory()
+        self.team.wait()
+
+    def _free_memory(self) -> None:
+        if self.team.device.type != "cpu":
+            self.team.accelerator.free_memory()
+        gc.collect(1)
+
+    def _fit(self) -> None:
+        recipe, samples = self.recipe, Samples(self._shards())
+        held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
+        packer = Packer(samples, held_out, self._states(samples), recipe.train, recipe.data.limit)
+        log.info(
+            "%d answers with %d tokens; %d more held out.",
+            len(packer.trained),
+            packer.answer_tokens,
+            len(packer.held_out),
+        )
+        self.head_plan.note_length(max(shard.longest for shard in samples.shards))
+        Trainer(recipe, self.team, self.target, self.head_plan, packer, [s.digest for s in samples.shards]).run()
+
+    def _states(self, samples: Samples) -> StateSource:
+        if self.store:
+            return self.store.source(samples)
+        size = (
+            sum(len(sample.tokens) for sample in samples)
+            * (len(self.taps) + 1)
+            * self.info.width
+            * STATES_DTYPE.itemsize
+        )
+        if self.recipe.data.features == "online" or size > MEMORY_BYTES:
+            log.info("Hidden states (%.2f GB) are recomputed for each batch.", size / 1e9)
+            return lambda numbers: self.reader([samples[number] for number in numbers])
+        log.info("Hidden states (%.2f GB) are held in memory.", size / 1e9)
+        states = states_in_memory(self.reader, samples, self.team)
+        return lambda numbers: [states[number] for number in numbers]

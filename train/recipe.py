@@ -1,5 +1,6 @@
 """Every recipe key, with its default and its meaning."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from specdec.prompts.reading import Reading
+
 RANDOM = "random"
 DEEPEST_PARALLEL_DRAFT = 10
 KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
@@ -26,9 +29,14 @@ KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
 }
 """Where a kind's defaults differ from those of the fields below."""
 
+Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | int) else value)
 Sources = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
+    tuple[str, ...],
+    BeforeValidator(lambda value: [str(value)] if isinstance(value, str | Path) else value),
+    Field(min_length=1),
 ]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Folders = Annotated[tuple[Folder, ...], Listed, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -51,13 +59,39 @@ class TargetKeys(Section):
     """`auto` is the fastest type that the hardware computes natively."""
     device: Literal["auto", "cpu"] = "auto"
     """`auto` is the device that accelerate gives each process."""
+    gpus: PositiveInt = 1
+    """How many GPUs each process spreads its copy of the target over."""
 
 
 class DataKeys(Section):
     prompts: Sources = ("self",)
     """One prompt source or a list of them."""
     limit: PositiveInt | None = None
-    """How many prompts to take. Null takes them all, or 1,000 of `self`."""
+    """How many prompts to take. Null takes them all, or 1,000 of `self`. Raising it continues a run."""
+    samples: Folders | None = None
+    """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
+    server: str | None = None
+    """The URL of a vLLM, SGLang or llama-server that writes the answers. Its key is read from `OPENAI_API_KEY`."""
+    server_model: str | None = None
+    """The target's name on that server, if it is not its own."""
+    server_concurrency: PositiveInt = 128
+    """Requests in flight, for each process."""
+    weights: tuple[PositiveFloat, ...] = ()
+    """One for each source. The mix keeps these proportions, so it ends with the first source to run out."""
+    column: Annotated[tuple[str, ...], Listed] = ()
+    """Where a row's prompt is, if that is not plain: a name, `a.b` for a nested one, or a list to try in order."""
+    format: Literal["json", "csv", "tsv", "parquet", "text"] | None = None
+    """Of the prompt files. Null goes by each one's extension."""
+    encoding: str | None = None
+    """Of the prompt files. Null is UTF-8, UTF-16 or UTF-32."""
+    quoting: bool = True
+    """Whether a table's quotation marks enclose cells. If not, they are text."""
+    raw: bool | None = None
+    """Whether prompts already hold the chat template's markers. Null refuses those that seem to."""
+    every_turn: bool = False
+    """A logged conversation gives a sample for each assistant turn, not only for the last."""
+    keep_answers: bool = False
+    """Train on the answers that the rows hold, and write none. Rows without one are skipped."""
     max_length: PositiveInt = 2048
     """Prompts of more tokens are skipped and counted."""
     max_new_tokens: PositiveInt = 512
@@ -81,14 +115,18 @@ class DataKeys(Section):
     max_minutes: PositiveFloat | None = None
     """Start no shard that would end after this much time writing answers, and leave its prompts out.
     `train.max_steps` switches this off."""
-    features: Literal["auto", "online", "memory", "store"] = "auto"
-    """Where training gets the target's states: recomputed for each batch, held in memory, or stored in the run
-    folder as the answers are written. `auto` is `memory` up to 4 GB and `online` above."""
+    features: Literal["auto", "online", "store"] = "auto"
+    """Where training gets the target's states: `online` recomputes them for each batch, and `store` keeps them in
+    the run folder as the answers are written. `auto` holds up to 2 GB in memory, and is `online` above."""
+    store_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
+    """Of the stored states. `fp8` takes half the disk."""
 
 
 class HeadKeys(Section):
     kind: Literal["eagle3", "peagle", "mtp"] = "eagle3"
     """`eagle3`, `peagle` or `mtp`."""
+    engines: Annotated[tuple[Literal["vllm", "sglang", "trtllm", "gguf"], ...], Listed] = ()
+    """The engines that the head is meant for. A run warns at once if one of them could not run it."""
     init: str | None = None
     """A head to continue from, ours or a published one, with its own shape and vocabulary; or `random`. Null is the
     target's own MTP weights for `mtp` where it has them, and otherwise `random`."""
@@ -136,6 +174,10 @@ class TrainKeys(Section):
     pack_rows: PositiveInt = 32768
     """Rows, over all depths, in one forward pass. Larger batches accumulate, and longer samples are partitioned.
     Lower it to save memory."""
+    checkpoint_activations: bool = False
+    """Recompute the head's MLP and attention in the backward pass, which saves memory."""
+    compile: bool | None = None
+    """Compile the head and the loss, and on a GPU attend with FlexAttention. Null is true on GPUs only."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the layers' matrices and leaves the rest to AdamW."""
     muon_steps: PositiveInt = 5
@@ -153,6 +195,8 @@ class TrainKeys(Section):
     """Of the head's first weights and the order of the batches."""
     checkpoint_steps: PositiveInt = 500
     """Steps between saves of the training state."""
+    checkpoint_minutes: PositiveFloat = 10
+    """The longest time between saves. SIGTERM and Ctrl-C save too."""
     validation_steps: PositiveInt = 500
     """Steps between validations. The head that validates best is kept."""
     wandb: str | None = None
@@ -176,14 +220,28 @@ class EvalKeys(Section):
     """How often each prompt is timed."""
 
 
+class HubKeys(Section):
+    repo: str | None = None
+    """Push the finished head here, as OWNER/NAME."""
+    private: bool = True
+    """Whether a new repository is private."""
+    base_model: str | None = None
+    """The Hub id that the card names, if `target.model` is a folder."""
+    license: str | None = None
+    """The card's licence. Null is the target's."""
+    data_credit: str | None = None
+    """A line for the card that credits the prompts."""
+
+
 class Recipe(Section):
-    output: Annotated[Path, AfterValidator(Path.expanduser)]
+    output: Folder
     """The run folder."""
     target: TargetKeys
     data: DataKeys = DataKeys()
     head: HeadKeys = HeadKeys()
     train: TrainKeys = TrainKeys()
     eval: EvalKeys = EvalKeys()
+    hub: HubKeys = HubKeys()
 
     @model_validator(mode="before")
     @classmethod
@@ -199,6 +257,10 @@ class Recipe(Section):
         if self.train.greedy_weight is None:
             return 0.5 if self.data.temperature == 0 else 0.0
         return self.train.greedy_weight
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{field.name: getattr(self.data, field.name) for field in fields(Reading)})
 
     def settings(self, section: str, ignore: tuple[str, ...] = ()) -> dict[str, Any]:
         """A section's values under their dotted keys."""

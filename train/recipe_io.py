@@ -39,7 +39,8 @@ def recipe_keys() -> dict[str, FieldInfo]:
 
 def packaged_recipes() -> dict[str, Path]:
     folder = Path(str(files("specdec.recipes")))
-    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in sorted(folder.rglob("*.yaml"))}
+    paths = [path for path in sorted(folder.rglob("*.yaml")) if path.parent.name != "launch"]
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
 def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:

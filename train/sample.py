@@ -1,63 +1,115 @@
-"""The target answers its prompts, shard by shard."""
+"""The target answers its prompts, shard by shard: in our decoder, or behind a server."""
 
+import logging
 import math
 import random
 import time
-from collections.abc import Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings
+from specdec.formats import write_text
 from specdec.sampling import Sampling
 
-from .corpus import Corpus, Shard
-from .features import FeatureStore
-from .recipe import DataKeys, Recipe
-from .shards import new_sample, write_samples, write_states
+from .corpus import Corpus
+from .prefixes import best_prefix, shared_prefixes
+from .recipe import Recipe
+from .shards import Shard, new_sample, read_samples, write_samples
+from .store import FeatureStore
+from .team import Team
+
+log = logging.getLogger(__name__)
+
+Answerer = Callable[[Sequence[Tensor], Settings], Iterator[tuple[int, Answer]]]
+"""Prompts to their indices and finished answers, in any order."""
+LONG_PREFIX = 256
+"""Prompts that share this much are worth a batch of their own."""
 
 
-def write_answers(
-    corpus: Corpus, shards: Sequence[Shard], decoder: Decoder, recipe: Recipe, store: FeatureStore | None, quiet: bool
-) -> None:
+def decoder_answerer(decoder: Decoder, batch_tokens: int, taps: tuple[int, ...] | None) -> Answerer:
+    def answer(prompts: Sequence[Tensor], settings: Settings) -> Iterator[tuple[int, Answer]]:
+        seeds = random.Random(settings.seed)
+        for members in batch_groups(prompts, settings.max_new_tokens):
+            rows = max(1, batch_tokens // (len(prompts[members[0]]) + settings.max_new_tokens))
+            own = Settings(settings.max_new_tokens, None, settings.sampling, seeds.getrandbits(62), rows)
+            for index, each, _ in decoder.stream([prompts[member].tolist() for member in members], own, taps):
+                if each.finish:
+                    yield members[index], each
+
+    return answer
+
+
+def batch_groups(prompts: Sequence[Tensor], new_tokens: int) -> list[list[int]]:
+    """Indices, longest first. A group's lengths are within a factor of two, so that one long prompt does not shrink
+    every batch, and it has one system prompt, if that is long."""
+    lengths, prefixes = [len(prompt) + new_tokens for prompt in prompts], shared_prefixes(prompts, LONG_PREFIX)
+    shortest, groups = min(lengths), defaultdict(list)
+    for index in sorted(range(len(prompts)), key=lambda index: -lengths[index]):
+        prefix, _ = best_prefix(prompts[index], prefixes, LONG_PREFIX)
+        groups[prefix, (lengths[index] // shortest).bit_length()].append(index)
+    return list(groups.values())
+
+
+def time_budget(recipe: Recipe) -> float | None:
+    return None if recipe.train.max_steps else recipe.data.max_minutes
+
+
+def reopen(corpus: Corpus, recipe: Recipe) -> None:
+    """Take back the shards that the clock left out, if there is now more time."""
+    if corpus.fields.get("left_out") and (time_budget(recipe) or math.inf) > corpus.fields["minutes"]:
+        corpus.save({"left_out": []})
+
+
+def write_answers(recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, team: Team) -> None:
     """With a `store`, the states that decoding computes anyway are kept, which saves reading every sample again."""
-    data, start = recipe.data, time.perf_counter()
-    seconds = 60 * data.max_minutes if data.max_minutes and not recipe.train.max_steps else math.inf
-    total = sum(len(shard.prompts) for shard in shards)
-    with tqdm(total=total, desc="Writing answers", unit="answer", smoothing=0, disable=quiet or not total) as bar:
-        for done, shard in enumerate(shards):
-            if done and (time.perf_counter() - start) * (done + 1) / done > seconds:
+    corpus, minutes = Corpus(recipe.output), time_budget(recipe)
+    shards = team.own(corpus.unanswered())
+    done = [shard for shard in corpus.shards if shard.path.exists()]
+    timings = [float(shard.time_path.read_bytes()) for shard in done if shard.time_path.exists()]
+    spent, total = sum(timings) / team.count, sum(shard.count for shard in shards)
+    team.wait()  # So that every process has divided the same list.
+    with tqdm(
+        total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not (team.main and total)
+    ) as bar:
+        for shard in shards:
+            if minutes and timings and spent + sum(timings) / len(timings) > 60 * minutes:
                 bar.total = bar.n
                 break
-            answers = _answer_shard(shard, decoder, data, store.taps if store else None, bar)
-            samples = [new_sample(answer.prompt_ids, answer.token_ids) for answer in answers]
-            if store:
-                write_states(store.folder / shard.name, samples, [torch.cat(answer.states) for answer in answers])
-            write_samples(corpus.folder / shard.name, samples)
+            timings.append(_answer_shard(shard, recipe, answerer(), store, bar))
+            spent += timings[-1]
+    team.wait()
+    if team.main and corpus.unanswered():
+        # Settled for good, so that a rerun trains on the same samples.
+        left_out = [shard.number for shard in corpus.shards if not shard.path.exists()]
+        corpus.save({"left_out": left_out, "minutes": minutes})
+        kept = sum(shard.count for shard in corpus.wanted())
+        log.info("data.max_minutes ran out after %d answers. Raise it to answer the other prompts.", kept)
+    team.wait()
 
 
-def _answer_shard(
-    shard: Shard, decoder: Decoder, data: DataKeys, taps: tuple[int, ...] | None, bar: tqdm
-) -> list[Answer]:
+def _answer_shard(shard: Shard, recipe: Recipe, answerer: Answerer, store: FeatureStore | None, bar: tqdm) -> float:
+    """Returns the seconds that it took."""
+    data, start = recipe.data, time.perf_counter()
     # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
-    seeds = random.Random(f"{data.seed} {shard.number}")
-    sampling = Sampling(data.temperature, data.top_k, data.top_p)
-    prompts = [prompt.tokens.tolist() for prompt in shard.prompts]
-    answers = {}
-    for members in length_groups([len(prompt) + data.max_new_tokens for prompt in prompts]):
-        rows = max(1, data.batch_tokens // (len(prompts[members[0]]) + data.max_new_tokens))
-        settings = Settings(data.max_new_tokens, sampling=sampling, seed=seeds.getrandbits(62), batch_size=rows)
-        for index, answer, _ in decoder.stream([prompts[member] for member in members], settings, taps):
-            if answer.finish:
-                answers[members[index]] = answer
-                bar.update()
-    return [answers[index] for index in range(len(prompts))]
-
-
-def length_groups(lengths: Sequence[int]) -> list[list[int]]:
-    """Indices, longest first, in groups within a factor of two, so that one long prompt does not shrink every batch."""
-    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    shortest = lengths[order[-1]]
-    return [list(group) for _, group in groupby(order, lambda index: (lengths[index] // shortest).bit_length())]
+    seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
+    settings = Settings(data.max_new_tokens, None, Sampling(data.temperature, data.top_k, data.top_p), seed)
+    samples = dict(enumerate(read_samples(shard.prompts_path)))
+    asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]
+    bar.update(len(samples) - len(asked))
+    # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
+    with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
+        for index, answer in answerer([samples[index].tokens for index in asked], settings) if asked else ():
+            samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids)
+            if put:
+                put(index, torch.cat(answer.states))
+            bar.update()
+    seconds = time.perf_counter() - start
+    write_text(shard.time_path, f"{seconds:.3f}")
+    write_samples(shard.path, list(samples.values()))
+    return seconds

@@ -1,18 +1,19 @@
-"""Shard files: token sequences, and the target's states for them."""
+"""Samples, and the shard files that hold them."""
 
 import hashlib
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from specdec.errors import SpecdecError, first_line
-from specdec.formats import replacing
+from specdec.hub import opened, write_tensors
+
+REMEDY = "Delete it, and rerun to write it again"
 
 
 class Sample(NamedTuple):
@@ -40,32 +41,60 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
         "loss_mask": torch.cat([sample.loss_mask for sample in samples]),
         "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
     }
-    with replacing(path) as scratch:
-        save_file(tensors, scratch)
+    write_tensors(path, tensors)
 
 
 def read_samples(path: Path) -> list[Sample]:
-    try:
-        tensors = load_file(path)
-    except SafetensorError as error:
-        raise SpecdecError(
-            f"{path} is damaged: {first_line(error)}. Delete it, and rerun to write it again."
-        ) from error
-    spans = pairwise(tensors["offsets"].tolist())
-    return [Sample(tensors["tokens"][start:end], tensors["loss_mask"][start:end]) for start, end in spans]
+    with opened(path, REMEDY) as file:
+        tokens, mask, offsets = (file.get_tensor(name) for name in ("tokens", "loss_mask", "offsets"))
+    return [Sample(tokens[start:end], mask[start:end]) for start, end in pairwise(offsets.tolist())]
 
 
-def write_states(path: Path, samples: Sequence[Sample], states: Sequence[Tensor]) -> None:
-    """One tensor a sample, [T - 1, (taps + 1) * H]: features, then final states. The last token is never read."""
-    with replacing(path) as scratch:
-        tensors = {str(index): tensor.contiguous() for index, tensor in enumerate(states)}
-        save_file(tensors, scratch, metadata={"samples": digest(samples)})
+@dataclass(frozen=True)
+class Shard:
+    """Some prompts of a run, in the folder that their answers go to. The counts are of the prompts alone."""
+
+    folder: Path
+    number: int
+    count: int
+    tokens: int
+    longest: int
+    digest: str
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.number:05d}.safetensors"
+
+    @property
+    def prompts_path(self) -> Path:
+        return self.folder / "prompts" / self.path.name
+
+    @property
+    def time_path(self) -> Path:
+        """Holds the seconds that the answers took."""
+        return self.folder / "seconds" / f"{self.number:05d}.txt"
 
 
-def has_states(path: Path, samples: Sequence[Sample]) -> bool:
-    """Whether `path` holds the states of exactly these samples."""
-    try:
-        with safe_open(path, "pt") as file:
-            return file.metadata()["samples"] == digest(samples)
-    except (FileNotFoundError, SafetensorError):
-        return False
+class Samples(Sequence[Sample]):
+    """The samples of answered shards, numbered across them. They stay on disk, so memory does not follow the data."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = shards
+        self._starts = [0, *accumulate(shard.count for shard in shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (sample for shard in self.shards for sample in read_samples(shard.path))
+
+    def place(self, number: int) -> tuple[int, int]:
+        """Which of the shards holds a sample, and where."""
+        shard = bisect_right(self._starts, number) - 1
+        return shard, number - self._starts[shard]
+
+    def __getitem__(self, number: Any) -> Any:
+        shard, index = self.place(number)
+        with opened(self.shards[shard].path, REMEDY) as file:
+            start, end = file.get_tensor("offsets")[index : index + 2].tolist()
+            return Sample(*(file.get_tensor(name)[start:end].clone() for name in Sample._fields))

@@ -1,23 +1,30 @@
-"""The training state: one safetensors file with the weights, the optimisers' moments and how far the run has come."""
+"""The training state: one safetensors file with the weights, the optimisers' moments and how far the run has come.
+
+It holds whole tensors, so a run may resume on any number of processes, with or without FSDP.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 from torch.optim import Optimizer
 
-from specdec.errors import SpecdecError, first_line
-from specdec.formats import Format, replacing
+from specdec.formats import Format
 from specdec.heads.base import Head
+from specdec.hub import opened, read_tensors, write_tensors
 
 from .manifest import require_same
+from .parallel import placed_like, whole
 from .recipe import Recipe
 
 FORMAT = Format("specdec-state", 1)
-FREE_TO_CHANGE = ("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_steps", "validation_steps", "wandb")
+REMEDY = "Delete it to train afresh"
+FREE_TO_CHANGE = (
+    *("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_activations", "compile"),
+    *("checkpoint_steps", "checkpoint_minutes", "validation_steps", "wandb"),
+)
 
 
 @dataclass
@@ -29,43 +36,58 @@ class Progress:
     resumed_from_step: int = 0
     best: dict[str, Any] | None = None
     """The validation of the head that is kept."""
+    shards: list[str] = field(default_factory=list)
+    """The digest of each shard's prompts."""
+    answers: int = 0
+    answer_tokens: int = 0
+    """Distinct ones, without those held out."""
 
 
 class StateFile:
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output / "state" / "state.safetensors"
-        self.settings = recipe.settings("head") | recipe.settings("train", ignore=FREE_TO_CHANGE)
+        self.settings = recipe.settings("head", ignore=("engines",)) | recipe.settings("train", ignore=FREE_TO_CHANGE)
 
     def progress(self) -> Progress:
         """Where the run stands. Refuses a state that was trained with other settings."""
         if not self.path.exists():
             return Progress()
-        try:
-            with safe_open(self.path, "pt") as file:
-                fields = FORMAT.parse(file.metadata()["specdec"], self.path)
-        except SafetensorError as error:
-            raise SpecdecError(f"{self.path} is damaged: {first_line(error)}. Delete it to train afresh.") from error
+        with opened(self.path, REMEDY) as file:
+            fields = FORMAT.parse(file.metadata()["specdec"], self.path)
         require_same(fields["settings"], self.settings, self.path.parent)
         return Progress(**fields["progress"])
 
-    def save(self, head: Head, optimizers: Sequence[Optimizer], progress: Progress) -> None:
-        tensors = {f"head/{name}": tensor for name, tensor in head.state_dict().items()}
+    def token_counts(self) -> Tensor:
+        """Those that the head's vocabulary was chosen by. They stand even when more data comes."""
+        return read_tensors(self.path, "token_counts")["token_counts"].clone()
+
+    def save(
+        self, head: Head, optimizers: Sequence[Optimizer], counts: Tensor, progress: Progress, write: bool
+    ) -> None:
+        """Every process must call this, and one must `write`."""
+        tensors = {f"head/{name}": tensor for name, tensor in head.state_dict().items()} | {"token_counts": counts}
         for name, parameter in head.named_parameters():
             for optimizer in optimizers:
                 tensors |= {f"moments/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-        fields = FORMAT.stamp({"settings": self.settings, "progress": asdict(progress)})
-        with replacing(self.path) as scratch:
-            save_file(tensors, scratch, metadata={"specdec": json.dumps(fields)})
+        # One at a time, so that a device never holds them all.
+        gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in gathered if write}
+        if write:
+            fields = FORMAT.stamp({"settings": self.settings, "progress": asdict(progress)})
+            write_tensors(self.path, tensors, {"specdec": json.dumps(fields)})
 
     def restore(self, head: Head, optimizers: Sequence[Optimizer]) -> None:
-        tensors = load_file(self.path)
-        head.load_state_dict(_under("head/", tensors))
+        tensors = read_tensors(self.path)
+        head.load_state_dict(
+            {name: placed_like(tensors[f"head/{name}"], own) for name, own in head.state_dict().items()}
+        )
         names = {parameter: name for name, parameter in head.named_parameters()}
         for optimizer in optimizers:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            moments = {index: _under(f"moments/{names[p]}/", tensors) for index, p in enumerate(parameters)}
+            moments = {index: _moments(tensors, f"moments/{names[p]}/", p) for index, p in enumerate(parameters)}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
 
-def _under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name.removeprefix(prefix): tensor.clone() for name, tensor in tensors.items() if name.startswith(prefix)}
+def _moments(tensors: Mapping[str, Tensor], prefix: str, parameter: Tensor) -> dict[str, Tensor]:
+    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    return {name: placed_like(tensor.clone(), parameter) for name, tensor in own.items()}

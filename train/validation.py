@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from accelerate import Accelerator
 
 from .objectives.base import Objective
 from .packs import Pack
+from .team import Team
 
 
 def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, int]:
@@ -22,7 +22,7 @@ def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, i
 
 
 @torch.no_grad()
-def validate(objective: Objective, packs: Iterable[Pack], accelerator: Accelerator) -> dict[str, float]:
+def validate(objective: Objective, packs: Iterable[Pack], team: Team) -> dict[str, float]:
     """Each process brings its own packs. Accuracy at a depth is given the right tokens before it."""
     depth = objective.keys.depth
     by_depth = torch.zeros(3, depth)
@@ -33,8 +33,8 @@ def validate(objective: Objective, packs: Iterable[Pack], accelerator: Accelerat
         by_depth += torch.stack([inside.sum(1), scores.matches.sum(1), scores.divergence.sum(1)])
         replay = replay_rounds(scores.matches.long().cumprod(0).sum(0).tolist(), pack.anchors.tolist())
         totals += totals.new_tensor([*replay, scores.covered.sum().item()])
-    rows, matches, divergence = accelerator.reduce(by_depth.to(accelerator.device), "sum").tolist()
-    rounds, accepted, covered = accelerator.reduce(totals.to(accelerator.device), "sum").tolist()
+    rows, matches, divergence = team.total(by_depth).tolist()
+    rounds, accepted, covered = team.total(totals).tolist()
     return {
         "accept_length": 1 + accepted / rounds,
         **{f"accuracy_{index + 1}": matches[index] / rows[index] for index in range(depth) if rows[index]},

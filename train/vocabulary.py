@@ -7,18 +7,25 @@ from torch import Tensor
 
 from .shards import Sample
 
+PROMPT_WEIGHT = 1e-6
+"""Prompt tokens only break ties."""
 
-def choose_vocabulary(samples: Iterable[Sample], vocab_size: int, size: int, always: Sequence[int]) -> Tensor:
-    """The `size` most frequent answer tokens, `always` included, in ascending order."""
-    scores = torch.zeros(vocab_size, dtype=torch.float64)
+
+def count_tokens(samples: Iterable[Sample], vocab_size: int) -> Tensor:
+    counts = torch.zeros(vocab_size, dtype=torch.float64)
     for sample in samples:
-        # Prompt tokens only break ties. Remaining ties go to low ids, which tokenizers give to common tokens.
-        scores.index_add_(0, sample.tokens.long(), torch.where(sample.loss_mask, 1.0, 1e-6).double())
-    scores[[token for token in always if token < vocab_size]] = torch.inf
+        counts.index_add_(0, sample.tokens.long(), torch.where(sample.loss_mask, 1.0, PROMPT_WEIGHT).double())
+    return counts
+
+
+def choose_vocabulary(counts: Tensor, size: int, always: Sequence[int]) -> Tensor:
+    """The `size` most frequent tokens, `always` included, in ascending order."""
+    scores = counts.clone()
+    scores[[token for token in always if token < len(counts)]] = torch.inf
+    # Remaining ties go to low ids, which tokenizers give to common tokens.
     return scores.argsort(descending=True, stable=True)[:size].sort().values
 
 
-def unused_token(samples: Iterable[Sample], vocab_size: int) -> int:
+def unused_token(counts: Tensor) -> int:
     """The highest token of those that occur least, which is mostly a padding row or a reserved one."""
-    counts = sum((sample.tokens.bincount(minlength=vocab_size) for sample in samples), torch.zeros(vocab_size))
-    return vocab_size - 1 - int(counts.flip(0).argmin())
+    return len(counts) - 1 - int(counts.flip(0).argmin())

@@ -18,6 +18,7 @@ data:
 
 head:
   kind: peagle
+  engines: [vllm]
   draft_vocab: 32000
 
 train:

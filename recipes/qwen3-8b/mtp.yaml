@@ -18,6 +18,7 @@ data:
 
 head:
   kind: mtp
+  engines: [vllm, sglang]
 
 train:
   epochs: 3

@@ -19,6 +19,7 @@ data:
 
 head:
   kind: mtp
+  engines: [vllm, sglang]
 
 train:
   epochs: 3

@@ -16,6 +16,7 @@ data:
 
 head:
   kind: eagle3
+  engines: [vllm, sglang, trtllm]
   draft_vocab: 8192
 
 train:

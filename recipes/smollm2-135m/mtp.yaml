@@ -16,6 +16,7 @@ data:
 
 head:
   kind: mtp
+  engines: [vllm, sglang]
   draft_vocab: 8192  # Narrows only the loss, which is most of a CPU step.
 
 train:

@@ -16,6 +16,7 @@ data:
 
 head:
   kind: peagle
+  engines: [vllm]
   draft_vocab: 8192
 
 train:

@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError
 
-SOURCES = "a JSONL file, a folder of them, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
+SOURCES = "a file (JSON, JSONL, CSV, TSV, Parquet, text, gzip), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
 
 
 def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
@@ -18,7 +18,7 @@ def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
     add("--adapter", metavar="A", help="a LoRA for the target, as a folder or Hub id")
     add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="auto: the fastest native")
-    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps; cuda:0,cuda:1 spreads a large target")
     add("--mode", default="tuned", choices=["tuned", "eager"], help="eager is the plain reference path")
 
 

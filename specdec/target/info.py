@@ -36,6 +36,11 @@ class TargetInfo:
         return self.whole_config.get_text_config(decoder=True)
 
     @property
+    def hub_revision(self) -> str | None:
+        """What to ask the Hub for. A folder has no revisions."""
+        return None if Path(self.name).is_dir() else self.revision
+
+    @property
     def identity(self) -> str:
         """Changes whenever the weights do."""
         return f"{self.revision}+{self.adapter.digest}" if self.adapter else str(self.revision)

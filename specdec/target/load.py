@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from specdec.target.adapter import apply_adapter
 from specdec.target.check import require_exact
 from specdec.target.info import TargetInfo, explaining_load_errors
 from specdec.target.model import Target, has_quantized_layers
+from specdec.target.spread import device_map
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,14 @@ EXPANDED = ("mxfp4", "fp8")
 
 
 def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned") -> Target:
+    """`device` may list several GPUs, with commas."""
     if mode not in MODES:
         raise SpecdecError(f"Unknown decode mode '{mode}'. Use one of: {', '.join(MODES)}.")
-    place = pick_device(device)
-    model = _load_stock(info, pick_dtype(dtype, place), place)
+    places = [pick_device(name.strip()) for name in device.split(",")]
+    if len(places) > 1 and (len(set(places)) < len(places) or any(place.type != "cuda" for place in places)):
+        raise SpecdecError(f"A target cannot be spread over {device}. List distinct GPUs, as in cuda:0,cuda:1.")
+    kind = pick_dtype(dtype, places[0])
+    model = _load_stock(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
     if info.adapter:
         model = apply_adapter(model, info.adapter, merge=not has_quantized_layers(model))
     target = Target(model, info, tuned=mode == "tuned")
@@ -34,10 +38,11 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     return target
 
 
-def _load_stock(info: TargetInfo, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def _load_stock(
+    info: TargetInfo, dtype: torch.dtype, device: torch.device | dict[str, torch.device]
+) -> PreTrainedModel:
     # Kernels from the Hub are remote code, and weights other than safetensors are pickles.
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
-    revision = None if Path(info.name).is_dir() else info.revision
     config = copy.deepcopy(info.whole_config)
     if info.quantization in EXPANDED:
         config.quantization_config["dequantize"] = True
@@ -49,7 +54,7 @@ def _load_stock(info: TargetInfo, dtype: torch.dtype, device: torch.device) -> P
             model, loading = AutoModelForCausalLM.from_pretrained(
                 info.name,
                 config=config,
-                revision=revision,
+                revision=info.hub_revision,
                 dtype=dtype,
                 device_map=device,
                 attn_implementation="eager",

@@ -12,6 +12,7 @@ from specdec.cache import KVCache, LayerShape, new_cache
 from specdec.kernels import pack_linears
 from specdec.target.fused import FusedBody, can_fuse
 from specdec.target.info import TargetInfo
+from specdec.target.spread import AttendAt, is_spread
 from specdec.target.stock import CallDropped, StockBody
 
 FINAL = -1
@@ -68,7 +69,8 @@ class Target(nn.Module):
         self.stock = model.eval().requires_grad_(False)
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
-        self.device: torch.device = model.device
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.spread = is_spread(model)
         self.dtype: torch.dtype = model.dtype
         self.context, self.windows = info.context, info.windows
         stops = model.generation_config.eos_token_id
@@ -78,7 +80,7 @@ class Target(nn.Module):
             raise info.refusal("its output layer is quantised or adapted, and heads need that layer's weights")
         self.output = OutputLayer(model.get_output_embeddings(), info)
         self.quantized = has_quantized_layers(model)
-        repack = self.tuned and not self.quantized
+        repack = self.tuned and not self.quantized and not self.spread
         self.body = FusedBody(model, info) if repack and can_fuse(info) else StockBody(model, info)
         if repack:
             pack_linears(self.body)
@@ -90,7 +92,12 @@ class Target(nn.Module):
         """Read `tokens` [B, T] at `positions` [B, T]."""
         layers = tuple(tap for tap in taps if tap != FINAL)
         # A draft may reach past the context. Those tokens are never emitted, but must not index past a table.
-        tapped, final = self.body(tokens, positions.clamp(max=self.context - 1), attend, layers, self.windows)
+        positions = positions.clamp(max=self.context - 1)
+        if self.spread:
+            tapped, final = self.body(tokens, positions, AttendAt(attend, self.device), layers, self.windows)
+            tapped = [state.to(self.device) for state in tapped]
+        else:
+            tapped, final = self.body(tokens, positions, attend, layers, self.windows)
         return States(torch.cat([*tapped, final if FINAL in taps else final[..., :0]], -1), final)
 
     def logits(self, final: Tensor) -> Tensor:
@@ -104,6 +111,8 @@ class Target(nn.Module):
         """What in this target reads the device from the host, and so rules out CUDA graphs; None if nothing."""
         if isinstance(self.body, StockBody) and self.info.rope_varies:
             return "its RoPE branches on the sequence length"
+        if self.spread:
+            return "it is spread over several GPUs"
         if self.quantized:
             return "its layers run a quantisation library's kernels"
         return experts_host_read(self.body, self.device, self.dtype)

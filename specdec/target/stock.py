@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
@@ -16,8 +17,12 @@ IMPLEMENTATION = "specdec"
 Windows = tuple[int | None, ...]
 
 
-class Call(NamedTuple):
-    """Travels down through the model's keyword arguments, so that there is no global state."""
+@dataclass
+class Call:
+    """Travels down through the model's keyword arguments, so that there is no global state.
+
+    It is no tuple, which the hooks of a spread model would copy.
+    """
 
     attend: Attend
     windows: Windows

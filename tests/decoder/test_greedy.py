@@ -83,7 +83,7 @@ def test_drafts_past_a_stop_token_are_neither_emitted_nor_counted(llama):
     target, expected = llama
     decoder = Decoder(target, Oracle(PROMPTS, expected))
     (answer,) = decoder.generate(PROMPTS[:1], Settings(14, 4, stop_tokens=(expected[0][2],)))
-    assert (answer.token_ids, answer.finish, answer.rounds) == (expected[0][:3], "stop", [(4, 2)])
+    assert (answer.token_ids, answer.finish, answer.rounds) == (expected[0][:3], "stop", [(4, 2, 0)])
 
 
 def test_the_targets_own_stop_tokens_apply_by_default(llama, monkeypatch):

@@ -5,8 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec.train import loss
 from specdec.train.features import compute_states
-from specdec.train.loss import chunked_divergence, label_probs
-from specdec.train.packs import make_pack, whole_piece
+from specdec.train.loss import chunked_loss, label_probs
+from specdec.train.packs import make_pack, thinned, whole_piece
 from specdec.train.shards import Sample, new_sample
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, stock_model
@@ -29,7 +29,7 @@ def test_the_chunked_loss_has_the_plain_value_and_gradients_but_never_all_logits
     terms = F.kl_div((states @ matrix.T).log_softmax(-1), teacher.softmax(-1), reduction="none")
     plain = (terms.sum(-1) * weights).sum()
     with LargestTensor() as largest:
-        chunked = chunked_divergence(states, matrix, lambda chunk: teacher[chunk].softmax(-1), weights)
+        chunked = chunked_loss(states, matrix, lambda chunk: teacher[chunk].softmax(-1), weights)
         gradients = torch.autograd.grad(chunked * 0.3, (states, matrix))
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients, torch.autograd.grad(plain * 0.3, (states, matrix)), atol=1e-5, rtol=1e-4)
@@ -83,3 +83,22 @@ def test_packed_samples_give_the_gradients_of_separate_ones(setting):
     apart = sum(objective(pack([samples[index]]))["divergence"] for index in range(3))
     torch.testing.assert_close(together, torch.autograd.grad(apart, parameters), atol=2e-3, rtol=1e-2)
     assert all(gradient.any() for gradient in together)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("keys", "window"), [({}, None), ({"kind": "peagle", "layers": 2}, None), ({"layers": 2}, 3)])
+@torch.no_grad()
+def test_flex_attention_sees_what_the_plain_twin_does(target_folder, keys, window):
+    target = open_target(target_folder())
+    head, texts = random_head(target, **keys), random_prompts([5, 9, 130, 12, 3, 2])
+    for layer in head.layers:
+        layer.self_attn.scoring = layer.self_attn.scoring._replace(window=window)
+    samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
+    objective = objective_for(head, target, 4)
+    thin = objective.keys.model_copy(update={"keep_ratio": 0.7})
+    pieces = [thinned(whole_piece(number, sample, 4), thin, number) for number, sample in enumerate(samples)]
+    pack = make_pack(
+        pieces, samples, compute_states(target, samples, head.config.taps), target.info.width, target.device
+    )
+    plain, objective.flex = objective.unroll(pack)[0], True
+    torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)

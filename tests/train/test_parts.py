@@ -1,5 +1,6 @@
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,13 +8,14 @@ from specdec.train.batches import Order, fill, share_of
 from specdec.train.budget import Budget
 from specdec.train.optimizer import Muon
 from specdec.train.recipe import TrainKeys
-from specdec.train.sample import length_groups
+from specdec.train.sample import batch_groups
 from specdec.train.shards import new_sample
-from specdec.train.vocabulary import choose_vocabulary
+from specdec.train.vocabulary import choose_vocabulary, count_tokens
+from tests.tiny import random_prompts
 
 
 def test_each_epoch_visits_every_sample_once_and_resumes_anywhere():
-    order = Order(list(range(3, 20)), [10] * 20, batch_tokens=40, seed=0)
+    order = Order(np.arange(3, 20), np.full(20, 10), batch_tokens=40, seed=0)
     batches = list(islice(order.batches(0), 8))
     assert order.steps_per_epoch == 4
     for epoch in (batches[:4], batches[4:]):
@@ -31,13 +33,20 @@ def test_processes_get_disjoint_shares_of_even_weight():
 
 
 def test_a_long_prompt_is_answered_apart_from_the_short_ones():
-    assert length_groups([100, 2000, 120, 190]) == [[1], [3, 2, 0]]
+    prompts = [torch.tensor(prompt) for prompt in random_prompts([90, 2000, 110, 180])]
+    assert batch_groups(prompts, 10) == [[1], [3, 2, 0]]
+
+
+def test_prompts_are_answered_beside_those_with_the_same_long_system_prompt():
+    *systems, own = (torch.tensor(prompt) for prompt in random_prompts([300, 300, 5]))
+    prompts = [torch.cat([systems[index % 2], own[index:]]) for index in range(5)]
+    assert batch_groups(prompts, 10) == [[0, 2, 4], [1, 3]]
 
 
 def test_the_vocabulary_is_full_size_and_ranks_answers_over_prompts():
-    samples = [new_sample([40] * 9 + [41], [30, 30, 31])]
-    assert choose_vocabulary(samples, 50, 2, always=[49]).tolist() == [30, 49]
-    assert choose_vocabulary(samples, 50, 7, always=[49]).tolist() == [0, 1, 30, 31, 40, 41, 49]
+    counts = count_tokens([new_sample([40] * 9 + [41], [30, 30, 31])], 50)
+    assert choose_vocabulary(counts, 2, always=[49]).tolist() == [30, 49]
+    assert choose_vocabulary(counts, 7, always=[49]).tolist() == [0, 1, 30, 31, 40, 41, 49]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from specdec.heads.base import Head
 from specdec.target.model import Target
 
+from ..loss import Loss, kl_loss
 from ..packs import Pack
 from ..recipe import Recipe
 
@@ -30,6 +31,9 @@ class Objective(nn.Module, ABC):
         """The loss covers the tokens `vocabulary`: a head's own, or any part of a shared output layer."""
         super().__init__()
         self.head, self.keys, self.greedy_weight = head, recipe.train, recipe.greedy_weight
+        self.loss: Loss = kl_loss
+        self.flex = False
+        """Whether to attend with FlexAttention."""
         teacher = target.output.restricted(vocabulary.to(target.device))
         # Bound methods and a plain tensor, so that the frozen target does not become a submodule to broadcast.
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype

@@ -5,12 +5,22 @@ It sees the depth-0 rows up to a, and its own anchor's rows up to depth d: just 
 """
 
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from specdec.attention import QUERY_BLOCK, PackedAttention, Scoring, Segment, bias_from, biased_attention
+from specdec.attention import (
+    QUERY_BLOCK,
+    PackedAttention,
+    Scoring,
+    Segment,
+    bias_from,
+    biased_attention,
+    varying_shapes,
+)
 
 from ..packs import Pack
 
@@ -33,12 +43,14 @@ class Rows:
 class UnrolledAttention(PackedAttention):
     """Called once for each depth and layer. It keeps each pass's keys and values, with their gradients.
 
-    Attention runs on a block of one sample's anchors at a time, so no work is spent across samples.
+    Attention runs on a block of one sample's anchors at a time, so no work is spent across samples. With `recompute`,
+    a block's joined keys and its mask are built again for the backward pass, not kept.
     """
 
-    def __init__(self, pack: Pack, rows: Rows) -> None:
+    def __init__(self, pack: Pack, rows: Rows, recompute: bool = False) -> None:
         super().__init__([Segment(length) for length in pack.lengths], pack.tokens.device)
         self._lengths = pack.lengths
+        self._recompute = recompute
         self._passes: dict[int, list[list[tuple[Tensor, Tensor]]]] = defaultdict(list)
         starts = accumulate(pack.lengths, initial=0)
         blocks = [
@@ -60,16 +72,20 @@ class UnrolledAttention(PackedAttention):
         if q.shape[2] == self.positions.shape[1]:
             # A first pass in which every slot is a query, not only the anchors.
             return super()._attend(layer, q, k, v, scoring)
+        run = partial(checkpoint, self._block, use_reentrant=False) if self._recompute else self._block
         outputs = []
-        for index, ((sample, span), queries) in enumerate(
-            zip(self._blocks, q.split(self._sizes[depth], 2), strict=True)
-        ):
+        for index, ((sample, _), queries) in enumerate(zip(self._blocks, q.split(self._sizes[depth], 2), strict=True)):
             if queries.shape[2]:
-                context = tuple(x[:, :, :span] for x in passes[0][sample])
-                keys, values = (torch.cat(x, 2) for x in zip(context, *(own[index] for own in passes[1:]), strict=True))
-                bias = bias_from(self._visible(index, depth, span, scoring.window)[None], q, k)
-                outputs.append(biased_attention(queries, keys, values, bias, scoring))
+                outputs.append(run(index, queries, [passes[0][sample], *(own[index] for own in passes[1:])], scoring))
         return torch.cat(outputs, 1)
+
+    def _block(self, index: int, q: Tensor, passes: list[tuple[Tensor, Tensor]], scoring: Scoring) -> Tensor:
+        span = self._blocks[index][1]
+        k, v = (torch.cat([context[:, :, :span], *own], 2) for context, *own in zip(*passes, strict=True))
+        with varying_shapes():
+            return biased_attention(
+                q, k, v, bias_from(self._visible(index, len(passes) - 1, span, scoring.window)[None], q, k), scoring
+            )
 
     def _visible(self, block: int, depth: int, span: int, window: int | None) -> Tensor:
         anchors = self._anchors[depth][block][:, None]

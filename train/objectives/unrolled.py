@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from specdec.heads.peagle import PEagleHead
+from specdec.sampling import best
 
-from ..loss import chunked_divergence, chunks, divergence, label_probs
+from ..loss import chunked_loss, chunks, divergence, label_probs
 from ..packs import Pack
 from .base import Objective, Scores
+from .flex import FlexUnrolledAttention
 from .rows import Rows, UnrolledAttention
 
 
@@ -22,7 +24,8 @@ class UnrolledObjective(Objective):
     def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
         """What the output layer reads for each row, [R, H]. Slots that are not anchors only give keys and values."""
         rows = Rows(pack, self.keys.depth)
-        attend, tokens = UnrolledAttention(pack, rows), pack.tokens[None]
+        tokens, recompute = pack.tokens[None], self.keys.checkpoint_activations
+        attend = FlexUnrolledAttention(pack, rows) if self.flex else UnrolledAttention(pack, rows, recompute)
         outputs = [self.head(tokens, self.head.project(pack.features[None]), attend.positions, attend, rows.slots[0])]
         for depth, slots in enumerate(rows.slots[1:], 1):
             inputs = self.deeper_inputs(tokens[:, slots + depth], outputs[-1][:, rows.parents[depth - 1]])
@@ -35,7 +38,9 @@ class UnrolledObjective(Objective):
         order, labels = self._by_label(pack, rows, lambda final: label_probs(self.teacher(final), self.greedy_weight))
         weights = (decay / decay.sum())[rows.depth[order]].to(states.device)
         return {
-            "divergence": chunked_divergence(states[order.to(states.device)], self.output_weight(), labels, weights)
+            "divergence": chunked_loss(
+                states[order.to(states.device)], self.output_weight(), labels, weights, self.loss
+            )
         }
 
     def score(self, pack: Pack) -> Scores:
@@ -44,9 +49,9 @@ class UnrolledObjective(Objective):
         states, ids, parts = states[order.to(states.device)], self.head.target_ids(), []
         for chunk in chunks(len(states), self.head.config.vocab_size, states.device):
             logits, target_logits = self.head.output_layer(states[chunk]), labels(chunk)
-            best = target_logits.argmax(-1)
-            matches = ids[logits.argmax(-1)] == best
-            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), torch.isin(best, ids)]))
+            wanted = best(target_logits)
+            matches = ids[best(logits)] == wanted
+            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), torch.isin(wanted, ids)]))
         table = torch.zeros(3, self.keys.depth, len(pack.anchors))
         table[:, rows.depth[order], rows.anchor[order]] = torch.cat(parts, 1).cpu()
         return Scores(table[0].bool(), table[1], table[2, 0].bool())

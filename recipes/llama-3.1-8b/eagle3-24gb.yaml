@@ -1,0 +1,34 @@
+# EAGLE-3 for Llama-3.1-8B-Instruct on one 24 GB GPU, of which the target takes 16. The model is gated: run
+# `hf auth login` first.
+#   specdec train llama-3.1-8b/eagle3-24gb
+output: checkpoints/llama-3.1-8b-eagle3-24gb
+
+target:
+  model: meta-llama/Llama-3.1-8B-Instruct
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  limit: 20000
+  max_length: 1024
+  max_new_tokens: 512
+  temperature: 1.0
+  validation: 0.01
+  batch_tokens: 36864  # A cache of 4.8 GB.
+
+head:
+  kind: eagle3
+  engines: [vllm, sglang, trtllm]
+  draft_vocab: 16000
+  intermediate_size: 8192  # The target's is 14,336.
+
+train:
+  epochs: 3
+  depth: 3
+  batch_tokens: 16384
+  pack_rows: 3072
+  checkpoint_activations: true
+  lr: 1.0e-3
+
+eval:
+  prompts: builtin
+  max_new_tokens: 256

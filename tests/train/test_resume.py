@@ -1,0 +1,180 @@
+"""A run loses nothing to a kill, a signal, a full disk or a second job."""
+
+import json
+import resource
+import signal
+from functools import partial
+
+import pytest
+import torch
+
+import specdec
+from specdec.train import pipeline, sample, state, step
+from specdec.train.guards import sole_use
+from specdec.train.objectives.unrolled import UnrolledObjective
+from tests.processes import launch, signal_at
+from tests.tiny import PROMPTS, save_target, write_jsonl
+from tests.train.runs import command, count_calls, metrics, report, run, shard_bytes, weights
+
+STEP = "specdec.train.step", "Learner.step"
+REHEARSED = 2
+"""Steps of the throwaway head, at the start of a run that has no checkpoint."""
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "kill", "shards", "steps"),
+    [
+        ("store", "eagle3", ("specdec.train.corpus", "Corpus.save", 1), 3, 6),
+        ("store", "eagle3", ("specdec.train.store", "Layout.encode", 8), 2, 6),
+        ("store", "mtp", ("specdec.train.sample", "write_samples", 3), 1, 6),
+        ("store", "eagle3", (*STEP, REHEARSED + 6), 0, 2),
+        ("online", "peagle", (*STEP, REHEARSED + 4), 0, 4),
+        ("auto", "mtp", ("specdec.train.state", "write_tensors", 3), 0, 2),
+        ("auto", "eagle3", ("specdec.train.closing", "Closing.run", 1), 0, 0),
+    ],
+)
+def test_a_killed_run_resumes_to_the_same_weights(recipe, monkeypatch, source, kind, kill, shards, steps):
+    keys = {"data__features": source, "head__kind": kind, "train__checkpoint_steps": 2}
+    whole = run(recipe, "whole", **keys)
+    assert launch(recipe.parent, command(recipe, **keys), hooks=[partial(signal_at, *kill)])[0] == [-signal.SIGKILL]
+    answered, stepped = (
+        count_calls(monkeypatch, sample, "write_samples"),
+        count_calls(monkeypatch, step.Learner, "step"),
+    )
+    resumed = run(recipe, **keys)
+    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    assert (len(answered), sum(lr > 0 for *_, lr in stepped)) == (shards, steps), "only unsaved work is done again"
+    assert report(resumed)["training"]["resumed_from_step"] == (6 - steps) % 6
+    assert [line.get("loss") for line in metrics(resumed)] == [line.get("loss") for line in metrics(whole)]
+    assert not list(resumed.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_saves_the_step_in_hand(recipe, number, status):
+    statuses, (output,) = launch(
+        recipe.parent, command(recipe), hooks=[partial(signal_at, *STEP, REHEARSED + 3, number)]
+    )
+    assert statuses == [status]
+    assert "Saved at step 3" in output
+    assert report(run(recipe))["training"]["resumed_from_step"] == 3
+    torch.testing.assert_close(weights(recipe.parent / "run"), weights(run(recipe, "whole")), atol=0, rtol=0)
+
+
+def test_checkpoints_follow_the_clock_too(recipe, monkeypatch):
+    saves = count_calls(monkeypatch, state, "write_tensors")
+    run(recipe, train__checkpoint_minutes=1e-9)
+    assert len(saves) == 6
+
+
+def fill_the_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_head_usable(recipe):
+    folder, longer = run(recipe), {"train__max_steps": 9, "train__checkpoint_steps": 1}
+    before = weights(folder), (folder / "state" / "state.safetensors").read_bytes()
+    statuses, (output,) = launch(recipe.parent, command(recipe, **longer), hooks=[fill_the_disk])
+    assert statuses == [2]
+    assert "state.safetensors could not be written" in output
+    assert "free space" in output
+    assert (folder / "state" / "state.safetensors").read_bytes() == before[1]
+    torch.testing.assert_close(weights(folder), before[0], atol=0, rtol=0)
+    assert report(run(recipe, **longer))["training"]["resumed_from_step"] == 6
+
+
+def test_a_second_job_on_one_folder_is_refused(recipe):
+    with sole_use(recipe.parent / "run"):
+        statuses, (output,) = launch(recipe.parent, command(recipe))
+    assert statuses == [2]
+    assert "Another job is using" in output
+    assert not (recipe.parent / "run" / "samples").exists()
+
+
+def test_a_finished_run_is_kept_and_more_steps_continue_it(recipe, monkeypatch):
+    before, calls = weights(run(recipe)), count_calls(monkeypatch, step.Learner, "step")
+    torch.testing.assert_close(weights(run(recipe)), before, atol=0, rtol=0)
+    assert not calls
+    training = report(run(recipe, train__max_steps=9))["training"]
+    assert (training["steps"], training["resumed_from_step"], len(calls)) == (9, 6, 3)
+
+
+@pytest.mark.parametrize("prompts", [{}, {"data__prompts": "self"}])
+def test_more_data_continues_a_run_with_its_answers_split_and_vocabulary(recipe, prompts):
+    keys = {"train__max_steps": None, "train__epochs": 2, "head__kind": "peagle", "head__layers": 1} | prompts
+    folder = run(recipe, data__limit=6, **keys)
+    first, shards, before = report(folder)["training"], shard_bytes(folder), weights(folder)
+    split, mask = (
+        pipeline.Corpus(folder).held_out(),
+        (folder / "head" / "config.json").read_text().split("mask_token_id")[1][:8],
+    )
+    second = report(run(recipe, data__limit=12, **keys))["training"]
+    assert shard_bytes(folder)[: len(shards)] == shards
+    assert second["steps"] > second["resumed_from_step"] == first["steps"]
+    assert (first["answers"], second["answers"]) == (5, 10)
+    assert pipeline.Corpus(folder).held_out()[:6].tolist() == split.tolist()
+    assert torch.equal(weights(folder)["d2t"], before["d2t"])
+    assert f"mask_token_id{mask}" in (folder / "head" / "config.json").read_text()
+    with pytest.raises(specdec.SpecdecError, match=r"data\.limit"):
+        run(recipe, data__limit=6, **keys)
+
+
+def test_a_time_budget_ends_the_answers_until_it_is_raised_or_steps_switch_it_off(recipe):
+    keys = {"data__features": "store", "train__max_steps": None, "train__epochs": 1}
+    for _ in range(2):
+        assert len(shard_bytes(run(recipe, data__max_minutes=1e-9, **keys))) == 1
+    assert report(run(recipe, data__max_minutes=10, **keys))["training"]["answers"] == 10
+    assert len(shard_bytes(run(recipe, "steps", "sample", data__max_minutes=1e-9))) == 3
+
+
+def test_a_resumed_run_keeps_the_type_that_it_began_in(recipe, monkeypatch):
+    monkeypatch.setattr("specdec.hardware.has_native_bfloat16", lambda device: False)
+    run(recipe, stage="sample", target__dtype="auto")
+    monkeypatch.setattr("specdec.hardware.has_native_bfloat16", lambda device: True)
+    assert report(run(recipe, target__dtype="auto"))["environment"]["dtype"] == "float32"
+
+
+def test_changed_settings_prompts_or_weights_never_reuse_old_work(recipe, target_folder):
+    folder = run(recipe, data__features="store")
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    templated = save_target("llama", recipe.parent / "templated")
+    (templated / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    changes = [
+        ("data.temperature", 0.3),
+        ("data.store_dtype", "fp8"),
+        ("train.lr", 0.5),
+        ("head.taps", [1, 2]),
+        ("data.prompts", write_jsonl(recipe.parent / "other.jsonl", [{"prompt": p} for p in ["new", *PROMPTS]])),
+        ("target.model", str(save_target("llama", recipe.parent / "other", seed=1))),
+        ("target.model", str(templated)),
+    ]
+    for key, value in changes:
+        with pytest.raises(specdec.SpecdecError, match=f"other settings: {key}"):
+            run(recipe, data__features="store", **{key: value})
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_loss_that_is_not_finite_leaves_the_checkpoint_alone(recipe, monkeypatch):
+    path = run(recipe) / "state" / "state.safetensors"
+    before, forward = path.read_bytes(), UnrolledObjective.forward
+    monkeypatch.setattr(UnrolledObjective, "forward", lambda *args: {"x": sum(forward(*args).values()) * torch.nan})
+    with pytest.raises(specdec.SpecdecError, match="no longer finite"):
+        run(recipe, train__max_steps=7)
+    assert path.read_bytes() == before
+
+
+def test_wandb_gets_the_metrics_and_resumes_as_the_same_run(recipe, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    logged = count_calls(monkeypatch, wandb, "init")
+    log = wandb.Run.log
+    monkeypatch.setattr(
+        wandb.Run, "log", lambda self, data, step: (logged.append((self.id, step, data)), log(self, data, step))
+    )
+    run(recipe, train__wandb="heads")
+    folder = run(recipe, train__wandb="heads", train__max_steps=8)
+    wandb.teardown()
+    logged = [entry for entry in logged if entry]
+    assert [{"step": step, **data} for _, step, data in logged] == metrics(folder)
+    assert len({identity for identity, _, _ in logged}) == 1
+    assert json.loads((folder / "run.json").read_text())["dtype"] == "float32"
+    assert list(folder.glob("wandb/offline-run-*/*.wandb"))

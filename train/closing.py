@@ -1,0 +1,56 @@
+"""The end of a run: measure the head, write the report, and publish."""
+
+import logging
+
+from specdec.decoder.requests import Settings
+from specdec.drafters.load import DrafterSource
+from specdec.evaluation.run import Evaluation
+from specdec.heads.config import HeadConfig
+from specdec.heads.io import find_head
+from specdec.prompts.chat import Chat
+from specdec.publish.push import push_head, require_write_access
+from specdec.report.model import Report
+from specdec.sampling import Sampling
+from specdec.target.info import TargetInfo
+from specdec.target.model import Target
+
+from .recipe import Recipe
+from .state import Progress
+from .team import Team
+
+log = logging.getLogger(__name__)
+
+
+class Closing:
+    """The constructor reads the evaluation's prompts, so that a mistake in them surfaces at the start of the run."""
+
+    def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
+        self.recipe, keys = recipe, recipe.eval
+        settings = Settings(keys.max_new_tokens, keys.draft_tokens, Sampling(keys.temperature), 0, keys.batch_size)
+        self.evaluation = Evaluation(info, chat, keys.prompts, settings, keys.limit, keys.repeats)
+
+    def require_hub_access(self, config: HeadConfig) -> None:
+        if self.recipe.hub.repo:
+            require_write_access(self.recipe.hub.repo, self.recipe.hub.private, config)
+
+    def run(self, target: Target, progress: Progress, team: Team) -> Report | None:
+        output, hub = self.recipe.output, self.recipe.hub
+        team.wait()
+        if not team.main:
+            return None
+        # The head is read back from disk, so that the figures are those of the files.
+        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(output / "head"))])
+        report.training = {
+            "steps": progress.step,
+            "tokens": progress.tokens,
+            "resumed_from_step": progress.resumed_from_step,
+            "answers": progress.answers,
+            "answer_tokens": progress.answer_tokens,
+            "minutes": progress.seconds / 60,
+            "validation": progress.best,
+        }
+        report.save(output / "report.json")
+        log.info("The head is in %s, and these figures in report.json beside it.", output / "head")
+        if hub.repo:
+            log.info("Published as %s.", push_head(output / "head", **hub.model_dump()))
+        return report
