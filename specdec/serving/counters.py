@@ -1,0 +1,40 @@
+"""An engine's acceptance counters, from its Prometheus page. vLLM and llama-server name them alike."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+NAMES = {
+    "spec_decode_num_drafts_total": "rounds",
+    "spec_decode_num_draft_tokens_total": "drafted",
+    "spec_decode_num_accepted_tokens_total": "accepted",
+    "generation_tokens_total": "generated",
+    "tokens_predicted_total": "generated",
+}
+BY_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Summed over labels, such as a server's several engines. They only grow, so a run is a difference of two."""
+
+    totals: Counter[str]
+    by_position: Counter[int]
+
+    @classmethod
+    def parse(cls, page: str) -> "Counters":
+        counters = cls(Counter(), Counter())
+        for sample in (sample for family in text_string_to_metric_families(page) for sample in family.samples):
+            name = sample.name.partition(":")[2]
+            if name in NAMES:
+                counters.totals[NAMES[name]] += int(sample.value)
+            elif name == BY_POSITION:
+                counters.by_position[int(sample.labels["position"])] += int(sample.value)
+        return counters
+
+    def since(self, start: "Counters") -> "Counters":
+        totals, by_position = self.totals.copy(), self.by_position.copy()
+        totals.subtract(start.totals)
+        by_position.subtract(start.by_position)
+        return Counters(totals, by_position)
