@@ -90,7 +90,7 @@ class Chat:
         """What the target reads."""
         return self._split_raw(prompt)[0] if prompt.raw else self.render(prompt.messages, prompt.tools, prompt.options)
 
-    def tokenize(self, text: str, raw: bool = False) -> list[int]:
+    def tokenize(self, text: str, raw: bool | None = False) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -111,20 +111,19 @@ class Chat:
     ) -> Iterator[Encoded]:
         """Skip and count what is longer than `max_length` tokens, or cannot be rendered. Kept answers are cut to
         `max_answer`. A `PromptStream`'s limit counts only the prompts that are left."""
-        reading = found.reading if isinstance(found, PromptStream) else None
+        keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
         special = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         count = 0
 
         def convert(prompt: Prompt) -> Encoded:
             nonlocal remedy
-            first = prompt.messages[0]["content"]
-            if reading and reading.raw is None and len(prompt.messages) == 1 and self._is_rendered(first, special):
+            if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"], special):
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:
                 text = self.text(prompt)
                 if len(text) > max_length * LONGEST_TOKEN or len(ids := self.tokenize(text, prompt.raw)) > max_length:
                     raise Unusable(f"longer than {max_length} tokens")
-                answer = self._answer_ids(prompt, text, ids) if reading and reading.keep_answers else None
+                answer = self._answer_ids(prompt, text, ids) if keep_answers else None
             except SpecdecError as error:
                 remedy = str(error)
                 raise Unusable("refused by the chat template or tokenizer") from error

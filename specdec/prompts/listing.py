@@ -25,7 +25,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
         scratch.open("w", encoding="utf-8") as file,
         TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options,
     ):
-        separator = "\n"
+        separator, encode = "\n", json.JSONEncoder(default=str).encode
 
         def write(prompt: Prompt) -> None:
             nonlocal separator
@@ -37,8 +37,8 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
                 "raw": prompt.raw,
                 "answer": stream.reading.keep_answers and prompt.answer,
             }
-            file.write(separator + json.dumps(prompt.messages, default=str))
-            options.write(separator + json.dumps({key: value for key, value in extras.items() if value}, default=str))
+            file.write(separator + encode(prompt.messages))
+            options.write(separator + encode({key: value for key, value in extras.items() if value}))
             separator = ",\n"
 
         file.write(json.dumps(FORMAT.stamp({})).removesuffix("}") + ', "conversations": [')

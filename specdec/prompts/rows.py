@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from specdec.errors import SpecdecError
@@ -26,7 +26,7 @@ COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
 SYSTEMS = ("system", "system_prompt", "instructions")
 ANSWERS = ("response", "output", "completion", "answer")
 TEMPLATE_OPTIONS = ("enable_thinking", "reasoning_effort")
-MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|)|<bos>)")
+MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)")
 OBJECT = re.compile(r"""\s*\{\s*["']""")
 NO_COLUMN = "no prompt column"
 AS_TYPED = Reading(raw=False)
@@ -44,8 +44,8 @@ class Prompt:
     """What the row holds as the reply."""
     follow_ups: tuple[str, ...] = ()
     """User turns to ask one by one, each after the target's answer to the one before."""
-    raw: bool = False
-    """The one message is ready-made text, which no template touches."""
+    raw: bool | None = False
+    """Whether the one message is ready-made text, which no template touches. None is text of unstated kind."""
     cut: str | None = None
     """What was dropped from the row's conversation, as the reason that it is counted under."""
 
@@ -57,64 +57,81 @@ def read_row(row: Any) -> Prompt:
 
 def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     """Raises `Unusable` for a row to skip. The message of a `SpecdecError` follows the row's file and line."""
+    columns = reading.column
     if isinstance(row, str | list):
-        row, reading = {"prompt": row}, replace(reading, column=())
+        row, columns = {"prompt": row}, ()
     if not isinstance(row, Mapping):
         raise Unusable("not an object")
     outer = fields_of(row)
-    fields = outer if outer.keys() & map(column_name, reading.column) else _opened(outer)
-    column, value = _named(outer | fields, reading.column) if reading.column else _found(fields)
-    if column in CONVERSATIONS:
-        value = structured(value)
-    if (column in ENVELOPES or isinstance(value, Mapping)) and (inner := _object(value)):
-        fields = _opened(inner)
-        column, value = _found(fields)
-    category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip()
-    base = Prompt([], category or None, read_tools(fields.get("tools", fields.get("functions"))), _options(fields))
+    fields, column, value = _request(outer, columns)
+    follow_ups: tuple[str, ...] = ()
     if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
         if column != "turns" and len(value) > 1:
             raise Unusable("a list of texts without roles")
-        value, base = value[0], replace(base, follow_ups=tuple(turn for turn in value[1:] if turn.strip()))
-    if isinstance(value, str):
-        if reading.raw is None and MARKER.match(value):
-            raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
-        extra = next((fields[key] for key in ("input", "context") if _is_text(fields.get(key))), None)
-        value = f"{value}\n\n{extra}" if column == "instruction" and extra and value.strip() else value
-        base = replace(base, raw=bool(reading.raw))
-        messages = [*([] if base.raw else _history(fields)), {"role": "user", "content": value}]
-    elif isinstance(value, list):
-        messages = [read_message(message) for message in value]
-    else:
-        raise Unusable("neither text nor a list of messages")
-    if column == "conversations":
-        # A shared chat that was split into parts may begin in the middle.
-        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-        if any(message["role"] == "assistant" for message in messages[:first]):
-            messages = [message for message in messages[:first] if message["role"] == "system"] + messages[first:]
-            base = replace(base, cut="leading assistant turn")
-    system = next((fields[key] for key in SYSTEMS if key != column and _is_filled(fields.get(key))), None)
-    if system and not base.raw and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": read_content(system)})
+        value, follow_ups = value[0], tuple(turn for turn in value[1:] if turn.strip())
+    raw = reading.raw if isinstance(value, str) else False
+    if raw is None and MARKER.match(value):
+        raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
+    messages, cut = ([{"role": "user", "content": value}], None) if raw else _conversation(fields, column, value)
     if reading.keep_answers and messages and messages[-1]["role"] != "assistant":
         messages += _logged_answer({key: each for key, each in (fields | outer).items() if key != column})
-    return _requests(messages, base, reading.every_turn)
+    category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip() or None
+    tools, options = read_tools(fields.get("tools", fields.get("functions"))), _options(fields)
+    return [
+        Prompt(asked, category, tools, options, answer, follow_ups, raw, cut)
+        for asked, answer in _exchanges(messages, reading.every_turn)
+    ]
 
 
 def raw_or_not() -> str:
     return f"Use {option('raw', True)} if it is ready-made text, or --no-raw if a user typed it."
 
 
-def _requests(messages: list[Message], base: Prompt, every_turn: bool) -> list[Prompt]:
-    requests = []
-    for index, (message, reply) in enumerate(zip(messages, [*messages[1:], None], strict=False)):
-        answer = reply if reply and reply["role"] == "assistant" else None
-        last = not any(later["role"] in ("user", "tool") for later in messages[index + 1 :])
-        asks = message["role"] == "tool" or (message["role"] == "user" and message["content"].strip())
-        if asks and (last or (every_turn and answer)):
-            requests.append(replace(base, messages=messages[: index + 1], answer=answer))
-    if not requests:
+def _request(outer: dict[str, Any], columns: tuple[str, ...]) -> tuple[dict[str, Any], str, Any]:
+    """The request's fields, the name of its prompt column, and what that holds."""
+    fields = outer if outer.keys() & map(column_name, columns) else _opened(outer)
+    column, value = _named(outer | fields, columns) if columns else _found(fields)
+    if column in CONVERSATIONS:
+        value = structured(value)
+    if (column in ENVELOPES or isinstance(value, dict)) and (inner := _object(value)):
+        fields = _opened(inner)
+        column, value = _found(fields)
+    return fields, column, value
+
+
+def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list[Message], str | None]:
+    """The messages, and what was cut from them."""
+    if isinstance(value, str):
+        if column == "instruction" and value.strip():
+            value += next((f"\n\n{fields[key]}" for key in ("input", "context") if _is_text(fields.get(key))), "")
+        messages = [*_history(fields), {"role": "user", "content": value}]
+    elif isinstance(value, list):
+        messages = [read_message(message) for message in value]
+    else:
+        raise Unusable("neither text nor a list of messages")
+    system = next((fields[key] for key in SYSTEMS if key in fields and key != column and _is_filled(fields[key])), None)
+    if system and messages and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": read_content(system)})
+    if column == "conversations":
+        # A shared chat that was split into parts may begin in the middle.
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        if any(message["role"] == "assistant" for message in messages[:first]):
+            opening = [message for message in messages[:first] if message["role"] == "system"]
+            return opening + messages[first:], "leading assistant turn"
+    return messages, None
+
+
+def _exchanges(messages: list[Message], every_turn: bool) -> list[tuple[list[Message], Message | None]]:
+    """Each request, with its history, and the answer that followed it."""
+    turns, exchanges = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")], []
+    for index in turns if every_turn else turns[-1:]:
+        message, *later = messages[index : index + 2]
+        answer = later[0] if later and later[0]["role"] == "assistant" else None
+        if (message["role"] == "tool" or message["content"].strip()) and (answer or index == turns[-1]):
+            exchanges.append((messages[: index + 1], answer))
+    if not exchanges:
         raise Unusable("empty")
-    return requests
+    return exchanges
 
 
 def _is_text(value: Any) -> bool:
@@ -134,7 +151,7 @@ def _object(value: Any) -> dict[str, Any]:
 
 def _opened(fields: dict[str, Any]) -> dict[str, Any]:
     """The request inside a line of a log or a batch file."""
-    if not any(_is_filled(fields.get(column)) for column in (*CONVERSATIONS, *TEXTS)):
+    if fields.keys() & ENVELOPES and not any(_is_filled(fields.get(key)) for key in (*CONVERSATIONS, *TEXTS)):
         for key in ENVELOPES:
             if inner := _object(fields.get(key)):
                 return _opened(inner)
@@ -192,6 +209,8 @@ def _history(fields: dict[str, Any]) -> list[Message]:
 
 
 def _options(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.keys().isdisjoint(("extra_body", "chat_template_kwargs", *TEMPLATE_OPTIONS)):
+        return {}
     fields = fields | _object(fields.get("extra_body"))
     given = structured(fields.get("chat_template_kwargs"))
     options = {key: fields[key] for key in TEMPLATE_OPTIONS if fields.get(key, "") != ""}

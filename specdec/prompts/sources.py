@@ -1,7 +1,6 @@
 """The one prompt reader: sources are streamed, mixed and cleared of repeats, and what is left out is counted."""
 
 import heapq
-import json
 import logging
 import sqlite3
 from collections import Counter
@@ -146,7 +145,8 @@ class PromptStream(PromptSet):
             except SpecdecError as error:
                 raise SpecdecError(f"{place}, {error}") from error
             usable = True
-            self.cut.update(filter(None, [requests[0].cut]))
+            if requests[0].cut:
+                self.cut[requests[0].cut] += 1
             for prompt in requests:
                 try:
                     yield take(prompt)
@@ -186,7 +186,7 @@ def _has_answer(prompt: Prompt) -> bool:
 
 def _digest(prompt: Prompt) -> bytes:
     request = [prompt.messages, prompt.tools, prompt.options, prompt.follow_ups]
-    return blake2b(json.dumps(request, default=str).encode(), digest_size=16).digest()
+    return blake2b(ascii(request).encode(), digest_size=16).digest()
 
 
 def _why_barren(row: Any, reason: str) -> str:

@@ -94,13 +94,17 @@ def _section(verdict: Verdict, everything: list[Result], colours: dict[str, str]
         [each for each in own if each.draft_tokens == length]
         for own, length in zip(by_drafter.values(), lengths, strict=True)
     ]
-    title = "End-to-end speedup by draft length"
     charts = [
         line_chart("Acceptance by position (cumulative)", positions, "draft position", "{x:.0%}", y_range=(0, 1.03)),
-        speedups(f"{title}, batch {text.batch(chosen)}", at_batch, "draft tokens", lambda each: each.draft_tokens),
+        speedups(
+            "Speedup by draft length",
+            at_batch,
+            f"draft tokens, at batch {text.batch(chosen)}",
+            lambda each: each.draft_tokens,
+        ),
     ]
     if len({each.largest_batch for each in results}) > 1:
-        charts.append(speedups("End-to-end speedup by batch size", by_batch, "batch size", lambda r: r.largest_batch))
+        charts.append(speedups("Speedup by batch size", by_batch, "batch size", lambda r: r.largest_batch))
     return Section(verdict, chosen, results, charts)
 
 

@@ -14,7 +14,8 @@ DETAILED_RESULTS = 6
 
 
 def environment_line(environment: Mapping[str, Any]) -> str:
-    return "{hardware}, {threads} threads, {dtype}, {decode_mode} decoder.".format(**environment)
+    plural = "s" * (environment["threads"] != 1)
+    return "{hardware}, {threads} thread{}, {dtype}, {decode_mode} decoder.".format(plural, **environment)
 
 
 def report_lines(report: Report) -> list[str]:

@@ -17,10 +17,9 @@ def decide(results: Sequence[Result], engines: Sequence[str]) -> list[Verdict]:
 
 
 def outcome(result: Result) -> str:
-    """A gain counts only if the whole interval shows it."""
-    if result.end_to_end_interval and result.end_to_end_interval[0] > 1:
-        return PAYS
-    return UNCLEAR if result.end_to_end_speedup > 1 else LOSES
+    """A gain or a loss counts only if the whole interval shows it."""
+    low, high = result.end_to_end_interval or (0, result.end_to_end_speedup)
+    return PAYS if low > 1 else UNCLEAR if high > 1 else LOSES
 
 
 def gain(speedup: float, interval: list[float] | None) -> str:
@@ -72,7 +71,7 @@ def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
     if serving := [title for title in runners(best, engines) if title != OWN_DECODER]:
         details.append(
             f"{', '.join(serving)} can run this setting. The times are of specdec's decoder, prefill included; "
-            "`specdec eval --server` times an engine."
+            "--server times an engine."
         )
     if ours is not best and outcome(ours) == PAYS:
         details.append(_own_decoder(ours))

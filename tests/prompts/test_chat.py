@@ -96,6 +96,8 @@ def test_ready_made_text_is_never_templated_twice(chats, tmp_path, family):
     asked, whole = chat.render([USER]), chat.render([USER, REPLY], ask=False)
     with pytest.raises(SpecdecError, match=r"line 1, holds the target's chat template.*--raw"):
         encode(chat, tmp_path, [{"text": asked}])
+    (quoting,), _ = encode(chat, tmp_path, [{"messages": [USER | {"content": asked}]}])
+    assert asked.strip() in tokenizer().decode(quoting.ids[1:])
     encoded, _ = encode(chat, tmp_path, [{"text": text} for text in (asked, whole, asked[3:])], raw=True)
     assert [each.ids for each in encoded] == [chat.tokenize(asked)] * 3
     (each,), _ = encode(chat, tmp_path, [{"text": whole}], raw=True, keep_answers=True)

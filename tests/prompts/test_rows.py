@@ -91,7 +91,7 @@ def test_an_ambiguous_row_names_the_option_that_settles_it(row, remedy, reading,
         read_requests(row, Reading())
     if text:
         (prompt,) = read_requests(row, reading)
-        assert (prompt.messages[0]["content"], prompt.raw) == (text, bool(reading.raw))
+        assert (prompt.messages[0]["content"], bool(prompt.raw)) == (text, bool(reading.raw))
 
 
 def test_a_named_column_may_be_nested_or_hold_any_text():
