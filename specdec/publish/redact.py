@@ -69,6 +69,7 @@ def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
     source = public_source(result["prompts"])
     # The keys of a breakdown, such as category names, are the user's text.
     flat = {key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()}
+    flat.pop("engines", None)  # The card says that, and in full.
     return _settings(flat) | {"drafter": repo, "prompts": source}
 
 

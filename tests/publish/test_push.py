@@ -1,0 +1,220 @@
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+import yaml
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+import specdec
+from specdec import SpecdecError
+from specdec.heads.io import find_head
+from specdec.publish.push import require_write_access
+from specdec.publish.redact import public_source
+from specdec.train.recipe_io import load_recipe
+from tests.publish.hub import READER, WRITER, Repo
+from tests.tiny import PROMPTS
+
+REPO = "ada/head"
+FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+@pytest.fixture
+def bare(trained, tmp_path):
+    """A head with no recipe or report, which also spares drawing a plot."""
+    return shutil.copytree(trained / "head", tmp_path / "bare")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def edit(path, change):
+    document = yaml.safe_load(path.read_text()) if path.suffix == ".yaml" else json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def test_a_pushed_head_is_private_is_one_commit_and_loads_back_by_its_id(cli, hub, run, target_folder, tmp_path):
+    target = contents(target_folder()) | {"README.md": b"---\nlicense: apache-2.0\n---\n"}
+    hub.repos["ada/target"] = Repo(False, target)
+    status, output, error = cli("push", run / "head", REPO, "--base-model=ada/target", "--out", tmp_path / "out")
+    assert (status, output) == (0, f"{hub.url}/{REPO}\n"), error
+    repo = hub.repos[REPO]
+    assert (repo.private, repo.commits, repo.files.keys()) == (True, 1, FILES)
+    assert repo.files == contents(tmp_path / "out")
+    card = ModelCard(repo.files["README.md"].decode()).data
+    assert (card.base_model, card.license) == ("ada/target", "apache-2.0")
+
+    options = {"dtype": "float32", "device": "cpu"}
+    pulled, local = specdec.load(target_folder(), REPO, **options), specdec.load(drafter=run / "head", **options)
+    ours, theirs = (model.generate(PROMPTS[0], max_new_tokens=30, draft_tokens=3) for model in (local, pulled))
+    assert theirs == ours
+    assert theirs.accept_length > 3
+    assert find_head(REPO).config.specdec.target == "ada/target"
+
+
+def test_the_published_head_is_what_vllm_is_tested_on(cli, bare, tmp_path):
+    assert cli("push", bare, REPO, "--dry-run", "--out", tmp_path / "published")[0] == 0
+    command = cli("export", bare, tmp_path / "exported", "--format=vllm")[1]
+    published, exported = (
+        json.loads((tmp_path / name / "config.json").read_text()) for name in ("published", "exported")
+    )
+    assert published | {"specdec": None} == exported | {"specdec": None}
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("published", "exported"))
+    )
+    card = (tmp_path / "published" / "README.md").read_text()
+    assert (
+        shlex.split(re.search("vllm serve .*", card)[0])[3:]
+        == shlex.split(command.replace(str(tmp_path / "exported"), REPO))[3:]
+    )
+    assert "has not been measured" in card
+
+
+def test_the_card_has_the_figures_and_keeps_text_as_text(cli, run, tmp_path):
+    credit = "Data: <script>*ours*</script> [x](y)\n# heading"
+    options = ["--base-model=ada/target", "--license=mit", "--data-credit", credit, "--dry-run", "--out"]
+    status, output, _ = cli("push", run / "head", REPO, *options, tmp_path / "out")
+    assert status == 0
+    assert set(re.findall(r"(\S+) +[\d,]+ bytes", output)) == FILES
+    card, report = ModelCard.load(tmp_path / "out" / "README.md"), json.loads((run / "report.json").read_text())
+    result = report["results"][0]
+    assert (card.data.license, "speculative-decoding" in card.data.tags) == ("mit", True)
+    assert {each.metric_type: each.metric_value for each in card.data.eval_results} == {
+        key: pytest.approx(result[key], abs=1e-3) for key in ("accept_length", "acceptance_rate", "speedup")
+    }
+    expected = [
+        f"{result['accept_length']:.2f}",
+        f"{report['training']['tokens']:,}",
+        report["environment"]["hardware"],
+    ]
+    expected += ["vllm serve ada/target", "sglang.launch_server", "trtllm-serve", "llama.cpp cannot", "max_steps: 200"]
+    expected += ["(acceptance.png)", r"Data: \<script\>\*ours\*\</script\> \[x\](y) \# heading"]
+    assert [text for text in expected if text not in card.text] == []
+    assert (tmp_path / "out" / "acceptance.png").read_bytes().startswith(b"\x89PNG")
+    assert load_recipe(tmp_path / "out" / "recipe.yaml").train == load_recipe(run / "recipe.yaml").train
+
+    # A published folder holds its own recipe and report, and publishes again as it is.
+    target = find_head(run / "head").config.specdec.target
+    assert cli("push", tmp_path / "out", REPO, "--target", target, "--dry-run", "--out", tmp_path / "again")[0] == 0
+    assert contents(tmp_path / "again") == contents(tmp_path / "out")
+
+
+def test_nothing_private_goes_out(cli, hub, run, tmp_path):
+    (run / "head" / "secret.txt").write_text("secret")
+    edit(
+        run / "head" / "config.json", lambda c: c["specdec"].update(chat_options={"system": "A secret.", "brief": True})
+    )
+
+    def spoil_recipe(recipe):
+        recipe["data"] |= {"prompts": ["secret/traffic", "secret"], "server": "http://secret", "later": "/secret"}
+        recipe["train"]["wandb"], recipe["head"]["init"], recipe["hub"] = "secret", "secret", {"repo": "secret/x"}
+        recipe["data"]["chat_options"] = {"system": "A secret.", "api_key": "secret"}
+
+    def spoil_report(report):
+        outputs, breakdown = [{"prompt_ids": [987654], "token_ids": [987654]}], {"secret": 2.0}
+        report["results"][0] |= {"prompts": "secret.jsonl", "outputs": outputs, "accept_length_by_category": breakdown}
+        report["results"][0]["later"] = [{"text": "secret"}]
+        report["training"]["sources"], report["served"] = {"/secret.jsonl": 3}, [{"url": "http://secret"}]
+
+    edit(run / "recipe.yaml", spoil_recipe)
+    edit(run / "report.json", spoil_report)
+    assert cli("push", run / "head", REPO)[0] == 0
+    files = hub.repos[REPO].files
+    sent = b"".join([*hub.received, *files.values()])
+    private = ["secret", " 987654", WRITER, str(tmp_path.parent), tmp_path.parent.name, *PROMPTS]
+    assert [text for text in private if text.encode() in sent] == []
+    assert files.keys() == FILES
+    assert json.loads(files["config.json"])["specdec"]["chat_options"] == {"brief": True}
+
+
+@pytest.mark.parametrize("name", ["self", "builtin:chat+code", "HuggingFaceH4/ultrachat_200k@train_sft", "a/b-1.5:c@d"])
+def test_a_public_prompt_source_is_named(name):
+    assert public_source(name) == name
+
+
+@pytest.mark.parametrize("name", ["logs", "logs/may", "logs/may.jsonl@train", "/logs/may@train", "../logs@train"])
+def test_anything_that_could_be_a_path_is_not(name):
+    assert public_source(name) == "YOUR_PROMPTS"
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "broken", "message"),
+    [
+        ("", REPO, None, "There is no Hub token. Run `hf auth login`"),
+        ("hf_expired", REPO, None, "refused the token"),
+        (READER, REPO, None, "no permission to write to ada/head"),
+        (WRITER, "bob/head", None, "no permission to write to bob/head"),
+        (WRITER, "head", None, "Write OWNER/NAME"),
+        (WRITER, REPO, "blob", "The local head is unchanged"),
+        (WRITER, REPO, "commit", "The local head is unchanged"),
+    ],
+)
+def test_a_failed_push_says_why_and_changes_nothing(cli, hub, bare, monkeypatch, token, repo, broken, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client backs off between tries.
+    hub.broken, before = broken, contents(bare)
+    status, output, error = cli("push", bare, repo)
+    assert (status, output, message in error) == (2, "", True), error
+    assert not token or token not in error
+    assert contents(bare) == before
+    assert not any(each.files for each in hub.repos.values())
+    if broken:
+        hub.broken = None
+        assert cli("push", bare, repo)[0] == 0
+    else:
+        with pytest.raises(SpecdecError, match=re.escape(message)):
+            require_write_access(repo)
+
+
+def test_a_dry_run_and_a_check_of_access_send_nothing(cli, hub, bare):
+    assert cli("push", bare, REPO, "--dry-run")[0] == 0
+    assert not hub.received
+    require_write_access(REPO)
+    assert not hub.repos
+
+
+def test_a_head_goes_public_only_when_asked_and_takes_stale_figures_away(cli, hub, bare):
+    repo = hub.repos[REPO] = Repo(False, {"report.json": b"old", "LICENSE": b"theirs"})
+    status, _, error = cli("push", bare, REPO)
+    assert (status, "pass --public" in error, repo.commits) == (2, True, 0)
+    repo.private = True
+    assert cli("push", bare, REPO, "--public")[0] == 0
+    assert (repo.private, repo.files.keys()) == (False, {"LICENSE", "README.md", "config.json", "model.safetensors"})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("recipe.yaml", "target: [", "recipe.yaml is damaged"),
+        ("recipe.yaml", "", "recipe.yaml is damaged"),
+        ("report.json", '{"format": "specdec-report", "version": 1}', "report.json is damaged (environment"),
+        ("model.safetensors", "cut", "model.safetensors is damaged"),
+    ],
+)
+def test_a_damaged_file_stops_the_push_by_name(cli, hub, bare, name, text, message):
+    (bare / name).write_text(text)
+    status, _, error = cli("push", bare, REPO)
+    assert (status, message in error, hub.repos) == (2, True, {})
+
+
+def test_a_recipe_pushes_its_head_and_finds_a_bad_token_before_it_trains(cli, hub, recipe, tmp_path, monkeypatch):
+    keys = [f"--hub.repo={REPO}", "--hub.license=mit", "--head.engines=[vllm,gguf]"]
+    monkeypatch.setenv("HF_TOKEN", READER)
+    status, _, error = cli("train", recipe, *keys)
+    assert (status, "no permission" in error, (tmp_path / "run").exists()) == (2, True, False)
+    monkeypatch.setenv("HF_TOKEN", WRITER)
+    status, _, error = cli("train", recipe, *keys)
+    assert (status, "llama.cpp, which will not run this head" in error) == (0, True)
+    repo = hub.repos[REPO]
+    assert (repo.private, repo.commits, repo.files.keys()) == (True, 1, FILES)
+    assert b"license: mit" in repo.files["README.md"]
