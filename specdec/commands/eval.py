@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec import terminal
+from specdec.commands import server
 from specdec.commands.options import SOURCES, add_decoding, add_model, decoding, require_writable
 from specdec.commands.prompts import add_reading, reading
 from specdec.errors import SpecdecError
@@ -30,7 +31,7 @@ def _length(text: str) -> int | None:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_model(parser, action="append", required=True)
+    add_model(parser, action="append")
     add = parser.add_argument
     add("--prompts", metavar="P", nargs="+", action="extend", help=f"{SOURCES}, self, or builtin (the default)")
     add_decoding(parser, max_new_tokens=128, draft_tokens="4")
@@ -58,6 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-accept-length", metavar="X", type=float, help="exit with status 1 if any result is below this")
     add("--min-speedup", metavar="X", type=float, help="the same, for the speedup in decoding")
     add_reading(parser)
+    server.add_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
@@ -67,6 +69,10 @@ def run(arguments: Namespace) -> int:
     from specdec.report.text import report_lines
 
     old = read_old_report(arguments.compare) if arguments.compare else None
+    served = server.measure(arguments)
+    if not arguments.drafter:
+        server.report_alone(arguments, served)
+        return 0
     names = ("adapter", "allow_pickle", "limit", "repeats", "batch_size", "dtype", "device", "mode", "engine")
     report = evaluate(
         arguments.target,
@@ -77,22 +83,25 @@ def run(arguments: Namespace) -> int:
         **{name: getattr(arguments, name) for name in (*names, "oracle", "samples")},
         **decoding(arguments),
     )
-    report.drift = drift(report, old) if old else None
+    report.drift, report.served = drift(report, old) if old else None, served or None
     if arguments.json:
         report.save(arguments.json, arguments.save_outputs)
     if arguments.html:
         report.save_page(arguments.html)
     missed = missed_minimums(report, arguments.min_accept_length, arguments.min_speedup)
-    terminal.show_lines([*report_lines(report), *([""] if missed else []), *missed])
+    terminal.show_lines(
+        [*report_lines(report), *server.lines(served, report.results), *([""] if missed else []), *missed]
+    )
     return MINIMUM_MISSED if missed else 0
 
 
 def _check(arguments: Namespace) -> None:
     if arguments.save_outputs and not arguments.json:
         raise SpecdecError("--save-outputs adds to the JSON report. Give --json FILE too.")
-    if any(
-        least is not None and not math.isfinite(least) for least in (arguments.min_accept_length, arguments.min_speedup)
-    ):
+    minimums = [least for least in (arguments.min_accept_length, arguments.min_speedup) if least is not None]
+    if not arguments.drafter and (minimums or arguments.compare or arguments.oracle):
+        raise SpecdecError("--compare, --oracle and the minimums apply to specdec's own decoder. Give --drafter too.")
+    if not all(map(math.isfinite, minimums)):
         raise SpecdecError("A minimum is not a finite number. Give one such as 1.5.")
     taken = {Path(name).expanduser().resolve() for name in arguments.prompts or ()}
     for name in filter(None, (arguments.json, arguments.html)):

@@ -134,6 +134,19 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
     assert all((each.outputs, each.accept_length) == (alone.outputs, alone.accept_length) for each in results)
 
 
+def test_minimums_set_the_exit_status_and_a_comparison_shows_drift(cli, trained, tmp_path):
+    path = tmp_path / "r.json"
+    options = ["eval", "--drafter", trained / "head", "--limit=4", "--max-new-tokens=9", "--json", path, *FLAGS]
+    assert cli(*options, "--prompts", trained.parent / "prompts.jsonl", "--min-accept-length=3")[0] == 0
+    status, output, _ = cli(*options, "--min-accept-length=3", "--min-speedup=0.001", "--compare", path)
+    (drift,) = json.loads(path.read_text())["drift"]
+    assert (status, drift["change"], output.count("Missed: the")) == (1, "lower", 1)
+    assert drift["accept_length"][0] > 3 > drift["accept_length"][1]
+    assert "prompts was " in output
+    status, output, _ = cli(*options, "--min-speedup=1000", "--compare", path)
+    assert (status, "within the noise" in output, "Missed: the speedup" in output) == (1, True, True)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -151,3 +164,8 @@ def test_a_mistake_is_found_before_any_weights_load(cli, trained, tmp_path, monk
     monkeypatch.setattr(evaluation, "load_target", lambda *_: pytest.fail("weights were loaded"))
     status, _, error = cli("eval", "--drafter", trained / "head", *flags.format(tmp=tmp_path).split())
     assert (status, message in error) == (2, True)
+
+
+def test_a_minimum_is_never_passed_over_for_want_of_a_drafter(cli):
+    status, _, error = cli("eval", "--server", "http://127.0.0.1:1", "--min-speedup=1")
+    assert (status, "Give --drafter too" in error) == (2, True)
