@@ -11,12 +11,14 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
-from specdec.heads.io import find_head, new_head, save_head
+from specdec.heads.io import find_head, find_native_head, new_head, save_head
 from specdec.publish.engines import engine_support, warn_about_engines
 from specdec.publish.export import export_head
+from specdec.publish.push import preview
 from specdec.target.info import inspect_target
 from specdec.train.head import HeadPlan
 from specdec.train.recipe_io import load_recipe, packaged_recipes
+from tests.heads.test_mtp import ship_mtp
 from tests.publish.heads import draft_logits
 from tests.tiny import LLAMA3_ROPE, VOCAB, open_target, random_head, recipe_for, save_target
 
@@ -251,3 +253,30 @@ def test_the_command_is_all_that_is_printed_and_survives_a_shell(cli, target, tm
         "num_speculative_tokens": 5,
     }
     assert "already exists" in cli(*arguments)[2]
+
+
+def test_a_native_module_is_served_from_a_copy_of_its_target(tmp_path):
+    ship_mtp("qwen3_5_text", tmp_path / "target")
+    target = open_target(tmp_path / "target", "eager")
+    head = find_native_head(target.info).load(target)
+    head.join.weight.data.fill_(0.5)
+    save_head(head, tmp_path / "head", torch.float32)
+    for format, method in {"vllm": '"method": "mtp"', "sglang": "EAGLE ", "trtllm": "trtllm.yaml"}.items():
+        command = export_head(tmp_path / "head", tmp_path / format, format)
+        assert (str(tmp_path / format) in shlex.split(command), method in command) == (True, True)
+        assert find_native_head(inspect_target(tmp_path / format)).read()["mtp.fc.weight"].eq(0.5).all()
+    preview(tmp_path / "head", "ada/head", out=tmp_path / "published")
+    assert "specdec export ada/head head --format vllm" in (tmp_path / "published" / "README.md").read_text()
+
+
+def test_a_head_for_an_adapted_target_is_not_served_on_the_bare_one(cli, target, tmp_path):
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_config.json").write_text("{}")
+    save_file({"weight": torch.ones(1)}, tmp_path / "lora" / "adapter_model.safetensors")
+    info = inspect_target(target.info.name, adapter=tmp_path / "lora")
+    save_head(new_head(HeadPlan(recipe_for(target), info).config, target), tmp_path / "head", torch.float32)
+    _, command, error = cli("export", tmp_path / "head", tmp_path / "out", "--format=vllm")
+    assert (command.split()[2], "Merge that into the target" in error) == ("TARGET_WITH_ADAPTER_MERGED", True)
+    preview(tmp_path / "head", "ada/head", out=tmp_path / "published")
+    published = b"".join(path.read_bytes() for path in (tmp_path / "published").iterdir())
+    assert (b"vllm serve TARGET_WITH_ADAPTER_MERGED" in published, str(tmp_path).encode() in published) == (True, False)
