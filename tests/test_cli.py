@@ -19,7 +19,7 @@ def test_help_imports_nothing_heavy():
 MISTAKES = [
     ("train {recipe} --train.max_step 5", "Unknown recipe key `train.max_step`. Did you mean `train.max_steps`"),
     ("train --bogus.key 1 {recipe}", "Unknown recipe key `bogus`"),
-    ("train quickstrat", "llama-3.1-8b/eagle3, quickstart"),
+    ("train quickstrat", "llama-3.3-70b/eagle3, quickstart"),
     ("train {recipe} --target.model owner/absent", "owner/absent could not be loaded"),
     ("train {recipe} --target.model {tmp}", "has no config.json"),
     ("train {recipe} --data.prompts {tmp}/blank.jsonl", "has no usable prompt"),

@@ -1,9 +1,9 @@
 """The one training loop: steps, validations and checkpoints, until the budget is spent or a signal comes."""
 
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from time import perf_counter
 
 import torch
 from tqdm import tqdm
@@ -73,13 +73,13 @@ class Trainer:
                 # data brings more held-out answers, so earlier validations no longer compare.
                 progress.best = None
                 self._keep_if_best(track)
-            clock, saved = time.perf_counter() - progress.seconds, progress.seconds
+            clock, saved = perf_counter() - progress.seconds, progress.seconds
             for batch in self.order.batches(progress.step):
                 rate = self.budget.rate(progress.step, progress.seconds)
                 metrics = self.learner.step(batch, progress.step, self.plan.lr * rate)
                 progress.step += 1
                 progress.tokens += self.packer.anchors_in(batch)
-                progress.seconds, stop = self._agreed(time.perf_counter() - clock, bool(signals))
+                progress.seconds, stop = self._agreed(perf_counter() - clock, bool(signals))
                 track(progress.step, metrics | {"tokens": progress.tokens, "seconds": progress.seconds})
                 spent = self.budget.spent(progress.step, progress.seconds)
                 bar.set_postfix_str(f"step {progress.step}, loss {metrics['loss']:.3f}", refresh=False)

@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.errors import SpecdecError
+from specdec.plugins import PLUGIN, load_plugin
 from specdec.sampling import best
 
-CHUNK_LOGITS = {"cpu": 2**22, "other": 2**27}
+CHUNK_LOGITS = {"cpu": 2**21, "other": 2**27}
 """Logits in a chunk. A CPU is fastest when they stay near its caches, a GPU with few large launches."""
 MINIMUM_ROWS = 64
 """Fewer would spend their time reading the output layer."""
@@ -50,6 +52,26 @@ def kl_loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
     log_q = logits.log_softmax(-1, dtype=torch.float32)
     total = torch.dot(p.clamp(min=TINY).log_().sub_(log_q).mul_(p).sum(-1), weights)
     return total, log_q.exp_().sub_(p).mul_(weights[:, None]).to(logits.dtype)
+
+
+def named_loss(name: str) -> Loss:
+    """`kl`, or a user's function of float32 logits and labels, [rows, V] each, that returns each row's loss."""
+    if name == "kl":
+        return kl_loss
+    if not PLUGIN.fullmatch(name):
+        raise SpecdecError(f"train.loss is '{name}'. Use kl, or name a function of your own as module:Name.")
+    of_rows = load_plugin(name)
+
+    def loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            logits = logits.detach().requires_grad_()
+            losses = of_rows(logits.float(), p)
+            if getattr(losses, "shape", None) != weights.shape or not losses.requires_grad:
+                raise SpecdecError(f"train.loss {name} must return a tensor with a differentiable value for each row.")
+            total = (losses * weights).sum()
+        return total.detach(), torch.autograd.grad(total, logits)[0]
+
+    return loss
 
 
 def chunked_loss(

@@ -32,6 +32,7 @@ from .features import StateReader, states_in_memory
 from .guards import explaining_compilation, explaining_memory, sole_use
 from .head import HeadPlan
 from .loop import Trainer
+from .loss import named_loss
 from .packs import Packer, StateSource
 from .prompts import PromptPlan
 from .recipe import Recipe
@@ -81,13 +82,14 @@ class Run:
         self.prompts = None if self.borrowed else PromptPlan(recipe, self.info, chat, reading=team.main)
         lenders = [corpus.folder.parent for corpus in self.borrowed]
         self.store = FeatureStore(recipe, self.info, self.taps, lenders) if data.features == "store" else None
+        named_loss(recipe.train.loss)
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
 
     def estimate(self) -> list[str]:
         if self.prompts is None:
-            shards = self._shards()
+            shards = self.shards()
             census = Census(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
         elif self.prompts.written:
             census = Census(self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS)
@@ -112,10 +114,10 @@ class Run:
                 self.__dict__.pop("decoder", None)  # Its cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
-                    self.store.collect(self._shards(), lambda: self.reader, team)
+                    self.store.collect(self.shards(), lambda: self.reader, team)
             if "fit" in stages:
                 with explaining_memory("training", TO_TRAIN), explaining_compilation():
-                    self._fit()
+                    self.trainer().run()
                 self._free_memory()
             if "eval" not in stages:
                 return None
@@ -140,7 +142,7 @@ class Run:
 
     @cached_property
     def reader(self) -> StateReader:
-        return StateReader(self.target, self.taps, read_samples(self._shards()[0].path))
+        return StateReader(self.target, self.taps, read_samples(self.shards()[0].path))
 
     def _answerer(self) -> Answerer:
         if self.recipe.data.server:
@@ -150,7 +152,7 @@ class Run:
     def _corpora(self) -> list[Corpus]:
         return self.borrowed or [Corpus(self.recipe.output)]
 
-    def _shards(self) -> list[Shard]:
+    def shards(self) -> list[Shard]:
         return [shard for corpus in self._corpora() for shard in corpus.wanted()]
 
     def _settle_dtype(self) -> torch.dtype:
@@ -187,7 +189,7 @@ class Run:
 
     def _prepare(self) -> None:
         """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""
-        shards, waiting = self._shards(), any(corpus.unanswered() for corpus in self._corpora())
+        shards, waiting = self.shards(), any(corpus.unanswered() for corpus in self._corpora())
         if waiting and self.recipe.data.server:
             log.info("%s answers as %s.", self.server.url, self.server.model)
         if self.store and self.team.main and self.stages != ("eval",):
@@ -205,8 +207,8 @@ class Run:
             self.team.accelerator.free_memory()
         gc.collect(1)
 
-    def _fit(self) -> None:
-        recipe, samples = self.recipe, Samples(self._shards())
+    def trainer(self) -> Trainer:
+        recipe, samples = self.recipe, Samples(self.shards())
         held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
         packer = Packer(samples, held_out, self._states(samples), recipe.train, recipe.data.limit)
         log.info(
@@ -216,7 +218,7 @@ class Run:
             len(packer.held_out),
         )
         self.head_plan.note_length(max(shard.longest for shard in samples.shards))
-        Trainer(recipe, self.team, self.target, self.head_plan, packer, [s.digest for s in samples.shards]).run()
+        return Trainer(recipe, self.team, self.target, self.head_plan, packer, [s.digest for s in samples.shards])
 
     def _states(self, samples: Samples) -> StateSource:
         if self.store:

@@ -21,6 +21,6 @@ def speed_up(objective: Objective, device: torch.device) -> None:
         if keys.checkpoint_activations and is_mlp:
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
     if compiled:
-        objective.loss = torch.compile(objective.loss, dynamic=True)
+        objective.loss = torch.compile(objective.loss, dynamic=True) if keys.loss == "kl" else objective.loss
         # FlexAttention has no backward pass on a CPU.
         objective.flex = device.type == "cuda"

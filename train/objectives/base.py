@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from specdec.heads.base import Head
 from specdec.target.model import Target
 
-from ..loss import Loss, kl_loss
+from ..loss import named_loss
 from ..packs import Pack
 from ..recipe import Recipe
 
@@ -31,7 +31,7 @@ class Objective(nn.Module, ABC):
         """The loss covers the tokens `vocabulary`: a head's own, or any part of a shared output layer."""
         super().__init__()
         self.head, self.keys, self.greedy_weight = head, recipe.train, recipe.greedy_weight
-        self.loss: Loss = kl_loss
+        self.loss = named_loss(self.keys.loss)
         self.flex = False
         """Whether to attend with FlexAttention."""
         teacher = target.output.restricted(vocabulary.to(target.device))

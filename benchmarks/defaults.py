@@ -1,0 +1,108 @@
+"""Which settings train the best head in equal time: variants of one recipe, on one run's answers.
+
+Each trains for the same processor time, and is judged by its accept length at 4 drafts on the held-out answers.
+Results are kept in `--output`, so a rerun does only the variants that are missing.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from specdec.hardware import keep_freed_memory
+from specdec.heads.eagle3 import Eagle3Head
+from specdec.target.model import Target
+from specdec.train import loop
+from specdec.train.pipeline import Run
+from specdec.train.recipe_io import load_recipe, parse_overrides
+
+DRAFTS = 4
+BASE = {
+    **{"data.limit": None, "head.draft_vocab": 8192, "head.taps": [2, 15, 27], "train.validation_steps": 10**6},
+    **{"train.batch_tokens": 1536, "train.lr": 4e-3, "train.muon_steps": 3, "train.depth": 3},
+    **{"train.depth_decay": 0.8, "train.keep_ratio": 1.0, "train.greedy_weight": 0.5},
+}
+FROM_TARGET = "block from the target's last layer"
+VARIANTS: dict[str, dict[str, Any]] = {
+    "base": {},
+    "taps 10, 20, 29": {"head.taps": [10, 20, 29]},
+    "hard labels": {"train.greedy_weight": 1.0},
+    "soft labels": {"train.greedy_weight": 0.0},
+    "depth 2": {"train.depth": 2},
+    "depth 4, keeping half": {"train.depth": 4, "train.keep_ratio": 0.5},
+    "depth weights 0.5": {"train.depth_decay": 0.5},
+    "rate 8e-3": {"train.lr": 8e-3},
+    "rate 2e-3": {"train.lr": 2e-3},
+    "batch 3072": {"train.batch_tokens": 3072},
+    "hybrid LK loss": {"train.loss": "benchmarks.defaults:hybrid_lk"},
+    "trained output layer": {"head.train_output": True},
+    FROM_TARGET: {},
+    "vocabulary 4096": {"head.draft_vocab": 4096},
+    "AdamW": {"train.optimizer": "adamw", "train.lr": 2e-3},
+    "another seed": {"train.seed": 1},
+}
+
+
+def hybrid_lk(logits: Tensor, p: Tensor) -> Tensor:
+    """KL while the chance of acceptance is low, and that chance itself as it rises (arXiv 2602.23881)."""
+    log_q = logits.log_softmax(-1)
+    chance = torch.minimum(p, log_q.exp()).sum(-1)
+    share = (-3 * chance.detach()).exp()
+    return share * (p * (p.clamp(min=1e-30).log() - log_q)).sum(-1) + (1 - share) * (1 - chance)
+
+
+@torch.no_grad()
+def start_from_target(head: Eagle3Head, target: Target) -> None:
+    """The head reads the embedding beside the state, so the target's weights fill the state's half."""
+    own = head.layers[0].state_dict()
+    for name, tensor in target.stock.get_decoder().layers[-1].state_dict().items():
+        own[name.replace("input_layernorm", "hidden_norm")][..., -tensor.shape[-1] :] = tensor
+
+
+def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
+    run = Run(load_recipe("quickstart", keys), ("fit",))
+    if run.store:
+        keys["output"].mkdir(parents=True, exist_ok=True)
+        run.store.reserve(run.shards())
+        run.store.collect(run.shards(), lambda: run.reader, run.team)
+    trainer = run.trainer()
+    learner, packer = trainer.learner, trainer.packer
+    if name == FROM_TARGET:
+        assert isinstance(learner.head, Eagle3Head)
+        start_from_target(learner.head, run.target)
+    held_out, packer.held_out = packer.held_out, packer.held_out[:0]
+    # Processor time, so that other work on the machine does not count.
+    with mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads()):
+        progress = trainer.run()
+    packer.held_out = held_out
+    packer.keys = learner.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
+    return {"tokens": progress.tokens, "steps": progress.step, **learner.validate()}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags override the base.", allow_abbrev=False)
+    parser.add_argument("samples", help="a run folder with answers of SmolLM2-135M-Instruct")
+    parser.add_argument("--output", type=Path, default=Path("checkpoints/defaults"))
+    parser.add_argument("--minutes", type=float, default=2.5)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    arguments, overrides = parser.parse_known_args(argv)
+    keep_freed_memory()
+    base = BASE | {"data.samples": arguments.samples, "train.max_minutes": arguments.minutes}
+    for name in arguments.variants:
+        path, scratch = arguments.output / f"{name}.json", arguments.output / "run"
+        if not path.exists():
+            shutil.rmtree(scratch, ignore_errors=True)
+            keys = base | parse_overrides(overrides) | VARIANTS[name] | {"output": scratch}
+            path.write_text(json.dumps(train(name, keys)), encoding="utf-8")
+        result = json.loads(path.read_bytes())
+        print(f"{name:<36} accept length {result['accept_length']:.3f} after {result['tokens']:,} tokens", flush=True)
+
+
+if __name__ == "__main__":
+    main()
