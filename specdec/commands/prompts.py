@@ -46,7 +46,7 @@ def add_reading(parser: ArgumentParser) -> None:
 
 def reading(arguments: Namespace) -> Reading:
     given = {each.name: getattr(arguments, each.name) for each in fields(Reading) if each.name in arguments}
-    return Reading(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+    return Reading(**given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)})
 
 
 def run(arguments: Namespace) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from specdec.errors import SpecdecError, first_line
-from specdec.evaluation.timing import Runs
+from specdec.evaluation.timing import Heat, Runs
 from specdec.heads.config import origin_for
 from specdec.heads.io import HeadSource
 from specdec.metrics import Acceptance
@@ -42,7 +42,8 @@ class Examiner:
         """The share of the target's tokens that the head can draft. An answer's first is never drafted."""
         return float(self._drafts[[token for answer in plain.answers for token in answer.token_ids[1:]]].mean())
 
-    def findings(self, source: str, runs: Runs, plain: Runs) -> list[Finding]:
+    def findings(self, runs: Runs, heat: Heat) -> list[Finding]:
+        source, _, plain = heat
         checks = {
             "vocabulary": self._vocabulary(plain),
             "length": self._length(runs),
@@ -53,7 +54,7 @@ class Examiner:
         return [Finding(self.head.name, source, kind, *texts) for kind, found in checks.items() for texts in found]
 
     def _vocabulary(self, plain: Runs) -> Iterator[tuple[str, str]]:
-        by_category = defaultdict(list)
+        by_category: dict[str | None, list[int]] = defaultdict(list)
         for asked, answer in zip(plain.asked, plain.answers, strict=True):
             by_category[asked.encoded.category] += answer.token_ids[1:]
         judged = {name: self._drafts[ids].mean() for name, ids in by_category.items() if len(ids) >= ENOUGH_TOKENS}

@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Round, Settings
+from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
-from specdec.evaluation.timing import Runs, Team
+from specdec.evaluation.timing import Heat, Runs, Team
 from specdec.report.model import Oracle
 
 
@@ -29,20 +30,40 @@ def require_oracle_setting(settings: Sequence[Settings]) -> None:
         )
 
 
-class RoundCosts:
-    """What a round costs in plain steps, by drafter and by the number of tokens that it drafted."""
+class OracleBound:
+    """Of one prompt source. A drafter whose output is not the target's takes no part."""
 
-    def __init__(self) -> None:
-        self._samples: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    def __init__(self, source: str, drafters: Sequence[tuple[DrafterSource, Decoder]]) -> None:
+        self.source = source
+        self.drafters = {number: pair for number, pair in enumerate(drafters) if pair[0].exact}
+        self._heats: list[Heat] = []
+        self._costs: dict[int, dict[int, list[float]]] = {number: defaultdict(list) for number in self.drafters}
 
-    def add(self, drafter: int, runs: Runs, plain: Runs) -> None:
-        step = fmean(seconds for _, answer in plain.timed for _, seconds in _timed_rounds(answer))
-        for _, answer in runs.timed:
-            for each, seconds in _timed_rounds(answer):
-                self._samples[drafter][each.drafted].append(seconds / step)
+    def observe(self, records: Sequence[Runs], heat: Heat) -> None:
+        """Note what rounds cost in plain steps, by the number of tokens that they drafted."""
+        if applies(heat.settings):
+            self._heats.append(heat)
+            step = fmean(seconds for _, answer in heat.plain.timed for _, seconds in _timed_rounds(answer))
+            for number, costs in self._costs.items():
+                for each, seconds in (timed for _, answer in records[number].timed for timed in _timed_rounds(answer)):
+                    costs[each.drafted].append(seconds / step)
 
-    def of(self, drafter: int) -> dict[int, float]:
-        return {length: fmean(costs) for length, costs in sorted(self._samples[drafter].items()) if length}
+    def probe(self, team: Team) -> Oracle:
+        _, longest, plain = max(self._heats, key=lambda heat: heat.settings.draft_tokens or 0)
+        decoders, settings = [decoder for _, decoder in self.drafters.values()], replace(longest, probe=True)
+        tables = [{size: fmean(costs[size]) for size in sorted(costs) if size} for costs in self._costs.values()]
+        for decoder in decoders:
+            decoder.forget()
+        paths = []
+        for base in tqdm(team.own(plain.answers), desc="Probing every position", unit="prompt", disable=not team.main):
+            answers = [decoder.generate([base.prompt_ids], settings)[0] for decoder in decoders]
+            # In half precision a near-tie may part the answers, and their positions then have nothing in common.
+            if len({tuple(answer.token_ids) for answer in answers}) == 1:
+                paths.append((len(answers[0].rounds), cheapest_path([answer.rounds for answer in answers], tables)))
+        paths = team.gather(paths)
+        steps, cost = sum(steps for steps, _ in paths), sum(cost for _, cost in paths)
+        round_costs = {drafter.name: table for (drafter, _), table in zip(self.drafters.values(), tables, strict=True)}
+        return Oracle(self.source, len(paths), steps / cost if cost else None, round_costs)
 
 
 def _timed_rounds(answer: Answer) -> list[tuple[Round, float]]:
@@ -67,27 +88,3 @@ def cheapest_path(probes: Sequence[Sequence[Round]], costs: Sequence[Mapping[int
         ]
         rest[position] = min([1 + rest[position + 1], *drafts])
     return rest[0]
-
-
-def oracle_of(
-    source: str,
-    decoders: Mapping[int, Decoder],
-    names: Sequence[str],
-    costs: RoundCosts,
-    prompts: list[list[int]],
-    settings: Settings,
-    team: Team,
-) -> Oracle:
-    """`settings` have the longest draft that was timed."""
-    tables, paths = [costs.of(number) for number in decoders], []
-    for decoder in decoders.values():
-        decoder.forget()
-    for ids in tqdm(team.own(prompts), desc="Probing every position", unit="prompt", disable=not team.main):
-        answers = [decoder.generate([ids], replace(settings, probe=True))[0] for decoder in decoders.values()]
-        # In half precision a near-tie may part the answers, and their positions then have nothing in common.
-        if all(answer.token_ids == answers[0].token_ids for answer in answers):
-            paths.append((len(answers[0].rounds), cheapest_path([answer.rounds for answer in answers], tables)))
-    paths = team.gather(paths)
-    steps, cost = sum(steps for steps, _ in paths), sum(cost for _, cost in paths)
-    round_costs = {names[number]: table for number, table in zip(decoders, tables, strict=True)}
-    return Oracle(source, len(paths), steps / cost if cost else None, round_costs)

@@ -1,13 +1,13 @@
 """From the records of a race to a report's figures."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from specdec.decoder.requests import Answer, Settings
+from specdec.decoder.requests import Answer
 from specdec.drafters.load import DrafterSource
-from specdec.evaluation.timing import Asked, Runs
+from specdec.evaluation.timing import Asked, Heat, Runs
 from specdec.metrics import (
     Acceptance,
     accept_length_interval,
@@ -23,7 +23,8 @@ from specdec.report.model import AUTO, Comparison, Group, Result, Sample
 SHORTEST_BUCKET = 64
 
 
-def setting_fields(source: str, settings: Settings) -> dict[str, Any]:
+def _setting(heat: Heat) -> dict[str, Any]:
+    source, settings, _ = heat
     return {
         "prompts": source,
         "batch_size": settings.batch_size,
@@ -32,10 +33,9 @@ def setting_fields(source: str, settings: Settings) -> dict[str, Any]:
     }
 
 
-def result_of(
-    drafter: DrafterSource, source: str, settings: Settings, size: int, runs: Runs, plain: Runs, **more: Any
-) -> Result:
+def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more: Any) -> Result:
     """`size` is the longest draft, and `more` holds the fields that the records do not give."""
+    _, settings, plain = heat
     rounds = [each for answer in runs.answers for each in answer.rounds]
     acceptance, sampling, share = Acceptance.of(rounds, size), settings.sampling, draft_share(runs.calls)
     same = [ours.token_ids == base.token_ids for ours, base in zip(runs.answers, plain.answers, strict=True)]
@@ -54,7 +54,7 @@ def result_of(
     proposers = Counter(parts[min(each.proposer, len(parts) - 1)] for each in rounds if each.drafted)
     return Result(
         drafter=drafter.name,
-        **setting_fields(source, settings),
+        **_setting(heat),
         prompt_count=len(runs.answers),
         largest_batch=min(settings.batch_size, len({asked.number for asked in runs.asked})),
         top_k=sampling.top_k,
@@ -95,10 +95,10 @@ def result_of(
     )
 
 
-def comparison_of(names: Sequence[str], source: str, settings: Settings, ours: Runs, other: Runs) -> Comparison:
+def comparison_of(name: str, ours: Runs, other_name: str, other: Runs, heat: Heat) -> Comparison:
     ratio = decode_speed(ours.calls) / decode_speed(other.calls)
     interval = speedup_interval(ours.calls, other.calls)
-    return Comparison(names[0], names[1], **setting_fields(source, settings), ratio=ratio, interval=interval)
+    return Comparison(name, other_name, **_setting(heat), ratio=ratio, interval=interval)
 
 
 def part_names(drafter: DrafterSource) -> list[str]:

@@ -3,28 +3,28 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.api import Name, Setup, make_settings
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
-from specdec.evaluation import oracle as bounds
 from specdec.evaluation.diagnosis import Examiner
 from specdec.evaluation.engines import engines_for
 from specdec.evaluation.memory import Memory
+from specdec.evaluation.oracle import OracleBound, require_oracle_setting
 from specdec.evaluation.results import comparison_of, result_of, samples_of
 from specdec.evaluation.sweep import Sweep
-from specdec.evaluation.timing import Alone, Race, Runs, Team, clock
+from specdec.evaluation.timing import Alone, Heat, Race, Runs, Team, clock
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.reading import Reading
 from specdec.prompts.sources import SELF, PromptSet, PromptStream
 from specdec.prompts.synthetic import write_prompts
 from specdec.publish.engines import ENGINES
-from specdec.report.model import AUTO, OWN_DECODER, Report, describe_environment
+from specdec.report.model import AUTO, OWN_DECODER, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
 from specdec.target.info import TargetInfo
 from specdec.target.load import load_target
@@ -37,6 +37,13 @@ log = logging.getLogger(__name__)
 SELF_PROMPTS = 60
 SELF_SEED = 2**32
 """Above every recipe's `data.seed`, so that these prompts are not the ones a head was trained on."""
+
+
+class _Entrant(NamedTuple):
+    drafter: DrafterSource
+    decoder: Decoder
+    examiners: list[Examiner]
+    """One for each head in it."""
 
 
 class Evaluation:
@@ -70,7 +77,7 @@ class Evaluation:
         self.settings, self.limit, self.repeats = (sweep or Sweep()).settings(settings), limit, repeats
         self.engines, self.oracle, self.samples = [_engine_title(name) for name in engines], oracle, samples
         if oracle:
-            bounds.require_oracle_setting(self.settings)
+            require_oracle_setting(self.settings)
         reading = replace(reading or Reading(), weights=(), keep_answers=False)
         self.counts: dict[str, dict[str, dict[str, int]]] = {}
         self.prompts = {
@@ -91,61 +98,53 @@ class Evaluation:
 
     def run(self, target: Target, drafters: Sequence[DrafterSource], team: Team | None = None) -> Report:
         """With a `team`, every process calls this, times its own batches and gets the whole report."""
-        team, memory, decoders = team or Alone(), Memory(target.device), [Decoder(target)]
+        team, memory, baseline = team or Alone(), Memory(target.device), Decoder(target)
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
             written = team.gather([write_prompts(Decoder(target), self.chat, count, seed)] if team.main else [])
             self.prompts[SELF] = self._encode(SELF, written[0])
-        for number, drafter in enumerate(drafters, 1):
-            with memory.watching(number):
-                decoders.append(Decoder(target, drafter.build(target)))
-        report = Report(self.info.name, describe_environment(decoders[0]), [], self.engines, self.counts)
-        examiners = [[Examiner(head, target, self.chat) for head in drafter.heads] for drafter in drafters]
-        race, costs = Race(decoders, self.chat, memory, team, self.repeats), {}
-        # Settings are the outer loop, since a decoder keeps the buffers of its largest batch.
-        for step, settings in enumerate(self.settings, 1):
-            label = f"Evaluating {step}/{len(self.settings)}" if len(self.settings) > 1 else "Evaluating"
-            for source in self.sources:
-                plain, *records = race.run(self.prompts[source], settings, label)
-                for number, (drafter, runs) in enumerate(zip(drafters, records, strict=True)):
-                    size = decoders[number + 1].draft_size(settings)
-                    self._record(report, drafter, examiners[number], source, settings, size, runs, plain)
-                    if self.oracle and bounds.applies(settings):
-                        costs.setdefault(source, (bounds.RoundCosts(), plain))[0].add(number, runs, plain)
-                for (first, other), (second, ours) in combinations(zip(drafters, records, strict=True), 2):
-                    report.comparisons.append(comparison_of([second.name, first.name], source, settings, ours, other))
-        exact = {number: decoders[number + 1] for number, drafter in enumerate(drafters) if drafter.exact}
-        for source, (cost, plain) in costs.items() if exact else ():
-            longest = max(filter(bounds.applies, self.settings), key=lambda settings: settings.draft_tokens or 0)
-            names, prompts = [drafter.name for drafter in drafters], [answer.prompt_ids for answer in plain.answers]
-            report.oracle.append(bounds.oracle_of(source, exact, names, cost, prompts, longest, team))
+        entrants = []
+        for drafter in drafters:
+            with memory.watching(len(entrants) + 1):
+                decoder = Decoder(target, drafter.build(target))
+            entrants.append(_Entrant(drafter, decoder, [Examiner(head, target, self.chat) for head in drafter.heads]))
+        race = Race([baseline, *(each.decoder for each in entrants)], self.chat, memory, team, self.repeats)
+        report = Report(self.info.name, describe_environment(baseline), [], self.engines, self.counts)
+        contestants = [(each.drafter, each.decoder) for each in entrants]
+        bounds = {source: OracleBound(source, contestants) for source in self.sources if self.oracle}
+        # Sources are the inner loop, since a decoder keeps the buffers of its largest batch so far.
+        for step, (settings, source) in enumerate(product(self.settings, self.sources), 1):
+            label = f"Evaluating {step}/{len(self.settings) * len(self.sources)}"
+            plain, *records = race.run(self.prompts[source], settings, label)
+            heat = Heat(source, settings, plain)
+            finished = list(zip(entrants, records, strict=True))
+            report.results += [self._result(entrant, runs, heat) for entrant, runs in finished]
+            for (first, other), (second, ours) in combinations(finished, 2):
+                report.comparisons.append(comparison_of(second.drafter.name, ours, first.drafter.name, other, heat))
+            if settings is self.settings[0]:
+                report.findings += self._findings(finished, heat)
+            if self.oracle:
+                bounds[source].observe(records, heat)
+        report.oracle = [bound.probe(team) for bound in bounds.values()]
         report.results.sort(key=lambda result: self.sources.index(result.prompts))
         report.verdicts = decide(report.results, self.engines)
         return report
 
-    def _record(
-        self,
-        report: Report,
-        drafter: DrafterSource,
-        examiners: list[Examiner],
-        source: str,
-        settings: Settings,
-        size: int,
-        runs: Runs,
-        plain: Runs,
-    ) -> None:
-        more = {
-            "engines": engines_for(drafter, settings, self.info),
-            "vocabulary_coverage": examiners[0].coverage(plain) if examiners else None,
-            "samples": samples_of(runs, drafter, self.chat, self.samples),
-        }
-        report.results.append(result_of(drafter, source, settings, size, runs, plain, **more))
-        if settings is self.settings[0]:
-            known = {(each.drafter, each.prompts, each.kind) for each in report.findings}
-            found = [finding for examiner in examiners for finding in examiner.findings(source, runs, plain)]
-            report.findings += [each for each in found if (each.drafter, each.prompts, each.kind) not in known]
-            if unasked := sum(1 + len(each.prompt.follow_ups) for each in self.prompts[source]) - len(runs.asked):
-                self.counts[source]["cut"]["later turns that outgrew the context"] = unasked
+    def _result(self, entrant: _Entrant, runs: Runs, heat: Heat) -> Result:
+        drafter, decoder, examiners = entrant
+        if unasked := sum(1 + len(each.prompt.follow_ups) for each in self.prompts[heat.source]) - len(runs.asked):
+            self.counts[heat.source]["cut"]["later turns that outgrew the context"] = unasked
+        return result_of(
+            *(drafter, decoder.draft_size(heat.settings), runs, heat),
+            engines=engines_for(drafter, heat.settings, self.info),
+            vocabulary_coverage=examiners[0].coverage(heat.plain) if examiners else None,
+            samples=samples_of(runs, drafter, self.chat, self.samples),
+        )
+
+    def _findings(self, finished: list[tuple[_Entrant, Runs]], heat: Heat) -> list[Finding]:
+        """A head that runs both alone and in a mix is examined once, where it first runs."""
+        heads = {each.head.name: (each, runs) for entrant, runs in reversed(finished) for each in entrant.examiners}
+        return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, heat)]
 
 
 def _engine_title(name: str) -> str:

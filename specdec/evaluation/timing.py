@@ -84,6 +84,14 @@ class Runs:
         return cls([a for a, _ in first], [a for _, a in first], timed, list(map(_joined, units.values())), peak)
 
 
+class Heat(NamedTuple):
+    """One prompt source at one setting, with the baseline's record there."""
+
+    source: str
+    settings: Settings
+    plain: Runs
+
+
 def _joined(calls: list[Clocked]) -> Clocked:
     answers, tokens, prefill, decode = (sum(column) for column in zip(*(call[:4] for call in calls), strict=True))
     drafting = [call.draft_seconds for call in calls if call.decoded_tokens]

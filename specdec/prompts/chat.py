@@ -190,15 +190,17 @@ class Chat:
         """What follows `text` when the template renders the conversation with its answer."""
         assert prompt.answer is not None
         bare = {key: value for key, value in prompt.answer.items() if key not in REASONING}
+        called = [str(call["function"].get("name")) for call in prompt.answer.get("tool_calls", ())]
         for answer in (prompt.answer, bare):
             whole = self.render([*prompt.messages, answer], prompt.tools, prompt.options, ask=False)
-            if whole.startswith(text):
+            # A template that knows no tools leaves the calls out.
+            if whole.startswith(text) and all(name in whole[len(text) :] for name in called):
                 return whole[len(text) :]
         # The template writes a finished turn otherwise than it opens one, as when it strips the thinking.
         content = prompt.answer["content"].strip()
         thought = next((prompt.answer[key] for key in REASONING if key in prompt.answer), None)
         visible = content.rpartition(END_THINK)[2].strip()
-        if "tool_calls" not in prompt.answer and visible and visible in whole:
+        if not called and visible and visible in whole:
             ending = whole.rpartition(visible)[2]
             if not text.rstrip().endswith(THINK):
                 return visible + ending

@@ -225,9 +225,9 @@ def _logged_answer(fields: dict[str, Any]) -> list[Message]:
     answer = fields.get(key or "")
     if isinstance(answer, str) and "choices" in answer:
         answer = _object(answer) or answer
-    for step in ("body", "choices", 0, "message"):
-        if isinstance(answer, list if step == 0 else Mapping) and answer and (step == 0 or step in answer):
-            answer = answer[step]
+    for step in ("body", "choices", "message"):
+        if isinstance(answer, Mapping) and (inner := answer.get(step)):
+            answer = inner[0] if isinstance(inner, list) else inner
     if isinstance(answer, Mapping):
         return [read_message({"role": "assistant", **answer})]
     return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else []

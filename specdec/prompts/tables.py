@@ -43,7 +43,7 @@ def table_rows(text: Text, reading: Reading, delimiter: str) -> Iterator[tuple[i
         )
     if repeated := [name for name, count in Counter(header).items() if count > 1 and name in _wanted(reading)]:
         raise BrokenRow(above, f"has two columns named {repeated[0]}. Rename the one that is not the prompt.")
-    quoting = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
     reader = csv.reader(
         chain(top[above:], text), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
     )

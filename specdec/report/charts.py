@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 COLOURS = ("#1f77c4", "#e07b12", "#1b9e77", "#c04ba0", "#8a6bd1", "#b8a000", "#d6453d", "#5f8a99")
 INK = "#78828c"
 """Readable on a light page and a dark one."""
-STYLE = {
+STYLE: dict[Any, Any] = {
     **{"svg.fonttype": "none", "svg.hashsalt": "specdec", "font.size": 9, "text.usetex": False},
     **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"), INK),
     **{"axes.spines.top": False, "axes.spines.right": False, "grid.alpha": 0.2},

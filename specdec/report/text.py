@@ -120,7 +120,10 @@ def comparison_line(each: Comparison) -> str:
 
 def oracle_line(each: Oracle) -> str:
     if each.speedup_bound is None:
-        return f"No oracle bound on {each.prompts}: every answer differed between drafters. Use --dtype float32."
+        why = (
+            "every answer differed between drafters. Use --dtype float32" if each.round_costs else "name a real drafter"
+        )
+        return f"No oracle bound on {each.prompts}: {why}."
     lengths = sorted({0, *(length for costs in each.round_costs.values() for length in costs)})
     return (
         f"Oracle bound on {each.prompts}: {each.speedup_bound:.2f}x in decoding at batch 1, had each round used its "

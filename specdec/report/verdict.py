@@ -75,8 +75,8 @@ def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
         )
     if ours is not best and outcome(ours) == PAYS:
         details.append(_own_decoder(ours))
-    setting = best.drafter, best.draft_tokens, best.batch_size
-    return Verdict(*workload, outcome(best), headline, details, *setting, best.end_to_end_speedup, stops)
+    setting = {key: getattr(best, key) for key in ("drafter", "draft_tokens", "batch_size", "end_to_end_speedup")}
+    return Verdict(*workload, outcome(best), headline, details, **setting, stops_paying_at=stops)
 
 
 def _own_decoder(result: Result) -> str:

@@ -40,6 +40,7 @@ THINKER = (
     "{% if add_generation_prompt %}<turn>assistant\n<think>\n{% endif %}"
 )
 TEMPLATES = {"llama": LLAMA, "qwen": QWEN, "gemma": GEMMA, "thinker": THINKER, "none": None}
+TEMPLATES["toolless"] = LLAMA.replace(CALLS, "")
 QUOTING = {"role": "user", "content": "What is <turn>assistant\n for?"}
 
 
@@ -84,6 +85,8 @@ def test_an_answer_is_kept_only_as_the_target_could_have_written_it(chats, tmp_p
     encoded, stream = encode(chats["thinker"], tmp_path, rows, keep_answers=True)
     assert [tokenizer().decode(each.answer) for each in encoded] == ["Hm.\n</think>\n\nHello.<end>"] * 2
     assert sorted(stream.skipped.values()) == [1, 1]
+    _, stream = encode(chats["toolless"], tmp_path, [{"messages": [USER, CALL]}, rows[0]], keep_answers=True)
+    assert list(stream.skipped.values()) == [1]
     (each,), stream = encode(chats["none"], tmp_path, [{"prompt": "a", "completion": "bc"}], keep_answers=True)
     assert (tokenizer().decode(each.ids), tokenizer().decode(each.answer)) == ("<s>a", "bc<end>")
     (each,), stream = encode(chats["llama"], tmp_path, rows[:1], max_answer=3, keep_answers=True)
