@@ -55,7 +55,7 @@ def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tok
         drafter_for(
             HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))[0], target
         ),
-        recipe.eval.draft_tokens,
+        recipe.eval.draft_tokens[0],
     )
     decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
     seconds: list[list[float]] = [[], []]

@@ -11,7 +11,7 @@ from tests.tiny import ROOT
 # A module imports only from its own row and the rows above it.
 LAYERS = [
     ["errors", "terminal"],
-    ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs", "ragged"],
+    ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs", "ragged", "plugins"],
     ["attention", "verify", "kernels"],
     ["target"],
     ["heads"],

@@ -5,6 +5,7 @@ import logging
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import DrafterSource
 from specdec.evaluation.run import Evaluation
+from specdec.evaluation.sweep import Sweep
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
@@ -26,8 +27,18 @@ class Closing:
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
         self.recipe, keys = recipe, recipe.eval
-        settings = Settings(keys.max_new_tokens, keys.draft_tokens, Sampling(keys.temperature), 0, keys.batch_size)
-        self.evaluation = Evaluation(info, chat, keys.prompts, settings, keys.limit, keys.repeats)
+        self.evaluation = Evaluation(
+            info,
+            chat,
+            keys.prompts,
+            Settings(keys.max_new_tokens, sampling=Sampling(keys.temperature)),
+            keys.limit,
+            keys.repeats,
+            sweep=Sweep(keys.batch_size, keys.draft_tokens),
+            reading=recipe.reading,
+            engines=recipe.head.engines,
+            samples=keys.samples,
+        )
 
     def require_hub_access(self, config: HeadConfig) -> None:
         if self.recipe.hub.repo:
@@ -36,10 +47,10 @@ class Closing:
     def run(self, target: Target, progress: Progress, team: Team) -> Report | None:
         output, hub = self.recipe.output, self.recipe.hub
         team.wait()
+        # The head is read back from disk, so that the figures are those of the files.
+        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(output / "head"))], team)
         if not team.main:
             return None
-        # The head is read back from disk, so that the figures are those of the files.
-        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(output / "head"))])
         report.training = {
             "steps": progress.step,
             "tokens": progress.tokens,
@@ -50,7 +61,8 @@ class Closing:
             "validation": progress.best,
         }
         report.save(output / "report.json")
-        log.info("The head is in %s, and these figures in report.json beside it.", output / "head")
+        report.save_page(output / "report.html", output / "metrics.jsonl")
+        log.info("The head is in %s, with report.html and report.json beside it.", output / "head")
         if hub.repo:
             log.info("Published as %s.", push_head(output / "head", **hub.model_dump()))
         return report

@@ -37,6 +37,7 @@ Sources = Annotated[
 ]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Folders = Annotated[tuple[Folder, ...], Listed, Field(min_length=1)]
+Counts = Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -166,6 +167,8 @@ class TrainKeys(Section):
     """Conditional drop: each depth trains on this share of the rows of the depth before."""
     keep_floor: Annotated[float, Field(ge=0, le=1)] = 0.2
     """No depth trains on a smaller share of the anchors than this."""
+    loss: str = "kl"
+    """The KL divergence from the target, or your own function as `module:Name`."""
     greedy_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of each label that goes to the target's best token; the rest is its distribution. Null is 0.5 for
     greedy answers and 0 for sampled ones."""
@@ -210,14 +213,16 @@ class EvalKeys(Section):
     """How many prompts of each source."""
     max_new_tokens: PositiveInt = 128
     """The longest answer."""
-    draft_tokens: PositiveInt = 4
-    """The length of each draft."""
+    draft_tokens: Counts = (4,)
+    """The length of each draft, or a list of lengths to compare."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
-    batch_size: PositiveInt = 1
-    """Prompts decoded together."""
+    batch_size: Counts = (1,)
+    """Prompts decoded together, or a list of such counts."""
     repeats: PositiveInt = 1
     """How often each prompt is timed."""
+    samples: NonNegativeInt = 3
+    """How many prompts report.html shows, with their answers."""
 
 
 class HubKeys(Section):

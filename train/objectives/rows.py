@@ -24,6 +24,9 @@ from specdec.attention import (
 
 from ..packs import Pack
 
+CPU_BLOCK = 64
+"""A block's deeper keys are each seen by one query, so a smaller one wastes less. A GPU wants few launches."""
+
 
 class Rows:
     """Depth by depth, the anchors that reach it. The bookkeeping is done on the host, so the device never waits."""
@@ -56,7 +59,7 @@ class UnrolledAttention(PackedAttention):
         blocks = [
             (sample, block - start)
             for sample, (anchors, start) in enumerate(zip(pack.anchors.split(pack.anchor_counts), starts, strict=False))
-            for block in anchors.split(QUERY_BLOCK)
+            for block in anchors.split(min(QUERY_BLOCK, CPU_BLOCK) if pack.tokens.is_cpu else QUERY_BLOCK)
             if len(block)
         ]
         self._blocks = [(sample, int(block[-1]) + 1) for sample, block in blocks]
@@ -82,10 +85,11 @@ class UnrolledAttention(PackedAttention):
     def _block(self, index: int, q: Tensor, passes: list[tuple[Tensor, Tensor]], scoring: Scoring) -> Tensor:
         span = self._blocks[index][1]
         k, v = (torch.cat([context[:, :, :span], *own], 2) for context, *own in zip(*passes, strict=True))
-        with varying_shapes():
-            return biased_attention(
-                q, k, v, bias_from(self._visible(index, len(passes) - 1, span, scoring.window)[None], q, k), scoring
-            )
+        visible, dtype = self._visible(index, len(passes) - 1, span, scoring.window)[None], q.dtype
+        if q.is_cpu:  # Its backward pass is slower in bfloat16.
+            q, k, v = q.float(), k.float(), v.float()
+        with varying_shapes(), torch.autocast(q.device.type, enabled=False):
+            return biased_attention(q, k, v, bias_from(visible, q, k), scoring).to(dtype)
 
     def _visible(self, block: int, depth: int, span: int, window: int | None) -> Tensor:
         anchors = self._anchors[depth][block][:, None]
