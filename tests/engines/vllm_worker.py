@@ -1,0 +1,75 @@
+"""Runs in vLLM's own environment: one job for each line of input, in a fork, so that vLLM is imported only once.
+
+A job has the `arguments` of `vllm serve`, `prompts` as token ids, `runs` of sampling settings, and an `output` file.
+"""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.sample import rejection_sampler
+
+
+def expand_batch_to_tokens(values, ends, count, replace_from=0, replace_to=0):
+    """Each request's value, once for each of its drafts.
+
+    vLLM's CPU kernel for this writes floats into an integer copy and drops it, so drafts would be verified at a
+    temperature read from uninitialised memory. Its GPU kernel does what this does.
+    """
+    lengths = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(lengths, output_size=count)
+
+
+def counters(engine):
+    names = {f"vllm:spec_decode_num_{name}": name for name in ("drafts", "accepted_tokens")}
+    return {names[metric.name]: metric.value for metric in engine.get_metrics() if metric.name in names}
+
+
+def record_drafts(engine):
+    """vLLM has no public way to see its drafts."""
+    scheduler, drafts = engine.llm_engine.engine_core.engine_core.scheduler, {}
+    schedule = scheduler.schedule
+
+    def recording(*arguments, **keywords):
+        step = schedule(*arguments, **keywords)
+        for request, tokens in step.scheduled_spec_decode_tokens.items():
+            drafts.setdefault(int(request.partition("-")[0]), []).append(list(tokens))
+        return step
+
+    scheduler.schedule = recording
+    return drafts
+
+
+def work(job):
+    rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    engine = LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(["--model", *job["arguments"]])))
+    drafts, results = record_drafts(engine), []
+    for run in job["runs"]:
+        before, prompts = counters(engine), [{"prompt_token_ids": ids} for ids in job["prompts"]] * run.pop("repeats")
+        answers = engine.generate(prompts, SamplingParams(**run), use_tqdm=False)
+        counts = {name: value - before[name] for name, value in counters(engine).items()}
+        results.append(
+            {
+                "tokens": [list(answer.outputs[0].token_ids) for answer in answers],
+                "drafts": [drafts.get(int(answer.request_id), []) for answer in answers],
+                "accept_length": 1 + counts["accepted_tokens"] / counts["drafts"],
+            }
+        )
+    Path(job["output"]).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        if os.fork() == 0:
+            try:
+                work(json.loads(line))
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.wait()
+        Path(json.loads(line)["output"] + ".done").touch()
