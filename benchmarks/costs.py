@@ -7,7 +7,6 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +14,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
+from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
 from specdec.evaluation.run import clock
-from specdec.graphs import GraphRunner
 from specdec.hardware import pick_device, pick_dtype, synchronize
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
-from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.features import compute_states
@@ -50,13 +48,13 @@ def random_target(shape: str, device: torch.device) -> Target:
     return Target(model, TargetInfo(shape, None, model.config))
 
 
+def random_drafter(target: Target, recipe: Recipe, samples: list[Sample]) -> HeadDrafter:
+    head, _ = HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))
+    return drafter_for(head, target)
+
+
 def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
-    drafter, size = (
-        drafter_for(
-            HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))[0], target
-        ),
-        recipe.eval.draft_tokens[0],
-    )
+    drafter, size = random_drafter(target, recipe, samples), recipe.eval.draft_tokens[0]
     decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
     seconds: list[list[float]] = [[], []]
     for _ in range(REPEATS):
@@ -82,23 +80,14 @@ def median_seconds(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(timings[2:])
 
 
-@torch.no_grad()
-def time_drafting(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
-    """`propose` alone, for 1 and for 7 drafts; on a GPU as a graph of its own."""
-    drafter = drafter_for(
-        HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))[0], target
-    )
-    slots, milliseconds = torch.arange(256, device=target.device), []
-    propose = drafter.propose
-    if target.device.type == "cuda":
-        graphs = GraphRunner(drafter.propose, target.device)
-        propose = lambda *arguments: graphs(arguments[2], *arguments)  # noqa: E731
+def time_drafting(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
+    """Inside real rounds, for 1 and for 7 drafts."""
+    decoder, milliseconds = Decoder(target, random_drafter(target, recipe, samples)), []
     for size in (1, 7):
-        state, noise = drafter.new_state(1, len(slots), size), torch.zeros(1, size, device=target.device)
-        state.waiting.fill_(1)
-        milliseconds.append(
-            1e3 * median_seconds(partial(propose, state, slots, size, Sampling(), noise), target.device)
+        (answer,), call = clock(
+            decoder, [samples[0].tokens[:PROMPT].tolist()], Settings(new_tokens, size, stop_tokens=())
         )
+        milliseconds.append(1e3 * call.draft_seconds / len(answer.rounds))
     one, seven = milliseconds
     print(
         f"{recipe.head.kind} drafting {one:6.2f} ms for 1 token, {seven:.2f} ms for 7: {seven / one:.2f}x", flush=True
@@ -133,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts]
     time_decoding(target, recipe, samples, arguments.new_tokens)
     for kind in ("eagle3", "peagle"):
-        time_drafting(target, load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7}), samples)
+        time_drafting(target, load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7}), samples, arguments.new_tokens)
     time_training(target, recipe, samples)
     if target.device.type == "cuda":
         print(f"peak memory    {torch.cuda.max_memory_allocated() / 1e9:8.1f} GB")

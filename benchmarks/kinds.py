@@ -4,18 +4,14 @@ A rerun keeps the heads in `--output`, and only measures again.
 """
 
 import argparse
-import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 import specdec
 from specdec.api import Setup
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Round, Settings
-from specdec.drafters.head import HeadDrafter
 from specdec.evaluation.run import clock
 from specdec.hardware import keep_freed_memory
 from specdec.heads.io import KINDS
@@ -38,20 +34,6 @@ def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
     return [output / kind / "head" for kind in KINDS]
 
 
-def timed(drafter: HeadDrafter, seconds: list[float]) -> HeadDrafter:
-    """Time `propose` inside real rounds, where the target has just emptied the CPU's caches."""
-    propose = drafter.propose
-
-    def recording(*arguments: Any) -> Any:
-        start = time.perf_counter()
-        draft = propose(*arguments)
-        seconds.append(time.perf_counter() - start)
-        return draft
-
-    drafter.propose = recording  # type: ignore[method-assign,assignment]
-    return drafter
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags override the recipe.", allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("checkpoints/kinds"))
@@ -64,11 +46,10 @@ def main(argv: list[str] | None = None) -> None:
     target, chat = load_target(setup.info, device="cpu"), setup.chat(None)
     prompts = [chat.encode(prompt) for prompt in read_prompts("builtin:chat+math+code", arguments.limit).prompts]
 
-    drafting: dict[tuple[str, int], list[float]] = defaultdict(list)
     decoders = {("plain", 1): Decoder(target)}
     for kind, source in zip(KINDS, setup.drafters, strict=True):
         for size in arguments.draft_tokens:
-            decoders[kind, size] = Decoder(target, timed(source.build(target), drafting[kind, size]))
+            decoders[kind, size] = Decoder(target, source.build(target))
     for (_, size), decoder in decoders.items():
         decoder.reserve(prompts, Settings(arguments.max_new_tokens, size))
         decoder.generate(prompts[:1], Settings(3, size))
@@ -83,8 +64,9 @@ def main(argv: list[str] | None = None) -> None:
     plain = decode_speed(calls["plain", 1])
     print(f"{setup.info.name} on {environment_line(describe_environment(decoders['plain', 1]))}")
     print(f"Plain decoding: {plain:.1f} tokens/s.\n\nkind    drafts  accept length  drafting ms  speedup")
-    for (kind, size), seconds in drafting.items():
-        length, milliseconds = Acceptance.of(rounds[kind, size], size).length, torch.tensor(seconds).median() * 1e3
+    for kind, size in list(decoders)[1:]:
+        length = Acceptance.of(rounds[kind, size], size).length
+        milliseconds = 1e3 * sum(call.draft_seconds for call in calls[kind, size]) / len(rounds[kind, size])
         speedup = decode_speed(calls[kind, size]) / plain
         print(f"{kind:<7} {size:>6} {length:>14.2f} {milliseconds:>12.1f} {speedup:>7.2f}x")
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings, require_room
-from specdec.drafters.load import DrafterSource
+from specdec.drafters.load import DrafterSource, part_names
+from specdec.drafters.names import TRAINING_FREE, kind_of
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.metrics import Acceptance
@@ -46,18 +47,20 @@ class Setup(NamedTuple):
     def of(
         cls, target: Name | None, drafters: Sequence[Name], adapter: Name | None = None, allow_pickle: bool = False
     ) -> "Setup":
-        heads = {name: find_head(name, allow_pickle) for name in drafters if name != NATIVE}
+        parts = [part for name in drafters for part in part_names(str(name)) if kind_of(part) not in TRAINING_FREE]
+        heads = {part: find_head(part, allow_pickle) for part in parts if part != NATIVE}
         origins = [head.config.specdec for head in heads.values() if head.config.specdec.target]
         if target is None and origins:
             target, adapter = origins[0].target, adapter or origins[0].adapter
         if target is None:
             raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
         info = inspect_target(target, adapter=adapter)
-        if NATIVE in drafters:
+        if NATIVE in parts:
             if (native := find_native_head(info)) is None:
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
             heads[NATIVE] = native
-        return cls(info, [DrafterSource.of_head(heads[name].fitted(info)) for name in drafters])
+        heads = {part: head.fitted(info) for part, head in heads.items()}
+        return cls(info, [DrafterSource.of(str(name), heads, info) for name in drafters])
 
     def chat(self, options: Mapping[str, Any] | None) -> Chat:
         """Prompts are rendered as the first head's were in training, except where `options` differ."""
@@ -90,7 +93,7 @@ def make_settings(
     seed: int = 0,
     stop_tokens: Sequence[int] | None = None,
     batch_size: int = 1,
-    draft_rule: str = "sample",
+    draft_rule: str | None = None,
     tree_nodes: int | None = None,
 ) -> Settings:
     stops = None if stop_tokens is None else tuple(stop_tokens)
@@ -148,6 +151,6 @@ def load(
     allow_pickle: bool = False,
     chat_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load a target, with a head as its drafter if one is named. `target` defaults to the head's own."""
+    """Load a target, with a drafter if one is named. With a head, `target` defaults to its own."""
     setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle)
     return setup.model(setup.chat(chat_options), dtype, device, mode)

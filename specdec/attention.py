@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specdec.cache import KVCache
-from specdec.errors import SpecdecError
 from specdec.ragged import RaggedProducts, is_ragged
 
 QUERY_BLOCK = 512
@@ -85,26 +84,32 @@ def _weights(products: Tensor, dim: int, bias: Tensor, scoring: Scoring) -> Tens
     return torch.cat([scores, sinks.view(heads, queries, 1).expand(rows, -1, -1, -1)], -1).softmax(-1)[..., :-1]
 
 
+def chain_lineage(count: int, device: torch.device) -> Tensor:
+    nodes = torch.arange(count, device=device)
+    return (nodes <= nodes[:, None])[None]
+
+
 class CachedAttention:
     """T new tokens in every row of a cache, with fixed shapes and no host read.
 
     `slots` is arange(S) for some S that covers the longest row and the new tokens; attention looks no further.
-    `lineage` [B or 1, T, T] says which new tokens each one sees. They are written `offset` slots past the cache's
-    length, and see all slots before theirs.
+    `lineage` [B or 1, N, N] says who sees whom among the N slots past the cache's length. The new tokens are the last
+    `fresh` of them, or all; the others are earlier guesses.
     """
 
-    def __init__(self, cache: KVCache, slots: Tensor, lineage: Tensor, offset: int = 0) -> None:
-        rows, count = cache.length.shape[0], lineage.shape[1]
-        start = cache.length[:, None] + offset
-        self.positions = start + lineage.sum(-1) - 1
+    def __init__(self, cache: KVCache, slots: Tensor, lineage: Tensor, fresh: int | None = None) -> None:
+        rows, total = cache.length.shape[0], lineage.shape[1]
+        first, start = total - (fresh or total), cache.length[:, None]
+        positions = start + lineage.sum(-1) - 1
+        self.positions = positions[:, first:]
         self._cache = cache
         self._rows = torch.arange(rows, device=slots.device)[:, None]
-        self._written = start + torch.arange(count, device=slots.device)
-        node = (slots - start).clamp(0, count - 1)
-        old, new = slots < start, slots < start + count
-        related = lineage.expand(rows, count, count).gather(2, node[:, None].expand(-1, count, -1))
+        self._written = start + torch.arange(first, total, device=slots.device)
+        node = (slots - start).clamp(0, total - 1)
+        old, new = slots < start, slots < start + total
+        related = lineage[:, first:].expand(rows, -1, -1).gather(2, node[:, None].expand(-1, total - first, -1))
         self._visible = old[:, None] | (new[:, None] & related)
-        self._key_positions = torch.where(old, slots, self.positions.gather(1, node))
+        self._key_positions = torch.where(old, slots, positions.gather(1, node))
         self._biases: dict[tuple[int | None, int], Tensor] = {}
         self._ragged: RaggedProducts | None = None
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
@@ -136,8 +141,7 @@ class CachedAttention:
     def commit(self, count: Tensor, path: Tensor | None = None) -> None:
         """Keep the first `count` [B] new tokens of each row, or of its `path` [B, T] through a tree."""
         if path is not None:
-            if self._scans:
-                raise SpecdecError("A target with recurrent layers cannot verify a tree. Draft a chain.")
+            assert not self._scans, "a recurrence cannot follow a tree"
             for store in self._cache.stores():
                 store[self._rows, :, self._written] = store[self._rows, :, self._written[:, :1] + path]
         for state, recurrence, inputs, after in self._scans:
@@ -188,11 +192,14 @@ class PackedAttention:
         return torch.cat(outputs, 1)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        """Each segment starts from an empty state, so none can have a `past`."""
+        """A segment with a `past` continues from its row's state."""
         lengths = [segment.length for segment in self._segments]
         outputs = []
         for segment, *own in zip(self._segments, *(x.split(lengths, 1) for x in inputs), strict=True):
-            output, state = recurrence.scan(recurrence.empty_state(own), own, None)
+            state = recurrence.empty_state(own)
+            if self._cache is not None and segment.past:
+                state = [part[segment.row, None] for part in self._cache.recurrent[layer]]
+            output, state = recurrence.scan(state, own, None)
             outputs.append(output)
             if self._cache is not None:
                 for part, new in zip(self._cache.recurrent[layer], state, strict=True):

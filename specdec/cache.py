@@ -1,10 +1,14 @@
 """Preallocated keys, values and recurrent states, with one length for each row."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+Layout = Literal["plain", "ragged", "joined"]
+"""`ragged` lays the keys out for `RaggedProducts`. `joined` lets one operation move a slot in every layer, which a
+compiled round does not need, and would refuse as aliased inputs."""
 
 
 class LayerShape(NamedTuple):
@@ -23,9 +27,11 @@ class KVCache(NamedTuple):
     """For each recurrent layer, its state after `length` tokens."""
     length: Tensor
     """[B]."""
+    joined: list[Tensor]
+    """One tensor of which all keys and values are views, or nothing."""
 
     def stores(self) -> list[Tensor]:
-        return [*self.keys.values(), *self.values.values()]
+        return self.joined or [*self.keys.values(), *self.values.values()]
 
 
 def new_cache(
@@ -34,16 +40,23 @@ def new_cache(
     capacity: int,
     dtype: torch.dtype,
     device: torch.device,
-    ragged: bool = False,
+    layout: Layout = "plain",
 ) -> KVCache:
-    """A recurrent layer's entry in `shapes` is a state of one row. `ragged` lays the keys out for `RaggedProducts`."""
-    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device))
+    """A recurrent layer's entry in `shapes` is a state of one row."""
+    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device), [])
+    heads, dim, _ = next(shape for shape in shapes.values() if isinstance(shape, LayerShape))
+    if layout == "joined" and all(shape == (heads, dim, dim) for shape in shapes.values()):
+        cache.joined.append(torch.zeros(rows, 2 * len(shapes) * heads, capacity, dim, dtype=dtype, device=device))
+        parts = iter(cache.joined[0].split(heads, 1))
+        for layer in shapes:
+            cache.keys[layer], cache.values[layer] = next(parts), next(parts)
+        return cache
     for layer, shape in shapes.items():
         if isinstance(shape, LayerShape):
             # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
             for store, dim in ((cache.keys, shape.key_dim), (cache.values, shape.value_dim)):
                 store[layer] = torch.zeros(rows, shape.heads, capacity, dim, dtype=dtype, device=device)
-            if ragged:
+            if layout == "ragged":
                 cache.keys[layer] = cache.keys[layer].view(rows, shape.heads, -1, capacity).transpose(2, 3)
         else:
             cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]

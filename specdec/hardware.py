@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+import time
+from typing import Any, Self
 
 import torch
 
@@ -56,6 +58,30 @@ def synchronize(device: torch.device) -> None:
     """Wait for queued work, so that a clock read afterwards is true."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+class Stopwatch:
+    """Times a block. A GPU is not made to wait: read `seconds` after something else has."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def _now(self) -> Any:
+        if self._device.type == "cuda":
+            return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        synchronize(self._device)
+        return time.perf_counter()
+
+    def __enter__(self) -> Self:
+        self._start = self._now()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end = self._now()
+
+    @property
+    def seconds(self) -> float:
+        return self._start.elapsed_time(self._end) / 1e3 if self._device.type == "cuda" else self._end - self._start
 
 
 def keep_freed_memory() -> None:

@@ -35,7 +35,11 @@ class PackedLinear(nn.Module):
         self.kernels: dict[int, Kernel] = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.get(x.numel() // x.shape[-1], _packed)(self, x)
+        return self.kernels.get(_bucket(x.numel() // x.shape[-1]), _packed)(self, x)
+
+
+def _bucket(rows: int) -> int:
+    return (rows - 1).bit_length()
 
 
 def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
@@ -67,10 +71,10 @@ def pack_linears(module: nn.Module) -> None:
 
 @torch.inference_mode()
 def tune_linears(module: nn.Module, rows: int) -> None:
-    """Time the kernels on inputs of `rows` rows, and keep the fastest for each weight shape."""
+    """Time the kernels on inputs of `rows` rows, and keep the fastest for each weight shape, up to a power of two."""
     groups = defaultdict(list)
     for layer in module.modules():
-        if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and rows not in layer.kernels:
+        if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and _bucket(rows) not in layer.kernels:
             groups[layer.weight.shape].append(layer)
     timed = {shape: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for shape, layers in groups.items()}
     seconds = defaultdict(list)
@@ -85,4 +89,4 @@ def tune_linears(module: nn.Module, rows: int) -> None:
     for shape, layers in groups.items():
         best = {kernel: min(seconds[shape, kernel]) for kernel in KERNELS}
         for layer in layers:
-            layer.kernels[rows] = min(best, key=best.__getitem__)
+            layer.kernels[_bucket(rows)] = min(best, key=best.__getitem__)

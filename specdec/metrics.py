@@ -40,7 +40,7 @@ class Clocked(NamedTuple):
     decoded_tokens: int
     prefill_seconds: float
     decode_seconds: float
-    draft_seconds: float | None = None
+    draft_seconds: float = 0.0
 
 
 def decode_speed(calls: Sequence[Clocked]) -> float:
@@ -52,11 +52,9 @@ def end_to_end_speed(calls: Sequence[Clocked]) -> float:
     return tokens / sum(call.prefill_seconds + call.decode_seconds for call in calls)
 
 
-def draft_share(calls: Sequence[Clocked]) -> float | None:
-    """Of the decoding time. None if drafting could not be timed apart."""
-    if any(call.draft_seconds is None and call.decoded_tokens for call in calls):
-        return None
-    return sum(call.draft_seconds or 0 for call in calls) / sum(call.decode_seconds for call in calls)
+def draft_share(calls: Sequence[Clocked]) -> float:
+    """Of the decoding time."""
+    return sum(call.draft_seconds for call in calls) / sum(call.decode_seconds for call in calls)
 
 
 def speedup_interval(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.attention import chain_lineage
 from specdec.sampling import Sampling, draw
 
 
@@ -22,12 +23,23 @@ class Draft(NamedTuple):
     """[B, N]: each token's parent node, or None for a chain. Parents come first, and siblings differ."""
     valid: Tensor | None = None
     """[B, N]: false where a row drafted nothing, or None if all rows are full."""
+    decreed: Tensor | None = None
+    """[B, N]: whether each token of a chain passes, whatever the target says. Only a synthetic drafter gives it."""
+    confidence: Tensor | None = None
+    """[B, depths]: the drafter's estimate that each depth passes if those before it do. The verifier ignores it."""
+
+    def cut(self, length: int) -> "Draft":
+        """A chain's first tokens. A tree is kept whole, or dropped."""
+        if not length:
+            return Draft(self.tokens[:, :0])
+        parts = self._replace(confidence=None)
+        return parts if self.parents is not None else Draft._make(x if x is None else x[:, :length] for x in parts)
 
     def lineage(self) -> Tensor:
         """[B or 1, N + 1, N + 1]: whether node j (last axis) is node i or one of its ancestors."""
-        nodes = torch.arange(self.tokens.shape[1] + 1, device=self.tokens.device)
         if self.parents is None:
-            return (nodes <= nodes[:, None])[None]
+            return chain_lineage(self.tokens.shape[1] + 1, self.tokens.device)
+        nodes = torch.arange(self.tokens.shape[1] + 1, device=self.tokens.device)
         reach = ((nodes == F.pad(self.parents, (1, 0))[..., None]) | (nodes == nodes[:, None])).float()
         for _ in range(self.tokens.shape[1].bit_length()):
             reach = (reach @ reach).clamp(max=1)
@@ -53,6 +65,8 @@ def verify(draft: Draft, logits: Tensor, sampling: Sampling, noise: Tensor) -> V
 def _follow_matches(draft: Draft, choices: Tensor) -> Verdict:
     """The target has chosen a token at every node; walk down while a child holds that token."""
     matches = draft.tokens == (choices[:, :-1] if draft.parents is None else choices.gather(1, draft.parents))
+    if draft.decreed is not None:
+        matches = draft.decreed
     if draft.valid is not None:
         matches = matches & draft.valid
     if draft.parents is None:

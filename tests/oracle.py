@@ -1,15 +1,11 @@
 """A drafter that knows the answers, so that tests decide what is accepted."""
 
-from typing import NamedTuple
-
 import torch
 
+from specdec.decoder import loop
+from specdec.decoder.costs import Costs
+from specdec.decoder.pacer import Pacer
 from specdec.verify import Draft
-
-
-class Script(NamedTuple):
-    tokens: torch.Tensor
-    next: torch.Tensor
 
 
 class Oracle:
@@ -18,28 +14,38 @@ class Oracle:
     As a `tree`, it puts a wrong sibling before each token, so that the accepted nodes are never adjacent.
     """
 
-    taps, depth, host_read = (), 4, None
+    taps, longest, host_read, network = (), 4, None, torch.nn.Module()
 
     def __init__(self, prompts, answers, wrong_every=None, tree=False):
         self.answers = {tuple(prompt): answer for prompt, answer in zip(prompts, answers, strict=True)}
         self.wrong_every, self.tree = wrong_every, tree
 
-    def new_state(self, rows, capacity, size):
-        return Script(torch.zeros(rows, capacity + size, dtype=torch.long), torch.zeros(rows, dtype=torch.long))
+    def new_state(self, rows, capacity, ask):
+        return torch.zeros(rows, capacity, dtype=torch.long)
 
-    def admit(self, state, row, tokens, features):
-        answer = torch.tensor(self.answers[tuple(tokens[:-1].tolist())])
-        if self.wrong_every:
-            answer[:: self.wrong_every] ^= 1
-        answer = answer[: state.tokens.shape[1]]
-        state.tokens[row, : len(answer)], state.next[row] = answer, 1
+    def read(self, script, history, segments):
+        for length, row, _ in segments:
+            answer = torch.tensor(self.answers[tuple(history.tokens[row, : length + 1].tolist())])
+            if self.wrong_every:
+                answer[:: self.wrong_every] ^= 1
+            answer = answer[: script.shape[1] - length - 1]
+            script[row, length + 1 : length + 1 + len(answer)] = answer
 
-    def propose(self, state, slots, size, sampling, noise):
+    def propose(self, script, scene, ask):
+        first, nodes = scene.cache.length[:, None] + 1, torch.arange(ask.size)
         if not self.tree:
-            return Draft(state.tokens.gather(1, state.next[:, None] + torch.arange(size)))
-        level = torch.arange(size) // 2
-        right = state.tokens.gather(1, state.next[:, None] + level)
-        return Draft(right ^ (2 * (1 - torch.arange(size) % 2)), parents=(2 * level).expand_as(right))
+            return Draft(script.gather(1, first + nodes))
+        right = script.gather(1, first + nodes // 2)
+        return Draft(right ^ (2 * (1 - nodes % 2)), parents=(nodes // 2 * 2).expand_as(right))
 
-    def observe(self, state, tokens, features, count):
-        state.next.add_(count)
+
+def set_costs(monkeypatch, each_token):
+    """`auto` then decides as on hardware where a draft token costs this many plain steps, half of it to draft."""
+
+    def costs(batch, *_):
+        half = [each_token / 2 * size for size in range(batch.room.widest + 1)]
+        return Costs(1.0, [1 + cost for cost in half], dict.fromkeys(batch.drafters, half))
+
+    monkeypatch.setattr(loop, "measure_costs", costs)
+    charge = Pacer.charge
+    monkeypatch.setattr(Pacer, "charge", lambda self, _, gain: charge(self, 1 + each_token, gain))

@@ -8,7 +8,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from specdec.attention import PackedAttention, Scoring, Segment, causal_attention
-from specdec.decoder.loop import PREFILL_TOKENS, STATES_DTYPE
+from specdec.decoder.call import PREFILL_TOKENS
+from specdec.decoder.requests import STATES_DTYPE
 from specdec.target.model import Target
 
 from .batches import fill

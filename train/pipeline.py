@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.decoder.loop import STATES_DTYPE, Decoder
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import STATES_DTYPE
 from specdec.errors import SpecdecError
 from specdec.formats import Format, write_text
 from specdec.hardware import dtype_name, has_native_bfloat16, pick_dtype

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specdec.decoder.loop import STATES_DTYPE
+from specdec.decoder.requests import STATES_DTYPE
 from specdec.target.model import Target
 
 from .features import compute_states

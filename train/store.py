@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoder.loop import STATES_DTYPE
+from specdec.decoder.requests import STATES_DTYPE
 from specdec.errors import SpecdecError
 from specdec.formats import Format
 from specdec.hub import read_tensors, write_tensors

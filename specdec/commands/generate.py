@@ -33,4 +33,6 @@ def run(arguments: Namespace) -> None:
         notes.append(f"{(count - 1) / timing.decode_seconds:.1f} tokens/s")
     if setup.drafters:
         notes.append(f"accept length {model.completion(answer).accept_length:.2f}")
+    if not all(drafter.exact for drafter in setup.drafters):
+        notes.append("this is not the target's output, since acceptance was synthetic")
     log.info("%s.", "; ".join(notes))

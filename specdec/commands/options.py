@@ -9,12 +9,13 @@ from typing import Any
 from specdec.errors import SpecdecError
 
 SOURCES = "a file (JSON, JSONL, CSV, TSV, Parquet, text, gzip), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
+DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip or synthetic:RATE; A+B mixes two"
 
 
 def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
     add = parser.add_argument
     add("--target", metavar="T", help="a Hub id or a folder (default: the head's own target)")
-    add("--drafter", metavar="D", help="a head's folder or Hub id, or mtp for the target's own MTP weights", **drafter)
+    add("--drafter", metavar="D", help=DRAFTERS, **drafter)
     add("--adapter", metavar="A", help="a LoRA for the target, as a folder or Hub id")
     add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"], help="auto: the fastest native")
@@ -30,7 +31,7 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         metavar="N|auto",
         type=_draft_tokens,
         default=draft_tokens,
-        help="the draft's length; auto is the depth that the head was trained to (default %(default)s)",
+        help="the draft's length; auto chooses it for each round (default %(default)s)",
     )
     add("--temperature", metavar="X", type=float, default=0.0, help="default 0, which is greedy")
     add("--top-p", metavar="X", type=float, help="default: none")
@@ -38,8 +39,7 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
     add(
         "--draft-rule",
         choices=["sample", "best"],
-        default="sample",
-        help="when sampling, a draft token is drawn (the default) or is the drafter's best; both are exact",
+        help="when sampling, a draft token is drawn (a fixed chain's default) or is the drafter's best; both are exact",
     )
     add("--tree-nodes", metavar="N", type=int, help="draft a tree of N tokens, as deep as --draft-tokens")
     add("--seed", metavar="N", type=int, default=0, help="default 0")

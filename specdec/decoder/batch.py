@@ -1,20 +1,42 @@
 """The device side of decoding: preallocated rows that requests enter, advance in and leave."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from specdec import ragged
 from specdec.attention import PackedAttention, Segment, varying_shapes
-from specdec.decoder.round import Outcome, Plan, Rows, run_round
-from specdec.drafters.base import Drafter
+from specdec.cache import Layout
+from specdec.decoder.round import Outcome, Plan, Rows, run_drafter, run_target
+from specdec.drafters.base import Ask, Drafter, History
+from specdec.drafters.growth import tree_width
 from specdec.graphs import GraphRunner
-from specdec.target.model import States, Target
+from specdec.target.model import FINAL, States, Target
+from specdec.verify import Draft
 
 SMALLEST_GRAPH_SPAN = 256
+
+Lengths = Mapping[int, int]
+"""For each row in use, how many positions the target has read."""
+
+
+class Room(NamedTuple):
+    """What a call needs of the buffers."""
+
+    rows: int
+    length: int
+    widest: int
+    """The most tokens in a draft."""
+    asks: dict[int, Ask]
+    """The largest request to each drafter on the device."""
+
+
+def taps_of(drafters: Sequence[Drafter[Any]]) -> tuple[int, ...]:
+    return tuple(sorted({tap for each in drafters for tap in each.taps}, key=lambda tap: (tap == FINAL, tap)))
 
 
 def _power_of_two(count: int) -> int:
@@ -25,78 +47,109 @@ def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def _ragged(target: Target, rows: int) -> bool:
-    return target.tuned and target.device.type == "cpu" and rows >= ragged.FEWEST_ROWS
+def _layout(target: Target, rows: int, graphs: bool) -> Layout:
+    if graphs or not target.tuned:
+        return "plain"
+    return "ragged" if target.device.type == "cpu" and rows >= ragged.FEWEST_ROWS else "joined"
 
 
 class Batch:
     """With graphs, rounds run on a few bucketed shapes, each captured once. Without, on exactly what is in use."""
 
-    def __init__(
-        self, target: Target, drafter: Drafter[Any] | None, rows: int, length: int, size: int, graphs: bool
-    ) -> None:
-        self.target, self.drafter = target, drafter
-        self.rows, self.size = rows, size
-        self.ragged = _ragged(target, rows) and not graphs
-        self.capacity = _round_up(self._reach(length), SMALLEST_GRAPH_SPAN if graphs else ragged.BLOCK)
-        cache = target.new_cache(rows, self.capacity, self.ragged)
+    def __init__(self, target: Target, drafters: Mapping[int, Drafter[Any]], room: Room, graphs: bool) -> None:
+        self.target, self.drafters, self.room = target, drafters, room
+        self.layout = _layout(target, room.rows, graphs)
+        # A drafter reads its backlog, then guesses a tree, or a block that may be longer than the draft.
+        guesses = [max(ask.size * tree_width(ask.nodes), drafters[part].longest) for part, ask in room.asks.items()]
+        self.scratch = room.widest + max(guesses, default=0) + 2
+        rows, device = room.rows, target.device
+        self.capacity = _round_up(room.length + self.scratch, SMALLEST_GRAPH_SPAN if graphs else ragged.BLOCK)
+        cache, shape = target.new_cache(rows, self.capacity, self.layout), (rows, self.capacity)
+        taps = taps_of(list(drafters.values()))
+        features = {tap: torch.zeros(*shape, target.info.width, dtype=target.dtype, device=device) for tap in taps}
         self._all = Rows(
             cache,
-            root=torch.zeros_like(cache.length),
+            History(cache.length.new_zeros(shape), features),
             live=torch.zeros_like(cache.length, dtype=torch.bool),
-            noise=torch.zeros(rows, 2 * size + 1, device=target.device),
-            drafter=() if drafter is None else drafter.new_state(rows, self.capacity, size),
+            dice=torch.zeros(shape, device=device),
+            noise=torch.zeros(rows, 2, room.widest + 1, device=device),
+            drafters={part: drafters[part].new_state(*shape, ask) for part, ask in room.asks.items()},
         )
+        self._known = {part: [0] * rows for part in drafters}
         self._views: dict[int, Rows] = {rows: self._all}
         self._slots: dict[int, Tensor] = {}
-        self._generator = torch.Generator(target.device)
+        self._inputs: dict[tuple[Any, ...], Draft] = {}
+        self._generator = torch.Generator(device)
         self._scalars = [leaf for leaf in tree_leaves(self._all) if leaf.ndim == 1]
-        self._past = 0
+        self._past = self._seed = 0
         self._prefix: list[Tensor] = []
-        self.graphs = GraphRunner(run_round, target.device) if graphs else None
+        self.runners = (GraphRunner(run_drafter, device), GraphRunner(run_target, device)) if graphs else None
 
-    def holds(self, rows: int, length: int, size: int) -> bool:
-        alike = self.graphs is not None or self.ragged == _ragged(self.target, rows)
-        return alike and rows <= self.rows and size == self.size and self._reach(length) <= self.capacity
+    @property
+    def graph_count(self) -> int:
+        return sum(map(len, self.runners or ()))
 
-    def _reach(self, length: int) -> int:
-        """The slots that a round may touch when a row holds `length` tokens: a parallel drafter's go furthest."""
-        return length + 2 * self.size + 1
+    def holds(self, room: Room) -> bool:
+        own, graphs = self.room, self.runners is not None
+        alike = room[2:] == own[2:] and self.layout == _layout(self.target, room.rows, graphs)
+        return alike and room.rows <= own.rows and room.length + self.scratch <= self.capacity
 
     def start(self, prefix: Sequence[int], seed: int, plan: Plan) -> None:
         """Empty every row. All coming prompts begin with `prefix`, so it is read once and stays in each row."""
         self._generator.manual_seed(seed)
-        self._past, self._prefix = len(prefix), []
-        self.release(slice(None))
+        self._seed, self._prefix = seed, []
+        self.idle_at(len(prefix))
         if prefix:
             self._prefix = [state[0] for state in self._read([Segment(len(prefix))], prefix, plan)]
             for store in self._all.cache.stores():
                 store[1:, :, : len(prefix)] = store[:1, :, : len(prefix)]
 
+    def idle_at(self, length: int) -> None:
+        """Idle every row. Rounds then change nothing, and cost what they would at this length."""
+        self._past = length
+        self.release(slice(None))
+
     def _read(self, segments: list[Segment], tokens: Sequence[int], plan: Plan) -> States:
         attend = PackedAttention(segments, self.target.device, self._all.cache)
-        return self.target(self._all.root.new_tensor([tokens]), attend.positions, attend, plan.taps)
+        return self.target(self._all.cache.length.new_tensor([tokens]), attend.positions, attend, plan.taps)
 
-    def admit(self, prompts: dict[int, list[int]], plan: Plan) -> tuple[list[int], list[Tensor | None]]:
-        """Prefill a prompt into each given row. Returns their first tokens and, if kept, their states."""
-        past = self._past
+    def admit(self, requests: dict[int, tuple[int, list[int]]], plan: Plan) -> tuple[list[int], list[Tensor | None]]:
+        """Prefill a numbered prompt into each given row. Returns their first tokens and, if kept, their states."""
+        past, (cache, history, live, dice, *_) = self._past, self._all
+        prompts = {row: prompt for row, (_, prompt) in requests.items()}
         lengths = [len(prompt) - past for prompt in prompts.values()]
         segments = [Segment(length, row, past) for row, length in zip(prompts, lengths, strict=True)]
         features, final = self._read(segments, [token for prompt in prompts.values() for token in prompt[past:]], plan)
-        new = self._all.root.new_tensor
-        noise = torch.rand(len(prompts), generator=self._generator, device=self.target.device)
-        roots = plan.sampling.choose(self.target.logits(final[0, new(lengths).cumsum(0) - 1]), noise)
-        rows = new(list(prompts))
-        self._all.root[rows], self._all.live[rows], self._all.cache.length[rows] = roots, True, new(lengths) + past
-        first = roots.tolist()
         kept: list[Tensor | None] = []
-        for row, token, *own in zip(prompts, first, features[0].split(lengths), final[0].split(lengths), strict=True):
+        for (row, (number, prompt)), *own in zip(
+            requests.items(), features[0].split(lengths), final[0].split(lengths), strict=True
+        ):
             if past:
                 own = [torch.cat(parts) for parts in zip(self._prefix, own, strict=True)]
-            if self.drafter is not None:
-                self.drafter.admit(self._all.drafter, row, new([*prompts[row], token]), own[0])
+            history.tokens[row, : len(prompt)] = history.tokens.new_tensor(prompt)
+            for store, tapped in zip(history.features.values(), own[0].split(final.shape[-1], -1), strict=False):
+                store[row, : len(prompt)] = tapped
+            if not plan.sampling.greedy:
+                throws = np.random.default_rng([self._seed, number]).random(self.capacity - len(prompt), np.float32)
+                dice[row, len(prompt) :] = torch.from_numpy(throws)
             kept.append(torch.cat(own, -1) if plan.keep_states else None)
-        return first, kept
+        rows, own_lengths = cache.length.new_tensor(list(prompts)), cache.length.new_tensor(lengths)
+        ends = own_lengths + past
+        roots = plan.sampling.choose(self.target.logits(final[0, own_lengths.cumsum(0) - 1]), dice[rows, ends])
+        history.tokens[rows, ends], live[rows], cache.length[rows] = roots, True, ends
+        for part, known in self._known.items():
+            for row in prompts:
+                known[row] = 0
+            self._catch_up(part, {row: len(prompt) for row, prompt in prompts.items()})
+        return roots.tolist(), kept
+
+    def _catch_up(self, part: int, lengths: Lengths) -> None:
+        """The last position waits for `propose`, whose first pass then yields the first draft."""
+        known = self._known[part]
+        segments = [Segment(length - 1 - known[row], row, known[row]) for row, length in lengths.items()]
+        self.drafters[part].read(self._all.drafters[part], self._all.history, segments)
+        for row, length in lengths.items():
+            known[row] = length - 1
 
     def release(self, row: int | slice) -> None:
         """Idle a row, by zeroing its scalars. Its scratch writes then land just past the shared prefix."""
@@ -105,26 +158,65 @@ class Batch:
         self._all.cache.length[row] = self._past
 
     def move(self, source: int, destination: int) -> None:
-        for leaf in tree_leaves(self._all):
+        for leaf in (*tree_leaves(self._all), *self._known.values()):
             leaf[destination] = leaf[source]
         self.release(source)
 
-    def step(self, used: int, longest: int, plan: Plan) -> Outcome:
-        """Run a round on the first `used` rows, the longest of which holds `longest` tokens."""
-        span = _round_up(self._reach(longest), ragged.BLOCK if self.ragged else 1)
-        if self.graphs is not None:
-            used = min(_power_of_two(used), self.rows)
-            span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity)
+    def draft(self, part: int, lengths: Lengths, ask: Ask) -> Draft:
+        """A drafter that has sat out too many rounds to read them in one catches up first."""
+        known, limit = self._known[part], self.room.asks[part].size + 1
+        if behind := {row: length for row, length in lengths.items() if length - known[row] > limit}:
+            self._catch_up(part, behind)
+        backlog = max(length - known[row] for row, length in lengths.items())
+        for row, length in lengths.items():
+            known[row] = length
+        return self.propose(part, lengths, ask._replace(backlog=backlog))
+
+    def propose(self, part: int, lengths: Lengths, ask: Ask) -> Draft:
+        rows, slots = self._frame(lengths, self.scratch)
+        rows.noise[..., : ask.size + 1].uniform_(generator=self._generator)
+        if self.runners is None:
+            with varying_shapes():
+                return run_drafter(self.drafters[part], rows.drafters[part], rows, slots, ask)
+        ask = ask._replace(backlog=self.room.asks[part].size + 1, go_on=None)
+        key = part, len(rows.live), len(slots), ask
+        # Without the states, so that no tensor reaches the graph twice.
+        return self.runners[0](key, self.drafters[part], rows.drafters[part], rows._replace(drafters={}), slots, ask)
+
+    def given(self, lengths: Lengths, tokens: Mapping[int, Sequence[int]], size: int) -> Draft:
+        """Chains that the host wrote for some rows, each cut or padded to `size`."""
+        padded = [[*tokens.get(row, ()), *[-1] * size][:size] for row in range(self._used(lengths))]
+        chains = self._all.cache.length.new_tensor(padded)
+        return Draft(chains.clamp(min=0), valid=chains >= 0) if size else Draft(chains)
+
+    def verify(self, draft: Draft, lengths: Lengths, plan: Plan) -> Outcome:
+        rows, slots = self._frame(lengths, draft.tokens.shape[1] + 1)
+        if self.runners is None:
+            with varying_shapes():
+                return run_target(self.target, draft, rows, slots, plan)
+        form = tuple(part if part is None else part.shape for part in draft)
+        if form not in self._inputs:
+            self._inputs[form] = Draft._make(x if x is None else x.new_empty(x.shape) for x in draft)
+        for buffer, part in zip(self._inputs[form], draft, strict=True):
+            if buffer is not None and part is not None:
+                buffer.copy_(part)
+        return self.runners[1]((form, len(slots), plan), self.target, self._inputs[form], rows, slots, plan)
+
+    def _used(self, lengths: Lengths) -> int:
+        used = max(lengths) + 1
+        return used if self.runners is None else min(_power_of_two(used), self.room.rows)
+
+    def _frame(self, lengths: Lengths, scratch: int) -> tuple[Rows, Tensor]:
+        """The rows to run on, and the slots to attend over."""
+        used = self._used(lengths)
         if used not in self._views:
             self._views[used] = tree_map(lambda leaf: leaf[:used], self._all)
-        rows = self._views[used]
-        if not plan.sampling.greedy:
-            rows.noise.uniform_(generator=self._generator)
-        if self.graphs is None:
-            with varying_shapes():
-                return run_round(self.target, self.drafter, rows, torch.arange(span, device=self.target.device), plan)
+        span = _round_up(max(lengths.values()) + scratch, ragged.BLOCK if self.layout == "ragged" else 1)
+        if self.runners is None:
+            return self._views[used], torch.arange(span, device=self.target.device)
+        span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity)
         if span not in self._slots:
             self._slots[span] = torch.arange(span, device=self.target.device)
             # One compilation then serves every span.
             torch._dynamo.maybe_mark_dynamic(self._slots[span], 0)
-        return self.graphs((used, span, plan), self.target, self.drafter, rows, self._slots[span], plan)
+        return self._views[used], self._slots[span]

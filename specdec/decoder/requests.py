@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.sampling import Sampling
+
+STATES_DTYPE = torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,9 @@ class Settings:
     batch_size: int = 1
     stop_tokens: tuple[int, ...] | None = None
     """None stops where the target's generation config does."""
-    draft_rule: str = "sample"
-    """When sampling: `sample` draws each draft token, and `best` takes the drafter's likeliest. Both are exact."""
+    draft_rule: str | None = None
+    """When sampling: `sample` draws each draft token, and `best` takes the drafter's likeliest. Both are exact. None
+    is `sample` for a fixed chain and otherwise `best`, under which an answer follows its seed whatever is drafted."""
     tree_nodes: int | None = None
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
@@ -31,10 +35,20 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise SpecdecError(f"{name.replace('_', '-')} is {value}. Use a whole number, 1 or more.")
-        if self.draft_rule not in ("sample", "best"):
+        if self.draft_rule not in (None, "sample", "best"):
             raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample or best.")
+        if self.draft_rule == "sample" and self.tree_nodes:
+            raise SpecdecError("A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule.")
         if not 0 <= self.seed < 2**63:
             raise SpecdecError(f"The seed is {self.seed}. Use a whole number from 0 to 2**63 - 1.")
+
+    @property
+    def rule(self) -> str:
+        return self.draft_rule or ("sample" if self.draft_tokens and not self.tree_nodes else "best")
+
+    @property
+    def draws(self) -> bool:
+        return self.rule == "sample" and not self.sampling.greedy
 
 
 class Round(NamedTuple):

@@ -1,4 +1,4 @@
-"""One round, as a fixed-shape tensor program with no host read. Shapes: B rows, N draft tokens."""
+"""The two halves of a round, as fixed-shape tensor programs with no host read. Shapes: B rows, N draft tokens."""
 
 from typing import Any, NamedTuple
 
@@ -7,20 +7,18 @@ from torch import Tensor
 
 from specdec.attention import CachedAttention
 from specdec.cache import KVCache
-from specdec.drafters.base import Drafter
+from specdec.drafters.base import Ask, Drafter, History, Scene
 from specdec.sampling import Sampling
 from specdec.target.model import Target
 from specdec.verify import Draft, verify
 
 
 class Plan(NamedTuple):
-    """What a compiled round is specialised on."""
+    """What a compiled verification is specialised on."""
 
-    size: int
     sampling: Sampling
     taps: tuple[int, ...]
     keep_states: bool
-    draft_sampling: Sampling
     probe: bool
 
 
@@ -28,13 +26,17 @@ class Rows(NamedTuple):
     """Everything that a round reads and changes. The first axis of every tensor is the row."""
 
     cache: KVCache
-    root: Tensor
-    """[B]: the newest emitted token, which the target has yet to read."""
+    history: History
+    """Its token at the cache's length is the root: the newest, which the target has yet to read."""
     live: Tensor
     """[B]: an idle row computes, but does not advance."""
+    dice: Tensor
+    """[B, capacity]: the uniform number that chooses the token at each position. So drafts that are not themselves
+    drawn leave a sampled answer just as plain decoding gives it."""
     noise: Tensor
-    """[B, 2N + 1]: fresh uniform numbers, N to draft with and N + 1 to verify with."""
-    drafter: Any
+    """[B, 2, N + 1 or more]: fresh uniform numbers, to draw drafts with and to judge those by."""
+    drafters: dict[int, Any]
+    """Their states."""
 
 
 class Outcome(NamedTuple):
@@ -44,24 +46,26 @@ class Outcome(NamedTuple):
     """[B, N + 1, (taps + 1) * H]: features and final states at the position before each emitted token, if kept."""
 
 
-def run_round(target: Target, drafter: Drafter[Any] | None, rows: Rows, slots: Tensor, plan: Plan) -> Outcome:
-    root = rows.root[:, None]
-    draft = Draft(root[:, :0])
-    if drafter is not None:
-        draft = drafter.propose(rows.drafter, slots, plan.size, plan.draft_sampling, rows.noise[:, : plan.size])
-    nodes = torch.cat([root, draft.tokens], 1)
+def run_drafter(drafter: Drafter[Any], state: Any, rows: Rows, slots: Tensor, ask: Ask) -> Draft:
+    return drafter.propose(state, Scene(rows.cache, rows.history, rows.live, slots, rows.noise[:, 0]), ask)
+
+
+def run_target(target: Target, draft: Draft, rows: Rows, slots: Tensor, plan: Plan) -> Outcome:
+    start, size = rows.cache.length[:, None], draft.tokens.shape[1]
+    nodes = torch.cat([rows.history.tokens.gather(1, start), draft.tokens], 1)
     attend = CachedAttention(rows.cache, slots, draft.lineage())
     features, final = target(nodes, attend.positions, attend, plan.taps)
-    accepted, token, path = verify(draft, target.logits(final), plan.sampling, rows.noise[:, plan.size :])
+    noise = rows.dice.gather(1, attend.positions + 1) if draft.probs is None else rows.noise[:, 1, : size + 1]
+    accepted, token, path = verify(draft, target.logits(final), plan.sampling, noise)
     if path is not None:
         nodes = nodes.gather(1, path)
         features, final = features.take_along_dim(path[..., None], 1), final.take_along_dim(path[..., None], 1)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
-    count = rows.live.long() if plan.probe else (accepted + 1) * rows.live
-    attend.commit(count, path)
-    rows.root.copy_(emitted[:, 0] if plan.probe else token)
-    if drafter is not None:
-        drafter.observe(rows.drafter, emitted, features, count)
-    drafted = torch.full_like(accepted, plan.size) if draft.valid is None else draft.valid.sum(1)
+    at = start + torch.arange(size + 1, device=slots.device)
+    rows.history.tokens.scatter_(1, at + 1, emitted)
+    for store, tapped in zip(rows.history.features.values(), features.split(final.shape[-1], -1), strict=False):
+        store.scatter_(1, at[..., None].expand_as(tapped), tapped)
+    attend.commit(rows.live.long() if plan.probe else (accepted + 1) * rows.live, path)
+    drafted = torch.full_like(accepted, size) if draft.valid is None else draft.valid.sum(1)
     summary = torch.cat([drafted[:, None], accepted[:, None], emitted], 1)
     return Outcome(summary, torch.cat([features, final], -1) if plan.keep_states else None)

@@ -1,15 +1,17 @@
-"""The drafter that runs each kind of head."""
+"""From a drafter's name to the parts that the decoder runs."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-from specdec.drafters.base import Drafter
 from specdec.drafters.head import HeadDrafter
+from specdec.drafters.names import SYNTHETIC, Build, Part, kind_of, training_free
 from specdec.drafters.parallel import ParallelDrafter
 from specdec.drafters.sequential import SequentialDrafter
+from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.heads.io import HeadSource
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 DRAFTERS: dict[str, type[HeadDrafter]] = {
@@ -23,17 +25,46 @@ def drafter_for(head: Head, target: Target) -> HeadDrafter:
     return DRAFTERS[head.config.specdec.kind](head, target)
 
 
+def part_names(name: str) -> list[str]:
+    """The drafters in a mix. A folder's name may hold a plus sign too, so the longest existing path counts as one."""
+    pieces, parts = name.split("+"), []
+    while pieces:
+        joins = ("+".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        parts.append(next((join for join in joins if Path(join.removeprefix("model:")).is_dir()), pieces[0]))
+        del pieces[: parts[-1].count("+") + 1]
+    if not all(part.strip() for part in parts):
+        raise SpecdecError(f"The drafter '{name}' has an empty part. Write a mix as A+B, as in HEAD+suffix.")
+    return [part.strip() for part in parts]
+
+
 @dataclass(frozen=True)
 class DrafterSource:
-    """A drafter that has been found and checked against its target, with no weights loaded yet."""
+    """A drafter or a mix that has been found and checked against its target, with no weights loaded yet."""
 
     name: str
-    build: Callable[[Target], Drafter[Any]]
+    parts: dict[str, Build]
     heads: tuple[HeadSource, ...] = ()
     """The trained heads in it."""
-    exact: bool = True
-    """False if its output is not the target's."""
+
+    @classmethod
+    def of(cls, name: str, heads: Mapping[str, HeadSource], info: TargetInfo) -> "DrafterSource":
+        """`heads` holds each part that is a head, fitted to the target."""
+        names = part_names(name)
+        parts = {part: _loader(heads[part]) if part in heads else training_free(part, info) for part in names}
+        return cls(name, parts, tuple(heads[part] for part in parts if part in heads))
 
     @classmethod
     def of_head(cls, head: HeadSource) -> "DrafterSource":
-        return cls(head.name, lambda target: drafter_for(head.load(target), target), (head,))
+        return cls(head.name, {head.name: _loader(head)}, (head,))
+
+    @property
+    def exact(self) -> bool:
+        """False if its output is not the target's."""
+        return all(kind_of(part) != SYNTHETIC for part in self.parts)
+
+    def build(self, target: Target) -> list[Part]:
+        return [build(target) for build in self.parts.values()]
+
+
+def _loader(head: HeadSource) -> Build:
+    return lambda target: drafter_for(head.load(target), target)

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.attention import CachedAttention
-from specdec.drafters.head import HeadDrafter, HeadState
+from specdec.attention import CachedAttention, chain_lineage
+from specdec.cache import KVCache
+from specdec.drafters.base import Ask, Scene
+from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.head import HeadDrafter
 from specdec.heads.peagle import PEagleHead
-from specdec.sampling import Sampling
-from specdec.verify import Draft
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +19,28 @@ log = logging.getLogger(__name__)
 class ParallelDrafter(HeadDrafter):
     head: PEagleHead
 
-    def new_state(self, rows: int, capacity: int, size: int) -> HeadState:
-        if size > self.depth:
+    def new_state(self, rows: int, capacity: int, ask: Ask) -> KVCache:
+        if ask.size > self.longest:
             log.warning(
                 "This P-EAGLE head was trained for %d draft tokens, not %d. It has never seen the further positions, "
                 "so they will cost time and rarely be accepted.",
-                *(self.depth, size),
+                *(self.longest, ask.size),
             )
-        return super().new_state(rows, capacity, size)
+        return super().new_state(rows, capacity, ask)
 
-    def propose(self, state: HeadState, slots: Tensor, size: int, sampling: Sampling, noise: Tensor) -> Draft:
+    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
+        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
         # Each row's placeholders start right after its own verified slots; those past the draft are filler.
-        real = torch.arange(2 * size, device=slots.device) < state.waiting[:, None]
-        tokens = torch.where(real, F.pad(state.tokens, (0, size - 1)), self.head.mask_token)
-        features = torch.where(real[..., None], F.pad(state.features, (0, 0, 0, size - 1)), self.head.mask_hidden)
-        attend = CachedAttention(state.cache, slots, Draft(tokens[:, 1:]).lineage())
+        count, extra = ask.backlog + ask.size - 1, ask.size - 1
+        real = torch.arange(count, device=self.device) < waiting[:, None]
+        tokens = torch.where(real, F.pad(tokens, (0, extra)), self.head.mask_token)
+        features = torch.where(real[..., None], F.pad(features, (0, 0, 0, extra)), self.head.mask_hidden)
+        attend = CachedAttention(state, scene.slots, chain_lineage(count, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
-        drafting = (state.waiting[:, None] - 1).clamp(min=0) + torch.arange(size, device=slots.device)
-        attend.commit(state.waiting)
-        return self._choose(output.take_along_dim(drafting[..., None], 1), sampling, noise)
+        attend.commit(waiting)
+        drafting = (waiting[:, None] - 1).clamp(min=0) + torch.arange(ask.size, device=self.device)
+        logits = self.head.logits(output.take_along_dim(drafting[..., None], 1))
+        return Level(logits[:, :1], logits)
+
+    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
+        return Level(carry[:, frontier.depth, None].expand(-1, frontier.tokens.shape[1], -1), carry)

@@ -1,25 +1,34 @@
-"""Draft with a head that runs once for each token, feeding on its own output."""
+"""Draft with a head that runs once for each depth, feeding on its own output."""
 
-import torch
 from torch import Tensor
 
-from specdec.attention import CachedAttention
-from specdec.drafters.head import HeadDrafter, HeadState
-from specdec.sampling import Sampling
-from specdec.verify import Draft
+from specdec.attention import CachedAttention, chain_lineage
+from specdec.cache import KVCache
+from specdec.drafters.base import Ask, Scene
+from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.head import HeadDrafter
+from specdec.heads.base import Head
+from specdec.target.model import Target
+
+USEFUL_DEPTH = 8
+"""Such a head keeps drafting well past the depth that it was trained to."""
 
 
 class SequentialDrafter(HeadDrafter):
-    def propose(self, state: HeadState, slots: Tensor, size: int, sampling: Sampling, noise: Tensor) -> Draft:
-        chain = Draft(state.tokens[:, 1:]).lineage()
-        attend = CachedAttention(state.cache, slots, chain)
-        output = self.head(state.tokens, self.head.project(state.features), attend.positions, attend)
-        output = output.take_along_dim((state.waiting - 1).clamp(min=0)[:, None, None], 1)
-        attend.commit(state.waiting)
-        steps = [self._choose(output, sampling, noise[:, :1])]
-        for depth in range(1, size):
-            attend = CachedAttention(state.cache, slots, chain[:, :1, :1], offset=depth - 1)
-            output = self.head(steps[-1].tokens, output, attend.positions, attend)
-            steps.append(self._choose(output, sampling, noise[:, depth, None]))
-        probs = [step.probs for step in steps if step.probs is not None]
-        return Draft(torch.cat([step.tokens for step in steps], 1), torch.cat(probs, 1) if probs else None)
+    def __init__(self, head: Head, target: Target) -> None:
+        super().__init__(head, target)
+        self.longest = max(self.longest, USEFUL_DEPTH)
+
+    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
+        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
+        attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, self.device))
+        output = self.head(tokens, self.head.project(features), attend.positions, attend)
+        attend.commit(waiting)
+        output = output.take_along_dim((waiting - 1).clamp(min=0)[:, None, None], 1)
+        return Level(self.head.logits(output), output)
+
+    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
+        attend = CachedAttention(state, scene.slots, frontier.lineage, frontier.tokens.shape[1])
+        parents = carry.take_along_dim(frontier.origin[..., None], 1)
+        output = self.head(frontier.tokens, parents, attend.positions, attend)
+        return Level(self.head.logits(output), output)

@@ -2,7 +2,7 @@
 
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import DrafterSource
-from specdec.evaluation.results import part_names
+from specdec.drafters.names import kind_of
 from specdec.publish.engines import ENGINES, engine_support
 from specdec.target.info import TargetInfo
 
@@ -18,10 +18,10 @@ TREES = ("sglang", "trtllm")
 def engines_for(drafter: DrafterSource, settings: Settings, info: TargetInfo) -> dict[str, str | None]:
     """Each engine's title, with None if it can, and otherwise why not."""
     head = drafter.heads[0].config if drafter.heads else None
-    support, kind = engine_support(head, info) if head else {}, drafter.name.partition(":")[0]
+    support, kind = engine_support(head, info) if head else {}, kind_of(drafter.name)
 
     def fault(name: str) -> str | None:
-        if len(part_names(drafter)) > 1:
+        if len(drafter.parts) > 1:
             return "It does not mix drafters round by round."
         if head is None and name not in TRAINING_FREE.get(kind, ()):
             return f"It has no {kind} drafter."

@@ -39,7 +39,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
     rounds = [each for answer in runs.answers for each in answer.rounds]
     acceptance, sampling, share = Acceptance.of(rounds, size), settings.sampling, draft_share(runs.calls)
     same = [ours.token_ids == base.token_ids for ours, base in zip(runs.answers, plain.answers, strict=True)]
-    repeats, parts = len(runs.timed) // len(runs.asked), part_names(drafter)
+    repeats, parts = len(runs.timed) // len(runs.asked), list(drafter.parts)
     spellings: dict[str, str] = {}
 
     def category(asked: Asked) -> str | None:
@@ -51,7 +51,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
 
     categories, turns = groups(category), groups(lambda asked: f"turn {asked.turn + 1}")
     lengths = groups(lambda asked: max(SHORTEST_BUCKET, 1 << (len(asked.encoded.ids) - 1).bit_length()))
-    proposers = Counter(parts[min(each.proposer, len(parts) - 1)] for each in rounds if each.drafted)
+    proposers = Counter(parts[each.proposer] for each in rounds if each.drafted)
     return Result(
         drafter=drafter.name,
         **_setting(heat),
@@ -59,7 +59,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
         largest_batch=min(settings.batch_size, len({asked.number for asked in runs.asked})),
         top_k=sampling.top_k,
         top_p=sampling.top_p,
-        draft_rule=settings.draft_rule,
+        draft_rule=settings.rule,
         tree_nodes=settings.tree_nodes,
         max_new_tokens=settings.max_new_tokens,
         repeats=repeats,
@@ -88,7 +88,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
         peak_memory_bytes=runs.peak,
         baseline_peak_memory_bytes=plain.peak,
         draft_share=share,
-        verify_share=None if share is None else 1 - share,
+        verify_share=1 - share,
         identical_outputs=sum(same) / len(same) if sampling.greedy else None,
         outputs=[{"prompt_ids": answer.prompt_ids, "token_ids": answer.token_ids} for answer in runs.answers],
         **more,
@@ -99,11 +99,6 @@ def comparison_of(name: str, ours: Runs, other_name: str, other: Runs, heat: Hea
     ratio = decode_speed(ours.calls) / decode_speed(other.calls)
     interval = speedup_interval(ours.calls, other.calls)
     return Comparison(name, other_name, **_setting(heat), ratio=ratio, interval=interval)
-
-
-def part_names(drafter: DrafterSource) -> list[str]:
-    """The drafters in a mix. A folder's name may hold a plus sign too."""
-    return [drafter.name] if any(head.name == drafter.name for head in drafter.heads) else drafter.name.split("+")
 
 
 def _seconds(runs: Runs) -> float:
@@ -147,7 +142,7 @@ def samples_of(runs: Runs, drafter: DrafterSource, chat: Chat, count: int) -> li
         seen[asked.encoded.category] += 1
     chosen = [(runs.asked[index].encoded, runs.answers[index]) for _, index in sorted(ranks)[:count]]
     return [
-        Sample(encoded.prompt.messages[-1]["content"], encoded.category, _pieces(answer, part_names(drafter), chat))
+        Sample(encoded.prompt.messages[-1]["content"], encoded.category, _pieces(answer, list(drafter.parts), chat))
         for encoded, answer in chosen
     ]
 
@@ -155,7 +150,7 @@ def samples_of(runs: Runs, drafter: DrafterSource, chat: Chat, count: int) -> li
 def _pieces(answer: Answer, parts: list[str], chat: Chat) -> list[tuple[str, str | None]]:
     by_round = [each.proposer for each in answer.rounds for _ in range(each.accepted + 1)]
     proposers = [
-        parts[min(proposer, len(parts) - 1)] if drafted else None
+        parts[proposer] if drafted else None
         for drafted, proposer in zip(answer.from_draft, [0, *by_round], strict=False)
     ]
     pieces: list[tuple[str, str | None]] = []

@@ -93,15 +93,13 @@ class Heat(NamedTuple):
 
 
 def _joined(calls: list[Clocked]) -> Clocked:
-    answers, tokens, prefill, decode = (sum(column) for column in zip(*(call[:4] for call in calls), strict=True))
-    drafting = [call.draft_seconds for call in calls if call.decoded_tokens]
-    return Clocked(answers, tokens, prefill, decode, None if None in drafting else sum(filter(None, drafting)))
+    return Clocked._make(map(sum, zip(*calls, strict=True)))
 
 
 def clock(decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
     """Decode and time. A call that had to build a graph is run again."""
     answers = decoder.generate(prompts, settings)
-    if decoder.timing.captured:
+    while decoder.timing.captured:
         decoder.forget()
         answers = decoder.generate(prompts, settings)
     decoded, timing = sum(len(answer.token_ids) - 1 for answer in answers), decoder.timing

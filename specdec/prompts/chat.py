@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -41,17 +40,21 @@ class Encoded(NamedTuple):
     prompt: Prompt
 
 
+def load_tokenizer(info: TargetInfo) -> Any:
+    with explaining_load_errors(info.name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            info.name, revision=info.hub_revision, config=info.whole_config, trust_remote_code=False
+        )
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise SpecdecError(f"{info.name} has no tokenizer files. Save its tokenizer beside it.")
+    return tokenizer
+
+
 class Chat:
     """`options` go to the template, as `enable_thinking` does. A target without a template gets the plain text."""
 
     def __init__(self, info: TargetInfo, options: Mapping[str, Any] | None = None) -> None:
-        self._info, self._revision = info, None if Path(info.name).is_dir() else info.revision
-        with explaining_load_errors(info.name):
-            self.tokenizer = AutoTokenizer.from_pretrained(
-                info.name, revision=self._revision, config=info.whole_config, trust_remote_code=False
-            )
-        if not self.tokenizer.encode("a", add_special_tokens=False):
-            raise SpecdecError(f"The target {info.name} has no tokenizer files. Save its tokenizer beside it.")
+        self._info, self.tokenizer = info, load_tokenizer(info)
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
         self._checked: set[str] = set()
@@ -159,7 +162,9 @@ class Chat:
         """The tokens that end a turn, the tokenizer's own first."""
         ends = [self.tokenizer.eos_token_id, getattr(self._info.config, "eos_token_id", None)]
         with suppress(OSError):  # The file is optional.
-            ends.append(GenerationConfig.from_pretrained(self._info.name, revision=self._revision).eos_token_id)
+            ends.append(
+                GenerationConfig.from_pretrained(self._info.name, revision=self._info.hub_revision).eos_token_id
+            )
         return [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
 
     def _split_raw(self, prompt: Prompt) -> tuple[str, str]:

@@ -85,8 +85,8 @@ class Result:
     baseline_latency: dict[str, dict[str, float]]
     peak_memory_bytes: int | None
     baseline_peak_memory_bytes: int | None
-    draft_share: float | None
-    verify_share: float | None
+    draft_share: float
+    verify_share: float
     identical_outputs: float | None
     """The share of greedy answers that equal the baseline's; None when sampling."""
     outputs: list[dict[str, list[int]]] = field(repr=False)

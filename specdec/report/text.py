@@ -63,9 +63,7 @@ def _result_lines(result: Result) -> list[str]:
             title: f"{percentiles(ours[key])} ms, against {percentiles(base[key])} plain (median / 95th percentile)"
             for key, title in LATENCIES.items()
         },
-        "round time": f"{result.draft_share:.0%} drafting, {result.verify_share:.0%} verifying"
-        if result.draft_share is not None
-        else "",
+        "round time": f"{result.draft_share:.0%} drafting, {result.verify_share:.0%} verifying",
         "peak memory": gigabytes(result.peak_memory_bytes) if result.peak_memory_bytes else "",
         "same output": "" if result.identical_outputs is None else f"{result.identical_outputs:.0%} of answers",
     }

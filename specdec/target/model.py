@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from specdec.attention import PLAIN, Attend, Recurrence, Scoring
-from specdec.cache import KVCache, LayerShape, new_cache
+from specdec.cache import KVCache, LayerShape, Layout, new_cache
 from specdec.kernels import pack_linears
 from specdec.target.fused import FusedBody, can_fuse
 from specdec.target.info import TargetInfo
@@ -103,8 +103,8 @@ class Target(nn.Module):
     def logits(self, final: Tensor) -> Tensor:
         return self.output(final)
 
-    def new_cache(self, rows: int, capacity: int, ragged: bool = False) -> KVCache:
-        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, ragged)
+    def new_cache(self, rows: int, capacity: int, layout: Layout = "plain") -> KVCache:
+        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, layout)
 
     @property
     def host_read(self) -> str | None:

@@ -6,10 +6,16 @@ from scipy.stats import chisquare
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from specdec import verify
+from specdec.decoder.costs import Costs
 from specdec.decoder.loop import Decoder
+from specdec.decoder.pacer import Choice, Cutoff, Pacer
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
+from specdec.drafters.lookup import NGRAMS, SUFFIX
+from specdec.drafters.model import ModelDrafter, SkipDrafter
+from specdec.drafters.vocabulary import TokenMap
 from specdec.sampling import Sampling, draw
+from tests.oracle import set_costs
 from tests.tiny import KINDS, open_target, random_head, save_target, stock_model
 
 VOCAB, LENGTH, SAMPLES, PROMPT = 5, 4, 4000, [3, 2, 4]
@@ -32,13 +38,20 @@ def stock_law(folder, sampling):
     return scores.double().softmax(-1).gather(1, answers.view(-1, 1)).view(-1, LENGTH).prod(1)
 
 
+def head_of(target, kind="eagle3"):
+    return drafter_for(random_head(target, kind=kind, draft_vocab=4, layers=1), target)
+
+
 def p_value(folder, sampling, kind="eagle3"):
     target = open_target(folder)
-    drafter = drafter_for(random_head(target, kind=kind, draft_vocab=4, layers=1), target) if kind else None
     settings = Settings(LENGTH, 2, sampling, batch_size=1000, stop_tokens=())
-    answers = Decoder(target, drafter).generate([PROMPT] * SAMPLES, settings)
+    answers = Decoder(target, head_of(target, kind) if kind else None).generate([PROMPT] * SAMPLES, settings)
     if kind:
         assert {round_.accepted for answer in answers for round_ in answer.rounds} == {0, 1, 2}
+    return fit(answers, folder, sampling)
+
+
+def fit(answers, folder, sampling):
     numbers = torch.tensor([answer.token_ids for answer in answers]) @ VOCAB ** torch.arange(LENGTH - 1, -1, -1)
     counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_law(folder, sampling) * SAMPLES
     if counts[expected == 0].any():
@@ -54,6 +67,50 @@ def p_value(folder, sampling, kind="eagle3"):
 )
 def test_sampled_answers_follow_the_stock_model(folder, sampling, kind):
     assert p_value(folder, sampling, kind) > 0.001
+
+
+DRAFTERS = {
+    **{name: lambda _, variant=variant: variant.build(1, 2) for name, variant in (NGRAMS | {"suffix": SUFFIX}).items()},
+    "skip": lambda target: SkipDrafter(target, [1]),
+    "model": lambda target: ModelDrafter(target, TokenMap(torch.tensor([0, 1, 2, 4, 3]), *[torch.arange(4)] * 2)),
+    "head": head_of,
+    "mix": lambda target: [head_of(target), SUFFIX.build(4, 3)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "nodes"),
+    [*product(DRAFTERS, [2], [None]), *product(["head", "skip", "model", "mix"], [3, None], [None, 6])],
+)
+def test_drafts_that_are_not_drawn_leave_every_throw_of_the_dice_its_answer(folder, monkeypatch, name, length, nodes):
+    """An answer is then the same function of its random numbers as in plain decoding, so the laws are equal."""
+    set_costs(monkeypatch, 0.02)
+    target, prompts = open_target(folder), [[3, 2, 4, 3, 2, 4, 3, 2, 1]] * 60
+    settings = Settings(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)
+    plain, drafted = (Decoder(target, each).generate(prompts, settings) for each in (None, DRAFTERS[name](target)))
+    assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+    assert len({tuple(answer.token_ids) for answer in plain}) > 20
+    assert any(each.accepted for answer in drafted for each in answer.rounds)
+
+
+@pytest.mark.parametrize(("name", "length"), [("model", 2), ("skip", None), ("mix", None)])
+def test_drawn_drafts_follow_the_stock_model_in_mixes_and_under_auto(folder, monkeypatch, name, length):
+    set_costs(monkeypatch, 0.15)
+    target, settings = open_target(folder), Settings(LENGTH, length, SETTINGS[0], 0, 250, (), "sample")
+    answers = Decoder(target, DRAFTERS[name](target)).generate([PROMPT] * SAMPLES, settings)
+    assert any(each.accepted for answer in answers for each in answer.rounds)
+    assert fit(answers, folder, SETTINGS[0]) > 0.001
+
+
+def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():
+    """Those depend on the token. Every sequence of confidences on a grid is tried, with a jump in the costs."""
+    costs, kept = Costs(1, [1, 1.4, 1.45, 1.5, 2], {0: [0, 0.1, 0.2, 0.3, 0.4]}), {}
+    for confidences in product([0.05, 0.5, 0.99], repeat=4):
+        cutoff = Cutoff(Pacer([range(1, 5)], {}), Choice(1.2, 0, 4), 4, costs)
+        all(cutoff.see([each]) for each in confidences)
+        for depth in range(1, 5):
+            assert kept.setdefault(confidences[:depth], cutoff.length >= depth) == (cutoff.length >= depth)
+    assert {verdict for start, verdict in kept.items() if len(start) == 2} == {True, False}
 
 
 def resample_from_the_target(exact, draft, q, p, noise):

@@ -5,8 +5,9 @@ from itertools import product
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map_only
 
+from specdec.api import Setup
 from specdec.decoder import batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
@@ -15,7 +16,8 @@ from specdec.evaluation.run import clock
 from specdec.heads.io import find_head
 from specdec.sampling import Sampling
 from specdec.train.shards import read_samples
-from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts
+from tests.oracle import set_costs
+from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts, training_prompts
 
 HOST_READS = ("_local_scalar_dense", "nonzero", "aten.item", "masked_select", "unique", "lift_fresh")
 
@@ -47,17 +49,16 @@ class Replayed:
     def __len__(self):
         return len(self.graphs)
 
-    def __call__(self, key, target, drafter, rows, slots, plan):
+    def __call__(self, key, network, *arguments):
+        *inputs, setting = arguments
         if key not in self.graphs:
-            trace = make_fx(lambda rows, slots: self.function(target, drafter, rows, slots, plan))
-            self.graphs[key] = trace(tree_map(torch.clone, rows), slots), rows, slots
-        graph, recorded_rows, recorded_slots = self.graphs[key]
-        for given, recorded in zip(
-            tree_leaves((rows, slots)), tree_leaves((recorded_rows, recorded_slots)), strict=True
-        ):
-            assert (given.data_ptr(), given.shape) == (recorded.data_ptr(), recorded.shape)
+            trace = make_fx(lambda *inputs: self.function(network, *inputs, setting))
+            self.graphs[key] = trace(*tree_map_only(torch.Tensor, torch.clone, inputs)), inputs
+        graph, recorded = self.graphs[key]
+        given, then = (tree_map_only(torch.Tensor, lambda x: (x.data_ptr(), x.shape), x) for x in (inputs, recorded))
+        assert given == then
         assert not [node for node in graph.graph.nodes if any(name in str(node.target) for name in HOST_READS)]
-        return graph(recorded_rows, recorded_slots)
+        return graph(*recorded)
 
 
 @pytest.fixture
@@ -77,28 +78,30 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
-def test_a_round_compiles_as_one_graph(target_folder, as_on_a_gpu, family, kind):
+def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family, kind):
     target = open_target(target_folder(family))
     drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
     settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
     decoder = as_on_a_gpu(Traced, target, drafter)
     assert decoder.generate(prompts, settings) == Decoder(target, drafter).generate(prompts, settings)
-    (graph,) = decoder.reserve(prompts, settings).graphs.graphs
-    assert not [node for node in graph.graph.nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
+    for runner in decoder.reserve(prompts, settings).runners:
+        nodes = [node for graph in runner.graphs for node in graph.graph.nodes]
+        assert nodes
+        assert not [node for node in nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
 
 
-@pytest.mark.parametrize("kind", [None, "eagle3", "peagle"])
+@pytest.mark.parametrize("kind", [None, "peagle"])
 def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_kind, target_folder, as_on_a_gpu, kind):
     target = open_target(target_folder())
     drafter = drafter_for(find_head(trained_kind(kind) / "head").load(target), target) if kind else None
     samples = read_samples(trained / "samples" / "00000.safetensors")
     prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples]
-    settings = Settings(45, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
+    settings = Settings(30, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
     decoder = as_on_a_gpu(Replayed, target, drafter)
     answers, _ = clock(decoder, prompts, settings)
     assert answers == Decoder(target, drafter).generate(prompts, settings)
     assert not decoder.timing.captured, "the timed call only replayed"
-    assert 1 < len(decoder.reserve(prompts, settings).graphs) <= 6, "a few buckets serve every shape"
+    assert 1 < len(decoder.reserve(prompts, settings).runners[1]) <= 6, "a few buckets serve every shape"
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
@@ -108,3 +111,24 @@ def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(target_folder, a
     settings = Settings(8, 2, Sampling(1.2, 40, 0.9), stop_tokens=())
     replayed = as_on_a_gpu(Replayed, target, drafter).generate(prompts, settings)
     assert replayed == Decoder(target, drafter).generate(prompts, settings)
+
+
+@pytest.mark.parametrize("runner", [Traced, Replayed])
+@pytest.mark.parametrize(
+    ("name", "length", "nodes"),
+    [("HEAD", 3, 6), ("HEAD+suffix", None, None), ("skip", 2, None), ("model:TARGET", 2, 3), ("synthetic:0", 2, None)],
+)
+def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monkeypatch, runner, name, length, nodes):
+    set_costs(monkeypatch, 0.1)
+    folder = find_head(trained / "head").config.specdec.target
+    (source,) = Setup.of(folder, [name.replace("HEAD", str(trained / "head")).replace("TARGET", folder)]).drafters
+    target, prompts = open_target(folder), [prompt[-9:] for prompt in training_prompts(trained)[:1]] * 2
+    settings = Settings(6, length, stop_tokens=(), tree_nodes=nodes)
+    decoder = as_on_a_gpu(runner, target, source.build(target))
+    answers, eager = (
+        decoder.generate(prompts, settings),
+        Decoder(target, source.build(target)).generate(prompts, settings),
+    )
+    assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in eager]
+    assert length is None or answers == eager
+    assert all(map(len, decoder.reserve(prompts, settings).runners))

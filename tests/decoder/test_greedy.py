@@ -66,7 +66,7 @@ def test_a_large_batch_reads_only_its_own_blocks_and_gives_the_same_tokens(targe
     for drafter in (None, Oracle(prompts, expected, wrong_every=7, tree=family not in HYBRIDS)):
         decoder, settings = Decoder(target, drafter), Settings(8, 4, batch_size=17, stop_tokens=())
         assert tokens_of(decoder.generate(prompts, settings)) == [answer[:8] for answer in expected]
-        assert decoder.reserve(prompts, settings).ragged
+        assert decoder.reserve(prompts, settings).layout == "ragged"
 
 
 @pytest.mark.parametrize(("tree", "accepted"), [(False, 4), (True, 2)])

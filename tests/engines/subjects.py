@@ -66,7 +66,7 @@ class Subject:
             self.prompts = [chat.tokenize(text) for text in rendered]
 
     def greedy(self):
-        drafter, drafts, answers = self.model.decoder.drafter, [], []
+        drafter, drafts, answers = self.model.decoder.parts[0], [], []
         propose = drafter.propose
 
         def recording(*arguments, **keywords):

@@ -31,7 +31,7 @@ def test_the_interval_pairs_calls_so_that_shared_drift_cancels():
 def test_the_end_to_end_interval_counts_prefill_and_an_untimed_draft_has_no_share():
     calls, baseline = [Clocked(1, 9, 1.0, 1.0, 0.25)] * 2, [Clocked(1, 9, 1.0, 2.0)] * 2
     assert speedup_interval(calls, baseline, end_to_end=True) == pytest.approx([1.5, 1.5])
-    assert (draft_share(calls), draft_share(baseline)) == (0.25, None)
+    assert (draft_share(calls), draft_share(baseline)) == (0.25, 0)
 
 
 def test_latency_counts_the_wait_for_a_round_once():

@@ -20,12 +20,12 @@ def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(
 
     def timed(self, prompts, settings):
         answers = generate(self, prompts, settings)
-        order.append("D" if self.drafter else "b")
-        self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.drafter else 1.0
+        order.append("D" if self.parts else "b")
+        self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.parts else 1.0
         return answers
 
     monkeypatch.setattr(evaluation.Decoder, "generate", timed)
-    monkeypatch.setattr(evaluation.Decoder, "forget", lambda self: order.append("." if self.drafter else ""))
+    monkeypatch.setattr(evaluation.Decoder, "forget", lambda self: order.append("." if self.parts else ""))
     (result,) = specdec.evaluate(drafter=trained / "head", limit=2, repeats=2, max_new_tokens=6, **CPU).results
     assert "".join(order) == "bD" + ".bDDb" * 2
     assert (result.speedup, result.baseline_tokens_per_second, result.prompt_count) == (0.5, 5.0, 2)

@@ -42,7 +42,7 @@ def test_a_hybrids_refilled_rows_start_afresh_under_a_common_prefix_and_trees_ar
     answers = Decoder(target).generate(prompts, Settings(6, batch_size=2, stop_tokens=()))
     assert [answer.token_ids for answer in answers] == expected
     with pytest.raises(specdec.SpecdecError, match="cannot verify a tree"):
-        Decoder(target, Oracle(prompts, expected, tree=True)).generate(prompts, Settings(6))
+        Decoder(target, Oracle(prompts, expected, tree=True)).generate(prompts, Settings(6, tree_nodes=4))
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

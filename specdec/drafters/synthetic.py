@@ -1,0 +1,40 @@
+"""A stand-in for a head that is not trained yet: its cost is real, and its acceptance is decreed."""
+
+import torch
+from torch import Tensor
+
+from specdec.cache import KVCache
+from specdec.drafters.base import Ask, Scene
+from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.sequential import SequentialDrafter
+from specdec.heads.config import HeadConfig, block_like, choose_taps, origin_for
+from specdec.heads.eagle3 import Eagle3Head
+from specdec.target.model import Target
+from specdec.verify import Draft
+
+
+class SyntheticDrafter(SequentialDrafter):
+    """A random EAGLE-3 head, each of whose tokens passes with probability `rate`. The output is not the target's."""
+
+    def __init__(self, target: Target, rate: float, vocab: int) -> None:
+        info = target.info
+        shape = block_like(info) | {"draft_vocab_size": min(vocab, info.vocab_size), "fc_norm": True}
+        origin, taps = origin_for(info, "eagle3", 1), choose_taps(info)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            head = Eagle3Head(HeadConfig(**shape, specdec=origin, eagle_aux_hidden_state_layer_ids=taps), target)
+        super().__init__(head, target)
+        self.rate = rate
+
+    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
+        return self._sure(super().first(state, scene, ask))
+
+    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
+        return self._sure(super().deeper(state, scene, carry, frontier))
+
+    def _sure(self, level: Level) -> Level:
+        return level._replace(confidence=torch.full(level.logits.shape[:2], self.rate, device=self.device))
+
+    def propose(self, state: KVCache, scene: Scene, ask: Ask) -> Draft:
+        draft = super().propose(state, scene, ask._replace(draw=False, nodes=None))
+        return draft._replace(decreed=scene.noise[:, : draft.tokens.shape[1]] < self.rate)

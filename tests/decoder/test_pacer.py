@@ -1,0 +1,96 @@
+"""`auto`, against costs that the tests set."""
+
+import pytest
+
+from specdec.decoder import loop
+from specdec.decoder.costs import Costs
+from specdec.decoder.loop import Decoder
+from specdec.decoder.record import Record
+from specdec.decoder.requests import Settings
+from specdec.drafters.load import drafter_for
+from specdec.drafters.lookup import SUFFIX
+from specdec.drafters.synthetic import SyntheticDrafter
+from specdec.heads.io import find_head
+from specdec.sampling import Sampling
+from tests.oracle import set_costs
+from tests.tiny import open_target, random_head, random_prompts, training_prompts
+
+
+@pytest.fixture(scope="module")
+def target(target_folder):
+    return open_target(target_folder())
+
+
+def drafted(decoder, prompts, tokens=120, **settings):
+    answers = decoder.generate(prompts, Settings(tokens, stop_tokens=(), **settings))
+    return [each.drafted for answer in answers for each in answer.rounds]
+
+
+@pytest.mark.parametrize(("rate", "each_token"), [(0.4, 0.1), (0.6, 0.1), (0.8, 0.1), (0.8, 0.4), (0.95, 0.05)])
+def test_the_length_settles_near_the_fastest(target, monkeypatch, rate, each_token):
+    set_costs(monkeypatch, each_token)
+    speedups = [sum(rate**k for k in range(size + 1)) / (1 + each_token * size) for size in range(9)]
+    lengths = drafted(Decoder(target, SyntheticDrafter(target, rate, 50)), random_prompts([4] * 16), 80, batch_size=16)
+    later = lengths[len(lengths) // 2 :]
+    assert sum(speedups[length] for length in later) / len(later) > 0.96 * max(speedups)
+
+
+def test_a_useless_drafter_is_dropped_and_only_tried_now_and_then(target, monkeypatch):
+    set_costs(monkeypatch, 0.2)
+    for drafter in (drafter_for(random_head(target), target), SyntheticDrafter(target, 0, 50), SUFFIX.build(16, 31)):
+        lengths = drafted(Decoder(target, drafter), random_prompts([4]), sampling=Sampling(3.0))
+        assert 0.2 * sum(lengths) < 0.05 * len(lengths)
+
+
+def test_a_dropped_drafter_comes_back_once_it_pays(target, trained, monkeypatch):
+    set_costs(monkeypatch, 0.3)
+    decoder = Decoder(target, drafter_for(find_head(trained / "head").load(target), target))
+    unseen = drafted(decoder, random_prompts([9] * 4), 40)
+    seen = drafted(decoder, training_prompts(trained) * 2, 33)
+    assert unseen[-40:].count(0) > 30
+    assert sum(seen[-10:]) >= 30
+
+
+def test_nothing_is_drafted_where_even_full_acceptance_would_lose(target, monkeypatch):
+    set_costs(monkeypatch, 1.0)
+    assert not any(drafted(Decoder(target, SyntheticDrafter(target, 1, 50)), random_prompts([4]), 20))
+
+
+def test_low_confidence_ends_a_draft_before_its_later_passes(target, monkeypatch):
+    set_costs(monkeypatch, 0.1)
+    drafter, depths = SyntheticDrafter(target, 0.9, 50), []
+    deeper = drafter.deeper
+
+    def doubting(state, scene, carry, frontier):
+        depths.append(frontier.depth)
+        level = deeper(state, scene, carry, frontier)
+        return level._replace(confidence=level.confidence * (frontier.depth < 2))
+
+    drafter.deeper = doubting
+    assert set(drafted(Decoder(target, drafter), random_prompts([4]), 30)) == {2}
+    assert max(depths) == 2
+
+
+def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypatch):
+    measured, measure = [], loop.measure_costs
+    monkeypatch.setattr(loop, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
+    decoder = Decoder(target, [drafter_for(random_head(target), target), SUFFIX.build(16, 31)])
+    for _ in range(2):
+        drafted(decoder, random_prompts([4, 5, 6]), 4, batch_size=3)
+    assert len(measured) == 2
+    for costs in measured:
+        assert (costs.verify[0], len(costs.verify), costs.verify) == (1, 32, sorted(costs.verify))
+        assert 0 == costs.draft[0][0] < costs.draft[0][1] <= costs.draft[0][8]
+
+
+def test_costs_between_batch_sizes_are_interpolated_in_seconds():
+    middle = Costs(1, [1, 1], {0: [0, 0.5]}).towards(Costs(3, [1, 2], {0: [0, 0.5]}), 0.5)
+    assert middle == (2, [1, 1.75], {0: [0, 0.5]})
+
+
+def test_confidence_is_corrected_by_experience():
+    record = Record()
+    for round_ in range(200):
+        record.learn([0.95, 0.3, 0.3], accepted=2 * (round_ % 2))
+    assert record.chance(0.95) == pytest.approx(0.5, abs=0.05)
+    assert record.chance(0.3) == pytest.approx(0.5, abs=0.05)
