@@ -1,6 +1,7 @@
-"""The kinds of head side by side: the quickstart's answers and training time for each, then each draft length.
+"""The kinds of head side by side: the same answers and training time for each, then each draft length.
 
-A rerun keeps the heads in `--output`, and only measures again.
+The answers are the quickstart's, or with `--data.samples RUN` those of a run. Any recipe key applies to every kind, and
+`--KIND.section.key` to one. A rerun keeps the heads in `--output`, and only measures again.
 """
 
 import argparse
@@ -14,30 +15,40 @@ from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Round, Settings
 from specdec.evaluation.run import clock
 from specdec.hardware import keep_freed_memory
-from specdec.heads.io import KINDS
+from specdec.heads.kinds import KINDS
 from specdec.metrics import Acceptance, Clocked, decode_speed
 from specdec.prompts.sources import read_prompts
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
+from specdec.target.info import inspect_target
 from specdec.target.load import load_target
-from specdec.train.recipe_io import parse_overrides
+from specdec.target.model import FINAL
+from specdec.train.head import HeadPlan
+from specdec.train.recipe_io import load_recipe, parse_overrides
 
 
 def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
-    """All kinds read one run's answers and states."""
-    keys = overrides | {"target.device": "cpu"}
-    if "data.samples" not in keys:
-        specdec.run_recipe("quickstart", keys | {"output": output / "answers"}, "sample")
-        keys["data.samples"] = output / "answers"
+    """All kinds read one run's answers, and its states if it stored their taps."""
+    shared = {key: value for key, value in overrides.items() if key.partition(".")[0] not in KINDS}
+    shared |= {"target.device": "cpu"}
+    runs = {}
     for kind in KINDS:
-        specdec.run_recipe("quickstart", keys | {"output": output / kind, "head.kind": kind}, "fit")
+        own = {key.removeprefix(f"{kind}."): value for key, value in overrides.items() if key.startswith(f"{kind}.")}
+        runs[kind] = shared | own | {"output": output / kind, "head.kind": kind}
+    if "data.samples" not in shared:
+        recipes = [load_recipe("quickstart", keys) for keys in runs.values()]
+        info = inspect_target(recipes[0].target.model, recipes[0].target.revision, recipes[0].target.adapter)
+        taps = sorted({tap for recipe in recipes for tap in HeadPlan(recipe, info).config.taps} - {FINAL})
+        specdec.run_recipe("quickstart", shared | {"output": output / "answers", "head.taps": taps}, "sample")
+    for keys in runs.values():
+        specdec.run_recipe("quickstart", {"data.samples": output / "answers"} | keys, "fit")
     return [output / kind / "head" for kind in KINDS]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags override the recipe.", allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("checkpoints/kinds"))
-    parser.add_argument("--draft-tokens", type=int, nargs="+", default=[1, 3, 5, 7])
+    parser.add_argument("--draft-tokens", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--limit", type=int, default=9)
     parser.add_argument("--max-new-tokens", type=int, default=48)
     arguments, overrides = parser.parse_known_args(argv)

@@ -8,16 +8,29 @@ if TYPE_CHECKING:
     from specdec.errors import SpecdecError
     from specdec.evaluation.run import evaluate
     from specdec.report.model import Report, Result
+    from specdec.train.parity import check_parity
     from specdec.train.pipeline import run_recipe
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "Model", "Piece", "Report", "Result", "SpecdecError", "evaluate", "load", "run_recipe"]
+__all__ = [
+    "Completion",
+    "Model",
+    "Piece",
+    "Report",
+    "Result",
+    "SpecdecError",
+    "check_parity",
+    "evaluate",
+    "load",
+    "run_recipe",
+]
 
 _HOMES = {
     "SpecdecError": "errors",
     "evaluate": "evaluation.run",
     "Report": "report.model",
     "Result": "report.model",
+    "check_parity": "train.parity",
     "run_recipe": "train.pipeline",
 }
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from specdec import __version__, terminal
 from specdec.commands import COMMANDS
 from specdec.errors import SpecdecError
+from specdec.plugins import import_plugin
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.overrides = overrides
     try:
         with terminal.progress_messages():
+            for module in getattr(arguments, "plugin", ()):
+                import_plugin(module)
             return arguments.run(arguments) or 0
     except BrokenPipeError:
         sys.stdout = None  # Otherwise the flush at exit fails again.
@@ -57,4 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
+        if name not in ("train", "prompts"):  # A recipe names its own plugins.
+            text = "import this module, which defines the head's kind; repeatable"
+            command.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=text)
     return parser

@@ -1,6 +1,7 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
 from benchmarks import baseline, gpu, kinds
+from specdec.heads.io import find_head
 from tests.tiny import KINDS
 
 
@@ -20,7 +21,20 @@ def test_the_gpu_command_runs_every_part_offline(capsys):
 
 def test_the_kinds_are_compared_on_the_same_samples(target_folder, tmp_path, capsys):
     keys = [f"--target.model={target_folder()}", "--data.limit=4", "--data.max_new_tokens=6", "--train.max_steps=1"]
-    kinds.main([f"--output={tmp_path}", "--limit=1", "--max-new-tokens=4", *keys])
-    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-12:]]
-    assert rows == [[kind, size] for kind in KINDS for size in "1357"]
+    kinds.main(
+        [
+            f"--output={tmp_path}",
+            "--limit=1",
+            "--max-new-tokens=4",
+            "--draft-tokens",
+            "1",
+            "3",
+            "--dflash.head.layers=1",
+            *keys,
+        ]
+    )
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-10:]]
+    assert rows == [[kind, size] for kind in KINDS for size in "13"]
+    assert [find_head(tmp_path / kind / "head").config.num_hidden_layers for kind in KINDS[3:]] == [1, 2]
+    assert [path.parts[-3] for path in tmp_path.glob("*/features/*.bin")] == ["answers"]
     assert [path.parts[-3] for path in tmp_path.glob("*/samples/00000.safetensors")] == ["answers"]

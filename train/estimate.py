@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from specdec.heads.config import HeadConfig
+from specdec.heads.io import new_head
+from specdec.heads.outline import outline
 from specdec.target.info import TargetInfo
 from specdec.target.spread import empty_model
 
@@ -40,7 +42,7 @@ def estimate_lines(
     answers = census.prompts * data.max_new_tokens
     tokens = census.tokens + answers
     steps = Budget.of(keys, steps_per_epoch(tokens * (1 - data.validation), census.prompts, keys.batch_tokens)).steps
-    layers, output = _head_parameters(head), head.draft_vocab_size * head.hidden_size
+    layers, output = _head_parameters(head, info)
     trained = layers + output * recipe.head.train_output
     moments = (4 if keys.optimizer == "muon" else 8) * layers + 8 * (trained - layers)
     states = tokens * own_layout(recipe, info, head.taps).row_bytes
@@ -59,7 +61,8 @@ def estimate_lines(
         4 * (layers + output)
         + 4 * trained
         + moments
-        + dtype.itemsize * (max(rows, census.longest) * width * head.num_hidden_layers + 2 * output)
+        + dtype.itemsize
+        * (max(rows, census.longest) * width * head.num_hidden_layers + 2 * vocabulary * head.hidden_size)
         + LOSS_BYTES * vocabulary * min(rows, chunks(rows, vocabulary, device)[0].stop)
     )
     answering = 0 if data.server or data.samples else cache * min(tokens, data.batch_tokens)
@@ -79,11 +82,13 @@ def estimate_lines(
     ]
 
 
-def _head_parameters(head: HeadConfig) -> int:
-    width = head.hidden_size
-    attention = head.head_dim * (head.num_attention_heads + 2 * head.num_key_value_heads)
-    block = width * (attention + head.head_dim * head.num_attention_heads + 3 * head.intermediate_size)
-    return head.num_hidden_layers * block + width * (attention + len(head.taps) * width)
+def _head_parameters(config: HeadConfig, info: TargetInfo) -> tuple[int, int]:
+    """Those that always train, and those of its own copy of the target's output rows."""
+    target = outline(info)
+    with torch.device("meta"):
+        head = new_head(config, target)
+    output = sum(part.numel() for part in head.output_weights()[:1])
+    return sum(parameter.numel() for parameter in head.parameters()) - output, output
 
 
 def _size(count: float) -> str:

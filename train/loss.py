@@ -3,7 +3,7 @@
 Shapes: R rows, H width, V draft vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,13 +54,21 @@ def kl_loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
     return total, log_q.exp_().sub_(p).mul_(weights[:, None]).to(logits.dtype)
 
 
+def l1_rows(logits: Tensor, p: Tensor) -> Tensor:
+    """Drafts are accepted at one minus half the L1 distance. Its gradient vanishes far from `p`, so some KL stays."""
+    log_q = logits.log_softmax(-1)
+    return 0.9 * (log_q.exp() - p).abs().sum(-1) + 0.1 * (p * (p.clamp(min=TINY).log() - log_q)).sum(-1)
+
+
 def named_loss(name: str) -> Loss:
-    """`kl`, or a user's function of float32 logits and labels, [rows, V] each, that returns each row's loss."""
+    """Ours, or a user's function of float32 logits and labels, [rows, V] each, that returns each row's loss."""
     if name == "kl":
         return kl_loss
-    if not PLUGIN.fullmatch(name):
-        raise SpecdecError(f"train.loss is '{name}'. Use kl, or name a function of your own as module:Name.")
-    of_rows = load_plugin(name)
+    if name != "l1" and not PLUGIN.fullmatch(name):
+        raise SpecdecError(f"train.loss is '{name}'. Use kl or l1, or name a function of your own as module:Name.")
+    of_rows = l1_rows if name == "l1" else load_plugin(name)
+    if not callable(of_rows):
+        raise SpecdecError(f"train.loss {name} is not a function. Name one that takes logits and labels.")
 
     def loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
@@ -75,36 +83,35 @@ def named_loss(name: str) -> Loss:
 
 
 def chunked_loss(
-    states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor, loss: Loss = kl_loss
+    states: Tensor, output_weights: Sequence[Tensor], teacher: Teacher, weights: Tensor, loss: Loss = kl_loss
 ) -> Tensor:
-    """The sum of `weights` [R] times the loss of `states` [R, H] read through `output_weight` [V, H]."""
-    return _ChunkedLoss.apply(states, output_weight, teacher, weights, loss)
+    """The sum of `weights` [R] times the loss of `states` [R, H], read through the parts of a matrix [V, H]."""
+    return _ChunkedLoss.apply(states, teacher, weights, loss, *output_weights)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     """Each chunk's gradient is taken at once, so its logits are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, output_weight: Tensor, teacher: Teacher, weights: Tensor, loss: Loss
-    ) -> Tensor:
+    def forward(ctx: Any, states: Tensor, teacher: Teacher, weights: Tensor, loss: Loss, *parts: Tensor) -> Tensor:
         device = states.device
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else states.dtype
-        matrix = output_weight.to(dtype)
+        matrix = torch.cat([part.to(dtype) for part in parts], 1) if len(parts) > 1 else parts[0].to(dtype)
         total = weights.new_zeros(())
         state_grad = torch.empty_like(states)
-        weight_grad = torch.zeros_like(output_weight) if ctx.needs_input_grad[1] else None
+        part_grads = [torch.zeros_like(part) if part.requires_grad else None for part in parts]
         for chunk in chunks(len(states), len(matrix), device):
             inputs = states[chunk].to(dtype)
             value, logit_grad = loss(F.linear(inputs, matrix), teacher(chunk), weights[chunk])
             total += value
             state_grad[chunk] = logit_grad @ matrix
-            if weight_grad is not None:
-                weight_grad += logit_grad.T @ inputs
-        ctx.save_for_backward(state_grad, weight_grad)
+            for grad, read in zip(part_grads, inputs.split([part.shape[1] for part in parts], 1), strict=True):
+                if grad is not None:
+                    grad += logit_grad.T @ read
+        ctx.save_for_backward(state_grad, *part_grads)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        state_grad, weight_grad = ctx.saved_tensors
-        return state_grad * grad, None if weight_grad is None else weight_grad * grad, None, None, None
+        state_grad, *part_grads = ctx.saved_tensors
+        return state_grad * grad, None, None, None, *(None if own is None else own * grad for own in part_grads)

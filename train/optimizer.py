@@ -58,7 +58,8 @@ def _orthogonalise(matrix: Tensor, steps: int) -> Tensor:
 def new_optimizers(head: Head, keys: TrainKeys, dtype: torch.dtype) -> list[Optimizer]:
     """The loop sets their learning rate before each step."""
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    for_muon = [p for p in trained if keys.optimizer == "muon" and p.ndim == 2 and p is not head.output_weight()]
+    tables = {*head.output_weights(), *(m.weight for m in head.modules() if isinstance(m, torch.nn.Embedding))}
+    for_muon = [p for p in trained if keys.optimizer == "muon" and p.ndim == 2 and len(p) > 1 and p not in tables]
     rest = [p for p in trained if all(p is not other for other in for_muon)]
     groups = [
         {"params": [p for p in rest if p.ndim == 2], "weight_decay": keys.weight_decay},

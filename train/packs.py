@@ -64,6 +64,14 @@ def whole_piece(number: int, sample: Sample, depth: int) -> Piece:
     return Piece(number, anchors, (torch.searchsorted(run, run, right=True) - index).clamp(max=depth))
 
 
+def sampled(piece: Piece, limit: int | None, seed: int) -> Piece:
+    """At most `limit` of the anchors, drawn at random."""
+    if len(piece.anchors) <= (limit or math.inf):
+        return piece
+    kept = sorted(random.Random(seed).sample(range(len(piece.anchors)), limit or 0))
+    return Piece(piece.sample, piece.anchors[kept], piece.reach[kept])
+
+
 def thinned(piece: Piece, keys: TrainKeys, seed: int) -> Piece:
     """Conditional drop: fewer anchors go on at each depth, and only ones that were kept at the depth before."""
     shares = (keys.keep_ratio ** torch.arange(keys.depth)).clamp(min=keys.keep_floor)
@@ -121,7 +129,8 @@ class Packer:
         return compress(self.samples, np.isin(np.arange(len(self.samples)), self.trained))
 
     def anchors_in(self, numbers: Sequence[int]) -> int:
-        return int(self.anchor_counts[list(numbers)].sum())
+        """How many a step trains on."""
+        return int(self.anchor_counts[list(numbers)].clip(0, self.keys.max_anchors).sum())
 
     def plan(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
         """The pieces of each forward pass. Without a `step`, as in validation, no row is dropped."""
@@ -130,7 +139,8 @@ class Packer:
             piece = whole_piece(number, self.samples[number], self.keys.depth)
             if step is not None:
                 # Seeded by step and sample, so that it does not matter which process draws it.
-                piece = thinned(piece, self.keys, random.Random(f"{self.keys.seed} {step} {number}").getrandbits(62))
+                seed = random.Random(f"{self.keys.seed} {step} {number}").getrandbits(62)
+                piece = thinned(sampled(piece, self.keys.max_anchors, seed), self.keys, seed)
             pieces += partitioned(piece, self.keys.pack_rows)
         # The larger of its slots and its rows is what a piece's memory follows.
         sizes = [max(piece.length, int(piece.reach.sum())) for piece in pieces]

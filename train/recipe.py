@@ -18,16 +18,10 @@ from pydantic import (
     model_validator,
 )
 
+from specdec.heads.kinds import chosen_kind
 from specdec.prompts.reading import Reading
 
 RANDOM = "random"
-DEEPEST_PARALLEL_DRAFT = 10
-KIND_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "eagle3": {},
-    "peagle": {"head": {"layers": 4}, "train": {"depth": 4, "depth_decay": 0.6, "keep_ratio": 0.5}},
-    "mtp": {"head": {"draft_vocab": None}, "train": {"depth_decay": 0.6}},
-}
-"""Where a kind's defaults differ from those of the fields below."""
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | int) else value)
 Sources = Annotated[
@@ -124,8 +118,8 @@ class DataKeys(Section):
 
 
 class HeadKeys(Section):
-    kind: Literal["eagle3", "peagle", "mtp"] = "eagle3"
-    """`eagle3`, `peagle` or `mtp`."""
+    kind: str = "eagle3"
+    """`eagle3`, `peagle`, `mtp`, `dflash` or `dspark`, or your own class as `module:Name`."""
     engines: Annotated[tuple[Literal["vllm", "sglang", "trtllm", "gguf"], ...], Listed] = ()
     """The engines that the head is meant for. A run warns at once if one of them could not run it."""
     init: str | None = None
@@ -139,7 +133,8 @@ class HeadKeys(Section):
     """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary.
     MTP always drafts every token, so there it narrows only the loss."""
     taps: tuple[NonNegativeInt, ...] | None = None
-    """The target layers whose inputs the head reads. Null is 2, L/2 and L-3, for L layers."""
+    """The target layers whose inputs the head reads. For L layers, null is 2, L/2 and L-3; for DFlash and DSpark,
+    five spread evenly from 2 to L-2."""
     intermediate_size: PositiveInt | None = None
     """The width of the head's MLP. Null is the target's."""
     fc_norm: bool = True
@@ -149,7 +144,11 @@ class HeadKeys(Section):
     train_output: bool = False
     """Train the output layer too. It starts as the target's rows either way."""
     mask_token: NonNegativeInt | None = None
-    """P-EAGLE's placeholder. Null is the highest token that the samples lack."""
+    """The placeholder of P-EAGLE, DFlash and DSpark. Null is the highest token that the samples lack."""
+    markov_rank: PositiveInt | None = None
+    """The width of DSpark's table of previous tokens. Null is a sixteenth of the target's, from 64 to 256."""
+    options: dict[str, JsonValue] = {}
+    """Values for the config fields that a kind of your own adds."""
 
 
 class TrainKeys(Section):
@@ -160,15 +159,18 @@ class TrainKeys(Section):
     max_minutes: PositiveFloat | None = None
     """Stop after this much training time. The learning rate follows the clock."""
     depth: PositiveInt = 3
-    """How many draft steps are unrolled in training."""
+    """How many draft tokens the head is trained for. It sets the block of DFlash and DSpark."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""
     keep_ratio: TopP = 1.0
     """Conditional drop: each depth trains on this share of the rows of the depth before."""
     keep_floor: Annotated[float, Field(ge=0, le=1)] = 0.2
     """No depth trains on a smaller share of the anchors than this."""
+    max_anchors: PositiveInt | None = None
+    """A longer answer trains on only this many of its positions, drawn anew for each step. Null is all of them."""
     loss: str = "kl"
-    """The KL divergence from the target, or your own function as `module:Name`."""
+    """`kl` is the KL divergence from the target; `l1` is DSpark's 0.9 of the L1 distance plus 0.1 of that. Or your own
+    function, as `module:Name`."""
     greedy_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of each label that goes to the target's best token; the rest is its distribution. Null is 0.5 for
     greedy answers and 0 for sampled ones."""
@@ -180,7 +182,7 @@ class TrainKeys(Section):
     checkpoint_activations: bool = False
     """Recompute the head's MLP and attention in the backward pass, which saves memory."""
     compile: bool | None = None
-    """Compile the head and the loss, and on a GPU attend with FlexAttention. Null is true on GPUs only."""
+    """Compile the head and the loss, and on a GPU unroll with FlexAttention. Null is true on GPUs only."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the layers' matrices and leaves the rest to AdamW."""
     muon_steps: PositiveInt = 5
@@ -251,10 +253,13 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_kind_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
-        head = values.get("head")
-        defaults = KIND_DEFAULTS.get(str(head.get("kind")), {}) if isinstance(head, dict) else {}
-        given = {section: values.get(section, {}) for section in defaults}
-        return values | {name: defaults[name] | keys for name, keys in given.items() if isinstance(keys, dict)}
+        head, values = values.get("head"), dict(values)
+        if isinstance(head, dict) and "kind" in head:
+            for dotted, default in chosen_kind(str(head["kind"])).defaults.items():
+                section, _, key = dotted.partition(".")
+                if isinstance(given := values.get(section, {}), dict):
+                    values[section] = {key: default} | given
+        return values
 
     @property
     def greedy_weight(self) -> float:

@@ -108,6 +108,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 
 def _explain(fault: Any) -> str:
     key = ".".join(str(part) for part in fault["loc"][:2])
+    if isinstance(cause := fault.get("ctx", {}).get("error"), SpecdecError):
+        return str(cause)
     if fault["type"] == "missing":
         return f"The recipe lacks `{key}`. Add it, or pass --{key}."
     if fault["type"] != "extra_forbidden":

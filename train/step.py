@@ -14,7 +14,7 @@ from specdec.target.model import Target
 
 from .batches import share_of
 from .head import HeadPlan
-from .objectives import OBJECTIVES
+from .objectives import objective_class
 from .optimizer import new_optimizers
 from .packs import Pack, Packer, Piece
 from .parallel import Parallel, whole
@@ -36,7 +36,7 @@ class Learner:
         self._twin = plan.build(target, counts)[0] if team.sharded and team.main else None
         # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
         self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(team.device)
-        self.objective = OBJECTIVES[recipe.head.kind](self.head, vocabulary, target, recipe)
+        self.objective = objective_class(head)(self.head, vocabulary, target, recipe)
         speed_up(self.objective, team.device)
         self.parallel = Parallel(self.objective, team)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)

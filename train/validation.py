@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from .calibration import fit_calibration, new_tally, tally
 from .objectives.base import Objective
 from .packs import Pack
 from .team import Team
@@ -23,16 +24,27 @@ def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, i
 
 @torch.no_grad()
 def validate(objective: Objective, packs: Iterable[Pack], team: Team) -> dict[str, float]:
-    """Each process brings its own packs. Accuracy at a depth is given the right tokens before it."""
+    """Each process brings its own packs. Accuracy at a depth is given the right tokens before it.
+
+    A head that has a confidence is calibrated on these answers.
+    """
     depth = objective.keys.depth
     by_depth = torch.zeros(3, depth)
-    totals = torch.zeros(3)
+    totals, confidences = torch.zeros(3), new_tally(depth)
     for pack in packs:
         scores = objective.score(pack)
         inside = torch.arange(depth)[:, None] < pack.reach
         by_depth += torch.stack([inside.sum(1), scores.matches.sum(1), scores.divergence.sum(1)])
         replay = replay_rounds(scores.matches.long().cumprod(0).sum(0).tolist(), pack.anchors.tolist())
         totals += totals.new_tensor([*replay, scores.covered.sum().item()])
+        if scores.confidence is not None:
+            reached = torch.cat([inside[:1], scores.matches[:-1].long().cumprod(0).bool() & inside[1:]])
+            tally(confidences, scores.confidence, scores.matches, reached)
+    calibration = {}
+    if (confidences := team.total(confidences).cpu()).any():
+        pairs, before, after = fit_calibration(confidences)
+        objective.head.calibrate(pairs)
+        calibration = {"confidence_error": before, "calibrated_confidence_error": after}
     rows, matches, divergence = team.total(by_depth).tolist()
     rounds, accepted, covered = team.total(totals).tolist()
     return {
@@ -40,4 +52,5 @@ def validate(objective: Objective, packs: Iterable[Pack], team: Team) -> dict[st
         **{f"accuracy_{index + 1}": matches[index] / rows[index] for index in range(depth) if rows[index]},
         "divergence": sum(divergence) / sum(rows),
         "vocabulary_coverage": covered / rows[0],
+        **calibration,
     }

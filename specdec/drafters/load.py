@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from specdec.drafters.block import BlockDrafter
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.names import SYNTHETIC, Build, Part, kind_of, training_free
 from specdec.drafters.parallel import ParallelDrafter
@@ -15,14 +16,14 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 DRAFTERS: dict[str, type[HeadDrafter]] = {
-    "eagle3": SequentialDrafter,
-    "peagle": ParallelDrafter,
-    "mtp": SequentialDrafter,
+    "sequential": SequentialDrafter,
+    "parallel": ParallelDrafter,
+    "block": BlockDrafter,
 }
 
 
 def drafter_for(head: Head, target: Target) -> HeadDrafter:
-    return DRAFTERS[head.config.specdec.kind](head, target)
+    return DRAFTERS.get(head.drafter, head.drafter)(head, target)
 
 
 def part_names(name: str) -> list[str]:

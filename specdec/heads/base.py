@@ -1,7 +1,7 @@
 """What every kind of head provides. A head knows nothing of caches, masks or losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from specdec.attention import Attend
 from specdec.cache import LayerShape
 from specdec.heads.config import HeadConfig
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 
@@ -18,7 +19,44 @@ class Head(nn.Module, ABC):
     """One `forward` serves training and drafting. Shapes: B rows, T positions, H width.
 
     What it borrows from its target is held outside its state, so it is neither trained nor checkpointed.
+    The class attributes and class methods describe the kind.
     """
+
+    title: str
+    drafter: Any
+    """How it drafts: a name in `specdec.drafters.load.DRAFTERS`, or a `HeadDrafter` class."""
+    objective: Any
+    """How it trains: a name in `specdec.train.objectives.OBJECTIVES`, or an `Objective` class."""
+    config_class: type[HeadConfig] = HeadConfig
+    recipe_keys: tuple[str, ...] = ()
+    """The `head.*` keys that shape it. A recipe that changes another is refused."""
+    defaults: Mapping[str, Any] = {}
+    """Dotted recipe keys whose defaults differ for this kind."""
+    deepest: int | None = None
+    """The largest `train.depth`."""
+
+    @classmethod
+    @abstractmethod
+    def shape(cls, info: TargetInfo) -> dict[str, Any]:
+        """The config fields of a new head for this target, before the recipe changes any."""
+
+    @classmethod
+    def shipped(cls, info: TargetInfo) -> tuple[HeadConfig, Callable[[], dict[str, Tensor]]] | None:
+        """A head of this kind inside the target's own checkpoint: its config, and what reads its tensors."""
+        return None
+
+    @classmethod
+    def claims(cls, keys: Mapping[str, Any]) -> bool:
+        """Whether another trainer's config, which states no kind, is of this one."""
+        return False
+
+    @classmethod
+    def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The config fields of this kind in another trainer's config, and its `depth` if it has one.
+
+        Raises `NotImplementedError`, with the reason, for a head that we would compute differently.
+        """
+        raise NotImplementedError(f"specdec reads only its own {cls.title} heads")
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__()
@@ -63,16 +101,33 @@ class Head(nn.Module, ABC):
         """Rows of the table without a family's scale, which is how engines feed a head."""
         return F.embedding(tokens, self.embedding)
 
-    def readout(self, output: Tensor) -> Tensor:
-        """What the output layer reads, given what `forward` returned."""
+    def begin(self, ids: Tensor) -> None:
+        """Called once on a new head, before training, with the ascending tokens that its loss will cover."""
+
+    def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:
+        """What the output layer reads, given what `forward` returned. A block head also gets the tokens before."""
         return output
+
+    def confidence(self, readout: Tensor) -> Tensor | None:
+        """The logit of each draft's chance of being accepted if those before it are, for a head that estimates it."""
+        return None
+
+    def calibrate(self, pairs: Tensor) -> None:
+        """Take the scale and the shift of `confidence` for each depth, [depth, 2], that validation has fitted."""
+
+    def calibrated(self, confidence: Tensor, depth: int) -> Tensor:
+        """`confidence` in the drafts of one depth, counted from 0, with its scale and shift."""
+        return confidence
 
     def logits(self, output: Tensor) -> Tensor:
         return self.output_layer(self.readout(output))
 
-    def output_weight(self) -> Tensor | None:
-        """The output layer's matrix, or None if it is the target's."""
-        return None
+    def output_weights(self) -> list[Tensor]:
+        """The output layer's matrix, in parts that read the readout side by side; none if it is the target's.
+
+        The first part starts as the target's rows, and trains only with `head.train_output`.
+        """
+        return []
 
     def cache_shapes(self) -> dict[int, LayerShape]:
         config = self.config

@@ -11,6 +11,7 @@ from specdec.target.model import FINAL
 
 log = logging.getLogger(__name__)
 
+UNSTATED_DEPTH = 3
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
 """Scalings that do not depend on the length, and that turn a whole head."""
 
@@ -34,7 +35,9 @@ class Origin(BaseModel):
     trained_length: PositiveInt | None = None
     """The longest prompt that it was trained on, in tokens."""
     own_embedding: bool = False
-    """Whether an EAGLE-3 head came with an embedding table that is not its target's."""
+    """Whether the head came with an embedding table that is not its target's."""
+    own_output: bool | None = None
+    """Whether its output layer is other than the target's rows. None until a published head's weights are read."""
 
     def describe_target(self) -> str:
         extras = [f"revision {self.revision[:8]}"] if self.revision else []
@@ -73,10 +76,14 @@ class HeadConfig(BaseModel):
     mask_token_id: NonNegativeInt | None = None
 
     @model_validator(mode="after")
-    def _require_mask_token(self) -> Self:
-        if self.specdec.kind == "peagle" and (self.mask_token_id is None or self.mask_token_id >= self.vocab_size):
-            raise ValueError("a P-EAGLE head needs a mask_token_id inside its vocabulary")
+    def _require_known_mask_token(self) -> Self:
+        if (self.mask_token_id or 0) >= self.vocab_size:
+            raise ValueError("mask_token_id is outside the vocabulary")
         return self
+
+    def noting(self, **facts: Any) -> Self:
+        """With these fields of its origin changed."""
+        return self.model_copy(update={"specdec": self.specdec.model_copy(update=facts)})
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -109,7 +116,8 @@ class HeadConfig(BaseModel):
                 "The head %s was trained for %s. The target is %s, so fewer drafts may be accepted.",
                 *(name, origin.describe_target(), given.describe_target()),
             )
-        if origin.kind == "mtp" or self.eagle_aux_hidden_state_layer_ids:
+        # Only another trainer's head leaves its taps to the engines' default.
+        if origin.target_layers or self.eagle_aux_hidden_state_layer_ids:
             return self
         return self.model_copy(update={"eagle_aux_hidden_state_layer_ids": choose_taps(info)})
 
@@ -163,11 +171,3 @@ def block_like(info: TargetInfo) -> dict[str, Any]:
         "rope_parameters": {k: v for k, v in rope.items() if k != "partial_rotary_factor" and "mrope" not in k},
         "rms_norm_eps": getattr(config, "rms_norm_eps", 1e-5),
     }
-
-
-def mtp_block_like(info: TargetInfo) -> dict[str, Any]:
-    """The Qwen2 block that engines build for the MiMo layout: it has biases, and its heads divide the width."""
-    block = block_like(info)
-    divided, remainder = divmod(info.width, 2 * block["num_attention_heads"])
-    # RoPE needs an even size. Where there is none, as in gpt-oss, the head runs only in our decoder.
-    return block | {"qkv_bias": True, "head_dim": block["head_dim"] if remainder else 2 * divided}

@@ -7,19 +7,38 @@ import torch
 from torch import Tensor, nn
 
 from specdec.attention import Attend
-from specdec.heads.base import Head, TensorMismatch, require_match
+from specdec.heads.base import TensorMismatch
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import Block, Norm, Rotary
+from specdec.heads.tapped import TappedHead
 from specdec.target.model import Target
 
-EMBEDDING = "embed_tokens.weight"
+TAPS = "eagle_aux_hidden_state_layer_ids"
+NORMS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 
 
-class Eagle3Head(Head):
-    d2t: Tensor
-    """Offsets, as engines expect them: draft token i is target token i + d2t[i]."""
-    t2d: Tensor
-    """Whether each target token is in the draft vocabulary."""
+class Eagle3Head(TappedHead):
+    title = "EAGLE-3"
+    drafter, objective = "sequential", "unrolled"
+    recipe_keys = (*TappedHead.recipe_keys, "fc_norm", "norm_output")
+
+    @classmethod
+    def claims(cls, keys: Mapping[str, Any]) -> bool:
+        return "draft_vocab_size" in keys or "eagle3" in "".join(keys.get("architectures", ())).lower()
+
+    @classmethod
+    def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        # A plain config is often the target's own, so its model_type says nothing about the block.
+        block_type = keys.get("transformer_layer_config", {}).get("model_type")
+        fields: dict[str, Any] = {
+            "qk_norm": block_type == "qwen3" or "".join(keys.get("architectures", ())).startswith("Eagle3Qwen3"),
+            "norm_before_residual": keys.get("speculators_model_type") == "eagle3",
+        }
+        if taps := keys.get(TAPS):
+            # The nested list counts layer outputs. Engines join the states in ascending order, whatever the list's.
+            nested = taps is keys.get("eagle_config", {}).get(TAPS)
+            fields[TAPS] = sorted(tap + nested for tap in taps)
+        return fields | {key: keys[key] for key in NORMS if key in keys}
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
@@ -34,12 +53,6 @@ class Eagle3Head(Head):
             # Further blocks start near the identity, so a deep head begins to learn as quickly as a shallow one.
             block.self_attn.o_proj.weight.data.mul_(0.1)
             block.mlp.down_proj.weight.data.mul_(0.1)
-        self.norm = Norm(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
-        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
-        self.register_buffer("t2d", torch.arange(config.vocab_size) < config.draft_vocab_size)
-        self._target_rows = target.output.linear.weight.detach()
-        self._own_embedding = False
 
     def project(self, features: Tensor) -> Tensor:
         if self.input_norm is not None:
@@ -57,27 +70,8 @@ class Eagle3Head(Head):
             states = block(states, turn, attend, keep if index == len(self.layers) - 1 else None, embeddings)
         return self.norm(states) if self.config.norm_output else states
 
-    def readout(self, output: Tensor) -> Tensor:
+    def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:
         return output if self.config.norm_output else self.norm(output)
-
-    def output_layer(self, x: Tensor) -> Tensor:
-        return self.lm_head(x)
-
-    def final_norm(self) -> Norm:
-        return self.norm
-
-    def output_weight(self) -> Tensor:
-        return self.lm_head.weight
-
-    def target_ids(self) -> Tensor:
-        return torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t
-
-    @torch.no_grad()
-    def set_vocabulary(self, ids: Tensor) -> None:
-        """Draft the ascending target tokens `ids`, starting from the target's output rows for them."""
-        self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
-        self.t2d.zero_().index_fill_(0, ids.to(self.t2d.device), True)
-        self.lm_head.weight.copy_(self._target_rows[ids.to(self._target_rows.device)])
 
     def engine_keys(self) -> dict[str, Any]:
         config = self.config
@@ -95,7 +89,7 @@ class Eagle3Head(Head):
         }
 
     def to_files(self) -> dict[str, Tensor]:
-        tensors = dict(self.state_dict()) | ({EMBEDDING: self.embedding} if self._own_embedding else {})
+        tensors = super().to_files()
         return tensors | {alias: tensors[name] for alias, name in self._aliases().items()}
 
     def _aliases(self) -> dict[str, str]:
@@ -103,32 +97,9 @@ class Eagle3Head(Head):
         blocks = range(1, len(self.layers))
         return {f"layers.{n}.hidden_norm.weight": f"layers.{n}.input_layernorm.weight" for n in blocks}
 
-    def from_files(self, tensors: Mapping[str, Tensor]) -> None:
-        saved = {name.removeprefix("model.").replace("midlayer.", "layers.0.", 1): t for name, t in tensors.items()}
-        if self.config.draft_vocab_size == self.config.vocab_size:
-            saved = {"d2t": self.d2t, "t2d": self.t2d, "lm_head.weight": self._target_rows} | saved
-        # Engines never read t2d, so some heads leave it out.
-        stored_mask = saved.setdefault("t2d", self.t2d) is not self.t2d
-        aliases = self._aliases()
-        for alias, name in aliases.items():
+    def _load(self, saved: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+        for alias, name in self._aliases().items():
+            del expected[alias]
             if alias in saved and name in saved and not torch.equal(saved.pop(alias), saved[name]):
                 raise TensorMismatch(f"{alias} differs from {name}, and engines disagree on which to use")
-        expected = {name: tensor for name, tensor in self.to_files().items() if name not in aliases}
-        require_match(saved, expected | ({EMBEDDING: self.embedding} if EMBEDDING in saved else {}))
-        self._load(saved)
-        ids = self.target_ids()
-        if ids.min() < 0 or ids.max() >= len(self.t2d) or (ids.diff() <= 0).any():
-            raise TensorMismatch("d2t does not hold offsets to ascending target tokens")
-        if stored_mask and not torch.equal(ids, self.t2d.nonzero()[:, 0]):
-            raise TensorMismatch("d2t and t2d name different tokens")
-        self.t2d.zero_().index_fill_(0, ids, True)
-
-    def _load(self, saved: dict[str, Tensor]) -> None:
-        table = saved.pop(EMBEDDING, None)
-        # Most saved tables are the target's own, which need not be held twice.
-        if table is not None and not torch.equal(table, self.embedding.to(table)):
-            self.embedding, self._own_embedding = table.to(self.embedding, copy=True), True
-        if self.config.specdec.kind == "eagle3":
-            origin = self.config.specdec.model_copy(update={"own_embedding": self._own_embedding})
-            self.config = self.config.model_copy(update={"specdec": origin})
-        self.load_state_dict(saved)
+        super()._load(saved, expected)

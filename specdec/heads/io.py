@@ -17,12 +17,9 @@ from specdec.errors import SpecdecError, first_line
 from specdec.formats import Format, replacing
 from specdec.hardware import dtype_name
 from specdec.heads.base import Head, TensorMismatch
-from specdec.heads.config import HeadConfig, mtp_block_like, origin_for
-from specdec.heads.eagle3 import Eagle3Head
-from specdec.heads.mtp import MtpHead
-from specdec.heads.native import native_layout, read_native
-from specdec.heads.peagle import PEagleHead
-from specdec.heads.published import UNSTATED_DEPTH, translate_config
+from specdec.heads.config import HeadConfig, Origin
+from specdec.heads.kinds import saved_kind
+from specdec.heads.published import translate_config
 from specdec.hub import INDEX, WEIGHTS, fetch, read_tensors, weight_files
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -31,7 +28,6 @@ FORMAT = Format("specdec-head", 1)
 CONFIG, PICKLE = "config.json", "pytorch_model.bin"
 NATIVE = "mtp"
 """The name that stands for the MTP weights in the target's own checkpoint."""
-KINDS: dict[str, type[Head]] = {"eagle3": Eagle3Head, "peagle": PEagleHead, "mtp": MtpHead}
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class HeadSource:
 
 
 def new_head(config: HeadConfig, target: Target) -> Head:
-    return KINDS[config.specdec.kind](config, target)
+    return saved_kind(config.specdec.kind)(config, target)
 
 
 def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
@@ -104,31 +100,25 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
     )
 
 
-def find_native_head(info: TargetInfo) -> HeadSource | None:
-    """The target's own MTP module, if it ships one."""
-    layout = native_layout(info)
-    if layout is None:
-        return None
-    origin = origin_for(info, "mtp", UNSTATED_DEPTH, native=layout)
-    config = HeadConfig(**mtp_block_like(info), specdec=origin)
-    return HeadSource(NATIVE, config, partial(read_native, info, layout))
+def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:
+    """The target's own head of this kind, if it ships one."""
+    shipped = saved_kind(kind).shipped(info)
+    return None if shipped is None else HeadSource(kind, *shipped)
 
 
 def _read_config(path: Path, name: str) -> HeadConfig:
     try:
         document: Any = json.loads(path.read_bytes())
         fields = FORMAT.read(path) if "format" in document else translate_config(document, name)
-        config = HeadConfig.model_validate(fields)
+        kind = saved_kind(Origin.model_validate(fields.get("specdec")).kind)
+        config = kind.config_class.model_validate(fields)
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise SpecdecError(f"{path} is incomplete or damaged ({faults}). Restore it from a copy.") from error
     except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
         raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
-    if config.specdec.kind not in KINDS:
-        raise SpecdecError(
-            f"The head {name} is of kind '{config.specdec.kind}', and this release knows {', '.join(KINDS)}. "
-            "Upgrade specdec."
-        )
+    if "mask_token" in kind.recipe_keys and config.mask_token_id is None:
+        raise SpecdecError(f"{path} lacks the mask_token_id that a {kind.title} head needs. Restore it from a copy.")
     return config
 
 

@@ -53,14 +53,17 @@ class Attention(nn.Module):
         self.k_norm = Norm(config, self.head_dim) if config.qk_norm else nn.Identity()
         self.scoring = Scoring(window=config.window(index))
 
-    def forward(self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None) -> Tensor:
-        heads = (-1, self.head_dim)
-        v = self.v_proj(x).unflatten(-1, heads)
-        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, heads)), turn).to(v.dtype)
+    def keys_and_values(self, x: Tensor, turn: Rotation) -> tuple[Tensor, Tensor]:
+        v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), turn).to(v.dtype)
+        return k.transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | slice | None) -> Tensor:
+        k, v = self.keys_and_values(x, turn)
         if keep is not None:
             x, turn = x[:, keep], (turn[0][:, keep], turn[1][:, keep])
-        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, heads)), turn).to(v.dtype)
-        mixed = attend(self.index, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.scoring)
+        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), turn).to(v.dtype)
+        mixed = attend(self.index, q.transpose(1, 2), k, v, self.scoring)
         return self.o_proj(mixed.flatten(2))
 
 
@@ -76,7 +79,10 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """With `reads_tokens`, attention reads the token's embedding beside the state."""
+    """With `reads_tokens`, attention reads the token's embedding beside the state.
+
+    `context` rows come before the others and give only keys and values. They skip the input norm.
+    """
 
     def __init__(self, config: HeadConfig, index: int, reads_tokens: bool) -> None:
         super().__init__()
@@ -88,7 +94,13 @@ class Block(nn.Module):
         self.norm_before_residual = config.norm_before_residual
 
     def forward(
-        self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | None, embeddings: Tensor | None = None
+        self,
+        x: Tensor,
+        turn: Rotation,
+        attend: Attend,
+        keep: Tensor | None,
+        embeddings: Tensor | None = None,
+        context: Tensor | None = None,
     ) -> Tensor:
         if self.hidden_norm is None:
             inputs = self.input_layernorm(x)
@@ -96,5 +108,8 @@ class Block(nn.Module):
             normed = self.hidden_norm(x)
             inputs = torch.cat([self.input_layernorm(embeddings), normed], -1)
             x = normed if self.norm_before_residual else x
-        x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, turn, attend, keep)
+        if context is None:
+            x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, turn, attend, keep)
+        else:
+            x = x + self.self_attn(torch.cat([context, inputs], 1), turn, attend, slice(context.shape[1], None))
         return x + self.mlp(self.post_attention_layernorm(x))

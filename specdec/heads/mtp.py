@@ -1,7 +1,8 @@
 """MTP: one module, reused at every depth, between the target's own embedding and output layer."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from transformers import AutoModel
 from specdec.attention import Attend
 from specdec.cache import LayerShape
 from specdec.heads.base import Head, require_match
-from specdec.heads.config import HeadConfig
+from specdec.heads.config import UNSTATED_DEPTH, HeadConfig, block_like, origin_for
 from specdec.heads.layers import Block, Norm, Rotary
 from specdec.heads.mtp_layouts import LAYOUTS, MIMO, split_experts
+from specdec.heads.native import native_layout, read_native
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.target.stock import Call, use_our_attention
 
@@ -58,6 +61,25 @@ class FamilyBody(nn.Module):
 
 
 class MtpHead(Head):
+    title = "MTP"
+    drafter, objective = "sequential", "unrolled"
+    defaults: Mapping[str, Any] = {"head.draft_vocab": None, "train.depth_decay": 0.6}
+
+    @classmethod
+    def shape(cls, info: TargetInfo) -> dict[str, Any]:
+        """The Qwen2 block that engines build for the MiMo layout: it has biases, and its heads divide the width."""
+        block = block_like(info)
+        divided, remainder = divmod(info.width, 2 * block["num_attention_heads"])
+        # RoPE needs an even size. Where there is none, as in gpt-oss, the head runs only in our decoder.
+        return block | {"qkv_bias": True, "head_dim": block["head_dim"] if remainder else 2 * divided}
+
+    @classmethod
+    def shipped(cls, info: TargetInfo) -> tuple[HeadConfig, Callable[[], dict[str, Tensor]]] | None:
+        if (layout := native_layout(info)) is None:
+            return None
+        origin = origin_for(info, "mtp", UNSTATED_DEPTH, native=layout)
+        return HeadConfig(**cls.shape(info), specdec=origin), partial(read_native, info, layout)
+
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
         self.layout = LAYOUTS[config.specdec.native or "mimo"]
@@ -76,7 +98,7 @@ class MtpHead(Head):
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
         embeddings, dtype = self.embed(tokens), self.join.weight.dtype
-        if self.layout is MIMO:
+        if self.layout == MIMO:
             embeddings = embeddings * (positions > 0)[..., None]  # As engines do for this layout.
         parts = [self.token_norm(embeddings.to(dtype)), self.state_norm(states.to(dtype))]
         joined = self.join(torch.cat(parts[::-1] if self.layout.state_first else parts, -1))
@@ -95,7 +117,7 @@ class MtpHead(Head):
         return {0: self.body.shape}
 
     def engine_keys(self) -> dict[str, Any]:
-        if self.layout is not MIMO:
+        if self.layout != MIMO:
             return {}  # Engines read a native head from the target's own checkpoint.
         return {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
 

@@ -11,13 +11,13 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from specdec.heads.kinds import saved_kind
 from specdec.publish.engines import ENGINES, NATIVE, route_name
 from specdec.publish.launch import TARGET_GGUF
 from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
 from specdec.publish.source import MERGED_TARGET, Outgoing
 
 PLOT = "acceptance.png"
-KIND_TITLES = {"eagle3": "EAGLE-3", "peagle": "P-EAGLE", "mtp": "MTP"}
 METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "speedup": "Decode speedup"}
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!]|^[-+=]|(?<=^\d)[.)]")
 
@@ -48,7 +48,8 @@ class Card:
             card=self,
             config=config,
             origin=config.specdec,
-            kind=KIND_TITLES.get(config.specdec.kind, config.specdec.kind),
+            kind=saved_kind(config.specdec.kind).title,
+            plugin=config.specdec.kind.rpartition(":")[0],
             training=(self.report or {}).get("training") or {},
             recipe_text=yaml.safe_dump(recipe, sort_keys=False),
             serving=[self._serving(name) for name in ENGINES],
@@ -91,7 +92,7 @@ class Card:
 
     def _serving(self, name: str) -> Serving:
         engine, config = ENGINES[name], self.found.config
-        if faults := engine.faults(config, self.found.info):
+        if faults := engine.faults(config, self.found.info, self.draft_tokens):
             return Serving(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
         origin, commands, head = config.specdec, [], self.repo
         if not engine.reads_published_folder or route_name(config) == NATIVE:

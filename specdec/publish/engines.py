@@ -24,6 +24,8 @@ class Route:
     rules: tuple[Rule, ...]
     options: Callable[[Deployment], dict[str, Any]] | None = None
     """Speculation settings that the engine takes from a file, and not from its command line."""
+    whole_block: bool = False
+    """Whether the engine sizes the head's block by the draft length, where we never run less than the trained one."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,19 @@ class Engine:
     keeps_saved_dtype: bool = False
     """Whether it runs a head in the type of its files, which must then be the target's."""
 
-    def faults(self, config: HeadConfig, info: TargetInfo) -> list[Fault]:
-        """Empty if it computes what we do."""
-        route = self.routes.get(route_name(config))
+    def faults(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> list[Fault]:
+        """Empty if it computes what we do. `draft_tokens` defaults to the trained depth."""
+        route, origin = self.routes.get(route_name(config)), config.specdec
         if route is None:
-            return [Fault(f"It does not run {config.specdec.kind} heads of this layout", OTHER_KIND)]
-        return [fault for rule in route.rules if (fault := rule(config, info))]
+            return [Fault(f"specdec has no export of {origin.kind} heads of this layout for it", OTHER_KIND)]
+        faults = [fault for rule in route.rules if (fault := rule(config, info))]
+        if route.whole_block and (draft_tokens or origin.depth) < origin.depth:
+            reason = f"It would cut the head's block to {draft_tokens} drafts, which changes each of them"
+            faults.append(Fault(reason, f"Draft {origin.depth} tokens, or set train.depth to {draft_tokens}"))
+        return faults
 
-    def route(self, config: HeadConfig, info: TargetInfo) -> Route:
-        if faults := self.faults(config, info):
+    def route(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> Route:
+        if faults := self.faults(config, info, draft_tokens):
             raise SpecdecError(f"{self.title} cannot run this head as it was trained. {_joined(faults)}")
         return self.routes[route_name(config)]
 
@@ -56,7 +62,17 @@ _VLLM_TAPS = targets(*_VLLM_AND_SGLANG, "granite")
 _SGLANG_TAPS = targets(*_VLLM_AND_SGLANG, "qwen2_moe", "gemma3_text")
 _DENSE_ATTENTION = targets("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "phi3", remedy=OTHER_KIND)
 _NATIVE_OR_MIMO = targets(*_NATIVE, "qwen2")
-_PLAIN_EAGLE3 = (*rules.PLAIN_BLOCK, rules.PLAIN_RESIDUAL, rules.shared_embedding, rules.several_layer_outputs)
+_PLAIN_EAGLE3 = (
+    *rules.PLAIN_BLOCK,
+    rules.PLAIN_RESIDUAL,
+    rules.shared_embedding,
+    rules.several_taps,
+    rules.layer_outputs,
+)
+_SGLANG_BLOCK = (
+    targets(*_EVERYWHERE, *_NATIVE, "mistral", "gemma4_text", "lfm2"),
+    *(rules.shared_embedding, rules.shared_output, rules.layer_outputs, *rules.TWO_WAY_BLOCK),
+)
 
 ENGINES = {
     "vllm": Engine(
@@ -65,6 +81,8 @@ ENGINES = {
             "eagle3": Route(launch.vllm_eagle3, (_VLLM_TAPS,)),
             "peagle": Route(launch.vllm_peagle, (_VLLM_TAPS,)),
             "mtp": Route(launch.vllm_mtp, (_DENSE_ATTENTION, rules.target_shaped_block)),
+            "dflash": Route(launch.vllm_dflash, (_VLLM_TAPS, rules.FIRST_SLOT_IS_ROOT), whole_block=True),
+            "dspark": Route(launch.vllm_dspark, (_VLLM_TAPS,), whole_block=True),
             NATIVE: Route(launch.vllm_native, (_NATIVE_OR_MIMO,)),
         },
     ),
@@ -73,6 +91,8 @@ ENGINES = {
         {
             "eagle3": Route(launch.sglang_eagle3, (_SGLANG_TAPS, *_PLAIN_EAGLE3, rules.NO_BIAS)),
             "mtp": Route(launch.sglang_mtp, (_DENSE_ATTENTION,)),
+            "dflash": Route(launch.sglang_dflash, (*_SGLANG_BLOCK, rules.FIRST_SLOT_IS_ROOT), whole_block=True),
+            "dspark": Route(launch.sglang_dspark, _SGLANG_BLOCK, whole_block=True),
             NATIVE: Route(launch.sglang_native, (_NATIVE_OR_MIMO,)),
         },
     ),
@@ -109,9 +129,15 @@ def route_name(config: HeadConfig) -> str:
     return NATIVE if config.specdec.native else config.specdec.kind
 
 
-def engine_support(config: HeadConfig, info: TargetInfo) -> dict[str, str | None]:
+def require_servable_name(config: HeadConfig, name: str) -> None:
+    """Refuses a name that vLLM's command for this head could not hold."""
+    if route := ENGINES["vllm"].routes.get(route_name(config)):
+        route.command(Deployment("", None, name, config.taps, config.specdec.depth, ""))
+
+
+def engine_support(config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> dict[str, str | None]:
     """Each engine's title, with None if it runs this head, and otherwise why not. `config` is fitted to `info`."""
-    return {engine.title: _joined(engine.faults(config, info)) or None for engine in ENGINES.values()}
+    return {engine.title: _joined(engine.faults(config, info, draft_tokens)) or None for engine in ENGINES.values()}
 
 
 def warn_about_engines(config: HeadConfig, info: TargetInfo, names: Iterable[str]) -> None:

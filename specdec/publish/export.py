@@ -48,7 +48,7 @@ def export_head(
 
 def _export_folder(found: Outgoing, out: Path, draft_tokens: int | None, format: str) -> str:
     engine, origin = ENGINES[format], found.config.specdec
-    route, plan = engine.route(found.config, found.info), found.deployment(str(out), draft_tokens)
+    plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
     command = shlex.join(route.command(plan))
     with new_folder(out) as folder:
         if origin.native:

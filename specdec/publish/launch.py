@@ -32,6 +32,14 @@ def vllm_peagle(plan: Deployment) -> list[str]:
     return _vllm(plan, "eagle3", parallel_drafting=True)
 
 
+def vllm_dflash(plan: Deployment) -> list[str]:
+    return _vllm(plan, "dflash")
+
+
+def vllm_dspark(plan: Deployment) -> list[str]:
+    return _vllm(plan, "dspark")
+
+
 def vllm_mtp(plan: Deployment) -> list[str]:
     require_neutral_name(plan.head)
     return [*_vllm(plan, "mtp"), "--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
@@ -65,20 +73,29 @@ def sglang_mtp(plan: Deployment) -> list[str]:
     return _sglang_with_head(plan, "EAGLE")
 
 
+def sglang_dflash(plan: Deployment) -> list[str]:
+    return _sglang_with_head(plan, "DFLASH", chain=False)
+
+
+def sglang_dspark(plan: Deployment) -> list[str]:
+    return [*_sglang_with_head(plan, "DSPARK", chain=False), "--speculative-dspark-block-size", str(plan.draft_tokens)]
+
+
 def sglang_native(plan: Deployment) -> list[str]:
     return _sglang(plan.head, "EAGLE", plan.draft_tokens)
 
 
-def _sglang_with_head(plan: Deployment, algorithm: str) -> list[str]:
+def _sglang_with_head(plan: Deployment, algorithm: str, chain: bool = True) -> list[str]:
     # Left alone, the head's revision would be the target's.
     revision = ["--revision", plan.revision, "--speculative-draft-model-revision", "main"] if plan.revision else []
     head = ["--speculative-draft-model-path", plan.head, "--dtype", plan.dtype]
-    return [*_sglang(plan.target, algorithm, plan.draft_tokens), *head, *revision]
+    return [*_sglang(plan.target, algorithm, plan.draft_tokens, chain), *head, *revision]
 
 
-def _sglang(model: str, algorithm: str, size: int) -> list[str]:
-    """A chain: one branch, and a count of draft tokens that includes the root."""
-    flags = {"algorithm": algorithm, "num-steps": size, "eagle-topk": 1, "num-draft-tokens": size + 1}
+def _sglang(model: str, algorithm: str, size: int, chain: bool = True) -> list[str]:
+    """The count of draft tokens includes the root. A head that drafts step by step is told to keep one branch."""
+    steps = {"num-steps": size, "eagle-topk": 1} if chain else {}
+    flags = {"algorithm": algorithm, **steps, "num-draft-tokens": size + 1}
     words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
     return ["python", "-m", "sglang.launch_server", "--model-path", model, *words]
 

@@ -16,7 +16,7 @@ from specdec.heads.config import HeadConfig
 from specdec.hub import INDEX
 from specdec.publish.bundle import Bundle, require_repo_id
 from specdec.publish.card import PLOT
-from specdec.publish.launch import require_neutral_name
+from specdec.publish.engines import require_servable_name
 from specdec.publish.records import RECIPE, REPORT
 from specdec.publish.source import new_folder
 
@@ -55,8 +55,8 @@ def preview(head: str | Path, repo: str, *, out: str | Path | None = None, **opt
 def require_write_access(repo: str, private: bool = True, config: HeadConfig | None = None) -> None:
     """Find out before training, without creating anything, that its head could not be pushed."""
     api = _signed_in(repo)
-    if config is not None and config.specdec.kind == "mtp":
-        require_neutral_name(repo)
+    if config is not None:
+        require_servable_name(config, repo)
     with _explained(repo):
         account = api.whoami()
         if _existing(api, repo, private) is not None:

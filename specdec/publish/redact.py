@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.heads.config import Origin
+from specdec.plugins import PLUGIN
 from specdec.publish.source import is_local
 
 SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
@@ -18,6 +19,7 @@ PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
 """Only with its split: a bare OWNER/NAME could as well be a relative folder."""
 OWN_PROMPTS, OWN_TARGET, OWN_ADAPTER, OWN_HEAD = "YOUR_PROMPTS", "YOUR_TARGET", "YOUR_ADAPTER", "YOUR_HEAD"
+OWN_LOSS = "YOUR_MODULE:YOUR_LOSS"
 ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
 PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|path|file|name|ids)|name")
 
@@ -39,7 +41,7 @@ def public_source(name: str) -> str:
 
 def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
     """Still a recipe that runs, once its placeholders are filled in. `origin` is the public one."""
-    kept = {"output": "run", "target": {}} | _settings(recipe)
+    kept: dict[str, Any] = {"output": "run", "target": {}} | _settings(recipe)
     kept["target"] |= {
         "model": origin.target or OWN_TARGET,
         "revision": origin.revision if origin.target else None,
@@ -49,6 +51,11 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
         if sources := recipe.get(section, {}).get("prompts"):
             names = [sources] if isinstance(sources, str) else sources
             kept[section]["prompts"] = [public_source(name) for name in names]
+    # Left out, these would fall back to their defaults, and the recipe would train something else.
+    if PLUGIN.fullmatch(origin.kind):
+        kept.setdefault("head", {})["kind"] = origin.kind
+    if PLUGIN.fullmatch(recipe.get("train", {}).get("loss", "")):
+        kept["train"]["loss"] = OWN_LOSS
     if recipe.get("head", {}).get("init") not in (None, "random"):
         kept["head"]["init"] = OWN_HEAD
     return kept
@@ -68,7 +75,9 @@ def public_report(report: Mapping[str, Any], origin: Origin, repo: str) -> dict[
 def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
     source = public_source(result["prompts"])
     # The keys of a breakdown, such as category names, are the user's text.
-    flat = {key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()}
+    flat: dict[str, Any] = {
+        key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()
+    }
     flat.pop("engines", None)  # The card says that, and in full.
     return _settings(flat) | {"drafter": repo, "prompts": source}
 

@@ -45,6 +45,11 @@ PLAIN_BLOCK = (
     lacks("sliding_window", "sliding window in a head's config"),
 )
 PLAIN_RESIDUAL = lacks("norm_before_residual", "norm before the residual")
+FIRST_SLOT_IS_ROOT = lacks("sample_from_anchor", "DFlash whose root drafts too")
+TWO_WAY_BLOCK = (
+    lacks("sliding_window", "window that is known to match a block head's"),
+    lacks("is_causal", "causal block that is known to match ours"),
+)
 NO_BIAS = lacks("attention_bias", "attention bias in a head")
 NO_31_NORMS = (
     lacks("fc_norm", "norm for each tap", "Set head.fc_norm to false"),
@@ -57,11 +62,24 @@ def shared_embedding(config: HeadConfig, info: TargetInfo) -> Fault | None:
     return Fault("It would swap the head's own embedding table for the target's", FROM_SCRATCH) if own else None
 
 
-def several_layer_outputs(config: HeadConfig, info: TargetInfo) -> Fault | None:
-    if len(config.taps) == 1:
-        return Fault("It skips the fusing layer when there is one tap", "Give head.taps two layers or more")
+def shared_output(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    reason = "It reads a block head's logits from the target's whole output layer"
+    if config.draft_vocab_size != config.vocab_size:
+        return Fault(reason, "Set head.draft_vocab to null")
+    return (
+        Fault(reason, "Set head.train_output to false and head.init to random") if config.specdec.own_output else None
+    )
+
+
+def layer_outputs(config: HeadConfig, info: TargetInfo) -> Fault | None:
     if config.taps[0] == 0:
         return Fault("It reads layers' outputs, and tap 0 is the embedding", "Start head.taps at 1 or above")
+    return None
+
+
+def several_taps(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    if len(config.taps) == 1:
+        return Fault("It skips the fusing layer when there is one tap", "Give head.taps two layers or more")
     return None
 
 

@@ -51,7 +51,8 @@ class Outgoing:
             return self.source.load(outline(self.info)), dtype
         # Other trainers leave out tensors that equal the target's, or keep copies of them.
         head = self.source.load(load_target(self.info, dtype_name(self.target_dtype), "cpu", "eager"))
-        known = origin_for(self.info, origin.kind, origin.depth, own_embedding=head.config.specdec.own_embedding)
+        own = head.config.specdec.model_dump(include={"own_embedding", "own_output"})
+        known = origin_for(self.info, origin.kind, origin.depth, **own)
         head.config = head.config.model_copy(update={"specdec": known})
         return head, dtype
 

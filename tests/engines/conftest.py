@@ -19,6 +19,8 @@ RECIPES = {
     "eagle3": {},
     "peagle": {"head.kind": "peagle", "head.layers": 2, "train.depth_decay": 1, "train.keep_ratio": 1},
     "mtp": {"head.kind": "mtp"},
+    "dflash": {"head.kind": "dflash", "head.draft_vocab": "null", "train.max_anchors": 24},
+    "dspark": {"head.kind": "dspark", "train.max_anchors": 24},
     "plain": {"head.fc_norm": False, "head.norm_output": False, "head.taps": "[1,3,6]"},
 }
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tests.engines.subjects import DRAFTS, GIVEN, LENGTH
 PYTHON = os.environ.get("VLLM_PYTHON")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
 
-NAMES = ["given"] if GIVEN else ["eagle3", "peagle", "mtp"]
+NAMES = ["given"] if GIVEN else ["eagle3", "peagle", "mtp", "dflash"]
 REPEATS = 2 if GIVEN else 8
 ON_A_CPU = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 16 --max-num-batched-tokens 2048 "
@@ -32,12 +33,11 @@ GREEDY = {"temperature": 0, "max_tokens": LENGTH, "repeats": 1}
 SAMPLED = {"temperature": 0.7, "max_tokens": LENGTH, "repeats": REPEATS}
 
 
-@pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
+@contextmanager
+def engine(folder, environment):
     """Runs a serving command on prompts, and returns a result for each of `runs`."""
-    folder, numbers = tmp_path_factory.mktemp("vllm"), count()
-    worker, log = [PYTHON, Path(__file__).with_name("vllm_worker.py")], folder / "log"
-    with running(worker, log, ENVIRONMENT, stdin=subprocess.PIPE) as process:
+    worker, log, numbers = [PYTHON, Path(__file__).with_name("vllm_worker.py")], folder / "log", count()
+    with running(worker, log, environment, stdin=subprocess.PIPE) as process:
 
         def run(command, prompts, *runs):
             output = folder / f"{next(numbers)}.json"
@@ -47,6 +47,12 @@ def vllm(tmp_path_factory):
             assert output.exists(), log.read_text()[-4000:]
             return json.loads(output.read_text())
 
+        yield run
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    with engine(tmp_path_factory.mktemp("vllm"), ENVIRONMENT) as run:
         yield run
 
 
@@ -74,6 +80,21 @@ def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_
     assert same > 0.98
     # Three standard errors of a difference.
     assert sampled["accept_length"] == pytest.approx(best.accept_length, abs=3 * 2**0.5 * best.error)
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+def test_its_second_runner_gives_our_dspark_drafts(subject, tmp_path):
+    """Greedy only, as a CPU has to interpret that runner's kernels."""
+    head, interpreted = subject("dspark"), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
+    with engine(tmp_path, ENVIRONMENT | interpreted) as vllm:
+        (theirs,) = vllm(export_head(head.head, tmp_path / "out", "vllm"), head.prompts, GREEDY)
+    ours = head.greedy()
+    same = equal_drafts(ours.drafts, theirs["drafts"])
+    print(f"\ndspark: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ours, {same:.1%} equal drafts")
+    assert ours.accept_length > 1.5
+    assert theirs["tokens"] == ours.tokens
+    assert theirs["accept_length"] == pytest.approx(ours.accept_length, rel=0.03)
+    assert same > 0.98
 
 
 @pytest.mark.skipif(GIVEN, reason="tests the tiny heads")

@@ -8,10 +8,20 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
-from vllm import LLM, EngineArgs, SamplingParams
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.sample import rejection_sampler
+V2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+if V2:
+    # That runner is written in Triton, which a CPU can interpret. vLLM only lets it try if it finds a CPU backend.
+    from triton.backends import backends
+
+    backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False), compiler=None)
+
+import torch  # noqa: E402
+from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
+from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model  # noqa: E402
+from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
+from vllm.v1.sample import rejection_sampler  # noqa: E402
 
 
 def expand_batch_to_tokens(values, ends, count, replace_from=0, replace_to=0):
@@ -24,6 +34,12 @@ def expand_batch_to_tokens(values, ends, count, replace_from=0, replace_to=0):
     return values.masked_fill(values == replace_from, replace_to).repeat_interleave(lengths, output_size=count)
 
 
+def normalize_context_keys(model, keys):
+    """Each layer's keys by its own weight. vLLM's CPU kernel applies the first layer's to all of them."""
+    normed = torch.nn.functional.rms_norm(keys, keys.shape[-1:], eps=model._rms_norm_eps)
+    return normed * model._k_norm_weights[:, None, None]
+
+
 def counters(engine):
     names = {f"vllm:spec_decode_num_{name}": name for name in ("drafts", "accepted_tokens")}
     return {names[metric.name]: metric.value for metric in engine.get_metrics() if metric.name in names}
@@ -31,12 +47,15 @@ def counters(engine):
 
 def record_drafts(engine):
     """vLLM has no public way to see its drafts."""
-    scheduler, drafts = engine.llm_engine.engine_core.engine_core.scheduler, {}
-    schedule = scheduler.schedule
+    core, drafts = engine.llm_engine.engine_core.engine_core, {}
+    scheduler, schedule = core.scheduler, core.scheduler.schedule
 
     def recording(*arguments, **keywords):
         step = schedule(*arguments, **keywords)
         for request, tokens in step.scheduled_spec_decode_tokens.items():
+            if V2:  # Its scheduler holds only placeholders.
+                states = core.model_executor.driver_worker.model_runner.req_states
+                tokens = states.draft_tokens[states.req_id_to_index[request], : len(tokens)].tolist()
             drafts.setdefault(int(request.partition("-")[0]), []).append(list(tokens))
         return step
 
@@ -46,6 +65,7 @@ def record_drafts(engine):
 
 def work(job):
     rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens
+    DFlashQwen3Model._normalize_context_k = normalize_context_keys
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     engine = LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(["--model", *job["arguments"]])))
     drafts, results = record_drafts(engine), []

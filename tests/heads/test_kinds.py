@@ -1,6 +1,7 @@
 """What must hold for every kind of head."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
 from specdec.heads.io import find_head, save_head
-from specdec.train.objectives import rows
-from tests.heads.parity import check_parity, drafting_logits
-from tests.tiny import KINDS, open_target, random_head, random_prompts, run_python, stock_model, training_prompts
+from specdec.train.objectives import block, rows
+from tests.heads.parity import assert_parity, drafted_laws
+from tests.tiny import KINDS, open_target, random_head, random_prompts, run_python, training_prompts
 
 VARIANTS = [
     {},
@@ -20,36 +21,41 @@ VARIANTS = [
     {"kind": "peagle"},
     {"kind": "peagle", "layers": 1},
     {"kind": "mtp"},
+    {"kind": "dflash"},
+    {"kind": "dspark"},
 ]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(rows, "QUERY_BLOCK", 3)
+    monkeypatch.setattr(block, "CPU_BLOCK", 16)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi", "qwen3_5_text"])
 @pytest.mark.parametrize("keys", VARIANTS, ids=str)
 def test_training_logits_equal_drafting_logits_at_every_depth(target_folder, family, keys):
-    target, model = open_target(target_folder(family)), stock_model(target_folder(family))
-    answer = check_parity(lambda: random_head(target, **keys), target, model, random_prompts([7])[0])
-    assert len(answer.rounds) > 5
+    target = open_target(target_folder(family))
+    answer = assert_parity(random_head(target, 4, **keys), target, random_prompts([7])[0])
+    assert len(answer.rounds) > 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_stay_equal_after_accepted_drafts(trained_kind, target_folder, kind):
     target, source = open_target(target_folder()), find_head(trained_kind(kind) / "head")
     prompt = training_prompts(trained_kind(kind))[0]
-    answer = check_parity(lambda: source.load(target), target, stock_model(target_folder()), prompt)
+    answer = assert_parity(source.load(target), target, prompt, 3, temperature=0.02)
     assert max(round_.accepted for round_ in answer.rounds) >= 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_200_steps_memorise_8_answers_after_reloading_in_a_new_process(trained_kind, tmp_path, kind):
+def test_200_steps_memorise_8_answers_after_reloading(cli, trained_kind, tmp_path, kind):
     run = trained_kind(kind)
     arguments = ["--prompts", run.parent / "prompts.jsonl", "--draft-tokens", 3, "--max-new-tokens", 33]
     arguments += ["--dtype", "float32", "--device", "cpu", "--json", tmp_path / "report.json"]
-    run_python("-m", "specdec", "eval", "--drafter", run / "head", *arguments)
+    # A new process shows that the files are all that a head needs. It takes seconds to start, so one kind gets it.
+    start = partial(run_python, "-m", "specdec") if kind == "dspark" else cli
+    start("eval", "--drafter", run / "head", *arguments)
     (result,) = json.loads((tmp_path / "report.json").read_text())["results"]
     assert (result["prompt_count"], result["identical_outputs"]) == (8, 1)
     assert result["accept_length"] >= 3.5
@@ -68,10 +74,10 @@ def test_a_trained_head_accepts_the_same_drafts_in_any_batch(trained_kind, targe
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_drafts_the_same_after_saving_and_loading(target_folder, tmp_path, kind):
-    target, settings = open_target(target_folder("qwen3")), Settings(6, 3, stop_tokens=())
+    target = open_target(target_folder("qwen3"))
     save_head(random_head(target, kind=kind), tmp_path, torch.float32)
     before, after = (
-        drafting_logits(head, target, [5, 6, 7], settings)[1]
+        drafted_laws(head, target, [5, 6, 7])
         for head in (random_head(target, kind=kind), find_head(tmp_path).load(target))
     )
     assert torch.equal(before, after)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import specdec
 from specdec.heads.io import find_native_head, save_head
 from specdec.train.shards import new_sample
-from tests.heads.parity import DEPTH, check_parity, stock_states, training_logits
+from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits
 from tests.tiny import open_target, random_head, random_prompts, save_target, stock_model, write_recipe
 
 QWEN = ("mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
@@ -102,7 +102,7 @@ def test_native_weights_draft_as_their_family_defines_and_as_they_train(tmp_path
     target = open_target(tmp_path / "target")
     source = find_native_head(target.info)
     check_against_reference(source.load(target), target, model, NATIVE[family], weights, block)
-    check_parity(lambda: source.load(target), target, model, random_prompts([7])[0])
+    assert_parity(source.load(target), target, random_prompts([7])[0])
 
 
 @pytest.mark.parametrize("family", NATIVE)

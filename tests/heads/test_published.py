@@ -8,10 +8,9 @@ from safetensors.torch import load_file, save_file
 
 import specdec
 from specdec import hub
-from specdec.decoder.requests import Settings
 from specdec.heads.io import find_head, new_head, save_head
-from tests.heads.parity import check_parity, drafting_logits
-from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, stock_model, write_jsonl
+from tests.heads.parity import assert_parity, drafted_laws
+from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, write_jsonl
 
 BLOCK = {
     "model_type": "llama",
@@ -52,7 +51,6 @@ LAYOUTS = {
     ),
     "plain P-EAGLE": (PLAIN | {"ptd_token_id": 9, "num_hidden_layers": 2}, (2, 4, 5), "layers.0."),
 }
-SETTINGS = Settings(8, 3, stop_tokens=())
 
 
 @pytest.fixture(scope="module")
@@ -76,19 +74,19 @@ def publish(folder, target, layout):
 def test_each_layout_drafts_as_the_head_that_it_holds(tmp_path, target, layout):
     head = publish(tmp_path / "head", target, layout)
     loaded = find_head(tmp_path / "head").fitted(target.info).load(target)
-    assert torch.equal(*(drafting_logits(each, target, [4] * 30, SETTINGS)[1] for each in (head, loaded)))
+    assert torch.equal(*(drafted_laws(each, target, [4] * 30) for each in (head, loaded)))
     assert torch.equal(head.target_ids(), loaded.target_ids())
 
 
-def test_every_published_option_trains_as_it_drafts_and_survives_saving(tmp_path, target, target_folder):
+def test_every_published_option_trains_as_it_drafts_and_survives_saving(tmp_path, target):
     options = {"norm_before_fc": True, "norm_before_residual": True, "qk_norm": True, "attention_bias": True}
     options |= {"num_hidden_layers": 2, "sliding_window": 3, "layer_types": ("sliding_attention",) * 2}
     head = new_head(random_head(target).config.model_copy(update=options), target)
-    head.set_vocabulary(torch.arange(100))
+    head.begin(torch.arange(100))
     head.from_files(head.to_files() | {"embed_tokens.weight": torch.randn_like(target.embedding)})
     save_head(head, tmp_path, torch.float32)
     source = find_head(tmp_path)
-    check_parity(lambda: source.load(target), target, stock_model(target_folder()), [3, 4, 5, 6])
+    assert_parity(source.load(target), target, [3, 4, 5, 6])
     assert torch.equal(source.load(target).embedding, head.embedding)
     assert not torch.equal(head.embedding, target.embedding)
 
@@ -121,8 +119,8 @@ def test_a_head_comes_from_the_hub_without_its_pickles(tmp_path, target, monkeyp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"speculators_model_type": "dflash"}, "it is of kind dflash"),
-        ({"draft_vocab_size": None}, "not that of an EAGLE-3 head"),
+        ({"speculators_model_type": "dflash2"}, "it is of kind dflash2"),
+        ({"draft_vocab_size": None}, "not that of a draft head"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 8]}, "the input of layer 8"),
         ({"fc_norm": True}, r"missing tensors fc_norm\.0\.weight"),

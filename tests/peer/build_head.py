@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from speculators.losses import resolve_loss_config
+from speculators.models.dflash import DFlashDraftModel
+from speculators.models.dspark import DSparkDraftModel
 from speculators.models.eagle3 import Eagle3DraftModel, shift_batch
 from speculators.models.peagle import PEagleDraftModel
 from speculators.train.cli import create_transformer_layer_config
@@ -17,6 +19,12 @@ from speculators.train.data import CollateFn
 from transformers import AutoModelForCausalLM
 
 DEPTH, LENGTH, TAPS = 4, 25, [1, 3, 6]
+MODELS = {
+    "eagle3": Eagle3DraftModel,
+    "peagle": PEagleDraftModel,
+    "dflash": DFlashDraftModel,
+    "dspark": DSparkDraftModel,
+}
 
 
 def build(target, out, kind, options):
@@ -26,12 +34,14 @@ def build(target, out, kind, options):
     block = create_transformer_layer_config(target, hidden_act="silu", **options.pop("block"))
     ids = torch.randperm(vocab)[:100].sort().values
     maps = {"d2t": ids - torch.arange(100), "t2d": torch.isin(torch.arange(vocab), ids)}
-    head = {"eagle3": Eagle3DraftModel, "peagle": PEagleDraftModel}[kind].from_training_args(
+    head = MODELS[kind].from_training_args(
         block, **maps, **options, verifier_name_or_path=target, draft_vocab_size=100, target_layer_ids=TAPS,
         ttt_steps=DEPTH, num_depths=DEPTH, draft_attn_impl="sdpa",
     )  # fmt: skip
-    for parameter in head.parameters():
-        parameter.add_(torch.randn_like(parameter) * 0.1)
+    for name, parameter in head.named_parameters():
+        # A block head's files leave the embedding to the target.
+        if not (isinstance(head, DFlashDraftModel) and "embed_tokens" in name):
+            parameter.add_(torch.randn_like(parameter) * 0.1)
     head.save_pretrained(out)
 
     tokens = torch.randint(vocab, (LENGTH,))
@@ -44,6 +54,31 @@ def build(target, out, kind, options):
         "lengths": torch.tensor([LENGTH]),
         "position_ids": torch.arange(LENGTH),
     }
+    tables = (block_logits if isinstance(head, DFlashDraftModel) else unrolled_logits)(head, kind, sample, width)
+    save_file({"tokens": tokens, **tables}, Path(out) / "expected.safetensors")
+
+
+def block_logits(head, kind, sample, width):
+    """By depth and anchor. Its anchor is the root's position, which is one more than ours."""
+    batch = CollateFn(LENGTH, width, len(TAPS), dtype=torch.float32)([sample])
+    del batch["error_records"]
+    core, backbone, seen = sys.modules[type(head).__module__], head._backbone_forward, {}
+    head._backbone_forward = lambda *arguments, **keys: seen.setdefault("backbone", backbone(*arguments, **keys))
+    core.compute_metrics = lambda *arguments, **keys: seen.update(scored=arguments) or (None, None)
+    head(**batch, max_anchors=LENGTH)
+    size, first = head.block_size, int(not head.config.sample_from_anchor)
+    trained, slots = (each.view(-1, size) for each in seen["backbone"][3:])
+    real = trained.any(1) & (slots[:, 0] > 0)
+    outputs = {"logits": seen["scored"][0]} | ({"confidence": seen["scored"][2]} if kind == "dspark" else {})
+    tables = {}
+    for name, output in outputs.items():
+        blocks = output.view(len(slots), size, -1)[real, first:]
+        tables[name] = torch.full((DEPTH, LENGTH - 1, blocks.shape[2]), torch.nan)
+        tables[name][:, slots[real, 0] - 1] = blocks.transpose(0, 1)
+    return tables
+
+
+def unrolled_logits(head, kind, sample, width):
     batch = CollateFn(LENGTH - 1, width, len(TAPS), dtype=torch.float32, preprocess=shift_batch)([sample])
     del batch["error_records"]
     logits, rows = [], []
@@ -59,7 +94,7 @@ def build(target, out, kind, options):
         table[rows[0][1], rows[0][0]] = logits[0]
     else:
         table[:] = torch.stack(logits)
-    save_file({"tokens": tokens, "logits": table}, Path(out) / "expected.safetensors")
+    return {"logits": table}
 
 
 if __name__ == "__main__":

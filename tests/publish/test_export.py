@@ -141,6 +141,36 @@ def test_peagle_goes_out_with_its_flag_and_its_trained_mask_row(export, target):
     assert torch.equal(tensors["mask_hidden"], head.mask_hidden)
 
 
+@pytest.mark.parametrize("format", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("kind", "architecture", "size"), [("dflash", "DFlashDraftModel", 4), ("dspark", "Qwen3DSparkModel", 3)]
+)
+def test_a_block_head_has_every_tensor_and_key_that_the_loaders_read(export, target, format, kind, architecture, size):
+    head = random_head(target, kind=kind, layers=1, taps=[1, 3, 6], draft_vocab=None, mask_token=9)
+    out, config, tensors, command = export(format, head)
+    expected = {"fc": (64, 192), "hidden_norm": (64,), "norm": (64,), "lm_head": (VOCAB, 64)} | block("layers.0.", 64)
+    expected |= {"layers.0.self_attn.q_norm": (16,), "layers.0.self_attn.k_norm": (16,)}
+    if kind == "dspark":
+        expected |= {"markov_head.markov_w1": (VOCAB, 64), "markov_head.markov_w2": (VOCAB, 64)}
+        expected |= {"confidence_head.proj": (1, 128), "confidence_head.proj.bias": (1,)}
+        assert (config["markov_rank"], config["markov_head_type"], config["sample_from_anchor"]) == (
+            64,
+            "vanilla",
+            True,
+        )
+    assert shapes(tensors) == expected
+    assert all(torch.equal(tensors[name], tensor) for name, tensor in head.to_files().items())
+    keys = {"block_size": size, "mask_token_id": 9, "target_layer_ids": [0, 2, 5]}
+    assert {key: config[key] for key in keys} == config["dflash_config"] == keys
+    assert (config["architectures"], config["model_type"]) == ([architecture], "qwen3")
+    if format == "vllm":
+        assert speculation(command) == {"method": kind, "model": str(out), "num_speculative_tokens": 3}
+    else:
+        assert f"--speculative-algorithm {kind.upper()} --speculative-num-draft-tokens 4" in " ".join(command)
+    with pytest.raises(SpecdecError, match=r"set train\.depth to 2"):
+        export_head(out, out.parent / "shorter", format, draft_tokens=2)
+
+
 def test_mtp_goes_out_as_mimo_with_biases_and_the_layer_count_override(export):
     _, config, tensors, command = export("vllm", kind="mtp")
     parts = dict.fromkeys(["token_layernorm", "hidden_layernorm", "final_layernorm"], (64,)) | {"input_proj": (64, 128)}
@@ -179,6 +209,10 @@ def test_a_missing_tensor_which_engines_would_not_notice_stops_the_export(target
         ("trtllm", {"kind": "peagle"}, "Set head.kind to eagle3"),
         ("trtllm", {"kind": "mtp"}, "Set head.kind to eagle3"),
         ("gguf", {"kind": "mtp"}, "Set head.kind to eagle3"),
+        ("sglang", {"kind": "dflash", "draft_vocab": 100}, "Set head.draft_vocab to null"),
+        ("sglang", {"kind": "dspark", "draft_vocab": None, "train_output": True}, "Set head.train_output to false"),
+        ("trtllm", {"kind": "dflash"}, "Set head.kind to eagle3"),
+        ("gguf", {"kind": "dspark"}, "Set head.kind to eagle3"),
         ("sglang", {"taps": [3]}, "Give head.taps two layers"),
         ("trtllm", {"taps": [0, 3, 5]}, "Start head.taps at 1"),
         ("gguf", {}, "Set head.fc_norm to false.*Set head.norm_output to false"),

@@ -29,7 +29,7 @@ def test_the_chunked_loss_has_the_plain_value_and_gradients_but_never_all_logits
     terms = F.kl_div((states @ matrix.T).log_softmax(-1), teacher.softmax(-1), reduction="none")
     plain = (terms.sum(-1) * weights).sum()
     with LargestTensor() as largest:
-        chunked = chunked_loss(states, matrix, lambda chunk: teacher[chunk].softmax(-1), weights)
+        chunked = chunked_loss(states, matrix.split([5, 3], 1), lambda chunk: teacher[chunk].softmax(-1), weights)
         gradients = torch.autograd.grad(chunked * 0.3, (states, matrix))
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(gradients, torch.autograd.grad(plain * 0.3, (states, matrix)), atol=1e-5, rtol=1e-4)

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from specdec.train import loop, loss, pipeline, rehearsal, step
+from specdec.train import loop, loss, pipeline, rehearsal
 from specdec.train.features import compute_states
 from specdec.train.loss import chunked_loss, label_probs
+from specdec.train.objectives.base import Objective
 from specdec.train.packs import make_pack, whole_piece
 from specdec.train.shards import new_sample
 from specdec.train.speed import speed_up
@@ -72,7 +73,7 @@ def test_the_loss_takes_under_a_quarter_of_the_plain_ones_memory(monkeypatch, de
 
     def ours():
         chunked_loss(
-            states, matrix, lambda rows: label_probs(F.linear(final[rows], matrix), 0.5), final[:, 0]
+            states, [matrix], lambda rows: label_probs(F.linear(final[rows], matrix), 0.5), final[:, 0]
         ).backward()
 
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: False)
@@ -175,7 +176,7 @@ def test_a_lack_of_memory_names_its_key_before_any_answer(cli, recipe, monkeypat
 
 def test_the_rehearsed_batch_is_the_worst(recipe, monkeypatch):
     write_jsonl(recipe.parent / "prompts.jsonl", [{"prompt": "x" * length} for length in (*range(1, 12), 300)])
-    packs = count_calls(monkeypatch, step.OBJECTIVES["eagle3"], "forward")
+    packs = count_calls(monkeypatch, Objective, "forward")
     run(recipe, data__validation=0, train__max_steps=12)
     longest = [max(pack.lengths) for _, pack in packs]
     assert longest[1] >= max(longest[2:]) > 300

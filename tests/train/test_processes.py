@@ -31,7 +31,13 @@ def assert_alike(one, two):
 
 @pytest.mark.parametrize(
     ("kind", "source", "environment"),
-    [("eagle3", "store", {}), ("peagle", "auto", {}), ("peagle", "online", FSDP), ("mtp", "store", FSDP)],
+    [
+        ("eagle3", "store", {}),
+        ("peagle", "auto", {}),
+        ("peagle", "online", FSDP),
+        ("mtp", "store", FSDP),
+        ("dspark", "online", FSDP),
+    ],
 )
 def test_two_processes_train_as_one_does(recipe, kind, source, environment):
     keys = UNEVEN | {"head__kind": kind, "data__features": source}

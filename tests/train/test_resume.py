@@ -29,6 +29,7 @@ REHEARSED = 2
         ("store", "mtp", ("specdec.train.sample", "write_samples", 3), 1, 6),
         ("store", "eagle3", (*STEP, REHEARSED + 6), 0, 2),
         ("online", "peagle", (*STEP, REHEARSED + 4), 0, 4),
+        ("store", "dspark", (*STEP, REHEARSED + 4), 0, 4),
         ("auto", "mtp", ("specdec.train.state", "write_tensors", 3), 0, 2),
         ("auto", "eagle3", ("specdec.train.closing", "Closing.run", 1), 0, 0),
     ],

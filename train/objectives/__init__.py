@@ -1,10 +1,17 @@
-"""What each kind of head is trained on. The training loop knows a kind only through its objective."""
+"""How heads are trained. The training loop knows a kind only through the objective that it names."""
+
+from specdec.heads.base import Head
 
 from .base import Objective
+from .block import BlockObjective
 from .unrolled import ParallelObjective, UnrolledObjective
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    "eagle3": UnrolledObjective,
-    "peagle": ParallelObjective,
-    "mtp": UnrolledObjective,
+    "unrolled": UnrolledObjective,
+    "parallel": ParallelObjective,
+    "block": BlockObjective,
 }
+
+
+def objective_class(head: Head) -> type[Objective]:
+    return OBJECTIVES.get(head.objective, head.objective)

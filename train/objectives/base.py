@@ -1,16 +1,21 @@
-"""What the training loop asks of a kind of head. Shapes: D depths, A anchors."""
+"""What the training loop asks of a kind of head. Shapes: D depths, A anchors, R rows, H width."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.heads.base import Head
+from specdec.sampling import best
 from specdec.target.model import Target
 
-from ..loss import named_loss
+from ..loss import chunked_loss, chunks, divergence, label_probs, named_loss
 from ..packs import Pack
 from ..recipe import Recipe
+from .rows import Rows
 
 
 class Scores(NamedTuple):
@@ -22,6 +27,8 @@ class Scores(NamedTuple):
     """[D, A]."""
     covered: Tensor
     """[A]: whether the target's best token at the first depth is in the draft vocabulary."""
+    confidence: Tensor | None
+    """[D, A]: the head's own, as a logit."""
 
 
 class Objective(nn.Module, ABC):
@@ -39,14 +46,62 @@ class Objective(nn.Module, ABC):
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
         self._shared_rows = teacher.linear.weight.detach()
 
-    def output_weight(self) -> Tensor:
-        own = self.head.output_weight()
-        return self._shared_rows if own is None else own
-
     @abstractmethod
+    def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
+        """What the output layer reads for each row, [R, H], when the head runs as it will when drafting."""
+
     def forward(self, pack: Pack) -> dict[str, Tensor]:
         """Named loss terms, each summed over the anchors. The loop adds them and divides by the step's anchors."""
+        states, rows = self.unroll(pack)
+        decay = self.keys.depth_decay ** torch.arange(self.keys.depth)
+        order, labels = self._by_label(pack, rows, lambda final: label_probs(self.teacher(final), self.greedy_weight))
+        states, weights = states[order.to(states.device)], (decay / decay.sum())[rows.depth[order]].to(states.device)
+        matrix, confidence = self.head.output_weights() or [self._shared_rows], self.head.confidence(states)
+        if confidence is None:
+            return {"divergence": chunked_loss(states, matrix, labels, weights, self.loss)}
+        overlaps = []
 
-    @abstractmethod
+        def loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            overlaps.append(torch.minimum(logits.softmax(-1, dtype=torch.float32), p).sum(-1))
+            return self.loss(logits, p, weights)
+
+        total = chunked_loss(states, matrix, labels, weights, loss)
+        # Labels cover only the draft vocabulary. The answer's own token shows how often the target leaves it.
+        covered = torch.isin(pack.tokens[rows.label[order].to(states.device)], self.head.target_ids())
+        chance = torch.cat(overlaps).clamp(max=1) * covered
+        error = F.binary_cross_entropy_with_logits(confidence, chance, weights, reduction="sum")
+        return {"divergence": total, "confidence": error}
+
     def score(self, pack: Pack) -> Scores:
         """How well the head drafts, given the right tokens so far."""
+        states, rows = self.unroll(pack)
+        order, labels = self._by_label(pack, rows, self.target_logits)
+        states, ids, parts = states[order.to(states.device)], self.head.target_ids(), []
+        for chunk in chunks(len(states), self.head.config.vocab_size, states.device):
+            logits, target_logits = self.head.output_layer(states[chunk]), labels(chunk)
+            wanted = best(target_logits)
+            matches = ids[best(logits)] == wanted
+            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), torch.isin(wanted, ids)]))
+        columns, confidence = torch.cat(parts, 1), self.head.confidence(states)
+        if confidence is not None:
+            columns = torch.cat([columns, confidence[None]])
+        table = torch.zeros(len(columns), self.keys.depth, len(pack.anchors))
+        table[:, rows.depth[order], rows.anchor[order]] = columns.cpu()
+        return Scores(table[0].bool(), table[1], table[2, 0].bool(), None if confidence is None else table[3])
+
+    def _by_label(
+        self, pack: Pack, rows: Rows, read: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Callable[[slice], Tensor]]:
+        """The rows in the order of their labels, and `read` of the target's final state for a range of them.
+
+        Rows of several depths share a label, which in this order is computed once for all of them.
+        """
+        slots, order = rows.label.sort(stable=True)
+        slots, label = slots.unique_consecutive(return_inverse=True)
+        final, on_device = pack.final[slots.to(pack.final.device)].to(self.target_dtype), label.to(pack.final.device)
+
+        def labels(chunk: slice) -> Tensor:
+            first, last = int(label[chunk][0]), int(label[chunk][-1])
+            return read(final[first : last + 1])[on_device[chunk] - first]
+
+        return order, labels

@@ -43,6 +43,15 @@ class Rows:
         self.label = pack.anchors[self.anchor] + self.depth + 1
 
 
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """One row, whose queries see the keys marked in `visible` [T, S]."""
+    dtype = q.dtype
+    if q.is_cpu:  # Its backward pass is slower in bfloat16.
+        q, k, v = q.float(), k.float(), v.float()
+    with varying_shapes(), torch.autocast(q.device.type, enabled=False):
+        return biased_attention(q, k, v, bias_from(visible[None], q, k), scoring).to(dtype)
+
+
 class UnrolledAttention(PackedAttention):
     """Called once for each depth and layer. It keeps each pass's keys and values, with their gradients.
 
@@ -85,11 +94,7 @@ class UnrolledAttention(PackedAttention):
     def _block(self, index: int, q: Tensor, passes: list[tuple[Tensor, Tensor]], scoring: Scoring) -> Tensor:
         span = self._blocks[index][1]
         k, v = (torch.cat([context[:, :, :span], *own], 2) for context, *own in zip(*passes, strict=True))
-        visible, dtype = self._visible(index, len(passes) - 1, span, scoring.window)[None], q.dtype
-        if q.is_cpu:  # Its backward pass is slower in bfloat16.
-            q, k, v = q.float(), k.float(), v.float()
-        with varying_shapes(), torch.autocast(q.device.type, enabled=False):
-            return biased_attention(q, k, v, bias_from(visible, q, k), scoring).to(dtype)
+        return masked_attention(q, k, v, self._visible(index, len(passes) - 1, span, scoring.window), scoring)
 
     def _visible(self, block: int, depth: int, span: int, window: int | None) -> Tensor:
         anchors = self._anchors[depth][block][:, None]

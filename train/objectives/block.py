@@ -1,0 +1,68 @@
+"""Run a block for every anchor in one pass. The root of anchor a is the token in slot a, at position a + 1.
+
+A block sees the context up to slot a, and itself: never the target's state at its root, which holds the answer.
+"""
+
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from specdec.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
+from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_context, sees_slots
+
+from ..packs import Pack
+from .base import Objective
+from .rows import CPU_BLOCK, Rows, masked_attention
+
+
+class BlockAttention:
+    """Attends for a run of one sample's blocks at a time, so no work is spent across samples."""
+
+    def __init__(self, pack: Pack, config: DFlashConfig, recompute: bool) -> None:
+        self._config, self._lengths, device = config, pack.lengths, pack.tokens.device
+        self._run = partial(checkpoint, self._attend, use_reentrant=False) if recompute else self._attend
+        per_run = max(1, (CPU_BLOCK if pack.tokens.is_cpu else QUERY_BLOCK) // config.block_size)
+        starts = accumulate(pack.lengths, initial=0)
+        roots = [own - start + 1 for own, start in zip(pack.anchors.split(pack.anchor_counts), starts, strict=False)]
+        runs = [(sample, run) for sample, own in enumerate(roots) for run in own.split(per_run) if len(run)]
+        self._contexts = [(sample, int(run[-1])) for sample, run in runs]
+        self._sizes = [len(run) * config.block_size for _, run in runs]
+        self._roots = torch.cat(roots).to(device).split([len(run) for _, run in runs])
+        slots = (torch.cat(roots)[:, None] + torch.arange(config.block_size)).flatten()
+        self.positions = torch.cat([*map(torch.arange, pack.lengths), slots])[None].to(device)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        keys, values = (x.split([*self._lengths, *self._sizes], 2) for x in (k, v))
+        outputs = []
+        for run, ((sample, _), queries) in enumerate(zip(self._contexts, q.split(self._sizes, 2), strict=True)):
+            own = len(self._lengths) + run
+            outputs.append(self._run(layer, run, queries, keys[sample], keys[own], values[sample], values[own]))
+        return torch.cat(outputs, 1)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        raise NotImplementedError("A block head has no recurrent layers.")
+
+    def _attend(self, layer: int, run: int, q: Tensor, k: Tensor, own_k: Tensor, v: Tensor, own_v: Tensor) -> Tensor:
+        (window, causal), size = self._config.pattern(layer), self._config.block_size
+        roots, span = self._roots[run], self._contexts[run][1]
+        context = sees_context(roots[:, None] - torch.arange(span, device=q.device), window)
+        blocks = torch.kron(
+            torch.eye(len(roots), dtype=torch.bool, device=q.device), sees_slots(size, causal, q.device)
+        )
+        k, v = torch.cat([k[:, :, :span], own_k], 2), torch.cat([v[:, :, :span], own_v], 2)
+        return masked_attention(q, k, v, torch.cat([context.repeat_interleave(size, 0), blocks], 1), PLAIN)
+
+
+class BlockObjective(Objective):
+    head: DFlashHead
+
+    def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
+        head, config, rows = self.head, self.head.config, Rows(pack, self.keys.depth)
+        attend = BlockAttention(pack, config, self.keys.checkpoint_activations)
+        tokens = head.blocks(pack.tokens[rows.slots[0]], config.block_size).view(1, -1)
+        drafting = (rows.anchor * config.block_size + config.first_slot + rows.depth).to(tokens.device)
+        outputs = head(tokens, head.project(pack.features[None]), attend.positions, attend, drafting)
+        return head.readout(outputs[0], pack.tokens[rows.label.to(tokens.device) - 1]), rows
