@@ -1,7 +1,12 @@
-"""Our plain decoding beside transformers' `generate`: the same model, type, threads and prompts, taking turns."""
+"""Our decoder beside transformers' `generate`: the same model, type, threads and prompts, taking turns.
+
+With `--drafter ngram` or `suffix` it meets prompt lookup, and with `model:ID` assisted generation.
+"""
 
 import argparse
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,77 +14,99 @@ from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
 
 import specdec
+from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.evaluation.run import clock
+from specdec.drafters.model import ModelDrafter
+from specdec.evaluation.timing import clock
+from specdec.hardware import keep_freed_memory
 from specdec.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
+from specdec.prompts.chat import Chat
 from specdec.prompts.sources import read_prompts
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
+from specdec.target.model import Target
 
-GOAL = 1.3
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Side = Callable[[list[int]], tuple[list[int], Clocked]]
 
 
-class Stopwatch(BaseStreamer):
-    """`generate` streams the prompt and then each token, which lets us leave its prefill out as we do ours."""
+class Arrivals(BaseStreamer):
+    """`generate` streams the prompt and then each round's tokens, which lets us leave its prefill out as we do ours."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
+        self.rounds: list[tuple[float, int]] = []
 
     def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
+        self.rounds.append((time.perf_counter(), value.numel()))
 
     def end(self) -> None:
         pass
 
 
+def builtin_ids(chat: Chat, source: str = "builtin", limit: int | None = None) -> list[list[int]]:
+    return [chat.encode(prompt) for prompt in read_prompts(source, limit).prompts]
+
+
+def stock_model(target: Target) -> Any:
+    options = {"dtype": target.dtype, "device_map": target.device, "use_kernels": False}
+    return AutoModelForCausalLM.from_pretrained(target.info.name, **options)
+
+
 @torch.inference_mode()
-def clock_stock(model: Any, ids: list[int], count: int) -> tuple[list[int], Clocked]:
-    watch, prompt = Stopwatch(), torch.tensor([ids], device=model.device)
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "max_new_tokens": count}
-    tokens = model.generate(prompt, streamer=watch, **options)[0, len(ids) :].tolist()
-    start, first, last = watch.times[0], watch.times[1], watch.times[-1]
-    return tokens, Clocked(1, len(tokens) - 1, first - start, last - first)
+def clock_stock(model: Any, options: Mapping[str, Any], ids: list[int]) -> tuple[list[int], Clocked]:
+    watch, prompt = Arrivals(), torch.tensor([ids], device=model.device)
+    answer = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=watch, do_sample=False, **options)
+    tokens, (start, _), (first, count), (last, _) = answer[0, len(ids) :].tolist(), *watch.rounds[:2], watch.rounds[-1]
+    return tokens, Clocked(count, len(tokens) - count, first - start, last - first)
+
+
+def clock_ours(decoder: Decoder, settings: Settings, ids: list[int]) -> tuple[list[int], Clocked]:
+    (answer,), call = clock(decoder, [ids], settings)
+    return answer.token_ids, call
+
+
+def their_settings(decoder: Decoder) -> dict[str, dict[str, Any]]:
+    """Their default and a shorter draft, since the best depends on the machine."""
+    if not decoder.parts:
+        return {"generate": {}}
+    if not isinstance(decoder.parts[0], ModelDrafter):
+        return {f"prompt lookup, {size}": {"prompt_lookup_num_tokens": size} for size in (10, 4)}
+    assisted = {"assistant_model": stock_model(decoder.parts[0].model)}
+    short = {"num_assistant_tokens": 4, "num_assistant_tokens_schedule": "constant"}
+    return {"assisted": assisted, "assisted, 4": assisted | short}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--target", default=TARGET)
+    parser.add_argument("--drafter")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--limit", type=int, default=14)
     parser.add_argument("--max-new-tokens", type=int, default=64)
     arguments = parser.parse_args(argv)
-
-    model = specdec.load(arguments.target, dtype=arguments.dtype, device=arguments.device)
-    target, count = model.decoder.target, arguments.max_new_tokens
-    stock = AutoModelForCausalLM.from_pretrained(
-        arguments.target, dtype=target.dtype, device_map=target.device, use_kernels=False
-    )
-    prompts = [model.chat.encode(prompt) for prompt in read_prompts("builtin", arguments.limit).prompts]
-
-    def clock_ours(ids: list[int]) -> tuple[list[int], Clocked]:
-        answers, call = clock(model.decoder, [ids], Settings(count))
-        return answers[0].token_ids, call
-
-    sides = {"specdec": clock_ours, "generate": lambda ids: clock_stock(stock, ids, count)}
-    calls: dict[str, list[Clocked]] = {name: [] for name in sides}
-    model.decoder.reserve(prompts, Settings(count))
+    keep_freed_memory()
+    model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device=arguments.device)
+    decoder, settings = model.decoder, Settings(arguments.max_new_tokens)
+    stock, prompts = stock_model(decoder.target), builtin_ids(model.chat, limit=arguments.limit)
+    sides: dict[str, Side] = {"specdec": partial(clock_ours, decoder, settings)}
+    for name, options in their_settings(decoder).items():
+        sides[name] = partial(clock_stock, stock, options | {"max_new_tokens": settings.max_new_tokens})
+    decoder.reserve(prompts, settings)
     for side in sides.values():
         side(prompts[0])
-    same = 0
-    for index, ids in enumerate(prompts):
-        runs = {name: sides[name](ids) for name in sorted(sides, reverse=bool(index % 2))}
-        same += runs["specdec"][0] == runs["generate"][0]
-        for name, (_, call) in runs.items():
-            calls[name].append(call)
+    decoder.forget()
+    runs = [{name: sides[name](ids) for name in sorted(sides, reverse=bool(n % 2))} for n, ids in enumerate(prompts)]
 
-    print(f"{arguments.target} on {environment_line(describe_environment(model.decoder))}")
+    print(f"{arguments.target} on {environment_line(describe_environment(decoder))}")
+    calls = {name: [run[name][1] for run in runs] for name in sides}
     for name, timed in calls.items():
-        print(f"{name:<9} {decode_speed(timed):7.1f} tokens/s, {end_to_end_speed(timed):7.1f} with prefill")
-    ratio = decode_speed(calls["specdec"]) / decode_speed(calls["generate"])
-    low, high = speedup_interval(calls["specdec"], calls["generate"]) or (ratio, ratio)
-    print(f"ratio     {ratio:.2f}x (95% interval {low:.2f} to {high:.2f}); the goal is {GOAL}x")
-    print(f"the same tokens in {same} of {len(prompts)} answers")
+        print(f"{name:<18} {decode_speed(timed):7.1f} tokens/s, {end_to_end_speed(timed):7.1f} with prefill")
+    best = max(list(sides)[1:], key=lambda name: decode_speed(calls[name]))
+    ratio = decode_speed(calls["specdec"]) / decode_speed(calls[best])
+    low, high = speedup_interval(calls["specdec"], calls[best]) or (ratio, ratio)
+    print(f"{ratio:.2f}x {best} (95% interval {low:.2f} to {high:.2f}); the goal is 1.3x")
+    print(f"the same tokens in {sum(run['specdec'][0] == run[best][0] for run in runs)} of {len(prompts)} answers")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Real processes for the command line. They fork from a server that has done the imports, so each starts at once."""
 
-import json
 import multiprocessing
 import os
 import signal
@@ -26,14 +25,7 @@ def _run(arguments, environment, log, hooks):
         os.dup2(file.fileno(), 2)
     for hook in hooks:
         hook()
-    status = main([str(argument) for argument in arguments])
-    log.with_suffix(".json").write_text(json.dumps({"peak": peak_bytes()}))
-    sys.exit(status)
-
-
-def peak_bytes():
-    with open("/proc/self/status") as lines:  # noqa: PTH123
-        return next(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+    sys.exit(main([str(argument) for argument in arguments]))
 
 
 def signal_at(module, path, call, number=signal.SIGKILL, rank="0"):

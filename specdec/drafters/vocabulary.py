@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.prompts.chat import load_tokenizer
-from specdec.target.info import TargetInfo
+from specdec.target.info import TargetInfo, load_tokenizer
 
 
 class TokenMap(NamedTuple):

@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from specdec.errors import SpecdecError, first_line
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import REASONING, Message, Unusable
 from specdec.prompts.rows import Prompt, raw_or_not
 from specdec.prompts.sources import NO_ANSWER, PromptSet, PromptStream
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,6 @@ class Encoded(NamedTuple):
     answer: list[int] | None
     """With `keep_answers`: as the target would have written it, the end-of-turn token included."""
     prompt: Prompt
-
-
-def load_tokenizer(info: TargetInfo) -> Any:
-    with explaining_load_errors(info.name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            info.name, revision=info.hub_revision, config=info.whole_config, trust_remote_code=False
-        )
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise SpecdecError(f"{info.name} has no tokenizer files. Save its tokenizer beside it.")
-    return tokenizer
 
 
 class Chat:

@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, Qwen2Config
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, Qwen2Config
 
 from specdec.errors import SpecdecError, first_line
 from specdec.hub import weights_digest
@@ -160,3 +160,13 @@ def explaining_load_errors(name: str) -> Iterator[None]:
 def _hub_commit(name: str, revision: str | None) -> str | None:
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision
+
+
+def load_tokenizer(info: TargetInfo) -> Any:
+    with explaining_load_errors(info.name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            info.name, revision=info.hub_revision, config=info.whole_config, trust_remote_code=False
+        )
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise SpecdecError(f"{info.name} has no tokenizer files. Save its tokenizer beside it.")
+    return tokenizer

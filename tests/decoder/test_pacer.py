@@ -46,7 +46,7 @@ def test_a_dropped_drafter_comes_back_once_it_pays(target, trained, monkeypatch)
     set_costs(monkeypatch, 0.3)
     decoder = Decoder(target, drafter_for(find_head(trained / "head").load(target), target))
     unseen = drafted(decoder, random_prompts([9] * 4), 40)
-    seen = drafted(decoder, training_prompts(trained) * 2, 33)
+    seen = drafted(decoder, training_prompts(trained)[:4], 33)
     assert unseen[-40:].count(0) > 30
     assert sum(seen[-10:]) >= 30
 

@@ -8,7 +8,8 @@ import pytest
 
 from specdec.hub import fetch
 from specdec.publish.export import export_head
-from tests.engines.conftest import evaluate_server, serving
+from tests.engines.conftest import evaluate_server
+from tests.engines.servers import serving
 from tests.engines.subjects import DRAFTS, GIVEN
 from tests.tiny import run_python
 

@@ -13,7 +13,8 @@ import pytest
 
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
-from tests.engines.conftest import evaluate_server, running, serving, wait_for
+from tests.engines.conftest import evaluate_server
+from tests.engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
 from tests.engines.subjects import DRAFTS, GIVEN, LENGTH
 
 PYTHON = os.environ.get("VLLM_PYTHON")
@@ -25,10 +26,6 @@ ON_A_CPU = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 16 --max-num-batched-tokens 2048 "
     "--distributed-executor-backend uni --no-enable-prefix-caching --no-async-scheduling --generation-config vllm"
 )
-ENVIRONMENT = {
-    **{"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
-    **{"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-}
 GREEDY = {"temperature": 0, "max_tokens": LENGTH, "repeats": 1}
 SAMPLED = {"temperature": 0.7, "max_tokens": LENGTH, "repeats": REPEATS}
 
@@ -52,7 +49,7 @@ def engine(folder, environment):
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    with engine(tmp_path_factory.mktemp("vllm"), ENVIRONMENT) as run:
+    with engine(tmp_path_factory.mktemp("vllm"), VLLM_ENVIRONMENT) as run:
         yield run
 
 
@@ -86,7 +83,7 @@ def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_
 def test_its_second_runner_gives_our_dspark_drafts(subject, tmp_path):
     """Greedy only, as a CPU has to interpret that runner's kernels."""
     head, interpreted = subject("dspark"), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
-    with engine(tmp_path, ENVIRONMENT | interpreted) as vllm:
+    with engine(tmp_path, VLLM_ENVIRONMENT | interpreted) as vllm:
         (theirs,) = vllm(export_head(head.head, tmp_path / "out", "vllm"), head.prompts, GREEDY)
     ours = head.greedy()
     same = equal_drafts(ours.drafts, theirs["drafts"])
@@ -134,7 +131,7 @@ def test_the_published_folder_serves_by_its_cards_command_and_eval_measures_it(c
     preview(head.head, "owner/head", out=folder / "head", draft_tokens=DRAFTS)
     command = re.search("vllm serve .*", (folder / "head" / "README.md").read_text())[0]
     words = shlex.split(command.replace("owner/head", str(folder / "head")).replace("YOUR_TARGET", head.target))
-    with serving([Path(PYTHON).with_name("vllm"), *words[1:], *ON_A_CPU], folder / "log", ENVIRONMENT) as url:
+    with serving([Path(PYTHON).with_name("vllm"), *words[1:], *ON_A_CPU], folder / "log", VLLM_ENVIRONMENT) as url:
         served, ours = evaluate_server(cli, head, folder, "--server", url, "--concurrency=4")
         assert cli("eval", "--server", url, "--limit=2", "--max-new-tokens=16")[0] == 0  # By its own chat template.
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)

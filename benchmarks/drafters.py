@@ -1,0 +1,56 @@
+"""Speedups over our own plain decoding under `auto`: where speculation should pay, and where it must not lose."""
+
+import argparse
+from typing import Any, NamedTuple
+
+import specdec
+from specdec.hardware import keep_freed_memory
+from specdec.report.text import environment_line, gain
+
+REFERENCE = "checkpoints/smollm2-135m-eagle3"
+MIXED = "builtin:chat+math+code"
+BEST, EVERY = ["HEAD+suffix"], ["HEAD", "HEAD+suffix", "ngram", "suffix", "skip", "model:TARGET"]
+
+
+class Case(NamedTuple):
+    goal: float
+    drafters: list[str]
+    prompts: str
+    options: dict[str, Any]
+
+
+CASES = {
+    "float32": Case(1.5, BEST, MIXED, {"dtype": "float32", "limit": 15}),
+    "bfloat16": Case(2, BEST, MIXED, {"dtype": "bfloat16"}),
+    "bfloat16-tree": Case(2, BEST, MIXED, {"dtype": "bfloat16", "tree_nodes": 15}),
+    "editing": Case(2.5, BEST, "builtin:editing", {}),
+    "creative": Case(0.95, EVERY, "builtin:creative", {"temperature": 1.2}),
+    "batch-32": Case(0.95, EVERY, "builtin", {"batch_size": 32, "limit": 64, "max_new_tokens": 96}),
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--head", default=REFERENCE)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--limit", type=int, default=argparse.SUPPRESS)
+    parser.add_argument("--max-new-tokens", type=int, default=argparse.SUPPRESS)
+    options = vars(parser.parse_args(argv))
+    head, cases = options.pop("head"), options.pop("cases")
+    keep_freed_memory()
+    target = specdec.load(drafter=head).decoder.target.info.name
+    for title in cases:
+        goal, labels, prompts, own = CASES[title]
+        names = [label.replace("HEAD", head).replace("TARGET", target) for label in labels]
+        report = specdec.evaluate(target, names, prompts, draft_tokens="auto", **own | options)
+        print(f"{title}, with a goal of {goal}x, on {environment_line(report.environment)}")
+        for label, result in zip(labels, report.results, strict=True):
+            print(
+                f"  {label:<13} {gain(result.speedup, result.speedup_interval)}; {result.tokens_per_second:.1f} against "
+                f"{result.baseline_tokens_per_second:.1f} tokens/s; accept length {result.accept_length:.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
