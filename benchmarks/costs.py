@@ -16,7 +16,7 @@ from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
-from specdec.evaluation.run import clock
+from specdec.evaluation.timing import clock
 from specdec.hardware import pick_device, pick_dtype, synchronize
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line

@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{title}, with a goal of {goal}x, on {environment_line(report.environment)}")
         for label, result in zip(labels, report.results, strict=True):
             print(
-                f"  {label:<13} {gain(result.speedup, result.speedup_interval)}; {result.tokens_per_second:.1f} against "
+                f"  {label:<13} {gain(result.speedup, result.speedup_interval)}; plain "
                 f"{result.baseline_tokens_per_second:.1f} tokens/s; accept length {result.accept_length:.2f}",
                 flush=True,
             )

@@ -13,7 +13,7 @@ import specdec
 from specdec.api import Setup
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Round, Settings
-from specdec.evaluation.run import clock
+from specdec.evaluation.timing import clock
 from specdec.hardware import keep_freed_memory
 from specdec.heads.kinds import KINDS
 from specdec.metrics import Acceptance, Clocked, decode_speed

@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from specdec.api import Completion, Model, Piece, load
     from specdec.errors import SpecdecError
     from specdec.evaluation.run import evaluate
+    from specdec.prompts.reading import Reading
+    from specdec.publish.export import export_head
+    from specdec.publish.push import push_head
     from specdec.report.model import Report, Result
     from specdec.train.parity import check_parity
     from specdec.train.pipeline import run_recipe
@@ -16,18 +19,24 @@ __all__ = [
     "Completion",
     "Model",
     "Piece",
+    "Reading",
     "Report",
     "Result",
     "SpecdecError",
     "check_parity",
     "evaluate",
+    "export_head",
     "load",
+    "push_head",
     "run_recipe",
 ]
 
 _HOMES = {
     "SpecdecError": "errors",
     "evaluate": "evaluation.run",
+    "Reading": "prompts.reading",
+    "export_head": "publish.export",
+    "push_head": "publish.push",
     "Report": "report.model",
     "Result": "report.model",
     "check_parity": "train.parity",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Answer, Settings, require_room
+from specdec.decoder.requests import AUTO, Answer, Settings, require_room
 from specdec.drafters.load import DrafterSource, part_names
 from specdec.drafters.names import TRAINING_FREE, kind_of
 from specdec.errors import SpecdecError
@@ -86,7 +86,7 @@ def encode_conversation(chat: Chat, conversation: Conversation, context: int) ->
 
 def make_settings(
     max_new_tokens: int = 256,
-    draft_tokens: int | None = None,
+    draft_tokens: int | str | None = AUTO,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -98,7 +98,8 @@ def make_settings(
 ) -> Settings:
     stops = None if stop_tokens is None else tuple(stop_tokens)
     sampling = Sampling(temperature, top_k, top_p)
-    return Settings(max_new_tokens, draft_tokens, sampling, seed, batch_size, stops, draft_rule, tree_nodes)
+    length: Any = None if draft_tokens == AUTO else draft_tokens
+    return Settings(max_new_tokens, length, sampling, seed, batch_size, stops, draft_rule, tree_nodes)
 
 
 class Model:

@@ -1,13 +1,35 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
-from benchmarks import baseline, gpu, kinds
+import pytest
+
+from benchmarks import answers, baseline, defaults, drafters, gpu, kinds
 from specdec.heads.io import find_head
 from tests.tiny import KINDS
+from tests.train.runs import run
 
 
-def test_the_baseline_and_generate_are_timed_on_the_same_tokens(target_folder, capsys):
-    baseline.main([f"--target={target_folder()}", "--dtype=float32", "--device=cpu", "--limit=2", "--max-new-tokens=5"])
+@pytest.mark.parametrize("drafter", [[], ["--drafter=ngram"], ["--drafter=model:{}"]])
+def test_the_baseline_and_generate_are_timed_on_the_same_tokens(target_folder, capsys, drafter):
+    setting = ["--target={}", "--dtype=float32", "--device=cpu", "--limit=2", "--max-new-tokens=5", *drafter]
+    baseline.main([word.format(target_folder()) for word in setting])
     assert "the same tokens in 2 of 2 answers" in capsys.readouterr().out
+
+
+def test_answering_is_compared_with_generate(target_folder, capsys):
+    answers.main([f"--target={target_folder()}", "--count=3", "--batch-size=2", "--max-new-tokens=4"])
+    assert "Ratio" in capsys.readouterr().out
+
+
+def test_every_drafter_is_timed(trained, capsys):
+    drafters.main([f"--head={trained / 'head'}", "--cases", "float32", "creative", "--limit=1", "--max-new-tokens=4"])
+    assert capsys.readouterr().out.count("accept length") == len(drafters.BEST + drafters.EVERY)
+
+
+def test_variants_of_the_defaults_train_and_are_judged(recipe, target_folder, tmp_path, capsys):
+    keys = [f"--target.model={target_folder()}", "--head.taps=[1,3,5]", "--train.max_steps=1"]
+    variants = ["--variants", "hybrid LK loss", defaults.FROM_TARGET]
+    defaults.main([str(run(recipe, stage="sample")), f"--output={tmp_path / 'out'}", *keys, *variants])
+    assert capsys.readouterr().out.count("accept length") == 2
 
 
 def test_the_gpu_command_runs_every_part_offline(capsys):

@@ -10,6 +10,8 @@ from specdec.errors import SpecdecError
 from specdec.sampling import Sampling
 
 STATES_DTYPE = torch.bfloat16
+AUTO = "auto"
+"""How users and reports write a draft length of None."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from specdec.decoder.requests import Answer
+from specdec.decoder.requests import AUTO, Answer
 from specdec.drafters.load import DrafterSource
 from specdec.evaluation.timing import Asked, Heat, Runs
 from specdec.metrics import (
@@ -18,7 +18,7 @@ from specdec.metrics import (
     speedup_interval,
 )
 from specdec.prompts.chat import Chat
-from specdec.report.model import AUTO, Comparison, Group, Result, Sample
+from specdec.report.model import Comparison, Group, Result, Sample
 
 SHORTEST_BUCKET = 64
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from specdec.api import Name, Setup, make_settings
 from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
+from specdec.decoder.requests import AUTO, Settings
 from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
 from specdec.evaluation.diagnosis import Examiner
@@ -18,19 +18,17 @@ from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
 from specdec.evaluation.results import comparison_of, result_of, samples_of
 from specdec.evaluation.sweep import Sweep
-from specdec.evaluation.timing import Alone, Heat, Race, Runs, Team, clock
+from specdec.evaluation.timing import Alone, Heat, Race, Runs, Team
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.reading import Reading
 from specdec.prompts.sources import SELF, PromptSet, PromptStream
 from specdec.prompts.synthetic import write_prompts
 from specdec.publish.engines import ENGINES
-from specdec.report.model import AUTO, OWN_DECODER, Finding, Report, Result, describe_environment
+from specdec.report.model import OWN_DECODER, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
 from specdec.target.info import TargetInfo
 from specdec.target.load import load_target
 from specdec.target.model import Target
-
-__all__ = ["Evaluation", "Sweep", "clock", "evaluate"]
 
 log = logging.getLogger(__name__)
 

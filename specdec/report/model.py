@@ -10,11 +10,11 @@ import torch
 
 import specdec
 from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import AUTO
 from specdec.formats import Format
 from specdec.hardware import dtype_name, hardware_name
 
 FORMAT = Format("specdec-report", 1)
-AUTO = "auto"
 OWN_DECODER = "specdec"
 """Stands among the engines for serving with our own decoder, which runs every setting."""
 Interval = list[float] | None

@@ -12,7 +12,7 @@ from specdec.decoder import batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
-from specdec.evaluation.run import clock
+from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
 from specdec.sampling import Sampling
 from specdec.train.shards import read_samples

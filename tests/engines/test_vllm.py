@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from specdec.errors import SpecdecError
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
 from tests.engines.conftest import evaluate_server
 from tests.engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
-from tests.engines.subjects import DRAFTS, GIVEN, LENGTH
+from tests.engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target
+from tests.train.runs import run, shard_bytes
 
 PYTHON = os.environ.get("VLLM_PYTHON")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
@@ -36,7 +38,7 @@ def engine(folder, environment):
     worker, log, numbers = [PYTHON, Path(__file__).with_name("vllm_worker.py")], folder / "log", count()
     with running(worker, log, environment, stdin=subprocess.PIPE) as process:
 
-        def run(command, prompts, *runs):
+        def answer(command, prompts, *runs):
             output = folder / f"{next(numbers)}.json"
             job = {"arguments": shlex.split(command)[2:] + ON_A_CPU, "prompts": prompts, "runs": runs}
             print(json.dumps(job | {"output": str(output)}), file=process.stdin, flush=True)
@@ -44,13 +46,13 @@ def engine(folder, environment):
             assert output.exists(), log.read_text()[-4000:]
             return json.loads(output.read_text())
 
-        yield run
+        yield answer
 
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    with engine(tmp_path_factory.mktemp("vllm"), VLLM_ENVIRONMENT) as run:
-        yield run
+    with engine(tmp_path_factory.mktemp("vllm"), VLLM_ENVIRONMENT) as answer:
+        yield answer
 
 
 def equal_drafts(ours, theirs):
@@ -135,3 +137,15 @@ def test_the_published_folder_serves_by_its_cards_command_and_eval_measures_it(c
         served, ours = evaluate_server(cli, head, folder, "--server", url, "--concurrency=4")
         assert cli("eval", "--server", url, "--limit=2", "--max-new-tokens=16")[0] == 0  # By its own chat template.
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
+
+
+def test_vllm_writes_the_answers_that_our_decoder_does(recipe, made_once, tmp_path):
+    target = made_once("learnable", save_learnable_target)
+    keys = {"target__model": target, "data__temperature": 0}
+    with serving(
+        [Path(PYTHON).with_name("vllm"), "serve", target, *ON_A_CPU], tmp_path / "log", VLLM_ENVIRONMENT
+    ) as url:
+        served = run(recipe, "served", "sample", data__server=url, **keys)
+        with pytest.raises(SpecdecError, match="serves"):
+            run(recipe, "other", "sample", data__server=url)
+    assert shard_bytes(served) == shard_bytes(run(recipe, "own", "sample", **keys)) != []
