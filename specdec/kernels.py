@@ -24,14 +24,29 @@ def can_pack(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device))
 
 
+def can_halve(weight: Tensor) -> bool:
+    """Whether float16 holds a float32 weight to within float32's own rounding, as it does most published ones."""
+    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    lost = weight.half().float().sub_(weight).norm()
+    return bool(lost <= torch.finfo(weight.dtype).eps * weight.norm())
+
+
 class PackedLinear(nn.Module):
-    """A frozen `nn.Linear` that also holds its weight in oneDNN's blocked layout."""
+    """A frozen `nn.Linear` that also holds its weight in a blocked layout: oneDNN's, or FBGEMM's if it can be halved.
+
+    FBGEMM widens float16 weights as it reads them and computes in float32, so a step reads half the bytes.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = weight.detach()
         self.bias = None if bias is None else bias.detach()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), MEASURED_ROWS)
+        self.halved = can_halve(self.weight)
+        if self.halved:
+            self.packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
+        else:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), MEASURED_ROWS)
         self.kernels: dict[int, Kernel] = {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,6 +58,8 @@ def _bucket(rows: int) -> int:
 
 
 def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
+    if layer.halved:
+        return torch.ops.quantized.linear_dynamic_fp16.default(x, layer.packed)
     return torch.ops.mkldnn._linear_pointwise.default(x, layer.packed, layer.bias, "none", [], "")
 
 
@@ -75,7 +92,7 @@ def tune_linears(module: nn.Module, rows: int) -> None:
     groups = defaultdict(list)
     for layer in module.modules():
         if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and _bucket(rows) not in layer.kernels:
-            groups[layer.weight.shape].append(layer)
+            groups[*layer.weight.shape, layer.halved].append(layer)
     timed = {shape: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for shape, layers in groups.items()}
     seconds = defaultdict(list)
     for _ in range(3):

@@ -51,3 +51,18 @@ def test_auto_is_bfloat16_only_where_the_cpu_has_it(monkeypatch, flags, expected
 def test_an_absent_device_is_an_error_not_a_fallback():
     with pytest.raises(SpecdecError, match="no device 'cuda:99'"):
         pick_device("cuda:99")
+
+
+@needs_packing
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_only_weights_that_float16_holds_are_halved_and_they_compute_in_float32(bias):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(240, 50, bias=bias), torch.randn(3, 5, 480)[..., :240] * 1e6
+    assert not PackedLinear(layer.weight, layer.bias).halved
+    layer.bfloat16().float()
+    packed = PackedLinear(layer.weight, layer.bias)
+    assert packed.halved
+    for scale in (1, 1e-6):
+        torch.testing.assert_close(packed(x * scale), layer(x * scale), rtol=1e-5, atol=2 * scale)
+    assert not any(PackedLinear(layer.weight * scale, None).halved for scale in (2**24, 2**-16))

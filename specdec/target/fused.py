@@ -19,6 +19,20 @@ def can_fuse(info: TargetInfo) -> bool:
     return info.config.model_type in FAMILIES and info.config.hidden_act == "silu"
 
 
+class FusedNorm:
+    """An RMS norm. On a CPU torch's takes ten small operations, and in float32 four do."""
+
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self.weight, self.eps = weight.detach(), eps
+        self.short = weight.is_cpu and weight.dtype == torch.float32
+        self.gain, self.floor = self.weight * len(weight) ** 0.5, weight.new_tensor(len(weight) * eps).sqrt()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.short:
+            return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self.floor)).mul_(self.gain)
+        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
 class FusedBody(nn.Module):
     def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
         super().__init__()
@@ -27,8 +41,7 @@ class FusedBody(nn.Module):
         self.frequencies = decoder.rotary_emb.inv_freq.float()
         self.rope_scale = float(decoder.rotary_emb.attention_scaling)
         self.layers = nn.ModuleList(FusedLayer(layer, info.config) for layer in decoder.layers)
-        self.norm = decoder.norm.weight.detach()
-        self.eps = info.config.rms_norm_eps
+        self.norm = FusedNorm(decoder.norm.weight, info.config.rms_norm_eps)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
@@ -40,7 +53,7 @@ class FusedBody(nn.Module):
             if index in taps:
                 inputs[index] = x
             x = layer(x, turn, attend, index, Scoring(window=windows[index]))
-        return [inputs[tap] for tap in taps], F.rms_norm(x, self.norm.shape, self.norm, self.eps)
+        return [inputs[tap] for tap in taps], self.norm(x)
 
 
 class FusedLayer(nn.Module):
@@ -49,8 +62,8 @@ class FusedLayer(nn.Module):
         attention, mlp = layer.self_attn, layer.mlp
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_dim, self.eps = attention.head_dim, config.rms_norm_eps
-        self.attention_norm = layer.input_layernorm.weight.detach()
-        self.mlp_norm = layer.post_attention_layernorm.weight.detach()
+        self.attention_norm = FusedNorm(layer.input_layernorm.weight, self.eps)
+        self.mlp_norm = FusedNorm(layer.post_attention_layernorm.weight, self.eps)
         self.qkv = _join(attention.q_proj, attention.k_proj, attention.v_proj)
         self.out = attention.o_proj
         self.gate_up = _join(mlp.gate_proj, mlp.up_proj)
@@ -61,14 +74,14 @@ class FusedLayer(nn.Module):
             self.qk_norm = torch.cat(weights).detach()
 
     def forward(self, x: Tensor, turn: Rotation, attend: Attend, index: int, scoring: Scoring) -> Tensor:
-        qkv = self.qkv(F.rms_norm(x, self.attention_norm.shape, self.attention_norm, self.eps))
+        qkv = self.qkv(self.attention_norm(x))
         qk, v = qkv.unflatten(-1, (-1, self.head_dim)).split([self.heads + self.kv_heads, self.kv_heads], 2)
         if self.qk_norm is not None:
             qk = F.rms_norm(qk, [self.head_dim], None, self.eps) * self.qk_norm
         q, k = rotate(qk, turn).transpose(1, 2).split([self.heads, self.kv_heads], 1)
         x = x + self.out(attend(index, q, k, v.transpose(1, 2), scoring).flatten(2))
-        gate, up = self.gate_up(F.rms_norm(x, self.mlp_norm.shape, self.mlp_norm, self.eps)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
+        return x + self.down(F.silu(gate).mul_(up))
 
 
 def _join(*parts: nn.Linear) -> nn.Linear:
