@@ -15,7 +15,7 @@ def model(trained):
 def test_a_head_finds_its_target_and_leaves_the_text_unchanged(model, target_folder):
     plain = specdec.load(target_folder(), dtype="float32", device="cpu").generate_batch(PROMPTS[:3], max_new_tokens=20)
     for prompt, expected in zip(PROMPTS, plain, strict=False):
-        completion = model.generate([{"role": "user", "content": prompt}], max_new_tokens=20)
+        completion = model.generate([{"role": "user", "content": prompt}], max_new_tokens=20, draft_tokens=3)
         assert (completion.text, completion.token_ids) == (expected.text, expected.token_ids)
         assert completion.accept_length > 3 > expected.accept_length == 1
 

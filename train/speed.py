@@ -17,9 +17,9 @@ def speed_up(objective: Objective, device: torch.device) -> None:
         is_mlp = name.endswith(".mlp")
         # Experts route by value, which one graph cannot follow.
         if compiled and (isinstance(module, nn.RMSNorm) or (is_mlp and not hasattr(module, "experts"))):
-            module.forward = torch.compile(module.forward, dynamic=True)  # type: ignore[method-assign]
+            module.forward = torch.compile(module.forward, dynamic=True)
         if keys.checkpoint_activations and is_mlp:
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     if compiled:
         objective.loss = torch.compile(objective.loss, dynamic=True) if keys.loss == "kl" else objective.loss
         # FlexAttention has no backward pass on a CPU.

@@ -46,7 +46,8 @@ def add_reading(parser: ArgumentParser) -> None:
 
 def reading(arguments: Namespace) -> Reading:
     given = {each.name: getattr(arguments, each.name) for each in fields(Reading) if each.name in arguments}
-    return Reading(**given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)})
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return Reading(**given)
 
 
 def run(arguments: Namespace) -> None:

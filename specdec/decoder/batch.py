@@ -87,7 +87,7 @@ class Batch:
 
     @property
     def graph_count(self) -> int:
-        return sum(map(len, self.runners or ()))
+        return sum(len(runner) for runner in self.runners) if self.runners else 0
 
     def holds(self, room: Room) -> bool:
         own, graphs = self.room, self.runners is not None

@@ -39,7 +39,7 @@ class Decoder:
         self.timing = Timing()
         """Of the latest call."""
         self.graphs = target.tuned and target.device.type == "cuda"
-        reasons = [each.host_read for each in (target, *self._drafters.values()) if each.host_read]
+        reasons = [*filter(None, [target.host_read, *(each.host_read for each in self._drafters.values())])]
         if self.graphs and reasons:
             log.warning("Decoding without CUDA graphs, which is slower: %s.", reasons[0])
             self.graphs = False

@@ -1,5 +1,7 @@
 """A stand-in for a head that is not trained yet: its cost is real, and its acceptance is decreed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ class SyntheticDrafter(SequentialDrafter):
 
     def __init__(self, target: Target, rate: float, vocab: int) -> None:
         info = target.info
-        shape = block_like(info) | {"draft_vocab_size": min(vocab, info.vocab_size), "fc_norm": True}
+        shape: dict[str, Any] = block_like(info) | {"draft_vocab_size": min(vocab, info.vocab_size), "fc_norm": True}
         origin, taps = origin_for(info, "eagle3", 1), choose_taps(info)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)

@@ -101,7 +101,7 @@ class Evaluation:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
             written = team.gather([write_prompts(Decoder(target), self.chat, count, seed)] if team.main else [])
             self.prompts[SELF] = self._encode(SELF, written[0])
-        entrants = []
+        entrants: list[_Entrant] = []
         for drafter in drafters:
             with memory.watching(len(entrants) + 1):
                 decoder = Decoder(target, drafter.build(target))
