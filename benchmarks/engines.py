@@ -1,4 +1,4 @@
-"""Our decoder beside llama.cpp and vLLM on this CPU, in bfloat16: each plain, and with each speculation that it has.
+"""Our decoder beside llama.cpp and vLLM on this CPU, in one type: each plain, and with each speculation that it has.
 
 Servers run one at a time, on loopback. Ours answers every prompt right after each server does, so each ratio is paired.
 """
@@ -18,13 +18,13 @@ from benchmarks.baseline import TARGET, builtin_ids, clock_ours
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
-from specdec.hardware import keep_freed_memory
+from specdec.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
 from specdec.metrics import Clocked, decode_speed
 from specdec.sampling import Sampling
 from specdec.serving.client import Server
 from tests.engines.servers import VLLM_ENVIRONMENT, serving
 
-VLLM = "--dtype bfloat16 --enforce-eager --max-model-len 1024 --max-num-seqs 1 --distributed-executor-backend uni"
+VLLM = "--enforce-eager --max-model-len 1024 --max-num-seqs 1 --distributed-executor-backend uni"
 LLAMA = "--metrics --ctx-size 1024 --parallel 1 --offline --poll 0"
 LOOKUPS = {
     "ngram-mod": "--spec-ngram-mod-n-match 3 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 4",
@@ -44,7 +44,7 @@ def contenders(arguments: argparse.Namespace) -> Iterator[tuple[str, list[str]]]
             drafting = ["-md", arguments.draft_gguf, "--spec-draft-n-max", "5", "--spec-draft-p-min", "0.4"]
             yield "llama.cpp draft model", [*plain, "--spec-type", "draft-simple", *drafting]
     if arguments.vllm:
-        plain = [arguments.vllm, "serve", arguments.target, *shlex.split(VLLM)]
+        plain = [arguments.vllm, "serve", arguments.target, "--dtype", arguments.dtype, *shlex.split(VLLM)]
         yield "vLLM", plain
         first = arguments.drafter.partition("+")[0]
         method = "draft_model" if first.startswith("model:") else "eagle3"
@@ -72,10 +72,11 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default=TARGET)
     parser.add_argument("--drafter", default=f"{REFERENCE}+suffix", help="ours; vLLM gets its first part")
+    parser.add_argument("--dtype", choices=DTYPES, default=dtype_name(pick_dtype("auto", torch.device("cpu"))))
     parser.add_argument("--tree-nodes", type=int)
     parser.add_argument("--vllm", help="the path of the vllm program")
     parser.add_argument("--llama-server", help="the path of llama-server")
-    parser.add_argument("--gguf", help="the target for llama.cpp, in bfloat16")
+    parser.add_argument("--gguf", help="the target for llama.cpp, with 16-bit weights, as we read them")
     parser.add_argument("--draft-gguf", help="a draft model for llama.cpp")
     parser.add_argument("--limit", type=int, default=6)
     parser.add_argument("--max-new-tokens", type=int, default=128)
@@ -83,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     if bool(arguments.llama_server) != bool(arguments.gguf) or not (arguments.vllm or arguments.gguf):
         parser.error("give --vllm, or --llama-server with --gguf, or both")
     keep_freed_memory()
-    model = specdec.load(arguments.target, arguments.drafter, dtype="bfloat16", device="cpu")
+    model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device="cpu")
     prompts, plain = builtin_ids(model.chat, MIXED, arguments.limit), Decoder(model.decoder.target)
     settings = Settings(arguments.max_new_tokens, tree_nodes=arguments.tree_nodes)
     environment = VLLM_ENVIRONMENT | {"OMP_NUM_THREADS": str(torch.get_num_threads())}

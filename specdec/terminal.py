@@ -5,9 +5,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
+LOGGED_SECONDS = 30
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -31,6 +33,12 @@ def progress_messages() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A log file keeps every update, so it gets few."""
+    seconds = {} if sys.stderr.isatty() else {"mininterval": LOGGED_SECONDS, "maxinterval": LOGGED_SECONDS}
+    return tqdm(iterable, **seconds, **options)
 
 
 def show_lines(lines: Iterable[str]) -> None:

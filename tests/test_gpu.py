@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import specdec
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
@@ -45,6 +46,16 @@ def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_
     model = stock_model(target_folder())
     assert [answer.token_ids for answer in answers["cuda-graphs"]] == [stock_greedy(model, p, 30) for p in prompts]
     assert answers["cuda-graphs"][:-1] == answers["eager"][:-1]
+
+
+@pytest.mark.parametrize(("mix", "options"), [("+suffix:m=3", {}), ("", {"draft_tokens": 3, "tree_nodes": 6})])
+def test_captured_mixes_auto_and_trees_give_the_stock_tokens(trained, target_folder, mix, options):
+    decoder = specdec.load(drafter=f"{trained / 'head'}{mix}", dtype="float32", device="cuda").decoder
+    prompts, model = training_prompts(trained)[:3], stock_model(target_folder())
+    answers = decoder.generate(prompts, Settings(30, stop_tokens=(), **options))
+    assert decoder.mode == "cuda-graphs"
+    assert [answer.token_ids for answer in answers] == [stock_greedy(model, prompt, 30) for prompt in prompts]
+    assert any(each.accepted for answer in answers for each in answer.rounds)
 
 
 def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):

@@ -11,6 +11,7 @@ from specdec.attention import PackedAttention, Scoring, Segment, causal_attentio
 from specdec.decoder.call import PREFILL_TOKENS
 from specdec.decoder.requests import STATES_DTYPE
 from specdec.target.model import Target
+from specdec.terminal import progress_bar
 
 from .batches import fill
 from .prefixes import best_prefix, shared_prefixes
@@ -94,7 +95,7 @@ class StateReader:
 
 
 def collecting_bar(total: int, team: Team) -> tqdm:
-    return tqdm(total=total, desc="Collecting hidden states", unit="sample", disable=not (team.main and total))
+    return progress_bar(total=total, desc="Collecting hidden states", unit="sample", disable=not (team.main and total))
 
 
 def states_in_memory(reader: StateReader, samples: Sequence[Sample], team: Team) -> list[Tensor]:

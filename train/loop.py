@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from time import perf_counter
 
 import torch
-from tqdm import tqdm
 
 from specdec.heads.io import save_head
 from specdec.target.model import Target
+from specdec.terminal import progress_bar
 
 from .batches import Order
 from .budget import Budget
@@ -66,7 +66,9 @@ class Trainer:
         progress.resumed_from_step = progress.step
         with ExitStack() as stack:
             track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
-            bar = stack.enter_context(tqdm(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main))
+            bar = stack.enter_context(
+                progress_bar(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main)
+            )
             signals = stack.enter_context(deferred_signals())
             if len(self.packer.held_out) and (self.more_data or (self.plan.start and not progress.step)):
                 # Shows at once if the weights were misread, and keeps them unless training improves on them. More

@@ -16,6 +16,7 @@ from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings
 from specdec.formats import write_text
 from specdec.sampling import Sampling
+from specdec.terminal import progress_bar
 
 from .corpus import Corpus
 from .prefixes import best_prefix, shared_prefixes
@@ -74,7 +75,7 @@ def write_answers(recipe: Recipe, answerer: Callable[[], Answerer], store: Featu
     timings = [float(shard.time_path.read_bytes()) for shard in done if shard.time_path.exists()]
     spent, total = sum(timings) / team.count, sum(shard.count for shard in shards)
     team.wait()  # So that every process has divided the same list.
-    with tqdm(
+    with progress_bar(
         total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not (team.main and total)
     ) as bar:
         for shard in shards:

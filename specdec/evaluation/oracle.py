@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tqdm import tqdm
-
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Round, Settings
 from specdec.drafters.load import DrafterSource
 from specdec.errors import SpecdecError
 from specdec.evaluation.timing import Heat, Runs, Team
 from specdec.report.model import Oracle
+from specdec.terminal import progress_bar
 
 
 def applies(settings: Settings) -> bool:
@@ -55,7 +54,9 @@ class OracleBound:
         for decoder in decoders:
             decoder.forget()
         paths = []
-        for base in tqdm(team.own(plain.answers), desc="Probing every position", unit="prompt", disable=not team.main):
+        for base in progress_bar(
+            team.own(plain.answers), desc="Probing every position", unit="prompt", disable=not team.main
+        ):
             answers = [decoder.generate([base.prompt_ids], settings)[0] for decoder in decoders]
             # In half precision a near-tie may part the answers, and their positions then have nothing in common.
             if len({tuple(answer.token_ids) for answer in answers}) == 1:

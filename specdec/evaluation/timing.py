@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
-from tqdm import tqdm
-
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation.memory import Memory
 from specdec.metrics import Clocked
 from specdec.prompts.chat import Chat, Encoded
+from specdec.terminal import progress_bar
 
 Item = TypeVar("Item")
 WARM_UP_ROUNDS = 4
@@ -124,7 +123,7 @@ class Race:
                 decoder.generate([each.encoded.ids for each in batches[0][1]], warm_up)
         calls: list[_Call] = []
         total = self.repeats * sum(len(batch) for _, batch in batches)
-        with tqdm(total=total, desc=label, unit="prompt", disable=not self.team.main) as bar:
+        with progress_bar(total=total, desc=label, unit="prompt", disable=not self.team.main) as bar:
             for repeat in range(self.repeats):
                 for decoder in self.decoders:
                     decoder.forget()

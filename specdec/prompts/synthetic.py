@@ -8,7 +8,6 @@ from importlib.resources import files
 from itertools import cycle, islice
 
 import yaml
-from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings
@@ -16,6 +15,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Prompt
 from specdec.prompts.sources import BUILTIN, SELF, PromptSet, read_prompts
 from specdec.sampling import Sampling
+from specdec.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def write_prompts(decoder: Decoder, chat: Chat, count: int, seed: int, batch_tok
     vocabulary = chat.tokenizer.batch_decode([[token] for token in range(len(chat.tokenizer))])
     stops = (*decoder.target.stop_tokens, *(token for token, text in enumerate(vocabulary) if {"?", "\n"} & set(text)))
     rough = 0
-    with tqdm(total=count, desc="Writing prompts", unit="prompt") as bar:
+    with progress_bar(total=count, desc="Writing prompts", unit="prompt") as bar:
         for attempt in range(1, ATTEMPTS + 1):
             missing = count - len(prompts)
             begun = list(islice(openings, missing + (missing // 8 + 4) * (attempt - 1)))

@@ -1,6 +1,5 @@
 """Answers from a serving engine. Token ids go in and come out, so nothing is tokenised twice."""
 
-import os
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +11,9 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_rand
 
 from specdec.decoder.requests import Answer, Settings
 from specdec.errors import SpecdecError, first_line
+from specdec.serving.client import KEY_VARIABLE, key_headers
 from specdec.target.info import TargetInfo
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
 PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
 TIMEOUT = httpx.Timeout(3600, connect=10)
@@ -83,9 +82,8 @@ class AnswerServer:
         self.model, self.dialect = found[0], DIALECTS.get(served[found[0]].get("owned_by"), OPENAI)
 
     def _client(self) -> httpx.Client:
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return httpx.Client(headers=headers, timeout=TIMEOUT, limits=httpx.Limits(max_connections=self.concurrency))
+        limits = httpx.Limits(max_connections=self.concurrency)
+        return httpx.Client(headers=key_headers(), timeout=TIMEOUT, limits=limits)
 
     def answer(self, prompts: Sequence[Any], settings: Settings) -> Iterator[tuple[int, Answer]]:
         """Each prompt's index and answer, as they finish."""

@@ -20,6 +20,11 @@ TITLES = {"vllm": "vLLM", "llamacpp": "llama.cpp"}
 """By the `owned_by` of the served model."""
 
 
+def key_headers() -> dict[str, str]:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 class Reply(NamedTuple):
     text: str
     tokens: int
@@ -39,10 +44,9 @@ class Server:
             raise SpecdecError(f"The server '{url}' is not a URL. Write it as http://HOST:PORT.")
         self.url = str(address.copy_with(userinfo=b""))
         """Without a password."""
-        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
         # A connection for each request, however many are in flight: the engines drop idle ones unannounced.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.Client(base_url=address, headers=headers, timeout=TIMEOUT, limits=limits)
+        self._http = httpx.Client(base_url=address, headers=key_headers(), timeout=TIMEOUT, limits=limits)
         with self._explained():
             owners = {card["id"]: card["owned_by"] for card in self._get("v1/models").json()["data"]}
             self.model: str = model or next(iter(owners), "")

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
-from tqdm import tqdm
 
 from specdec.decoder.requests import Settings
 from specdec.errors import SpecdecError
 from specdec.metrics import Clocked, decode_speed, speedup_interval
 from specdec.serving.client import Reply, Server
 from specdec.serving.counters import Counters
+from specdec.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Replay:
         records = [_Record(each) for each in (server, baseline) if each]
         for record in records:
             self._send(_Record(record.server), requests[: self.concurrency], WARM_UP_TOKENS)
-        with tqdm(total=self.repeats * len(records) * len(requests), desc="Replaying", unit="prompt") as bar:
+        with progress_bar(total=self.repeats * len(records) * len(requests), desc="Replaying", unit="prompt") as bar:
             for repeat in range(self.repeats):
                 # One server at a time, as they may share a machine; and not always the same one first.
                 for record in records[:: -1 if repeat % 2 else 1]:
