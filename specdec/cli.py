@@ -1,6 +1,7 @@
 """The command line: find the command, and turn a user's mistake into a message."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -14,6 +15,8 @@ USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As standard error is, for a locale that lacks a character.
     parser = _parser()
     argv, overrides = _split_overrides(list(sys.argv[1:] if argv is None else argv))
     arguments = parser.parse_args(argv)

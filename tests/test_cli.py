@@ -89,3 +89,9 @@ def test_prompts_shows_text_as_text_and_writes_the_conversations(cli, tmp_path):
         "options": [{}],
         "skipped": {"no prompt column": 1},
     }
+
+
+def test_text_that_the_locale_lacks_is_spelt_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Écris"}])
+    assert "\\xc9cris" in run_python("-m", "specdec", "prompts", path).stdout
