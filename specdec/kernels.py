@@ -59,7 +59,8 @@ def _bucket(rows: int) -> int:
 
 def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
     if layer.halved:
-        return torch.ops.quantized.linear_dynamic_fp16.default(x, layer.packed)
+        # `op` skips a search of the arguments for tracing stand-ins, which takes as long as a small product.
+        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, layer.packed)
     return torch.ops.mkldnn._linear_pointwise.default(x, layer.packed, layer.bias, "none", [], "")
 
 

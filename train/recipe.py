@@ -24,11 +24,8 @@ from specdec.prompts.reading import Reading
 RANDOM = "random"
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | int) else value)
-Sources = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda value: [str(value)] if isinstance(value, str | Path) else value),
-    Field(min_length=1),
-]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+Sources = Annotated[tuple[Name, ...], Listed, Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Folders = Annotated[tuple[Folder, ...], Listed, Field(min_length=1)]
 Counts = Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)]
@@ -44,11 +41,11 @@ class Section(BaseModel):
 
 
 class TargetKeys(Section):
-    model: str
+    model: Name
     """A Hub id or a folder."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
-    adapter: str | None = None
+    adapter: Name | None = None
     """A LoRA to apply, as a Hub id or a folder. Needs peft."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the fastest type that the hardware computes natively."""
@@ -122,7 +119,7 @@ class HeadKeys(Section):
     """`eagle3`, `peagle`, `mtp`, `dflash` or `dspark`, or your own class as `module:Name`."""
     engines: Annotated[tuple[Literal["vllm", "sglang", "trtllm", "gguf"], ...], Listed] = ()
     """The engines that the head is meant for. A run warns at once if one of them could not run it."""
-    init: str | None = None
+    init: Name | None = None
     """A head to continue from, ours or a published one, with its own shape and vocabulary; or `random`. Null is the
     target's own MTP weights for `mtp` where it has them, and otherwise `random`."""
     allow_pickle: bool = False
