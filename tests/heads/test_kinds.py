@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from specdec.decoder.batch import Batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
@@ -13,6 +14,7 @@ from specdec.heads.io import find_head, save_head
 from specdec.train.objectives import block, rows
 from tests.heads.parity import assert_parity, drafted_laws
 from tests.tiny import KINDS, open_target, random_head, random_prompts, run_python, training_prompts
+from tests.train.runs import count_calls
 
 VARIANTS = [
     {},
@@ -81,3 +83,24 @@ def test_a_head_drafts_the_same_after_saving_and_loading(target_folder, tmp_path
         for head in (random_head(target, kind=kind), find_head(tmp_path).load(target))
     )
     assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_that_is_reused_or_moved_drafts_as_a_fresh_one_does(target_folder, monkeypatch, kind):
+    """A random head, since a trained one drafts its answers even from a stale cache."""
+    target, drafts, moves = open_target(target_folder()), {}, count_calls(monkeypatch, Batch, "move")
+    drafter, verify = drafter_for(random_head(target, kind=kind), target), Batch.verify
+
+    def recording(batch, draft, lengths, plan):
+        for row, length in lengths.items():
+            drafts[*batch._all.history.tokens[row, : length + 1].tolist()] = draft.tokens[row].tolist()
+        return verify(batch, draft, lengths, plan)
+
+    monkeypatch.setattr(Batch, "verify", recording)
+    prompts, stops = random_prompts([9, 5, 14, 7, 11, 6, 12, 8]), tuple(range(30))
+    for prompt in prompts:
+        Decoder(target, drafter).generate([prompt], Settings(16, 3, stop_tokens=stops))
+    alone, drafts = drafts, {}
+    Decoder(target, drafter).generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
+    assert moves
+    assert drafts == alone
