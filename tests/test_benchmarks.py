@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import answers, baseline, defaults, drafters, gpu, kinds
+from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds
 from specdec.heads.io import find_head
 from tests.tiny import KINDS
 from tests.train.runs import run
@@ -23,6 +23,13 @@ def test_answering_is_compared_with_generate(target_folder, capsys):
 def test_every_drafter_is_timed(trained, capsys):
     drafters.main([f"--head={trained / 'head'}", "--cases", "float32", "creative", "--limit=1", "--max-new-tokens=4"])
     assert capsys.readouterr().out.count("accept length") == len(drafters.BEST + drafters.EVERY)
+
+
+def test_acceptance_is_given_with_and_without_loops(trained, capsys):
+    acceptance.main([f"--head={trained / 'head'}", "--limit=2", "--max-new-tokens=4"])
+    assert capsys.readouterr().out.count("2 answers") == 4
+    assert acceptance.loops([*range(40), *[7, 8, 9] * 12])
+    assert not acceptance.loops([*range(40), *range(12)])
 
 
 def test_variants_of_the_defaults_train_and_are_judged(recipe, target_folder, tmp_path, capsys):
