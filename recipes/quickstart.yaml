@@ -19,6 +19,7 @@ data:
 head:
   kind: eagle3
   draft_vocab: 8192
+  dtype: bfloat16
 
 train:
   max_minutes: 4.5

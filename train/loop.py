@@ -7,6 +7,7 @@ from time import perf_counter
 
 import torch
 
+from specdec.hardware import DTYPES
 from specdec.heads.io import save_head
 from specdec.target.model import Target
 from specdec.terminal import progress_bar
@@ -124,7 +125,7 @@ class Trainer:
         if self.team.main:
             for name in REPORTS:
                 (self.recipe.output / name).unlink(missing_ok=True)
-            save_head(head, self.recipe.output / "head", self.learner.target.dtype)
+            save_head(head, self.recipe.output / "head", DTYPES.get(self.recipe.head.dtype, self.learner.target.dtype))
 
     def _agreed(self, seconds: float, signalled: bool) -> tuple[float, bool]:
         """The main process's clock and anyone's signal, so that all use one learning rate and stop together."""

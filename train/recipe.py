@@ -144,6 +144,8 @@ class HeadKeys(Section):
     """The placeholder of P-EAGLE, DFlash and DSpark. Null is the highest token that the samples lack."""
     markov_rank: PositiveInt | None = None
     """The width of DSpark's table of previous tokens. Null is a sixteenth of the target's, from 64 to 256."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of the saved weights; `auto` is the target's. In half precision a head also drafts faster on a float32 CPU."""
     options: dict[str, JsonValue] = {}
     """Values for the config fields that a kind of your own adds."""
 

@@ -21,6 +21,7 @@ head:
   fc_norm: false
   norm_output: false
   draft_vocab: 8192
+  dtype: bfloat16
 
 train:
   max_minutes: 30

@@ -18,6 +18,7 @@ head:
   kind: mtp
   engines: [vllm, sglang]
   draft_vocab: 8192  # Narrows only the loss, which is most of a CPU step.
+  dtype: bfloat16
 
 train:
   max_minutes: 30

@@ -18,6 +18,7 @@ head:
   kind: peagle
   engines: [vllm]
   draft_vocab: 8192
+  dtype: bfloat16
 
 train:
   max_minutes: 30

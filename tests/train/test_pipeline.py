@@ -128,3 +128,9 @@ def test_the_other_kinds_learn_in_mixed_precision(recipe, monkeypatch, kind):
 def test_a_time_budget_ends_training(recipe):
     training = report(run(recipe, train__max_steps=None, train__max_minutes=1e-9))["training"]
     assert training["steps"] == 1
+
+
+def test_the_head_is_saved_in_the_type_that_the_recipe_asks_for(recipe):
+    full, half = (weights(run(recipe, name, head__dtype=name))["fc.weight"] for name in ("auto", "bfloat16"))
+    assert (full.dtype, half.dtype) == (torch.float32, torch.bfloat16)
+    assert torch.equal(full.bfloat16(), half)
