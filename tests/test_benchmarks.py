@@ -21,7 +21,7 @@ def test_answering_is_compared_with_generate(target_folder, capsys):
 
 
 def test_every_drafter_is_timed(trained, capsys):
-    drafters.main([f"--head={trained / 'head'}", "--cases", "float32", "creative", "--limit=1", "--max-new-tokens=4"])
+    drafters.main([f"--head={trained / 'head'}", "--cases", "editing", "creative", "--limit=1", "--max-new-tokens=4"])
     assert capsys.readouterr().out.count("accept length") == len(drafters.BEST + drafters.EVERY)
 
 
