@@ -25,7 +25,8 @@ PATIENCE = timedelta(days=1)
 class Team:
     def __init__(self, cpu: bool = False) -> None:
         self.accelerator = accelerator = Accelerator(
-            cpu=cpu,
+            # Unless told that it is on CPUs, accelerate leaves each launched process on its own.
+            cpu=cpu or not torch.accelerator.is_available(),
             # The loop casts by the target's type, and accumulates by tokens.
             mixed_precision="no",
             gradient_accumulation_steps=1,

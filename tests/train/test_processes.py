@@ -57,6 +57,14 @@ def test_a_batch_may_have_nothing_supervised_for_a_process(recipe):
     assert_alike(run(recipe, "one", **UNEVEN), recipe.parent / "run")
 
 
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with only CPUs")
+def test_processes_find_each_other_on_cpus_without_being_told_the_device(recipe):
+    arguments = [*command(recipe, **UNEVEN), "--stage=sample", "--target.device=auto"]
+    statuses, outputs = launch(recipe.parent, arguments, 2)
+    assert statuses == [0, 0], outputs
+    assert "2 processes with DDP" in outputs[0]
+
+
 def small_chunks():
     prompts.SELF_CHUNK = 3
 
