@@ -19,7 +19,7 @@ PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
 """Only with its split: a bare OWNER/NAME could as well be a relative folder."""
 OWN_PROMPTS, OWN_TARGET, OWN_ADAPTER, OWN_HEAD = "YOUR_PROMPTS", "YOUR_TARGET", "YOUR_ADAPTER", "YOUR_HEAD"
-OWN_LOSS = "YOUR_MODULE:YOUR_LOSS"
+OWN_LOSS, OWN_RUN = "YOUR_MODULE:YOUR_LOSS", "YOUR_RUN"
 ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
 PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|path|file|name|ids)|name")
 
@@ -56,6 +56,8 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
         kept.setdefault("head", {})["kind"] = origin.kind
     if PLUGIN.fullmatch(recipe.get("train", {}).get("loss", "")):
         kept["train"]["loss"] = OWN_LOSS
+    if runs := recipe.get("data", {}).get("samples"):
+        kept["data"]["samples"] = [OWN_RUN] * len(runs) if isinstance(runs, list) else OWN_RUN
     if recipe.get("head", {}).get("init") not in (None, "random"):
         kept["head"]["init"] = OWN_HEAD
     return kept
