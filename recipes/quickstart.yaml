@@ -25,7 +25,7 @@ train:
   max_minutes: 4.5
   batch_tokens: 1280
   muon_steps: 3
-  lr: 4.0e-3
+  lr: 8.0e-3
   checkpoint_steps: 50
   validation_steps: 100
 

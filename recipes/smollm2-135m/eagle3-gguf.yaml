@@ -25,9 +25,12 @@ head:
 
 train:
   max_minutes: 30
+  depth: 4
+  keep_ratio: 0.5
+  keep_floor: 0.1
   batch_tokens: 3072
   muon_steps: 3
-  lr: 3.0e-3
+  lr: 4.0e-3
   checkpoint_steps: 50
   validation_steps: 100
 
