@@ -119,6 +119,7 @@ def test_nothing_private_goes_out(cli, hub, run, tmp_path):
         recipe["data"] |= {"prompts": ["secret/traffic", "secret"], "server": "http://secret", "later": "/secret"}
         recipe["train"]["wandb"], recipe["head"]["init"], recipe["hub"] = "secret", "secret", {"repo": "secret/x"}
         recipe["data"]["chat_options"] = {"system": "A secret.", "api_key": "secret"}
+        recipe["data"]["samples"] = ["secret", "secret_too"]
 
     def spoil_report(report):
         outputs, breakdown = [{"prompt_ids": [987654], "token_ids": [987654]}], {"secret": 2.0}
