@@ -16,7 +16,7 @@ REFERENCE = "checkpoints/smollm2-135m-eagle3"
 MIXED = "builtin:chat+math+code"
 BEST, EVERY = ["HEAD+suffix"], ["HEAD", "HEAD+suffix", "ngram", "suffix", "skip", "model:TARGET"]
 EDITS = "code editing"
-EDITED = ("colorsys:rgb_to_hls", "fnmatch:filter", "shlex:quote", "posixpath:join", "heapq:_siftdown", "glob:escape")
+EDITED = ("colorsys:rgb_to_hls", "fnmatch:filter", "shlex:quote", "string:capwords", "heapq:_siftdown", "glob:escape")
 REQUESTS = ("Add type hints to this function.", "Rename this function to `convert`, and change nothing else.")
 
 

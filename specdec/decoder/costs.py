@@ -11,7 +11,7 @@ from specdec.decoder.batch import Batch
 from specdec.decoder.round import Plan
 from specdec.hardware import synchronize
 
-REPEATS = 3
+TURNS = 5
 DEAREST = 3
 """In plain steps. Longer drafts than one that costs this much are extrapolated."""
 
@@ -49,30 +49,42 @@ def measure_costs(batch: Batch, rows: int, length: int, plan: Plan) -> Costs:
     tokens = dict(enumerate(np.random.default_rng(0).integers(batch.target.info.vocab_size, size=(rows, room.widest))))
 
     def seconds(work: Callable[[], object]) -> float:
-        timings = []
-        for _ in range(REPEATS):
-            start = perf_counter()
-            work()
-            synchronize(batch.target.device)
-            timings.append(perf_counter() - start)
-        return min(timings)
+        start = perf_counter()
+        work()
+        synchronize(batch.target.device)
+        return perf_counter() - start
 
-    def verifying(size: int) -> float:
-        return seconds(lambda: batch.verify(batch.given(lengths, tokens, size), lengths, plan))
+    def verifying(size: int) -> None:
+        batch.verify(batch.given(lengths, tokens, size), lengths, plan)
 
-    timed: dict[int, float] = {}
+    works: dict[tuple[int | None, int], Callable[[], object]] = {}
+    first: dict[int, float] = {}
     for size in coarse_lengths(room.widest):
-        timed[size] = verifying(size)
-        if timed[size] > DEAREST * timed[0]:
+        work = works[None, size] = partial(verifying, size)
+        first[size] = min(seconds(work), seconds(work))  # A shape's first run builds its kernels.
+        if first[size] > DEAREST * first[0]:
             break
-    # Again, because a plain step that was timed too slow would make every draft look cheap.
-    step = timed[0] = min(timed[0], verifying(0))
-    timed.setdefault(room.widest, step + (timed[size] - step) * room.widest / size)
+    for part, ask in room.asks.items():
+        for size in (1, min(ask.size, 5)):
+            works[part, size] = partial(batch.propose, part, lengths, ask._replace(size=size, backlog=2))
+            works[part, size]()
+    # In turns, and each against its own turn's plain step, so that a machine's drifting speed cancels out.
+    turns = np.array([[seconds(work) for work in works.values()] for _ in range(TURNS)])
+    steps = dict(zip(works, np.median(turns / turns[:, :1], 0).tolist(), strict=True))
     draft = {}
     for part, ask in room.asks.items():
-        sizes = dict.fromkeys([1, min(ask.size, 5)])
-        own = [seconds(partial(batch.propose, part, lengths, ask._replace(size=n, backlog=2))) / step for n in sizes]
-        slope = max(0.0, own[-1] - own[0]) / max(1, max(sizes) - 1)
-        draft[part] = [0.0, *(own[0] + slope * done for done in range(ask.size))]
-    verify = np.maximum.accumulate(np.interp(range(room.widest + 1), list(timed), list(timed.values()))) / step
-    return Costs(step, verify.tolist(), draft)
+        size = min(ask.size, 5)
+        slope = max(0.0, steps[part, size] - steps[part, 1]) / max(1, size - 1)
+        draft[part] = [0.0, *(steps[part, 1] + slope * done for done in range(ask.size))]
+    verify = _rising({size: steps[None, size] for size in first}, room.widest)
+    return Costs(float(np.median(turns[:, 0])), verify, draft)
+
+
+def _rising(timed: dict[int, float], widest: int) -> list[float]:
+    """A cost for every length. Where a shorter draft was timed dearer than a longer one, the two meet halfway."""
+    last = max(timed)
+    timed = {widest: 1 + (timed[last] - 1) * widest / last} | timed
+    sizes = sorted(timed)
+    costs = np.array([timed[size] for size in sizes]).clip(min=1)
+    rising = (np.maximum.accumulate(costs) + np.minimum.accumulate(costs[::-1])[::-1]) / 2
+    return np.interp(range(widest + 1), sizes, rising).tolist()
