@@ -48,4 +48,4 @@ def set_costs(monkeypatch, each_token):
 
     monkeypatch.setattr(loop, "measure_costs", costs)
     charge = Pacer.charge
-    monkeypatch.setattr(Pacer, "charge", lambda self, _, gain: charge(self, 1 + each_token, gain))
+    monkeypatch.setattr(Pacer, "charge", lambda self, _, accepted: charge(self, 1 + each_token, accepted))

@@ -41,7 +41,7 @@ class Drafting:
             for part, lookup in self.lookups.items()
         }
         costs = self.costs[max(lengths)] if self.costs else None
-        _, part, size, _ = self.choice = self.pacer.choose(self._guesses, costs)
+        _, part, size, _ = self.choice = self.pacer.choose(self._guesses, costs, len(lengths))
         if size and part not in self.lookups:
             return self._from_device(lengths, self.choice, costs)
         chains = {row: guess.tokens for row, guess in zip(lengths, self._guesses.get(part, ()), strict=False)}
@@ -81,5 +81,8 @@ class Drafting:
             if cutoff is not None:
                 records[self.choice.part].learn([own[index] for own in cutoff.seen[: cutoff.length]], accepted[index])
         if self.choice.trial and timed:
-            steps = (perf_counter() - self._start) / self.costs[max(emitted)].step
-            self.pacer.charge(steps, sum(accepted) / len(accepted))
+            costs = self.costs[max(emitted)]
+            # No less than its usual cost, or a machine that has sped up would make every trial look like a gain.
+            usual = self.pacer.cost(self.choice.part, self.choice.size, costs)
+            steps = max((perf_counter() - self._start) / costs.step, usual)
+            self.pacer.charge(steps, accepted)

@@ -15,6 +15,8 @@ from specdec.drafters.lookup import Guess
 
 MARGIN = 1.03
 """Costs are measured, so a draft must promise a little more than breaking even."""
+BATCH_MARGIN = 1.15
+"""Rows gain unevenly, and a batch ends with its slowest, so the mean gain promises more than a batch gets."""
 TRIAL_SHARE = 0.01
 """Of the time in plain steps, spent on finding out whether a drafter has become useful."""
 FIRST_CREDIT = 1.0
@@ -30,6 +32,10 @@ class Choice(NamedTuple):
 PLAIN = Choice(MARGIN, 0, 0)
 
 
+def margin(rows: int) -> float:
+    return MARGIN if rows == 1 else BATCH_MARGIN
+
+
 class Pacer:
     """`lengths` are those that each part may draft, ascending, and `asks` the largest of those on the device."""
 
@@ -38,18 +44,18 @@ class Pacer:
         self.records = [Record() for _ in lengths]
         self._credit, self._trials = FIRST_CREDIT, 0
 
-    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None) -> Choice:
+    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int = 1) -> Choice:
         """`guesses` are the lookups', for each row. Without costs the lengths are fixed, and the gain decides."""
-        choices = [PLAIN] if costs else [PLAIN._replace(speedup=0.0)]
+        choices = [PLAIN._replace(speedup=margin(rows) if costs else 0.0)]
         for part, lengths in enumerate(self.lengths):
             gains = self._gains(part, guesses.get(part))
             for size in lengths if len(gains) > 1 else ():
-                cost = self._cost(part, size, costs) if costs else 1
+                cost = self.cost(part, size, costs) if costs else 1
                 choices.append(Choice((1 + gains[min(size, len(gains) - 1)]) / cost, part, size))
                 if size >= len(gains) - 1:
                     break
         best = max(choices, key=lambda choice: choice.speedup)
-        return self._trial(costs) if costs and best is PLAIN else best
+        return self._trial(costs, rows) if costs and not best.size else best
 
     def _gains(self, part: int, guesses: Sequence[Guess] | None) -> list[float]:
         """By length, from 0."""
@@ -66,14 +72,16 @@ class Pacer:
         nodes = self.asks[part].nodes if part in self.asks else None
         return costs.verify[nodes if size and nodes else size]
 
-    def _cost(self, part: int, size: int, costs: Costs) -> float:
+    def cost(self, part: int, size: int, costs: Costs) -> float:
         return self.verifying(part, size, costs) + (costs.draft[part][size] if part in self.asks else 0)
 
-    def _trial(self, costs: Costs) -> Choice:
+    def _trial(self, costs: Costs, rows: int) -> Choice:
         """A lookup is judged without being verified. The others take turns, if they could pay at all."""
         self._credit += TRIAL_SHARE
         hopeful = [
-            part for part in self.asks if any(1 + n > MARGIN * self._cost(part, n, costs) for n in self.lengths[part])
+            part
+            for part in self.asks
+            if any(1 + n > margin(rows) * self.cost(part, n, costs) for n in self.lengths[part])
         ]
         if not hopeful or self._credit <= 0:
             return PLAIN
@@ -81,9 +89,10 @@ class Pacer:
         part = hopeful[self._trials % len(hopeful)]
         return Choice(1.0, part, self.lengths[part][0], trial=True)
 
-    def charge(self, cost: float, gain: float) -> None:
+    def charge(self, cost: float, accepted: Sequence[int]) -> None:
         """What a trial really cost, catching up included. The next waits until a loss is earned back."""
-        self._credit = min(self._credit + 1 + gain - cost, FIRST_CREDIT)
+        rows = len(accepted)
+        self._credit = min(self._credit + 1 + sum(accepted) / rows - margin(rows) * cost, FIRST_CREDIT)
 
 
 class Cutoff:

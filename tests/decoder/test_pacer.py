@@ -51,6 +51,15 @@ def test_a_dropped_drafter_comes_back_once_it_pays(target, trained, monkeypatch)
     assert sum(seen[-10:]) >= 30
 
 
+def test_a_thin_gain_is_taken_for_one_row_and_left_for_a_batch(target, monkeypatch):
+    set_costs(monkeypatch, 0.5)  # One draft promises 1.6 / 1.5.
+    alone, together = (
+        drafted(Decoder(target, SyntheticDrafter(target, 0.6, 50)), random_prompts([4] * 8), batch_size=size)
+        for size in (1, 8)
+    )
+    assert together.count(0) / len(together) > 0.5 > alone.count(0) / len(alone)
+
+
 def test_nothing_is_drafted_where_even_full_acceptance_would_lose(target, monkeypatch):
     set_costs(monkeypatch, 1.0)
     assert not any(drafted(Decoder(target, SyntheticDrafter(target, 1, 50)), random_prompts([4]), 20))
