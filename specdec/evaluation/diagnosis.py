@@ -62,7 +62,7 @@ class Examiner:
         if low or self.coverage(plain) < LOW_COVERAGE:
             yield (
                 f"Its draft vocabulary of {self.head.config.draft_vocab_size:,} holds {self.coverage(plain):.0%} of "
-                f"the target's tokens{''.join(f', {each}' for each in low)}. Every other token ends a draft.",
+                f"the target's tokens{''.join(f', {each}' for each in low)}. Any token outside it ends a draft.",
                 "Train a new head on these prompts, or with a larger head.draft_vocab. A head continued with head.init "
                 "keeps its vocabulary.",
             )
