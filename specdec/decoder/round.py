@@ -63,7 +63,8 @@ def run_target(target: Target, draft: Draft, rows: Rows, slots: Tensor, plan: Pl
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
     at = start + torch.arange(size + 1, device=slots.device)
     rows.history.tokens.scatter_(1, at + 1, emitted)
-    for store, tapped in zip(rows.history.features.values(), features.split(final.shape[-1], -1), strict=False):
+    for index, store in enumerate(rows.history.features.values()):
+        tapped = features.narrow(-1, index * final.shape[-1], final.shape[-1])
         store.scatter_(1, at[..., None].expand_as(tapped), tapped)
     attend.commit(rows.live.long() if plan.probe else (accepted + 1) * rows.live, path)
     drafted = torch.full_like(accepted, size) if draft.valid is None else draft.valid.sum(1)

@@ -116,7 +116,7 @@ def test_only_this_runs_counts_make_the_figures(cli, start, tmp_path, name):
 def test_with_a_head_the_server_gets_our_tokens_and_a_shortfall_is_pointed_out(cli, start, trained, tmp_path):
     server = start()
     options = ["--prompts", trained.parent / "prompts.jsonl", "--limit=2", "--max-new-tokens=20", "--device=cpu"]
-    arguments = ["eval", "--server", server.url, "--drafter", trained / "head", *options]
+    arguments = ["eval", "--server", server.url, "--drafter", trained / "head", "--dtype=float32", *options]
     status, output, _ = cli(*arguments, "--draft-tokens=3", "--json", tmp_path / "r.json")
     report = json.loads((tmp_path / "r.json").read_text())
     gap = report["served"][0]["server"]["accept_length"] / report["results"][0]["accept_length"] - 1

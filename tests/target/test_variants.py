@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -96,6 +97,13 @@ def test_a_missing_peft_is_named(cli, target_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, error = cli("check", "--target", target_folder(), "--adapter", "owner/lora")
     assert (status, "pip install peft" in error) == (2, True)
+
+
+@pytest.fixture(autouse=True)
+def portable_four_bit_kernels(monkeypatch):
+    """On CPUs with avx512_bf16, bitsandbytes repacks in blocks of 64, which the tiny MLP's width does not fill."""
+    if find_spec("bitsandbytes"):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
 
 
 def save_four_bit(source, folder):
