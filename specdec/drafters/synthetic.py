@@ -39,4 +39,6 @@ class SyntheticDrafter(SequentialDrafter):
 
     def propose(self, state: KVCache, scene: Scene, ask: Ask) -> Draft:
         draft = super().propose(state, scene, ask._replace(draw=False, nodes=None))
-        return draft._replace(decreed=scene.noise[:, : draft.tokens.shape[1]] < self.rate)
+        decreed = scene.noise[:, : draft.tokens.shape[1]] < self.rate
+        # Not `_replace`, whose result torch 2.11 cannot return from a graph.
+        return Draft(draft.tokens, draft.probs, draft.parents, draft.valid, decreed, draft.confidence)

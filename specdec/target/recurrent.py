@@ -95,7 +95,7 @@ class GatedDeltaNet(Mixer):
         q, k, v = F.silu(qkv).split([stock.key_dim, stock.key_dim, stock.value_dim], -1)
         group = stock.num_v_heads // stock.num_k_heads
         q, k = (x.unflatten(-1, (-1, stock.head_k_dim)).repeat_interleave(group, 2) for x in (q, k))
-        out, memory = self.rules[qkv.shape[1] > LONGEST_STEPWISE](
+        out, memory = self.rules[1 if qkv.shape[1] > LONGEST_STEPWISE else 0](
             q,
             k,
             v.unflatten(-1, (-1, stock.head_v_dim)),
