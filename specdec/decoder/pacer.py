@@ -29,7 +29,7 @@ class Choice(NamedTuple):
     trial: bool = False
 
 
-PLAIN = Choice(MARGIN, 0, 0)
+PLAIN = Choice(0.0, 0, 0)
 
 
 def margin(rows: int) -> float:
@@ -44,9 +44,9 @@ class Pacer:
         self.records = [Record() for _ in lengths]
         self._credit, self._trials = FIRST_CREDIT, 0
 
-    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int = 1) -> Choice:
+    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int) -> Choice:
         """`guesses` are the lookups', for each row. Without costs the lengths are fixed, and the gain decides."""
-        choices = [PLAIN._replace(speedup=margin(rows) if costs else 0.0)]
+        choices = [PLAIN._replace(speedup=margin(rows)) if costs else PLAIN]
         for part, lengths in enumerate(self.lengths):
             gains = self._gains(part, guesses.get(part))
             for size in lengths if len(gains) > 1 else ():

@@ -99,7 +99,7 @@ def test_a_missing_peft_is_named(cli, target_folder, monkeypatch):
     assert (status, "pip install peft" in error) == (2, True)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def portable_four_bit_kernels(monkeypatch):
     """On CPUs with avx512_bf16, bitsandbytes repacks in blocks of 64, which the tiny MLP's width does not fill."""
     if find_spec("bitsandbytes"):
@@ -140,6 +140,7 @@ def save_quantized(source, folder, settings, tensors):
 
 
 @pytest.mark.parametrize(("method", "save"), [("bitsandbytes", save_four_bit), ("fp8", save_fp8)])
+@pytest.mark.usefixtures("portable_four_bit_kernels")
 def test_the_whole_recipe_runs_on_a_quantised_target(tmp_path, target_folder, trained, caplog, method, save):
     model = save(target_folder(), tmp_path / "target")
     tokenizer().save_pretrained(tmp_path / "target")
@@ -152,6 +153,7 @@ def test_the_whole_recipe_runs_on_a_quantised_target(tmp_path, target_folder, tr
     assert f"quantised with {method}), so fewer drafts" in caplog.text
 
 
+@pytest.mark.usefixtures("portable_four_bit_kernels")
 def test_an_adapter_applies_on_top_of_four_bit_weights(tmp_path, target_folder, lora):
     from peft import PeftModel
 
