@@ -4,7 +4,6 @@ import torch
 
 from specdec.decoder import loop
 from specdec.decoder.costs import Costs
-from specdec.decoder.pacer import Pacer
 from specdec.verify import Draft
 
 
@@ -44,8 +43,7 @@ def set_costs(monkeypatch, each_token):
 
     def costs(batch, *_):
         half = [each_token / 2 * size for size in range(batch.room.widest + 1)]
-        return Costs(1.0, [1 + cost for cost in half], dict.fromkeys(batch.drafters, half))
+        # A step so long that no real round exceeds it, which keeps the clock out of every choice.
+        return Costs(1e6, [1 + cost for cost in half], dict.fromkeys(batch.drafters, half))
 
     monkeypatch.setattr(loop, "measure_costs", costs)
-    charge = Pacer.charge
-    monkeypatch.setattr(Pacer, "charge", lambda self, _, accepted: charge(self, 1 + each_token, accepted))

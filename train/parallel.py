@@ -1,5 +1,6 @@
 """Data parallelism for the head: a copy in each process (DDP), or a share of it (FSDP2)."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -27,7 +28,10 @@ class Parallel:
             mesh = init_device_mesh(team.device.type, (team.count,))
             self.module = fully_shard(objective, mesh=mesh, reshard_after_forward=False)
         else:
-            self.module = team.accelerator.prepare(objective)
+            with warnings.catch_warnings():
+                # Its successor is in neither accelerate nor the oldest torch that we allow.
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                self.module = team.accelerator.prepare(objective)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:

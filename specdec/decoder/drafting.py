@@ -81,8 +81,4 @@ class Drafting:
             if cutoff is not None:
                 records[self.choice.part].learn([own[index] for own in cutoff.seen[: cutoff.length]], accepted[index])
         if self.choice.trial and timed:
-            costs = self.costs[max(emitted)]
-            # No less than its usual cost, or a machine that has sped up would make every trial look like a gain.
-            usual = self.pacer.cost(self.choice.part, self.choice.size, costs)
-            steps = max((perf_counter() - self._start) / costs.step, usual)
-            self.pacer.charge(steps, accepted)
+            self.pacer.charge(self.choice, perf_counter() - self._start, accepted, self.costs[max(emitted)])

@@ -89,9 +89,10 @@ class Pacer:
         part = hopeful[self._trials % len(hopeful)]
         return Choice(1.0, part, self.lengths[part][0], trial=True)
 
-    def charge(self, cost: float, accepted: Sequence[int]) -> None:
-        """What a trial really cost, catching up included. The next waits until a loss is earned back."""
-        rows = len(accepted)
+    def charge(self, trial: Choice, seconds: float, accepted: Sequence[int], costs: Costs) -> None:
+        """What a trial really took, catching up included. The next waits until a loss is earned back."""
+        # No less than its usual cost, or a machine that has sped up would make every trial look like a gain.
+        cost, rows = max(seconds / costs.step, self.cost(trial.part, trial.size, costs)), len(accepted)
         self._credit = min(self._credit + 1 + sum(accepted) / rows - margin(rows) * cost, FIRST_CREDIT)
 
 

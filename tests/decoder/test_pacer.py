@@ -3,10 +3,12 @@
 import pytest
 
 from specdec.decoder import loop
-from specdec.decoder.costs import Costs
+from specdec.decoder.costs import Costs, _rising
 from specdec.decoder.loop import Decoder
+from specdec.decoder.pacer import Pacer
 from specdec.decoder.record import Record
 from specdec.decoder.requests import Settings
+from specdec.drafters.base import Ask
 from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.synthetic import SyntheticDrafter
@@ -90,6 +92,23 @@ def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypat
     for costs in measured:
         assert (costs.verify[0], len(costs.verify), costs.verify) == (1, 32, sorted(costs.verify))
         assert 0 == costs.draft[0][0] < costs.draft[0][1] <= costs.draft[0][8]
+
+
+@pytest.mark.parametrize(("seconds", "loss"), [(0, 0.5), (2, 0.5), (6, 2)])
+def test_a_failed_trial_is_earned_back_at_its_usual_cost_or_its_real_one_if_higher(seconds, loss):
+    pacer, costs, trials = Pacer([[1]], {0: Ask(1, Sampling())}), Costs(2, [1, 1.25], {0: [0, 0.25]}), 0
+    for _ in range(200):
+        pacer.records[0].note_depth(0, 0, 1)
+    for _ in range(4000):
+        if (choice := pacer.choose({}, costs, 1)).trial:
+            pacer.charge(choice, seconds, [0], costs)
+            trials += 1
+    assert trials * loss == pytest.approx(40, rel=0.15)
+
+
+def test_noisy_costs_are_made_to_rise_and_untimed_lengths_filled_in():
+    assert _rising({0: 1, 1: 1.5, 3: 1.25, 4: 3}, 6) == [1, 1.375, 1.375, 1.375, 3, 3.5, 4]
+    assert _rising({0: 1, 1: 0.9}, 1) == [1, 1]
 
 
 def test_costs_between_batch_sizes_are_interpolated_in_seconds():

@@ -13,7 +13,8 @@ import specdec
 from specdec import SpecdecError
 from specdec.heads.io import find_head
 from specdec.publish.push import require_write_access
-from specdec.publish.redact import public_source
+from specdec.publish.redact import public_recipe, public_source
+from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
 from tests.publish.hub import READER, WRITER, Repo
 from tests.tiny import PROMPTS
@@ -136,6 +137,20 @@ def test_nothing_private_goes_out(cli, hub, run, tmp_path):
     assert [text for text in private if text.encode() in sent] == []
     assert files.keys() == FILES
     assert json.loads(files["config.json"])["specdec"]["chat_options"] == {"brief": True}
+
+
+def test_no_recipe_key_lets_a_relative_path_out_as_if_it_were_a_setting(bare):
+    """It goes by the keys' types, so it covers a key from the day that it is added."""
+    origin, passed = find_head(bare).config.specdec, set()
+    schema = Recipe.model_json_schema()
+    for section, field in Recipe.model_fields.items():
+        for key, shape in schema["$defs"].get(field.annotation.__name__, {}).get("properties", {}).items():
+            described = json.dumps(shape)
+            if '"string"' in described and '"enum"' not in described:
+                recipe = {section: {key: ["secret"] if '"array"' in described else "secret"}}
+                if "secret" in json.dumps(public_recipe(recipe, origin)):
+                    passed.add(f"{section}.{key}")
+    assert passed == {"data.column", "data.encoding", "head.kind", "train.loss"}
 
 
 @pytest.mark.parametrize("name", ["self", "builtin:chat+code", "HuggingFaceH4/ultrachat_200k@train_sft", "a/b-1.5:c@d"])
