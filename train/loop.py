@@ -23,7 +23,7 @@ from .state import Progress, StateFile
 from .step import Learner
 from .team import Team
 from .tracking import Track, tracking
-from .vocabulary import count_tokens
+from .vocabulary import count_tokens, keep_unused_token
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,16 @@ class Trainer:
         self.progress = progress = self.state.progress()
         if lost := set(progress.shards) - set(shards):
             require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.state.path.parent)
-        self.more_data = bool(progress.step) and len(shards) > len(progress.shards)
+        resized = self.state.resized()
+        self.changed = resized or (bool(progress.step) and len(shards) > len(progress.shards))
         progress.shards = list(shards)
         progress.answers, progress.answer_tokens = len(packer.trained), packer.answer_tokens
-        if progress.step:
+        if progress.step and not resized:
             self.counts = self.state.token_counts()
         else:
             self.counts = count_tokens(packer.trained_samples(), target.info.vocab_size)
+        if resized:
+            keep_unused_token(self.counts, self.state.token_counts())
         self.learner = Learner(recipe, team, target, plan, packer, self.counts)
         if progress.step:
             self.state.restore(self.learner.head, self.learner.optimizers)
@@ -71,9 +74,9 @@ class Trainer:
                 progress_bar(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main)
             )
             signals = stack.enter_context(deferred_signals())
-            if len(self.packer.held_out) and (self.more_data or (self.plan.start and not progress.step)):
+            if len(self.packer.held_out) and (self.changed or (self.plan.start and not progress.step)):
                 # Shows at once if the weights were misread, and keeps them unless training improves on them. More
-                # data brings more held-out answers, so earlier validations no longer compare.
+                # held-out answers, or another vocabulary, mean that earlier validations no longer compare.
                 progress.best = None
                 self._keep_if_best(track)
             clock, saved = perf_counter() - progress.seconds, progress.seconds

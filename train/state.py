@@ -13,14 +13,16 @@ from torch.optim import Optimizer
 
 from specdec.formats import Format
 from specdec.heads.base import Head
+from specdec.heads.kinds import chosen_kind
 from specdec.hub import opened, read_tensors, write_tensors
 
 from .manifest import require_same
 from .parallel import placed_like, whole
-from .recipe import Recipe
+from .recipe import RANDOM, Recipe
 
 FORMAT = Format("specdec-state", 1)
 REMEDY = "Delete it to train afresh"
+VOCABULARY = "head.draft_vocab"
 FREE_TO_CHANGE = (
     *("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_activations", "compile"),
     *("checkpoint_steps", "checkpoint_minutes", "validation_steps", "wandb"),
@@ -47,15 +49,28 @@ class StateFile:
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output / "state" / "state.safetensors"
         self.settings = recipe.settings("head", ignore=("engines",)) | recipe.settings("train", ignore=FREE_TO_CHANGE)
+        keys = recipe.head
+        # Output rows that are still the target's can be chosen again, and nothing learnt is lost.
+        self._resizable = (
+            chosen_kind(keys.kind).vocabulary_tensors and keys.init in (None, RANDOM) and not keys.train_output
+        )
 
     def progress(self) -> Progress:
         """Where the run stands. Refuses a state that was trained with other settings."""
         if not self.path.exists():
             return Progress()
-        with opened(self.path, REMEDY) as file:
-            fields = FORMAT.parse(file.metadata()["specdec"], self.path)
-        require_same(fields["settings"], self.settings, self.path.parent)
+        fields = self._fields()
+        stored = fields["settings"] | ({VOCABULARY: self.settings[VOCABULARY]} if self._resizable else {})
+        require_same(stored, self.settings, self.path.parent)
         return Progress(**fields["progress"])
+
+    def resized(self) -> bool:
+        """Whether the recipe now asks for another size of draft vocabulary."""
+        return self.path.exists() and self._fields()["settings"][VOCABULARY] != self.settings[VOCABULARY]
+
+    def _fields(self) -> dict[str, Any]:
+        with opened(self.path, REMEDY) as file:
+            return FORMAT.parse(file.metadata()["specdec"], self.path)
 
     def token_counts(self) -> Tensor:
         """Those that the head's vocabulary was chosen by. They stand even when more data comes."""
@@ -78,8 +93,12 @@ class StateFile:
 
     def restore(self, head: Head, optimizers: Sequence[Optimizer]) -> None:
         tensors = read_tensors(self.path)
+        fresh = head.vocabulary_tensors if self.resized() else ()
         head.load_state_dict(
-            {name: placed_like(tensors[f"head/{name}"], own) for name, own in head.state_dict().items()}
+            {
+                name: own if name in fresh else placed_like(tensors[f"head/{name}"], own)
+                for name, own in head.state_dict().items()
+            }
         )
         names = {parameter: name for name, parameter in head.named_parameters()}
         for optimizer in optimizers:

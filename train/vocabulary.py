@@ -29,3 +29,8 @@ def choose_vocabulary(counts: Tensor, size: int, always: Sequence[int]) -> Tenso
 def unused_token(counts: Tensor) -> int:
     """The highest token of those that occur least, which is mostly a padding row or a reserved one."""
     return len(counts) - 1 - int(counts.flip(0).argmin())
+
+
+def keep_unused_token(counts: Tensor, earlier: Tensor) -> None:
+    """A head has learnt its mask token, so new counts must lead to the same one."""
+    counts[unused_token(earlier)] = -1

@@ -34,6 +34,8 @@ class Head(nn.Module, ABC):
     """Dotted recipe keys whose defaults differ for this kind."""
     deepest: int | None = None
     """The largest `train.depth`."""
+    vocabulary_tensors: tuple[str, ...] = ()
+    """Every tensor that depends on the draft vocabulary. Naming them lets a run change that vocabulary midway."""
 
     @classmethod
     @abstractmethod

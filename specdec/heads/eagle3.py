@@ -10,7 +10,7 @@ from specdec.attention import Attend
 from specdec.heads.base import TensorMismatch
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import Block, Norm, Rotary
-from specdec.heads.tapped import TappedHead
+from specdec.heads.tapped import OUTPUT, TappedHead
 from specdec.target.model import Target
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -19,6 +19,7 @@ NORMS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 
 class Eagle3Head(TappedHead):
     title = "EAGLE-3"
+    vocabulary_tensors = ("d2t", "t2d", OUTPUT)
     drafter, objective = "sequential", "unrolled"
     recipe_keys = (*TappedHead.recipe_keys, "fc_norm", "norm_output")
 

@@ -7,8 +7,10 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import specdec
+from specdec.heads.io import find_head
 from specdec.train import pipeline, sample, state, step
 from specdec.train.guards import sole_use
 from specdec.train.objectives.unrolled import UnrolledObjective
@@ -118,6 +120,28 @@ def test_more_data_continues_a_run_with_its_answers_split_and_vocabulary(recipe,
     assert f"mask_token_id{mask}" in (folder / "head" / "config.json").read_text()
     with pytest.raises(specdec.SpecdecError, match=r"data\.limit"):
         run(recipe, data__limit=6, **keys)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "peagle"])
+def test_a_run_takes_another_vocabulary_and_keeps_what_it_has_learnt(recipe, kind):
+    keys = {"head__kind": kind, "head__layers": 1, "data__validation": 0}
+    folder = run(recipe, data__limit=6, train__max_steps=12, head__draft_vocab=16, **keys)
+    before, mask = weights(folder), find_head(folder / "head").config.mask_token_id
+    run(recipe, data__limit=12, train__max_steps=13, head__draft_vocab=64, **keys)
+    after, found = weights(folder), find_head(folder / "head")
+    assert (report(folder)["training"]["resumed_from_step"], found.config.mask_token_id) == (12, mask)
+    rows = load_file(f"{found.config.specdec.target}/model.safetensors")["lm_head.weight"]
+    assert torch.equal(after["lm_head.weight"], rows[after["d2t"] + torch.arange(64)])
+    assert (after["fc.weight"] - before["fc.weight"]).norm() < 0.02 * before["fc.weight"].norm()
+    run(recipe, data__limit=12, train__max_steps=14, head__draft_vocab=64, **keys)
+    assert torch.equal(weights(folder)["d2t"], after["d2t"])
+
+
+@pytest.mark.parametrize("keys", [{"head__train_output": True}, {"head__kind": "dspark", "head__layers": 1}])
+def test_a_vocabulary_that_has_trained_weights_stays(recipe, keys):
+    run(recipe, train__max_steps=1, head__draft_vocab=16, **keys)
+    with pytest.raises(specdec.SpecdecError, match=r"head\.draft_vocab was 16"):
+        run(recipe, train__max_steps=2, head__draft_vocab=64, **keys)
 
 
 def test_a_time_budget_ends_the_answers_until_it_is_raised_or_steps_switch_it_off(recipe):
