@@ -10,6 +10,7 @@ from specdec import terminal
 from specdec.commands.options import SOURCES, require_writable
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import FORMATS, Reading
+from specdec.terminal import counted
 
 if TYPE_CHECKING:
     from specdec.prompts.rows import Prompt
@@ -81,7 +82,7 @@ def run(arguments: Namespace) -> None:
             raise SpecdecError(
                 f"{stream.name} has no usable prompt; skipped: {stream.skipped_text()}. Leave out --keep-answers."
             )
-    lines = [f"{stream.name}: {count} prompts; skipped: {stream.skipped_text()}."]
+    lines = [f"{stream.name}: {counted(count, 'prompt')}; skipped: {stream.skipped_text()}."]
     lines += [f"  The first skipped as '{reason}': {place}." for reason, place in stream.first_skipped.items()]
     lines += [f"Read as {'; '.join(stream.formats)}."]
     if later:

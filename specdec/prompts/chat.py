@@ -16,6 +16,7 @@ from specdec.prompts.messages import REASONING, Message, Unusable
 from specdec.prompts.rows import Prompt, raw_or_not
 from specdec.prompts.sources import NO_ANSWER, PromptSet, PromptStream
 from specdec.target.info import TargetInfo, load_tokenizer
+from specdec.terminal import counted
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ class Chat:
         if not count:
             remedy = "Give rows that have answers, or do not keep them." if NO_ANSWER in found.skipped else remedy
             raise SpecdecError(f"{found.name} has no usable prompt; skipped: {found.skipped_text()}. {remedy}")
-        log.info("%s: %d prompts; skipped: %s.", found.name, count, found.skipped_text())
+        log.info("%s: %s; skipped: %s.", found.name, counted(count, "prompt"), found.skipped_text())
 
     def _is_rendered(self, text: str, special: tuple[str, ...]) -> bool:
         return text.startswith(special) and bool(self._opening) and self._opening in text

@@ -16,6 +16,7 @@ from specdec.publish.engines import ENGINES, NATIVE, route_name
 from specdec.publish.launch import TARGET_GGUF
 from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
 from specdec.publish.source import MERGED_TARGET, Outgoing
+from specdec.terminal import counted
 
 PLOT = "acceptance.png"
 METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "speedup": "Decode speedup"}
@@ -132,7 +133,7 @@ def _source_title(name: str) -> str:
 
 def _setting(result: Mapping[str, Any]) -> str:
     sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    return f"{result['draft_tokens']} drafts, {sampling}, batch {result['batch_size']}"
+    return f"{counted(result['draft_tokens'], 'draft')}, {sampling}, batch {result['batch_size']}"
 
 
 def _as_text(value: object) -> str:

@@ -10,9 +10,9 @@ import torch
 
 import specdec
 from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import AUTO
 from specdec.formats import Format
 from specdec.hardware import dtype_name, hardware_name
+from specdec.terminal import counted
 
 FORMAT = Format("specdec-report", 1)
 OWN_DECODER = "specdec"
@@ -97,9 +97,7 @@ class Result:
     def drafts(self) -> str:
         if self.tree_nodes:
             return f"a tree of {self.tree_nodes} to depth {self.draft_tokens}"
-        return (
-            "auto drafts" if self.draft_tokens == AUTO else f"{self.draft_tokens} draft{'s' * (self.draft_tokens != 1)}"
-        )
+        return counted(self.draft_tokens, "draft")
 
     @property
     def sampling(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from specdec.report.model import Comparison, Drift, Group, Oracle, Report, Result
 from specdec.report.verdict import gain
+from specdec.terminal import counted
 
 SHORT_RUN_TOKENS = 5_000_000
 NOT_THE_TARGETS = "Synthetic: its acceptance is set, and its output is not the target's."
@@ -14,8 +15,8 @@ DETAILED_RESULTS = 6
 
 
 def environment_line(environment: Mapping[str, Any]) -> str:
-    plural = "s" * (environment["threads"] != 1)
-    return "{hardware}, {threads} thread{}, {dtype}, {decode_mode} decoder.".format(plural, **environment)
+    threads = counted(environment["threads"], "thread")
+    return f"{environment['hardware']}, {threads}, {environment['dtype']}, {environment['decode_mode']} decoder."
 
 
 def report_lines(report: Report) -> list[str]:
@@ -68,7 +69,7 @@ def _result_lines(result: Result) -> list[str]:
         "same output": "" if result.identical_outputs is None else f"{result.identical_outputs:.0%} of answers",
     }
     return [
-        f"{result.drafter} on {result.prompts} ({result.prompt_count} prompts, {result.drafts}, "
+        f"{result.drafter} on {result.prompts} ({counted(result.prompt_count, 'prompt')}, {result.drafts}, "
         f"{result.sampling}, batch {batch(result)})",
         *([] if result.exact else [f"  {NOT_THE_TARGETS}"]),
         *(f"  {name:<14} {value}" for name, value in rows.items() if value),
@@ -92,7 +93,8 @@ def _table(results: list[Result]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     tree = f", trees of {results[0].tree_nodes}" if results[0].tree_nodes else ""
     return [
-        f"{results[0].prompts} ({results[0].prompt_count} prompts{tree}; times in ms, median / 95th percentile)",
+        f"{results[0].prompts} ({counted(results[0].prompt_count, 'prompt')}{tree}; "
+        "times in ms, median / 95th percentile)",
         *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows),
         *([] if all(each.exact for each in results) else [f"* {NOT_THE_TARGETS}"]),
     ]

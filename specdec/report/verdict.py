@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from specdec.report.model import OWN_DECODER, Result, Verdict
+from specdec.terminal import counted
 
 PAYS, UNCLEAR, LOSES, NOTHING = "pays", "unclear", "does not pay", "nothing to serve"
 FEW_TIMINGS = 5
@@ -65,9 +66,7 @@ def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
     }[outcome(best)]
     stops, details = _under_load(best, servable) if outcome(best) == PAYS else (None, [])
     if outcome(best) == UNCLEAR or best.timings < FEW_TIMINGS:
-        details.append(
-            f"This rests on {best.timings} timing{'s' * (best.timings > 1)}. More prompts or --repeats firm it up."
-        )
+        details.append(f"This rests on {counted(best.timings, 'timing')}. More prompts or --repeats firm it up.")
     if serving := [title for title in runners(best, engines) if title != OWN_DECODER]:
         details.append(
             f"{', '.join(serving)} can run this setting. The times are of specdec's decoder, prefill included; "

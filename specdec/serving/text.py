@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from specdec.report.model import Result
+from specdec.terminal import counted
 
 TOLERANCE = 0.03
 """Greedy accept lengths further apart than this point to a fault in the deployment."""
@@ -44,7 +45,7 @@ def served_lines(entry: Figures, results: Sequence[Result]) -> list[str]:
     sampling = f"temperature {entry['temperature']:g}" if entry["temperature"] else "greedy"
     return [
         f"{server['engine']} at {server['url']} serving {server['model']}, on {entry['prompts']} "
-        f"({entry['prompt_count']} prompts, {sampling}, concurrency {entry['concurrency']})",
+        f"({counted(entry['prompt_count'], 'prompt')}, {sampling}, concurrency {entry['concurrency']})",
         *("  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in table),
         *(f"  {note}" for note in (_gain_note(entry), ours and _agreement_note(entry, ours)) if note),
     ]
