@@ -27,4 +27,4 @@ def test_it_keeps_its_accept_length():
     model = specdec.load(drafter=HEAD, dtype="float32", device="cpu")
     answers = model.generate_batch(prompts, max_new_tokens=48, draft_tokens=4)
     # The margin allows for a near-tie that another CPU rounds the other way.
-    assert sum(answer.accept_length for answer in answers) / len(answers) == pytest.approx(2.69, rel=0.05)
+    assert sum(answer.accept_length for answer in answers) / len(answers) == pytest.approx(3.01, rel=0.05)

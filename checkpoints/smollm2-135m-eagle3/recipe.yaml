@@ -48,7 +48,7 @@ head:
   init: null
   allow_pickle: false
   layers: 1
-  draft_vocab: 8192
+  draft_vocab: 16384
   taps: null
   intermediate_size: null
   fc_norm: true
@@ -61,7 +61,7 @@ head:
 train:
   max_steps: null
   epochs: null
-  max_minutes: 34.0
+  max_minutes: 122.0
   depth: 4
   depth_decay: 0.8
   keep_ratio: 0.5
@@ -82,7 +82,7 @@ train:
   seed: 0
   checkpoint_steps: 100
   checkpoint_minutes: 10.0
-  validation_steps: 200
+  validation_steps: 400
 eval:
   limit: null
   max_new_tokens: 128
@@ -98,5 +98,5 @@ eval:
 hub:
   data_credit: Prompts from databricks-dolly-15k (Databricks, CC BY-SA 3.0), Self-Instruct
     (Apache-2.0), GSM8K (OpenAI, MIT), GPTeacher (model-written, MIT) and MBPP (Google
-    Research, CC BY 4.0), with 500 that the target wrote itself. The target wrote
+    Research, CC BY 4.0), with 1,500 that the target wrote itself. The target wrote
     every answer.
