@@ -63,9 +63,10 @@ def run_target(target: Target, draft: Draft, rows: Rows, slots: Tensor, plan: Pl
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
     at = start + torch.arange(size + 1, device=slots.device)
     rows.history.tokens.scatter_(1, at + 1, emitted)
+    own = torch.arange(len(at), device=slots.device)[:, None]
     for index, store in enumerate(rows.history.features.values()):
-        tapped = features.narrow(-1, index * final.shape[-1], final.shape[-1])
-        store.scatter_(1, at[..., None].expand_as(tapped), tapped)
+        # Not `scatter_`, which on a CPU copies a whole half-precision store to float32 and back.
+        store[own, at] = features.narrow(-1, index * final.shape[-1], final.shape[-1])
     attend.commit(rows.live.long() if plan.probe else (accepted + 1) * rows.live, path)
     drafted = torch.full_like(accepted, size) if draft.valid is None else draft.valid.sum(1)
     summary = torch.cat([drafted[:, None], accepted[:, None], emitted], 1)
