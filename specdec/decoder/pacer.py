@@ -92,8 +92,9 @@ class Pacer:
     def charge(self, trial: Choice, seconds: float, accepted: Sequence[int], costs: Costs) -> None:
         """What a trial really took, catching up included. The next waits until a loss is earned back."""
         # No less than its usual cost, or a machine that has sped up would make every trial look like a gain.
-        cost, rows = max(seconds / costs.step, self.cost(trial.part, trial.size, costs)), len(accepted)
-        self._credit = min(self._credit + 1 + sum(accepted) / rows - margin(rows) * cost, FIRST_CREDIT)
+        cost = max(seconds / costs.step, self.cost(trial.part, trial.size, costs))
+        # One trial of a batch teaches as much as many of one row, and only its slowest row's gain is sure to count.
+        self._credit = min(self._credit, FIRST_CREDIT / len(accepted)) + 1 + min(accepted) - MARGIN * cost
 
 
 class Cutoff:
@@ -118,7 +119,7 @@ class Cutoff:
         before, part, costs = self._reach or [1.0] * len(confidences), self.choice.part, self._costs
         self._reach = list(map(mul, before, map(self._record.chance, confidences)))
         reach, depth = sum(self._reach) / len(before), len(self.seen) + 1
-        self._record.note_depth(depth - 1, reach, sum(before) / len(before))
+        self._record.note_depth(depth - 1, sum(self._reach), sum(before))
         self.seen.append(confidences)
         self._gains.append(self._gains[-1] + reach)
         if costs is not None:

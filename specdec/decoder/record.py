@@ -39,7 +39,7 @@ class Record:
             self._honesty.add(depth < accepted, confidence)
 
     def note_depth(self, depth: int, reach: float, reach_before: float) -> None:
-        """A draft's chance to pass up to `depth`, from 0, and up to the depth before."""
+        """How many rows' drafts are expected to pass up to `depth`, from 0, and up to the depth before."""
         if depth == len(self._depths):
             self._depths.append(_Share(DECAY))
         self._depths[depth].add(reach, reach_before)

@@ -62,6 +62,13 @@ def test_a_thin_gain_is_taken_for_one_row_and_left_for_a_batch(target, monkeypat
     assert together.count(0) / len(together) > 0.5 > alone.count(0) / len(alone)
 
 
+def test_a_batch_tries_a_drafter_once_if_it_only_breaks_even_on_average(target, monkeypatch):
+    set_costs(monkeypatch, 0.7)  # One draft promises 1.8 / 1.7.
+    decoder = Decoder(target, SyntheticDrafter(target, 0.8, 50))
+    lengths = drafted(decoder, random_prompts([4] * 32), 40, batch_size=32)
+    assert sum(lengths) == 32
+
+
 def test_nothing_is_drafted_where_even_full_acceptance_would_lose(target, monkeypatch):
     set_costs(monkeypatch, 1.0)
     assert not any(drafted(Decoder(target, SyntheticDrafter(target, 1, 50)), random_prompts([4]), 20))
