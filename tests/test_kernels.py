@@ -5,6 +5,7 @@ from torch import nn
 from specdec import SpecdecError, kernels
 from specdec.hardware import pick_device, pick_dtype
 from specdec.kernels import KERNELS, PackedLinear, can_pack, pack_linears, tune_linears
+from specdec.target.fused import FusedNorm
 
 needs_packing = pytest.mark.skipif(not can_pack(torch.ones(1)), reason="this CPU has no packed kernels")
 
@@ -66,3 +67,11 @@ def test_only_weights_that_float16_holds_are_halved_and_they_compute_in_float32(
     for scale in (1, 1e-6):
         torch.testing.assert_close(packed(x * scale), layer(x * scale), rtol=1e-5, atol=2 * scale)
     assert not any(PackedLinear(layer.weight * scale, None).halved for scale in (2**24, 2**-16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [0, 1e-3, 1, 1e4])
+def test_the_short_norm_equals_torchs_and_leaves_its_input_alone(dtype, size):
+    weight, x = torch.randn(96).to(dtype), (torch.randn(2, 3, 96) * size).to(dtype)
+    expected = nn.functional.rms_norm(x, [96], weight, 1e-5), x.clone()
+    torch.testing.assert_close((FusedNorm(weight, 1e-5)(x), x), expected)

@@ -20,17 +20,19 @@ def can_fuse(info: TargetInfo) -> bool:
 
 
 class FusedNorm:
-    """An RMS norm. On a CPU torch's takes ten small operations, and in float32 four do."""
+    """An RMS norm. On a CPU torch's takes ten small operations or more, where five do."""
 
     def __init__(self, weight: Tensor, eps: float) -> None:
         self.weight, self.eps = weight.detach(), eps
-        self.short = weight.is_cpu and weight.dtype == torch.float32
-        self.gain, self.floor = self.weight * len(weight) ** 0.5, weight.new_tensor(len(weight) * eps).sqrt()
+        self.gain = self.weight.float() * len(weight) ** 0.5
+        self.floor = self.gain.new_tensor(len(weight) * eps).sqrt()
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.short:
-            return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self.floor)).mul_(self.gain)
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        if not x.is_cpu:
+            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        wide = x.float()
+        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self.floor)
+        return (wide / length).mul_(self.gain).to(x.dtype)
 
 
 class FusedBody(nn.Module):
