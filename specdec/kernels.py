@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,10 @@ from specdec.hardware import has_native_bfloat16
 
 MEASURED_ROWS = 16
 """Up to this many rows the fastest kernel differs between CPUs. Above it, packed weights win or tie."""
+WIDENED_ROWS = 4
+"""Above this many rows arithmetic limits a product, and bfloat16's is faster than float32's."""
+WIDENED_GAIN = 1.1
+"""How much faster a kernel must be to earn a further copy of the weights."""
 MEASURED_BYTES = 2**27
 """A timing pass reads this much weight, if there is as much: more than the caches hold, as in a real step."""
 
@@ -25,9 +30,12 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def can_halve(weight: Tensor) -> bool:
-    """Whether float16 holds a float32 weight to within float32's own rounding, as it does most published ones."""
-    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+    """Whether float16 holds a weight to within its own type's rounding, as it does most published ones."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
+    if weight.dtype == torch.bfloat16:
+        # Float16 has more digits and less range. What underflows is under 2**-17 of such a largest weight.
+        return bool(2**-8 < weight.abs().max() < 2**15)
     lost = weight.half().float().sub_(weight).norm()
     return bool(lost <= torch.finfo(weight.dtype).eps * weight.norm())
 
@@ -35,19 +43,37 @@ def can_halve(weight: Tensor) -> bool:
 class PackedLinear(nn.Module):
     """A frozen `nn.Linear` that also holds its weight in a blocked layout: oneDNN's, or FBGEMM's if it can be halved.
 
-    FBGEMM widens float16 weights as it reads them and computes in float32, so a step reads half the bytes.
+    FBGEMM widens float16 weights as it reads them and computes in float32, so a step reads half the bytes. On some
+    CPUs it also beats oneDNN's bfloat16 for a row or two, and tuning then gives a bfloat16 layer both layouts.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.weight = weight.detach()
         self.bias = None if bias is None else bias.detach()
-        self.halved = can_halve(self.weight)
+        fits, self.halves = can_halve(self.weight), None
+        self.halved = fits and weight.dtype == torch.float32
+        self.widened_rows = WIDENED_ROWS if fits and not self.halved else 0
+        """Up to this many rows, `_widened` is worth timing."""
         if self.halved:
-            self.packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
+            self.halve()
         else:
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), MEASURED_ROWS)
         self.kernels: dict[int, Kernel] = {}
+
+    def halve(self) -> None:
+        if self.halves is None:
+            bias = None if self.bias is None else self.bias.float()
+            self.halves = torch.ops.quantized.linear_prepack_fp16(self.weight.float(), bias)
+
+    def use(self, kernel: "Kernel", rows: int) -> None:
+        self.kernels[_bucket(rows)] = kernel
+        if kernel is _widened:
+            self.halve()
+        elif rows <= self.widened_rows:
+            self.widened_rows = rows - 1
+            if _widened not in self.kernels.values():
+                self.halves = None
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.get(_bucket(x.numel() // x.shape[-1]), _packed)(self, x)
@@ -60,7 +86,7 @@ def _bucket(rows: int) -> int:
 def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
     if layer.halved:
         # `op` skips a search of the arguments for tracing stand-ins, which takes as long as a small product.
-        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, layer.packed)
+        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, layer.halves)
     return torch.ops.mkldnn._linear_pointwise.default(x, layer.packed, layer.bias, "none", [], "")
 
 
@@ -72,6 +98,10 @@ def _swapped(layer: PackedLinear, x: Tensor) -> Tensor:
     """With the weight on the left, some BLAS builds take a much faster route for a few rows."""
     out = torch.mm(layer.weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
     return out if layer.bias is None else out + layer.bias
+
+
+def _widened(layer: PackedLinear, x: Tensor) -> Tensor:
+    return torch.ops.quantized.linear_dynamic_fp16.default.op(x.float(), layer.halves).bfloat16()
 
 
 Kernel = Callable[[PackedLinear, Tensor], Tensor]
@@ -93,18 +123,21 @@ def tune_linears(module: nn.Module, rows: int) -> None:
     groups = defaultdict(list)
     for layer in module.modules():
         if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and _bucket(rows) not in layer.kernels:
-            groups[*layer.weight.shape, layer.halved].append(layer)
-    timed = {shape: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for shape, layers in groups.items()}
-    seconds = defaultdict(list)
+            groups[*layer.weight.shape, layer.halved, rows <= layer.widened_rows].append(layer)
+    timed = {kind: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for kind, layers in groups.items()}
+    widened = {kind: layers for kind, layers in timed.items() if rows <= layers[0].widened_rows}
+    for layer in chain.from_iterable(widened.values()):
+        layer.halve()
+    fastest: dict[object, dict[Kernel, float]] = defaultdict(dict)
     for _ in range(3):
-        for kernel in KERNELS:
-            for shape, layers in timed.items():
-                x = layers[0].weight.new_ones(1, rows, shape[1])
+        for kernel in (*KERNELS, _widened):
+            for kind, layers in (widened if kernel is _widened else timed).items():
+                x = layers[0].weight.new_ones(1, rows, layers[0].weight.shape[1])
                 start = time.perf_counter()
                 for layer in layers:
                     kernel(layer, x)
-                seconds[shape, kernel].append(time.perf_counter() - start)
-    for shape, layers in groups.items():
-        best = {kernel: min(seconds[shape, kernel]) for kernel in KERNELS}
+                seconds = (time.perf_counter() - start) * (WIDENED_GAIN if kernel is _widened else 1)
+                fastest[kind][kernel] = min(seconds, fastest[kind].get(kernel, seconds))
+    for kind, layers in groups.items():
         for layer in layers:
-            layer.kernels[_bucket(rows)] = min(best, key=best.__getitem__)
+            layer.use(min(fastest[kind], key=fastest[kind].__getitem__), rows)

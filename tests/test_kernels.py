@@ -75,3 +75,34 @@ def test_the_short_norm_equals_torchs_and_leaves_its_input_alone(dtype, size):
     weight, x = torch.randn(96).to(dtype), (torch.randn(2, 3, 96) * size).to(dtype)
     expected = nn.functional.rms_norm(x, [96], weight, 1e-5), x.clone()
     torch.testing.assert_close((FusedNorm(weight, 1e-5)(x), x), expected)
+
+
+needs_bfloat16 = pytest.mark.skipif(not can_pack(torch.ones(1).bfloat16()), reason="this CPU has no native bfloat16")
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("bias", [True, False])
+@torch.no_grad()
+def test_a_widened_product_is_the_float32_one_rounded_once(bias):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(24, 50, bias=bias).bfloat16(), torch.randn(2, 1, 48).bfloat16()[..., :24] * 1e6
+    packed = PackedLinear(layer.weight, layer.bias)
+    packed.use(kernels._widened, 2)
+    torch.testing.assert_close(packed(x), layer.float()(x.float()).bfloat16(), rtol=2**-7, atol=1)
+    assert not any(PackedLinear(packed.weight * scale, None).widened_rows for scale in (2**24, 2**-16))
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(("seconds", "kept"), [(0.5, True), (0.95, False)])
+def test_the_widened_copy_is_kept_only_for_a_clear_gain(monkeypatch, seconds, kept):
+    now = [0.0]
+    monkeypatch.setattr(kernels, "KERNELS", (lambda layer, x: now.append(now[-1] + 1),))
+    monkeypatch.setattr(kernels, "_widened", lambda layer, x: now.append(now[-1] + seconds * x.shape[1]))
+    monkeypatch.setattr(kernels, "MEASURED_BYTES", 1)
+    monkeypatch.setattr(kernels.time, "perf_counter", lambda: now[-1])
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16()
+    pack_linears(model)
+    for rows in (4, 1, 2):
+        tune_linears(model, rows)
+    assert [layer.halves is not None for layer in model] == [kept, kept]
+    assert [model[1].kernels[bucket] is kernels._widened for bucket in range(3)] == [kept, False, False]
