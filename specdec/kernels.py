@@ -83,10 +83,14 @@ def _bucket(rows: int) -> int:
     return (rows - 1).bit_length()
 
 
+def _from_halves(layer: PackedLinear, x: Tensor) -> Tensor:
+    # `op` skips a search of the arguments for tracing stand-ins, which takes as long as a small product.
+    return torch.ops.quantized.linear_dynamic_fp16.default.op(x, layer.halves)
+
+
 def _packed(layer: PackedLinear, x: Tensor) -> Tensor:
     if layer.halved:
-        # `op` skips a search of the arguments for tracing stand-ins, which takes as long as a small product.
-        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, layer.halves)
+        return _from_halves(layer, x)
     return torch.ops.mkldnn._linear_pointwise.default(x, layer.packed, layer.bias, "none", [], "")
 
 
@@ -101,7 +105,7 @@ def _swapped(layer: PackedLinear, x: Tensor) -> Tensor:
 
 
 def _widened(layer: PackedLinear, x: Tensor) -> Tensor:
-    return torch.ops.quantized.linear_dynamic_fp16.default.op(x.float(), layer.halves).bfloat16()
+    return _from_halves(layer, x.float()).bfloat16()
 
 
 Kernel = Callable[[PackedLinear, Tensor], Tensor]
@@ -124,20 +128,20 @@ def tune_linears(module: nn.Module, rows: int) -> None:
     for layer in module.modules():
         if isinstance(layer, PackedLinear) and rows <= MEASURED_ROWS and _bucket(rows) not in layer.kernels:
             groups[*layer.weight.shape, layer.halved, rows <= layer.widened_rows].append(layer)
-    timed = {kind: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for kind, layers in groups.items()}
-    widened = {kind: layers for kind, layers in timed.items() if rows <= layers[0].widened_rows}
+    timed = {key: layers[: max(1, MEASURED_BYTES // layers[0].weight.nbytes)] for key, layers in groups.items()}
+    widened = {key: layers for key, layers in timed.items() if rows <= layers[0].widened_rows}
     for layer in chain.from_iterable(widened.values()):
         layer.halve()
     fastest: dict[object, dict[Kernel, float]] = defaultdict(dict)
     for _ in range(3):
         for kernel in (*KERNELS, _widened):
-            for kind, layers in (widened if kernel is _widened else timed).items():
+            for key, layers in (widened if kernel is _widened else timed).items():
                 x = layers[0].weight.new_ones(1, rows, layers[0].weight.shape[1])
                 start = time.perf_counter()
                 for layer in layers:
                     kernel(layer, x)
                 seconds = (time.perf_counter() - start) * (WIDENED_GAIN if kernel is _widened else 1)
-                fastest[kind][kernel] = min(seconds, fastest[kind].get(kernel, seconds))
-    for kind, layers in groups.items():
+                fastest[key][kernel] = min(seconds, fastest[key].get(kernel, seconds))
+    for key, layers in groups.items():
         for layer in layers:
-            layer.use(min(fastest[kind], key=fastest[kind].__getitem__), rows)
+            layer.use(min(fastest[key], key=fastest[key].__getitem__), rows)
