@@ -64,8 +64,9 @@ def test_generate_prints_only_the_answer_and_colours_drafts_on_a_terminal(cli, t
     status, output, error = cli(*arguments, PROMPTS[0])
     assert (status, output) == (0, printable(model.generate(PROMPTS[0], max_new_tokens=30).text) + "\n")
     assert "accept length" in error
-    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
     assert "\x1b[32m" in cli(*arguments, PROMPTS[0])[1]
 
 
