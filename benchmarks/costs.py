@@ -1,4 +1,4 @@
-"""What a plain step, a round, drafting and a training step cost, on a random-weight model of Llama-3.1-8B's shape.
+"""What decoding, training, writing answers and drafting cost, on a random-weight model of Llama-3.1-8B's shape.
 
 Costs do not depend on the weights' values. Random weights say nothing about acceptance.
 """
@@ -7,22 +7,26 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
+from benchmarks.figures import record
+from benchmarks.shapes import config_of
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
+from specdec.decoder.shared import Job
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
 from specdec.evaluation.timing import clock
 from specdec.hardware import pick_device, pick_dtype, synchronize
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
+from specdec.sampling import Sampling
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.train.features import compute_states
+from specdec.train.features import StateReader
 from specdec.train.head import HeadPlan
 from specdec.train.packs import Packer
 from specdec.train.recipe import Recipe
@@ -32,42 +36,34 @@ from specdec.train.step import Learner
 from specdec.train.team import Team
 from specdec.train.vocabulary import count_tokens
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256},
-    "tiny": {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 300},
-}
-PROMPT, ANSWER = 128, 384
+PREFIX, PROMPT, ANSWER = 32, 128, 384
 REPEATS = 5
 RECIPE = "llama-3.1-8b/eagle3"
+DRAFTING_LAYERS = 8
+"""Drafting costs the same however deep the target is, and a shallow one compiles sooner."""
 
 
-def random_target(shape: str, device: torch.device) -> Target:
-    config = LlamaConfig(**SHAPES[shape], num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=131072)
+class Subject(NamedTuple):
+    target: Target
+    samples: list[Sample]
+    """As many as a training step takes. They share a prefix, as those under one chat template do."""
+    new_tokens: int
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        return [sample.tokens[:PROMPT].tolist() for sample in self.samples]
+
+    def drafter(self, recipe: Recipe) -> HeadDrafter:
+        counts = count_tokens(self.samples, self.target.info.vocab_size)
+        return drafter_for(HeadPlan(recipe, self.target.info).build(self.target, counts)[0], self.target)
+
+
+def random_target(shape: str, device: torch.device, most_layers: int | None = None) -> Target:
+    config = config_of(shape)
+    config.num_hidden_layers = min(config.num_hidden_layers, most_layers or config.num_hidden_layers)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=pick_dtype("auto", device))
     return Target(model, TargetInfo(shape, None, model.config))
-
-
-def random_drafter(target: Target, recipe: Recipe, samples: list[Sample]) -> HeadDrafter:
-    head, _ = HeadPlan(recipe, target.info).build(target, count_tokens(samples, target.info.vocab_size))
-    return drafter_for(head, target)
-
-
-def time_decoding(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
-    drafter, size = random_drafter(target, recipe, samples), recipe.eval.draft_tokens[0]
-    decoders, prompt = [Decoder(target), Decoder(target, drafter)], samples[0].tokens[:PROMPT].tolist()
-    seconds: list[list[float]] = [[], []]
-    for _ in range(REPEATS):
-        for decoder, timings in zip(decoders, seconds, strict=True):
-            (answer,), call = clock(decoder, [prompt], Settings(new_tokens, size, stop_tokens=()))
-            timings.append(call.decode_seconds / len(answer.rounds))
-    step, round_ = map(statistics.median, seconds)
-    read = sum(weight.nbytes for weight in target.stock.parameters()) - target.embedding.nbytes
-    print(f"{target.info.name} shape on {environment_line(describe_environment(decoders[0]))}")
-    print(
-        f"plain step     {step * 1e3:8.2f} ms: {1 / step:.0f} tokens/s, reading weights at {read / step / 1e9:.0f} GB/s"
-    )
-    print(f"round of {size}     {round_ * 1e3:8.2f} ms: {round_ / step:.2f} plain steps", flush=True)
 
 
 def median_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -80,52 +76,74 @@ def median_seconds(work: Callable[[], object], device: torch.device) -> float:
     return statistics.median(timings[2:])
 
 
-def time_drafting(target: Target, recipe: Recipe, samples: list[Sample], new_tokens: int) -> None:
-    """Inside real rounds, for 1 and for 7 drafts."""
-    decoder, milliseconds = Decoder(target, random_drafter(target, recipe, samples)), []
-    for size in (1, 7):
-        (answer,), call = clock(
-            decoder, [samples[0].tokens[:PROMPT].tolist()], Settings(new_tokens, size, stop_tokens=())
-        )
-        milliseconds.append(1e3 * call.draft_seconds / len(answer.rounds))
-    one, seven = milliseconds
-    print(
-        f"{recipe.head.kind} drafting {one:6.2f} ms for 1 token, {seven:.2f} ms for 7: {seven / one:.2f}x", flush=True
-    )
+def time_decoding(subject: Subject) -> None:
+    target, recipe = subject.target, load_recipe(RECIPE)
+    size, plain = recipe.eval.draft_tokens[0], Decoder(target)
+
+    def seconds(decoder: Decoder) -> float:
+        (answer,), call = clock(decoder, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
+        return call.decode_seconds / len(answer.rounds)
+
+    step = statistics.median(seconds(plain) for _ in range(REPEATS))
+    read = sum(weight.nbytes for weight in target.stock.parameters()) - target.embedding.nbytes
+    record("a plain step", step * 1e3, "ms")
+    record("its reading of the weights", read / step / 1e9, "GB/s")
+    drafting = Decoder(target, subject.drafter(recipe))
+    ratio = statistics.median(seconds(drafting) / seconds(plain) for _ in range(REPEATS))
+    record(f"a round of {size} drafts", ratio, "plain steps")
 
 
-def time_training(target: Target, recipe: Recipe, samples: list[Sample]) -> None:
+def time_training(subject: Subject) -> None:
+    (target, samples, _), recipe = subject, load_recipe(RECIPE)
     plan, tokens = HeadPlan(recipe, target.info), sum(len(sample.tokens) for sample in samples)
-    taps = plan.config.taps
-    states = compute_states(target, samples, taps)
-    packer = Packer(samples, False, lambda numbers: [states[number] for number in numbers], recipe.train)
-    counts = count_tokens(samples, target.info.vocab_size)
-    learner = Learner(recipe, Team(cpu=target.device.type == "cpu"), target, plan, packer, counts)
-    parts = {
-        "training step ": median_seconds(lambda: learner.step(range(len(samples)), 0, 1e-4), target.device),
-        "target's states": median_seconds(lambda: compute_states(target, samples, taps), target.device),
-    }
-    for name, seconds in parts.items():
-        print(f"{name:<15}{seconds * 1e3:8.2f} ms for {tokens} tokens: {tokens / seconds:.0f} tokens/s")
+    reader = StateReader(target, plan.config.taps, samples, recipe.train.pack_rows)
+    record("the target's states", tokens / median_seconds(lambda: reader(samples), target.device), "tokens/s")
+    team, counts = Team(cpu=target.device.type == "cpu"), count_tokens(samples, target.info.vocab_size)
+    learner = Learner(recipe, team, target, plan, Packer(samples, False, reader, recipe.train), counts)
+    seconds = median_seconds(lambda: learner.step(range(len(samples)), 0, 1e-4), target.device)
+    record(f"a training step of {tokens} tokens, with their states", tokens / seconds, "tokens/s")
+
+
+def time_answers(subject: Subject) -> None:
+    prompts, length = subject.prompts * 4, PROMPT + subject.new_tokens
+    decoder = Decoder(subject.target, time_kernels=False)
+    decoder.share_cache(Job(load_recipe(RECIPE).data.batch_tokens, len(prompts), length, length))
+    settings = Settings(subject.new_tokens, sampling=Sampling(1.0), batch_size=len(prompts), stop_tokens=())
+    _, call = clock(decoder, prompts, settings)
+    speed = len(prompts) * subject.new_tokens / (call.prefill_seconds + call.decode_seconds)
+    record(f"writing {len(prompts)} answers of {subject.new_tokens} tokens, with prefill", speed, "tokens/s")
+
+
+def time_drafting(subject: Subject) -> None:
+    """Inside real rounds."""
+    for kind in ("eagle3", "peagle"):
+        decoder = Decoder(subject.target, subject.drafter(load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7})))
+        for size in (1, 7):
+            (answer,), call = clock(decoder, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
+            record(f"{kind} drafting of {size}", 1e3 * call.draft_seconds / len(answer.rounds), "ms")
+
+
+COSTS = {"decoding": time_decoding, "training": time_training, "answers": time_answers, "drafting": time_drafting}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
+    parser.add_argument("cost", choices=COSTS)
+    parser.add_argument("--shape", choices=("llama-3.1-8b", "tiny"), default="llama-3.1-8b")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--new-tokens", type=int, default=100, help="in each timed answer")
-    parser.add_argument("--samples", type=int, default=16, help=f"of {PROMPT + ANSWER} tokens, in the training step")
-    arguments = parser.parse_args(argv)
+    parser.add_argument("--new-tokens", type=int, default=256, help="in each timed answer")
+    parser.add_argument("--tokens", type=int, default=load_recipe(RECIPE).train.batch_tokens, help="in a training step")
+    given, length = parser.parse_args(argv), PROMPT + ANSWER
     torch.manual_seed(0)
-    target, recipe = random_target(arguments.shape, pick_device(arguments.device)), load_recipe(RECIPE)
-    texts = torch.randint(target.info.vocab_size, (arguments.samples, PROMPT + ANSWER)).tolist()
-    samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts]
-    time_decoding(target, recipe, samples, arguments.new_tokens)
-    for kind in ("eagle3", "peagle"):
-        time_drafting(target, load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7}), samples, arguments.new_tokens)
-    time_training(target, recipe, samples)
-    if target.device.type == "cuda":
-        print(f"peak memory    {torch.cuda.max_memory_allocated() / 1e9:8.1f} GB")
+    device = pick_device(given.device)
+    target = random_target(given.shape, device, DRAFTING_LAYERS if given.cost == "drafting" else None)
+    texts = torch.randint(target.info.vocab_size, (max(1, given.tokens // length), length))
+    texts[1:, :PREFIX] = texts[0, :PREFIX]
+    samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts.tolist()]
+    record("hardware", environment_line(describe_environment(Decoder(target))))
+    COSTS[given.cost](Subject(target, samples, given.new_tokens))
+    if device.type == "cuda":
+        record("peak memory", torch.cuda.max_memory_allocated() / 1e9, "GB")
 
 
 if __name__ == "__main__":

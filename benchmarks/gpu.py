@@ -1,75 +1,108 @@
-"""Everything that needs a GPU, in one offline command: the GPU tests, a whole training run, and the costs.
+"""Everything that needs a GPU, in parts that each end within 8 minutes. It downloads nothing.
 
-It downloads nothing: the trained target is a small random Llama with a byte tokenizer, built here.
+Output is shown and saved as it comes, so a run that is cut short still yields figures.
 """
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from threading import Timer
+from typing import NamedTuple
 
+from benchmarks.figures import FILE_VARIABLE, append
 from specdec.errors import SpecdecError
 from specdec.hardware import pick_device
-from tests.tiny import ROOT, save_target, write_jsonl
+from tests.nullgpu import launch
+from tests.tiny import ROOT
 
-SMALL_COSTS = ["--shape=tiny", "--device=cpu", "--new-tokens=4", "--samples=1"]
+RESULTS, LOG = "results.jsonl", "log.txt"
 
 
-def run(title: str, arguments: list[str]) -> bool:
-    start = time.perf_counter()
-    finished = subprocess.run(
-        [sys.executable, "-m", *arguments],
+class Part(NamedTuple):
+    module: str
+    """With its arguments."""
+    rehearsal: str = "--shape=tiny --device=cpu --tokens=2048 --new-tokens=4"
+    """The further arguments that make it quick on a CPU."""
+
+
+PARTS = {
+    "end-to-end": Part("benchmarks.end_to_end", "--tiny"),
+    "decoding": Part("benchmarks.costs decoding"),
+    "training": Part("benchmarks.costs training"),
+    "tests": Part(
+        "pytest --verbose --maxprocesses=8 -m gpu tests/test_gpu.py tests/test_varlen.py tests/target",
+        "--numprocesses=0",
+    ),
+    "answers": Part("benchmarks.costs answers"),
+    "drafting": Part("benchmarks.costs drafting"),
+}
+"""The most valuable come first."""
+
+
+def run(arguments: list[str], folder: Path, minutes: float) -> str:
+    """Run `python -m ARGUMENTS`, and stop it and its children when the time is up. Returns how it ended."""
+    python = launch.command() if launch.is_active() else [sys.executable]
+    settings = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", FILE_VARIABLE: str(folder / RESULTS)}
+    process = subprocess.Popen(
+        [*python, "-m", *arguments],
         cwd=ROOT,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
+        env=os.environ | settings,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
+        errors="replace",
+        start_new_session=True,
     )
-    outcome = "failed" if finished.returncode else "done"
-    print(f"== {title}: {outcome} in {time.perf_counter() - start:.0f} s\n{finished.stdout}", flush=True)
-    return not finished.returncode
 
+    def stop() -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
-def training_arguments(folder: Path, rehearse: bool) -> list[str]:
-    prompts = [{"prompt": f"Tell me about the number {number}."} for number in range(520)]
-    keys = {
-        "output": folder / "run",
-        "target.model": save_target("llama", folder / "target"),
-        "target.device": "cpu" if rehearse else "auto",
-        "data.prompts": write_jsonl(folder / "train.jsonl", prompts[8:]),
-        "data.limit": 16 if rehearse else 512,
-        "data.max_new_tokens": 48,
-        "data.temperature": 0,
-        "train.max_steps": 2 if rehearse else 300,
-        "eval.prompts": write_jsonl(folder / "eval.jsonl", prompts[:8]),
-    }
-    return ["specdec.train", "quickstart", *(f"--{key}={value}" for key, value in keys.items())]
+    timer, start = Timer(60 * minutes, stop), time.monotonic()
+    timer.start()
+    with process, (folder / LOG).open("a", encoding="utf-8") as log:
+        try:
+            for line in process.stdout or ():
+                for stream in (sys.stdout, log):
+                    print(line, end="", file=stream, flush=True)
+            process.wait()
+        finally:
+            timer.cancel()
+            stop()
+    if not process.returncode:
+        return "done"
+    return "out of time" if time.monotonic() - start >= 60 * minutes else "failed"
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--output", type=Path, default=ROOT / "checkpoints" / "gpu", help=f"for {RESULTS} and {LOG}")
+    parser.add_argument("--minutes", type=float, default=8, help="after which a part is stopped")
     parser.add_argument("--rehearse", action="store_true", help="test this command on a CPU, at a tiny size")
-    rehearse = parser.parse_args(argv).rehearse
+    given = parser.parse_args(argv)
+    if unknown := set(given.parts) - PARTS.keys():
+        parser.error(f"there is no part '{min(unknown)}'; use {', '.join(PARTS)}")
     try:
-        pick_device("cpu" if rehearse else "cuda")
+        pick_device("cpu" if given.rehearse else "cuda")
     except SpecdecError:
         parser.error("this machine has no CUDA device; --rehearse tries the command on a CPU")
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(1 if rehearse else 2) as pool:
-        # These two mostly wait for the compiler, so they share the time. The costs are then measured alone.
-        jobs = {
-            "GPU tests": ["pytest", "-q", f"--numprocesses={0 if rehearse else 4}", "tests/test_gpu.py"],
-            "Training end to end, beside the tests, so its speedup is only rough": training_arguments(
-                Path(folder), rehearse
-            ),
-        }
-        passed = list(pool.map(run, jobs, jobs.values()))
-    passed.append(run("Costs", ["benchmarks.costs", *(SMALL_COSTS if rehearse else [])]))
-    return 0 if all(passed) else 1
+    folder, outcomes = given.output.resolve(), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in given.parts:
+        part, start = PARTS[name], time.monotonic()
+        print(f"== {name}", flush=True)
+        append(folder / RESULTS, {"part": name, "began": time.strftime("%F %T"), "rehearsal": given.rehearse})
+        outcomes.append(run(f"{part.module} {part.rehearsal * given.rehearse}".split(), folder, given.minutes))
+        seconds = round(time.monotonic() - start)
+        append(folder / RESULTS, {"part": name, "outcome": outcomes[-1], "seconds": seconds})
+        print(f"== {name}: {outcomes[-1]} after {seconds} s", flush=True)
+    print(f"The figures are in {folder / RESULTS}.")
+    return 0 if set(outcomes) == {"done"} else 1
 
 
 if __name__ == "__main__":

@@ -56,9 +56,9 @@ class Peer:
 
         width, dtype = self.info.width, torch.bfloat16 if self.mixed else torch.float32
         for numbers in fill(batch, self.packer.lengths.tolist(), self.pack):
-            rows = []
-            for number, states in zip(numbers, self.packer.states(numbers), strict=True):
-                tokens, mask = (part[:-1] for part in self.packer.samples[number])
+            rows, samples = [], {number: self.packer.samples[number] for number in numbers}
+            for number, states in self.packer.fetch(samples, torch.device("cpu")).items():
+                tokens, mask = (part[:-1] for part in samples[number])
                 row = {"hidden_states": states[:, :-width], "verifier_last_hidden_states": states[:, -width:]}
                 row |= {"input_ids": tokens.long(), "loss_mask": mask, "lengths": torch.tensor([len(tokens)])}
                 rows.append(row | {"position_ids": torch.arange(len(tokens))})

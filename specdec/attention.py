@@ -3,9 +3,11 @@
 Shapes: B rows, T queries, S keys, D head size. Queries, keys and values are [B, heads, T, D].
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -13,8 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from specdec import varlen
 from specdec.cache import KVCache
+from specdec.hardware import send
 from specdec.ragged import RaggedProducts, is_ragged
+
+log = logging.getLogger(__name__)
 
 QUERY_BLOCK = 512
 """Explicit masks cover this many queries at a time, which keeps a long prompt's memory linear."""
@@ -162,34 +168,72 @@ class Segment(NamedTuple):
     past: int = 0
 
 
-class PackedAttention:
-    """Sequences laid end to end in one row, each blind to the others. With a cache it also stores them."""
+@cache
+def _warn_of_separate_calls(reason: str) -> None:
+    log.warning("Each prompt or sample gets an attention call of its own, which is slower: %s.", reason)
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device, cache: KVCache | None = None) -> None:
-        self.positions = torch.cat([torch.arange(s.past, s.past + s.length) for s in segments])[None].to(device)
-        self._segments = segments
-        self._cache = cache
+
+def _takes_one_call(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+    if q.requires_grad or not varlen.has_kernel(q.device, q.dtype):
+        return False
+    if scoring.softcap is not None:
+        _warn_of_separate_calls("torch's FlashAttention cannot cap scores, as this model does")
+    elif not varlen.fits_kernel(q, v):
+        _warn_of_separate_calls(f"FlashAttention does not take this model's heads of size {q.shape[-1]}")
+    return scoring.softcap is None and varlen.fits_kernel(q, v)
+
+
+class PackedAttention:
+    """Sequences laid end to end in one row, each blind to the others.
+
+    With a cache it also stores them. Without `store` it only reads their pasts there, which many may then share.
+    """
+
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, cache: KVCache | None = None, store: bool = True
+    ) -> None:
+        self.positions = send(torch.cat([torch.arange(s.past, s.past + s.length) for s in segments])[None], device)
+        self._segments, self._cache, self._store = segments, cache, store
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         with varying_shapes():
             return self._attend(layer, q, k, v, scoring)
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return (self._together if _takes_one_call(q, v, scoring) else self._apart)(layer, q, k, v, scoring)
+
+    @cached_property
+    def _varlen(self) -> varlen.Varlen:
+        lengths, rows, pasts = zip(*self._segments, strict=True)
+        return varlen.Varlen(lengths, rows, pasts, self.positions.device)
+
+    def _together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        if self._cache is not None:
+            keys, values = self._cache.keys[layer], self._cache.values[layer]
+            if self._store:
+                self._varlen.write(keys, k)
+                self._varlen.write(values, v)
+            k, v = self._varlen.after_past(keys, k), self._varlen.after_past(values, v)
+        return self._varlen.attend(q, k, v, scoring.scale, scoring.window, scoring.sinks)[None]
+
+    def _apart(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         lengths = [segment.length for segment in self._segments]
         outputs = []
         for segment, queries, keys, values in zip(
             self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True
         ):
             if self._cache is not None:
-                end = segment.past + segment.length
-                stored_keys = self._cache.keys[layer][segment.row, None, :, :end]
-                stored_values = self._cache.values[layer][segment.row, None, :, :end]
-                stored_keys[:, :, segment.past :] = keys
-                stored_values[:, :, segment.past :] = values
-                if segment.past:
-                    keys, values = stored_keys.contiguous(), stored_values
+                keys = self._after_past(self._cache.keys[layer], segment, keys)
+                values = self._after_past(self._cache.values[layer], segment, values)
             outputs.append(causal_attention(queries, keys, values, scoring))
         return torch.cat(outputs, 1)
+
+    def _after_past(self, store: Tensor, segment: Segment, new: Tensor) -> Tensor:
+        length, row, past = segment
+        if self._store:
+            store[row, None, :, past : past + length] = new
+        return torch.cat([store[row, None, :, :past], new], 2) if past else new
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         """A segment with a `past` continues from its row's state."""
@@ -201,7 +245,7 @@ class PackedAttention:
                 state = [part[segment.row, None] for part in self._cache.recurrent[layer]]
             output, state = recurrence.scan(state, own, None)
             outputs.append(output)
-            if self._cache is not None:
+            if self._cache is not None and self._store:
                 for part, new in zip(self._cache.recurrent[layer], state, strict=True):
                     part[segment.row] = new[0]
         return torch.cat(outputs, 1)

@@ -56,8 +56,24 @@ def new_cache(
             # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
             for store, dim in ((cache.keys, shape.key_dim), (cache.values, shape.value_dim)):
                 store[layer] = torch.zeros(rows, shape.heads, capacity, dim, dtype=dtype, device=device)
-            if layout == "ragged":
-                cache.keys[layer] = cache.keys[layer].view(rows, shape.heads, -1, capacity).transpose(2, 3)
         else:
             cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]
-    return cache
+    return divided(cache, rows, capacity, layout)
+
+
+def divided(memory: KVCache, rows: int, capacity: int, layout: Layout) -> KVCache:
+    """Another cache in the memory of a plain one that has at least as many rows, and as many slots in all."""
+
+    def part(store: Tensor, transposed: bool) -> Tensor:
+        _, heads, _, dim = store.shape
+        flat = store.view(-1)[: rows * heads * capacity * dim]
+        return flat.view(rows, heads, dim, -1).transpose(2, 3) if transposed else flat.view(rows, heads, -1, dim)
+
+    # Detached, or a compiled round would depend on the shape of the tensor that each is a view of.
+    return KVCache(
+        {layer: part(store, layout == "ragged").detach() for layer, store in memory.keys.items()},
+        {layer: part(store, False).detach() for layer, store in memory.values.items()},
+        {layer: [each[:rows].detach() for each in state] for layer, state in memory.recurrent.items()},
+        memory.length[:rows].detach(),
+        [],
+    )

@@ -5,17 +5,16 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-Output = TypeVar("Output")
+from specdec.compiling import compiled
 
-RECOMPILE_LIMIT = 128
-"""Every drafter, draft length and sampling setting specialises the same function; torch allows 8 by default."""
+Output = TypeVar("Output")
 
 
 class GraphRunner(Generic[Output]):
     """Calls with equal keys must pass the same buffers. An output lasts until the next call."""
 
     def __init__(self, function: Callable[..., Output], device: torch.device) -> None:
-        self._function = torch.compile(function, fullgraph=True)
+        self._function = compiled(function)
         self._device = device
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Output]] = {}
         self._pool = torch.cuda.graph_pool_handle()
@@ -30,8 +29,7 @@ class GraphRunner(Generic[Output]):
                 graph, output = self._graphs[key]
                 graph.replay()
                 return output
-            with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-                return self._run_and_capture(key, args)
+            return self._run_and_capture(key, args)
 
     def _run_and_capture(self, key: Hashable, args: tuple[Any, ...]) -> Output:
         # The warm-up that capture needs is this call's real work, and capture executes nothing, so the function's

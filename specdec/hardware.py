@@ -6,6 +6,7 @@ import time
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from specdec.errors import SpecdecError
 
@@ -58,6 +59,13 @@ def synchronize(device: torch.device) -> None:
     """Wait for queued work, so that a clock read afterwards is true."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Like `to(device)`, which on a GPU would first wait for all queued work, and so leave the GPU idle afterwards."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Stopwatch:

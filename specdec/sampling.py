@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.indexing import take
 
 BLOCK = 256
 
@@ -57,7 +58,7 @@ def best(logits: Tensor) -> Tensor:
         return logits.argmax(-1)
     blocks = logits.unflatten(-1, (-1, BLOCK))
     block = blocks.amax(-1).argmax(-1)
-    return block * BLOCK + blocks.take_along_dim(block[..., None, None], -2)[..., 0, :].argmax(-1)
+    return block * BLOCK + take(blocks, block[..., None])[..., 0, :].argmax(-1)
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:
@@ -69,7 +70,7 @@ def draw(weights: Tensor, noise: Tensor) -> Tensor:
     size = min(BLOCK, weights.shape[-1])
     blocks = F.pad(weights, (0, -weights.shape[-1] % size)).unflatten(-1, (-1, size))
     block, remainder = _invert(blocks.sum(-1), noise[..., None])
-    offset, _ = _invert(blocks.take_along_dim(block[..., None], -2)[..., 0, :], remainder)
+    offset, _ = _invert(take(blocks, block)[..., 0, :], remainder)
     return (block * size + offset)[..., 0].clamp(max=weights.shape[-1] - 1)
 
 

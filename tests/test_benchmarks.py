@@ -1,5 +1,7 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
+import json
+
 import pytest
 
 from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds
@@ -39,13 +41,37 @@ def test_variants_of_the_defaults_train_and_are_judged(recipe, target_folder, tm
     assert capsys.readouterr().out.count("accept length") == 2
 
 
-def test_the_gpu_command_runs_every_part_offline(capsys):
-    assert gpu.main(["--rehearse"]) == 0
-    output = capsys.readouterr().out
-    assert all(
-        part in output
-        for part in ("GPU tests: done", "accept length", "plain steps", "peagle drafting", "training step")
+def results(folder):
+    return [json.loads(line) for line in (folder / gpu.RESULTS).read_text().splitlines()]
+
+
+@pytest.mark.parametrize("part", [name for name in gpu.PARTS if name != "tests"])
+def test_each_gpu_part_saves_its_figures_without_the_libraries_that_it_does_not_need(tmp_path, monkeypatch, part):
+    absent = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'wandb', 'gguf']))"
+    (tmp_path / "sitecustomize.py").write_text(absent)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert gpu.main([part, "--rehearse", f"--output={tmp_path}"]) == 0
+    first, *figures, last = results(tmp_path)
+    assert (first["part"], last["outcome"]) == (part, "done")
+    assert all(each["value"] > 0 for each in figures if each["figure"] != "hardware")
+    assert f"{figures[-1]['figure']}: " in (tmp_path / gpu.LOG).read_text()
+
+
+def test_a_gpu_part_that_overruns_is_stopped_and_keeps_its_figures(tmp_path, monkeypatch, capsys):
+    (tmp_path / "slow.py").write_text(
+        "from benchmarks.figures import *; record('early', 1); import time; time.sleep(99)"
     )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpu, "PARTS", {"slow": gpu.Part("slow"), "broken": gpu.Part("no_such_module")})
+    assert gpu.main(["--rehearse", "--minutes=0.05", f"--output={tmp_path}"]) == 1
+    assert [each.get("value", each.get("outcome")) for each in results(tmp_path)] == [
+        None,
+        1,
+        "out of time",
+        None,
+        "failed",
+    ]
+    assert "early: 1.00" in capsys.readouterr().out
 
 
 def test_the_kinds_are_compared_on_the_same_samples(target_folder, tmp_path, capsys):

@@ -10,8 +10,9 @@ from tests.tiny import ROOT
 
 # A module imports only from its own row and the rows above it.
 LAYERS = [
-    ["errors", "terminal"],
+    ["errors", "terminal", "compiling", "indexing"],
     ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs", "ragged", "plugins"],
+    ["varlen"],
     ["attention", "verify", "kernels"],
     ["target"],
     ["heads"],

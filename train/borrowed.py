@@ -24,12 +24,14 @@ def open_borrowed(recipe: Recipe) -> list[Corpus]:
 
 
 def adopt(recipe: Recipe, corpora: list[Corpus]) -> Recipe:
-    """The labels follow the answers' temperature, and the head remembers their chat options."""
+    """The labels follow the answers' temperature, the packs their length, and the head their chat options."""
     if not corpora:
         return recipe
     made_with = corpora[0].fields["settings"]
     options = recipe.data.chat_options or made_with["data.chat_options"]
-    data = recipe.data.model_copy(update={"temperature": made_with["data.temperature"], "chat_options": options})
+    longest = max(corpus.fields["settings"]["data.max_new_tokens"] for corpus in corpora)
+    changes = {"temperature": made_with["data.temperature"], "chat_options": options, "max_new_tokens": longest}
+    data = recipe.data.model_copy(update=changes)
     return recipe.model_copy(update={"data": data})
 
 

@@ -1,15 +1,17 @@
 """Compute the target's states for samples whose tokens are known."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from specdec.attention import PackedAttention, Scoring, Segment, causal_attention
+from specdec.attention import PackedAttention, Segment
+from specdec.cache import KVCache
 from specdec.decoder.call import PREFILL_TOKENS
 from specdec.decoder.requests import STATES_DTYPE
+from specdec.hardware import send
 from specdec.target.model import Target
 from specdec.terminal import progress_bar
 
@@ -19,29 +21,11 @@ from .shards import Sample
 from .team import Team
 
 SHORTEST_PREFIX = 16
-Memory = dict[int, tuple[Tensor, Tensor]]
-"""Each layer's keys and values for a prefix."""
-
-
-class _Prefixed(PackedAttention):
-    """Each segment follows the first `past` tokens of a prefix. An empty `memory` is filled with the segment's own."""
-
-    def __init__(self, segments: Sequence[Segment], device: torch.device, memory: Memory) -> None:
-        super().__init__(segments, device)
-        self._memory = memory
-
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        known = self._memory.setdefault(layer, (k, v))
-        lengths, outputs = [segment.length for segment in self._segments], []
-        for segment, queries, *own in zip(self._segments, *(x.split(lengths, 2) for x in (q, k, v)), strict=True):
-            keys, values = (torch.cat([old[:, :, : segment.past], new], 2) for old, new in zip(known, own, strict=True))
-            outputs.append(causal_attention(queries, keys, values, scoring))
-        return torch.cat(outputs, 1)
 
 
 @torch.no_grad()
 def _read(target: Target, texts: Sequence[Tensor], attend: PackedAttention, taps: tuple[int, ...]) -> list[Tensor]:
-    tokens = torch.cat(list(texts)).to(target.device, torch.long)
+    tokens = send(torch.cat(list(texts)).long(), target.device)
     states = torch.cat(target(tokens[None], attend.positions, attend, taps), -1)[0]
     # Rounded as stored states are, so that where they come from does not change the training.
     return list(states.to(STATES_DTYPE).split([len(text) for text in texts]))
@@ -54,44 +38,47 @@ def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, .
 
 
 class StateReader:
-    """`compute_states` in bounded calls, with the prefixes that the `examples` share read only once."""
+    """`compute_states` in bounded calls, with the prefixes that the `examples` share read only once.
 
-    def __init__(self, target: Target, taps: tuple[int, ...], examples: Sequence[Sample]) -> None:
+    On a GPU a call takes `call_tokens`. A CPU gains nothing from large calls, and keeps to the size of a prefill.
+    """
+
+    def __init__(
+        self, target: Target, taps: tuple[int, ...], examples: Sequence[Sample], call_tokens: int = PREFILL_TOKENS
+    ) -> None:
         self.target, self.taps = target, taps
+        self.call_tokens = call_tokens if target.device.type == "cuda" else PREFILL_TOKENS
         prompts = [sample.tokens[~sample.loss_mask] for sample in examples]
         # A recurrent state cannot be cut back to the part of a prefix that a sample shares.
         self.prefixes = [] if target.hybrid else shared_prefixes(prompts, SHORTEST_PREFIX)
-        self._known: dict[int, tuple[Memory, Tensor]] = {}
 
     def __call__(self, samples: Sequence[Sample]) -> list[Tensor]:
-        found = dict(self.stream(samples))
-        return [found[index] for index in range(len(samples))]
+        return [states for _, states in self.stream(samples)]
 
     def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
-        """Each sample's index and states, in any order."""
-        matches = [best_prefix(sample.tokens[:-2], self.prefixes, SHORTEST_PREFIX) for sample in samples]
-        lengths = [len(sample.tokens) - 1 - past for sample, (_, past) in zip(samples, matches, strict=True)]
-        groups = defaultdict(list)
-        for index, (prefix, _) in enumerate(matches):
-            groups[prefix].append(index)
-        for prefix, members in groups.items():
-            for run in fill(members, lengths, PREFILL_TOKENS):
-                if prefix is None:
-                    yield from zip(run, compute_states(self.target, [samples[i] for i in run], self.taps), strict=True)
-                    continue
-                memory, start = self._prefix(prefix)
-                segments = [Segment(lengths[index], past=matches[index][1]) for index in run]
-                texts = [samples[index].tokens[matches[index][1] : -1] for index in run]
-                rests = _read(self.target, texts, _Prefixed(segments, self.target.device, memory), self.taps)
-                for index, segment, rest in zip(run, segments, rests, strict=True):
-                    yield index, torch.cat([start[: segment.past], rest])
+        """Each sample's index and states, in order."""
+        # A prefix counts too, since each sample's attention gets its own copy of those keys and values.
+        for run in fill(range(len(samples)), [len(sample.tokens) - 1 for sample in samples], self.call_tokens):
+            yield from zip(run, self._after_prefixes([samples[index] for index in run]), strict=True)
 
-    def _prefix(self, number: int) -> tuple[Memory, Tensor]:
-        if number not in self._known:
-            text, memory = self.prefixes[number], Memory()
-            attend = _Prefixed([Segment(len(text))], self.target.device, memory)
-            self._known[number] = memory, _read(self.target, [text], attend, self.taps)[0]
-        return self._known[number]
+    def _after_prefixes(self, samples: Sequence[Sample]) -> list[Tensor]:
+        if not self.prefixes:
+            return compute_states(self.target, samples, self.taps)
+        cache, starts = self._known
+        segments, texts = [], []
+        for sample in samples:
+            prefix, past = best_prefix(sample.tokens[:-2], self.prefixes, SHORTEST_PREFIX)
+            texts.append(sample.tokens[past:-1])
+            segments.append(Segment(len(texts[-1]), prefix or 0, past))
+        rests = _read(self.target, texts, PackedAttention(segments, self.target.device, cache, store=False), self.taps)
+        return [torch.cat([starts[row][:past], rest]) for (_, row, past), rest in zip(segments, rests, strict=True)]
+
+    @cached_property
+    def _known(self) -> tuple[KVCache, list[Tensor]]:
+        """The prefixes' keys and values, a row for each, and their states."""
+        segments = [Segment(len(text), row) for row, text in enumerate(self.prefixes)]
+        cache = self.target.new_cache(len(segments), max(map(len, self.prefixes)))
+        return cache, _read(self.target, self.prefixes, PackedAttention(segments, self.target.device, cache), self.taps)
 
 
 def collecting_bar(total: int, team: Team) -> tqdm:

@@ -71,7 +71,7 @@ def explaining_memory(work: str, remedy: str) -> Iterator[None]:
 def explaining_compilation() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except Exception as error:
         if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise
         raise SpecdecError(

@@ -85,7 +85,7 @@ class HeadPlan:
 def _calm_logits(head: Head, target: Target, ids: Tensor) -> None:
     """Under long output rows a random head is confidently wrong, and its first steps go into unlearning that."""
     spread = target.output.linear.weight[ids.to(target.device)].float().norm(dim=-1).mean().item()
-    head.final_norm().weight.mul_(min(1.0, FIRST_LOGIT_SPREAD / spread))
+    head.final_norm().weight.mul_(FIRST_LOGIT_SPREAD / max(spread, FIRST_LOGIT_SPREAD))
 
 
 def _require_fitting_keys(kind: type[Head], recipe: Recipe) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from time import perf_counter
 
 import torch
@@ -80,7 +81,8 @@ class Trainer:
                 progress.best = None
                 self._keep_if_best(track)
             clock, saved = perf_counter() - progress.seconds, progress.seconds
-            for batch in self.order.batches(progress.step):
+            for batch, following in pairwise(self.order.batches(progress.step)):
+                self.learner.load_ahead(following, progress.step + 1)
                 rate = self.budget.rate(progress.step, progress.seconds)
                 metrics = self.learner.step(batch, progress.step, self.plan.lr * rate)
                 progress.step += 1

@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.hardware import send
 
 from .batches import fill
+from .features import StateReader
+from .limits import Limits
 from .recipe import TrainKeys
 from .shards import Sample
 
 StateSource = Callable[[Sequence[int]], list[Tensor]]
-"""Sample numbers to their states, each [T - 1, (taps + 1) * H]."""
+"""Sample numbers to their states, each [T - 1, (taps + 1) * H]. It may be called from another thread."""
 
 
 class Piece(NamedTuple):
@@ -33,6 +36,18 @@ class Piece(NamedTuple):
     def length(self) -> int:
         """The slots that it needs: all before it as context, and those up to its furthest label."""
         return int((self.anchors + self.reach).max()) + 1
+
+    def rows(self, block: int | None) -> Tensor:
+        """What each anchor costs."""
+        return torch.full_like(self.reach, block) if block else self.reach
+
+
+class Loaded(NamedTuple):
+    """The pieces of each forward pass, with whatever has been read for them already, by sample number."""
+
+    runs: list[list[Piece]]
+    samples: dict[int, Sample]
+    states: dict[int, Tensor]
 
 
 @dataclass(frozen=True)
@@ -79,19 +94,25 @@ def thinned(piece: Piece, keys: TrainKeys, seed: int) -> Piece:
     return piece._replace(reach=piece.reach.minimum((luck < shares).sum(1)))
 
 
-def partitioned(piece: Piece, budget: int) -> list[Piece]:
+def partitioned(piece: Piece, limits: Limits) -> list[Piece]:
     """Split a long sample's anchors. Each part keeps the slots before it as context, so the gradients add up."""
-    parts = min(math.ceil(int(piece.reach.sum()) / budget), len(piece.anchors))
-    cuts = [len(piece.anchors) * part // parts for part in range(parts + 1)]
-    return [Piece(piece.sample, piece.anchors[start:end], piece.reach[start:end]) for start, end in pairwise(cuts)]
+    rows = piece.rows(limits.block)
+    if rows.sum() <= limits.rows:
+        return [piece]
+    parts = fill(range(len(rows)), rows.tolist(), limits.rows)
+    return [Piece(piece.sample, piece.anchors[part], piece.reach[part]) for part in parts]
 
 
 def make_pack(
-    pieces: Sequence[Piece], samples: Sequence[Sample], states: Sequence[Tensor], width: int, device: torch.device
+    pieces: Sequence[Piece],
+    samples: Sequence[Sample] | Mapping[int, Sample],
+    states: Sequence[Tensor],
+    width: int,
+    device: torch.device,
 ) -> Pack:
     """`states` has one entry for each piece."""
     lengths = [piece.length for piece in pieces]
-    joined = torch.cat([own[:length] for own, length in zip(states, lengths, strict=True)]).to(device)
+    joined = torch.cat([send(own[:length], device) for own, length in zip(states, lengths, strict=True)])
     tokens = torch.cat(
         [samples[piece.sample].tokens[1 : length + 1] for piece, length in zip(pieces, lengths, strict=True)]
     )
@@ -99,21 +120,26 @@ def make_pack(
         [piece.anchors + start for piece, start in zip(pieces, accumulate(lengths, initial=0), strict=False)]
     )
     counts, reach = [len(piece.anchors) for piece in pieces], torch.cat([piece.reach for piece in pieces])
-    return Pack(lengths, tokens.to(device, torch.long), joined[:, :-width], joined[:, -width:], anchors, counts, reach)
+    return Pack(lengths, send(tokens.long(), device), joined[:, :-width], joined[:, -width:], anchors, counts, reach)
 
 
 class Packer:
-    """A run's samples with their states. `held_out` flags those for validation; at most `limit` others are used."""
+    """A run's samples with their states. `held_out` flags those for validation; at most `limit` others are used.
+
+    Without `limits`, a pack may have `train.pack_rows` slots and as many rows.
+    """
 
     def __init__(
         self,
         samples: Sequence[Sample],
         held_out: np.ndarray | bool,
-        states: StateSource,
+        states: StateSource | StateReader,
         keys: TrainKeys,
         limit: int | None = None,
+        limits: Limits | None = None,
     ) -> None:
         self.samples, self.states, self.keys = samples, states, keys
+        self.limits = limits or Limits(keys.pack_rows, keys.pack_rows)
         sizes = ((len(s.tokens), int(s.loss_mask.sum()), len(whole_piece(0, s, 1).anchors)) for s in samples)
         self.lengths, answers, self.anchor_counts = np.fromiter(sizes, (np.int64, 3), len(samples)).T
         self.held_out = np.flatnonzero(np.logical_and(self.anchor_counts, held_out))
@@ -134,26 +160,57 @@ class Packer:
 
     def plan(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
         """The pieces of each forward pass. Without a `step`, as in validation, no row is dropped."""
-        pieces = []
-        for number in numbers:
-            piece = whole_piece(number, self.samples[number], self.keys.depth)
+        return self._plan({number: self.samples[number] for number in numbers}, step)
+
+    def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:
+        """All of a step's work that needs no device, and so can be done during the step before."""
+        samples, states = {number: self.samples[number] for number in numbers}, {}
+        if not isinstance(self.states, StateReader):
+            states = dict(zip(samples, self.states(list(samples)), strict=True))
+        if device.type == "cuda":
+            with torch.cuda.device(device):  # A new thread starts on the first GPU, which may be another process's.
+                states = {number: own.pin_memory() if own.is_cpu else own for number, own in states.items()}
+        return Loaded(self._plan(samples, step), samples, states)
+
+    def _plan(self, samples: Mapping[int, Sample], step: int | None) -> list[list[Piece]]:
+        runs: list[list[Piece]] = []
+        slots = rows = 0
+        for number, sample in samples.items():
+            whole = whole_piece(number, sample, self.keys.depth)
             if step is not None:
                 # Seeded by step and sample, so that it does not matter which process draws it.
                 seed = random.Random(f"{self.keys.seed} {step} {number}").getrandbits(62)
-                piece = thinned(sampled(piece, self.keys.max_anchors, seed), self.keys, seed)
-            pieces += partitioned(piece, self.keys.pack_rows)
-        # The larger of its slots and its rows is what a piece's memory follows.
-        sizes = [max(piece.length, int(piece.reach.sum())) for piece in pieces]
-        return [[pieces[index] for index in run] for run in fill(range(len(pieces)), sizes, self.keys.pack_rows)]
+                whole = thinned(sampled(whole, self.keys.max_anchors, seed), self.keys, seed)
+            for piece in partitioned(whole, self.limits):
+                own = int(piece.rows(self.limits.block).sum())
+                if not runs or slots + len(sample.tokens) > self.limits.slots or rows + own > self.limits.rows:
+                    runs.append([])
+                    slots = rows = 0
+                runs[-1].append(piece)
+                slots, rows = slots + len(sample.tokens), rows + own
+        return runs
 
-    def packs(self, plan: list[list[Piece]], width: int, device: torch.device) -> Iterator[Pack]:
+    def packs(self, plan: list[list[Piece]] | Loaded, width: int, device: torch.device) -> Iterator[Pack]:
+        """States are fetched for as many packs at a time as have one pack's slots, so the target runs in few calls."""
+        runs, samples, loaded = plan if isinstance(plan, Loaded) else (plan, {}, {})
+        slots = [sum(self.lengths[piece.sample] for piece in run) for run in runs]
         known: dict[int, Tensor] = {}
-        for pieces in plan:
-            numbers = [piece.sample for piece in pieces]
-            # The parts of one sample follow each other, and share its states.
-            known = {number: known[number] for number in numbers if number in known}
-            if missing := [number for number in dict.fromkeys(numbers) if number not in known]:
-                # Validation iterates under autocast, which is for the head alone.
-                with torch.autocast(device.type, enabled=False):
-                    known |= zip(missing, self.states(missing), strict=True)
-            yield make_pack(pieces, self.samples, [known[number] for number in numbers], width, device)
+        for group in fill(range(len(runs)), slots, self.limits.slots):
+            numbers = dict.fromkeys(piece.sample for index in group for piece in runs[index])
+            own = {number: samples.get(number) or self.samples[number] for number in numbers}
+            # The parts of one sample follow each other, and share its states. A copy lets the rest of a call's go.
+            known = {number: known[number].clone() for number in numbers if number in known and number not in loaded}
+            known |= {number: loaded[number] for number in numbers if number in loaded}
+            known |= self.fetch({number: own[number] for number in numbers if number not in known}, device)
+            for index in group:
+                yield make_pack(runs[index], own, [known[piece.sample] for piece in runs[index]], width, device)
+
+    def fetch(self, samples: Mapping[int, Sample], device: torch.device) -> dict[int, Tensor]:
+        """The states of these numbered samples."""
+        if not samples:
+            return {}
+        # Validation iterates under autocast, which is for the head alone.
+        with torch.autocast(device.type, enabled=False):
+            if isinstance(self.states, StateReader):
+                return dict(zip(samples, self.states(list(samples.values())), strict=True))
+            return dict(zip(samples, self.states(list(samples)), strict=True))

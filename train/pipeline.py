@@ -28,12 +28,15 @@ from specdec.target.model import Target
 from .borrowed import adopt, open_borrowed, require_same_target
 from .closing import Closing
 from .corpus import Corpus, write_prompt_keys
-from .estimate import SELF_PROMPT_TOKENS, Census, estimate_lines
+from .estimate import SELF_PROMPT_TOKENS, estimate_lines
 from .features import StateReader, states_in_memory
+from .footprint import Footprint, Shapes, footprint
 from .guards import explaining_compilation, explaining_memory, sole_use
 from .head import HeadPlan
+from .limits import Census, Limits, longest_sample, pack_limits
 from .loop import Trainer
 from .loss import named_loss
+from .objectives import objective_class
 from .packs import Packer, StateSource
 from .prompts import PromptPlan
 from .recipe import Recipe
@@ -88,15 +91,21 @@ class Run:
         self.state.progress()
         self.dtype = self._settle_dtype()
 
-    def estimate(self) -> list[str]:
+    def census(self) -> Census:
+        """Of the prompts, which need not be stored yet. It uses them up, so the run cannot be executed afterwards."""
         if self.prompts is None:
-            shards = self.shards()
-            census = Census(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
-        elif self.prompts.written:
-            census = Census(self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS)
-        else:
-            census = Census.of(len(entry.sample.tokens) for entry in self.prompts.entries)
-        return estimate_lines(self.recipe, self.info, self.head_plan.config, census, self.dtype, self.team.device)
+            return self._stored_census()
+        if self.prompts.written:
+            return Census(self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS)
+        return Census.of(len(entry.sample.tokens) for entry in self.prompts.entries)
+
+    def memory(self, census: Census) -> Footprint:
+        shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices)
+        return footprint(self.recipe, shapes, census, self._limits(census), self.team)
+
+    def estimate(self) -> list[str]:
+        census = self.census()
+        return estimate_lines(self.recipe, self.info, self.head_plan.config, census, self.dtype, self.memory(census))
 
     def execute(self) -> Report | None:
         recipe, team, stages = self.recipe, self.team, self.stages
@@ -112,7 +121,7 @@ class Run:
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
                     write_answers(recipe, self._answerer, None if recipe.data.server else self.store, team)
-                self.__dict__.pop("decoder", None)  # Its cache makes room for the head.
+                self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
                     self.store.collect(self.shards(), lambda: self.reader, team)
@@ -133,22 +142,32 @@ class Run:
         return target
 
     @cached_property
-    def decoder(self) -> Decoder:
-        return Decoder(self.target, time_kernels=False)
-
-    @cached_property
     def server(self) -> AnswerServer:
         data = self.recipe.data
         return AnswerServer(str(data.server), self.info, data.server_model, data.server_concurrency)
 
     @cached_property
     def reader(self) -> StateReader:
-        return StateReader(self.target, self.taps, read_samples(self.shards()[0].path))
+        return self._new_reader()
+
+    def _new_reader(self) -> StateReader:
+        first = self.shards()[0]
+        examples = read_samples(first.path if first.path.exists() else first.prompts_path)
+        return StateReader(self.target, self.taps, examples, self._limits(self._stored_census()).slots)
+
+    def _stored_census(self) -> Census:
+        shards = self.shards()
+        return Census(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
+
+    def _limits(self, census: Census) -> Limits:
+        block = objective_class(self.head_plan.kind).block_rows(self.head_plan.config)
+        return pack_limits(self.recipe, census, self.info.context, block, self.team.count)
 
     def _answerer(self) -> Answerer:
         if self.recipe.data.server:
             return self.server.answer
-        return decoder_answerer(self.decoder, self.recipe.data.batch_tokens, self.taps if self.store else None)
+        decoder = Decoder(self.target, time_kernels=False)
+        return decoder_answerer(decoder, self.recipe, self.shards(), self.taps if self.store else None)
 
     def _corpora(self) -> list[Corpus]:
         return self.borrowed or [Corpus(self.recipe.output)]
@@ -196,10 +215,10 @@ class Run:
         if self.store and self.team.main and self.stages != ("eval",):
             self.store.reserve(shards)
         if "fit" in self.stages and (waiting or not self.state.progress().step):
-            longest, count = max(shard.longest for shard in shards), sum(shard.count for shard in shards)
-            target = self.target
+            census = self._stored_census()
+            longest = longest_sample(self.recipe, census, self.info.context)
             with explaining_memory("trying the worst batch", TO_TRAIN), explaining_compilation():
-                rehearse(self.recipe, self.team, target, self.head_plan, longest, count)
+                rehearse(self.recipe, self.team, self._new_reader(), self.head_plan, self._limits(census), longest)
             self._free_memory()
         self.team.wait()
 
@@ -211,7 +230,8 @@ class Run:
     def trainer(self) -> Trainer:
         recipe, samples = self.recipe, Samples(self.shards())
         held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
-        packer = Packer(samples, held_out, self._states(samples), recipe.train, recipe.data.limit)
+        limits = self._limits(self._stored_census())
+        packer = Packer(samples, held_out, self._states(samples), recipe.train, recipe.data.limit, limits)
         log.info(
             "%d answers with %d tokens; %d more held out.",
             len(packer.trained),
@@ -221,7 +241,7 @@ class Run:
         self.head_plan.note_length(max(shard.longest for shard in samples.shards))
         return Trainer(recipe, self.team, self.target, self.head_plan, packer, [s.digest for s in samples.shards])
 
-    def _states(self, samples: Samples) -> StateSource:
+    def _states(self, samples: Samples) -> StateSource | StateReader:
         if self.store:
             return self.store.source(samples)
         size = (
@@ -232,7 +252,7 @@ class Run:
         )
         if self.recipe.data.features == "online" or size > MEMORY_BYTES:
             log.info("Hidden states (%.2f GB) are recomputed for each batch.", size / 1e9)
-            return lambda numbers: self.reader([samples[number] for number in numbers])
+            return self.reader
         log.info("Hidden states (%.2f GB) are held in memory.", size / 1e9)
         states = states_in_memory(self.reader, samples, self.team)
         return lambda numbers: [states[number] for number in numbers]

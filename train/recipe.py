@@ -176,12 +176,12 @@ class TrainKeys(Section):
     batch_tokens: PositiveInt = 8192
     """Tokens in an optimiser step, over all processes."""
     pack_rows: PositiveInt = 32768
-    """Rows, over all depths, in one forward pass. Larger batches accumulate, and longer samples are partitioned.
-    Lower it to save memory."""
+    """The most rows, over all depths, and the most tokens in one forward pass. Larger batches accumulate, and longer
+    samples are partitioned. Lower it to save memory."""
     checkpoint_activations: bool = False
     """Recompute the head's MLP and attention in the backward pass, which saves memory."""
     compile: bool | None = None
-    """Compile the head and the loss, and on a GPU unroll with FlexAttention. Null is true on GPUs only."""
+    """Compile the head's activation and the loss, and on a GPU use FlexAttention. Null is true on GPUs only."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the layers' matrices and leaves the rest to AdamW."""
     muon_steps: PositiveInt = 5

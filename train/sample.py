@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Answer, Settings
+from specdec.decoder.shared import Job
 from specdec.formats import write_text
 from specdec.sampling import Sampling
 from specdec.terminal import progress_bar
@@ -33,12 +35,18 @@ LONG_PREFIX = 256
 """Prompts that share this much are worth a batch of their own."""
 
 
-def decoder_answerer(decoder: Decoder, batch_tokens: int, taps: tuple[int, ...] | None) -> Answerer:
+def decoder_answerer(
+    decoder: Decoder, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None
+) -> Answerer:
+    """It keeps one cache, and its graphs, for all the `shards`."""
+    data, longest = recipe.data, max(shard.longest for shard in shards)
+    prompts = max(shard.count for shard in shards)
+    decoder.share_cache(Job(data.batch_tokens, prompts, 1 + data.max_new_tokens, longest + data.max_new_tokens))
+
     def answer(prompts: Sequence[Tensor], settings: Settings) -> Iterator[tuple[int, Answer]]:
         seeds = random.Random(settings.seed)
         for members in batch_groups(prompts, settings.max_new_tokens):
-            rows = max(1, batch_tokens // (len(prompts[members[0]]) + settings.max_new_tokens))
-            own = Settings(settings.max_new_tokens, None, settings.sampling, seeds.getrandbits(62), rows)
+            own = Settings(settings.max_new_tokens, None, settings.sampling, seeds.getrandbits(62), len(members))
             for index, each, _ in decoder.stream([prompts[member].tolist() for member in members], own, taps):
                 if each.finish:
                     yield members[index], each
@@ -75,6 +83,7 @@ def write_answers(recipe: Recipe, answerer: Callable[[], Answerer], store: Featu
     timings = [float(shard.time_path.read_bytes()) for shard in done if shard.time_path.exists()]
     spent, total = sum(timings) / team.count, sum(shard.count for shard in shards)
     team.wait()  # So that every process has divided the same list.
+    answerer = cache(answerer)
     with progress_bar(
         total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not (team.main and total)
     ) as bar:
@@ -82,7 +91,7 @@ def write_answers(recipe: Recipe, answerer: Callable[[], Answerer], store: Featu
             if minutes and timings and spent + sum(timings) / len(timings) > 60 * minutes:
                 bar.total = bar.n
                 break
-            timings.append(_answer_shard(shard, recipe, answerer(), store, bar))
+            timings.append(_answer_shard(shard, recipe, answerer, store, bar))
             spent += timings[-1]
     team.wait()
     if team.main and corpus.unanswered():
@@ -94,18 +103,22 @@ def write_answers(recipe: Recipe, answerer: Callable[[], Answerer], store: Featu
     team.wait()
 
 
-def _answer_shard(shard: Shard, recipe: Recipe, answerer: Answerer, store: FeatureStore | None, bar: tqdm) -> float:
+def _answer_shard(
+    shard: Shard, recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, bar: tqdm
+) -> float:
     """Returns the seconds that it took."""
-    data, start = recipe.data, time.perf_counter()
+    data = recipe.data
     # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
     seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
     settings = Settings(data.max_new_tokens, None, Sampling(data.temperature, data.top_k, data.top_p), seed)
     samples = dict(enumerate(read_samples(shard.prompts_path)))
     asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]
     bar.update(len(samples) - len(asked))
+    answers = answerer()([samples[index].tokens for index in asked], settings) if asked else ()
+    start = time.perf_counter()
     # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
     with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
-        for index, answer in answerer([samples[index].tokens for index in asked], settings) if asked else ():
+        for index, answer in answers:
             samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids)
             if put:
                 put(index, torch.cat(answer.states))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 import torch
@@ -16,7 +17,7 @@ from .batches import share_of
 from .head import HeadPlan
 from .objectives import objective_class
 from .optimizer import new_optimizers
-from .packs import Pack, Packer, Piece
+from .packs import Loaded, Pack, Packer, Piece
 from .parallel import Parallel, whole
 from .recipe import Recipe
 from .speed import speed_up
@@ -40,20 +41,28 @@ class Learner:
         speed_up(self.objective, team.device)
         self.parallel = Parallel(self.objective, team)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
+        self._loader = ThreadPoolExecutor(1, "loader")
+        self._coming: dict[tuple[int, ...], Future[Loaded]] = {}
+
+    def load_ahead(self, batch: Sequence[int], number: int) -> None:
+        """Start reading what that step will need, in the background."""
+        self._coming[number, *batch] = self._loader.submit(self._load, batch, number)
 
     def step(self, batch: Sequence[int], number: int, lr: float) -> dict[str, float]:
         """The gradient is the mean over the batch's anchors, however they are shared out."""
-        runs, weight = self._own_runs(batch, number), 1 / self.packer.anchors_in(batch)
-        if not runs:
+        coming = self._coming.pop((number, *batch), None)
+        loaded = coming.result() if coming else self._load(batch, number)
+        weight = 1 / self.packer.anchors_in(batch)
+        if not loaded.runs:
             # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
-            runs, weight = self.packer.plan(batch[:1], number)[:1], 0.0
+            loaded, weight = loaded._replace(runs=self.packer.plan(batch[:1], number)[:1]), 0.0
         terms: dict[str, Tensor] = {}
-        for index, pack in enumerate(self._packs(runs), 1):
-            with self.parallel.accumulating(last=index == len(runs)):
-                with self._autocast():
-                    losses = self.parallel.module(pack)
-                (sum(losses.values()) * weight * self.team.count).backward()
-            terms = {name: terms.get(name, 0) + loss.detach() * weight for name, loss in losses.items()}
+        packs = self._packs(loaded)
+        for left in reversed(range(len(loaded.runs))):
+            # No name holds a pack, so that it is gone before the target reads the next ones.
+            for name, loss in self._backward(next(packs), weight, last=not left).items():
+                terms[name] = loss + terms.get(name, 0)
+        del packs
         norm = whole(torch.nn.utils.clip_grad_norm_(self.head.parameters(), self.keys.clip)).item()
         metrics = dict(zip(terms, self.team.total(torch.stack(list(terms.values()))).tolist(), strict=True))
         loss = sum(metrics.values())
@@ -79,14 +88,28 @@ class Learner:
         return self._twin or self.head
 
     def validate(self) -> dict[str, float]:
+        return self.judge(self.packer.plan(self._own(self.packer.held_out.tolist()), None))
+
+    def judge(self, runs: list[list[Piece]]) -> dict[str, float]:
+        """Every process must ask, each with its own packs."""
         with self.parallel.gathered(), self._autocast():
-            return validate(self.objective, self._packs(self._own_runs(self.packer.held_out.tolist(), None)), self.team)
+            return validate(self.objective, self._packs(runs), self.team)
 
-    def _own_runs(self, numbers: Sequence[int], step: int | None) -> list[list[Piece]]:
-        return self.packer.plan(share_of(numbers, self.packer.lengths, self.team.index, self.team.count), step)
+    def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
+        with self.parallel.accumulating(last):
+            with self._autocast():
+                losses = self.parallel.module(pack)
+            (sum(losses.values()) * weight * self.team.count).backward()
+        return {name: loss.detach() * weight for name, loss in losses.items()}
 
-    def _packs(self, runs: list[list[Piece]]) -> Iterator[Pack]:
-        return self.packer.packs(runs, self.target.info.width, self.team.device)
+    def _own(self, numbers: Sequence[int]) -> list[int]:
+        return share_of(numbers, self.packer.lengths, self.team.index, self.team.count)
+
+    def _load(self, batch: Sequence[int], number: int) -> Loaded:
+        return self.packer.load(self._own(batch), number, self.team.device)
+
+    def _packs(self, plan: list[list[Piece]] | Loaded) -> Iterator[Pack]:
+        return self.packer.packs(plan, self.target.info.width, self.team.device)
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.team.device.type, torch.bfloat16, enabled=self.mixed)

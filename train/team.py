@@ -56,7 +56,7 @@ class Team:
         return gather_object(items)
 
     def total(self, values: Tensor) -> Tensor:
-        return self.accelerator.reduce(values.to(self.device), "sum")
+        return values if self.count == 1 else self.accelerator.reduce(values.to(self.device), "sum")
 
     def wait(self) -> None:
         self.accelerator.wait_for_everyone()

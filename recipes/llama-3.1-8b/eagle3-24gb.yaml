@@ -13,7 +13,7 @@ data:
   max_new_tokens: 512
   temperature: 1.0
   validation: 0.01
-  batch_tokens: 36864  # A cache of 4.8 GB.
+  batch_tokens: 28672  # A cache of 3.8 GB.
 
 head:
   kind: eagle3
@@ -25,7 +25,7 @@ train:
   epochs: 3
   depth: 3
   batch_tokens: 16384
-  pack_rows: 3072
+  pack_rows: 2048
   checkpoint_activations: true
   lr: 1.0e-3
 

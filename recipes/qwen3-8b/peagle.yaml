@@ -27,6 +27,7 @@ train:
   depth_decay: 1.0
   keep_ratio: 0.7
   batch_tokens: 65536
+  pack_rows: 18432
   lr: 1.0e-3
 
 eval:

@@ -25,7 +25,7 @@ train:
   epochs: 3
   depth: 3
   batch_tokens: 32768
-  pack_rows: 8192
+  pack_rows: 6144
   optimizer: adamw
   lr: 5.0e-5
 

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from specdec import ragged
 from specdec.attention import PackedAttention, Segment, varying_shapes
-from specdec.cache import Layout
+from specdec.cache import KVCache, Layout, divided
+from specdec.compiling import varying
 from specdec.decoder.round import Outcome, Plan, Rows, run_drafter, run_target
 from specdec.drafters.base import Ask, Drafter, History
 from specdec.drafters.growth import tree_width
@@ -19,7 +20,12 @@ from specdec.target.model import FINAL, States, Target
 from specdec.verify import Draft
 
 SMALLEST_GRAPH_SPAN = 256
+SPARE_SLOTS = 16
+"""Past the longest span of a graph. A span that filled its row would be contiguous, and so compile again."""
+PLAIN_SCRATCH = 2
+"""The slots past a row's length that a round without a draft writes."""
 
+Runners = tuple[GraphRunner[Draft], GraphRunner[Outcome]]
 Lengths = Mapping[int, int]
 """For each row in use, how many positions the target has read."""
 
@@ -47,6 +53,25 @@ def _round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
+def capacity_for(slots: int, graphs: bool) -> int:
+    return _round_up(slots, SMALLEST_GRAPH_SPAN) + SPARE_SLOTS if graphs else _round_up(slots, ragged.BLOCK)
+
+
+def new_runners(device: torch.device) -> Runners:
+    return GraphRunner(run_drafter, device), GraphRunner(run_target, device)
+
+
+def _mark_sizes(rows: Rows) -> None:
+    """One compilation then serves any number of rows, of any capacity."""
+    for leaf in tree_leaves(rows):
+        varying(leaf, 0)
+    for leaf in (*tree_leaves(rows.history), rows.dice):
+        varying(leaf, 1)
+    for part in tree_leaves(rows, lambda part: isinstance(part, KVCache)):
+        for store in part.stores() if isinstance(part, KVCache) else ():
+            varying(store, 2)
+
+
 def _layout(target: Target, rows: int, graphs: bool) -> Layout:
     if graphs or not target.tuned:
         return "plain"
@@ -54,17 +79,29 @@ def _layout(target: Target, rows: int, graphs: bool) -> Layout:
 
 
 class Batch:
-    """With graphs, rounds run on a few bucketed shapes, each captured once. Without, on exactly what is in use."""
+    """With graphs, rounds run on a few bucketed shapes, each captured once. Without, on exactly what is in use.
 
-    def __init__(self, target: Target, drafters: Mapping[int, Drafter[Any]], room: Room, graphs: bool) -> None:
-        self.target, self.drafters, self.room = target, drafters, room
+    Batches that take turns may share their `runners`, and the `memory` of their cache, if their capacities differ.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafters: Mapping[int, Drafter[Any]],
+        room: Room,
+        runners: Runners | None,
+        memory: KVCache | None = None,
+    ) -> None:
+        self.target, self.drafters, self.room, self.runners = target, drafters, room, runners
+        graphs = runners is not None
         self.layout = _layout(target, room.rows, graphs)
         # A drafter reads its backlog, then guesses a tree, or a block that may be longer than the draft.
         guesses = [max(ask.size * tree_width(ask.nodes), drafters[part].longest) for part, ask in room.asks.items()]
-        self.scratch = room.widest + max(guesses, default=0) + 2
+        self.scratch = room.widest + max(guesses, default=0) + PLAIN_SCRATCH
         rows, device = room.rows, target.device
-        self.capacity = _round_up(room.length + self.scratch, SMALLEST_GRAPH_SPAN if graphs else ragged.BLOCK)
-        cache, shape = target.new_cache(rows, self.capacity, self.layout), (rows, self.capacity)
+        self.capacity = capacity_for(room.length + self.scratch, graphs)
+        shape = rows, self.capacity
+        cache = target.new_cache(*shape, self.layout) if memory is None else divided(memory, *shape, self.layout)
         taps = taps_of(list(drafters.values()))
         features = {tap: torch.zeros(*shape, target.info.width, dtype=target.dtype, device=device) for tap in taps}
         self._all = Rows(
@@ -76,14 +113,13 @@ class Batch:
             drafters={part: drafters[part].new_state(*shape, ask) for part, ask in room.asks.items()},
         )
         self._known = {part: [0] * rows for part in drafters}
-        self._views: dict[int, Rows] = {rows: self._all}
+        self._views: dict[int, Rows] = {}
         self._slots: dict[int, Tensor] = {}
         self._inputs: dict[tuple[Any, ...], Draft] = {}
         self._generator = torch.Generator(device)
         self._scalars = [leaf for leaf in tree_leaves(self._all) if leaf.ndim == 1]
         self._past = self._seed = 0
         self._prefix: list[Tensor] = []
-        self.runners = (GraphRunner(run_drafter, device), GraphRunner(run_target, device)) if graphs else None
 
     @property
     def graph_count(self) -> int:
@@ -92,7 +128,7 @@ class Batch:
     def holds(self, room: Room) -> bool:
         own, graphs = self.room, self.runners is not None
         alike = room[2:] == own[2:] and self.layout == _layout(self.target, room.rows, graphs)
-        return alike and room.rows <= own.rows and room.length + self.scratch <= self.capacity
+        return alike and room.rows <= own.rows and capacity_for(room.length + self.scratch, graphs) <= self.capacity
 
     def start(self, prefix: Sequence[int], seed: int, plan: Plan) -> None:
         """Empty every row. All coming prompts begin with `prefix`, so it is read once and stays in each row."""
@@ -179,7 +215,7 @@ class Batch:
             with varying_shapes():
                 return run_drafter(self.drafters[part], rows.drafters[part], rows, slots, ask)
         ask = ask._replace(backlog=self.room.asks[part].size + 1, go_on=None)
-        key = part, len(rows.live), len(slots), ask
+        key = self.capacity, part, len(rows.live), len(slots), ask
         # Without the states, so that no tensor reaches the graph twice.
         return self.runners[0](key, self.drafters[part], rows.drafters[part], rows._replace(drafters={}), slots, ask)
 
@@ -196,27 +232,29 @@ class Batch:
                 return run_target(self.target, draft, rows, slots, plan)
         form = tuple(part if part is None else part.shape for part in draft)
         if form not in self._inputs:
-            self._inputs[form] = Draft._make(x if x is None else x.new_empty(x.shape) for x in draft)
+            self._inputs[form] = Draft._make(x if x is None else varying(x.new_empty(x.shape), 0) for x in draft)
         for buffer, part in zip(self._inputs[form], draft, strict=True):
             if buffer is not None and part is not None:
                 buffer.copy_(part)
-        return self.runners[1]((form, len(slots), plan), self.target, self._inputs[form], rows, slots, plan)
+        key = self.capacity, form, len(slots), plan
+        return self.runners[1](key, self.target, self._inputs[form], rows, slots, plan)
 
     def _used(self, lengths: Lengths) -> int:
         used = max(lengths) + 1
-        return used if self.runners is None else min(_power_of_two(used), self.room.rows)
+        # A single row would compile again, which only a batch of one is worth.
+        return used if self.runners is None else min(_power_of_two(max(used, 2)), self.room.rows)
 
     def _frame(self, lengths: Lengths, scratch: int) -> tuple[Rows, Tensor]:
         """The rows to run on, and the slots to attend over."""
         used = self._used(lengths)
         if used not in self._views:
-            self._views[used] = tree_map(lambda leaf: leaf[:used], self._all)
+            self._views[used] = tree_map(lambda leaf: leaf[:used].detach(), self._all)
+            if self.runners is not None:
+                _mark_sizes(self._views[used])
         span = _round_up(max(lengths.values()) + scratch, ragged.BLOCK if self.layout == "ragged" else 1)
         if self.runners is None:
             return self._views[used], torch.arange(span, device=self.target.device)
-        span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity)
+        span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity - SPARE_SLOTS)
         if span not in self._slots:
-            self._slots[span] = torch.arange(span, device=self.target.device)
-            # One compilation then serves every span.
-            torch._dynamo.maybe_mark_dynamic(self._slots[span], 0)
+            self._slots[span] = varying(torch.arange(span, device=self.target.device), 0)
         return self._views[used], self._slots[span]

@@ -33,7 +33,7 @@ class Call:
     ) -> None:
         self.drafting, self.settings, self.plan, self.timing = drafting, settings, plan, timing
         batch = self.batch = drafting.batch
-        self.rows = min(settings.batch_size, len(prompts))
+        self.rows = min(settings.batch_size, len(prompts), batch.room.rows)
         self.stops = set(batch.target.stop_tokens if settings.stop_tokens is None else settings.stop_tokens)
         self.waiting = deque(enumerate(prompts))
         self.active: dict[int, tuple[int, Answer]] = {}

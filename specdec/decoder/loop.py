@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from specdec.decoder.batch import Batch, Room, taps_of
+from specdec.decoder.batch import Batch, Room, new_runners, taps_of
 from specdec.decoder.call import Call, Timing
 from specdec.decoder.costs import Costs, coarse_lengths, measure_costs
 from specdec.decoder.drafting import Drafting
 from specdec.decoder.pacer import Pacer
 from specdec.decoder.requests import Answer, Settings, Update, require_room
 from specdec.decoder.round import Plan
+from specdec.decoder.shared import Job, SharedCache
 from specdec.drafters.base import Ask
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.names import Part
@@ -45,6 +46,7 @@ class Decoder:
             self.graphs = False
         self._time_kernels = time_kernels
         self._batch: Batch | None = None
+        self._shared: SharedCache | None = None
         self._costs: dict[tuple[int, Plan], Costs] = {}
         self._pacer: Pacer | None = None
 
@@ -87,6 +89,13 @@ class Decoder:
         """The most tokens that a round can accept."""
         return max((settings.draft_tokens or part.longest for part in self.parts), default=0)
 
+    def share_cache(self, job: Job) -> None:
+        """From now on all calls use one cache, each with as many of its batch's rows as fit. For plain decoding."""
+        assert not self.parts, "a drafter's buffers are not shared"
+        self._batch = self._shared = None
+        with self._no_gradients():
+            self._shared = SharedCache(self.target, job, self.graphs)
+
     def reserve(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Batch:
         """Make room for any call on these prompts, so that later calls keep their buffers and graphs."""
         nodes, rated = settings.tree_nodes, settings.draft_tokens is None or len(self.parts) > 1
@@ -99,10 +108,13 @@ class Decoder:
         length = min(max(map(len, prompts)) + settings.max_new_tokens, self.target.context)
         widest = max(self.draft_size(settings), (nodes or 0) if asks else 0)
         room = Room(min(settings.batch_size, len(prompts)), length, widest, asks)
-        if self._batch is None or not self._batch.holds(room):
-            self._batch, self._costs = None, {}  # Free the old buffers before allocating the new ones.
-            with self._no_gradients():
-                self._batch = Batch(self.target, self._drafters, room, self.graphs)
+        with self._no_gradients():
+            if self._shared is not None:
+                self._batch = self._shared.batch(length)
+            elif self._batch is None or not self._batch.holds(room):
+                self._batch, self._costs = None, {}  # Free the old buffers before allocating the new ones.
+                runners = new_runners(self.target.device) if self.graphs else None
+                self._batch = Batch(self.target, self._drafters, room, runners)
         if self._time_kernels:
             for size in coarse_lengths(widest):
                 tune_linears(self.target, room.rows * (size + 1))

@@ -8,6 +8,7 @@ from torch import Tensor
 from specdec.attention import CachedAttention
 from specdec.cache import KVCache
 from specdec.drafters.base import Ask, Drafter, History, Scene
+from specdec.indexing import take
 from specdec.sampling import Sampling
 from specdec.target.model import Target
 from specdec.verify import Draft, verify
@@ -59,7 +60,7 @@ def run_target(target: Target, draft: Draft, rows: Rows, slots: Tensor, plan: Pl
     accepted, token, path = verify(draft, target.logits(final), plan.sampling, noise)
     if path is not None:
         nodes = nodes.gather(1, path)
-        features, final = features.take_along_dim(path[..., None], 1), final.take_along_dim(path[..., None], 1)
+        features, final = take(features, path), take(final, path)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], token[:, None])
     at = start + torch.arange(size + 1, device=slots.device)
     rows.history.tokens.scatter_(1, at + 1, emitted)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.drafters.base import Ask, Scene
+from specdec.indexing import take
 from specdec.sampling import best, draw
 from specdec.verify import Draft
 
@@ -118,5 +119,5 @@ def _extended(lineage: Tensor, origin: Tensor) -> Tensor:
     own = torch.eye(width, dtype=torch.bool, device=origin.device).expand(rows, -1, -1)
     if not lineage.shape[1]:
         return own
-    ancestors = lineage[:, -width:].take_along_dim(origin[..., None], 1)
+    ancestors = take(lineage[:, -width:], origin)
     return torch.cat([F.pad(lineage, (0, width)), torch.cat([ancestors, own], 2)], 1)

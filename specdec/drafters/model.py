@@ -12,6 +12,7 @@ from specdec.drafters.base import Ask, History, Scene
 from specdec.drafters.growth import Frontier, Level, SteppedDrafter
 from specdec.drafters.vocabulary import TokenMap
 from specdec.errors import SpecdecError
+from specdec.indexing import take
 from specdec.target.model import Target
 from specdec.target.skipping import without_layers
 
@@ -68,7 +69,7 @@ class ModelDrafter(_LanguageModelDrafter):
         attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, tokens.device))
         final = self.model(self.read_as[tokens], attend.positions, attend).final
         attend.commit(waiting)
-        return self._level(final.take_along_dim((waiting - 1).clamp(min=0)[:, None, None], 1), _scratch(state))
+        return self._level(take(final, (waiting - 1).clamp(min=0)[:, None]), _scratch(state))
 
 
 class SkipDrafter(_LanguageModelDrafter):

@@ -12,6 +12,7 @@ from specdec.drafters.base import Ask, Scene
 from specdec.drafters.growth import Frontier, Level
 from specdec.drafters.head import HeadDrafter
 from specdec.heads.peagle import PEagleHead
+from specdec.indexing import take
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class ParallelDrafter(HeadDrafter):
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
         drafting = (waiting[:, None] - 1).clamp(min=0) + torch.arange(ask.size, device=self.device)
-        logits = self.head.logits(output.take_along_dim(drafting[..., None], 1))
+        logits = self.head.logits(take(output, drafting))
         return Level(logits[:, :1], logits)
 
     def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:

@@ -8,6 +8,7 @@ from specdec.drafters.base import Ask, Scene
 from specdec.drafters.growth import Frontier, Level
 from specdec.drafters.head import HeadDrafter
 from specdec.heads.base import Head
+from specdec.indexing import take
 from specdec.target.model import Target
 
 USEFUL_DEPTH = 8
@@ -24,11 +25,11 @@ class SequentialDrafter(HeadDrafter):
         attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
-        output = output.take_along_dim((waiting - 1).clamp(min=0)[:, None, None], 1)
+        output = take(output, (waiting - 1).clamp(min=0)[:, None])
         return Level(self.head.logits(output), output)
 
     def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
         attend = CachedAttention(state, scene.slots, frontier.lineage, frontier.tokens.shape[1])
-        parents = carry.take_along_dim(frontier.origin[..., None], 1)
+        parents = take(carry, frontier.origin)
         output = self.head(frontier.tokens, parents, attend.positions, attend)
         return Level(self.head.logits(output), output)

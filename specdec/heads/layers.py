@@ -1,5 +1,7 @@
 """The Llama block that heads are made of, under the tensor names that engines expect."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from specdec.attention import Attend, Scoring
 from specdec.heads.config import HeadConfig
 from specdec.rotary import Rotation, rotate, rotation
+
+Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 class Norm(nn.RMSNorm):
@@ -67,15 +71,21 @@ class Attention(nn.Module):
         return self.o_proj(mixed.flatten(2))
 
 
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
 class MLP(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gated: Gate = gated
+        """Training puts a compiled one here."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(nn.Module):

@@ -1,4 +1,4 @@
-"""Compare our cached, branched and packed calls with the stock forward."""
+"""Compare our cached, branched, packed and continued calls with the stock forward."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +42,7 @@ def compare_with_stock(target: Target) -> list[Comparison]:
         pairs = {
             "cached": (_cached(target, tokens), stock[:, PROMPT:]),
             "packed": (_packed(target, tokens), stock.flatten(0, 1)),
+            "continued": (_continued(target, tokens), stock[:, PROMPT:].flatten(0, 1)),
         }
         if not target.hybrid:
             pairs["branched"] = _branched(target, tokens), torch.cat([stock[0, PROMPT:-1], stock[1, PROMPT + 1 :]])
@@ -102,6 +103,13 @@ def _cached(target: Target, tokens: Tensor) -> Tensor:
     rows = _Prefilled(target, tokens[:, :PROMPT])
     chain = rows.read(torch.cat([tokens[:, PROMPT:-2], tokens[:, :2]], 1), BRANCH)[:, :BRANCH]
     return torch.cat([chain, rows.read(tokens[:, -2:-1], 1), rows.read(tokens[:, -1:], 1)], 1)
+
+
+def _continued(target: Target, tokens: Tensor) -> Tensor:
+    """One packed call goes on from both cached prompts, as it does from a shared prefix."""
+    segments = [Segment(tokens.shape[1] - PROMPT, row, PROMPT) for row in range(len(tokens))]
+    attend = PackedAttention(segments, target.device, _Prefilled(target, tokens[:, :PROMPT]).cache)
+    return _logits(target, tokens[:, PROMPT:].reshape(1, -1), attend)[0]
 
 
 def _branched(target: Target, tokens: Tensor) -> Tensor:

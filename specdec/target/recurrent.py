@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.attention import Attend
+from specdec.indexing import take
 
 LONGEST_STEPWISE = 16
 """Up to this many tokens the delta rule runs token by token; longer runs use its chunked form."""
@@ -42,7 +43,7 @@ def _convolve(conv: nn.Conv1d, history: Tensor, x: Tensor, count: Tensor | None)
     out = F.conv1d(joined.transpose(1, 2), conv.weight, conv.bias, groups=conv.groups).transpose(1, 2)
     if count is None:
         return out, joined[:, -span:]
-    return out, joined.take_along_dim((count[:, None] + torch.arange(span, device=x.device))[..., None], 1)
+    return out, take(joined, count[:, None] + torch.arange(span, device=x.device))
 
 
 class ShortConvolution(Mixer):
@@ -82,7 +83,7 @@ class GatedDeltaNet(Mixer):
 
     def empty_state(self, inputs: list[Tensor]) -> list[Tensor]:
         stock, qkv = self.stock, inputs[0]
-        memory = qkv.new_zeros(len(qkv), stock.num_v_heads, stock.head_k_dim, stock.head_v_dim, dtype=torch.float32)
+        memory = qkv.new_zeros(qkv.shape[0], stock.num_v_heads, stock.head_k_dim, stock.head_v_dim, dtype=torch.float32)
         return [_empty_history(stock.conv1d, qkv), memory]
 
     def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:

@@ -24,13 +24,15 @@ def empty_model(info: TargetInfo) -> PreTrainedModel:
 
 
 def device_map(info: TargetInfo, dtype: torch.dtype, devices: Sequence[torch.device]) -> dict[str, torch.device]:
-    """The further devices fill up first, which leaves the most room for the cache and the head."""
+    """The further devices share the layers evenly, as far as they fit. That leaves the first to the cache and head."""
     model = empty_model(info)
     stacks = [c for c in model.get_decoder().children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
-    places, further = {}, [(device, FILL * _memory(device)) for device in devices[1:]]
+    places: dict[nn.Module, torch.device] = {}
+    further = [(device, FILL * _memory(device)) for device in devices[1:]]
+    share = -(-info.layers // len(further))
     for layer in reversed(stacks[0] if stacks else []):
         size = dtype.itemsize * sum(parameter.numel() for parameter in layer.parameters())
-        while further and further[-1][1] < size:
+        while further and (further[-1][1] < size or [*places.values()].count(further[-1][0]) == share):
             further.pop()
         if further:
             places[layer], room = further.pop()

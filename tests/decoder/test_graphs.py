@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 from specdec.api import Setup
+from specdec.compiling import compiled
 from specdec.decoder import batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
@@ -27,7 +28,7 @@ class Traced:
 
     def __init__(self, function, device):
         self.graphs = []
-        self.function = torch.compile(function, fullgraph=True, backend=self.record)
+        self.function = compiled(function, backend=self.record)
 
     def record(self, graph, inputs):
         self.graphs.append(graph)

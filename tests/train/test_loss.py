@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specdec.train import loss
 from specdec.train.features import compute_states
 from specdec.train.loss import chunked_loss, label_probs
-from specdec.train.packs import make_pack, thinned, whole_piece
+from specdec.train.packs import make_pack, sampled, thinned, whole_piece
 from specdec.train.shards import Sample, new_sample
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, stock_model
@@ -86,7 +86,9 @@ def test_packed_samples_give_the_gradients_of_separate_ones(setting):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize(("keys", "window"), [({}, None), ({"kind": "peagle", "layers": 2}, None), ({"layers": 2}, 3)])
+@pytest.mark.parametrize(
+    ("keys", "window"), [({}, None), ({"kind": "peagle", "layers": 2}, None), ({"layers": 2}, 3), ({}, 2)]
+)
 @torch.no_grad()
 def test_flex_attention_sees_what_the_plain_twin_does(target_folder, keys, window):
     target = open_target(target_folder())
@@ -100,5 +102,22 @@ def test_flex_attention_sees_what_the_plain_twin_does(target_folder, keys, windo
     pack = make_pack(
         pieces, samples, compute_states(target, samples, head.config.taps), target.info.width, target.device
     )
+    plain, objective.flex = objective.unroll(pack)[0], True
+    torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    ("kind", "pattern"), [("dflash", (None, False)), ("dspark", (4, True)), ("dflash", (4, False))]
+)
+@torch.no_grad()
+def test_flex_attention_gives_blocks_what_the_plain_twin_does(target_folder, monkeypatch, kind, pattern):
+    target, texts = open_target(target_folder()), random_prompts([5, 9, 130, 70, 3, 2])
+    head = random_head(target, kind=kind)
+    monkeypatch.setattr(type(head.config), "pattern", lambda config, layer: pattern)
+    samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
+    pieces = [sampled(whole_piece(number, sample, 3), 50, number) for number, sample in enumerate(samples)]
+    states, objective = compute_states(target, samples, head.config.taps), objective_for(head, target, 3)
+    pack = make_pack(pieces, samples, states, target.info.width, target.device)
     plain, objective.flex = objective.unroll(pack)[0], True
     torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)

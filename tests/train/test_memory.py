@@ -179,4 +179,4 @@ def test_the_rehearsed_batch_is_the_worst(recipe, monkeypatch):
     packs = count_calls(monkeypatch, Objective, "forward")
     run(recipe, data__validation=0, train__max_steps=12)
     longest = [max(pack.lengths) for _, pack in packs]
-    assert longest[1] >= max(longest[2:]) > 300
+    assert longest[2] >= max(longest[3:]) > 300

@@ -63,15 +63,16 @@ def test_long_and_repeated_prompts_are_skipped_and_counted(recipe):
 
 
 def test_answers_are_batched_by_tokens(recipe, monkeypatch):
-    stream, cached = sample.Decoder.stream, []
+    stream, batches = sample.Decoder.stream, []
 
     def spy(self, prompts, settings, taps):
-        cached.append(min(settings.batch_size, len(prompts)) * (max(map(len, prompts)) + settings.max_new_tokens))
+        batches.append(self.reserve(prompts, settings))
         return stream(self, prompts, settings, taps)
 
     monkeypatch.setattr(sample.Decoder, "stream", spy)
     run(recipe, stage="sample", data__batch_tokens=160)
-    assert 100 < max(cached) <= 160
+    assert 100 < max(batch.room.rows * batch.capacity for batch in batches) <= 160
+    assert (len(batches), len(set(batches))) == (3, 1), "the shards share their buffers"
 
 
 def test_validation_predicts_the_decoders_accept_length(recipe):

@@ -13,5 +13,5 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def objective_class(head: Head) -> type[Objective]:
+def objective_class(head: Head | type[Head]) -> type[Objective]:
     return OBJECTIVES.get(head.objective, head.objective)

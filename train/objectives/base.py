@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from specdec.hardware import send
 from specdec.heads.base import Head
+from specdec.heads.config import HeadConfig
 from specdec.sampling import best
 from specdec.target.model import Target
 
@@ -46,6 +48,11 @@ class Objective(nn.Module, ABC):
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
         self._shared_rows = teacher.linear.weight.detach()
 
+    @staticmethod
+    def block_rows(config: HeadConfig) -> int | None:
+        """The rows that every anchor costs. None is one for each depth that it is trained to."""
+        return None
+
     @abstractmethod
     def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
         """What the output layer reads for each row, [R, H], when the head runs as it will when drafting."""
@@ -53,9 +60,9 @@ class Objective(nn.Module, ABC):
     def forward(self, pack: Pack) -> dict[str, Tensor]:
         """Named loss terms, each summed over the anchors. The loop adds them and divides by the step's anchors."""
         states, rows = self.unroll(pack)
-        decay = self.keys.depth_decay ** torch.arange(self.keys.depth)
+        decay, device = self.keys.depth_decay ** torch.arange(self.keys.depth), states.device
         order, labels = self._by_label(pack, rows, lambda final: label_probs(self.teacher(final), self.greedy_weight))
-        states, weights = states[order.to(states.device)], (decay / decay.sum())[rows.depth[order]].to(states.device)
+        states, weights = states[send(order, device)], send((decay / decay.sum())[rows.depth[order]], device)
         matrix, confidence = self.head.output_weights() or [self._shared_rows], self.head.confidence(states)
         if confidence is None:
             return {"divergence": chunked_loss(states, matrix, labels, weights, self.loss)}
@@ -67,7 +74,7 @@ class Objective(nn.Module, ABC):
 
         total = chunked_loss(states, matrix, labels, weights, loss)
         # Labels cover only the draft vocabulary. The answer's own token shows how often the target leaves it.
-        covered = torch.isin(pack.tokens[rows.label[order].to(states.device)], self.head.target_ids())
+        covered = self._draftable()[pack.tokens[send(rows.label[order], device)]]
         chance = torch.cat(overlaps).clamp(max=1) * covered
         error = F.binary_cross_entropy_with_logits(confidence, chance, weights, reduction="sum")
         return {"divergence": total, "confidence": error}
@@ -76,18 +83,24 @@ class Objective(nn.Module, ABC):
         """How well the head drafts, given the right tokens so far."""
         states, rows = self.unroll(pack)
         order, labels = self._by_label(pack, rows, self.target_logits)
-        states, ids, parts = states[order.to(states.device)], self.head.target_ids(), []
+        states, ids = states[send(order, states.device)], self.head.target_ids()
+        draftable, parts = self._draftable(), []
         for chunk in chunks(len(states), self.head.config.vocab_size, states.device):
             logits, target_logits = self.head.output_layer(states[chunk]), labels(chunk)
             wanted = best(target_logits)
             matches = ids[best(logits)] == wanted
-            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), torch.isin(wanted, ids)]))
+            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), draftable[wanted]]))
         columns, confidence = torch.cat(parts, 1), self.head.confidence(states)
         if confidence is not None:
             columns = torch.cat([columns, confidence[None]])
         table = torch.zeros(len(columns), self.keys.depth, len(pack.anchors))
         table[:, rows.depth[order], rows.anchor[order]] = columns.cpu()
         return Scores(table[0].bool(), table[1], table[2, 0].bool(), None if confidence is None else table[3])
+
+    def _draftable(self) -> Tensor:
+        """For each of the target's tokens, whether it is in the draft vocabulary."""
+        ids = self.head.target_ids()
+        return ids.new_zeros(self.head.config.vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
 
     def _by_label(
         self, pack: Pack, rows: Rows, read: Callable[[Tensor], Tensor]
@@ -98,7 +111,8 @@ class Objective(nn.Module, ABC):
         """
         slots, order = rows.label.sort(stable=True)
         slots, label = slots.unique_consecutive(return_inverse=True)
-        final, on_device = pack.final[slots.to(pack.final.device)].to(self.target_dtype), label.to(pack.final.device)
+        final = pack.final[send(slots, pack.final.device)].to(self.target_dtype)
+        on_device = send(label, pack.final.device)
 
         def labels(chunk: slice) -> Tensor:
             first, last = int(label[chunk][0]), int(label[chunk][-1])

@@ -11,18 +11,35 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from specdec.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
+from specdec.hardware import send
+from specdec.heads.config import HeadConfig
 from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_context, sees_slots
 
 from ..packs import Pack
 from .base import Objective
-from .rows import CPU_BLOCK, Rows, masked_attention
+from .flex import FlexMask, Sight
+from .rows import CPU_BLOCK, Rows, first_slots, masked_attention
 
 
-class BlockAttention:
+class _PackedBlocks:
+    """The keys are the pack's slots, and then each anchor's block. Only the blocks are queries."""
+
+    def __init__(self, pack: Pack, config: DFlashConfig) -> None:
+        self._config, self._first = config, first_slots(pack)
+        positions = torch.arange(len(self._first)) - self._first
+        blocks = positions[pack.anchors, None] + 1 + torch.arange(config.block_size)
+        self.positions = send(torch.cat([positions, blocks.flatten()])[None], pack.tokens.device)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        raise NotImplementedError("A block head has no recurrent layers.")
+
+
+class BlockAttention(_PackedBlocks):
     """Attends for a run of one sample's blocks at a time, so no work is spent across samples."""
 
     def __init__(self, pack: Pack, config: DFlashConfig, recompute: bool) -> None:
-        self._config, self._lengths, device = config, pack.lengths, pack.tokens.device
+        super().__init__(pack, config)
+        self._lengths = pack.lengths
         self._run = partial(checkpoint, self._attend, use_reentrant=False) if recompute else self._attend
         per_run = max(1, (CPU_BLOCK if pack.tokens.is_cpu else QUERY_BLOCK) // config.block_size)
         starts = accumulate(pack.lengths, initial=0)
@@ -30,9 +47,7 @@ class BlockAttention:
         runs = [(sample, run) for sample, own in enumerate(roots) for run in own.split(per_run) if len(run)]
         self._contexts = [(sample, int(run[-1])) for sample, run in runs]
         self._sizes = [len(run) * config.block_size for _, run in runs]
-        self._roots = torch.cat(roots).to(device).split([len(run) for _, run in runs])
-        slots = (torch.cat(roots)[:, None] + torch.arange(config.block_size)).flatten()
-        self.positions = torch.cat([*map(torch.arange, pack.lengths), slots])[None].to(device)
+        self._roots = send(torch.cat(roots), pack.tokens.device).split([len(run) for _, run in runs])
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         keys, values = (x.split([*self._lengths, *self._sizes], 2) for x in (k, v))
@@ -41,9 +56,6 @@ class BlockAttention:
             own = len(self._lengths) + run
             outputs.append(self._run(layer, run, queries, keys[sample], keys[own], values[sample], values[own]))
         return torch.cat(outputs, 1)
-
-    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        raise NotImplementedError("A block head has no recurrent layers.")
 
     def _attend(self, layer: int, run: int, q: Tensor, k: Tensor, own_k: Tensor, v: Tensor, own_v: Tensor) -> Tensor:
         (window, causal), size = self._config.pattern(layer), self._config.block_size
@@ -56,13 +68,41 @@ class BlockAttention:
         return masked_attention(q, k, v, torch.cat([context.repeat_interleave(size, 0), blocks], 1), PLAIN)
 
 
+class FlexBlockAttention(_PackedBlocks):
+    """The twin of `BlockAttention`."""
+
+    def __init__(self, pack: Pack, config: DFlashConfig) -> None:
+        super().__init__(pack, config)
+        self._anchors = pack.anchors
+        self._masks: dict[tuple[int | None, bool], FlexMask] = {}
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        pattern = self._config.pattern(layer)
+        if pattern not in self._masks:
+            self._masks[pattern] = FlexMask(self._sight(*pattern), k.shape[2], q.device)
+        return self._masks[pattern].attend(q, k, v, None)
+
+    def _sight(self, window: int | None, causal: bool) -> Sight:
+        size, total = self._config.block_size, len(self._first)
+        anchors = self._anchors.repeat_interleave(size)
+        rows = torch.arange(len(anchors))
+        start, own_start = self._first[anchors].maximum(anchors + 1 - (window or total)), total + rows // size * size
+        return Sight(start, anchors + 1, own_start, total + rows + 1 if causal else own_start + size)
+
+
 class BlockObjective(Objective):
     head: DFlashHead
 
+    @staticmethod
+    def block_rows(config: HeadConfig) -> int:
+        assert isinstance(config, DFlashConfig)
+        return config.block_size
+
     def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
         head, config, rows = self.head, self.head.config, Rows(pack, self.keys.depth)
-        attend = BlockAttention(pack, config, self.keys.checkpoint_activations)
+        recompute = self.keys.checkpoint_activations
+        attend = FlexBlockAttention(pack, config) if self.flex else BlockAttention(pack, config, recompute)
         tokens = head.blocks(pack.tokens[rows.slots[0]], config.block_size).view(1, -1)
-        drafting = (rows.anchor * config.block_size + config.first_slot + rows.depth).to(tokens.device)
+        drafting = send(rows.anchor * config.block_size + config.first_slot + rows.depth, tokens.device)
         outputs = head(tokens, head.project(pack.features[None]), attend.positions, attend, drafting)
-        return head.readout(outputs[0], pack.tokens[rows.label.to(tokens.device) - 1]), rows
+        return head.readout(outputs[0], pack.tokens[send(rows.label - 1, tokens.device)]), rows

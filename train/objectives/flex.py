@@ -1,67 +1,84 @@
-"""The unrolled attention pattern as one FlexAttention call for each depth, which is how a GPU runs it."""
+"""Attention for a whole pack in one FlexAttention call, which is how a GPU trains. Shapes: T queries, S keys."""
 
-from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from specdec.attention import PackedAttention, Scoring, Segment
-
-from ..packs import Pack
-from .rows import Rows
+from specdec.compiling import compiled, varying
+from specdec.hardware import send
 
 TILE = 128
-"""Queries and keys are padded to whole tiles, so the mask is never asked about a row that does not exist."""
+
+
+class Sight(NamedTuple):
+    """Each query sees two ranges of keys: some of its sample's slots, and some rows of its own anchor. All are [T]."""
+
+    context_start: Tensor
+    context_end: Tensor
+    own_start: Tensor
+    own_end: Tensor
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        context = (key >= self.context_start[query]) & (key < self.context_end[query])
+        return context | ((key >= self.own_start[query]) & (key < self.own_end[query]))
+
+
+def padded_length(count: int) -> int:
+    """Whole tiles, so the mask is never asked about a row that does not exist. A single tile would compile again."""
+    return max(2, -(-count // TILE)) * TILE
+
+
+def tiles_seen(sight: Sight, keys: int) -> tuple[Tensor, Tensor]:
+    """[T / TILE, S / TILE] each: the tiles that need the mask, and those that all their queries see whole."""
+    first, last = torch.arange(0, keys, TILE), torch.arange(TILE - 1, keys, TILE)
+    start, end, own_start, own_end = (bound.view(-1, TILE) for bound in sight)
+
+    def touched(start: Tensor, end: Tensor) -> Tensor:
+        lowest, highest = start.where(start < end, keys).amin(1, True), end.where(start < end, 0).amax(1, True)
+        return (last >= lowest) & (first < highest)
+
+    whole = (first >= start.amax(1, True)) & (last < end.amin(1, True))
+    return (touched(start, end) | touched(own_start, own_end)) & ~whole, whole
+
+
+class FlexMask:
+    """Made on the host from the ranges alone, so its cost follows the tiles and not the scores."""
+
+    def __init__(self, sight: Sight, keys: int, device: torch.device) -> None:
+        extra = padded_length(len(sight[0])) - len(sight[0])
+        # A padding query sees one key of the last real one's, so that no row is empty and no further tile is read.
+        fills = int(sight.context_end[-1]) - 1, int(sight.context_end[-1]), 0, 0
+        sight = Sight._make(F.pad(bound, (0, extra), value=fill) for bound, fill in zip(sight, fills, strict=True))
+        self._sight = Sight._make(varying(send(bound.int(), device), 0) for bound in sight)
+        masked, whole = tiles_seen(sight, padded_length(keys))
+        self._tiles = []
+        for table in (masked, whole, masked.T, whole.T):
+            counts, order = table.sum(1), table.contiguous().argsort(dim=1, descending=True, stable=True)
+            self._tiles.append(varying(send(counts[None, None].int(), device), 2))
+            self._tiles.append(varying(send(order[None, None].int(), device), 2, 3))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """Takes [1, heads, T or S, D], and returns [1, T, heads, D]."""
+        padded = (F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, padded_length(x.shape[2]) - x.shape[2])) for x in (q, k, v))
+        inputs = [varying(x.contiguous(), 1) for x in padded]
+        return _kernel(q.device.type)(*inputs, self._sight, self._tiles, scale)[:, : q.shape[2]]
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, sight: Sight, tiles: list[Tensor], scale: float | None) -> Tensor:
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sight.sees(query, key)
+
+    mask = BlockMask((q.shape[1], k.shape[1]), *tiles, (TILE, TILE), visible)  # type: ignore[call-arg, arg-type]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 @cache
-def _kernels(device: str) -> tuple[Any, Any]:
-    """Uncompiled, both build every score, which only a test can afford."""
-    if device == "cpu":
-        return flex_attention, create_block_mask
-    return torch.compile(flex_attention, dynamic=True), torch.compile(create_block_mask, dynamic=True)
-
-
-class FlexUnrolledAttention(PackedAttention):
-    """The twin of `UnrolledAttention`."""
-
-    def __init__(self, pack: Pack, rows: Rows) -> None:
-        super().__init__([Segment(length) for length in pack.lengths], pack.tokens.device)
-        self._slots = [torch.arange(len(pack.tokens), device=pack.tokens.device), *rows.slots[1:]]
-        self._anchors = rows.slots[0]
-        self._passes: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._masks: dict[tuple[int, int, int | None], BlockMask] = {}
-
-    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        passes, count = self._passes[layer], q.shape[2]
-        passes.append((k, v))
-        key = len(passes) - 1, count, scoring.window
-        if key not in self._masks:
-            self._masks[key] = self._mask(*key)
-        parts = q, *(torch.cat(each, 2) for each in zip(*passes, strict=True))
-        padded = (F.pad(x, (0, 0, 0, -x.shape[2] % TILE)) for x in parts)
-        out = _kernels(q.device.type)[0](*padded, block_mask=self._masks[key], scale=scoring.scale, enable_gqa=True)
-        return out[:, :, :count].transpose(1, 2)
-
-    def _mask(self, depth: int, count: int, window: int | None) -> BlockMask:
-        slots = self._slots[depth] if count == len(self._slots[depth]) else self._anchors
-        passes = self._slots[: depth + 1]
-        # A key's distance from a query is `slots + depth - key_slots - key_depths`; these are each query's limits.
-        nearest = slots + depth - (window or 2**30) + 1
-        first = slots - self.positions[0, slots]
-        # Padding queries see the first key, so that no row is empty. Padding keys belong to no anchor.
-        slots, nearest, first = (F.pad(x, (0, -count % TILE)) for x in (slots, nearest, first))
-        key_slots = torch.cat(passes)
-        key_depths = torch.cat([torch.full_like(each, d) for d, each in enumerate(passes)])
-        key_slots, key_depths = (F.pad(x, (0, -len(x) % TILE), value=-1) for x in (key_slots, key_depths))
-
-        def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            slot, deep = key_slots[key], key_depths[key]
-            context = (deep == 0) & (slot <= slots[query]) & (slot >= first[query])
-            return (context | ((deep > 0) & (slot == slots[query]))) & (slot + deep >= nearest[query])
-
-        return _kernels(slots.device.type)[1](visible, None, None, len(slots), len(key_slots), slots.device, TILE)
+def _kernel(device: str) -> Callable[..., Tensor]:
+    """Uncompiled, it builds every score, which only a test can afford."""
+    return _flex if device == "cpu" else compiled(_flex)

@@ -21,8 +21,10 @@ from specdec.attention import (
     biased_attention,
     varying_shapes,
 )
+from specdec.hardware import send
 
 from ..packs import Pack
+from .flex import FlexMask, Sight
 
 CPU_BLOCK = 64
 """A block's deeper keys are each seen by one query, so a smaller one wastes less. A GPU wants few launches."""
@@ -35,12 +37,18 @@ class Rows:
         device = pack.tokens.device
         self.kept = [(pack.reach > d).nonzero()[:, 0] for d in range(min(depth, int(pack.reach.max())))]
         """For each depth, indices into the pack's anchors."""
-        self.slots = [pack.anchors[kept].to(device) for kept in self.kept]
-        self.parents = [(pack.reach[kept] > d + 1).nonzero()[:, 0].to(device) for d, kept in enumerate(self.kept)]
+        self.slots = [send(pack.anchors[kept], device) for kept in self.kept]
+        self.parents = [send((pack.reach[kept] > d + 1).nonzero()[:, 0], device) for d, kept in enumerate(self.kept)]
         """For each depth, which of its rows go on to the next."""
         self.anchor = torch.cat(self.kept)
         self.depth = torch.cat([torch.full_like(kept, d) for d, kept in enumerate(self.kept)])
         self.label = pack.anchors[self.anchor] + self.depth + 1
+
+
+def first_slots(pack: Pack) -> Tensor:
+    """[T], on the host: for each slot, the first of its sample."""
+    lengths = torch.tensor(pack.lengths)
+    return (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
@@ -102,3 +110,43 @@ class UnrolledAttention(PackedAttention):
         reach = (window or span + depth) - depth
         own = [(anchors == self._anchors[d][block]) & (reach + d > 0) for d in range(1, depth + 1)]
         return torch.cat([(behind >= 0) & (behind < reach), *own], 1)
+
+
+class FlexUnrolledAttention(PackedAttention):
+    """The twin of `UnrolledAttention`. Its keys are the slots', then each anchor's deeper ones side by side."""
+
+    def __init__(self, pack: Pack, rows: Rows) -> None:
+        super().__init__([Segment(length) for length in pack.lengths], pack.tokens.device)
+        self._anchors, self._rows, self._first = pack.anchors, rows, first_slots(pack)
+        self._context: dict[int, tuple[Tensor, Tensor]] = {}
+        self._own: dict[int, list[Tensor]] = {}
+        """For each layer, the keys and the values of the anchors that are still going, [anchors, depth, heads, D]."""
+        self._masks: dict[tuple[int, int, int | None], FlexMask] = {}
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        depth = 0
+        if layer not in self._context:
+            self._context[layer] = k, v
+        else:
+            own = [x[0].transpose(0, 1)[:, None] for x in (k, v)]
+            if earlier := self._own.get(layer):
+                going = self._rows.parents[earlier[0].shape[1]]
+                own = [torch.cat([old[going], new], 1) for old, new in zip(earlier, own, strict=True)]
+            self._own[layer], depth = own, own[0].shape[1]
+            k, v = (
+                torch.cat([context.transpose(1, 2), deeper.flatten(0, 1)[None]], 1).transpose(1, 2)
+                for context, deeper in zip(self._context[layer], own, strict=True)
+            )
+        key = depth, q.shape[2], scoring.window
+        if key not in self._masks:
+            self._masks[key] = FlexMask(self._sight(*key), k.shape[2], q.device)
+        return self._masks[key].attend(q, k, v, scoring.scale)
+
+    def _sight(self, depth: int, count: int, window: int | None) -> Sight:
+        total = len(self._first)
+        # In a first pass every slot may be a query, not only the anchors.
+        slots = torch.arange(total) if count == total else self._anchors[self._rows.kept[depth]]
+        window = window or total + depth
+        own_end = total + (torch.arange(count) + 1) * depth
+        start = self._first[slots].maximum(slots + depth - window + 1)
+        return Sight(start, slots + 1, own_end - min(depth, window), own_end)

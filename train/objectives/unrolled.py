@@ -7,8 +7,7 @@ from specdec.heads.peagle import PEagleHead
 
 from ..packs import Pack
 from .base import Objective
-from .flex import FlexUnrolledAttention
-from .rows import Rows, UnrolledAttention
+from .rows import FlexUnrolledAttention, Rows, UnrolledAttention
 
 
 class UnrolledObjective(Objective):

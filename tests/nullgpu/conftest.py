@@ -1,0 +1,36 @@
+"""Each test here runs in a process of its own, on two null GPUs."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.nullgpu import launch
+from tests.tiny import ROOT, save_target
+
+
+def pytest_runtest_setup():
+    if reason := launch.unavailable():
+        pytest.skip(reason)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if launch.is_active():
+        return None
+    command = launch.command("-m", "pytest", "--quiet", "--numprocesses=0", pyfuncitem.nodeid, gpus=2)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    if ended.returncode or "1 passed" not in ended.stdout:
+        pytest.fail(ended.stdout + ended.stderr, pytrace=False)
+    return True
+
+
+@pytest.fixture
+def shallow(tmp_path):
+    """Family name to the folder of a target that compiles quickly."""
+
+    def folder(family="llama", **changes):
+        return save_target(family, tmp_path / family, **{"num_hidden_layers": 2} | changes)
+
+    return folder

@@ -1,0 +1,23 @@
+"""Make this process the first of several, whose peers do not exist."""
+
+import os
+
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from specdec.train.team import Team
+
+
+def pretend_peers(count, sharded):
+    """DDP or FSDP2 then shares out the head and each batch for real, and its collectives do nothing.
+
+    Work that the processes would divide on the host, such as writing shards, all falls to this one.
+    """
+    os.environ |= {"WORLD_SIZE": str(count), "RANK": "0", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    if sharded:
+        os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+    torch.distributed.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+    Team.own = Team.gather = Team.total = lambda team, own: own
+    # These compare what the peers send, and would read zeros.
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
+    torch.distributed.Reducer._rebuild_buckets = lambda reducer: False

@@ -1,0 +1,61 @@
+"""The quick set: the main job's CUDA path, and what the null GPU itself must notice."""
+
+import pytest
+import torch
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Settings
+from specdec.drafters.load import drafter_for
+from specdec.sampling import Sampling
+from specdec.train.features import StateReader
+from specdec.train.shards import new_sample
+from tests.nullgpu.counters import count
+from tests.nullgpu.stages import tiny_run
+from tests.tiny import open_target, random_head, random_prompts
+
+
+def test_the_null_gpu_runs_out_of_memory_and_refuses_a_sync_in_a_capture():
+    with count() as counts:
+        weights = torch.ones(40 * 10**9, dtype=torch.uint8, device="cuda")
+    assert (counts.peak_bytes // 10**9, counts.launches > 0) == (40, True)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(50 * 10**9, dtype=torch.uint8, device="cuda")
+    with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        weights[0].item()
+
+
+def test_no_batch_size_or_length_compiles_a_round_again(shallow):
+    target = open_target(shallow(), dtype="bfloat16", device="cuda")
+    decoder, compiles = Decoder(target, drafter_for(random_head(target), target)), []
+    for lengths in ([20] * 6, [300, 5], [600] * 9, [20] * 70, [9]):
+        with count() as counts:
+            decoder.generate(random_prompts(lengths), Settings(8, 3, Sampling(0.7), batch_size=len(lengths)))
+        assert counts.replays
+        compiles.append(counts.compiles)
+    assert compiles == [2, 0, 0, 0, 0], "drafting and verifying, once each"
+
+
+def test_reading_states_takes_as_many_launches_for_many_samples_as_for_few(shallow):
+    target = open_target(shallow(), dtype="bfloat16", device="cuda")
+    for start in ([], *random_prompts([40])):
+        samples = [new_sample(start + text[:5], text[5:]) for text in random_prompts([30] * 40, seed=1)]
+        reader, launches = StateReader(target, (0, 1), samples), []
+        assert len(reader.prefixes) == bool(start)
+        reader(samples)
+        for some in (samples[:4], samples):
+            with count() as counts:
+                reader(some)
+            assert not counts.syncs
+            # A sample's states are joined to those of its prefix once, not in each layer.
+            launches.append(counts.launches - len(some) * bool(start))
+        assert launches[0] == launches[1]
+
+
+def test_a_recipe_goes_through_every_stage(shallow, tmp_path):
+    parts = tiny_run(tmp_path, shallow(), "llama-3.1-8b/eagle3", every_stage=True)
+    (trial,), (answers,), steps = parts["trial"], parts["answers"], parts["step"]
+    assert (answers.compiles, len(steps)) == (1, 3)
+    assert not any(each.compiles for each in steps + parts["validation"])
+    assert all(step.syncs <= 2 and step.peak_bytes <= trial.peak_bytes for step in steps)
+    assert parts["eval"][0].replays
+    assert (tmp_path / "run" / "report.json").exists()

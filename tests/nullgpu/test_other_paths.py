@@ -1,0 +1,49 @@
+"""Other kinds of head, teams and targets on the CUDA path."""
+
+import pytest
+import torch
+
+from specdec.decoder.loop import Decoder
+from specdec.decoder.requests import Settings
+from specdec.drafters.load import drafter_for
+from tests.nullgpu.counters import count
+from tests.nullgpu.peers import pretend_peers
+from tests.nullgpu.stages import tiny_run
+from tests.tiny import open_target, random_head, random_prompts
+
+
+@pytest.mark.parametrize(("kind", "team"), [("peagle", "ddp"), ("mtp", None), ("dflash", "fsdp2"), ("dspark", "ddp")])
+def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow, tmp_path, kind, team):
+    if team:
+        pretend_peers(2, sharded=team == "fsdp2")
+    parts = tiny_run(tmp_path, shallow("qwen3"), f"qwen3-8b/{kind}")
+    later = parts["step"] + parts["validation"]
+    assert len(later) == 4
+    assert all(each.peak_bytes <= parts["trial"][0].peak_bytes and not each.compiles for each in later)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        ("llama", "mtp", {}),
+        ("llama", "dspark", {}),
+        ("llama", "peagle", {"draft_tokens": 3, "tree_nodes": 6}),
+        ("qwen3_5_text", "eagle3", {"draft_tokens": 2}),
+        ("qwen3_moe", "eagle3", {"draft_tokens": 2}),
+    ],
+)
+def test_rounds_are_captured_and_a_new_batch_size_compiles_nothing(shallow, family, kind, options):
+    layers = {"layer_types": ["linear_attention", "full_attention"]} if family == "qwen3_5_text" else {}
+    target = open_target(shallow(family, **layers), dtype="bfloat16", device="cuda")
+    decoder = Decoder(target, drafter_for(random_head(target, kind=kind), target))
+    for lengths in ([20] * 3, [300] * 20):
+        with count() as counts:
+            answers = decoder.generate(random_prompts(lengths), Settings(8, batch_size=len(lengths), **options))
+    assert (decoder.mode, counts.compiles, counts.replays > 0) == ("cuda-graphs", 0, True)
+    assert {len(answer.token_ids) for answer in answers} == {8}
+
+
+def test_a_spread_target_goes_through_every_stage(shallow, tmp_path):
+    parts = tiny_run(tmp_path, shallow(), "llama-3.3-70b/eagle3", every_stage=True, target__gpus=2)
+    assert torch.cuda.max_memory_allocated(1) > 0
+    assert (len(parts["step"]), parts["eval"][0].captures) == (3, 0)
