@@ -174,13 +174,12 @@ def _warn_of_separate_calls(reason: str) -> None:
 
 
 def _takes_one_call(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    if q.requires_grad or not varlen.has_kernel(q.device, q.dtype):
+    if q.requires_grad or q.device.type not in varlen.DEVICES:
         return False
-    if scoring.softcap is not None:
-        _warn_of_separate_calls("torch's FlashAttention cannot cap scores, as this model does")
-    elif not varlen.fits_kernel(q, v):
-        _warn_of_separate_calls(f"FlashAttention does not take this model's heads of size {q.shape[-1]}")
-    return scoring.softcap is None and varlen.fits_kernel(q, v)
+    reason = varlen.obstacle(q, v) if scoring.softcap is None else "torch's FlashAttention cannot cap scores"
+    if reason:
+        _warn_of_separate_calls(reason)
+    return not reason
 
 
 class PackedAttention:

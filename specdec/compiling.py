@@ -11,6 +11,12 @@ Output = TypeVar("Output")
 
 MOST_VARIANTS = 128
 """Each model, number type, drafter and sampling setting makes a variant of the same function. Torch allows 8."""
+INDUCTOR = {
+    # Whether to pad a matrix product is decided by its rows, which would make variants of sizes.
+    "shape_padding": False,
+    # It is for fixed shapes only, and in torch 2.11 it fails on a round whose draft length varies.
+    "triton.coalesce_tiling_analysis": False,
+}
 
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
@@ -29,8 +35,7 @@ def compiled(function: Callable[Inputs, Output], backend: Any = "inductor") -> C
     whole = torch.compile(function, fullgraph=True, backend=backend)
 
     def call(*args: Inputs.args, **kwargs: Inputs.kwargs) -> Output:
-        # Whether to pad a matrix product is decided by its rows, so that would make variants too.
-        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS), inductor_config.patch(shape_padding=False):
+        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS), inductor_config.patch(INDUCTOR):
             return whole(*args, **kwargs)
 
     return call

@@ -12,18 +12,23 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from specdec.hardware import send
 
+DEVICES = ("cuda",)
 WIDEST_HEAD = 256
 GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 """Torch 2.11 takes fewer key heads than query heads unasked."""
 
 
-def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    half = dtype in (torch.bfloat16, torch.float16)
-    return device.type == "cuda" and half and torch.cuda.get_device_capability(device) >= (8, 0)
+def _has_kernel(q: Tensor) -> bool:
+    return q.dtype.itemsize == 2 and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
-def fits_kernel(q: Tensor, v: Tensor) -> bool:
-    return v.shape[-1] <= q.shape[-1] <= WIDEST_HEAD and q.shape[-1] % 8 == 0
+def obstacle(q: Tensor, v: Tensor) -> str | None:
+    """Why the kernel cannot take these queries and values, or None."""
+    if not _has_kernel(q):
+        return "FlashAttention needs half precision, on Ampere or later"
+    if not v.shape[-1] <= q.shape[-1] <= WIDEST_HEAD or q.shape[-1] % 8:
+        return f"FlashAttention does not take this model's heads of size {q.shape[-1]}"
+    return None
 
 
 def _ranges(starts: Tensor, counts: Tensor) -> Tensor:

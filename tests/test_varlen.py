@@ -31,7 +31,8 @@ def flash_on_a_cpu(q, k, v, q_bounds, k_bounds, most_q, most_k, *, return_aux, s
 def calls(monkeypatch):
     """Gives a CPU the kernel, and lists its calls."""
     made = []
-    monkeypatch.setattr(varlen, "has_kernel", lambda device, dtype: True)
+    monkeypatch.setattr(varlen, "DEVICES", ("cpu",))
+    monkeypatch.setattr(varlen, "_has_kernel", lambda q: True)
     monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **keys: made.append(1) or flash_on_a_cpu(*given, **keys))
     attention._warn_of_separate_calls.cache_clear()
     return made

@@ -93,9 +93,9 @@ def _training(recipe: Recipe, shapes: Shapes, limits: Limits, team: Team) -> int
     keys, (info, head, dtype, _) = recipe.train, shapes
     size, half = HeadSize.of(head, info, recipe), dtype.itemsize
     weights = 4 * size.total + 4 * size.trained + (half * size.trained if half < 4 else 0)
-    # FSDP keeps a share of the weights and the moments, beside whole weights and gradients. DDP copies the gradients.
+    # FSDP adds a share of the weights and the moments, and a buffer to gather in. DDP's buckets copy the gradients.
     if team.sharded:
-        weights += (4 * size.total + size.moment_bytes) // team.count
+        weights += (4 * size.total + size.moment_bytes) // team.count + 4 * size.total
     else:
         weights += size.moment_bytes + (4 * size.trained if team.count > 1 else 0)
     vocabulary = min(recipe.head.draft_vocab or head.vocab_size, head.vocab_size)

@@ -1,6 +1,7 @@
 """One optimiser step, and one validation: float32 weights under autocast, on any number of processes."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -56,13 +57,11 @@ class Learner:
         if not loaded.runs:
             # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
             loaded, weight = loaded._replace(runs=self.packer.plan(batch[:1], number)[:1]), 0.0
-        terms: dict[str, Tensor] = {}
-        packs = self._packs(loaded)
-        for left in reversed(range(len(loaded.runs))):
-            # No name holds a pack, so that it is gone before the target reads the next ones.
-            for name, loss in self._backward(next(packs), weight, last=not left).items():
-                terms[name] = loss + terms.get(name, 0)
+        packs, count = self._packs(loaded), len(loaded.runs)
+        # No name holds a pack, so that it is gone before the target reads the next ones.
+        parts = [self._backward(next(packs), weight, last=index == count - 1) for index in range(count)]
         del packs
+        terms = {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in ChainMap(*parts)}
         norm = whole(torch.nn.utils.clip_grad_norm_(self.head.parameters(), self.keys.clip)).item()
         metrics = dict(zip(terms, self.team.total(torch.stack(list(terms.values()))).tolist(), strict=True))
         loss = sum(metrics.values())
@@ -92,8 +91,12 @@ class Learner:
 
     def judge(self, runs: list[list[Piece]]) -> dict[str, float]:
         """Every process must ask, each with its own packs."""
+        # Its tensors differ in size from a step's, so neither could use what the allocator keeps for the other.
+        torch.cuda.empty_cache()
         with self.parallel.gathered(), self._autocast():
-            return validate(self.objective, self._packs(runs), self.team)
+            result = validate(self.objective, self._packs(runs), self.team)
+        torch.cuda.empty_cache()
+        return result
 
     def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
         with self.parallel.accumulating(last):

@@ -25,7 +25,7 @@ train:
   epochs: 3
   depth: 3
   batch_tokens: 16384
-  pack_rows: 2048
+  pack_rows: 1536
   checkpoint_activations: true
   lr: 1.0e-3
 

@@ -28,7 +28,7 @@ train:
   depth_decay: 0.78
   loss: l1
   batch_tokens: 65536
-  pack_rows: 12288
+  pack_rows: 10240
   lr: 6.0e-4
 
 eval:

@@ -42,7 +42,10 @@ class FusedBody(nn.Module):
         self.embedding = decoder.embed_tokens.weight.detach()
         self.frequencies = decoder.rotary_emb.inv_freq.float()
         self.rope_scale = float(decoder.rotary_emb.attention_scaling)
-        self.layers = nn.ModuleList(FusedLayer(layer, info.config) for layer in decoder.layers)
+        self.layers = nn.ModuleList()
+        for layer in decoder.layers:
+            self.layers.append(FusedLayer(layer, info.config))
+            torch.cuda.empty_cache()  # The weights that were joined leave holes that are too small for the next.
         self.norm = FusedNorm(decoder.norm.weight, info.config.rms_norm_eps)
 
     def forward(

@@ -1,5 +1,6 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
+from functools import cache
 from itertools import product
 
 import pytest
@@ -12,6 +13,7 @@ from specdec.compiling import compiled
 from specdec.decoder import batch
 from specdec.decoder.loop import Decoder
 from specdec.decoder.requests import Settings
+from specdec.decoder.shared import Job
 from specdec.drafters.load import drafter_for
 from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
@@ -133,3 +135,30 @@ def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monke
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in eager]
     assert length is None or answers == eager
     assert all(map(len, decoder.reserve(prompts, settings).runners))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_graph_of_each_half_serves_every_batch_size_and_length(target_folder, as_on_a_gpu, kind):
+    target, runner = open_target(target_folder("qwen3")), cache(Traced)  # A new backend would compile again.
+    drafter = drafter_for(random_head(target, kind=kind), target)
+    decoder = as_on_a_gpu(runner, target, drafter)
+    for lengths in ([3, 5, 4], [40, 2], [9] * 7):
+        prompts = random_prompts(lengths)
+        settings = Settings(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
+        assert decoder.generate(prompts, settings) == Decoder(target, drafter).generate(prompts, settings)
+    assert [len(each) for each in decoder.reserve(prompts, settings).runners] == [1, 1]
+
+
+@pytest.mark.parametrize("runner", [None, Replayed])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_calls_that_take_turns_in_one_cache_decode_as_if_alone(target_folder, as_on_a_gpu, family, runner):
+    target = open_target(target_folder(family))
+    decoder, stores = as_on_a_gpu(runner, target, None) if runner else Decoder(target), set()
+    decoder.share_cache(Job(tokens=1100, prompts=18, shortest=6, longest=105))
+    for turn, lengths in enumerate(([4] * 18, [100] * 11, [3] * 18)):
+        prompts, settings = random_prompts(lengths, turn), Settings(5, batch_size=18, stop_tokens=())
+        assert decoder.generate(prompts, settings) == Decoder(target).generate(prompts, settings)
+        held = decoder.reserve(prompts, settings)
+        assert held.room.rows * held.capacity <= 1100 < (held.room.rows + 1) * held.capacity or held.room.rows == 18
+        stores.add(held._all.cache.keys[2].data_ptr())
+    assert (len(stores), decoder.timing.captured) == (1, False)

@@ -3,6 +3,8 @@
 import os
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from specdec.train.team import Team
@@ -21,3 +23,10 @@ def pretend_peers(count, sharded):
     # These compare what the peers send, and would read zeros.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     torch.distributed.Reducer._rebuild_buckets = lambda reducer: False
+    wrap = DistributedDataParallel.__init__
+
+    def wrap_silently(module, *args, **keys):
+        wrap(module, *args, **keys)
+        module.register_comm_hook(None, noop_hook)
+
+    DistributedDataParallel.__init__ = wrap_silently

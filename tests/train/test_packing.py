@@ -5,9 +5,11 @@ import threading
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from specdec.train import packs, step
 from specdec.train.limits import Limits
+from specdec.train.objectives import flex
 from specdec.train.objectives.base import Objective
 from specdec.train.objectives.flex import TILE, Sight, tiles_seen
 from specdec.train.packs import Packer
@@ -86,3 +88,16 @@ def test_every_tile_with_a_visible_key_is_computed_and_only_whole_ones_skip_the_
     assert torch.equal(masked | whole, visible.any(3).any(1))
     assert torch.equal(whole, visible.all(3).all(1))
     assert (whole.any(), (masked & whole).any()) == (True, False)
+
+
+@torch.no_grad()
+def test_the_compiled_kernel_reads_the_tiles_as_we_list_them(monkeypatch):
+    """Only compiled FlexAttention skips tiles. A CPU has its forward pass."""
+    monkeypatch.setattr(flex, "_kernel", lambda device: torch.compile(flex._flex, fullgraph=True, dynamic=False))
+    monkeypatch.setattr(flex, "varying", lambda tensor, *axes: tensor)
+    torch.manual_seed(0)
+    queries, keys = torch.arange(300), torch.arange(1500)
+    sight = Sight(queries // 200 * 600, 3 * queries + 1, 900 + 2 * queries, 902 + 2 * queries)
+    q, k, v = torch.randn(1, 4, 300, 16), *torch.randn(2, 1, 2, 1500, 16)
+    expected = F.scaled_dot_product_attention(q, k, v, sight.sees(queries[:, None], keys), enable_gqa=True)
+    torch.testing.assert_close(flex.FlexMask(sight, 1500, q.device).attend(q, k, v, None), expected.transpose(1, 2))
