@@ -12,7 +12,7 @@ data:
   max_new_tokens: 112
   temperature: 0.5
   validation: 0.04
-  batch_tokens: 24576
+  batch_tokens: 30720
   shard_size: 120
   features: store  # Up to 0.6 GB. Reading every answer again would take as long as training.
 

@@ -13,13 +13,13 @@ data:
   max_new_tokens: 512
   temperature: 1.0
   validation: 0.01
-  batch_tokens: 28672  # A cache of 3.8 GB.
+  batch_tokens: 24576  # A cache of 3.2 GB.
 
 head:
   kind: eagle3
   engines: [vllm, sglang, trtllm]
   draft_vocab: 16000
-  intermediate_size: 8192  # The target's is 14,336.
+  intermediate_size: 6144  # The target's is 14,336.
 
 train:
   epochs: 3
