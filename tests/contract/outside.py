@@ -1,0 +1,114 @@
+"""Plug-ins written against the release. They must keep working as they stand, so never adapt them to a change."""
+
+import torch
+from torch import nn
+
+from specdec.attention import CachedAttention, chain_lineage
+from specdec.drafters.growth import Level
+from specdec.drafters.head import HeadDrafter
+from specdec.heads.base import Head
+from specdec.heads.eagle3 import Eagle3Head
+from specdec.heads.tapped import TappedHead
+from specdec.train.objectives.base import Objective
+from specdec.train.objectives.rows import Rows
+from specdec.train.objectives.unrolled import UnrolledObjective
+
+
+class LastStateDrafter(HeadDrafter):
+    """It reads only the newest position, so its state is just how far it has read."""
+
+    def new_state(self, rows, capacity, ask):
+        return [torch.zeros(rows, dtype=torch.long, device=self.device)]
+
+    def read(self, state, history, segments):
+        for segment in segments:
+            state[0][segment.row] = segment.past + segment.length
+
+    def first(self, state, scene, ask):
+        state[0].add_(scene.waiting(state[0]))
+        tokens, features = scene.unread((state[0] - 1).clamp(min=0), 1, self.taps)
+        output = self.head(tokens, self.head.project(features), None, None)
+        return Level(self.head.logits(output), output)
+
+    def deeper(self, state, scene, carry, frontier):
+        output = self.head(frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), None, None)
+        return Level(self.head.logits(output), output)
+
+
+class LastStateObjective(Objective):
+    def unroll(self, pack):
+        rows = Rows(pack, self.keys.depth)
+        states, outputs = self.head.project(pack.features[rows.slots[0]]), []
+        for depth, slots in enumerate(rows.slots):
+            outputs.append(self.head(pack.tokens[slots + depth], states, None, None))
+            states = outputs[-1][rows.parents[depth]]
+        return self.head.readout(torch.cat(outputs)), rows
+
+
+class MlpHead(Head):
+    """Everything of its own: no attention, and the target's output layer."""
+
+    title, drafter, objective = "MLP", LastStateDrafter, LastStateObjective
+
+    @classmethod
+    def shape(cls, info):
+        return TappedHead.shape(info)
+
+    def __init__(self, config, target):
+        super().__init__(config, target)
+        width = config.hidden_size
+        self.fuse, self.norm = nn.Linear(len(config.taps) * width, width), nn.RMSNorm(width)
+        self.step = nn.Sequential(nn.Linear(2 * width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+        self.target_logits = target.logits
+
+    def project(self, features):
+        return self.fuse(features.to(self.fuse.weight.dtype))
+
+    def forward(self, tokens, states, positions, attend, keep=None):
+        return self.norm(states + self.step(torch.cat([self.embed(tokens), states], -1)))
+
+    def output_layer(self, x):
+        return self.target_logits(x)
+
+    def final_norm(self):
+        return self.norm
+
+    def target_ids(self):
+        return torch.arange(self.config.vocab_size, device=self.embedding.device)
+
+    def engine_keys(self):
+        return {}
+
+    def to_files(self):
+        return dict(self.state_dict())
+
+    def from_files(self, tensors):
+        self.load_state_dict(tensors)
+
+
+class AttendingDrafter(HeadDrafter):
+    """It keeps the cache that `HeadDrafter` gives it."""
+
+    def first(self, state, scene, ask):
+        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
+        attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, self.device))
+        output = self.head(tokens, self.head.project(features), attend.positions, attend)
+        attend.commit(waiting)
+        output = output.take_along_dim((waiting - 1).clamp(min=0)[:, None, None], 1)
+        return Level(self.head.logits(output), output)
+
+    def deeper(self, state, scene, carry, frontier):
+        attend = CachedAttention(state, scene.slots, frontier.lineage, frontier.tokens.shape[1])
+        output = self.head(
+            frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), attend.positions, attend
+        )
+        return Level(self.head.logits(output), output)
+
+
+class DecayingObjective(UnrolledObjective):
+    def forward(self, pack):
+        return super().forward(pack) | {"decay": 1e-3 * len(pack.anchors) * self.head.fc.weight.square().mean()}
+
+
+class AttendingHead(Eagle3Head):
+    drafter, objective = AttendingDrafter, DecayingObjective
