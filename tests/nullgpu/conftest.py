@@ -20,6 +20,8 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     command = launch.command("-m", "pytest", "--quiet", "--numprocesses=0", pyfuncitem.nodeid, gpus=2)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    # Each stream's workspace is 32 MB by default, which would hide all else in a tiny model's memory.
+    environment |= {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
     ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     if ended.returncode or "1 passed" not in ended.stdout:
         pytest.fail(ended.stdout + ended.stderr, pytrace=False)

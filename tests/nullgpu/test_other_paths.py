@@ -47,3 +47,9 @@ def test_a_spread_target_goes_through_every_stage(shallow, tmp_path):
     parts = tiny_run(tmp_path, shallow(), "llama-3.3-70b/eagle3", every_stage=True, target__gpus=2)
     assert torch.cuda.max_memory_allocated(1) > 0
     assert (len(parts["step"]), parts["eval"][0].captures) == (3, 0)
+
+
+@pytest.mark.parametrize("features", ["store", "auto"])
+def test_states_from_the_host_reach_a_step_without_a_sync(shallow, tmp_path, features):
+    parts = tiny_run(tmp_path, shallow(), "llama-3.1-8b/eagle3", every_stage=True, data__features=features)
+    assert [(step.syncs, step.peak_bytes <= parts["trial"][0].peak_bytes) for step in parts["step"]] == [(2, True)] * 3
