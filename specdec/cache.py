@@ -69,11 +69,10 @@ def divided(memory: KVCache, rows: int, capacity: int, layout: Layout) -> KVCach
         flat = store.view(-1)[: rows * heads * capacity * dim]
         return flat.view(rows, heads, dim, -1).transpose(2, 3) if transposed else flat.view(rows, heads, -1, dim)
 
-    # Detached, or a compiled round would depend on the shape of the tensor that each is a view of.
     return KVCache(
-        {layer: part(store, layout == "ragged").detach() for layer, store in memory.keys.items()},
-        {layer: part(store, False).detach() for layer, store in memory.values.items()},
-        {layer: [each[:rows].detach() for each in state] for layer, state in memory.recurrent.items()},
-        memory.length[:rows].detach(),
+        {layer: part(store, layout == "ragged") for layer, store in memory.keys.items()},
+        {layer: part(store, False) for layer, store in memory.values.items()},
+        {layer: [each[:rows] for each in state] for layer, state in memory.recurrent.items()},
+        memory.length[:rows],
         [],
     )

@@ -7,7 +7,7 @@ from specdec.target.info import TargetInfo
 
 from .batches import steps_per_epoch
 from .budget import Budget
-from .footprint import Footprint, HeadSize
+from .footprint import Footprint
 from .limits import Census
 from .recipe import Recipe
 from .store import own_layout
@@ -22,13 +22,12 @@ def estimate_lines(
     answers = census.prompts * data.max_new_tokens
     tokens = census.tokens + answers
     steps = Budget.of(keys, steps_per_epoch(tokens * (1 - data.validation), census.prompts, keys.batch_tokens)).steps
-    parameters = HeadSize.of(head, info, recipe)
     states = tokens * own_layout(recipe, info, head.taps).row_bytes
     disk = {
         "samples": 0 if data.samples else 5 * (tokens + census.tokens),
         "hidden states": states if data.features == "store" else 0,
-        "training state (twice while it is replaced)": 2 * (4 * parameters.total + parameters.moment_bytes),
-        "head": dtype.itemsize * parameters.total,
+        "training state (twice while it is replaced)": 2 * (4 * memory.head.total + memory.head.moment_bytes),
+        "head": dtype.itemsize * memory.head.total,
     }
     return [
         f"Tokens: {census.prompts:,} prompts with {census.tokens:,} tokens, the longest {census.longest:,}; "

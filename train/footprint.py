@@ -13,6 +13,7 @@ from specdec.target.spread import device_map, empty_model
 from .limits import Census, Limits
 from .loss import chunks
 from .recipe import Recipe
+from .speed import compiles
 from .team import Team
 
 LOSS_BYTES = {"fused": 10, "plain": 20}
@@ -51,6 +52,7 @@ class Footprint(NamedTuple):
     training: int
     further: int
     """On the fullest of a spread target's other GPUs, while it reads a pack."""
+    head: HeadSize
 
     @property
     def training_peak(self) -> int:
@@ -61,7 +63,9 @@ def footprint(recipe: Recipe, shapes: Shapes, census: Census, limits: Limits, te
     first, *others = _weights(shapes)
     reading = limits.slots * shapes.dtype.itemsize * (3 * shapes.head.intermediate_size + 4 * shapes.info.width)
     further = max(others) + reading if others else 0
-    return Footprint(first, _answering(recipe, shapes, census), _training(recipe, shapes, limits, team), further)
+    head = HeadSize.of(shapes.head, shapes.info, recipe)
+    training = _training(recipe, shapes, head, limits, team)
+    return Footprint(first, _answering(recipe, shapes, census), training, further, head)
 
 
 def _weights(shapes: Shapes) -> list[int]:
@@ -89,9 +93,8 @@ def _answering(recipe: Recipe, shapes: Shapes, census: Census) -> int:
     return tokens * cache + tokens // data.max_new_tokens * recurrent * 4 * sizes[0] * sizes[1] * sizes[2]
 
 
-def _training(recipe: Recipe, shapes: Shapes, limits: Limits, team: Team) -> int:
-    keys, (info, head, dtype, _) = recipe.train, shapes
-    size, half = HeadSize.of(head, info, recipe), dtype.itemsize
+def _training(recipe: Recipe, shapes: Shapes, size: HeadSize, limits: Limits, team: Team) -> int:
+    keys, head, half = recipe.train, shapes.head, shapes.dtype.itemsize
     weights = 4 * size.total + 4 * size.trained + (half * size.trained if half < 4 else 0)
     # FSDP adds a share of the weights and the moments, and a buffer to gather in. DDP's buckets copy the gradients.
     if team.sharded:
@@ -99,7 +102,7 @@ def _training(recipe: Recipe, shapes: Shapes, limits: Limits, team: Team) -> int
     else:
         weights += size.moment_bytes + (4 * size.trained if team.count > 1 else 0)
     vocabulary = min(recipe.head.draft_vocab or head.vocab_size, head.vocab_size)
-    compiled = team.device.type == "cuda" if keys.compile is None else keys.compile
+    compiled = compiles(keys, team.device)
     logits = vocabulary * min(limits.rows, chunks(limits.rows, vocabulary, team.device)[0].stop)
     loss = LOSS_BYTES["fused" if compiled and keys.loss == "kl" else "plain"] * logits
     loss += half * vocabulary * head.hidden_size * ((size.total > size.trained) + (vocabulary < head.vocab_size))

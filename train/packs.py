@@ -164,9 +164,8 @@ class Packer:
 
     def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:
         """All of a step's work that needs no device, and so can be done during the step before."""
-        samples, states = {number: self.samples[number] for number in numbers}, {}
-        if not isinstance(self.states, StateReader):
-            states = dict(zip(samples, self.states(list(samples)), strict=True))
+        samples = {number: self.samples[number] for number in numbers}
+        states = {} if isinstance(self.states, StateReader) else self.fetch(samples, device)
         if device.type == "cuda":
             with torch.cuda.device(device):  # A new thread starts on the first GPU, which may be another process's.
                 states = {number: own.pin_memory() if own.is_cpu else own for number, own in states.items()}

@@ -11,6 +11,11 @@ from specdec.heads.layers import MLP, Gate, gated
 
 from .loss import Loss, kl_loss
 from .objectives.base import Objective
+from .recipe import TrainKeys
+
+
+def compiles(keys: TrainKeys, device: torch.device) -> bool:
+    return device.type == "cuda" if keys.compile is None else keys.compile
 
 
 def speed_up(objective: Objective, device: torch.device) -> None:
@@ -20,7 +25,7 @@ def speed_up(objective: Objective, device: torch.device) -> None:
     one would keep a copy for each.
     """
     keys = objective.keys
-    compiling = device.type == "cuda" if keys.compile is None else keys.compile
+    compiling = compiles(keys, device)
     for name, module in objective.head.named_modules():
         if compiling and isinstance(module, MLP):
             module.gated = partial(_gated, compiled(gated))

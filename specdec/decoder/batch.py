@@ -248,6 +248,7 @@ class Batch:
         """The rows to run on, and the slots to attend over."""
         used = self._used(lengths)
         if used not in self._views:
+            # Detached, or a compiled round would depend on the shape of the tensor that each is a view of.
             self._views[used] = tree_map(lambda leaf: leaf[:used].detach(), self._all)
             if self.runners is not None:
                 _mark_sizes(self._views[used])

@@ -1,7 +1,6 @@
 """Count what a block of code does on the null GPU."""
 
 import ctypes
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ class Counts:
     syncs: int = 0
     captures: int = 0
     replays: int = 0
-    cpu_seconds: float = 0.0
     peak_bytes: int = 0
     """In tensors, on the fullest GPU."""
     reserved_bytes: int = 0
@@ -31,9 +29,9 @@ def counter(name: str) -> ctypes.c_long:
     return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"null_{name}")
 
 
-def _totals() -> dict[str, float]:
+def _totals() -> dict[str, int]:
     totals = {name: counter(name).value for name in ("launches", "syncs", "captures", "replays")}
-    return totals | {"compiles": counters["stats"]["unique_graphs"], "cpu_seconds": sum(os.times()[:4])}
+    return totals | {"compiles": counters["stats"]["unique_graphs"]}
 
 
 @contextmanager

@@ -15,7 +15,7 @@
 #define SOME_HANDLE ((void *)16)
 
 // counters.py reads these.
-long null_launches, null_syncs, null_captures, null_replays, null_illegal, null_log;
+long null_launches, null_syncs, null_captures, null_replays, null_log;
 
 static __thread int last_error, current_device;
 
@@ -130,7 +130,6 @@ static int capturing;
 static int synchronize(const char *call) {
     null_syncs++;
     if (!capturing) return 0;
-    null_illegal++;
     fprintf(stderr, "null GPU: %s during a graph's capture\n", call);
     return last_error = cudaErrorStreamCaptureUnsupported;
 }
