@@ -10,9 +10,9 @@ import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.api import make_settings
-from specdec.decoder.requests import Answer
-from specdec.hardware import keep_freed_memory
-from specdec.metrics import Acceptance, accept_length_interval
+from specdec.engine.requests import Answer
+from specdec.report.metrics import Acceptance, accept_length_interval
+from specdec.support.hardware import keep_freed_memory
 
 DRAFTS, RUN, REPEATED = 4, 10, 0.25
 
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
         prompts = [every[index * len(every) // count] for index in range(count)]
         for temperature in arguments.temperatures:
             settings = make_settings(arguments.max_new_tokens, DRAFTS, temperature, batch_size=15)
-            answers = model.decoder.generate(prompts, settings)
+            answers = model.engine.generate(prompts, settings)
             plain = [answer for answer in answers if not loops(answer.token_ids)]
             print(f"{source} at {temperature:g}: {figure(answers)}; without loops {figure(plain)}", flush=True)
 

@@ -9,11 +9,11 @@ import torch
 
 import specdec
 from benchmarks.baseline import TARGET, builtin_ids, stock_model
-from specdec.decoder.requests import Settings
-from specdec.hardware import keep_freed_memory
+from specdec.engine.requests import Settings
+from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
-from specdec.sampling import Sampling
+from specdec.support.hardware import keep_freed_memory
 
 
 @torch.inference_mode()
@@ -36,17 +36,17 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     model, size, longest = specdec.load(arguments.target), arguments.batch_size, arguments.max_new_tokens
-    target, prompts = model.decoder.target, list(islice(cycle(builtin_ids(model.chat)), arguments.count))
+    target, prompts = model.engine.target, list(islice(cycle(builtin_ids(model.chat)), arguments.count))
     stock, settings = stock_model(target), Settings(longest, sampling=Sampling(arguments.temperature), batch_size=size)
 
     start = time.perf_counter()
-    tokens = sum(len(answer.token_ids) for answer in model.decoder.generate(prompts, settings))
+    tokens = sum(len(answer.token_ids) for answer in model.engine.generate(prompts, settings))
     ours, start = tokens / (time.perf_counter() - start), time.perf_counter()
     prompts.sort(key=len)  # So that `generate` pads as little as it can.
     batches = [prompts[first : first + size] for first in range(0, len(prompts), size)]
     tokens = sum(stock_tokens(stock, batch, target.stop_tokens, longest, arguments.temperature) for batch in batches)
     theirs = tokens / (time.perf_counter() - start)
-    print(f"{arguments.target} on {environment_line(describe_environment(model.decoder))}")
+    print(f"{arguments.target} on {environment_line(describe_environment(model.engine))}")
     print(f"Answer tokens a second, with prefill: specdec {ours:.0f}, generate {theirs:.0f}")
     print(f"Ratio {ours / theirs:.2f}x; the goal is 2x")
 

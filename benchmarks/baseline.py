@@ -14,16 +14,16 @@ from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
 
 import specdec
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
-from specdec.drafters.model import ModelDrafter
+from specdec.drafters.draft_model import ModelDrafter
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
 from specdec.evaluation.timing import clock
-from specdec.hardware import keep_freed_memory
-from specdec.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.prompts.chat import Chat
 from specdec.prompts.sources import read_prompts
+from specdec.report.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
+from specdec.support.hardware import keep_freed_memory
 from specdec.target.model import Target
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,18 +60,18 @@ def clock_stock(model: Any, options: Mapping[str, Any], ids: list[int]) -> tuple
     return tokens, Clocked(count, len(tokens) - count, first - start, last - first)
 
 
-def clock_ours(decoder: Decoder, settings: Settings, ids: list[int]) -> tuple[list[int], Clocked]:
-    (answer,), call = clock(decoder, [ids], settings)
+def clock_ours(engine: Engine, settings: Settings, ids: list[int]) -> tuple[list[int], Clocked]:
+    (answer,), call = clock(engine, [ids], settings)
     return answer.token_ids, call
 
 
-def their_settings(decoder: Decoder) -> dict[str, dict[str, Any]]:
+def their_settings(engine: Engine) -> dict[str, dict[str, Any]]:
     """Their default and a shorter draft, since the best depends on the machine."""
-    if not decoder.parts:
+    if not engine.parts:
         return {"generate": {}}
-    if not isinstance(decoder.parts[0], ModelDrafter):
+    if not isinstance(engine.parts[0], ModelDrafter):
         return {f"prompt lookup, {size}": {"prompt_lookup_num_tokens": size} for size in (10, 4)}
-    assisted = {"assistant_model": stock_model(decoder.parts[0].model)}
+    assisted = {"assistant_model": stock_model(engine.parts[0].model)}
     short = {"num_assistant_tokens": 4, "num_assistant_tokens_schedule": "constant"}
     return {"assisted": assisted, "assisted, 4": assisted | short}
 
@@ -87,18 +87,18 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device=arguments.device)
-    decoder, settings = model.decoder, Settings(arguments.max_new_tokens)
-    stock, prompts = stock_model(decoder.target), builtin_ids(model.chat, limit=arguments.limit)
-    sides: dict[str, Side] = {"specdec": partial(clock_ours, decoder, settings)}
-    for name, options in their_settings(decoder).items():
+    engine, settings = model.engine, Settings(arguments.max_new_tokens)
+    stock, prompts = stock_model(engine.target), builtin_ids(model.chat, limit=arguments.limit)
+    sides: dict[str, Side] = {"specdec": partial(clock_ours, engine, settings)}
+    for name, options in their_settings(engine).items():
         sides[name] = partial(clock_stock, stock, options | {"max_new_tokens": settings.max_new_tokens})
-    decoder.reserve(prompts, settings)
+    engine.reserve(prompts, settings)
     for side in sides.values():
         side(prompts[0])
-    decoder.forget()
+    engine.forget()
     runs = [{name: sides[name](ids) for name in sorted(sides, reverse=bool(n % 2))} for n, ids in enumerate(prompts)]
 
-    print(f"{arguments.target} on {environment_line(describe_environment(decoder))}")
+    print(f"{arguments.target} on {environment_line(describe_environment(engine))}")
     calls = {name: [run[name][1] for run in runs] for name in sides}
     for name, timed in calls.items():
         print(f"{name:<18} {decode_speed(timed):7.1f} tokens/s, {end_to_end_speed(timed):7.1f} with prefill")

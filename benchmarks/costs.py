@@ -14,27 +14,27 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.figures import record
 from benchmarks.shapes import config_of
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
-from specdec.decoder.shared import Job
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.engine.shared import Job
 from specdec.evaluation.timing import clock
-from specdec.hardware import pick_device, pick_dtype, synchronize
+from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
-from specdec.sampling import Sampling
+from specdec.support.hardware import pick_device, pick_dtype, synchronize
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.train.features import StateReader
-from specdec.train.head import HeadPlan
-from specdec.train.packs import Packer
+from specdec.train.data.features import StateReader
+from specdec.train.data.packing import Packer
+from specdec.train.data.shards import Sample, new_sample
+from specdec.train.distributed import Distributed
+from specdec.train.fit.draft_vocab import count_tokens
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.fit.step import TrainStep
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
-from specdec.train.shards import Sample, new_sample
-from specdec.train.step import Learner
-from specdec.train.team import Team
-from specdec.train.vocabulary import count_tokens
 
 PREFIX, PROMPT, ANSWER = 32, 128, 384
 REPEATS = 5
@@ -78,17 +78,17 @@ def median_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def time_decoding(subject: Subject) -> None:
     target, recipe = subject.target, load_recipe(RECIPE)
-    size, plain = recipe.eval.draft_tokens[0], Decoder(target)
+    size, plain = recipe.eval.draft_tokens[0], Engine(target)
 
-    def seconds(decoder: Decoder) -> float:
-        (answer,), call = clock(decoder, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
+    def seconds(engine: Engine) -> float:
+        (answer,), call = clock(engine, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
         return call.decode_seconds / len(answer.rounds)
 
     step = statistics.median(seconds(plain) for _ in range(REPEATS))
-    read = sum(weight.nbytes for weight in target.stock.parameters()) - target.embedding.nbytes
+    read = sum(weight.nbytes for weight in target.hf_model.parameters()) - target.embedding.nbytes
     record("a plain step", step * 1e3, "ms")
     record("its reading of the weights", read / step / 1e9, "GB/s")
-    drafting = Decoder(target, subject.drafter(recipe))
+    drafting = Engine(target, subject.drafter(recipe))
     ratio = statistics.median(seconds(drafting) / seconds(plain) for _ in range(REPEATS))
     record(f"a round of {size} drafts", ratio, "plain steps")
 
@@ -98,18 +98,18 @@ def time_training(subject: Subject) -> None:
     plan, tokens = HeadPlan(recipe, target.info), sum(len(sample.tokens) for sample in samples)
     reader = StateReader(target, plan.config.taps, samples, recipe.train.pack_rows)
     record("the target's states", tokens / median_seconds(lambda: reader(samples), target.device), "tokens/s")
-    team, counts = Team(cpu=target.device.type == "cpu"), count_tokens(samples, target.info.vocab_size)
-    learner = Learner(recipe, team, target, plan, Packer(samples, False, reader, recipe.train), counts)
-    seconds = median_seconds(lambda: learner.step(range(len(samples)), 0, 1e-4), target.device)
+    dist, counts = Distributed(cpu=target.device.type == "cpu"), count_tokens(samples, target.info.vocab_size)
+    train_step = TrainStep(recipe, dist, target, plan, Packer(samples, False, reader, recipe.train), counts)
+    seconds = median_seconds(lambda: train_step.step(range(len(samples)), 0, 1e-4), target.device)
     record(f"a training step of {tokens} tokens, with their states", tokens / seconds, "tokens/s")
 
 
 def time_answers(subject: Subject) -> None:
     prompts, length = subject.prompts * 4, PROMPT + subject.new_tokens
-    decoder = Decoder(subject.target, time_kernels=False)
-    decoder.share_cache(Job(load_recipe(RECIPE).data.batch_tokens, len(prompts), length, length))
+    engine = Engine(subject.target, time_kernels=False)
+    engine.share_cache(Job(load_recipe(RECIPE).data.batch_tokens, len(prompts), length, length))
     settings = Settings(subject.new_tokens, sampling=Sampling(1.0), batch_size=len(prompts), stop_tokens=())
-    _, call = clock(decoder, prompts, settings)
+    _, call = clock(engine, prompts, settings)
     speed = len(prompts) * subject.new_tokens / (call.prefill_seconds + call.decode_seconds)
     record(f"writing {len(prompts)} answers of {subject.new_tokens} tokens, with prefill", speed, "tokens/s")
 
@@ -117,9 +117,9 @@ def time_answers(subject: Subject) -> None:
 def time_drafting(subject: Subject) -> None:
     """Inside real rounds."""
     for kind in ("eagle3", "peagle"):
-        decoder = Decoder(subject.target, subject.drafter(load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7})))
+        engine = Engine(subject.target, subject.drafter(load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7})))
         for size in (1, 7):
-            (answer,), call = clock(decoder, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
+            (answer,), call = clock(engine, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
             record(f"{kind} drafting of {size}", 1e3 * call.draft_seconds / len(answer.rounds), "ms")
 
 
@@ -140,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     texts = torch.randint(target.info.vocab_size, (max(1, given.tokens // length), length))
     texts[1:, :PREFIX] = texts[0, :PREFIX]
     samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts.tolist()]
-    record("hardware", environment_line(describe_environment(Decoder(target))))
+    record("hardware", environment_line(describe_environment(Engine(target))))
     COSTS[given.cost](Subject(target, samples, given.new_tokens))
     if device.type == "cuda":
         record("peak memory", torch.cuda.max_memory_allocated() / 1e9, "GB")

@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from specdec.hardware import keep_freed_memory
 from specdec.heads.eagle3 import Eagle3Head
+from specdec.support.hardware import keep_freed_memory
 from specdec.target.model import Target
-from specdec.train import loop
+from specdec.train.fit import loop
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
@@ -61,7 +61,7 @@ def hybrid_lk(logits: Tensor, p: Tensor) -> Tensor:
 def start_from_target(head: Eagle3Head, target: Target) -> None:
     """The head reads the embedding beside the state, so the target's weights fill the state's half."""
     own = head.layers[0].state_dict()
-    for name, tensor in target.stock.get_decoder().layers[-1].state_dict().items():
+    for name, tensor in target.hf_model.get_decoder().layers[-1].state_dict().items():
         own[name.replace("input_layernorm", "hidden_norm")][..., -tensor.shape[-1] :] = tensor
 
 
@@ -70,19 +70,19 @@ def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
     if run.store:
         keys["output"].mkdir(parents=True, exist_ok=True)
         run.store.reserve(run.shards())
-        run.store.collect(run.shards(), lambda: run.reader, run.team)
+        run.store.collect(run.shards(), lambda: run.reader, run.dist)
     trainer = run.trainer()
-    learner, packer = trainer.learner, trainer.packer
+    train_step, packer = trainer.train_step, trainer.packer
     if name == FROM_TARGET:
-        assert isinstance(learner.head, Eagle3Head)
-        start_from_target(learner.head, run.target)
+        assert isinstance(train_step.head, Eagle3Head)
+        start_from_target(train_step.head, run.target)
     held_out, packer.held_out = packer.held_out, packer.held_out[:0]
     # Processor time, so that other work on the machine does not count.
     with mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads()):
         progress = trainer.run()
     packer.held_out = held_out
-    packer.keys = learner.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
-    return {"tokens": progress.tokens, "steps": progress.step, **learner.validate()}
+    packer.keys = train_step.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
+    return {"tokens": progress.tokens, "steps": progress.step, **train_step.validate()}
 
 
 def main(argv: list[str] | None = None) -> None:

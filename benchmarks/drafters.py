@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import specdec
-from specdec.hardware import keep_freed_memory
 from specdec.report.text import environment_line, gain
+from specdec.support.hardware import keep_freed_memory
 from tests.tiny import write_jsonl
 
 REFERENCE = "checkpoints/smollm2-135m-eagle3"
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
     options = vars(parser.parse_args(argv))
     head, cases = options.pop("head"), options.pop("cases")
     keep_freed_memory()
-    target = specdec.load(drafter=head).decoder.target.info.name
+    target = specdec.load(drafter=head).engine.target.info.name
     for title in cases:
         goal, labels, prompts, own = CASES[title]
         names = [label.replace("HEAD", head).replace("TARGET", target) for label in labels]

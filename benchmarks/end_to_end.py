@@ -17,10 +17,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import specdec
 from benchmarks.figures import record
-from specdec.attention import varying_shapes
-from specdec.hardware import pick_device
+from specdec.ops.attention import varying_shapes
 from specdec.report.text import environment_line
-from specdec.terminal import progress_messages
+from specdec.support.hardware import pick_device
+from specdec.support.terminal import progress_messages
 from tests.tiny import tokenizer, write_jsonl
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"

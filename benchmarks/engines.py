@@ -1,4 +1,4 @@
-"""Our decoder beside llama.cpp and vLLM on this CPU, in one type: each plain, and with each speculation that it has.
+"""Our engine beside llama.cpp and vLLM on this CPU, in one type: each plain, and with each speculation that it has.
 
 Servers run one at a time, on loopback. Ours answers every prompt right after each server does, so each ratio is paired.
 """
@@ -16,13 +16,13 @@ import torch
 import specdec
 from benchmarks.baseline import TARGET, builtin_ids, clock_ours
 from benchmarks.drafters import MIXED, REFERENCE
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
-from specdec.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
-from specdec.metrics import Clocked, decode_speed
-from specdec.sampling import Sampling
-from specdec.serving.client import Server
-from tests.engines.servers import VLLM_ENVIRONMENT, serving
+from specdec.clients.timed import Server
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.ops.sampling import Sampling
+from specdec.report.metrics import Clocked, decode_speed
+from specdec.support.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
+from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 
 VLLM = "--enforce-eager --max-model-len 1024 --max-num-seqs 1 --distributed-executor-backend uni"
 LLAMA = "--metrics --ctx-size 1024 --parallel 1 --offline --poll 0"
@@ -57,14 +57,14 @@ def contenders(arguments: argparse.Namespace) -> Iterator[tuple[str, list[str]]]
             yield f"vLLM {name}", [*plain, "--speculative-config", speculation]
 
 
-def race(server: Server, decoder: Decoder, prompts: list[list[int]], settings: Settings) -> tuple[float, float]:
+def timer(server: Server, engine: Engine, prompts: list[list[int]], settings: Settings) -> tuple[float, float]:
     theirs, ours = [], []
     server.answer({"prompt": prompts[0][-8:]}, 8, Sampling(), 0, "warm-up")
-    decoder.forget()
+    engine.forget()
     for ids in prompts:
         reply = server.answer({"prompt": ids}, settings.max_new_tokens, Sampling(), 0, "timed")
         theirs.append(Clocked(1, reply.tokens - 1, reply.first_seconds, reply.seconds - reply.first_seconds))
-        ours.append(clock_ours(decoder, settings, ids)[1])
+        ours.append(clock_ours(engine, settings, ids)[1])
     return decode_speed(theirs), decode_speed(ours)
 
 
@@ -85,11 +85,11 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("give --vllm, or --llama-server with --gguf, or both")
     keep_freed_memory()
     model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device="cpu")
-    prompts, plain = builtin_ids(model.chat, MIXED, arguments.limit), Decoder(model.decoder.target)
+    prompts, plain = builtin_ids(model.chat, MIXED, arguments.limit), Engine(model.engine.target)
     settings = Settings(arguments.max_new_tokens, tree_nodes=arguments.tree_nodes)
     environment = VLLM_ENVIRONMENT | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    for decoder in (plain, model.decoder):
-        decoder.reserve(prompts, settings)
+    for each in (plain, model.engine):
+        each.reserve(prompts, settings)
     print(f"{arguments.target}, in tokens/s. A plain server meets our plain decoding, the others {arguments.drafter}.")
     for name, command in contenders(arguments):
         with (
@@ -97,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
             serving(command, Path(folder, "log"), environment) as url,
             closing(Server(url)) as server,
         ):
-            theirs, ours = race(server, model.decoder if " " in name else plain, prompts, settings)
+            theirs, ours = timer(server, model.engine if " " in name else plain, prompts, settings)
         print(f"{name:<24} {theirs:6.1f}   specdec {ours:6.1f}   {ours / theirs:.2f}x", flush=True)
 
 

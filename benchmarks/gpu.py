@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.figures import FILE_VARIABLE, append
 from specdec.errors import SpecdecError
-from specdec.hardware import pick_device
+from specdec.support.hardware import pick_device
 from tests.nullgpu import launch
 from tests.tiny import ROOT
 

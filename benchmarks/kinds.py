@@ -11,19 +11,19 @@ from typing import Any
 
 import specdec
 from specdec.api import Setup
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Round, Settings
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Round, Settings
 from specdec.evaluation.timing import clock
-from specdec.hardware import keep_freed_memory
 from specdec.heads.kinds import KINDS
-from specdec.metrics import Acceptance, Clocked, decode_speed
 from specdec.prompts.sources import read_prompts
+from specdec.report.metrics import Acceptance, Clocked, decode_speed
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
+from specdec.support.hardware import keep_freed_memory
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import FINAL
-from specdec.train.head import HeadPlan
+from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
 
@@ -57,13 +57,13 @@ def main(argv: list[str] | None = None) -> None:
     target, chat = load_target(setup.info, device="cpu"), setup.chat(None)
     prompts = [chat.encode(prompt) for prompt in read_prompts("builtin:chat+math+code", arguments.limit).prompts]
 
-    decoders = {("plain", 1): Decoder(target)}
+    decoders = {("plain", 1): Engine(target)}
     for kind, source in zip(KINDS, setup.drafters, strict=True):
         for size in arguments.draft_tokens:
-            decoders[kind, size] = Decoder(target, source.build(target))
-    for (_, size), decoder in decoders.items():
-        decoder.reserve(prompts, Settings(arguments.max_new_tokens, size))
-        decoder.generate(prompts[:1], Settings(3, size))
+            decoders[kind, size] = Engine(target, source.build(target))
+    for (_, size), engine in decoders.items():
+        engine.reserve(prompts, Settings(arguments.max_new_tokens, size))
+        engine.generate(prompts[:1], Settings(3, size))
     calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
     rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)
     for index, prompt in enumerate(prompts):

@@ -60,14 +60,14 @@ def misses(name: str, parts: dict[str, list[Counts]], estimate: float) -> list[s
     return [goal for goal, met in goals.items() if not met]
 
 
-def measure(name: str, team: str, every_stage: bool) -> bool:
-    if team != "alone":
-        pretend_peers(PROCESSES, sharded=team == "fsdp2")
+def measure(name: str, launch_as: str, every_stage: bool) -> bool:
+    if launch_as != "alone":
+        pretend_peers(PROCESSES, sharded=launch_as == "fsdp2")
     with TemporaryDirectory() as folder:
         dry = prepared(name, Path(folder), every_stage)
-        estimate = dry.memory(dry.census()).training_peak
+        estimate = dry.memory(dry.stats()).training_peak
         parts = counted_run(Run(dry.recipe, dry.stages))
-    print(f"{name}, {team}: --dry-run gives {estimate / 1e9:.1f} GB")
+    print(f"{name}, {launch_as}: --dry-run gives {estimate / 1e9:.1f} GB")
     print(f"  {'':<11}{'tensors GB':>11}{'reserved GB':>12}{'launches':>10}{'syncs':>8}{'compiles':>9}{'captures':>9}")
     for part, calls in parts.items():
         for each in calls:
@@ -93,9 +93,9 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if measure(given.recipes[0], given.teams[0], given.every_stage) else 1
     statuses = []
     for name in given.recipes:
-        for team in given.teams:
+        for launch_as in given.teams:
             # A process each, so that none inherits another's memory or compilations.
-            arguments = ["-m", "benchmarks.null", name, f"--teams={team}", *["--every-stage"] * given.every_stage]
+            arguments = ["-m", "benchmarks.null", name, f"--teams={launch_as}", *["--every-stage"] * given.every_stage]
             command = launch.command(*arguments, gpus=load_recipe(name).target.gpus, mib=card(name)[0])
             statuses.append(subprocess.run(command, cwd=ROOT, check=False).returncode)
     return 1 if any(statuses) else 0

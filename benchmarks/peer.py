@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import specdec
-from specdec.hardware import keep_freed_memory
-from specdec.train.batches import fill
-from specdec.train.loop import Trainer
+from specdec.support.hardware import keep_freed_memory
+from specdec.train.data.sampler import bin_by_tokens
+from specdec.train.fit.loop import Trainer
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
@@ -38,8 +38,8 @@ class Peer:
         from speculators.train.cli import create_transformer_layer_config
         from speculators.train.optimizers import build_optimizers
 
-        self.packer, self.mixed, head = ours.packer, ours.learner.mixed, ours.learner.head
-        self.info, self.taps, self.pack = ours.learner.target.info, head.config.taps, PACKS[0]
+        self.packer, self.mixed, head = ours.packer, ours.train_step.mixed, ours.train_step.head
+        self.info, self.taps, self.pack = ours.train_step.target.info, head.config.taps, PACKS[0]
         torch.manual_seed(0)
         self.model = Eagle3DraftModel.from_training_args(
             create_transformer_layer_config(self.info.name, 1, "llama", "silu", 2048, []),
@@ -55,7 +55,7 @@ class Peer:
         from speculators.train.data import CollateFn
 
         width, dtype = self.info.width, torch.bfloat16 if self.mixed else torch.float32
-        for numbers in fill(batch, self.packer.lengths.tolist(), self.pack):
+        for numbers in bin_by_tokens(batch, self.packer.lengths.tolist(), self.pack):
             rows, samples = [], {number: self.packer.samples[number] for number in numbers}
             for number, states in self.packer.fetch(samples, torch.device("cpu")).items():
                 tokens, mask = (part[:-1] for part in samples[number])
@@ -91,9 +91,9 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
 
 def compare_speed(ours: Trainer, steps: int) -> int:
     """Returns their fastest pack length."""
-    peer, batches, by_pack = Peer(ours), ours.order.batches(0), {}
+    peer, batches, by_pack = Peer(ours), ours.sampler.batches(0), {}
     first = next(batches)
-    ours.learner.step(first, 0, 0.0)
+    ours.train_step.step(first, 0, 0.0)
     peer.step(first[:2], 0.0)
     for peer.pack in PACKS:
         by_pack[peer.pack] = seconds(peer.step, first, 0.0)
@@ -101,7 +101,7 @@ def compare_speed(ours: Trainer, steps: int) -> int:
     tokens, own, theirs = 0, 0.0, 0.0
     for step, batch in zip(range(steps), batches, strict=False):
         tokens += ours.packer.anchors_in(batch)
-        own, theirs = own + seconds(ours.learner.step, batch, step, 1e-3), theirs + seconds(peer.step, batch, 1.0)
+        own, theirs = own + seconds(ours.train_step.step, batch, step, 1e-3), theirs + seconds(peer.step, batch, 1.0)
     print(
         f"Answer tokens a second: specdec {tokens / own:.0f}, speculators {tokens / theirs:.0f} in packs of {peer.pack}"
     )
@@ -127,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
 
     peer, spent = Peer(ours), 0.0
     peer.pack = pack
-    for step, batch in zip(range(arguments.steps), ours.order.batches(0), strict=False):
+    for step, batch in zip(range(arguments.steps), ours.sampler.batches(0), strict=False):
         spent += seconds(peer.step, batch, 1 - step / arguments.steps)
     peer.model.save_pretrained(arguments.output / "speculators")
     keys |= {"output": arguments.output / "specdec", "train.max_minutes": spent / 2 / 60}

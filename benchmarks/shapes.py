@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from specdec.hub import INDEX
+from specdec.support.hub import INDEX
 from tests.tiny import EOS, tokenizer
 
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}

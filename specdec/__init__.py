@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from specdec.renamed import serve_old_modules
+
 if TYPE_CHECKING:
     from specdec.api import Completion, Model, Piece, load
     from specdec.errors import SpecdecError
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from specdec.publish.export import export_head
     from specdec.publish.push import push_head
     from specdec.report.model import Report, Result
-    from specdec.train.parity import check_parity
+    from specdec.train.checks.parity import check_parity
     from specdec.train.pipeline import run_recipe
 
 __version__ = "0.1.0"
@@ -39,9 +41,11 @@ _HOMES = {
     "push_head": "publish.push",
     "Report": "report.model",
     "Result": "report.model",
-    "check_parity": "train.parity",
+    "check_parity": "train.checks.parity",
     "run_recipe": "train.pipeline",
 }
+
+serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import AUTO, Answer, Settings, require_room
 from specdec.drafters.load import DrafterSource, part_names
-from specdec.drafters.names import TRAINING_FREE, kind_of
+from specdec.drafters.parse import TRAINING_FREE, kind_of
+from specdec.engine.engine import Engine
+from specdec.engine.requests import AUTO, Answer, Settings, require_room
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
-from specdec.metrics import Acceptance
+from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
+from specdec.prompts.detokenizer import Detokenizer
 from specdec.prompts.messages import Message, Unusable
 from specdec.prompts.rows import read_row
-from specdec.sampling import Sampling
+from specdec.report.metrics import Acceptance
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
 
@@ -70,7 +71,7 @@ class Setup(NamedTuple):
     def model(self, chat: Chat, dtype: str, device: str, mode: str) -> "Model":
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
-        return Model(Decoder(target, drafter), chat)
+        return Model(Engine(target, drafter), chat)
 
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int) -> list[int]:
@@ -105,35 +106,30 @@ def make_settings(
 class Model:
     """A loaded target, with or without a drafter. Every `options` is a keyword of `make_settings`."""
 
-    def __init__(self, decoder: Decoder, chat: Chat) -> None:
-        self.decoder, self.chat = decoder, chat
+    def __init__(self, engine: Engine, chat: Chat) -> None:
+        self.engine, self.chat = engine, chat
 
     def generate(self, prompt: Conversation, **options: Any) -> Completion:
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any) -> list[Completion]:
-        ids = [encode_conversation(self.chat, prompt, self.decoder.target.context) for prompt in prompts]
-        answers = self.decoder.generate(ids, make_settings(batch_size=batch_size, **options))
+        ids = [encode_conversation(self.chat, prompt, self.engine.target.context) for prompt in prompts]
+        answers = self.engine.generate(ids, make_settings(batch_size=batch_size, **options))
         return [self.completion(answer) for answer in answers]
 
     def stream(self, prompt: Conversation, **options: Any) -> Iterator[Piece]:
         """The answer's text as it is verified. The pieces add up to the text that `generate` returns."""
-        ids = encode_conversation(self.chat, prompt, self.decoder.target.context)
+        ids = encode_conversation(self.chat, prompt, self.engine.target.context)
         return (piece for _, pieces in self.stream_ids(ids, make_settings(**options)) for piece in pieces)
 
     def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Answer, list[Piece]]]:
-        # A token's text depends on the one before it, so each is decoded together with the last that was shown.
-        shown, pending = ids[-1:], []
-        for _, answer, added in self.decoder.stream([ids], settings):
+        detokenizer = Detokenizer(self.chat, ids)
+        for _, answer, added in self.engine.stream([ids], settings):
             pieces = []
             for index in range(len(answer.token_ids) - added, len(answer.token_ids)):
-                pending.append(answer.token_ids[index])
-                text = self.chat.decode(pending, after=shown)
                 last = answer.finish is not None and index == len(answer.token_ids) - 1
-                # A character may span several tokens; its first bytes decode as the replacement character.
-                if text and (last or not text.endswith("\ufffd")):
+                if text := detokenizer.add([answer.token_ids[index]], last):
                     pieces.append(Piece(text, answer.from_draft[index]))
-                    shown, pending = pending, []
             yield answer, pieces
 
     def completion(self, answer: Answer) -> Completion:

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from specdec import __version__, terminal
-from specdec.commands import COMMANDS
+from specdec import __version__
+from specdec.commands import COMMANDS, train
 from specdec.errors import SpecdecError
-from specdec.plugins import import_plugin
+from specdec.support import terminal
+from specdec.support.plugins import import_plugin
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 
@@ -46,7 +47,7 @@ def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
     overrides: list[str] = []
     takes_value = False
     for word in argv:
-        is_key = word.startswith("--") and word.partition("=")[0] not in ("--stage", "--dry-run", "--help")
+        is_key = word.startswith("--") and word.partition("=")[0] not in (*train.FLAGS, "--help")
         (overrides if is_key or takes_value else own).append(word)
         takes_value = is_key and "=" not in word
     return own, overrides

@@ -2,9 +2,9 @@
 
 import torch
 
-from specdec.decoder import loop
-from specdec.decoder.costs import Costs
-from specdec.verify import Draft
+from specdec.engine import engine as loop
+from specdec.engine.adaptive.costs import Costs
+from specdec.ops.verify import Draft
 
 
 class Oracle:
@@ -19,7 +19,7 @@ class Oracle:
         self.answers = {tuple(prompt): answer for prompt, answer in zip(prompts, answers, strict=True)}
         self.wrong_every, self.tree = wrong_every, tree
 
-    def new_state(self, rows, capacity, ask):
+    def new_state(self, rows, capacity, params):
         return torch.zeros(rows, capacity, dtype=torch.long)
 
     def read(self, script, history, segments):
@@ -30,8 +30,8 @@ class Oracle:
             answer = answer[: script.shape[1] - length - 1]
             script[row, length + 1 : length + 1 + len(answer)] = answer
 
-    def propose(self, script, scene, ask):
-        first, nodes = scene.cache.length[:, None] + 1, torch.arange(ask.size)
+    def propose(self, script, context, params):
+        first, nodes = context.cache.length[:, None] + 1, torch.arange(params.size)
         if not self.tree:
             return Draft(script.gather(1, first + nodes))
         right = script.gather(1, first + nodes // 2)

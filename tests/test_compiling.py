@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from specdec import SpecdecError, compiling
-from specdec.compiling import compiled, varying
+from specdec import SpecdecError
+from specdec.support import compiling
+from specdec.support.compiling import compiled, varying
 from specdec.train.guards import explaining_compilation
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 import specdec
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
 from specdec.heads.io import find_head
-from specdec.sampling import Sampling
-from specdec.target.check import compare_with_stock
+from specdec.ops.sampling import Sampling
+from specdec.target.check import compare_with_hf
 from tests.tiny import (
     FAMILIES,
     KINDS,
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_the_stock_forward(target_folder, family, dtype):
     target = open_target(target_folder(family), dtype=dtype, device="cuda")
-    assert all(comparison.passed for comparison in compare_with_stock(target))
+    assert all(comparison.passed for comparison in compare_with_hf(target))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -41,8 +41,8 @@ def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_
     settings, answers = Settings(30, 3, batch_size=2, stop_tokens=()), {}
     for mode in ("tuned", "eager"):
         target = open_target(target_folder(), mode, device="cuda")
-        decoder = Decoder(target, drafter_for(find_head(trained / "head").load(target), target))
-        answers[decoder.mode] = decoder.generate(prompts, settings)
+        engine = Engine(target, drafter_for(find_head(trained / "head").load(target), target))
+        answers[engine.mode] = engine.generate(prompts, settings)
     model = stock_model(target_folder())
     assert [answer.token_ids for answer in answers["cuda-graphs"]] == [stock_greedy(model, p, 30) for p in prompts]
     assert answers["cuda-graphs"][:-1] == answers["eager"][:-1]
@@ -50,10 +50,10 @@ def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_
 
 @pytest.mark.parametrize(("mix", "options"), [("+suffix:m=3", {}), ("", {"draft_tokens": 3, "tree_nodes": 6})])
 def test_captured_mixes_auto_and_trees_give_the_stock_tokens(trained, target_folder, mix, options):
-    decoder = specdec.load(drafter=f"{trained / 'head'}{mix}", dtype="float32", device="cuda").decoder
+    engine = specdec.load(drafter=f"{trained / 'head'}{mix}", dtype="float32", device="cuda").engine
     prompts, model = training_prompts(trained)[:3], stock_model(target_folder())
-    answers = decoder.generate(prompts, Settings(30, stop_tokens=(), **options))
-    assert decoder.mode == "cuda-graphs"
+    answers = engine.generate(prompts, Settings(30, stop_tokens=(), **options))
+    assert engine.mode == "cuda-graphs"
     assert [answer.token_ids for answer in answers] == [stock_greedy(model, prompt, 30) for prompt in prompts]
     assert any(each.accepted for answer in answers for each in answer.rounds)
 
@@ -62,23 +62,21 @@ def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
     settings, answers = Settings(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
     for mode in ("eager", "tuned"):
         target = open_target(target_folder("gemma2"), mode, device="cuda")
-        decoder = Decoder(target, drafter_for(random_head(target), target))
-        answers.append(decoder.generate(random_prompts([9]), settings))
-    assert decoder.mode == "cuda-graphs"
-    assert answers[0] == answers[1] != decoder.generate(random_prompts([9]), replace(settings, seed=1))
+        engine = Engine(target, drafter_for(random_head(target), target))
+        answers.append(engine.generate(random_prompts([9]), settings))
+    assert engine.mode == "cuda-graphs"
+    assert answers[0] == answers[1] != engine.generate(random_prompts([9]), replace(settings, seed=1))
 
 
 def test_captured_rounds_keep_a_hybrids_state(target_folder):
     target, prompts = open_target(target_folder("qwen3_5_text"), device="cuda"), random_prompts([9])
-    (answer,) = Decoder(target, drafter_for(random_head(target), target)).generate(
-        prompts, Settings(12, stop_tokens=())
-    )
+    (answer,) = Engine(target, drafter_for(random_head(target), target)).generate(prompts, Settings(12, stop_tokens=()))
     assert answer.token_ids == stock_greedy(stock_model(target_folder("qwen3_5_text")), prompts[0], 12)
 
 
 def test_experts_decode_in_bfloat16(target_folder):
-    decoder = Decoder(open_target(target_folder("qwen3_moe"), dtype="bfloat16", device="cuda"))
-    first, replayed = (decoder.generate(random_prompts([9]), Settings(8, stop_tokens=())) for _ in range(2))
+    engine = Engine(open_target(target_folder("qwen3_moe"), dtype="bfloat16", device="cuda"))
+    first, replayed = (engine.generate(random_prompts([9]), Settings(8, stop_tokens=())) for _ in range(2))
     assert first == replayed
     assert len(set(first[0].token_ids)) > 1
 

@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from specdec import SpecdecError, kernels
-from specdec.hardware import pick_device, pick_dtype
-from specdec.kernels import KERNELS, PackedLinear, can_pack, pack_linears, tune_linears
-from specdec.target.fused import FusedNorm
+from specdec import SpecdecError
+from specdec.ops import cpu_linear
+from specdec.ops.cpu_linear import KERNELS, PackedLinear, can_pack, pack_linears, tune_linears
+from specdec.support.hardware import pick_device, pick_dtype
+from specdec.target.fused_body import FusedNorm
 
 needs_packing = pytest.mark.skipif(not can_pack(torch.ones(1)), reason="this CPU has no packed kernels")
 
@@ -31,8 +32,8 @@ def test_tuning_keeps_the_fastest_kernel_for_that_shape_only(monkeypatch):
 
         return kernel
 
-    monkeypatch.setattr(kernels, "KERNELS", (costing(3), costing(1), costing(2)))
-    monkeypatch.setattr(kernels.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(cpu_linear, "KERNELS", (costing(3), costing(1), costing(2)))
+    monkeypatch.setattr(cpu_linear.time, "perf_counter", lambda: now[0])
     model = nn.Sequential(nn.Linear(8, 8))
     pack_linears(model)
     tune_linears(model, 2)
@@ -87,7 +88,7 @@ def test_a_widened_product_is_the_float32_one_rounded_once(bias):
     torch.manual_seed(0)
     layer, x = nn.Linear(24, 50, bias=bias).bfloat16(), torch.randn(2, 1, 48).bfloat16()[..., :24] * 1e6
     packed = PackedLinear(layer.weight, layer.bias)
-    packed.use(kernels._widened, 2)
+    packed.use(cpu_linear._widened, 2)
     torch.testing.assert_close(packed(x), layer.float()(x.float()).bfloat16(), rtol=2**-7, atol=1)
     assert not any(PackedLinear(packed.weight * scale, None).widened_rows for scale in (2**24, 2**-16))
 
@@ -96,13 +97,13 @@ def test_a_widened_product_is_the_float32_one_rounded_once(bias):
 @pytest.mark.parametrize(("seconds", "kept"), [(0.5, True), (0.95, False)])
 def test_the_widened_copy_is_kept_only_for_a_clear_gain(monkeypatch, seconds, kept):
     now = [0.0]
-    monkeypatch.setattr(kernels, "KERNELS", (lambda layer, x: now.append(now[-1] + 1),))
-    monkeypatch.setattr(kernels, "_widened", lambda layer, x: now.append(now[-1] + seconds * x.shape[1]))
-    monkeypatch.setattr(kernels, "MEASURED_BYTES", 1)
-    monkeypatch.setattr(kernels.time, "perf_counter", lambda: now[-1])
+    monkeypatch.setattr(cpu_linear, "KERNELS", (lambda layer, x: now.append(now[-1] + 1),))
+    monkeypatch.setattr(cpu_linear, "_widened", lambda layer, x: now.append(now[-1] + seconds * x.shape[1]))
+    monkeypatch.setattr(cpu_linear, "MEASURED_BYTES", 1)
+    monkeypatch.setattr(cpu_linear.time, "perf_counter", lambda: now[-1])
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16()
     pack_linears(model)
     for rows in (4, 1, 2):
         tune_linears(model, rows)
     assert [layer.halves is not None for layer in model] == [kept, kept]
-    assert [model[1].kernels[bucket] is kernels._widened for bucket in range(3)] == [kept, False, False]
+    assert [model[1].kernels[bucket] is cpu_linear._widened for bucket in range(3)] == [kept, False, False]

@@ -8,37 +8,59 @@ import sys
 from specdec.train.recipe_io import recipe_keys
 from tests.tiny import ROOT
 
-# A module imports only from its own row and the rows above it.
+# A module imports only from its own package, and from the rows above it.
 LAYERS = [
-    ["errors", "terminal", "compiling", "indexing"],
-    ["formats", "hub", "hardware", "sampling", "cache", "rotary", "graphs", "ragged", "plugins"],
-    ["varlen"],
-    ["attention", "verify", "kernels"],
-    ["target"],
-    ["heads"],
-    ["drafters"],
-    ["decoder"],
-    ["prompts", "metrics"],
-    ["api", "report"],
-    ["evaluation", "serving", "publish"],
-    ["train"],
-    ["commands", "cli", "__init__", "__main__"],
+    "errors renamed",
+    "support",
+    "ops",
+    "target",
+    "heads",
+    "drafters",
+    "engine",
+    "prompts",
+    "report",
+    "api",
+    "clients publish",
+    "evaluation",
+    "train.recipe train.distributed",
+    "train.recipe_io train.guards train.data",
+    "train.objectives",
+    "train.fit",
+    "train.checks train.final_eval",
+    "train.pipeline",
+    "commands",
+    "cli",
+    "__main__ train.__main__",
 ]
 
 
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def test_imports_run_one_way():
-    rank = {name: index for index, names in enumerate(LAYERS) for name in names}
-    modules = [
-        (path, path.relative_to(ROOT / "specdec").parts[0].removesuffix(".py"))
-        for path in (ROOT / "specdec").rglob("*.py")
-    ]
-    modules += [(path, "train") for path in (ROOT / "train").rglob("*.py") if path.stem != "__main__"]
+    rank = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
+
+    def owner(parts):
+        return ".".join(parts[: 2 if parts[0] == "train" else 1])
+
+    modules = {
+        path: owner(path.relative_to(base).with_suffix("").parts)
+        for base, folder in ((ROOT / "specdec", ROOT / "specdec"), (ROOT, ROOT / "train"))
+        for path in folder.rglob("*.py")
+        if path != folder / "__init__.py"
+    }
     upward = [
-        f"{path.name} imports {node.module}"
-        for path, owner in modules
-        for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("specdec.")
-        if rank[node.module.split(".")[1]] > rank[owner]
+        f"{path.name} imports {name}"
+        for path, own in modules.items()
+        for name in imports_of(path)
+        if name.partition(".")[0] == "specdec" and name != "specdec.__version__"
+        if name == "specdec" or ((other := owner(name.split(".")[1:])) != own and rank[other] >= rank[own])
     ]
     assert len(modules) > 50
     assert not upward

@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specdec import SpecdecError
-from specdec.sampling import Sampling, draw
+from specdec.ops.sampling import Sampling, draw
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.8), (20, 0.5), (999, 1.0), (1, 1e-9)])

@@ -7,10 +7,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from specdec import attention, varlen
-from specdec.attention import PackedAttention, Scoring, Segment
-from specdec.cache import LayerShape, new_cache
-from specdec.target.check import compare_with_stock
+from specdec.ops import attention, varlen
+from specdec.ops.attention import PackedAttention, Scoring, Segment
+from specdec.ops.kv_cache import LayerShape, new_cache
+from specdec.target.check import compare_with_hf
 from tests.tiny import FAMILIES, open_target
 
 
@@ -41,7 +41,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_the_stock_forward_in_one_call_a_layer(target_folder, calls, caplog, family):
     with caplog.at_level(logging.WARNING):
-        assert all(comparison.passed for comparison in compare_with_stock(open_target(target_folder(family))))
+        assert all(comparison.passed for comparison in compare_with_hf(open_target(target_folder(family))))
     capped = family == "gemma2"
     assert (not calls, caplog.text.count("cannot cap scores")) == (capped, capped)
 

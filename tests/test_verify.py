@@ -2,8 +2,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from specdec.sampling import Sampling, draw
-from specdec.verify import Draft, verify
+from specdec.ops.sampling import Sampling, draw
+from specdec.ops.verify import Draft, verify
 
 ROWS = 60000
 # The target is a Markov chain over three tokens, and so is the drafter. Each lacks a step that the other has.

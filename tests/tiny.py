@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
-from specdec.train.head import HeadPlan
+from specdec.train.data.shards import read_samples
+from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe import Recipe
-from specdec.train.shards import read_samples
 
 ROOT = Path(__file__).parent.parent
 VOCAB, BOS, EOS = 264, 0, 1

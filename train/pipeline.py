@@ -11,42 +11,40 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import STATES_DTYPE
+from specdec.clients.answers import AnswerServer
+from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
-from specdec.formats import Format, write_text
-from specdec.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
 from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
-from specdec.serving.answers import AnswerServer
+from specdec.support.formats import Format, write_text
+from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
-from specdec.target.model import Target
-
-from .borrowed import adopt, open_borrowed, require_same_target
-from .closing import Closing
-from .corpus import Corpus, write_prompt_keys
-from .estimate import SELF_PROMPT_TOKENS, estimate_lines
-from .features import StateReader, states_in_memory
-from .footprint import Footprint, Shapes, footprint
-from .guards import explaining_compilation, explaining_memory, sole_use
-from .head import HeadPlan
-from .limits import Census, Limits, longest_sample, pack_limits
-from .loop import Trainer
-from .loss import named_loss
-from .objectives import objective_class
-from .packs import Packer, StateSource
-from .prompts import PromptPlan
-from .recipe import Recipe
-from .recipe_io import dump_recipe, load_recipe
-from .rehearsal import rehearse
-from .sample import Answerer, decoder_answerer, reopen, write_answers
-from .shards import Samples, Shard, read_samples
-from .state import StateFile
-from .store import FeatureStore
-from .team import Team
+from specdec.target.model import STATES_DTYPE, Target
+from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
+from specdec.train.checks.footprint import Footprint, Shapes, footprint
+from specdec.train.checks.oom_probe import probe_memory
+from specdec.train.data.corpus import Corpus, write_prompt_keys
+from specdec.train.data.features import StateReader, states_in_memory
+from specdec.train.data.generate import Answerer, engine_answerer, reopen, write_answers
+from specdec.train.data.limits import Limits, PromptStats, longest_sample, pack_limits
+from specdec.train.data.packing import Packer, StateSource
+from specdec.train.data.prompts import PromptPlan
+from specdec.train.data.reuse import adopt, open_reused, require_same_target
+from specdec.train.data.shards import Samples, Shard, read_samples
+from specdec.train.data.store import FeatureStore
+from specdec.train.distributed import Distributed
+from specdec.train.final_eval import FinalEvaluation
+from specdec.train.fit.checkpoint import StateFile
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.fit.loop import Trainer
+from specdec.train.guards import explaining_compilation, explaining_memory, sole_use
+from specdec.train.objectives import objective_class
+from specdec.train.objectives.loss import named_loss
+from specdec.train.recipe import Recipe
+from specdec.train.recipe_io import dump_recipe, load_recipe
 
 log = logging.getLogger(__name__)
 
@@ -71,60 +69,62 @@ class Run:
     """The constructor finds every mistake that it can, before any weights load or any file is written."""
 
     def __init__(self, recipe: Recipe, stages: Sequence[str] = STAGES) -> None:
-        self.borrowed = open_borrowed(recipe)
-        self.recipe = recipe = adopt(recipe, self.borrowed)
+        self.reused = open_reused(recipe)
+        self.recipe = recipe = adopt(recipe, self.reused)
         self.stages, data = stages, recipe.data
-        self.team = team = Team(cpu=recipe.target.device == "cpu")
-        self.devices = team.target_devices(recipe.target.gpus)
+        self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
+        self.devices = dist.target_devices(recipe.target.gpus)
         self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines)
         chat = Chat(self.info, data.chat_options)
-        require_same_target(self.borrowed, self.info, chat)
-        self.closing = Closing(recipe, self.info, chat)
-        self.prompts = None if self.borrowed else PromptPlan(recipe, self.info, chat, reading=team.main)
-        lenders = [corpus.folder.parent for corpus in self.borrowed]
-        self.store = FeatureStore(recipe, self.info, self.taps, lenders) if data.features == "store" else None
+        require_same_target(self.reused, self.info, chat)
+        self.final_eval = FinalEvaluation(recipe, self.info, chat)
+        self.prompts = None if self.reused else PromptPlan(recipe, self.info, chat, reading=dist.is_main)
+        reused_runs = [corpus.folder.parent for corpus in self.reused]
+        self.store = FeatureStore(recipe, self.info, self.taps, reused_runs) if data.features == "store" else None
         named_loss(recipe.train.loss)
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
 
-    def census(self) -> Census:
+    def stats(self) -> PromptStats:
         """Of the prompts, which need not be stored yet. It uses them up, so the run cannot be executed afterwards."""
         if self.prompts is None:
-            return self._stored_census()
+            return self._stored_stats()
         if self.prompts.written:
-            return Census(self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS)
-        return Census.of(len(entry.sample.tokens) for entry in self.prompts.entries)
+            return PromptStats(
+                self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS
+            )
+        return PromptStats.of(len(entry.sample.tokens) for entry in self.prompts.entries)
 
-    def memory(self, census: Census) -> Footprint:
+    def memory(self, stats: PromptStats) -> Footprint:
         shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices)
-        return footprint(self.recipe, shapes, census, self._limits(census), self.team)
+        return footprint(self.recipe, shapes, stats, self._limits(stats), self.dist)
 
     def estimate(self) -> list[str]:
-        census = self.census()
-        return estimate_lines(self.recipe, self.info, self.head_plan.config, census, self.dtype, self.memory(census))
+        stats = self.stats()
+        return estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
 
     def execute(self) -> Report | None:
-        recipe, team, stages = self.recipe, self.team, self.stages
+        recipe, dist, stages = self.recipe, self.dist, self.stages
         self._require_earlier_work()
-        with sole_use(recipe.output) if team.main else nullcontext(), team.working():
-            if team.main:
+        with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working():
+            if dist.is_main:
                 self._begin()
-            team.wait()
+            dist.barrier()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing prompts", TO_ANSWER):
-                    self.prompts.write(lambda: Decoder(self.target, time_kernels=False), team)
+                    self.prompts.write(lambda: Engine(self.target, time_kernels=False), dist)
             self._prepare()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
-                    write_answers(recipe, self._answerer, None if recipe.data.server else self.store, team)
+                    write_answers(recipe, self._answerer, None if recipe.data.server else self.store, dist)
                 self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
-                    self.store.collect(self.shards(), lambda: self.reader, team)
+                    self.store.collect(self.shards(), lambda: self.reader, dist)
             if "fit" in stages:
                 with explaining_memory("training", TO_TRAIN), explaining_compilation():
                     self.trainer().run()
@@ -132,7 +132,7 @@ class Run:
             if "eval" not in stages:
                 return None
             with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
-                return self.closing.run(self.target, self.state.progress(), team)
+                return self.final_eval.run(self.target, self.state.progress(), dist)
 
     @cached_property
     def target(self) -> Target:
@@ -153,31 +153,31 @@ class Run:
     def _new_reader(self) -> StateReader:
         first = self.shards()[0]
         examples = read_samples(first.path if first.path.exists() else first.prompts_path)
-        return StateReader(self.target, self.taps, examples, self._limits(self._stored_census()).slots)
+        return StateReader(self.target, self.taps, examples, self._limits(self._stored_stats()).slots)
 
-    def _stored_census(self) -> Census:
+    def _stored_stats(self) -> PromptStats:
         shards = self.shards()
-        return Census(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
+        return PromptStats(sum(s.count for s in shards), sum(s.tokens for s in shards), max(s.longest for s in shards))
 
-    def _limits(self, census: Census) -> Limits:
+    def _limits(self, stats: PromptStats) -> Limits:
         block = objective_class(self.head_plan.kind).block_rows(self.head_plan.config)
-        return pack_limits(self.recipe, census, self.info.context, block, self.team.count)
+        return pack_limits(self.recipe, stats, self.info.context, block, self.dist.world_size)
 
     def _answerer(self) -> Answerer:
         if self.recipe.data.server:
             return self.server.answer
-        decoder = Decoder(self.target, time_kernels=False)
-        return decoder_answerer(decoder, self.recipe, self.shards(), self.taps if self.store else None)
+        engine = Engine(self.target, time_kernels=False)
+        return engine_answerer(engine, self.recipe, self.shards(), self.taps if self.store else None)
 
     def _corpora(self) -> list[Corpus]:
-        return self.borrowed or [Corpus(self.recipe.output)]
+        return self.reused or [Corpus(self.recipe.output)]
 
     def shards(self) -> list[Shard]:
         return [shard for corpus in self._corpora() for shard in corpus.wanted()]
 
     def _settle_dtype(self) -> torch.dtype:
         """`auto` keeps the type that the run began in, wherever it resumes."""
-        name, path, device = self.recipe.target.dtype, self.recipe.output / "run.json", self.team.device
+        name, path, device = self.recipe.target.dtype, self.recipe.output / "run.json", self.dist.device
         if name == "auto" and path.exists():
             name = RUN_FORMAT.read(path)["dtype"]
             if name == "bfloat16" and not has_native_bfloat16(device):
@@ -192,13 +192,13 @@ class Run:
             raise SpecdecError("The collect stage stores hidden states on disk. Set data.features to store to opt in.")
         if stages == ("eval",):
             find_head(output.resolve() / "head")
-        if "eval" in stages and self.team.main:
-            self.closing.require_hub_access(self.head_plan.config)
+        if "eval" in stages and self.dist.is_main:
+            self.final_eval.require_hub_access(self.head_plan.config)
 
     def _begin(self) -> None:
         recipe = self.recipe
         if self.prompts is None:
-            write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.borrowed])
+            write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.reused])
         elif "sample" in self.stages:
             self.prompts.store()
             reopen(Corpus(recipe.output), recipe)
@@ -212,25 +212,25 @@ class Run:
         shards, waiting = self.shards(), any(corpus.unanswered() for corpus in self._corpora())
         if waiting and self.recipe.data.server:
             log.info("%s answers as %s.", self.server.url, self.server.model)
-        if self.store and self.team.main and self.stages != ("eval",):
+        if self.store and self.dist.is_main and self.stages != ("eval",):
             self.store.reserve(shards)
         if "fit" in self.stages and (waiting or not self.state.progress().step):
-            census = self._stored_census()
-            longest = longest_sample(self.recipe, census, self.info.context)
+            stats = self._stored_stats()
+            longest = longest_sample(self.recipe, stats, self.info.context)
             with explaining_memory("trying the worst batch", TO_TRAIN), explaining_compilation():
-                rehearse(self.recipe, self.team, self._new_reader(), self.head_plan, self._limits(census), longest)
+                probe_memory(self.recipe, self.dist, self._new_reader(), self.head_plan, self._limits(stats), longest)
             self._free_memory()
-        self.team.wait()
+        self.dist.barrier()
 
     def _free_memory(self) -> None:
-        if self.team.device.type != "cpu":
-            self.team.accelerator.free_memory()
+        if self.dist.device.type != "cpu":
+            self.dist.accelerator.free_memory()
         gc.collect(1)
 
     def trainer(self) -> Trainer:
         recipe, samples = self.recipe, Samples(self.shards())
         held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
-        limits = self._limits(self._stored_census())
+        limits = self._limits(self._stored_stats())
         packer = Packer(samples, held_out, self._states(samples), recipe.train, recipe.data.limit, limits)
         log.info(
             "%d answers with %d tokens; %d more held out.",
@@ -239,7 +239,7 @@ class Run:
             len(packer.held_out),
         )
         self.head_plan.note_length(max(shard.longest for shard in samples.shards))
-        return Trainer(recipe, self.team, self.target, self.head_plan, packer, [s.digest for s in samples.shards])
+        return Trainer(recipe, self.dist, self.target, self.head_plan, packer, [s.digest for s in samples.shards])
 
     def _states(self, samples: Samples) -> StateSource | StateReader:
         if self.store:
@@ -254,5 +254,5 @@ class Run:
             log.info("Hidden states (%.2f GB) are recomputed for each batch.", size / 1e9)
             return self.reader
         log.info("Hidden states (%.2f GB) are held in memory.", size / 1e9)
-        states = states_in_memory(self.reader, samples, self.team)
+        states = states_in_memory(self.reader, samples, self.dist)
         return lambda numbers: [states[number] for number in numbers]

@@ -206,6 +206,9 @@ class TrainKeys(Section):
     wandb: str | None = None
     """A Weights & Biases project to log to."""
 
+    def compiles_on(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.compile is None else self.compile
+
 
 class EvalKeys(Section):
     prompts: Sources = ("builtin",)

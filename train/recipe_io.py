@@ -11,8 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from specdec.errors import SpecdecError
-
-from .recipe import Recipe, Section
+from specdec.train.recipe import Recipe, Section
 
 
 class _Loader(yaml.SafeLoader):

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from specdec import terminal
 from specdec.commands.options import add_model
+from specdec.support import terminal
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,10 +12,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from specdec.api import Setup
-    from specdec.decoder.loop import Decoder
+    from specdec.engine.engine import Engine
     from specdec.report.model import describe_environment
     from specdec.report.text import environment_line
-    from specdec.target.check import compare_with_stock
+    from specdec.target.check import compare_with_hf
     from specdec.target.load import load_target
 
     setup = Setup.of(
@@ -25,10 +25,10 @@ def run(arguments: Namespace) -> None:
     info = setup.info
     lines = [
         f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, context {info.context}.",
-        environment_line(describe_environment(Decoder(target))),
+        environment_line(describe_environment(Engine(target))),
         *(
             f"  {each.call} calls match the stock forward (error {each.error:.1e}, limit {each.tolerance:.1e})"
-            for each in compare_with_stock(target)
+            for each in compare_with_hf(target)
         ),
     ]
     for source in setup.drafters:

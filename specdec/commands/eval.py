@@ -5,11 +5,11 @@ from argparse import Action, ArgumentError, ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from specdec import terminal
-from specdec.commands import server
+from specdec.commands import eval_server
 from specdec.commands.options import SOURCES, add_decoding, add_model, decoding, require_writable
 from specdec.commands.prompts import add_reading, reading
 from specdec.errors import SpecdecError
+from specdec.support import terminal
 
 MINIMUM_MISSED = 1
 
@@ -59,19 +59,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-accept-length", metavar="X", type=float, help="exit with status 1 if any result is below this")
     add("--min-speedup", metavar="X", type=float, help="the same, for the speedup in decoding")
     add_reading(parser)
-    server.add_arguments(parser)
+    eval_server.add_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
     _check(arguments)
     from specdec.evaluation.run import evaluate
-    from specdec.report.drift import drift, missed_minimums, read_old_report
+    from specdec.report.drift import drift, missed_minimums
+    from specdec.report.stored import read_old_report
     from specdec.report.text import report_lines
 
     old = read_old_report(arguments.compare) if arguments.compare else None
-    served = server.measure(arguments)
+    served = eval_server.measure(arguments)
     if not arguments.drafter:
-        server.report_alone(arguments, served)
+        eval_server.report_alone(arguments, served)
         return 0
     names = ("adapter", "allow_pickle", "limit", "repeats", "batch_size", "dtype", "device", "mode", "engine")
     report = evaluate(
@@ -90,7 +91,7 @@ def run(arguments: Namespace) -> int:
         report.save_page(arguments.html)
     missed = missed_minimums(report, arguments.min_accept_length, arguments.min_speedup)
     terminal.show_lines(
-        [*report_lines(report), *server.lines(served, report.results), *([""] if missed else []), *missed]
+        [*report_lines(report), *eval_server.lines(served, report.results), *([""] if missed else []), *missed]
     )
     return MINIMUM_MISSED if missed else 0
 

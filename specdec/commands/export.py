@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from specdec import terminal
+from specdec.support import terminal
 
 
 def add_head(parser: ArgumentParser) -> None:

@@ -3,8 +3,8 @@
 import logging
 from argparse import ArgumentParser, Namespace
 
-from specdec import terminal
 from specdec.commands.options import add_decoding, add_model, decoding
+from specdec.support import terminal
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
     model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
     for answer, pieces in model.stream_ids(ids, settings):
         terminal.show_pieces(pieces, last=answer.finish is not None)
-    timing, count = model.decoder.timing, len(answer.token_ids)
+    timing, count = model.engine.timing, len(answer.token_ids)
     notes = [f"{count} tokens" + (", cut at the length limit" if answer.finish == "length" else "")]
     if answer.rounds and not timing.captured:
         notes.append(f"{(count - 1) / timing.decode_seconds:.1f} tokens/s")

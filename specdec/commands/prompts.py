@@ -6,11 +6,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specdec import terminal
 from specdec.commands.options import SOURCES, require_writable
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import FORMATS, Reading
-from specdec.terminal import counted
+from specdec.support import terminal
+from specdec.support.terminal import counted
 
 if TYPE_CHECKING:
     from specdec.prompts.rows import Prompt

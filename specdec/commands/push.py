@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from specdec import terminal
 from specdec.commands.export import add_head
+from specdec.support import terminal
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.attention import PLAIN, Recurrence, Scoring, Segment, bias_from, biased_attention
-from specdec.cache import KVCache
-from specdec.drafters.base import Ask, History, Scene
-from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
+from specdec.drafters.interface import DraftContext, DraftParams, History
 from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_context, sees_slots
+from specdec.ops.attention import PLAIN, Recurrence, Scoring, Segment, bias_from, biased_attention
+from specdec.ops.kv_cache import KVCache
+from specdec.renamed import takes_old_keywords
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Slots(NamedTuple):
     outputs: Tensor
     logits: Tensor
     """Before any bias from the token before."""
-    ask: Ask
+    params: DraftParams
 
 
 class BlockDrafter(HeadDrafter):
@@ -64,13 +65,14 @@ class BlockDrafter(HeadDrafter):
 
     head: DFlashHead
 
-    def new_state(self, rows: int, capacity: int, ask: Ask) -> KVCache:
-        if ask.size > self.longest:
+    @takes_old_keywords
+    def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
+        if params.size > self.longest:
             log.warning(
                 "This %s head was trained for %d draft tokens, not %d. A longer block changes every draft.",
-                *(self.head.title, self.longest, ask.size),
+                *(self.head.title, self.longest, params.size),
             )
-        return super().new_state(rows, capacity + self.head.config.block_size, ask)
+        return super().new_state(rows, capacity + self.head.config.block_size, params)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
         for segment in segments:
@@ -83,27 +85,29 @@ class BlockDrafter(HeadDrafter):
                     state.keys[layer][row, :, past : past + length] = k[0]
                     state.values[layer][row, :, past : past + length] = v[0]
 
-    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
-        head, config, waiting = self.head, self.head.config, scene.waiting(state.length)
-        roots = scene.history.tokens.gather(1, scene.cache.length[:, None])
-        states = head.project(scene.unread(state.length, ask.backlog, self.taps).features)
-        size, span = config.first_slot + max(ask.size, self.longest), len(scene.slots) + config.block_size
-        attend = CachedBlockAttention(state, config, waiting, ask.backlog, size, span)
+    @takes_old_keywords
+    def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
+        head, config, waiting = self.head, self.head.config, context.waiting(state.length)
+        roots = context.history.tokens.gather(1, context.cache.length[:, None])
+        states = head.project(context.unread(state.length, params.backlog, self.taps).features)
+        size, span = config.first_slot + max(params.size, self.longest), len(context.slots) + config.block_size
+        attend = CachedBlockAttention(state, config, waiting, params.backlog, size, span)
         outputs = head(head.blocks(roots[:, 0], size), states, attend.positions, attend)
         state.length.add_(waiting)
-        outputs = outputs[:, config.first_slot : config.first_slot + ask.size]
-        return self._level(Slots(outputs, head.lm_head(outputs), ask), 0, roots)
+        outputs = outputs[:, config.first_slot : config.first_slot + params.size]
+        return self._level(Slots(outputs, head.lm_head(outputs), params), 0, roots)
 
-    def deeper(self, state: KVCache, scene: Scene, carry: Slots, frontier: Frontier) -> Level:
+    @takes_old_keywords
+    def deeper(self, state: KVCache, context: DraftContext, carry: Slots, frontier: Frontier) -> Level:
         return self._level(carry, frontier.depth, frontier.tokens)
 
     def _level(self, slots: Slots, depth: int, previous: Tensor) -> Level:
         output, logits = (each[:, depth, None].expand(-1, previous.shape[1], -1) for each in slots[:2])
         logits = self.head.biased(logits, previous)
-        confidence = self.head.confidence(self.head.readout(output, previous)) if slots.ask.rated else None
+        confidence = self.head.confidence(self.head.readout(output, previous)) if slots.params.rated else None
         if confidence is None:
             return Level(logits, slots)
         # It is trained on the chance of a drawn draft, and calibrated on that of the likeliest one.
         return Level(
-            logits, slots, (confidence if slots.ask.draw else self.head.calibrated(confidence, depth)).sigmoid()
+            logits, slots, (confidence if slots.params.draw else self.head.calibrated(confidence, depth)).sigmoid()
         )

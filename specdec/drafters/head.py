@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from specdec.attention import PackedAttention, Segment
-from specdec.cache import KVCache, new_cache
-from specdec.drafters.base import Ask, History, Verified
-from specdec.drafters.growth import SteppedDrafter
+from specdec.drafters.expansion import SteppedDrafter
+from specdec.drafters.interface import DraftParams, History, Verified
 from specdec.heads.base import Head
-from specdec.kernels import pack_linears
+from specdec.ops.attention import PackedAttention, Segment
+from specdec.ops.cpu_linear import pack_linears
+from specdec.ops.kv_cache import KVCache, new_cache
+from specdec.renamed import takes_old_keywords
 from specdec.target.model import Target, experts_host_read
 
 
@@ -26,7 +27,8 @@ class HeadDrafter(SteppedDrafter):
         if target.tuned:
             pack_linears(self.head)
 
-    def new_state(self, rows: int, capacity: int, ask: Ask) -> KVCache:
+    @takes_old_keywords
+    def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         return new_cache(self.head.cache_shapes(), rows, capacity, self.dtype, self.device)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from specdec.drafters.block import BlockDrafter
 from specdec.drafters.head import HeadDrafter
-from specdec.drafters.names import SYNTHETIC, Build, Part, kind_of, training_free
 from specdec.drafters.parallel import ParallelDrafter
+from specdec.drafters.parse import SYNTHETIC, Build, Part, kind_of, training_free
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specdec.drafters.text import BREAK, Text, agreement
+from specdec.drafters.ngram_index import BREAK, NgramIndex, agreement
 
 REMEMBERED_TOKENS = 100_000
 """Earlier answers are kept in two texts of this size, of which the older is dropped whole."""
@@ -22,7 +22,7 @@ class Guess(NamedTuple):
 
 
 NOTHING = Guess([], [])
-Rule = Callable[["Lookup", Text, int], Guess]
+Rule = Callable[["Lookup", NgramIndex, int], Guess]
 
 
 class Lookup:
@@ -30,18 +30,18 @@ class Lookup:
 
     def __init__(self, rule: Rule, orders: Sequence[int], m: int, remembers: bool) -> None:
         self.rule, self.orders, self.n, self.longest, self.remembers = rule, orders, max(orders), m, remembers
-        self.earlier: list[Text] = []
+        self.earlier: list[NgramIndex] = []
 
-    def open(self, prompt: Sequence[int]) -> Text:
-        return Text(self.orders, prompt)
+    def open(self, prompt: Sequence[int]) -> NgramIndex:
+        return NgramIndex(self.orders, prompt)
 
-    def guess(self, text: Text, size: int) -> Guess:
+    def guess(self, text: NgramIndex, size: int) -> Guess:
         return self.rule(self, text, min(size, self.longest))
 
     def remember(self, answer: Sequence[int]) -> None:
         if self.remembers:
             if not self.earlier or len(self.earlier[0].tokens) >= REMEMBERED_TOKENS:
-                self.earlier = [Text(self.orders), *self.earlier[:1]]
+                self.earlier = [NgramIndex(self.orders), *self.earlier[:1]]
             self.earlier[0].extend([*answer, BREAK])
 
     def forget(self) -> None:
@@ -52,20 +52,20 @@ def _copy(tokens: list[int], matched: int) -> Guess:
     return Guess(tokens, [(matched + done) / (matched + done + EVEN_MATCH) for done in range(len(tokens))])
 
 
-def latest(lookup: Lookup, text: Text, size: int) -> Guess:
+def latest(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Copy what followed the latest occurrence of the longest key."""
     places = text.longest_places(text.tokens)
     return _copy(text.following(places[-1], size), text.matched(places[-1], text.tokens)) if places else NOTHING
 
 
-def _whole_runs(lookup: Lookup, text: Text) -> tuple[list[tuple[int, ...]], list[int]]:
+def _whole_runs(lookup: Lookup, text: NgramIndex) -> tuple[list[tuple[int, ...]], list[int]]:
     """The `m` tokens after each occurrence that has so many, and whatever follows the very latest."""
     places, m = text.places(text.tokens, lookup.n), lookup.longest
     runs = [text.tokens[place : place + m] for place in places]
     return [tuple(run) for run in runs if len(run) == m], runs[-1] if runs else []
 
 
-def map_k(lookup: Lookup, text: Text, size: int) -> Guess:
+def map_k(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Copy the latest whole run, but only as far as the run before the key's last use would have been accepted."""
     runs, last = _whole_runs(lookup, text)
     if not runs:
@@ -75,7 +75,7 @@ def map_k(lookup: Lookup, text: Text, size: int) -> Guess:
     return _copy(list(runs[-1][: min(size, cap)]), lookup.n)
 
 
-def map_k4v(lookup: Lookup, text: Text, size: int) -> Guess:
+def map_k4v(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Of the key's four commonest runs, copy one that is twice as common as the others together."""
     runs, last = _whole_runs(lookup, text)
     counted = Counter(runs).most_common(4)
@@ -85,7 +85,7 @@ def map_k4v(lookup: Lookup, text: Text, size: int) -> Guess:
     return _copy(list(run[: min(size, max(1, agreement(run, last)))]), lookup.n)
 
 
-def mod(lookup: Lookup, text: Text, size: int) -> Guess:
+def mod(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Chain the latest next token of each key, from any request. Only a chain that nearly reaches `m` is drafted."""
     context, needed = text.tokens[-lookup.n :], lookup.longest * 3 // 4
     start = len(context)
@@ -97,7 +97,7 @@ def mod(lookup: Lookup, text: Text, size: int) -> Guess:
     return _copy(context[start : start + size], lookup.n) if len(context) - start >= needed else NOTHING
 
 
-def cache(lookup: Lookup, text: Text, size: int) -> Guess:
+def cache(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Token by token, take the commonest follower of the longest key that has a clear one."""
     context, guess = text.tokens[-lookup.n :], Guess([], [])
     tries = [(own, order) for own in (text, *lookup.earlier) for order in reversed(text.orders)]
@@ -117,7 +117,7 @@ def cache(lookup: Lookup, text: Text, size: int) -> Guess:
     return guess
 
 
-def suffix(lookup: Lookup, text: Text, size: int) -> Guess:
+def suffix(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Every occurrence of the longest suffix votes for what followed it, by the length of its match."""
     runs = [
         (own.following(place, size), own.matched(place, text.tokens))

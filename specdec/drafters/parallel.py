@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.attention import CachedAttention, chain_lineage
-from specdec.cache import KVCache
-from specdec.drafters.base import Ask, Scene
-from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
+from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.heads.peagle import PEagleHead
-from specdec.indexing import take
+from specdec.ops.attention import CachedAttention, chain_mask
+from specdec.ops.indexing import take
+from specdec.ops.kv_cache import KVCache
+from specdec.renamed import takes_old_keywords
 
 log = logging.getLogger(__name__)
 
@@ -20,28 +21,34 @@ log = logging.getLogger(__name__)
 class ParallelDrafter(HeadDrafter):
     head: PEagleHead
 
-    def new_state(self, rows: int, capacity: int, ask: Ask) -> KVCache:
-        if ask.size > self.longest:
+    @takes_old_keywords
+    def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
+        if params.size > self.longest:
             log.warning(
                 "This P-EAGLE head was trained for %d draft tokens, not %d. It has never seen the further positions, "
                 "so they will cost time and rarely be accepted.",
-                *(self.longest, ask.size),
+                *(self.longest, params.size),
             )
-        return super().new_state(rows, capacity, ask)
+        return super().new_state(rows, capacity, params)
 
-    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
-        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
+    @takes_old_keywords
+    def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
+        waiting, (tokens, features) = (
+            context.waiting(state.length),
+            context.unread(state.length, params.backlog, self.taps),
+        )
         # Each row's placeholders start right after its own verified slots; those past the draft are filler.
-        count, extra = ask.backlog + ask.size - 1, ask.size - 1
+        count, extra = params.backlog + params.size - 1, params.size - 1
         real = torch.arange(count, device=self.device) < waiting[:, None]
         tokens = torch.where(real, F.pad(tokens, (0, extra)), self.head.mask_token)
         features = torch.where(real[..., None], F.pad(features, (0, 0, 0, extra)), self.head.mask_hidden)
-        attend = CachedAttention(state, scene.slots, chain_lineage(count, self.device))
+        attend = CachedAttention(state, context.slots, chain_mask(count, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
-        drafting = (waiting[:, None] - 1).clamp(min=0) + torch.arange(ask.size, device=self.device)
+        drafting = (waiting[:, None] - 1).clamp(min=0) + torch.arange(params.size, device=self.device)
         logits = self.head.logits(take(output, drafting))
         return Level(logits[:, :1], logits)
 
-    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
+    @takes_old_keywords
+    def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
         return Level(carry[:, frontier.depth, None].expand(-1, frontier.tokens.shape[1], -1), carry)

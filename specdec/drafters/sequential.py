@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from specdec.attention import CachedAttention, chain_lineage
-from specdec.cache import KVCache
-from specdec.drafters.base import Ask, Scene
-from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
+from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.heads.base import Head
-from specdec.indexing import take
+from specdec.ops.attention import CachedAttention, chain_mask
+from specdec.ops.indexing import take
+from specdec.ops.kv_cache import KVCache
+from specdec.renamed import takes_old_keywords
 from specdec.target.model import Target
 
 USEFUL_DEPTH = 8
@@ -20,16 +21,21 @@ class SequentialDrafter(HeadDrafter):
         super().__init__(head, target)
         self.longest = max(self.longest, USEFUL_DEPTH)
 
-    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
-        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
-        attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, self.device))
+    @takes_old_keywords
+    def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
+        waiting, (tokens, features) = (
+            context.waiting(state.length),
+            context.unread(state.length, params.backlog, self.taps),
+        )
+        attend = CachedAttention(state, context.slots, chain_mask(params.backlog, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
         output = take(output, (waiting - 1).clamp(min=0)[:, None])
         return Level(self.head.logits(output), output)
 
-    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
-        attend = CachedAttention(state, scene.slots, frontier.lineage, frontier.tokens.shape[1])
+    @takes_old_keywords
+    def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
+        attend = CachedAttention(state, context.slots, frontier.tree_mask, frontier.tokens.shape[1])
         parents = take(carry, frontier.origin)
         output = self.head(frontier.tokens, parents, attend.positions, attend)
         return Level(self.head.logits(output), output)

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.cache import KVCache
-from specdec.drafters.base import Ask, Scene
-from specdec.drafters.growth import Frontier, Level
+from specdec.drafters.expansion import Frontier, Level
+from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.heads.config import HeadConfig, block_like, choose_taps, origin_for
 from specdec.heads.eagle3 import Eagle3Head
+from specdec.ops.kv_cache import KVCache
+from specdec.ops.verify import Draft
 from specdec.target.model import Target
-from specdec.verify import Draft
 
 
 class SyntheticDrafter(SequentialDrafter):
@@ -28,17 +28,17 @@ class SyntheticDrafter(SequentialDrafter):
         super().__init__(head, target)
         self.rate = rate
 
-    def first(self, state: KVCache, scene: Scene, ask: Ask) -> Level:
-        return self._sure(super().first(state, scene, ask))
+    def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
+        return self._sure(super().first(state, context, params))
 
-    def deeper(self, state: KVCache, scene: Scene, carry: Tensor, frontier: Frontier) -> Level:
-        return self._sure(super().deeper(state, scene, carry, frontier))
+    def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
+        return self._sure(super().deeper(state, context, carry, frontier))
 
     def _sure(self, level: Level) -> Level:
         return level._replace(confidence=torch.full(level.logits.shape[:2], self.rate, device=self.device))
 
-    def propose(self, state: KVCache, scene: Scene, ask: Ask) -> Draft:
-        draft = super().propose(state, scene, ask._replace(draw=False, nodes=None))
-        decreed = scene.noise[:, : draft.tokens.shape[1]] < self.rate
+    def propose(self, state: KVCache, context: DraftContext, params: DraftParams) -> Draft:
+        draft = super().propose(state, context, params._replace(draw=False, nodes=None))
+        forced = context.noise[:, : draft.tokens.shape[1]] < self.rate
         # Not `_replace`, whose result torch 2.11 cannot return from a graph.
-        return Draft(draft.tokens, draft.probs, draft.parents, draft.valid, decreed, draft.confidence)
+        return Draft(draft.tokens, draft.probs, draft.parents, draft.valid, forced, draft.confidence)

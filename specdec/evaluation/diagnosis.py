@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from specdec.errors import SpecdecError, first_line
-from specdec.evaluation.timing import Heat, Runs
+from specdec.evaluation.timing import Case, Runs
 from specdec.heads.config import origin_for
 from specdec.heads.io import HeadSource
-from specdec.metrics import Acceptance
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import KEYS_FILE, prompt_key
+from specdec.report.metrics import Acceptance
 from specdec.report.model import Finding
 from specdec.target.model import Target
 
@@ -25,7 +25,7 @@ ENOUGH_TOKENS = 100
 """A category with fewer is not judged by its coverage."""
 
 
-class Examiner:
+class Diagnostics:
     def __init__(self, head: HeadSource, target: Target, chat: Chat) -> None:
         self.head, self.target, self.chat, self.origin = head, target, chat, head.config.specdec
 
@@ -42,8 +42,8 @@ class Examiner:
         """The share of the target's tokens that the head can draft. An answer's first is never drafted."""
         return float(self._drafts[[token for answer in plain.answers for token in answer.token_ids[1:]]].mean())
 
-    def findings(self, runs: Runs, heat: Heat) -> list[Finding]:
-        source, _, plain = heat
+    def findings(self, runs: Runs, case: Case) -> list[Finding]:
+        source, _, plain = case
         checks = {
             "vocabulary": self._vocabulary(plain),
             "length": self._length(runs),
@@ -103,8 +103,7 @@ class Examiner:
 
     def _target(self) -> Iterator[tuple[str, str]]:
         origin, given = self.origin, origin_for(self.target.info, self.origin.kind, 1)
-        same = origin.revision == given.revision if origin.revision else origin.target in (None, given.target)
-        if not same or (origin.adapter_digest, origin.quantization) != (given.adapter_digest, given.quantization):
+        if not origin.has_same_target(given):
             yield (
                 f"It was trained for {origin.describe_target()}, and the target is {given.describe_target()}.",
                 "Use its own target, or continue it (head.init) with this one as target.model.",

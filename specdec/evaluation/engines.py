@@ -1,8 +1,8 @@
 """Which serving engines can run a drafter at a setting."""
 
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import DrafterSource
-from specdec.drafters.names import kind_of
+from specdec.drafters.parse import kind_of
+from specdec.engine.requests import Settings
 from specdec.publish.engines import ENGINES, engine_support
 from specdec.target.info import TargetInfo
 

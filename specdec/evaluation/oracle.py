@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Answer, Round, Settings
 from specdec.drafters.load import DrafterSource
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Answer, Round, Settings
 from specdec.errors import SpecdecError
-from specdec.evaluation.timing import Heat, Runs, Team
+from specdec.evaluation.timing import Case, ProcessGroup, Runs
 from specdec.report.model import Oracle
-from specdec.terminal import progress_bar
+from specdec.support.terminal import progress_bar
 
 
 def applies(settings: Settings) -> bool:
@@ -32,36 +32,36 @@ def require_oracle_setting(settings: Sequence[Settings]) -> None:
 class OracleBound:
     """Of one prompt source. A drafter whose output is not the target's takes no part."""
 
-    def __init__(self, source: str, drafters: Sequence[tuple[DrafterSource, Decoder]]) -> None:
+    def __init__(self, source: str, drafters: Sequence[tuple[DrafterSource, Engine]]) -> None:
         self.source = source
         self.drafters = {number: pair for number, pair in enumerate(drafters) if pair[0].exact}
-        self._heats: list[Heat] = []
+        self._cases: list[Case] = []
         self._costs: dict[int, dict[int, list[float]]] = {number: defaultdict(list) for number in self.drafters}
 
-    def observe(self, records: Sequence[Runs], heat: Heat) -> None:
+    def observe(self, records: Sequence[Runs], case: Case) -> None:
         """Note what rounds cost in plain steps, by the number of tokens that they drafted."""
-        if applies(heat.settings):
-            self._heats.append(heat)
-            step = fmean(seconds for _, answer in heat.plain.timed for _, seconds in _timed_rounds(answer))
+        if applies(case.settings):
+            self._cases.append(case)
+            step = fmean(seconds for _, answer in case.plain.timed for _, seconds in _timed_rounds(answer))
             for number, costs in self._costs.items():
                 for each, seconds in (timed for _, answer in records[number].timed for timed in _timed_rounds(answer)):
                     costs[each.drafted].append(seconds / step)
 
-    def probe(self, team: Team) -> Oracle:
-        _, longest, plain = max(self._heats, key=lambda heat: heat.settings.draft_tokens or 0)
-        decoders, settings = [decoder for _, decoder in self.drafters.values()], replace(longest, probe=True)
+    def probe(self, dist: ProcessGroup) -> Oracle:
+        _, longest, plain = max(self._cases, key=lambda case: case.settings.draft_tokens or 0)
+        engines, settings = [engine for _, engine in self.drafters.values()], replace(longest, probe=True)
         tables = [{size: fmean(costs[size]) for size in sorted(costs) if size} for costs in self._costs.values()]
-        for decoder in decoders:
-            decoder.forget()
+        for engine in engines:
+            engine.forget()
         paths = []
         for base in progress_bar(
-            team.own(plain.answers), desc="Probing every position", unit="prompt", disable=not team.main
+            dist.shard(plain.answers), desc="Probing every position", unit="prompt", disable=not dist.is_main
         ):
-            answers = [decoder.generate([base.prompt_ids], settings)[0] for decoder in decoders]
+            answers = [engine.generate([base.prompt_ids], settings)[0] for engine in engines]
             # In half precision a near-tie may part the answers, and their positions then have nothing in common.
             if len({tuple(answer.token_ids) for answer in answers}) == 1:
                 paths.append((len(answers[0].rounds), cheapest_path([answer.rounds for answer in answers], tables)))
-        paths = team.gather(paths)
+        paths = dist.all_gather(paths)
         steps, cost = sum(steps for steps, _ in paths), sum(cost for _, cost in paths)
         round_costs = {drafter.name: table for (drafter, _), table in zip(self.drafters.values(), tables, strict=True)}
         return Oracle(self.source, len(paths), steps / cost if cost else None, round_costs)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from specdec.decoder.requests import AUTO, Answer
 from specdec.drafters.load import DrafterSource
-from specdec.evaluation.timing import Asked, Heat, Runs
-from specdec.metrics import (
+from specdec.engine.requests import AUTO, Answer
+from specdec.evaluation.timing import Asked, Case, Runs
+from specdec.prompts.chat import Chat
+from specdec.prompts.detokenizer import Detokenizer
+from specdec.report.metrics import (
     Acceptance,
     accept_length_interval,
     decode_speed,
@@ -17,14 +19,13 @@ from specdec.metrics import (
     latency,
     speedup_interval,
 )
-from specdec.prompts.chat import Chat
 from specdec.report.model import Comparison, Group, Result, Sample
 
 SHORTEST_BUCKET = 64
 
 
-def _setting(heat: Heat) -> dict[str, Any]:
-    source, settings, _ = heat
+def _setting(case: Case) -> dict[str, Any]:
+    source, settings, _ = case
     return {
         "prompts": source,
         "batch_size": settings.batch_size,
@@ -33,9 +34,9 @@ def _setting(heat: Heat) -> dict[str, Any]:
     }
 
 
-def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more: Any) -> Result:
+def result_of(drafter: DrafterSource, size: int, runs: Runs, case: Case, **more: Any) -> Result:
     """`size` is the longest draft, and `more` holds the fields that the records do not give."""
-    _, settings, plain = heat
+    _, settings, plain = case
     rounds = [each for answer in runs.answers for each in answer.rounds]
     acceptance, sampling, share = Acceptance.of(rounds, size), settings.sampling, draft_share(runs.calls)
     same = [ours.token_ids == base.token_ids for ours, base in zip(runs.answers, plain.answers, strict=True)]
@@ -54,7 +55,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
     proposers = Counter(parts[each.proposer] for each in rounds if each.drafted)
     return Result(
         drafter=drafter.name,
-        **_setting(heat),
+        **_setting(case),
         prompt_count=len(runs.answers),
         largest_batch=min(settings.batch_size, len({asked.number for asked in runs.asked})),
         top_k=sampling.top_k,
@@ -95,10 +96,10 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, heat: Heat, **more:
     )
 
 
-def comparison_of(name: str, ours: Runs, other_name: str, other: Runs, heat: Heat) -> Comparison:
+def comparison_of(name: str, ours: Runs, other_name: str, other: Runs, case: Case) -> Comparison:
     ratio = decode_speed(ours.calls) / decode_speed(other.calls)
     interval = speedup_interval(ours.calls, other.calls)
-    return Comparison(name, other_name, **_setting(heat), ratio=ratio, interval=interval)
+    return Comparison(name, other_name, **_setting(case), ratio=ratio, interval=interval)
 
 
 def _seconds(runs: Runs) -> float:
@@ -154,13 +155,9 @@ def _pieces(answer: Answer, parts: list[str], chat: Chat) -> list[tuple[str, str
         for drafted, proposer in zip(answer.from_draft, [0, *by_round], strict=False)
     ]
     pieces: list[tuple[str, str | None]] = []
-    shown, pending, taken = answer.prompt_ids[-1:], list[int](), 0
+    detokenizer, end = Detokenizer(chat, answer.prompt_ids), 0
     for proposer, run in groupby(proposers):
-        count = len(list(run))
-        pending, taken = pending + answer.token_ids[taken : taken + count], taken + count
-        text = chat.decode(pending, after=shown)
-        # A character may span several tokens; its first bytes decode as the replacement character.
-        if text and (taken == len(proposers) or not text.endswith("\ufffd")):
+        start, end = end, end + len(list(run))
+        if text := detokenizer.add(answer.token_ids[start:end], last=end == len(proposers)):
             pieces.append((text, proposer))
-            shown, pending = pending, []
     return pieces

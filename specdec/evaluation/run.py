@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.api import Name, Setup, make_settings
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import AUTO, Settings
 from specdec.drafters.load import DrafterSource
+from specdec.engine.engine import Engine
+from specdec.engine.requests import AUTO, Settings
 from specdec.errors import SpecdecError
-from specdec.evaluation.diagnosis import Examiner
+from specdec.evaluation.diagnosis import Diagnostics
 from specdec.evaluation.engines import engines_for
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
 from specdec.evaluation.results import comparison_of, result_of, samples_of
 from specdec.evaluation.sweep import Sweep
-from specdec.evaluation.timing import Alone, Heat, Race, Runs, Team
+from specdec.evaluation.timing import Case, PairedTimer, ProcessGroup, Runs, SingleProcess
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.reading import Reading
+from specdec.prompts.self_prompts import write_prompts
 from specdec.prompts.sources import SELF, PromptSet, PromptStream
-from specdec.prompts.synthetic import write_prompts
 from specdec.publish.engines import ENGINES
 from specdec.report.model import OWN_DECODER, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
@@ -37,10 +37,10 @@ SELF_SEED = 2**32
 """Above every recipe's `data.seed`, so that these prompts are not the ones a head was trained on."""
 
 
-class _Entrant(NamedTuple):
+class _Candidate(NamedTuple):
     drafter: DrafterSource
-    decoder: Decoder
-    examiners: list[Examiner]
+    engine: Engine
+    diagnostics: list[Diagnostics]
     """One for each head in it."""
 
 
@@ -94,55 +94,59 @@ class Evaluation:
             )
         return prompts
 
-    def run(self, target: Target, drafters: Sequence[DrafterSource], team: Team | None = None) -> Report:
+    def run(self, target: Target, drafters: Sequence[DrafterSource], dist: ProcessGroup | None = None) -> Report:
         """With a `team`, every process calls this, times its own batches and gets the whole report."""
-        team, memory, baseline = team or Alone(), Memory(target.device), Decoder(target)
+        dist, memory, baseline = dist or SingleProcess(), Memory(target.device), Engine(target)
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
-            written = team.gather([write_prompts(Decoder(target), self.chat, count, seed)] if team.main else [])
+            written = dist.all_gather([write_prompts(Engine(target), self.chat, count, seed)] if dist.is_main else [])
             self.prompts[SELF] = self._encode(SELF, written[0])
-        entrants: list[_Entrant] = []
+        candidates: list[_Candidate] = []
         for drafter in drafters:
-            with memory.watching(len(entrants) + 1):
-                decoder = Decoder(target, drafter.build(target))
-            entrants.append(_Entrant(drafter, decoder, [Examiner(head, target, self.chat) for head in drafter.heads]))
-        race = Race([baseline, *(each.decoder for each in entrants)], self.chat, memory, team, self.repeats)
+            with memory.watching(len(candidates) + 1):
+                engine = Engine(target, drafter.build(target))
+            candidates.append(
+                _Candidate(drafter, engine, [Diagnostics(head, target, self.chat) for head in drafter.heads])
+            )
+        timer = PairedTimer([baseline, *(each.engine for each in candidates)], self.chat, memory, dist, self.repeats)
         report = Report(self.info.name, describe_environment(baseline), [], self.engines, self.counts)
-        contestants = [(each.drafter, each.decoder) for each in entrants]
+        contestants = [(each.drafter, each.engine) for each in candidates]
         bounds = {source: OracleBound(source, contestants) for source in self.sources if self.oracle}
         # Sources are the inner loop, since a decoder keeps the buffers of its largest batch so far.
         for step, (settings, source) in enumerate(product(self.settings, self.sources), 1):
             label = f"Evaluating {step}/{len(self.settings) * len(self.sources)}"
-            plain, *records = race.run(self.prompts[source], settings, label)
-            heat = Heat(source, settings, plain)
-            finished = list(zip(entrants, records, strict=True))
-            report.results += [self._result(entrant, runs, heat) for entrant, runs in finished]
+            plain, *records = timer.run(self.prompts[source], settings, label)
+            case = Case(source, settings, plain)
+            finished = list(zip(candidates, records, strict=True))
+            report.results += [self._result(candidate, runs, case) for candidate, runs in finished]
             for (first, other), (second, ours) in combinations(finished, 2):
-                report.comparisons.append(comparison_of(second.drafter.name, ours, first.drafter.name, other, heat))
+                report.comparisons.append(comparison_of(second.drafter.name, ours, first.drafter.name, other, case))
             if settings is self.settings[0]:
-                report.findings += self._findings(finished, heat)
+                report.findings += self._findings(finished, case)
             if self.oracle:
-                bounds[source].observe(records, heat)
-        report.oracle = [bound.probe(team) for bound in bounds.values()]
+                bounds[source].observe(records, case)
+        report.oracle = [bound.probe(dist) for bound in bounds.values()]
         report.results.sort(key=lambda result: self.sources.index(result.prompts))
         report.verdicts = decide(report.results, self.engines)
         return report
 
-    def _result(self, entrant: _Entrant, runs: Runs, heat: Heat) -> Result:
-        drafter, decoder, examiners = entrant
-        if unasked := sum(1 + len(each.prompt.follow_ups) for each in self.prompts[heat.source]) - len(runs.asked):
-            self.counts[heat.source]["cut"]["later turns that outgrew the context"] = unasked
+    def _result(self, candidate: _Candidate, runs: Runs, case: Case) -> Result:
+        drafter, engine, diagnostics = candidate
+        if unasked := sum(1 + len(each.prompt.follow_ups) for each in self.prompts[case.source]) - len(runs.asked):
+            self.counts[case.source]["cut"]["later turns that outgrew the context"] = unasked
         return result_of(
-            *(drafter, decoder.draft_size(heat.settings), runs, heat),
-            engines=engines_for(drafter, heat.settings, self.info),
-            vocabulary_coverage=examiners[0].coverage(heat.plain) if examiners else None,
+            *(drafter, engine.draft_size(case.settings), runs, case),
+            engines=engines_for(drafter, case.settings, self.info),
+            vocabulary_coverage=diagnostics[0].coverage(case.plain) if diagnostics else None,
             samples=samples_of(runs, drafter, self.chat, self.samples),
         )
 
-    def _findings(self, finished: list[tuple[_Entrant, Runs]], heat: Heat) -> list[Finding]:
+    def _findings(self, finished: list[tuple[_Candidate, Runs]], case: Case) -> list[Finding]:
         """A head that runs both alone and in a mix is examined once, where it first runs."""
-        heads = {each.head.name: (each, runs) for entrant, runs in reversed(finished) for each in entrant.examiners}
-        return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, heat)]
+        heads = {
+            each.head.name: (each, runs) for candidate, runs in reversed(finished) for each in candidate.diagnostics
+        }
+        return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
 
 
 def _engine_title(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from specdec.decoder.requests import Settings
+from specdec.engine.requests import Settings
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Sweep:
         temperatures = dict.fromkeys(self.temperatures or [base.sampling.temperature])
         lengths = dict.fromkeys(self.draft_tokens or [base.draft_tokens])
         return [
-            replace(base, batch_size=size, draft_tokens=length, sampling=replace(base.sampling, temperature=heat))
-            for size, heat, length in product(sizes, temperatures, lengths)
+            replace(
+                base, batch_size=size, draft_tokens=length, sampling=replace(base.sampling, temperature=temperature)
+            )
+            for size, temperature, length in product(sizes, temperatures, lengths)
         ]

@@ -4,39 +4,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Answer, Settings
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation.memory import Memory
-from specdec.metrics import Clocked
 from specdec.prompts.chat import Chat, Encoded
-from specdec.terminal import progress_bar
+from specdec.report.metrics import Clocked
+from specdec.support.terminal import progress_bar
 
 Item = TypeVar("Item")
 WARM_UP_ROUNDS = 4
 ENOUGH_BATCHES = 5
 
 
-class Team(Protocol):
+class ProcessGroup(Protocol):
     """The processes that share an evaluation."""
 
     @property
-    def main(self) -> bool: ...
+    def is_main(self) -> bool: ...
 
-    def own(self, items: Sequence[Item]) -> Sequence[Item]:
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's share."""
 
-    def gather(self, items: list[Item]) -> list[Item]:
+    def all_gather(self, items: list[Item]) -> list[Item]:
         """Every process's items, joined."""
 
 
-class Alone:
-    main = True
+class SingleProcess:
+    is_main = True
 
-    def own(self, items: Sequence[Item]) -> Sequence[Item]:
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
         return items
 
-    def gather(self, items: list[Item]) -> list[Item]:
+    def all_gather(self, items: list[Item]) -> list[Item]:
         return items
 
 
@@ -50,7 +50,7 @@ class _Call(NamedTuple):
     batch: int
     turn: int
     repeat: int
-    decoder: int
+    engine: int
     asked: list[Asked]
     answers: list[Answer]
     clocked: Clocked
@@ -83,7 +83,7 @@ class Runs:
         return cls([a for a, _ in first], [a for _, a in first], timed, list(map(_joined, units.values())), peak)
 
 
-class Heat(NamedTuple):
+class Case(NamedTuple):
     """One prompt source at one setting, with the baseline's record there."""
 
     source: str
@@ -95,49 +95,49 @@ def _joined(calls: list[Clocked]) -> Clocked:
     return Clocked._make(map(sum, zip(*calls, strict=True)))
 
 
-def clock(decoder: Decoder, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
+def clock(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
     """Decode and time. A call that had to build a graph is run again."""
-    answers = decoder.generate(prompts, settings)
-    while decoder.timing.captured:
-        decoder.forget()
-        answers = decoder.generate(prompts, settings)
-    decoded, timing = sum(len(answer.token_ids) - 1 for answer in answers), decoder.timing
+    answers = engine.generate(prompts, settings)
+    while engine.timing.captured:
+        engine.forget()
+        answers = engine.generate(prompts, settings)
+    decoded, timing = sum(len(answer.token_ids) - 1 for answer in answers), engine.timing
     return answers, Clocked(len(answers), decoded, timing.prefill_seconds, timing.decode_seconds, timing.draft_seconds)
 
 
-class Race:
+class PairedTimer:
     """The first decoder is the baseline. Its answers are the history of later turns, so that all get the same."""
 
-    def __init__(self, decoders: list[Decoder], chat: Chat, memory: Memory, team: Team, repeats: int) -> None:
-        self.decoders, self.chat, self.memory, self.team, self.repeats = decoders, chat, memory, team, repeats
-        self._order = list(range(len(decoders)))
+    def __init__(self, engines: list[Engine], chat: Chat, memory: Memory, dist: ProcessGroup, repeats: int) -> None:
+        self.engines, self.chat, self.memory, self.dist, self.repeats = engines, chat, memory, dist, repeats
+        self._order = list(range(len(engines)))
 
     def run(self, prompts: list[Encoded], settings: Settings, label: str) -> list[Runs]:
         asked, size = [Asked(number, 0, each) for number, each in enumerate(prompts)], settings.batch_size
-        batches = self.team.own(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
+        batches = self.dist.shard(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
         self._order.sort()
-        for number, decoder in enumerate(self.decoders if batches else []):
+        for number, engine in enumerate(self.engines if batches else []):
             with self.memory.watching(number):
-                decoder.reserve([each.ids for each in prompts], settings)
+                engine.reserve([each.ids for each in prompts], settings)
                 warm_up = replace(settings, max_new_tokens=WARM_UP_ROUNDS + 1)
-                decoder.generate([each.encoded.ids for each in batches[0][1]], warm_up)
+                engine.generate([each.encoded.ids for each in batches[0][1]], warm_up)
         calls: list[_Call] = []
         total = self.repeats * sum(len(batch) for _, batch in batches)
-        with progress_bar(total=total, desc=label, unit="prompt", disable=not self.team.main) as bar:
+        with progress_bar(total=total, desc=label, unit="prompt", disable=not self.dist.is_main) as bar:
             for repeat in range(self.repeats):
-                for decoder in self.decoders:
-                    decoder.forget()
+                for engine in self.engines:
+                    engine.forget()
                 for index, batch in batches:
                     calls += self._converse(index, repeat, batch, settings)
                     bar.update(len(batch))
-        calls = sorted(self.team.gather(calls), key=lambda call: call[:4])
-        decoded = {call.decoder for call in calls if call.clocked.decoded_tokens}
-        if len(decoded) < len(self.decoders):
+        calls = sorted(self.dist.all_gather(calls), key=lambda call: call[:4])
+        decoded = {call.engine for call in calls if call.clocked.decoded_tokens}
+        if len(decoded) < len(self.engines):
             raise SpecdecError(
                 "Every answer ended at its first token, so there is nothing to measure. "
                 "Use prompts that call for longer answers."
             )
-        return [Runs.of([call for call in calls if call.decoder == number]) for number in sorted(decoded)]
+        return [Runs.of([call for call in calls if call.engine == number]) for number in sorted(decoded)]
 
     def _converse(self, index: int, repeat: int, batch: list[Asked], settings: Settings) -> list[_Call]:
         calls: list[_Call] = []
@@ -146,7 +146,7 @@ class Race:
             seeded = replace(settings, seed=(settings.seed * 1_000_003 + index + (turn << 40)) % 2**63)
             for number in self._order:
                 with self.memory.watching(number):
-                    answers[number], clocked = clock(self.decoders[number], ids, seeded)
+                    answers[number], clocked = clock(self.engines[number], ids, seeded)
                 calls.append(_Call(index, turn, repeat, number, batch, answers[number], clocked, self.memory.peak))
             # Rotated, so that no decoder always runs first while the machine's speed drifts.
             self._order = self._order[1:] + self._order[:1]
@@ -155,5 +155,5 @@ class Race:
                 for each, answer in zip(batch, answers[0], strict=True)
                 if each.encoded.prompt.follow_ups
             ]
-            batch = [each for each in later if len(each.encoded.ids) <= self.decoders[0].target.context - 2]
+            batch = [each for each in later if len(each.encoded.ids) <= self.engines[0].target.context - 2]
         return calls

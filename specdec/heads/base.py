@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.attention import Attend
-from specdec.cache import LayerShape
 from specdec.heads.config import HeadConfig
+from specdec.ops.attention import Attend
+from specdec.ops.kv_cache import LayerShape
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec.attention import Attend
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import Attention, Block, Norm, Rotary
 from specdec.heads.tapped import TappedHead
+from specdec.ops.attention import Attend
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
@@ -106,8 +106,8 @@ class DFlashHead(TappedHead):
 
     def context(self, states: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each layer's keys and values of a context that no block reads yet, such as a prompt."""
-        turn = self.rotary(positions, states.dtype)
-        return (module.keys_and_values(states, turn) for module in self.modules() if isinstance(module, Attention))
+        cos_sin = self.rotary(positions, states.dtype)
+        return (module.keys_and_values(states, cos_sin) for module in self.modules() if isinstance(module, Attention))
 
     def blocks(self, roots: Tensor, size: int) -> Tensor:
         """The tokens of a block of `size` slots for each of `roots` [...], as [..., size]."""
@@ -120,9 +120,9 @@ class DFlashHead(TappedHead):
 
         `positions` [B, S + T], and the keys and values that `attend` gets, have the context first. It has no queries.
         """
-        x, turn = self.embed(tokens).to(states.dtype), self.rotary(positions, states.dtype)
+        x, cos_sin = self.embed(tokens).to(states.dtype), self.rotary(positions, states.dtype)
         for block in self.layers:
-            x = block(x, turn, attend, None, context=states)
+            x = block(x, cos_sin, attend, None, context=states)
         return self.norm(x if keep is None else x[:, keep])
 
     def biased(self, logits: Tensor, previous: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec.attention import Attend
 from specdec.heads.base import TensorMismatch
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import Block, Norm, Rotary
 from specdec.heads.tapped import OUTPUT, TappedHead
+from specdec.ops.attention import Attend
 from specdec.target.model import Target
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -66,9 +66,9 @@ class Eagle3Head(TappedHead):
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
-        embeddings, turn = self.embed(tokens), self.rotary(positions, states.dtype)
+        embeddings, cos_sin = self.embed(tokens), self.rotary(positions, states.dtype)
         for index, block in enumerate(self.layers):
-            states = block(states, turn, attend, keep if index == len(self.layers) - 1 else None, embeddings)
+            states = block(states, cos_sin, attend, keep if index == len(self.layers) - 1 else None, embeddings)
         return self.norm(states) if self.config.norm_output else states
 
     def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:

@@ -14,13 +14,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
-from specdec.formats import Format, replacing
-from specdec.hardware import dtype_name
 from specdec.heads.base import Head, TensorMismatch
 from specdec.heads.config import HeadConfig, Origin
+from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_kind
-from specdec.heads.published import translate_config
-from specdec.hub import INDEX, WEIGHTS, fetch, read_tensors, weight_files
+from specdec.support.formats import Format, replacing
+from specdec.support.hardware import dtype_name
+from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
+from specdec.support.tensor_files import read_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 

@@ -10,7 +10,7 @@ from specdec.heads.dspark import DSparkHead
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.mtp import MtpHead
 from specdec.heads.peagle import PEagleHead
-from specdec.plugins import PLUGIN, imported_plugin, load_plugin
+from specdec.support.plugins import PLUGIN, imported_plugin, load_plugin
 
 KINDS: dict[str, type[Head]] = {
     "eagle3": Eagle3Head,

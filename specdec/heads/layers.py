@@ -1,18 +1,14 @@
 """The Llama block that heads are made of, under the tensor names that engines expect."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from specdec.attention import Attend, Scoring
 from specdec.heads.config import HeadConfig
-from specdec.rotary import Rotation, rotate, rotation
-
-Gate = Callable[[Tensor, Tensor], Tensor]
+from specdec.ops.attention import Attend, Scoring
+from specdec.ops.rope import Rotation, rotate, rotation
 
 
 class Norm(nn.RMSNorm):
@@ -57,22 +53,27 @@ class Attention(nn.Module):
         self.k_norm = Norm(config, self.head_dim) if config.qk_norm else nn.Identity()
         self.scoring = Scoring(window=config.window(index))
 
-    def keys_and_values(self, x: Tensor, turn: Rotation) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, x: Tensor, cos_sin: Rotation) -> tuple[Tensor, Tensor]:
         v = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
-        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), turn).to(v.dtype)
+        k = rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), cos_sin).to(v.dtype)
         return k.transpose(1, 2), v.transpose(1, 2)
 
-    def forward(self, x: Tensor, turn: Rotation, attend: Attend, keep: Tensor | slice | None) -> Tensor:
-        k, v = self.keys_and_values(x, turn)
+    def forward(self, x: Tensor, cos_sin: Rotation, attend: Attend, keep: Tensor | slice | None) -> Tensor:
+        k, v = self.keys_and_values(x, cos_sin)
         if keep is not None:
-            x, turn = x[:, keep], (turn[0][:, keep], turn[1][:, keep])
-        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), turn).to(v.dtype)
+            x, cos_sin = x[:, keep], (cos_sin[0][:, keep], cos_sin[1][:, keep])
+        q = rotate(self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), cos_sin).to(v.dtype)
         mixed = attend(self.index, q.transpose(1, 2), k, v, self.scoring)
         return self.o_proj(mixed.flatten(2))
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return swiglu(gate, up)
 
 
 class MLP(nn.Module):
@@ -81,11 +82,10 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
-        self.gated: Gate = gated
-        """Training puts a compiled one here."""
+        self.activation = SwiGLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gated(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(nn.Module):
@@ -106,7 +106,7 @@ class Block(nn.Module):
     def forward(
         self,
         x: Tensor,
-        turn: Rotation,
+        cos_sin: Rotation,
         attend: Attend,
         keep: Tensor | None,
         embeddings: Tensor | None = None,
@@ -119,7 +119,7 @@ class Block(nn.Module):
             inputs = torch.cat([self.input_layernorm(embeddings), normed], -1)
             x = normed if self.norm_before_residual else x
         if context is None:
-            x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, turn, attend, keep)
+            x = (x if keep is None else x[:, keep]) + self.self_attn(inputs, cos_sin, attend, keep)
         else:
-            x = x + self.self_attn(torch.cat([context, inputs], 1), turn, attend, slice(context.shape[1], None))
+            x = x + self.self_attn(torch.cat([context, inputs], 1), cos_sin, attend, slice(context.shape[1], None))
         return x + self.mlp(self.post_attention_layernorm(x))

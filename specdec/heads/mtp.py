@@ -7,57 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
 
-from specdec.attention import Attend
-from specdec.cache import LayerShape
 from specdec.heads.base import Head, require_match
 from specdec.heads.config import UNSTATED_DEPTH, HeadConfig, block_like, origin_for
 from specdec.heads.layers import Block, Norm, Rotary
+from specdec.heads.mtp_checkpoint import native_layout, read_native
 from specdec.heads.mtp_layouts import LAYOUTS, MIMO, split_experts
-from specdec.heads.native import native_layout, read_native
+from specdec.ops.attention import Attend
+from specdec.ops.kv_cache import LayerShape
+from specdec.target.hf_layer import HFLayer
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.target.stock import Call, use_our_attention
 
 
 class LlamaBody(nn.Module):
     """The block of a head for any target, which is also MiMo's."""
 
-    def __init__(self, config: HeadConfig, target: Target) -> None:
+    def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.rotary, self.block, self.norm = Rotary(config), Block(config, 0, reads_tokens=False), Norm(config)
         self.shape = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
         return self.norm(self.block(x, self.rotary(positions, x.dtype), attend, keep))
-
-
-class FamilyBody(nn.Module):
-    """The block of a native head: a one-layer model of the target's own class, so its maths is never copied."""
-
-    def __init__(self, config: HeadConfig, target: Target) -> None:
-        super().__init__()
-        own = copy.deepcopy(target.info.config)
-        own.num_hidden_layers, own.vocab_size, own.pad_token_id = 1, 1, None
-        if getattr(own, "layer_types", None):
-            own.layer_types = ["full_attention"]
-        if hasattr(own, "first_k_dense_replace"):
-            own.first_k_dense_replace = max(0, own.first_k_dense_replace - target.info.layers)
-        self.model = AutoModel.from_config(own, dtype=torch.float32)
-        self.model.embed_tokens = None
-        use_our_attention(self.model)
-        self.shape = [shape for shape in target.shapes.values() if isinstance(shape, LayerShape)][-1]
-
-    @property
-    def norm(self) -> nn.Module:
-        return self.model.norm
-
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
-        # Under autocast x is in half precision, while the family's RoPE and experts follow their input's type.
-        x, call = x.to(self.model.norm.weight.dtype), Call(attend, (None,), {})
-        output = self.model(inputs_embeds=x, position_ids=positions, use_cache=False, specdec_call=call)
-        return output.last_hidden_state if keep is None else output.last_hidden_state[:, keep]
 
 
 class MtpHead(Head):
@@ -83,7 +55,7 @@ class MtpHead(Head):
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
         self.layout = LAYOUTS[config.specdec.native or "mimo"]
-        self.body = (FamilyBody if self.layout.family_block else LlamaBody)(config, target)
+        self.body = HFLayer(target) if self.layout.family_block else LlamaBody(config)
         # The family's own norm class: Qwen's scales by one plus its weight.
         self.token_norm, self.state_norm = copy.deepcopy(self.body.norm), copy.deepcopy(self.body.norm)
         self.join = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)

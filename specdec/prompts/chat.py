@@ -15,8 +15,8 @@ from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import REASONING, Message, Unusable
 from specdec.prompts.rows import Prompt, raw_or_not
 from specdec.prompts.sources import NO_ANSWER, PromptSet, PromptStream
+from specdec.support.terminal import counted
 from specdec.target.info import TargetInfo, load_tokenizer
-from specdec.terminal import counted
 
 log = logging.getLogger(__name__)
 

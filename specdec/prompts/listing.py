@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from specdec.formats import Format, replacing
 from specdec.prompts.rows import Prompt
 from specdec.prompts.sources import PromptStream
+from specdec.support.formats import Format, replacing
 
 FORMAT = Format("specdec-prompts", 1)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line
-from specdec.prompts.json_text import parse_json
+from specdec.prompts.readers.json_text import parse_json
 
 Message = dict[str, Any]
 

@@ -12,8 +12,8 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from specdec.errors import SpecdecError
-from specdec.prompts.locate import BUILTIN, SELF, Part, locate
 from specdec.prompts.messages import Unusable
+from specdec.prompts.readers.locate import BUILTIN, SELF, Part, locate
 from specdec.prompts.reading import Reading, option
 from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
 

@@ -11,15 +11,15 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from specdec.errors import SpecdecError
-from specdec.formats import write_text
 from specdec.heads.io import save_head
-from specdec.hub import fetch
 from specdec.publish import redact
 from specdec.publish.card import PLOT, Card, draw_plot
 from specdec.publish.engines import ENGINES
 from specdec.publish.records import RECIPE, REPORT, read_records
-from specdec.publish.source import Outgoing, is_local
+from specdec.publish.source import ExportSource, is_local
 from specdec.report.model import FORMAT as REPORT_FORMAT
+from specdec.support.formats import write_text
+from specdec.support.hub import fetch
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Bundle:
 
     def write(self, folder: Path) -> None:
         require_repo_id(self.repo)
-        found = Outgoing.find(self.head, self.target, self.allow_pickle)
+        found = ExportSource.find(self.head, self.target, self.allow_pickle)
         recipe, report = read_records(self.head)
         stated = (recipe or {}).get("hub") or {}
         keys = {key: getattr(self, key) or stated.get(key) for key in ("base_model", "license", "data_credit")}

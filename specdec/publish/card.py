@@ -15,8 +15,8 @@ from specdec.heads.kinds import saved_kind
 from specdec.publish.engines import ENGINES, NATIVE, route_name
 from specdec.publish.launch import TARGET_GGUF
 from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
-from specdec.publish.source import MERGED_TARGET, Outgoing
-from specdec.terminal import counted
+from specdec.publish.source import MERGED_TARGET, ExportSource
+from specdec.support.terminal import counted
 
 PLOT = "acceptance.png"
 METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "speedup": "Decode speedup"}
@@ -32,7 +32,7 @@ class Serving(NamedTuple):
 @dataclass(frozen=True)
 class Card:
     repo: str
-    found: Outgoing
+    found: ExportSource
     draft_tokens: int | None
     recipe: Mapping[str, Any] | None
     report: Mapping[str, Any] | None

@@ -8,11 +8,11 @@ import yaml
 
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
-from specdec.heads.native import write_back
+from specdec.heads.mtp_checkpoint import write_back
 from specdec.publish.engines import ENGINES, NATIVE
 from specdec.publish.gguf_file import QUANTIZATIONS, write_gguf
 from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS
-from specdec.publish.source import MERGED_TARGET, Outgoing, new_folder, require_vacant
+from specdec.publish.source import MERGED_TARGET, ExportSource, new_folder, require_vacant
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def export_head(
         raise SpecdecError(f"Use a format out of {', '.join(FORMATS)}, and quantization {' or '.join(QUANTIZATIONS)}.")
     if format != "gguf" and (quantization or target_gguf):
         raise SpecdecError("--quantization and --target-gguf are for llama.cpp. Leave them out, or use --format gguf.")
-    found, path = Outgoing.find(head, target, allow_pickle), Path(out).expanduser().resolve()
+    found, path = ExportSource.find(head, target, allow_pickle), Path(out).expanduser().resolve()
     if format == NATIVE and found.config.specdec.native is None:
         raise SpecdecError(
             f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
@@ -46,7 +46,7 @@ def export_head(
     return _export_folder(found, path, draft_tokens, "vllm" if format == NATIVE else format)
 
 
-def _export_folder(found: Outgoing, out: Path, draft_tokens: int | None, format: str) -> str:
+def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, format: str) -> str:
     engine, origin = ENGINES[format], found.config.specdec
     plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
     command = shlex.join(route.command(plan))
@@ -68,7 +68,7 @@ def _export_folder(found: Outgoing, out: Path, draft_tokens: int | None, format:
 
 
 def _export_gguf(
-    found: Outgoing, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None
+    found: ExportSource, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None
 ) -> str:
     route = ENGINES["gguf"].route(found.config, found.info)
     if out.suffix != ".gguf":

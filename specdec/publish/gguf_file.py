@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.formats import replacing
 from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import Rotary
+from specdec.support.formats import replacing
 
 log = logging.getLogger(__name__)
 

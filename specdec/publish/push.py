@@ -13,12 +13,12 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from specdec.errors import SpecdecError, first_line
 from specdec.heads.config import HeadConfig
-from specdec.hub import INDEX
 from specdec.publish.bundle import Bundle, require_repo_id
 from specdec.publish.card import PLOT
 from specdec.publish.engines import require_servable_name
 from specdec.publish.records import RECIPE, REPORT
 from specdec.publish.source import new_folder
+from specdec.support.hub import INDEX
 
 log = logging.getLogger(__name__)
 

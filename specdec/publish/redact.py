@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from specdec.heads.config import Origin
-from specdec.plugins import PLUGIN
 from specdec.publish.source import is_local
+from specdec.support.plugins import PLUGIN
 
 SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
 KEY = re.compile(r"[\w +-]{1,40}")

@@ -9,25 +9,25 @@ from tempfile import TemporaryDirectory
 import torch
 
 from specdec.errors import SpecdecError
-from specdec.hardware import dtype_name
 from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig, origin_for
 from specdec.heads.io import HeadSource, find_head
-from specdec.heads.outline import outline
 from specdec.publish.launch import Deployment
+from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
+from specdec.target.meta import MetaTarget
 
 MERGED_TARGET = "TARGET_WITH_ADAPTER_MERGED"
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class ExportSource:
     source: HeadSource
     info: TargetInfo
 
     @classmethod
-    def find(cls, head: str | Path, target: str | Path | None = None, allow_pickle: bool = False) -> "Outgoing":
+    def find(cls, head: str | Path, target: str | Path | None = None, allow_pickle: bool = False) -> "ExportSource":
         """Reads no weights. `target` defaults to the head's own, at the revision that it was trained on."""
         source = find_head(head, allow_pickle)
         origin = source.config.specdec
@@ -48,7 +48,7 @@ class Outgoing:
         origin = self.config.specdec
         dtype = next((t.dtype for t in self.source.read().values() if t.ndim == 2), torch.float32)
         if origin.target_layers is not None:
-            return self.source.load(outline(self.info)), dtype
+            return self.source.load(MetaTarget(self.info)), dtype
         # Other trainers leave out tensors that equal the target's, or keep copies of them.
         head = self.source.load(load_target(self.info, dtype_name(self.target_dtype), "cpu", "eager"))
         own = head.config.specdec.model_dump(include={"own_embedding", "own_output"})

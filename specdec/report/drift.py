@@ -1,59 +1,24 @@
 """For scheduled jobs: a report against an earlier one, and against fixed minimums."""
 
-from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from specdec.errors import SpecdecError
-from specdec.report.model import FORMAT, Drift, Report, Result
+from specdec.report.model import Drift, Report, Result
+from specdec.report.stored import StoredReport, StoredResult
 
 SETTING = ("batch_size", "draft_tokens", "temperature")
 CONDITIONS = ("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "draft_rule", "tree_nodes")
 
 
-class OldResult(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    drafter: str
-    prompts: str
-    batch_size: int
-    draft_tokens: int | str
-    temperature: float
-    accept_length: float
-    speedup: float
-    accept_length_interval: tuple[float, float] | None = None
-    accept_length_by_category: dict[str, float] = {}
-
-
-class OldReport(BaseModel):
-    target: str | None = None
-    environment: dict[str, Any] = {}
-    results: list[OldResult]
-
-
-def read_old_report(name: str | Path) -> OldReport:
-    path, remedy = Path(name).expanduser(), "Give a file that `specdec eval --json` or a training run wrote."
-    if not path.is_file():
-        raise SpecdecError(f"There is no report {name} to compare with. {remedy}")
-    try:
-        return OldReport.model_validate(FORMAT.read(path))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise SpecdecError(f"{name} is not a whole report ({place}: {fault['msg']}). {remedy}") from error
-
-
-def drift(report: Report, old: OldReport) -> list[Drift]:
+def drift(report: Report, old: StoredReport) -> list[Drift]:
     before, now = old.environment | {"target": old.target}, report.environment | {"target": report.target}
     shared = _differences(before, now, ("target", "hardware", "threads", "dtype", "decode_mode"))
     return [_drift(result, _counterpart(result, report, old), shared) for result in report.results]
 
 
-def _counterpart(result: Result, report: Report, old: OldReport) -> OldResult | None:
+def _counterpart(result: Result, report: Report, old: StoredReport) -> StoredResult | None:
     """Fresh traffic or a retrained head has a new name, so one name that is gone stands for one that is new."""
 
-    def matches(before: OldResult, key: str) -> bool:
+    def matches(before: StoredResult, key: str) -> bool:
         then, now = ({getattr(each, key) for each in results} for results in (old.results, report.results))
         names = getattr(before, key), getattr(result, key)
         return names[0] == names[1] or (then - now, now - then) == ({names[0]}, {names[1]})
@@ -66,7 +31,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any], keys: tuple[str, .
     return [f"{key} was {before[key]}" for key in keys if key in before and before[key] != now[key]]
 
 
-def _drift(result: Result, old: OldResult | None, shared: list[str]) -> Drift:
+def _drift(result: Result, old: StoredResult | None, shared: list[str]) -> Drift:
     names = result.drafter, result.prompts, result.batch_size, result.draft_tokens, result.temperature
     if old is None:
         return Drift(*names, "not in the old report")

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-import specdec
-from specdec.decoder.loop import Decoder
-from specdec.formats import Format
-from specdec.hardware import dtype_name, hardware_name
-from specdec.terminal import counted
+from specdec import __version__
+from specdec.engine.engine import Engine
+from specdec.support.formats import Format
+from specdec.support.hardware import dtype_name, hardware_name
+from specdec.support.terminal import counted
 
 FORMAT = Format("specdec-report", 1)
 OWN_DECODER = "specdec"
@@ -205,12 +205,12 @@ class Report:
         write_page(self, Path(path).expanduser(), None if metrics is None else Path(metrics).expanduser())
 
 
-def describe_environment(decoder: Decoder) -> dict[str, Any]:
-    versions = {"specdec": specdec.__version__, "python": platform.python_version()}
+def describe_environment(engine: Engine) -> dict[str, Any]:
+    versions = {"specdec": __version__, "python": platform.python_version()}
     return {
-        "hardware": hardware_name(decoder.target.device),
+        "hardware": hardware_name(engine.target.device),
         "threads": torch.get_num_threads(),
         "versions": versions | {package: version(package) for package in ("torch", "transformers")},
-        "dtype": dtype_name(decoder.target.dtype),
-        "decode_mode": decoder.mode,
+        "dtype": dtype_name(engine.target.dtype),
+        "decode_mode": engine.mode,
     }

@@ -12,14 +12,14 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from specdec.decoder.requests import AUTO
+from specdec.engine.requests import AUTO
 from specdec.errors import SpecdecError, first_line
-from specdec.formats import write_text
 from specdec.report import text
 from specdec.report.charts import COLOURS, Chart, Line, line_chart
 from specdec.report.model import Report, Result, Verdict
 from specdec.report.verdict import outcome, runners
-from specdec.terminal import printable
+from specdec.support.formats import write_text
+from specdec.support.terminal import printable
 
 CURVE_POINTS = 150
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from specdec.report.model import Comparison, Drift, Group, Oracle, Report, Result
 from specdec.report.verdict import gain
-from specdec.terminal import counted
+from specdec.support.terminal import counted, table_lines
 
 SHORT_RUN_TOKENS = 5_000_000
 NOT_THE_TARGETS = "Synthetic: its acceptance is set, and its output is not the target's."
@@ -90,12 +90,11 @@ def _table(results: list[Result]) -> list[str]:
                 *(percent(each.draft_share), gigabytes(each.peak_memory_bytes)),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     tree = f", trees of {results[0].tree_nodes}" if results[0].tree_nodes else ""
     return [
         f"{results[0].prompts} ({counted(results[0].prompt_count, 'prompt')}{tree}; "
         "times in ms, median / 95th percentile)",
-        *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows),
+        *table_lines(rows),
         *([] if all(each.exact for each in results) else [f"* {NOT_THE_TARGETS}"]),
     ]
 

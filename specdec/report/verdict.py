@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from specdec.report.model import OWN_DECODER, Result, Verdict
-from specdec.terminal import counted
+from specdec.support.terminal import counted
 
 PAYS, UNCLEAR, LOSES, NOTHING = "pays", "unclear", "does not pay", "nothing to serve"
 FEW_TIMINGS = 5

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.attention import CachedAttention, PackedAttention, Segment
+from specdec.ops.attention import CachedAttention, PackedAttention, Segment
+from specdec.ops.verify import Draft
+from specdec.target.hf_body import hf_attention
 from specdec.target.model import Target
-from specdec.target.stock import stock_attention
-from specdec.verify import Draft
 
 PROMPT, BRANCH = 7, 2
 WINDOW = 4
@@ -18,7 +18,7 @@ WINDOW = 4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Check:
     call: str
     error: float
     """The logits' distance from the stock model's, relative to their spread, averaged over tokens."""
@@ -30,31 +30,34 @@ class Comparison:
 
 
 @torch.inference_mode()
-def compare_with_stock(target: Target) -> list[Comparison]:
+def compare_with_hf(target: Target) -> list[Check]:
     """Two sequences share a prompt and a root, then part ways, and end with one token more."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(min(target.info.vocab_size, 2000), (2, PROMPT + BRANCH + 2), generator=generator)
     tokens[1, : PROMPT + 1] = tokens[0, : PROMPT + 1]
     tokens = tokens.to(target.device)
     with _short_windows(target):
-        with stock_attention(target.stock):
-            stock = target.stock(input_ids=tokens, use_cache=False).logits.float()
+        with hf_attention(target.hf_model):
+            expected = target.hf_model(input_ids=tokens, use_cache=False).logits.float()
         pairs = {
-            "cached": (_cached(target, tokens), stock[:, PROMPT:]),
-            "packed": (_packed(target, tokens), stock.flatten(0, 1)),
-            "continued": (_continued(target, tokens), stock[:, PROMPT:].flatten(0, 1)),
+            "cached": (_cached(target, tokens), expected[:, PROMPT:]),
+            "packed": (_packed(target, tokens), expected.flatten(0, 1)),
+            "continued": (_continued(target, tokens), expected[:, PROMPT:].flatten(0, 1)),
         }
         if not target.hybrid:
-            pairs["branched"] = _branched(target, tokens), torch.cat([stock[0, PROMPT:-1], stock[1, PROMPT + 1 :]])
+            pairs["branched"] = (
+                _branched(target, tokens),
+                torch.cat([expected[0, PROMPT:-1], expected[1, PROMPT + 1 :]]),
+            )
     # Quantised layers may compute in half precision whatever the target's type.
     tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
-    return [Comparison(call, _distance(ours, theirs), tolerance) for call, (ours, theirs) in pairs.items()]
+    return [Check(call, _distance(ours, theirs), tolerance) for call, (ours, theirs) in pairs.items()]
 
 
 def require_exact(target: Target) -> None:
-    failed = [comparison for comparison in compare_with_stock(target) if not comparison.passed]
+    failed = [check for check in compare_with_hf(target) if not check.passed]
     if failed:
-        details = ", ".join(f"{comparison.call} calls by {comparison.error:.2g}" for comparison in failed)
+        details = ", ".join(f"{check.call} calls by {check.error:.2g}" for check in failed)
         raise target.info.refusal(f"our logits differ from the stock model's ({details})")
 
 
@@ -63,7 +66,7 @@ def _short_windows(target: Target) -> Iterator[None]:
     if not any(target.windows):
         yield
         return
-    config = target.stock.get_decoder().config
+    config = target.hf_model.get_decoder().config
     saved = target.windows, config.sliding_window
     target.windows, config.sliding_window = tuple(window and WINDOW for window in target.windows), WINDOW
     try:
@@ -92,7 +95,7 @@ class _Prefilled:
         self.cache.length.fill_(PROMPT)
 
     def read(self, tokens: Tensor, kept: int, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
-        attend = CachedAttention(self.cache, self.slots, Draft(tokens[:, 1:], parents=parents).lineage())
+        attend = CachedAttention(self.cache, self.slots, Draft(tokens[:, 1:], parents=parents).tree_mask())
         logits = _logits(self.target, tokens, attend)
         attend.commit(torch.full_like(self.cache.length, kept), path)
         return logits
@@ -120,6 +123,6 @@ def _branched(target: Target, tokens: Tensor) -> Tensor:
     return torch.cat([row.read(tree, BRANCH + 1, parents, path), row.read(tokens[1:, -1:], 1)], 1)[0]
 
 
-def _distance(ours: Tensor, stock: Tensor) -> float:
+def _distance(ours: Tensor, expected: Tensor) -> float:
     # Adding a constant to a row of logits changes nothing, and in half precision that constant is most of the error.
-    return ((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-12)).mean().item()
+    return ((ours - expected).std(-1) / expected.std(-1).clamp(min=1e-12)).mean().item()

@@ -11,8 +11,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, Qwen2Config
 
 from specdec.errors import SpecdecError, first_line
-from specdec.hub import weights_digest
-from specdec.target.adapter import Adapter, find_adapter
+from specdec.support.hub import weights_digest
+from specdec.target.lora import Adapter, find_adapter
 from specdec.target.recurrent import MIXERS
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}

@@ -9,17 +9,17 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from specdec.errors import SpecdecError, first_line
-from specdec.hardware import dtype_name, pick_device, pick_dtype
-from specdec.target.adapter import apply_adapter
+from specdec.support.hardware import dtype_name, pick_device, pick_dtype
 from specdec.target.check import require_exact
+from specdec.target.device_map import device_map
 from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.lora import apply_adapter
 from specdec.target.model import Target, has_quantized_layers
-from specdec.target.spread import device_map
 
 log = logging.getLogger(__name__)
 
 MODES = ("tuned", "eager")
-EXPANDED = ("mxfp4", "fp8")
+DEQUANTIZED = ("mxfp4", "fp8")
 
 
 def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned") -> Target:
@@ -30,7 +30,7 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     if len(places) > 1 and (len(set(places)) < len(places) or any(place.type != "cuda" for place in places)):
         raise SpecdecError(f"A target cannot be spread over {device}. List distinct GPUs, as in cuda:0,cuda:1.")
     kind = pick_dtype(dtype, places[0])
-    model = _load_stock(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
+    model = _load_hf_model(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
     if info.adapter:
         model = apply_adapter(model, info.adapter, merge=not has_quantized_layers(model))
     target = Target(model, info, tuned=mode == "tuned")
@@ -38,13 +38,13 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     return target
 
 
-def _load_stock(
+def _load_hf_model(
     info: TargetInfo, dtype: torch.dtype, device: torch.device | dict[str, torch.device]
 ) -> PreTrainedModel:
     # Kernels from the Hub are remote code, and weights other than safetensors are pickles.
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
     config = copy.deepcopy(info.whole_config)
-    if info.quantization in EXPANDED:
+    if info.quantization in DEQUANTIZED:
         config.quantization_config["dequantize"] = True
         log.info(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)

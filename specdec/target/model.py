@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from specdec.attention import PLAIN, Attend, Recurrence, Scoring
-from specdec.cache import KVCache, LayerShape, Layout, new_cache
-from specdec.kernels import pack_linears
-from specdec.target.fused import FusedBody, can_fuse
+from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
+from specdec.ops.cpu_linear import pack_linears
+from specdec.ops.kv_cache import KVCache, LayerShape, Layout, new_cache
+from specdec.target.device_map import AttendAt, is_spread
+from specdec.target.fused_body import FusedBody, can_fuse
+from specdec.target.hf_body import ContextDropped, HFBody
 from specdec.target.info import TargetInfo
-from specdec.target.spread import AttendAt, is_spread
-from specdec.target.stock import CallDropped, StockBody
 
 FINAL = -1
 """As a tap: the final state, in place of a layer's input."""
+STATES_DTYPE = torch.bfloat16
+"""What hidden states are rounded to for training, wherever they come from."""
 
 
 class States(NamedTuple):
@@ -66,7 +68,7 @@ class Target(nn.Module):
         super().__init__()
         if not model._can_set_attn_implementation():
             raise info.refusal("its attention cannot be replaced")
-        self.stock = model.eval().requires_grad_(False)
+        self.hf_model = model.eval().requires_grad_(False)
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
         self.device: torch.device = model.get_input_embeddings().weight.device
@@ -81,7 +83,7 @@ class Target(nn.Module):
         self.output = OutputLayer(model.get_output_embeddings(), info)
         self.quantized = has_quantized_layers(model)
         repack = self.tuned and not self.quantized and not self.spread
-        self.body = FusedBody(model, info) if repack and can_fuse(info) else StockBody(model, info)
+        self.body = FusedBody(model, info) if repack and can_fuse(info) else HFBody(model, info)
         if repack:
             pack_linears(self.body)
             pack_linears(self.output)
@@ -109,7 +111,7 @@ class Target(nn.Module):
     @property
     def host_read(self) -> str | None:
         """What in this target reads the device from the host, and so rules out CUDA graphs; None if nothing."""
-        if isinstance(self.body, StockBody) and self.info.rope_varies:
+        if isinstance(self.body, HFBody) and self.info.rope_varies:
             return "its RoPE branches on the sequence length"
         if self.spread:
             return "it is spread over several GPUs"
@@ -123,7 +125,7 @@ class Target(nn.Module):
         probe, zero = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         try:
             self(zero, zero, probe)
-        except CallDropped as error:
+        except ContextDropped as error:
             raise self.info.refusal("it does not pass our cache down to its attention") from error
         if [layer for layer, _ in probe.calls] != list(range(self.info.layers)):
             raise self.info.refusal("not every layer has exactly one attention or recurrence that we know")

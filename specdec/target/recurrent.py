@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.attention import Attend
-from specdec.indexing import take
+from specdec.ops.attention import Attend
+from specdec.ops.indexing import take
 
 LONGEST_STEPWISE = 16
 """Up to this many tokens the delta rule runs token by token; longer runs use its chunked form."""
@@ -20,13 +20,13 @@ LONGEST_STEPWISE = 16
 class Mixer(nn.Module):
     """Stands in for a stock recurrent module. Its mask argument brings the `Attend`, or else the stock module runs."""
 
-    def __init__(self, stock: Any, layer: int) -> None:
+    def __init__(self, module: Any, layer: int) -> None:
         super().__init__()
-        self.stock, self.layer = stock, layer
+        self.module, self.layer = module, layer
 
     def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Tensor:
         if attention_mask is None or isinstance(attention_mask, Tensor):
-            return self.stock(hidden_states=hidden_states, attention_mask=attention_mask, **kwargs)
+            return self.module(hidden_states=hidden_states, attention_mask=attention_mask, **kwargs)
         return self.mix(hidden_states, attention_mask)
 
     def mix(self, x: Tensor, attend: Attend) -> Tensor:
@@ -50,56 +50,58 @@ class ShortConvolution(Mixer):
     """LFM2's gated convolution."""
 
     def mix(self, x: Tensor, attend: Attend) -> Tensor:
-        before, after, x = self.stock.in_proj(x).chunk(3, -1)
-        return self.stock.out_proj(after * attend.recur(self.layer, self, [before * x]))
+        before, after, x = self.module.in_proj(x).chunk(3, -1)
+        return self.module.out_proj(after * attend.recur(self.layer, self, [before * x]))
 
     def empty_state(self, inputs: list[Tensor]) -> list[Tensor]:
-        return [_empty_history(self.stock.conv, inputs[0])]
+        return [_empty_history(self.module.conv, inputs[0])]
 
     def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        out, history = _convolve(self.stock.conv, state[0], inputs[0], count)
+        out, history = _convolve(self.module.conv, state[0], inputs[0], count)
         return out, [history]
 
 
 class GatedDeltaNet(Mixer):
     """The linear attention of Qwen3-Next, Qwen3.5 and Qwen3.6."""
 
-    def __init__(self, stock: Any, layer: int) -> None:
-        super().__init__(stock, layer)
-        family = sys.modules[type(stock).__module__]
+    def __init__(self, module: Any, layer: int) -> None:
+        super().__init__(module, layer)
+        family = sys.modules[type(module).__module__]
         self.rules = family.torch_recurrent_gated_delta_rule, family.torch_chunk_gated_delta_rule
 
     def mix(self, x: Tensor, attend: Attend) -> Tensor:
-        stock = self.stock
-        if hasattr(stock, "in_proj_qkvz"):
-            *parts, gate, b, a = stock.fix_query_key_value_ordering(stock.in_proj_qkvz(x), stock.in_proj_ba(x))
+        module = self.module
+        if hasattr(module, "in_proj_qkvz"):
+            *parts, gate, b, a = module.fix_query_key_value_ordering(module.in_proj_qkvz(x), module.in_proj_ba(x))
             qkv = torch.cat([part.flatten(2) for part in parts], -1)
         else:
-            qkv, gate, b, a = stock.in_proj_qkv(x), stock.in_proj_z(x), stock.in_proj_b(x), stock.in_proj_a(x)
-        log_decay = -stock.A_log.float().exp() * F.softplus(a.float() + stock.dt_bias)
+            qkv, gate, b, a = module.in_proj_qkv(x), module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
+        log_decay = -module.A_log.float().exp() * F.softplus(a.float() + module.dt_bias)
         out = attend.recur(self.layer, self, [qkv, log_decay, b.sigmoid()])
-        out = stock.norm(out.reshape(-1, stock.head_v_dim), gate.reshape(-1, stock.head_v_dim))
-        return stock.out_proj(out.reshape(*x.shape[:2], -1))
+        out = module.norm(out.reshape(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
+        return module.out_proj(out.reshape(*x.shape[:2], -1))
 
     def empty_state(self, inputs: list[Tensor]) -> list[Tensor]:
-        stock, qkv = self.stock, inputs[0]
-        memory = qkv.new_zeros(qkv.shape[0], stock.num_v_heads, stock.head_k_dim, stock.head_v_dim, dtype=torch.float32)
-        return [_empty_history(stock.conv1d, qkv), memory]
+        module, qkv = self.module, inputs[0]
+        memory = qkv.new_zeros(
+            qkv.shape[0], module.num_v_heads, module.head_k_dim, module.head_v_dim, dtype=torch.float32
+        )
+        return [_empty_history(module.conv1d, qkv), memory]
 
     def scan(self, state: list[Tensor], inputs: list[Tensor], count: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        stock, (qkv, log_decay, strength) = self.stock, inputs
-        qkv, history = _convolve(stock.conv1d, state[0], qkv, count)
+        module, (qkv, log_decay, strength) = self.module, inputs
+        qkv, history = _convolve(module.conv1d, state[0], qkv, count)
         if count is not None:
             # A token that neither decays the memory nor writes to it leaves no trace.
             kept = (torch.arange(qkv.shape[1], device=qkv.device) < count[:, None])[..., None]
             log_decay, strength = log_decay * kept, strength * kept
-        q, k, v = F.silu(qkv).split([stock.key_dim, stock.key_dim, stock.value_dim], -1)
-        group = stock.num_v_heads // stock.num_k_heads
-        q, k = (x.unflatten(-1, (-1, stock.head_k_dim)).repeat_interleave(group, 2) for x in (q, k))
+        q, k, v = F.silu(qkv).split([module.key_dim, module.key_dim, module.value_dim], -1)
+        group = module.num_v_heads // module.num_k_heads
+        q, k = (x.unflatten(-1, (-1, module.head_k_dim)).repeat_interleave(group, 2) for x in (q, k))
         out, memory = self.rules[1 if qkv.shape[1] > LONGEST_STEPWISE else 0](
             q,
             k,
-            v.unflatten(-1, (-1, stock.head_v_dim)),
+            v.unflatten(-1, (-1, module.head_v_dim)),
             g=log_decay,
             beta=strength,
             initial_state=state[1],

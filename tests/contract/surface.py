@@ -44,17 +44,20 @@ RECORDS = [
 ]
 
 
-def parameters(function):
-    """As a signature shows them, without types."""
-    signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+def parameters(function, names=()):
+    """As a signature shows them, without types. `names` maps today's parameters to those that it also takes."""
+    own = inspect.signature(function).parameters.values()
+    names = names if hasattr(function, "__wrapped__") or getattr(function, "__isabstractmethod__", False) else {}
+    bare = [each.replace(name=dict(names).get(each.name, each.name), annotation=each.empty) for each in own]
     return str(inspect.Signature(bare))[1:-1]
 
 
 def fields(record):
     if dataclasses.is_dataclass(record):
         return [field.name for field in dataclasses.fields(record)]
-    return list(record._fields if issubclass(record, tuple) else record.model_fields)
+    if issubclass(record, tuple):
+        return [*record._fields, *(name for name, member in vars(record).items() if isinstance(member, property))]
+    return list(record.model_fields)
 
 
 def flags():

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 import pytest
 
 import specdec
+from specdec.renamed import KEYWORDS, takes_old_keywords
 from tests.contract.surface import parameters, surface
 from tests.tiny import PROMPTS
 from tests.train.runs import metrics, run
@@ -51,8 +52,15 @@ def test_every_name_flag_key_and_field_is_still_there():
 
 
 def test_every_function_is_at_its_path_and_takes_the_same_calls():
-    broken = {name: broken_calls(old, parameters(resolve_name(name))) for name, old in RELEASED["parameters"].items()}
+    names = {new: old for old, new in KEYWORDS.items()}
+    now = {name: parameters(resolve_name(name), names) for name in RELEASED["parameters"]}
+    broken = {name: broken_calls(old, now[name]) for name, old in RELEASED["parameters"].items()}
     assert not {name: own for name, own in broken.items() if own}
+
+
+def test_a_renamed_parameter_is_taken_under_either_name():
+    function = takes_old_keywords(lambda context, params, tree_mask: (context, params, tree_mask))
+    assert function(scene=1, lineage=3, ask=2) == function(1, 2, tree_mask=3) == (1, 2, 3)
 
 
 @pytest.mark.parametrize("name", ["MlpHead", "AttendingHead"])

@@ -3,10 +3,18 @@ import sys
 import pytest
 import torch
 
-from specdec.decoder.requests import Answer, Round
+from specdec.engine.requests import Answer, Round
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import cheapest_path
-from specdec.metrics import Acceptance, Clocked, decode_speed, draft_share, end_to_end_speed, latency, speedup_interval
+from specdec.report.metrics import (
+    Acceptance,
+    Clocked,
+    decode_speed,
+    draft_share,
+    end_to_end_speed,
+    latency,
+    speedup_interval,
+)
 
 
 def test_acceptance_figures_follow_their_definitions():

@@ -6,7 +6,7 @@ import pytest
 
 import specdec
 from specdec.api import Setup
-from specdec.decoder.requests import Settings
+from specdec.engine.requests import Settings
 from specdec.evaluation import run as evaluation
 from specdec.report.text import break_even
 from tests.tiny import PROMPTS, open_target, stock_greedy, stock_model, tokenizer, write_jsonl
@@ -16,7 +16,7 @@ FLAGS = ["--dtype=float32", "--device=cpu"]
 
 
 def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(trained, monkeypatch):
-    generate, order = evaluation.Decoder.generate, []
+    generate, order = evaluation.Engine.generate, []
 
     def timed(self, prompts, settings):
         answers = generate(self, prompts, settings)
@@ -24,8 +24,8 @@ def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(
         self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.parts else 1.0
         return answers
 
-    monkeypatch.setattr(evaluation.Decoder, "generate", timed)
-    monkeypatch.setattr(evaluation.Decoder, "forget", lambda self: order.append("." if self.parts else ""))
+    monkeypatch.setattr(evaluation.Engine, "generate", timed)
+    monkeypatch.setattr(evaluation.Engine, "forget", lambda self: order.append("." if self.parts else ""))
     (result,) = specdec.evaluate(drafter=trained / "head", limit=2, repeats=2, max_new_tokens=6, **CPU).results
     assert "".join(order) == "bD" + ".bDDb" * 2
     assert (result.speedup, result.baseline_tokens_per_second, result.prompt_count) == (0.5, 5.0, 2)
@@ -69,7 +69,7 @@ def test_a_sweep_measures_every_combination(cli, trained, tmp_path):
     report = json.loads((tmp_path / "r.json").read_text())
     results = report["results"]
     assert [(each["batch_size"], each["temperature"], each["draft_tokens"]) for each in results] == [
-        (size, heat, length) for size in (1, 4) for heat in (0, 0.8) for length in (1, 3, "auto")
+        (size, case, length) for size in (1, 4) for case in (0, 0.8) for length in (1, 3, "auto")
     ]
     assert (status, results[-1]["largest_batch"]) == (0, 3)
     assert "cannot fill a batch of 4" in error
@@ -112,19 +112,19 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
 
     class Member:
         def __init__(self, rank):
-            self.rank, self.main, self.target = rank, rank == 0, open_target(target_folder(), "eager")
+            self.rank, self.is_main, self.target = rank, rank == 0, open_target(target_folder(), "eager")
 
-        def own(self, items):
+        def shard(self, items):
             return items[self.rank :: 3]
 
-        def gather(self, items):
+        def all_gather(self, items):
             brought[self.rank] = items
             barrier.wait()
             return [item for rank in (2, 1, 0) for item in brought[rank]]
 
-    def run(team, target):
+    def run(dist, target):
         made = evaluation.Evaluation(setup.info, chat, ["builtin"], Settings(4, 2, batch_size=2), 3, 1)
-        return made.run(target, setup.drafters, team).results[0]
+        return made.run(target, setup.drafters, dist).results[0]
 
     chat, members = setup.chat(None), [Member(rank) for rank in range(3)]
     alone = run(None, members[0].target)

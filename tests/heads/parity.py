@@ -2,8 +2,8 @@
 
 import torch
 
-from specdec.sampling import Sampling
-from specdec.train import parity
+from specdec.ops.sampling import Sampling
+from specdec.train.checks import parity
 from specdec.train.objectives import objective_class
 from tests.tiny import recipe_for
 

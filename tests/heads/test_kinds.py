@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from specdec.decoder.batch import Batch
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.engine.runner import Batch
 from specdec.heads.io import find_head, save_head
 from specdec.train.objectives import block, rows
 from tests.heads.parity import assert_parity, drafted_laws
@@ -67,10 +67,10 @@ def test_200_steps_memorise_8_answers_after_reloading(cli, trained_kind, tmp_pat
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_trained_head_accepts_the_same_drafts_in_any_batch(trained_kind, target_folder, kind):
     target, prompts = open_target(target_folder()), training_prompts(trained_kind(kind)) * 2
-    decoder = Decoder(target, drafter_for(find_head(trained_kind(kind) / "head").load(target), target))
-    stops = (decoder.generate(prompts[:1], Settings(14))[0].token_ids[-1],)
-    alone = [decoder.generate([prompt], Settings(40, 5, stop_tokens=stops))[0] for prompt in prompts]
-    assert decoder.generate(prompts, Settings(40, 5, stop_tokens=stops, batch_size=4)) == alone
+    engine = Engine(target, drafter_for(find_head(trained_kind(kind) / "head").load(target), target))
+    stops = (engine.generate(prompts[:1], Settings(14))[0].token_ids[-1],)
+    alone = [engine.generate([prompt], Settings(40, 5, stop_tokens=stops))[0] for prompt in prompts]
+    assert engine.generate(prompts, Settings(40, 5, stop_tokens=stops, batch_size=4)) == alone
     assert len({round_.accepted for answer in alone for round_ in answer.rounds}) > 2
 
 
@@ -99,8 +99,8 @@ def test_a_row_that_is_reused_or_moved_drafts_as_a_fresh_one_does(target_folder,
     monkeypatch.setattr(Batch, "verify", recording)
     prompts, stops = random_prompts([9, 5, 14, 7, 11, 6, 12, 8]), tuple(range(30))
     for prompt in prompts:
-        Decoder(target, drafter).generate([prompt], Settings(16, 3, stop_tokens=stops))
+        Engine(target, drafter).generate([prompt], Settings(16, 3, stop_tokens=stops))
     alone, drafts = drafts, {}
-    Decoder(target, drafter).generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
+    Engine(target, drafter).generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
     assert moves
     assert drafts == alone

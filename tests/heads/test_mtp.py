@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import specdec
 from specdec.heads.io import find_native_head, save_head
-from specdec.train.shards import new_sample
+from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits
 from tests.tiny import open_target, random_head, random_prompts, save_target, stock_model, write_recipe
 

@@ -2,14 +2,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
 from specdec.heads.io import find_head
-from specdec.train.features import compute_states
-from specdec.train.packs import Packer, thinned, whole_piece
+from specdec.train.data.features import compute_states
+from specdec.train.data.packing import Packer, cod_sampled, whole_chunk
+from specdec.train.data.shards import new_sample, read_samples
 from specdec.train.recipe import Recipe
-from specdec.train.shards import new_sample, read_samples
 from tests.heads.parity import objective_for, training_logits
 from tests.tiny import open_target, random_head, random_prompts, stock_model
 
@@ -33,7 +33,7 @@ def test_a_round_makes_exactly_one_pass_and_warns_past_the_trained_depth(target,
     head, passes = random_head(target, depth=4, kind="peagle"), []
     assert len(head.layers) == 4
     head.register_forward_hook(lambda *_: passes.append(1))
-    (answer,) = Decoder(target, drafter_for(head, target)).generate([[5]], Settings(9, size, stop_tokens=()))
+    (answer,) = Engine(target, drafter_for(head, target)).generate([[5]], Settings(9, size, stop_tokens=()))
     assert len(passes) == len(answer.rounds)
     assert {round_.drafted for round_ in answer.rounds} == {size}
     assert ("trained for 4 draft tokens, not 10" in caplog.text) == (size == 10)
@@ -48,8 +48,8 @@ def test_no_depth_sees_a_later_token(target, target_folder):
 
 
 def test_conditional_drop_keeps_whole_chains_in_falling_shares():
-    piece = thinned(whole_piece(0, new_sample([0], [0] * 20001), 8), keys(), seed=0)
-    shares = [(piece.reach > depth).float().mean().item() for depth in range(8)]
+    chunk = cod_sampled(whole_chunk(0, new_sample([0], [0] * 20001), 8), keys(), seed=0)
+    shares = [(chunk.reach > depth).float().mean().item() for depth in range(8)]
     assert shares == pytest.approx([max(0.7**depth, 0.2) for depth in range(8)], abs=0.01)
 
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import specdec
-from specdec import hub
 from specdec.heads.io import find_head, new_head, save_head
+from specdec.support import hub
 from tests.heads.parity import assert_parity, drafted_laws
 from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, write_jsonl
 
@@ -111,7 +111,7 @@ def test_a_head_comes_from_the_hub_without_its_pickles(tmp_path, target, monkeyp
         return str(tmp_path / "head")
 
     monkeypatch.setattr(hub, "snapshot_download", download)
-    assert specdec.load(target.info.name, "owner/head", device="cpu").decoder.parts[0].taps == (2, 4, 5)
+    assert specdec.load(target.info.name, "owner/head", device="cpu").engine.parts[0].taps == (2, 4, 5)
     assert ("owner/head", "model.safetensors") in asked
     assert not any(pattern.endswith(".bin") for _, pattern in asked)
 

@@ -7,7 +7,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from specdec.train.team import Team
+from specdec.train.distributed import Distributed
 
 
 def pretend_peers(count, sharded):
@@ -19,7 +19,7 @@ def pretend_peers(count, sharded):
     if sharded:
         os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
     torch.distributed.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
-    Team.own = Team.gather = Team.total = lambda team, own: own
+    Distributed.shard = Distributed.all_gather = Distributed.all_reduce = lambda dist, own: own
     # These compare what the peers send, and would read zeros.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     torch.distributed.Reducer._rebuild_buckets = lambda reducer: False

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 from specdec.train import pipeline
-from specdec.train.closing import Closing
+from specdec.train.final_eval import FinalEvaluation
+from specdec.train.fit.checkpoint import StateFile
 from specdec.train.recipe_io import load_recipe
-from specdec.train.state import StateFile
 from tests.nullgpu.counters import count
 from tests.tiny import write_jsonl
 from tests.train.runs import dotted
@@ -51,13 +51,13 @@ def counted_run(run):
 
     def trainer(build=run.trainer):
         made = build()
-        made.learner.step = counted("step", made.learner.step)
-        made.learner.validate = counted("validation", made.learner.validate)
+        made.train_step.step = counted("step", made.train_step.step)
+        made.train_step.validate = counted("validation", made.train_step.validate)
         return made
 
     counted("load", lambda: run.target)()
-    parts = {"trial": (pipeline, "rehearse"), "answers": (pipeline, "write_answers")}
-    parts |= {"save": (StateFile, "save"), "eval": (Closing, "run")}
+    parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "write_answers")}
+    parts |= {"save": (StateFile, "save"), "eval": (FinalEvaluation, "run")}
     with ExitStack() as stack:
         stack.enter_context(patch.object(run, "trainer", trainer))
         for name, (owner, attribute) in parts.items():

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
-from specdec.sampling import Sampling
-from specdec.train.features import StateReader
-from specdec.train.shards import new_sample
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.ops.sampling import Sampling
+from specdec.train.data.features import StateReader
+from specdec.train.data.shards import new_sample
 from tests.nullgpu.counters import count
 from tests.nullgpu.stages import tiny_run
 from tests.tiny import open_target, random_head, random_prompts
@@ -26,10 +26,10 @@ def test_the_null_gpu_runs_out_of_memory_and_refuses_a_sync_in_a_capture():
 
 def test_no_batch_size_or_length_compiles_a_round_again(shallow):
     target = open_target(shallow(), dtype="bfloat16", device="cuda")
-    decoder, compiles = Decoder(target, drafter_for(random_head(target), target)), []
+    engine, compiles = Engine(target, drafter_for(random_head(target), target)), []
     for lengths in ([20] * 6, [300, 5], [600] * 9, [20] * 70, [9]):
         with count() as counts:
-            decoder.generate(random_prompts(lengths), Settings(8, 3, Sampling(0.7), batch_size=len(lengths)))
+            engine.generate(random_prompts(lengths), Settings(8, 3, Sampling(0.7), batch_size=len(lengths)))
         assert counts.replays
         compiles.append(counts.compiles)
     assert compiles == [2, 0, 0, 0, 0], "drafting and verifying, once each"

@@ -3,19 +3,19 @@
 import pytest
 import torch
 
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
 from tests.nullgpu.stages import tiny_run
 from tests.tiny import open_target, random_head, random_prompts
 
 
-@pytest.mark.parametrize(("kind", "team"), [("peagle", "ddp"), ("mtp", None), ("dflash", "fsdp2"), ("dspark", "ddp")])
-def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow, tmp_path, kind, team):
-    if team:
-        pretend_peers(2, sharded=team == "fsdp2")
+@pytest.mark.parametrize(("kind", "dist"), [("peagle", "ddp"), ("mtp", None), ("dflash", "fsdp2"), ("dspark", "ddp")])
+def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow, tmp_path, kind, dist):
+    if dist:
+        pretend_peers(2, sharded=dist == "fsdp2")
     parts = tiny_run(tmp_path, shallow("qwen3"), f"qwen3-8b/{kind}")
     later = parts["step"] + parts["validation"]
     assert len(later) == 4
@@ -35,11 +35,11 @@ def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow
 def test_rounds_are_captured_and_a_new_batch_size_compiles_nothing(shallow, family, kind, options):
     layers = {"layer_types": ["linear_attention", "full_attention"]} if family == "qwen3_5_text" else {}
     target = open_target(shallow(family, **layers), dtype="bfloat16", device="cuda")
-    decoder = Decoder(target, drafter_for(random_head(target, kind=kind), target))
+    engine = Engine(target, drafter_for(random_head(target, kind=kind), target))
     for lengths in ([20] * 3, [300] * 20):
         with count() as counts:
-            answers = decoder.generate(random_prompts(lengths), Settings(8, batch_size=len(lengths), **options))
-    assert (decoder.mode, counts.compiles, counts.replays > 0) == ("cuda-graphs", 0, True)
+            answers = engine.generate(random_prompts(lengths), Settings(8, batch_size=len(lengths), **options))
+    assert (engine.mode, counts.compiles, counts.replays > 0) == ("cuda-graphs", 0, True)
     assert {len(answer.token_ids) for answer in answers} == {8}
 
 

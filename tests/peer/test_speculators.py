@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from specdec.api import Setup
-from specdec.train.shards import new_sample
+from specdec.train.data.shards import new_sample
 from tests.heads.parity import training_logits
 from tests.tiny import open_target, stock_model
 

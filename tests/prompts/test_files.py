@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from specdec import SpecdecError
-from specdec.prompts import json_text, text
+from specdec.prompts.readers import json_text, lines
 from specdec.prompts.reading import MAX_DEPTH, Reading
 from specdec.prompts.sources import read_prompts
 from tests.prompts.samples import CALL, RESULT, TEXT, TOOLS, USER, texts

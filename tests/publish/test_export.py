@@ -16,7 +16,7 @@ from specdec.publish.engines import engine_support, warn_about_engines
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
 from specdec.target.info import inspect_target
-from specdec.train.head import HeadPlan
+from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe, packaged_recipes
 from tests.heads.test_mtp import ship_mtp
 from tests.publish.heads import draft_logits

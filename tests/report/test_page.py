@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 from specdec.report.model import Finding, Group, Sample
 from specdec.report.text import NOT_THE_TARGETS, report_lines
 from specdec.report.verdict import decide
-from specdec.terminal import show_lines
+from specdec.support.terminal import show_lines
 from tests.tiny import tokenizer
 
 HOSTILE = '</style></svg>"><script>alert(1)</script><img src=x>{{ 7*7 }}$x^$[red]\x1b[2J\ud800'

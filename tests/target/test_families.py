@@ -3,11 +3,12 @@ import json
 import pytest
 import torch
 
-from specdec import SpecdecError, attention
-from specdec.attention import PackedAttention, Scoring, Segment
-from specdec.target import stock
-from specdec.target.check import compare_with_stock
-from specdec.target.fused import FusedBody
+from specdec import SpecdecError
+from specdec.ops import attention
+from specdec.ops.attention import PackedAttention, Scoring, Segment
+from specdec.target import hf_body
+from specdec.target.check import compare_with_hf
+from specdec.target.fused_body import FusedBody
 from specdec.target.info import inspect_target
 from tests.tiny import FAMILIES, open_target, random_prompts, save_target, stock_model
 
@@ -33,7 +34,7 @@ def test_each_tap_and_the_logits_are_the_stock_models(target_folder, family, mod
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_passes_the_check_in_bfloat16(target_folder, family):
-    assert all(each.passed for each in compare_with_stock(open_target(target_folder(family), dtype="bfloat16")))
+    assert all(each.passed for each in compare_with_hf(open_target(target_folder(family), dtype="bfloat16")))
 
 
 def test_llama_like_targets_are_fused_unless_eager_is_asked_for(target_folder):
@@ -43,7 +44,7 @@ def test_llama_like_targets_are_fused_unless_eager_is_asked_for(target_folder):
 
 @pytest.mark.parametrize(("family", "feature"), [("phi3", "window"), ("gemma2", "softcap"), ("gpt_oss", "sinks")])
 def test_loading_refuses_a_target_whose_attention_we_get_wrong(target_folder, family, feature, monkeypatch):
-    monkeypatch.setattr(stock, "Scoring", lambda *values: Scoring(*values)._replace(**{feature: None}))
+    monkeypatch.setattr(hf_body, "Scoring", lambda *values: Scoring(*values)._replace(**{feature: None}))
     with pytest.raises(SpecdecError, match=rf"\({family}\) is not supported: our logits differ"):
         open_target(target_folder(family))
 
@@ -51,7 +52,7 @@ def test_loading_refuses_a_target_whose_attention_we_get_wrong(target_folder, fa
 def test_the_check_exercises_a_window_far_longer_than_itself(tmp_path, monkeypatch):
     folder = save_target("phi3", tmp_path, sliding_window=500)
     assert open_target(folder).windows == (500,) * 4
-    monkeypatch.setattr(stock, "Scoring", lambda *values: Scoring(*values)._replace(window=None))
+    monkeypatch.setattr(hf_body, "Scoring", lambda *values: Scoring(*values)._replace(window=None))
     with pytest.raises(SpecdecError, match="our logits differ"):
         open_target(folder)
 

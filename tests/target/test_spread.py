@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from specdec import SpecdecError
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
 from specdec.drafters.load import drafter_for
-from specdec.target import load, model, spread
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.target import device_map, load, model
 from specdec.target.info import inspect_target
 from tests.tiny import open_target, random_head, random_prompts, stock_greedy, stock_model
 
@@ -15,11 +15,11 @@ GPUS = [torch.device("cuda", index) for index in (1, 3, 5)]
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_next"])
 def test_further_gpus_fill_with_whole_layers_and_the_rest_stays_on_the_first(target_folder, monkeypatch, family):
     info = inspect_target(target_folder(family))
-    stock = spread.empty_model(info)
+    stock = device_map.empty_model(info)
     layers = next(child for child in stock.get_decoder().children() if isinstance(child, torch.nn.ModuleList))
     largest = max(sum(parameter.nbytes for parameter in layer.parameters()) for layer in layers)
-    monkeypatch.setattr(spread, "_memory", lambda device: 1.1 * largest / spread.FILL)
-    places = spread.device_map(info, torch.float32, GPUS)
+    monkeypatch.setattr(device_map, "_memory", lambda device: 1.1 * largest / device_map.FILL)
+    places = device_map.device_map(info, torch.float32, GPUS)
     for name in stock.state_dict():
         assert sum(f"{name}.".startswith(f"{key}.") for key in places) == 1
     away = [(key.rpartition(".")[2], device) for key, device in places.items() if device != GPUS[0]]
@@ -28,9 +28,7 @@ def test_further_gpus_fill_with_whole_layers_and_the_rest_stays_on_the_first(tar
 
 def assert_stock_tokens(target, folder):
     prompts = random_prompts([9, 4])
-    answers = Decoder(target, drafter_for(random_head(target), target)).generate(
-        prompts, Settings(8, 3, stop_tokens=())
-    )
+    answers = Engine(target, drafter_for(random_head(target), target)).generate(prompts, Settings(8, 3, stop_tokens=()))
     assert target.spread
     assert [answer.token_ids for answer in answers] == [stock_greedy(stock_model(folder), p, 8) for p in prompts]
 
@@ -40,11 +38,14 @@ def test_layers_behind_accelerates_hooks_give_the_stock_tokens(target_folder, mo
     """A CPU is one device, so this shows the route through the hooks, and not that tensors move."""
     from accelerate import dispatch_model
 
-    monkeypatch.setattr(spread, "_memory", lambda device: 3e5)
+    monkeypatch.setattr(device_map, "_memory", lambda device: 3e5)
     monkeypatch.setattr(model, "is_spread", lambda stock: True)
-    stock, places = load._load_stock, spread.device_map(inspect_target(target_folder(family)), torch.float32, GPUS)
+    stock, places = (
+        load._load_hf_model,
+        device_map.device_map(inspect_target(target_folder(family)), torch.float32, GPUS),
+    )
     hooked = lambda *given: dispatch_model(stock(*given), dict.fromkeys(places, "cpu"), force_hooks=True)  # noqa: E731
-    monkeypatch.setattr(load, "_load_stock", hooked)
+    monkeypatch.setattr(load, "_load_hf_model", hooked)
     assert_stock_tokens(open_target(target_folder(family)), target_folder(family))
 
 
@@ -52,7 +53,7 @@ def test_layers_behind_accelerates_hooks_give_the_stock_tokens(target_folder, mo
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_next"])
 def test_two_gpus_give_the_stock_tokens(target_folder, monkeypatch, family):
-    monkeypatch.setattr(spread, "_memory", lambda device: 6e5)
+    monkeypatch.setattr(device_map, "_memory", lambda device: 6e5)
     assert_stock_tokens(open_target(target_folder(family), device="cuda:0,cuda:1"), target_folder(family))
 
 

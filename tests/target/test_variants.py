@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 import specdec
-from specdec.decoder.loop import Decoder
-from specdec.decoder.requests import Settings
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
 from specdec.heads.io import find_head
 from specdec.target.recurrent import GatedDeltaNet
 from tests.oracle import Oracle
@@ -40,10 +40,10 @@ def test_a_hybrids_refilled_rows_start_afresh_under_a_common_prefix_and_trees_ar
     target, model = open_target(target_folder(family)), stock_model(target_folder(family))
     prompts = [[7] * 12 + prompt for prompt in random_prompts([3, 70, 5])]
     expected = [stock_greedy(model, prompt, 6) for prompt in prompts]
-    answers = Decoder(target).generate(prompts, Settings(6, batch_size=2, stop_tokens=()))
+    answers = Engine(target).generate(prompts, Settings(6, batch_size=2, stop_tokens=()))
     assert [answer.token_ids for answer in answers] == expected
     with pytest.raises(specdec.SpecdecError, match="cannot verify a tree"):
-        Decoder(target, Oracle(prompts, expected, tree=True)).generate(prompts, Settings(6, tree_nodes=4))
+        Engine(target, Oracle(prompts, expected, tree=True)).generate(prompts, Settings(6, tree_nodes=4))
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)
@@ -159,7 +159,7 @@ def test_an_adapter_applies_on_top_of_four_bit_weights(tmp_path, target_folder, 
 
     model = PeftModel.from_pretrained(save_four_bit(target_folder(), tmp_path / "target"), lora[0])
     tokenizer().save_pretrained(tmp_path / "target")
-    decoder, prompts = specdec.load(tmp_path / "target", adapter=lora[0], **CPU).decoder, random_prompts([9])
+    decoder, prompts = specdec.load(tmp_path / "target", adapter=lora[0], **CPU).engine, random_prompts([9])
     assert decoder.generate(prompts, Settings(6, stop_tokens=()))[0].token_ids == stock_greedy(model, prompts[0], 6)
 
 

@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdec.train import loss
-from specdec.train.features import compute_states
-from specdec.train.loss import chunked_loss, label_probs
-from specdec.train.packs import make_pack, sampled, thinned, whole_piece
-from specdec.train.shards import Sample, new_sample
+from specdec.train.data.features import compute_states
+from specdec.train.data.packing import cod_sampled, make_pack, sampled, whole_chunk
+from specdec.train.data.shards import Sample, new_sample
+from specdec.train.objectives import loss
+from specdec.train.objectives.loss import chunked_loss, label_probs
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, stock_model
 
@@ -51,8 +51,8 @@ def setting(request, target_folder):
 
     def pack(samples):
         states = compute_states(target, samples, objective.head.config.taps)
-        pieces = [whole_piece(number, sample, 3) for number, sample in enumerate(samples)]
-        return make_pack(pieces, samples, states, target.info.width, target.device)
+        chunks = [whole_chunk(number, sample, 3) for number, sample in enumerate(samples)]
+        return make_pack(chunks, samples, states, target.info.width, target.device)
 
     return objective, samples, pack, stock_model(target_folder(request.param))
 
@@ -98,9 +98,9 @@ def test_flex_attention_sees_what_the_plain_twin_does(target_folder, keys, windo
     samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
     objective = objective_for(head, target, 4)
     thin = objective.keys.model_copy(update={"keep_ratio": 0.7})
-    pieces = [thinned(whole_piece(number, sample, 4), thin, number) for number, sample in enumerate(samples)]
+    chunks = [cod_sampled(whole_chunk(number, sample, 4), thin, number) for number, sample in enumerate(samples)]
     pack = make_pack(
-        pieces, samples, compute_states(target, samples, head.config.taps), target.info.width, target.device
+        chunks, samples, compute_states(target, samples, head.config.taps), target.info.width, target.device
     )
     plain, objective.flex = objective.unroll(pack)[0], True
     torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)
@@ -116,8 +116,8 @@ def test_flex_attention_gives_blocks_what_the_plain_twin_does(target_folder, mon
     head = random_head(target, kind=kind)
     monkeypatch.setattr(type(head.config), "pattern", lambda config, layer: pattern)
     samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
-    pieces = [sampled(whole_piece(number, sample, 3), 50, number) for number, sample in enumerate(samples)]
+    chunks = [sampled(whole_chunk(number, sample, 3), 50, number) for number, sample in enumerate(samples)]
     states, objective = compute_states(target, samples, head.config.taps), objective_for(head, target, 3)
-    pack = make_pack(pieces, samples, states, target.info.width, target.device)
+    pack = make_pack(chunks, samples, states, target.info.width, target.device)
     plain, objective.flex = objective.unroll(pack)[0], True
     torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)

@@ -13,13 +13,16 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from specdec.train import loop, loss, pipeline, rehearsal
-from specdec.train.features import compute_states
-from specdec.train.loss import chunked_loss, label_probs
+from specdec.train import pipeline
+from specdec.train.checks import oom_probe
+from specdec.train.data.features import compute_states
+from specdec.train.data.packing import make_pack, whole_chunk
+from specdec.train.data.shards import new_sample
+from specdec.train.fit import loop
+from specdec.train.fit.compile import apply_activation_checkpointing, apply_compile
+from specdec.train.objectives import loss
 from specdec.train.objectives.base import Objective
-from specdec.train.packs import make_pack, whole_piece
-from specdec.train.shards import new_sample
-from specdec.train.speed import speed_up
+from specdec.train.objectives.loss import chunked_loss, label_probs
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, save_target, write_jsonl
 from tests.train.runs import command, count_calls, run, shard_bytes
@@ -62,7 +65,7 @@ def peak(work):
 @pytest.mark.parametrize("device", ["cpu", "other"])
 def test_the_loss_takes_under_a_quarter_of_the_plain_ones_memory(monkeypatch, device):
     """150,000 tokens by 4,096 rows, on tensors without data, in the chunks that each device uses."""
-    monkeypatch.setattr("specdec.train.loss.CHUNK_LOGITS", {"other": loss.CHUNK_LOGITS[device]})
+    monkeypatch.setattr("specdec.train.objectives.loss.CHUNK_LOGITS", {"other": loss.CHUNK_LOGITS[device]})
     states, final, matrix = (torch.empty(rows, 1024, device="meta") for rows in (4096, 4096, 150_000))
     states.requires_grad_()
 
@@ -83,11 +86,14 @@ def test_the_loss_takes_under_a_quarter_of_the_plain_ones_memory(monkeypatch, de
 def training_peak(target, head, prompt, answer, **keys):
     objective, sample = objective_for(head, target, 3), new_sample(*random_prompts([prompt, answer]))
     objective.keys = objective.keys.model_copy(update=keys)
-    speed_up(objective, target.device)
+    if objective.keys.compile:
+        apply_compile(objective.head)
+    if objective.keys.checkpoint_activations:
+        apply_activation_checkpointing(objective.head)
 
     def work():
         states = compute_states(target, [sample], head.config.taps)
-        pack = make_pack([whole_piece(0, sample, 3)], [sample], states, target.info.width, target.device)
+        pack = make_pack([whole_chunk(0, sample, 3)], [sample], states, target.info.width, target.device)
         sum(objective(pack).values()).backward()
 
     return peak(work)
@@ -130,7 +136,7 @@ def test_memory_stays_flat_at_ten_times_the_data(recipe, monkeypatch):
     held, original = [], loop.Trainer.run
 
     def measured(trainer):
-        seen, waiting, size = set(), [trainer.packer, trainer.order], 0
+        seen, waiting, size = set(), [trainer.packer, trainer.sampler], 0
         while waiting:
             if id(item := waiting.pop()) not in seen and not isinstance(item, type | ModuleType | torch.nn.Module):
                 seen.add(id(item))
@@ -164,7 +170,7 @@ def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, mo
 
 @pytest.mark.parametrize(
     ("owner", "name", "key"),
-    [(rehearsal.Learner, "step", "train.pack_rows"), (pipeline.Decoder, "stream", "data.batch_tokens")],
+    [(oom_probe.TrainStep, "step", "train.pack_rows"), (pipeline.Engine, "stream", "data.batch_tokens")],
 )
 def test_a_lack_of_memory_names_its_key_before_any_answer(cli, recipe, monkeypatch, owner, name, key):
     monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**60, dtype=torch.uint8))

@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from specdec.train import packs, step
-from specdec.train.limits import Limits
+from specdec.train.data import packing
+from specdec.train.data.limits import Limits
+from specdec.train.data.packing import Packer
+from specdec.train.data.shards import new_sample
+from specdec.train.fit import step
 from specdec.train.objectives import flex
 from specdec.train.objectives.base import Objective
-from specdec.train.objectives.flex import TILE, Sight, tiles_seen
-from specdec.train.packs import Packer
+from specdec.train.objectives.flex import TILE, KeyRanges, tiles_seen
 from specdec.train.recipe import TrainKeys
-from specdec.train.shards import new_sample
 from tests.tiny import KINDS, write_jsonl
 from tests.train.runs import count_calls, run
 
@@ -31,11 +32,11 @@ def test_packs_keep_to_their_limits_and_hold_every_anchor_once(seed, block):
 
     packer = Packer(samples, False, states, TrainKeys(depth=5, keep_ratio=0.7, max_anchors=60), limits=limits)
     plan = packer.plan(range(20), seed)
-    for pieces, pack in zip(plan, packer.packs(plan, 1, torch.device("cpu")), strict=True):
+    for chunks, pack in zip(plan, packer.packs(plan, 1, torch.device("cpu")), strict=True):
         assert sum(pack.lengths) <= 300
         assert (len(pack.anchors) * block if block else pack.reach.sum()) <= 100
-        assert pack.final[:, 0].tolist() == [piece.sample for piece in pieces for _ in range(piece.length)]
-    anchors = [(piece.sample, anchor) for pieces in plan for piece in pieces for anchor in piece.anchors.tolist()]
+        assert pack.final[:, 0].tolist() == [chunk.sample for chunk in chunks for _ in range(chunk.length)]
+    anchors = [(chunk.sample, anchor) for chunks in plan for chunk in chunks for anchor in chunk.anchors.tolist()]
     assert len(set(anchors)) == len(anchors) == packer.anchors_in(range(20))
     assert [number for numbers in fetched for number in numbers] == list(range(20))
     assert max(packer.lengths[numbers].sum() for numbers in fetched) <= 300
@@ -56,7 +57,7 @@ def test_no_real_pack_has_more_slots_or_rows_than_the_trials(recipe, monkeypatch
 
 
 def test_the_next_batch_is_loaded_before_a_step_ends(recipe, monkeypatch):
-    loaded, load, take, waited = [threading.Event() for _ in range(7)], packs.Packer.load, step.Learner.step, []
+    loaded, load, take, waited = [threading.Event() for _ in range(7)], packing.Packer.load, step.TrainStep.step, []
 
     def noting(packer, numbers, number, device):
         found = load(packer, numbers, number, device)
@@ -64,14 +65,14 @@ def test_the_next_batch_is_loaded_before_a_step_ends(recipe, monkeypatch):
             loaded[number].set()
         return found
 
-    def waiting(learner, batch, number, lr):
+    def waiting(train_step, batch, number, lr):
         if lr:  # Not the trial's.
             waited.append(loaded[number + 1].wait(5))
-        return take(learner, batch, number, lr)
+        return take(train_step, batch, number, lr)
 
-    monkeypatch.setattr(packs.Packer, "load", noting)
-    monkeypatch.setattr(step.Learner, "step", waiting)
-    loads = count_calls(monkeypatch, packs.Packer, "load")
+    monkeypatch.setattr(packing.Packer, "load", noting)
+    monkeypatch.setattr(step.TrainStep, "step", waiting)
+    loads = count_calls(monkeypatch, packing.Packer, "load")
     run(recipe, data__features="store")
     assert (waited, len(loads)) == ([True] * 6, 7)
 
@@ -82,9 +83,9 @@ def test_every_tile_with_a_visible_key_is_computed_and_only_whole_ones_skip_the_
     queries, keys = torch.arange(4 * TILE), torch.arange(24 * TILE)
     end = torch.randint(1, 12 * TILE, queries.shape).sort().values
     own_end = 12 * TILE + 3 * (queries + 1)
-    sight = Sight(end // 1000 * 1000, end, own_end - seed % 4, own_end)
-    visible = sight.sees(queries[:, None], keys).view(4, TILE, 24, TILE)
-    masked, whole = tiles_seen(sight, len(keys))
+    ranges = KeyRanges(end // 1000 * 1000, end, own_end - seed % 4, own_end)
+    visible = ranges.sees(queries[:, None], keys).view(4, TILE, 24, TILE)
+    masked, whole = tiles_seen(ranges, len(keys))
     assert torch.equal(masked | whole, visible.any(3).any(1))
     assert torch.equal(whole, visible.all(3).all(1))
     assert (whole.any(), (masked & whole).any()) == (True, False)
@@ -97,7 +98,7 @@ def test_the_compiled_kernel_reads_the_tiles_as_we_list_them(monkeypatch):
     monkeypatch.setattr(flex, "varying", lambda tensor, *axes: tensor)
     torch.manual_seed(0)
     queries, keys = torch.arange(300), torch.arange(1500)
-    sight = Sight(queries // 200 * 600, 3 * queries + 1, 900 + 2 * queries, 902 + 2 * queries)
+    ranges = KeyRanges(queries // 200 * 600, 3 * queries + 1, 900 + 2 * queries, 902 + 2 * queries)
     q, k, v = torch.randn(1, 4, 300, 16), *torch.randn(2, 1, 2, 1500, 16)
-    expected = F.scaled_dot_product_attention(q, k, v, sight.sees(queries[:, None], keys), enable_gqa=True)
-    torch.testing.assert_close(flex.FlexMask(sight, 1500, q.device).attend(q, k, v, None), expected.transpose(1, 2))
+    expected = F.scaled_dot_product_attention(q, k, v, ranges.sees(queries[:, None], keys), enable_gqa=True)
+    torch.testing.assert_close(flex.FlexMask(ranges, 1500, q.device).attend(q, k, v, None), expected.transpose(1, 2))

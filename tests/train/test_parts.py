@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from specdec.train.batches import Order, fill, share_of
-from specdec.train.budget import Budget
-from specdec.train.optimizer import Muon
+from specdec.train.data.generate import batch_groups
+from specdec.train.data.sampler import BatchSampler, bin_by_tokens, share_of
+from specdec.train.data.shards import new_sample
+from specdec.train.fit.draft_vocab import choose_vocabulary, count_tokens
+from specdec.train.fit.optimizer import Muon
+from specdec.train.fit.schedule import Schedule
 from specdec.train.recipe import TrainKeys
-from specdec.train.sample import batch_groups
-from specdec.train.shards import new_sample
-from specdec.train.vocabulary import choose_vocabulary, count_tokens
 from tests.tiny import random_prompts
 
 
 def test_each_epoch_visits_every_sample_once_and_resumes_anywhere():
-    order = Order(np.arange(3, 20), np.full(20, 10), batch_tokens=40, seed=0)
+    order = BatchSampler(np.arange(3, 20), np.full(20, 10), batch_tokens=40, seed=0)
     batches = list(islice(order.batches(0), 8))
     assert order.steps_per_epoch == 4
     for epoch in (batches[:4], batches[4:]):
@@ -25,7 +25,7 @@ def test_each_epoch_visits_every_sample_once_and_resumes_anywhere():
 
 
 def test_rows_are_filled_by_tokens():
-    assert fill(range(5), [4, 5, 30, 2, 8], 10) == [[0, 1], [2], [3, 4]]
+    assert bin_by_tokens(range(5), [4, 5, 30, 2, 8], 10) == [[0, 1], [2], [3, 4]]
 
 
 def test_processes_get_disjoint_shares_of_even_weight():
@@ -59,11 +59,11 @@ def test_the_vocabulary_is_full_size_and_ranks_answers_over_prompts():
     ],
 )
 def test_the_first_budget_reached_counts_but_steps_switch_the_clock_off(keys, step, seconds, spent):
-    assert Budget.of(TrainKeys(**keys), steps_per_epoch=10).spent(step, seconds) == pytest.approx(spent)
+    assert Schedule.of(TrainKeys(**keys), steps_per_epoch=10).spent(step, seconds) == pytest.approx(spent)
 
 
 def test_the_rate_rises_then_falls_and_is_never_zero():
-    budget = Budget.of(TrainKeys(max_steps=100, warmup=0.1), 10)
+    budget = Schedule.of(TrainKeys(max_steps=100, warmup=0.1), 10)
     rates = [budget.rate(step, 0) for step in range(100)]
     assert rates[:10] == sorted(rates[:10])
     assert rates[10:] == sorted(rates[10:], reverse=True)

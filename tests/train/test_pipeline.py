@@ -6,10 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 import specdec
-from specdec.train import sample, step
-from specdec.train.corpus import Corpus
+from specdec.train.data import generate
+from specdec.train.data.corpus import Corpus
+from specdec.train.data.shards import Samples, read_samples
+from specdec.train.fit import step
 from specdec.train.recipe_io import load_recipe, packaged_recipes
-from specdec.train.shards import Samples, read_samples
 from tests.heads.test_mtp import ship_mtp
 from tests.tiny import KINDS, PROMPTS, stock_model, write_jsonl
 from tests.train.runs import metrics, report, run, weights
@@ -63,13 +64,13 @@ def test_long_and_repeated_prompts_are_skipped_and_counted(recipe):
 
 
 def test_answers_are_batched_by_tokens(recipe, monkeypatch):
-    stream, batches = sample.Decoder.stream, []
+    stream, batches = generate.Engine.stream, []
 
     def spy(self, prompts, settings, taps):
         batches.append(self.reserve(prompts, settings))
         return stream(self, prompts, settings, taps)
 
-    monkeypatch.setattr(sample.Decoder, "stream", spy)
+    monkeypatch.setattr(generate.Engine, "stream", spy)
     run(recipe, stage="sample", data__batch_tokens=160)
     assert 100 < max(batch.room.rows * batch.capacity for batch in batches) <= 160
     assert (len(batches), len(set(batches))) == (3, 1), "the shards share their buffers"
@@ -78,9 +79,9 @@ def test_answers_are_batched_by_tokens(recipe, monkeypatch):
 def test_validation_predicts_the_decoders_accept_length(recipe):
     folder = run(recipe, data__temperature=0, data__max_new_tokens=40, data__validation=0.4, train__max_steps=60)
     held_out = compress(Samples(Corpus(folder).shards), Corpus(folder).held_out())
-    decoder = specdec.load(drafter=folder / "head", dtype="float32", device="cpu").decoder
+    engine = specdec.load(drafter=folder / "head", dtype="float32", device="cpu").engine
     prompts = [item.tokens[~item.loss_mask].tolist() for item in held_out]
-    answers = decoder.generate(prompts, specdec.api.make_settings(40, 3))
+    answers = engine.generate(prompts, specdec.api.make_settings(40, 3))
     measured = 1 + torch.tensor([round_.accepted for a in answers for round_ in a.rounds]).float().mean().item()
     validation = report(folder)["training"]["validation"]
     assert measured > 1.05

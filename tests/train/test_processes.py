@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from specdec.train import prompts
-from specdec.train.shards import new_sample, read_samples, write_samples
+from specdec.train.data import prompts
+from specdec.train.data.shards import new_sample, read_samples, write_samples
 from tests.processes import free_port, launch, signal_at
 from tests.tiny import ROOT, run_python
 from tests.train.runs import command, metrics, report, run, shard_bytes, weights
@@ -16,7 +16,7 @@ from tests.train.runs import command, metrics, report, run, shard_bytes, weights
 # Nine samples in seven steps, so that in most steps one process has none, and the other several packs.
 UNEVEN = {"train__batch_tokens": 60, "train__max_steps": 8, "data__validation": 0.25, "train__pack_rows": 20}
 FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
-STEP = "specdec.train.step", "Learner.step"
+STEP = "specdec.train.fit.step", "TrainStep.step"
 
 
 def assert_alike(one, two):

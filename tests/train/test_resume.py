@@ -11,14 +11,16 @@ from safetensors.torch import load_file
 
 import specdec
 from specdec.heads.io import find_head
-from specdec.train import pipeline, sample, state, step
+from specdec.train import pipeline
+from specdec.train.data import generate
+from specdec.train.fit import checkpoint, step
 from specdec.train.guards import sole_use
 from specdec.train.objectives.unrolled import UnrolledObjective
 from tests.processes import launch, signal_at
 from tests.tiny import PROMPTS, save_target, write_jsonl
 from tests.train.runs import command, count_calls, metrics, report, run, shard_bytes, weights
 
-STEP = "specdec.train.step", "Learner.step"
+STEP = "specdec.train.fit.step", "TrainStep.step"
 REHEARSED = 2
 """Steps of the throwaway head, at the start of a run that has no checkpoint."""
 
@@ -26,14 +28,14 @@ REHEARSED = 2
 @pytest.mark.parametrize(
     ("source", "kind", "kill", "shards", "steps"),
     [
-        ("store", "eagle3", ("specdec.train.corpus", "Corpus.save", 1), 3, 6),
-        ("store", "eagle3", ("specdec.train.store", "Layout.encode", 8), 2, 6),
-        ("store", "mtp", ("specdec.train.sample", "write_samples", 3), 1, 6),
+        ("store", "eagle3", ("specdec.train.data.corpus", "Corpus.save", 1), 3, 6),
+        ("store", "eagle3", ("specdec.train.data.store", "RowFormat.encode", 8), 2, 6),
+        ("store", "mtp", ("specdec.train.data.generate", "write_samples", 3), 1, 6),
         ("store", "eagle3", (*STEP, REHEARSED + 6), 0, 2),
         ("online", "peagle", (*STEP, REHEARSED + 4), 0, 4),
         ("store", "dspark", (*STEP, REHEARSED + 4), 0, 4),
-        ("auto", "mtp", ("specdec.train.state", "write_tensors", 3), 0, 2),
-        ("auto", "eagle3", ("specdec.train.closing", "Closing.run", 1), 0, 0),
+        ("auto", "mtp", ("specdec.train.fit.checkpoint", "write_tensors", 3), 0, 2),
+        ("auto", "eagle3", ("specdec.train.final_eval", "FinalEvaluation.run", 1), 0, 0),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(recipe, monkeypatch, source, kind, kill, shards, steps):
@@ -41,8 +43,8 @@ def test_a_killed_run_resumes_to_the_same_weights(recipe, monkeypatch, source, k
     whole = run(recipe, "whole", **keys)
     assert launch(recipe.parent, command(recipe, **keys), hooks=[partial(signal_at, *kill)])[0] == [-signal.SIGKILL]
     answered, stepped = (
-        count_calls(monkeypatch, sample, "write_samples"),
-        count_calls(monkeypatch, step.Learner, "step"),
+        count_calls(monkeypatch, generate, "write_samples"),
+        count_calls(monkeypatch, step.TrainStep, "step"),
     )
     resumed = run(recipe, **keys)
     torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
@@ -64,7 +66,7 @@ def test_a_signal_saves_the_step_in_hand(recipe, number, status):
 
 
 def test_checkpoints_follow_the_clock_too(recipe, monkeypatch):
-    saves = count_calls(monkeypatch, state, "write_tensors")
+    saves = count_calls(monkeypatch, checkpoint, "write_tensors")
     run(recipe, train__checkpoint_minutes=1e-9)
     assert len(saves) == 6
 
@@ -95,7 +97,7 @@ def test_a_second_job_on_one_folder_is_refused(recipe):
 
 
 def test_a_finished_run_is_kept_and_more_steps_continue_it(recipe, monkeypatch):
-    before, calls = weights(run(recipe)), count_calls(monkeypatch, step.Learner, "step")
+    before, calls = weights(run(recipe)), count_calls(monkeypatch, step.TrainStep, "step")
     torch.testing.assert_close(weights(run(recipe)), before, atol=0, rtol=0)
     assert not calls
     training = report(run(recipe, train__max_steps=9))["training"]
@@ -153,9 +155,9 @@ def test_a_time_budget_ends_the_answers_until_it_is_raised_or_steps_switch_it_of
 
 
 def test_a_resumed_run_keeps_the_type_that_it_began_in(recipe, monkeypatch):
-    monkeypatch.setattr("specdec.hardware.has_native_bfloat16", lambda device: False)
+    monkeypatch.setattr("specdec.support.hardware.has_native_bfloat16", lambda device: False)
     run(recipe, stage="sample", target__dtype="auto")
-    monkeypatch.setattr("specdec.hardware.has_native_bfloat16", lambda device: True)
+    monkeypatch.setattr("specdec.support.hardware.has_native_bfloat16", lambda device: True)
     assert report(run(recipe, target__dtype="auto"))["environment"]["dtype"] == "float32"
 
 

@@ -7,11 +7,11 @@ import torch
 
 import specdec
 from specdec.target.info import inspect_target
-from specdec.train import features, store
-from specdec.train.corpus import Corpus, extend_split
-from specdec.train.features import StateReader, compute_states
+from specdec.train.data import features, store
+from specdec.train.data.corpus import Corpus, extend_split
+from specdec.train.data.features import StateReader, compute_states
+from specdec.train.data.shards import Samples, new_sample, read_samples
 from specdec.train.recipe_io import load_recipe
-from specdec.train.shards import Samples, new_sample, read_samples
 from tests.tiny import PROMPTS, open_target, random_prompts, save_target, write_jsonl
 from tests.train.runs import count_calls, metrics, report, run, shard_bytes, weights
 
@@ -63,10 +63,10 @@ def test_one_store_serves_every_head_whose_layers_it_has(recipe, monkeypatch):
     streams = count_calls(monkeypatch, StateReader, "stream")
     for name, own in {"mtp": {"head__kind": "mtp"}, "two": {"head__taps": [2, 5]}}.items():
         streams.clear()
-        borrowed = run(recipe, name, **keys | own)
+        reused = run(recipe, name, **keys | own)
         assert not streams
-        assert not (borrowed / "features").exists()
-        assert losses(borrowed) == pytest.approx(losses(run(recipe, f"{name}-alone", **own)), rel=2e-3)
+        assert not (reused / "features").exists()
+        assert losses(reused) == pytest.approx(losses(run(recipe, f"{name}-alone", **own)), rel=2e-3)
     assert len(list(run(recipe, "other", head__taps=[1], **keys).glob("features/*.bin"))) == 3
 
 

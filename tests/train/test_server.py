@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import specdec
-from specdec.serving import answers
+from specdec.clients import answers, connection
 from specdec.train import pipeline
 from tests.processes import free_port
 from tests.tiny import EOS, stock_greedy, stock_model
@@ -52,7 +52,7 @@ class Engine(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(target_folder, monkeypatch):
     monkeypatch.setattr(answers, "FIRST_WAIT", 0)
-    monkeypatch.delenv(answers.KEY_VARIABLE, raising=False)
+    monkeypatch.delenv(connection.KEY_VARIABLE, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Engine) as server:
         server.model, server.card = stock_model(target_folder()), {"id": "alias", "root": str(target_folder())}
         server.lock, server.faults, server.requests = threading.Lock(), [], 0
@@ -90,8 +90,8 @@ def test_passing_faults_are_retried_and_the_key_is_sent_but_never_stored(recipe,
 @pytest.mark.parametrize(
     ("fault", "requests", "message"),
     [
-        ((500, {"error": "engine dead"}), answers.ATTEMPTS, "answered 500.*engine dead"),
-        ((400, {"error": "too long"}), 1, "answered 400.*too long"),
+        ((500, {"error": "engine dead"}), answers.ATTEMPTS, "status 500.*engine dead"),
+        ((400, {"error": "too long"}), 1, "status 400.*too long"),
         ((200, {"choices": [{"text": "words"}]}), 1, "lacks the token ids"),
         ((200, {"choices": [{"token_ids": [10**6]}]}), 1, "Check that it serves that model"),
     ],
@@ -108,6 +108,6 @@ def test_another_model_or_no_server_is_an_error(recipe, server):
     server.card = {"id": "llama", "root": "other/llama-70b"}
     with pytest.raises(specdec.SpecdecError, match=r"serves llama, not .*data\.server_model"):
         run(recipe, **server.keys)
-    with pytest.raises(specdec.SpecdecError, match="cannot be reached"):
+    with pytest.raises(specdec.SpecdecError, match="Check the URL, and that the server is up"):
         run(recipe, **server.keys | {"data__server": f"http://127.0.0.1:{free_port()}"})
     assert shard_bytes(run(recipe, stage="sample", data__server_model="llama", **server.keys))

@@ -1,10 +1,9 @@
 """How heads are trained. The training loop knows a kind only through the objective that it names."""
 
 from specdec.heads.base import Head
-
-from .base import Objective
-from .block import BlockObjective
-from .unrolled import ParallelObjective, UnrolledObjective
+from specdec.train.objectives.base import Objective
+from specdec.train.objectives.block import BlockObjective
+from specdec.train.objectives.unrolled import ParallelObjective, UnrolledObjective
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "unrolled": UnrolledObjective,

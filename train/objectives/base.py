@@ -8,16 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.hardware import send
 from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig
-from specdec.sampling import best
+from specdec.ops.sampling import best
+from specdec.support.hardware import send
 from specdec.target.model import Target
-
-from ..loss import chunked_loss, chunks, divergence, label_probs, named_loss
-from ..packs import Pack
-from ..recipe import Recipe
-from .rows import Rows
+from specdec.train.data.packing import Pack
+from specdec.train.objectives.loss import chunked_loss, chunks, compiled_kl_loss, divergence, label_probs, named_loss
+from specdec.train.objectives.rows import Rows
+from specdec.train.recipe import Recipe
 
 
 class Scores(NamedTuple):
@@ -40,9 +39,10 @@ class Objective(nn.Module, ABC):
         """The loss covers the tokens `vocabulary`: a head's own, or any part of a shared output layer."""
         super().__init__()
         self.head, self.keys, self.greedy_weight = head, recipe.train, recipe.greedy_weight
-        self.loss = named_loss(self.keys.loss)
-        self.flex = False
-        """Whether to attend with FlexAttention."""
+        compiles = self.keys.compiles_on(target.device.type)
+        self.loss = compiled_kl_loss() if compiles and self.keys.loss == "kl" else named_loss(self.keys.loss)
+        self.flex = compiles and target.device.type == "cuda"
+        """Whether to attend with FlexAttention, which has no backward pass on a CPU."""
         teacher = target.output.restricted(vocabulary.to(target.device))
         # Bound methods and a plain tensor, so that the frozen target does not become a submodule to broadcast.
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype

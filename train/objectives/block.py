@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from specdec.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
-from specdec.hardware import send
 from specdec.heads.config import HeadConfig
 from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_context, sees_slots
-
-from ..packs import Pack
-from .base import Objective
-from .flex import FlexMask, Sight
-from .rows import CPU_BLOCK, Rows, first_slots, masked_attention
+from specdec.ops.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
+from specdec.support.hardware import send
+from specdec.train.data.packing import Pack
+from specdec.train.objectives.base import Objective
+from specdec.train.objectives.flex import FlexMask, KeyRanges
+from specdec.train.objectives.rows import CPU_BLOCK, Rows, first_slots, masked_attention
 
 
 class _PackedBlocks:
@@ -79,15 +78,15 @@ class FlexBlockAttention(_PackedBlocks):
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         pattern = self._config.pattern(layer)
         if pattern not in self._masks:
-            self._masks[pattern] = FlexMask(self._sight(*pattern), k.shape[2], q.device)
+            self._masks[pattern] = FlexMask(self._ranges(*pattern), k.shape[2], q.device)
         return self._masks[pattern].attend(q, k, v, None)
 
-    def _sight(self, window: int | None, causal: bool) -> Sight:
+    def _ranges(self, window: int | None, causal: bool) -> KeyRanges:
         size, total = self._config.block_size, len(self._first)
         anchors = self._anchors.repeat_interleave(size)
         rows = torch.arange(len(anchors))
         start, own_start = self._first[anchors].maximum(anchors + 1 - (window or total)), total + rows // size * size
-        return Sight(start, anchors + 1, own_start, total + rows + 1 if causal else own_start + size)
+        return KeyRanges(start, anchors + 1, own_start, total + rows + 1 if causal else own_start + size)
 
 
 class BlockObjective(Objective):

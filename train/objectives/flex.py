@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from specdec.compiling import compiled, varying
-from specdec.hardware import send
+from specdec.support.compiling import compiled, varying
+from specdec.support.hardware import send
 
 TILE = 128
 
 
-class Sight(NamedTuple):
+class KeyRanges(NamedTuple):
     """Each query sees two ranges of keys: some of its sample's slots, and some rows of its own anchor. All are [T]."""
 
     context_start: Tensor
@@ -33,10 +33,10 @@ def padded_length(count: int) -> int:
     return max(2, -(-count // TILE)) * TILE
 
 
-def tiles_seen(sight: Sight, keys: int) -> tuple[Tensor, Tensor]:
+def tiles_seen(ranges: KeyRanges, keys: int) -> tuple[Tensor, Tensor]:
     """[T / TILE, S / TILE] each: the tiles that need the mask, and those that all their queries see whole."""
     first, last = torch.arange(0, keys, TILE), torch.arange(TILE - 1, keys, TILE)
-    start, end, own_start, own_end = (bound.view(-1, TILE) for bound in sight)
+    start, end, own_start, own_end = (bound.view(-1, TILE) for bound in ranges)
 
     def touched(start: Tensor, end: Tensor) -> Tensor:
         lowest, highest = start.where(start < end, keys).amin(1, True), end.where(start < end, 0).amax(1, True)
@@ -49,13 +49,15 @@ def tiles_seen(sight: Sight, keys: int) -> tuple[Tensor, Tensor]:
 class FlexMask:
     """Made on the host from the ranges alone, so its cost follows the tiles and not the scores."""
 
-    def __init__(self, sight: Sight, keys: int, device: torch.device) -> None:
-        extra = padded_length(len(sight[0])) - len(sight[0])
+    def __init__(self, ranges: KeyRanges, keys: int, device: torch.device) -> None:
+        extra = padded_length(len(ranges[0])) - len(ranges[0])
         # A padding query sees one key of the last real one's, so that no row is empty and no further tile is read.
-        fills = int(sight.context_end[-1]) - 1, int(sight.context_end[-1]), 0, 0
-        sight = Sight._make(F.pad(bound, (0, extra), value=fill) for bound, fill in zip(sight, fills, strict=True))
-        self._sight = Sight._make(varying(send(bound.int(), device), 0) for bound in sight)
-        masked, whole = tiles_seen(sight, padded_length(keys))
+        fills = int(ranges.context_end[-1]) - 1, int(ranges.context_end[-1]), 0, 0
+        ranges = KeyRanges._make(
+            F.pad(bound, (0, extra), value=bin_by_tokens) for bound, bin_by_tokens in zip(ranges, fills, strict=True)
+        )
+        self._ranges = KeyRanges._make(varying(send(bound.int(), device), 0) for bound in ranges)
+        masked, whole = tiles_seen(ranges, padded_length(keys))
         self._tiles = []
         for table in (masked, whole, masked.T, whole.T):
             counts, order = table.sum(1), table.contiguous().argsort(dim=1, descending=True, stable=True)
@@ -66,12 +68,12 @@ class FlexMask:
         """Takes [1, heads, T or S, D], and returns [1, T, heads, D]."""
         padded = (F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, padded_length(x.shape[2]) - x.shape[2])) for x in (q, k, v))
         inputs = [varying(x.contiguous(), 1) for x in padded]
-        return _kernel(q.device.type)(*inputs, self._sight, self._tiles, scale)[:, : q.shape[2]]
+        return _kernel(q.device.type)(*inputs, self._ranges, self._tiles, scale)[:, : q.shape[2]]
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, sight: Sight, tiles: list[Tensor], scale: float | None) -> Tensor:
+def _flex(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, tiles: list[Tensor], scale: float | None) -> Tensor:
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sight.sees(query, key)
+        return ranges.sees(query, key)
 
     mask = BlockMask((q.shape[1], k.shape[1]), *tiles, (TILE, TILE), visible)  # type: ignore[call-arg, arg-type]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))

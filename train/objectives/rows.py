@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from specdec.attention import (
+from specdec.ops.attention import (
     QUERY_BLOCK,
     PackedAttention,
     Scoring,
@@ -21,10 +21,9 @@ from specdec.attention import (
     biased_attention,
     varying_shapes,
 )
-from specdec.hardware import send
-
-from ..packs import Pack
-from .flex import FlexMask, Sight
+from specdec.support.hardware import send
+from specdec.train.data.packing import Pack
+from specdec.train.objectives.flex import FlexMask, KeyRanges
 
 CPU_BLOCK = 64
 """A block's deeper keys are each seen by one query, so a smaller one wastes less. A GPU wants few launches."""
@@ -139,14 +138,14 @@ class FlexUnrolledAttention(PackedAttention):
             )
         key = depth, q.shape[2], scoring.window
         if key not in self._masks:
-            self._masks[key] = FlexMask(self._sight(*key), k.shape[2], q.device)
+            self._masks[key] = FlexMask(self._ranges(*key), k.shape[2], q.device)
         return self._masks[key].attend(q, k, v, scoring.scale)
 
-    def _sight(self, depth: int, count: int, window: int | None) -> Sight:
+    def _ranges(self, depth: int, count: int, window: int | None) -> KeyRanges:
         total = len(self._first)
         # In a first pass every slot may be a query, not only the anchors.
         slots = torch.arange(total) if count == total else self._anchors[self._rows.kept[depth]]
         window = window or total + depth
         own_end = total + (torch.arange(count) + 1) * depth
         start = self._first[slots].maximum(slots + depth - window + 1)
-        return Sight(start, slots + 1, own_end - min(depth, window), own_end)
+        return KeyRanges(start, slots + 1, own_end - min(depth, window), own_end)

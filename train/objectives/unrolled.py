@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from specdec.heads.peagle import PEagleHead
-
-from ..packs import Pack
-from .base import Objective
-from .rows import FlexUnrolledAttention, Rows, UnrolledAttention
+from specdec.train.data.packing import Pack
+from specdec.train.objectives.base import Objective
+from specdec.train.objectives.rows import FlexUnrolledAttention, Rows, UnrolledAttention
 
 
 class UnrolledObjective(Objective):

@@ -1,0 +1,160 @@
+"""Replay prompts against a server, and against a baseline server, and work out what speculation gains there."""
+
+import logging
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+from specdec.clients.counters import Counters
+from specdec.clients.timed import Reply, Server
+from specdec.engine.requests import Settings
+from specdec.errors import SpecdecError
+from specdec.report.metrics import Clocked, decode_speed, speedup_interval
+from specdec.support.terminal import progress_bar
+
+log = logging.getLogger(__name__)
+
+WARM_UP_TOKENS = 8
+SETTLING_SECONDS = 3
+"""An engine may count a request a moment after it has answered."""
+
+Request = Mapping[str, Any]
+
+
+@dataclass
+class _Record:
+    server: Server
+    replies: list[Reply] = field(default_factory=list)
+    seconds: float = 0
+    totals: Counter[str] = field(default_factory=Counter)
+    by_position: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def calls(self) -> list[Clocked]:
+        return [
+            Clocked(1, max(reply.tokens - 1, 0), reply.first_seconds, reply.seconds - reply.first_seconds)
+            for reply in self.replies
+        ]
+
+
+@dataclass(frozen=True)
+class Replay:
+    settings: Settings
+    concurrency: int = 1
+    repeats: int = 1
+
+    def __post_init__(self) -> None:
+        if self.concurrency < 1 or self.repeats < 1 or self.settings.max_new_tokens < 2:
+            raise SpecdecError("Use a concurrency and repeats of 1 or more, and max-new-tokens of 2 or more.")
+
+    def compare(
+        self, source: str, requests: Sequence[Request], server: Server, baseline: Server | None
+    ) -> dict[str, Any]:
+        """An entry of a report's `served` list."""
+        records = [_Record(each) for each in (server, baseline) if each]
+        for record in records:
+            self._send(_Record(record.server), requests[: self.concurrency], WARM_UP_TOKENS)
+        with progress_bar(total=self.repeats * len(records) * len(requests), desc="Replaying", unit="prompt") as bar:
+            for repeat in range(self.repeats):
+                # One server at a time, as they may share a machine; and not always the same one first.
+                for record in records[:: -1 if repeat % 2 else 1]:
+                    self._send(record, requests, self.settings.max_new_tokens, bar)
+        figures = [_figures(record) for record in records]
+        if figures[0]["accept_length"] is None:
+            log.warning("%s counted no drafts. Start it with the command that `specdec export` prints.", server.url)
+        if baseline and figures[1]["accept_length"] is not None:
+            log.warning("The baseline %s drafts too, so the speedup is not over plain decoding.", baseline.url)
+        sampling = self.settings.sampling
+        return {
+            **{"prompts": source, "prompt_count": len(requests), "concurrency": self.concurrency},
+            **{"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p},
+            **{"max_new_tokens": self.settings.max_new_tokens, "repeats": self.repeats},
+            **{"server": figures[0], "baseline": figures[1] if baseline else None},
+            **self._gain(*records),
+        }
+
+    def _send(self, record: _Record, requests: Sequence[Request], max_tokens: int, bar: Any = None) -> None:
+        server, salt, replies = record.server, uuid.uuid4().hex, []
+
+        def ask(index: int) -> Reply:
+            seed = (self.settings.seed * 1_000_003 + index) % 2**31
+            return server.answer(requests[index], max_tokens, self.settings.sampling, seed, salt)
+
+        before, start = server.counters(), time.perf_counter()
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            for reply in pool.map(ask, range(len(requests))):
+                replies.append(reply)
+                if bar is not None:
+                    bar.update()
+        record.seconds += time.perf_counter() - start
+        counted = _counted_since(server, before, sum(reply.tokens for reply in replies))
+        record.replies += replies
+        record.totals.update(counted.totals)
+        record.by_position.update(counted.by_position)
+
+    def _gain(self, record: _Record, plain: _Record | None = None) -> dict[str, Any]:
+        if plain is None:
+            return dict.fromkeys(("speedup", "speedup_interval", "throughput_speedup", "identical_outputs"))
+        same = [ours.text == base.text for ours, base in zip(record.replies, plain.replies, strict=True)]
+        return {
+            "speedup": decode_speed(record.calls) / decode_speed(plain.calls),
+            "speedup_interval": speedup_interval(record.calls, plain.calls),
+            "throughput_speedup": _throughput(record) / _throughput(plain),
+            "identical_outputs": sum(same) / len(same) if self.settings.sampling.greedy else None,
+        }
+
+
+def _counted_since(server: Server, before: Counters, tokens: int) -> Counters:
+    counted = Retrying(
+        retry=retry_if_result(lambda counters: counters.totals["generated"] < tokens),
+        stop=stop_after_delay(SETTLING_SECONDS),
+        wait=wait_fixed(0.1),
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )(lambda: server.counters().since(before))
+    if min(counted.totals.values(), default=0) < 0:
+        raise SpecdecError(f"The counters of {server.url} fell. Run again, against one replica that stays up.")
+    return counted
+
+
+def _throughput(record: _Record) -> float:
+    return sum(reply.tokens for reply in record.replies) / record.seconds
+
+
+def _figures(record: _Record) -> dict[str, Any]:
+    server, totals, replies = record.server, record.totals, record.replies
+    decoded = [call for call in record.calls if call.decoded_tokens and call.decode_seconds]
+    if not decoded:
+        raise SpecdecError(
+            f"Every answer from {server.url} came in one piece, so its decoding cannot be timed. Use prompts that call "
+            "for longer answers, and no proxy that buffers them."
+        )
+    rounds, tokens = totals["rounds"], sum(reply.tokens for reply in replies)
+    if abs(totals["generated"] - tokens) > 0.02 * tokens + len(replies):
+        log.warning(
+            "%s counted %d tokens while we received %d, so its acceptance covers other traffic or other replicas.",
+            *(server.url, totals["generated"], tokens),
+        )
+    positions = range(max(record.by_position, default=-1) + 1)
+    return {
+        **{"url": server.url, "engine": server.engine, "model": server.model, "tokens": tokens, "rounds": rounds},
+        "accept_length": 1 + totals["accepted"] / rounds if rounds else None,
+        "acceptance_rate": totals["accepted"] / totals["drafted"] if totals["drafted"] else None,
+        "acceptance_by_position": [record.by_position[position] / rounds for position in positions if rounds],
+        "drafts_per_round": totals["drafted"] / rounds if rounds else None,
+        "tokens_per_second": decode_speed(record.calls),
+        "throughput": _throughput(record),
+        "first_token_ms": _percentiles([reply.first_seconds for reply in replies]),
+        "token_ms": _percentiles([call.decode_seconds / call.decoded_tokens for call in decoded]),
+        "request_ms": _percentiles([reply.seconds for reply in replies]),
+    }
+
+
+def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
+    return {f"p{rank}": 1000 * float(np.percentile(seconds, rank)) for rank in (50, 95)}

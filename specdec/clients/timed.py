@@ -1,0 +1,125 @@
+"""A running vLLM or llama-server: timed answers through its OpenAI interface, and its counters."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import httpx
+
+from specdec.clients.connection import Connection
+from specdec.clients.counters import Counters
+from specdec.errors import SpecdecError
+from specdec.ops.sampling import Sampling
+from specdec.prompts.rows import Message, Prompt
+
+REPLY_SECONDS = 600
+TITLES = {"vllm": "vLLM", "llamacpp": "llama.cpp"}
+"""By the `owned_by` of the served model."""
+
+
+class Reply(NamedTuple):
+    text: str
+    tokens: int
+    first_seconds: float
+    seconds: float
+
+
+class Server:
+    """The constructor finds out which engine it is. Call `close` when done."""
+
+    def __init__(self, url: str, model: str | None = None) -> None:
+        self._connection = Connection(url, REPLY_SECONDS)
+        self.url = self._connection.url
+        owners = {name: card.get("owned_by", "an engine") for name, card in self._connection.models().items()}
+        self.model: str = model or next(iter(owners), "")
+        if self.model not in owners:
+            served = ", ".join(owners) or "no model"
+            raise SpecdecError(f"{self.url} serves {served}. Name a model that it serves with --server-model.")
+        if owners[self.model] not in TITLES:
+            raise SpecdecError(
+                f"{self.url} is {owners[self.model]}, whose counters are unknown. Use vLLM or llama-server."
+            )
+        self.engine = TITLES[owners[self.model]]
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def counters(self) -> Counters:
+        remedy = "Start llama-server with --metrics, and vLLM without --disable-log-stats."
+        with self._connection.explaining_errors("counters", remedy):
+            return Counters.parse(self._connection.get("metrics").text)
+
+    def answer(self, prompt: Mapping[str, Any], max_tokens: int, sampling: Sampling, seed: int, salt: str) -> Reply:
+        """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
+        body = {
+            **prompt,
+            **{"model": self.model, "max_tokens": max_tokens, "seed": seed},
+            **{"stream": True, "stream_options": {"include_usage": True}},
+            # Every sampler is named, as each engine has defaults of its own. Each ignores the other's keys.
+            **{"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1},
+            **{"min_p": 0, "repetition_penalty": 1, "samplers": ["temperature", "top_k", "top_p"]},
+            **{"cache_salt": salt, "cache_prompt": False},
+        }
+        path = "v1/chat/completions" if "messages" in prompt else "v1/completions"
+        pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
+        connection = self._connection
+        with connection.explaining_errors("whole answer"), connection.http.stream("POST", path, json=body) as response:
+            for event in _events(response):
+                tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+                for choice in event["choices"]:
+                    piece = _text(choice)
+                    if piece or "delta" not in choice or choice.get("finish_reason"):  # Not a chat's opening role.
+                        pieces.append(piece)
+                        arrivals.append(time.perf_counter() - start)
+            if tokens is None or not arrivals:
+                raise ValueError("the answer broke off")
+        return Reply("".join(pieces), tokens, arrivals[0], arrivals[-1])
+
+
+def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A prompt for the server's own chat template to render."""
+    if prompt.raw:
+        return {"prompt": prompt.messages[0]["content"]}
+    tools = {"tools": prompt.tools} if prompt.tools else {}
+    messages = [_with_wire_calls(message) for message in prompt.messages]
+    return {"messages": messages, "chat_template_kwargs": {**options, **prompt.options}, **tools}
+
+
+def _with_wire_calls(message: Message) -> Message:
+    """Templates take a tool call's arguments as an object, and the OpenAI interface takes them as JSON text."""
+    calls = [
+        {"id": f"call_{index}", **call, "function": {**function, "arguments": _as_json(function.get("arguments", {}))}}
+        for index, call in enumerate(message.get("tool_calls") or ())
+        for function in [call["function"]]
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    if not response.is_success:
+        response.read()
+        response.raise_for_status()
+    pending = b""
+    # Split as bytes: text lines would also end at the U+2028 that an answer may hold.
+    for chunk in response.iter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
+            event = {"choices": []} if data == b"[DONE]" else json.loads(data.decode(errors="replace"))
+            if "error" in event:
+                raise ValueError(event["error"])
+            yield event
+
+
+def _text(choice: Mapping[str, Any]) -> str:
+    if "delta" not in choice:
+        return choice["text"]
+    delta = choice["delta"]
+    calls = [call.get("function", {}).get("arguments") for call in delta.get("tool_calls") or ()]
+    return "".join(
+        filter(None, [delta.get("reasoning") or delta.get("reasoning_content"), delta.get("content"), *calls])
+    )

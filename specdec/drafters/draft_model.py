@@ -1,0 +1,91 @@
+"""Draft with a language model: a smaller one, or the target without some of its layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from specdec.drafters.expansion import Frontier, Level, SteppedDrafter
+from specdec.drafters.interface import DraftContext, DraftParams, History
+from specdec.drafters.token_map import TokenMap
+from specdec.errors import SpecdecError
+from specdec.ops.attention import CachedAttention, PackedAttention, Segment, chain_mask
+from specdec.ops.indexing import take
+from specdec.ops.kv_cache import KVCache
+from specdec.target.layer_skip import without_layers
+from specdec.target.model import Target
+
+
+class _LanguageModelDrafter(SteppedDrafter):
+    taps: tuple[int, ...] = ()
+    longest = 12
+
+    def __init__(self, model: Target, tokens: TokenMap) -> None:
+        self.model, self.host_read, self.vocab_size = model, model.host_read, len(tokens.read_as)
+        self.network: nn.Module = model
+        self.read_as, self.own_ids, self.ids = (part.to(model.device) for part in tokens)
+        self._whole = torch.equal(tokens.own_ids, torch.arange(model.info.vocab_size))
+
+    def deeper(self, state: object, context: DraftContext, carry: KVCache, frontier: Frontier) -> Level:
+        return self._level(self._guess(carry, context, frontier.tokens, frontier.tree_mask), carry)
+
+    def _guess(self, scratch: KVCache, context: DraftContext, tokens: Tensor, tree_mask: Tensor) -> Tensor:
+        attend = CachedAttention(scratch, context.slots, tree_mask, tokens.shape[1])
+        final = self.model(self.read_as[tokens], attend.positions, attend).final
+        if self.model.hybrid:
+            attend.commit(torch.zeros_like(scratch.length))  # Moves only the recurrent states on.
+        return final
+
+    def _level(self, final: Tensor, scratch: KVCache) -> Level:
+        logits = self.model.logits(final)
+        return Level(logits if self._whole else logits[..., self.own_ids], scratch)
+
+
+def _scratch(cache: KVCache) -> KVCache:
+    """Guessed keys land past the length, but a recurrent state would be overwritten."""
+    return cache._replace(recurrent=tree_map(torch.clone, cache.recurrent))
+
+
+class ModelDrafter(_LanguageModelDrafter):
+    """Its cache runs one position ahead of a head's, since it reads the root too."""
+
+    def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
+        if params.nodes and self.model.hybrid:
+            raise SpecdecError("A draft model with recurrent layers cannot draft a tree. Leave out --tree-nodes.")
+        return self.model.new_cache(rows, capacity)
+
+    def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
+        own = [Segment(length, row, past + 1) if past else Segment(length + 1, row) for length, row, past in segments]
+        # A one-token prompt leaves a row with `past` 0 after its first reading, and is then simply read again.
+        tokens = torch.cat([history.tokens[row, past : past + length] for length, row, past in own])[None]
+        attend = PackedAttention(own, self.model.device, state)
+        self.model(self.read_as[tokens], attend.positions, attend)
+        for length, row, past in own:
+            state.length[row] = past + length
+
+    def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
+        waiting, tokens = context.waiting(state.length - 1), context.unread_tokens(state.length - 1, params.backlog)
+        attend = CachedAttention(state, context.slots, chain_mask(params.backlog, tokens.device))
+        final = self.model(self.read_as[tokens], attend.positions, attend).final
+        attend.commit(waiting)
+        return self._level(take(final, (waiting - 1).clamp(min=0)[:, None]), _scratch(state))
+
+
+class SkipDrafter(_LanguageModelDrafter):
+    """It has no cache of its own: it reads the target's, and guesses in the slots that verifying will overwrite."""
+
+    def __init__(self, target: Target, skipped: Sequence[int]) -> None:
+        size = target.info.vocab_size
+        super().__init__(without_layers(target, skipped), TokenMap.alike(size, size))
+
+    def new_state(self, rows: int, capacity: int, params: DraftParams) -> tuple[()]:
+        return ()
+
+    def read(self, state: tuple[()], history: History, segments: Sequence[Segment]) -> None:
+        """The target has read them."""
+
+    def first(self, state: tuple[()], context: DraftContext, params: DraftParams) -> Level:
+        scratch, root = _scratch(context.cache), context.history.tokens.gather(1, context.cache.length[:, None])
+        final = self._guess(scratch, context, root, chain_mask(1, root.device))
+        return self._level(final, scratch._replace(length=scratch.length + 1))

@@ -1,0 +1,1 @@
+"""Choosing each round's drafter and draft length."""

@@ -1,0 +1,59 @@
+"""MTP weights that ship inside a target's checkpoint: finding them, and writing them back."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from specdec.errors import SpecdecError
+from specdec.heads.base import TensorMismatch, require_match
+from specdec.heads.mtp_layouts import LAYOUTS
+from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
+from specdec.support.tensor_files import read_metadata, read_tensors
+from specdec.target.info import TargetInfo
+
+
+def _prefix(layout: str, info: TargetInfo) -> str:
+    return LAYOUTS[layout].prefix.format(layers=info.layers)
+
+
+def _files(info: TargetInfo) -> dict[str, str]:
+    return weight_files(fetch(info.name, [INDEX, WEIGHTS], "target", info.revision))
+
+
+def native_layout(info: TargetInfo) -> str | None:
+    """The layout of the target's own MTP module, or None if it neither has one nor claims to."""
+    names = _files(info)
+    found = next((layout for layout in LAYOUTS if any(name.startswith(_prefix(layout, info)) for name in names)), None)
+    if found is None and info.promises_mtp:
+        raise SpecdecError(
+            f"The config of {info.name} promises MTP weights, but its files have none; saving a model with "
+            "transformers drops them. Use the original checkpoint, or set head.init to random to train a new head."
+        )
+    return found
+
+
+def read_native(info: TargetInfo, layout: str) -> dict[str, Tensor]:
+    prefix = _prefix(layout, info)
+    files = sorted({file for name, file in _files(info).items() if name.startswith(prefix)})
+    folder = fetch(info.name, files, "target", info.revision)
+    return {name: tensor for file in files for name, tensor in read_tensors(folder / file, prefix).items()}
+
+
+def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path) -> None:
+    """Copy the target's checkpoint into `out`, with `tensors` in place of their originals, in the originals' types."""
+    copies = LAYOUTS[layout].copies
+    try:
+        require_match(tensors, {name: t for name, t in read_native(info, layout).items() if not name.endswith(copies)})
+    except TensorMismatch as error:
+        raise SpecdecError(f"The head is not the MTP module of {info.name}: {error}. Name its own target.") from error
+    source = fetch(info.name, None, "target", info.revision)
+    changed = {file for name, file in weight_files(source).items() if name in tensors}
+    for path in source.iterdir():
+        if path.name in changed:
+            merged = {name: tensors.get(name, old).to(old.dtype) for name, old in read_tensors(path).items()}
+            save_file(merged, out / path.name, read_metadata(path))
+        elif path.is_file():
+            shutil.copyfile(path, out / path.name)

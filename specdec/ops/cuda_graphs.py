@@ -1,0 +1,45 @@
+"""Compile a fixed-shape function, and replay it as CUDA graphs."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from specdec.support.compiling import compiled
+
+Output = TypeVar("Output")
+
+
+class GraphRunner(Generic[Output]):
+    """Calls with equal keys must pass the same buffers. An output lasts until the next call."""
+
+    def __init__(self, function: Callable[..., Output], device: torch.device) -> None:
+        self._function = compiled(function)
+        self._device = device
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Output]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __call__(self, key: Hashable, *args: Any) -> Output:
+        with torch.cuda.device(self._device):
+            if key in self._graphs:
+                graph, output = self._graphs[key]
+                graph.replay()
+                return output
+            return self._run_and_capture(key, args)
+
+    def _run_and_capture(self, key: Hashable, args: tuple[Any, ...]) -> Output:
+        # The warm-up that capture needs is this call's real work, and capture executes nothing, so the function's
+        # changes to its buffers happen exactly once.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            output = self._function(*args)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, because other threads (NCCL's watchdog, for one) keep making CUDA calls meanwhile.
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            self._graphs[key] = graph, self._function(*args)
+        return output

@@ -1,0 +1,1 @@
+"""From files to rows: finding them, and reading each format."""

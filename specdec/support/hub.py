@@ -1,0 +1,48 @@
+"""Files of a folder or a Hub repository."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from specdec.errors import SpecdecError
+from specdec.support.tensor_files import opened
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def fetch(name: str | Path, files: list[str] | None, what: str, revision: str | None = None) -> Path:
+    """`name` if it is a folder; otherwise a local copy of those files of the Hub repository, or of all of them."""
+    folder = Path(name).expanduser()
+    if folder.exists():
+        return folder
+    try:
+        return Path(snapshot_download(str(name), revision=revision, allow_patterns=files))
+    except (OSError, ValueError) as error:
+        raise SpecdecError(
+            f"The {what} {name} is neither a folder nor a Hub repository that can be reached. Check the path or id; "
+            "for a private or gated repository, run `hf auth login` first."
+        ) from error
+
+
+def weight_files(folder: Path) -> dict[str, str]:
+    """Each tensor's name, and the safetensors file that holds it. Empty if there are none."""
+    if (folder / INDEX).is_file():
+        return json.loads((folder / INDEX).read_bytes())["weight_map"]
+    if not (folder / WEIGHTS).is_file():
+        return {}
+    with opened(folder / WEIGHTS) as file:
+        return dict.fromkeys(file.keys(), WEIGHTS)
+
+
+def weights_digest(folder: Path) -> str:
+    """Reads 256 spots of each file: enough to notice other weights under the same path, and instant at any size."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for spot in range(256):
+                file.seek(size * spot // 256)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:40]

@@ -1,0 +1,129 @@
+from itertools import product
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from specdec.drafters.draft_model import ModelDrafter, SkipDrafter
+from specdec.drafters.load import drafter_for
+from specdec.drafters.lookup import NGRAMS, SUFFIX
+from specdec.drafters.token_map import TokenMap
+from specdec.engine.adaptive.costs import Costs
+from specdec.engine.adaptive.policy import Choice, DraftPolicy, EarlyStop
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.ops import verify
+from specdec.ops.sampling import Sampling, draw
+from tests.oracle import set_costs
+from tests.tiny import KINDS, open_target, random_head, save_target, stock_model
+
+VOCAB, LENGTH, SAMPLES, PROMPT = 5, 4, 4000, [3, 2, 4]
+SETTINGS = [Sampling(1.0), Sampling(1.5, top_k=3), Sampling(0.8, top_p=0.85)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_target("llama", tmp_path_factory.mktemp("five"), vocab_size=VOCAB, num_hidden_layers=3)
+
+
+@torch.no_grad()
+def stock_law(folder, sampling):
+    """The probability of every possible answer."""
+    answers = torch.tensor(list(product(range(VOCAB), repeat=LENGTH)))
+    logits = stock_model(folder)(torch.cat([torch.tensor(PROMPT).expand(len(answers), -1), answers], 1)).logits
+    scores = logits[:, len(PROMPT) - 1 : -1].flatten(0, 1) / sampling.temperature
+    scores = TopKLogitsWarper(sampling.top_k)(None, scores) if sampling.top_k else scores
+    scores = TopPLogitsWarper(sampling.top_p)(None, scores) if sampling.top_p else scores
+    return scores.double().softmax(-1).gather(1, answers.view(-1, 1)).view(-1, LENGTH).prod(1)
+
+
+def head_of(target, kind="eagle3"):
+    return drafter_for(random_head(target, kind=kind, draft_vocab=4, layers=1), target)
+
+
+def p_value(folder, sampling, kind="eagle3"):
+    target = open_target(folder)
+    settings = Settings(LENGTH, 2, sampling, batch_size=1000, stop_tokens=())
+    answers = Engine(target, head_of(target, kind) if kind else None).generate([PROMPT] * SAMPLES, settings)
+    if kind:
+        assert {round_.accepted for answer in answers for round_ in answer.rounds} == {0, 1, 2}
+    return fit(answers, folder, sampling)
+
+
+def fit(answers, folder, sampling):
+    numbers = torch.tensor([answer.token_ids for answer in answers]) @ VOCAB ** torch.arange(LENGTH - 1, -1, -1)
+    counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_law(folder, sampling) * SAMPLES
+    if counts[expected == 0].any():
+        return 0.0
+    # Answers too rare for the test share a bin with the most likely one.
+    bins = torch.where(expected < 5, expected.argmax(), torch.arange(len(expected)))
+    counts, expected = bins.bincount(counts), bins.bincount(expected)
+    return chisquare(counts[expected > 0], expected[expected > 0]).pvalue
+
+
+@pytest.mark.parametrize(
+    ("sampling", "kind"), [*product(SETTINGS, [None, "eagle3"]), *product(SETTINGS[1:2], KINDS[1:])], ids=str
+)
+def test_sampled_answers_follow_the_stock_model(folder, sampling, kind):
+    assert p_value(folder, sampling, kind) > 0.001
+
+
+DRAFTERS = {
+    **{name: lambda _, variant=variant: variant.build(1, 2) for name, variant in (NGRAMS | {"suffix": SUFFIX}).items()},
+    "skip": lambda target: SkipDrafter(target, [1]),
+    "model": lambda target: ModelDrafter(target, TokenMap(torch.tensor([0, 1, 2, 4, 3]), *[torch.arange(4)] * 2)),
+    "head": head_of,
+    "mix": lambda target: [head_of(target), SUFFIX.build(4, 3)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "nodes"),
+    [*product(DRAFTERS, [2], [None]), *product(["head", "skip", "model", "mix"], [3, None], [None, 6])],
+)
+def test_drafts_that_are_not_drawn_leave_every_throw_of_the_dice_its_answer(folder, monkeypatch, name, length, nodes):
+    """An answer is then the same function of its random numbers as in plain decoding, so the laws are equal."""
+    set_costs(monkeypatch, 0.02)
+    target, prompts = open_target(folder), [[3, 2, 4, 3, 2, 4, 3, 2, 1]] * 60
+    settings = Settings(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)
+    plain, drafted = (Engine(target, each).generate(prompts, settings) for each in (None, DRAFTERS[name](target)))
+    assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
+    assert len({tuple(answer.token_ids) for answer in plain}) > 20
+    assert any(each.accepted for answer in drafted for each in answer.rounds)
+
+
+@pytest.mark.parametrize(("name", "length"), [("model", 2), ("skip", None), ("mix", None)])
+def test_drawn_drafts_follow_the_stock_model_in_mixes_and_under_auto(folder, monkeypatch, name, length):
+    set_costs(monkeypatch, 0.15)
+    target, settings = open_target(folder), Settings(LENGTH, length, SETTINGS[0], 0, 250, (), "sample")
+    answers = Engine(target, DRAFTERS[name](target)).generate([PROMPT] * SAMPLES, settings)
+    assert any(each.accepted for answer in answers for each in answer.rounds)
+    assert fit(answers, folder, SETTINGS[0]) > 0.001
+
+
+def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():
+    """Those depend on the token. Every sequence of confidences on a grid is tried, with a jump in the costs."""
+    costs, kept = Costs(1, [1, 1.4, 1.45, 1.5, 2], {0: [0, 0.1, 0.2, 0.3, 0.4]}), {}
+    for confidences in product([0.05, 0.5, 0.99], repeat=4):
+        cutoff = EarlyStop(DraftPolicy([range(1, 5)], {}), Choice(1.2, 0, 4), 4, costs)
+        all(cutoff.see([each]) for each in confidences)
+        for depth in range(1, 5):
+            assert kept.setdefault(confidences[:depth], cutoff.length >= depth) == (cutoff.length >= depth)
+    assert {verdict for start, verdict in kept.items() if len(start) == 2} == {True, False}
+
+
+def resample_from_the_target(exact, draft, q, p, noise):
+    verdict = exact(draft, q, p, noise)
+    return verdict._replace(token=draw(p[torch.arange(len(p)), verdict.accepted], noise[:, -1]))
+
+
+def accept_too_readily(exact, draft, q, p, noise):
+    return exact(draft, q, p, torch.cat([noise[:, :-1] * 0.6, noise[:, -1:]], 1))
+
+
+@pytest.mark.parametrize("biased", [resample_from_the_target, accept_too_readily])
+def test_a_biased_verifier_fails_the_same_test(folder, biased, monkeypatch):
+    exact = verify._reject
+    monkeypatch.setattr(verify, "_reject", lambda *args: biased(exact, *args))
+    assert p_value(folder, SETTINGS[0]) < 1e-6

@@ -1,0 +1,131 @@
+"""`auto`, against costs that the tests set."""
+
+import pytest
+
+from specdec.drafters.interface import DraftParams
+from specdec.drafters.load import drafter_for
+from specdec.drafters.lookup import SUFFIX
+from specdec.drafters.synthetic import SyntheticDrafter
+from specdec.engine import engine as loop
+from specdec.engine.adaptive.acceptance import AcceptanceStats
+from specdec.engine.adaptive.costs import Costs, _rising
+from specdec.engine.adaptive.policy import DraftPolicy
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.heads.io import find_head
+from specdec.ops.sampling import Sampling
+from tests.oracle import set_costs
+from tests.tiny import open_target, random_head, random_prompts, training_prompts
+
+
+@pytest.fixture(scope="module")
+def target(target_folder):
+    return open_target(target_folder())
+
+
+def drafted(engine, prompts, tokens=120, **settings):
+    answers = engine.generate(prompts, Settings(tokens, stop_tokens=(), **settings))
+    return [each.drafted for answer in answers for each in answer.rounds]
+
+
+@pytest.mark.parametrize(("rate", "each_token"), [(0.4, 0.1), (0.6, 0.1), (0.8, 0.1), (0.8, 0.4), (0.95, 0.05)])
+def test_the_length_settles_near_the_fastest(target, monkeypatch, rate, each_token):
+    set_costs(monkeypatch, each_token)
+    speedups = [sum(rate**k for k in range(size + 1)) / (1 + each_token * size) for size in range(9)]
+    lengths = drafted(Engine(target, SyntheticDrafter(target, rate, 50)), random_prompts([4] * 16), 80, batch_size=16)
+    later = lengths[len(lengths) // 2 :]
+    assert sum(speedups[length] for length in later) / len(later) > 0.96 * max(speedups)
+
+
+def test_a_useless_drafter_is_dropped_and_only_tried_now_and_then(target, monkeypatch):
+    set_costs(monkeypatch, 0.2)
+    for drafter in (drafter_for(random_head(target), target), SyntheticDrafter(target, 0, 50), SUFFIX.build(16, 31)):
+        lengths = drafted(Engine(target, drafter), random_prompts([4]), sampling=Sampling(3.0))
+        assert 0.2 * sum(lengths) < 0.05 * len(lengths)
+
+
+def test_a_dropped_drafter_comes_back_once_it_pays(target, trained, monkeypatch):
+    set_costs(monkeypatch, 0.3)
+    engine = Engine(target, drafter_for(find_head(trained / "head").load(target), target))
+    unseen = drafted(engine, random_prompts([9] * 4), 40)
+    seen = drafted(engine, training_prompts(trained)[:4], 33)
+    assert unseen[-40:].count(0) > 30
+    assert sum(seen[-10:]) >= 30
+
+
+def test_a_thin_gain_is_taken_for_one_row_and_left_for_a_batch(target, monkeypatch):
+    set_costs(monkeypatch, 0.5)  # One draft promises 1.6 / 1.5.
+    alone, together = (
+        drafted(Engine(target, SyntheticDrafter(target, 0.6, 50)), random_prompts([4] * 8), batch_size=size)
+        for size in (1, 8)
+    )
+    assert together.count(0) / len(together) > 0.5 > alone.count(0) / len(alone)
+
+
+def test_a_batch_tries_a_drafter_once_if_it_only_breaks_even_on_average(target, monkeypatch):
+    set_costs(monkeypatch, 0.7)  # One draft promises 1.8 / 1.7.
+    engine = Engine(target, SyntheticDrafter(target, 0.8, 50))
+    lengths = drafted(engine, random_prompts([4] * 32), 40, batch_size=32)
+    assert sum(lengths) == 32
+
+
+def test_nothing_is_drafted_where_even_full_acceptance_would_lose(target, monkeypatch):
+    set_costs(monkeypatch, 1.0)
+    assert not any(drafted(Engine(target, SyntheticDrafter(target, 1, 50)), random_prompts([4]), 20))
+
+
+def test_low_confidence_ends_a_draft_before_its_later_passes(target, monkeypatch):
+    set_costs(monkeypatch, 0.1)
+    drafter, depths = SyntheticDrafter(target, 0.9, 50), []
+    deeper = drafter.deeper
+
+    def doubting(state, context, carry, frontier):
+        depths.append(frontier.depth)
+        level = deeper(state, context, carry, frontier)
+        return level._replace(confidence=level.confidence * (frontier.depth < 2))
+
+    drafter.deeper = doubting
+    assert set(drafted(Engine(target, drafter), random_prompts([4]), 30)) == {2}
+    assert max(depths) == 2
+
+
+def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypatch):
+    measured, measure = [], loop.measure_costs
+    monkeypatch.setattr(loop, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
+    engine = Engine(target, [drafter_for(random_head(target), target), SUFFIX.build(16, 31)])
+    for _ in range(2):
+        drafted(engine, random_prompts([4, 5, 6]), 4, batch_size=3)
+    assert len(measured) == 2
+    for costs in measured:
+        assert (costs.verify[0], len(costs.verify), costs.verify) == (1, 32, sorted(costs.verify))
+        assert 0 == costs.draft[0][0] < costs.draft[0][1] <= costs.draft[0][8]
+
+
+@pytest.mark.parametrize(("seconds", "loss"), [(0, 0.5), (2, 0.5), (6, 2)])
+def test_a_failed_trial_is_earned_back_at_its_usual_cost_or_its_real_one_if_higher(seconds, loss):
+    policy, costs, trials = DraftPolicy([[1]], {0: DraftParams(1, Sampling())}), Costs(2, [1, 1.25], {0: [0, 0.25]}), 0
+    for _ in range(200):
+        policy.records[0].note_depth(0, 0, 1)
+    for _ in range(4000):
+        if (choice := policy.choose({}, costs, 1)).trial:
+            policy.charge(choice, seconds, [0], costs)
+            trials += 1
+    assert trials * loss == pytest.approx(40, rel=0.15)
+
+
+def test_noisy_costs_are_made_to_rise_and_untimed_lengths_filled_in():
+    assert _rising({0: 1, 1: 1.5, 3: 1.25, 4: 3}, 6) == [1, 1.375, 1.375, 1.375, 3, 3.5, 4]
+    assert _rising({0: 1, 1: 0.9}, 1) == [1, 1]
+
+
+def test_costs_between_batch_sizes_are_interpolated_in_seconds():
+    middle = Costs(1, [1, 1], {0: [0, 0.5]}).towards(Costs(3, [1, 2], {0: [0, 0.5]}), 0.5)
+    assert middle == (2, [1, 1.75], {0: [0, 0.5]})
+
+
+def test_confidence_is_corrected_by_experience():
+    record = AcceptanceStats()
+    for round_ in range(200):
+        record.learn([0.95, 0.3, 0.3], accepted=2 * (round_ % 2))
+    assert record.chance(0.95) == pytest.approx(0.5, abs=0.05)
+    assert record.chance(0.3) == pytest.approx(0.5, abs=0.05)

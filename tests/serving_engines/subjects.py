@@ -1,0 +1,95 @@
+"""The heads that real engines are tested on, and what our own decoder makes of them."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+import specdec
+from specdec.api import make_settings
+from specdec.cli import main
+from specdec.heads.io import find_head
+from specdec.prompts.sources import read_prompts
+from tests.tiny import random_prompts, save_target, write_jsonl, write_recipe
+
+GIVEN = os.environ.get("SPECDEC_HEAD")
+"""A head to test in place of the tiny ones."""
+DRAFTS, LENGTH, PROMPT_COUNT = 3, 64, 12
+
+
+def save_learnable_target(folder):
+    """Confident, and simple enough to learn in seconds. It has scaled RoPE, and heads that CPU engines can run."""
+    save_target("llama", folder, hidden_size=128, intermediate_size=128, initializer_range=0.04)
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights["model.embed_tokens.weight"] *= 10
+    weights["lm_head.weight"] *= 12
+    weights["lm_head.weight"][:3] = 0  # It never stops early.
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def texts(count, seed):
+    return ["".join(chr(97 + n) for n in ids) for ids in random_prompts([8] * count, seed, vocab=26)]
+
+
+def train(target, keys, folder):
+    recipe = write_recipe(folder, target)
+    write_jsonl(folder / "prompts.jsonl", [{"prompt": text} for text in texts(256, seed=0)])
+    data = {"temperature": 0.7, "validation": 0, "max_new_tokens": LENGTH, "shard_size": 256}
+    keys = {"head.draft_vocab": 250, "train.max_steps": 250, "train.batch_tokens": 768, "train.depth": DRAFTS} | keys
+    keys |= {f"data.{key}": value for key, value in data.items()}
+    assert main(["train", str(recipe), *(f"--{key}={value}" for key, value in keys.items())]) == 0
+
+
+class Outcome(NamedTuple):
+    tokens: list
+    drafts: list
+    accept_length: float
+    error: float
+    """The standard error of the accept length, over answers."""
+
+
+class Subject:
+    """A head, with prompts that it was not trained on."""
+
+    def __init__(self, head):
+        self.head = Path(head)
+        self.target = find_head(head).config.specdec.target
+        self.model = specdec.load(drafter=head, dtype="float32", device="cpu", mode="eager")
+        chat = self.model.chat
+        if GIVEN:
+            self.prompts = [chat.encode(prompt) for prompt in read_prompts("builtin", PROMPT_COUNT).prompts]
+        else:
+            rendered = [chat.render([{"role": "user", "content": text}]) for text in texts(PROMPT_COUNT, seed=1)]
+            self.prompts = [chat.tokenize(text) for text in rendered]
+
+    def greedy(self):
+        drafter, drafts, answers = self.model.engine.parts[0], [], []
+        propose = drafter.propose
+
+        def recording(*arguments, **keywords):
+            draft = propose(*arguments, **keywords)
+            drafts[-1].append(draft.tokens[0].tolist())
+            return draft
+
+        drafter.propose = recording
+        for prompt in self.prompts:
+            drafts.append([])
+            answers += self.model.engine.generate([prompt], make_settings(LENGTH, DRAFTS))
+        del drafter.propose
+        return _outcome(answers, drafts)
+
+    def sampled(self, rule, repeats):
+        settings = make_settings(LENGTH, DRAFTS, temperature=0.7, draft_rule=rule, batch_size=16)
+        with torch.inference_mode():
+            return _outcome(self.model.engine.generate(self.prompts * repeats, settings), [])
+
+
+def _outcome(answers, drafts):
+    rounds = np.array([len(answer.rounds) for answer in answers])
+    accepted = np.array([sum(each.accepted for each in answer.rounds) for answer in answers])
+    mean = accepted.sum() / rounds.sum()
+    error = np.sqrt(((accepted - mean * rounds) ** 2).sum()) / rounds.sum()
+    return Outcome([answer.token_ids for answer in answers], drafts, 1 + mean, error)

@@ -1,0 +1,53 @@
+"""The command that `export` prints, in a real llama-server. LLAMA_CPP is a checkout with build/bin/llama-server."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from specdec.publish.export import export_head
+from specdec.support.hub import fetch
+from tests.serving_engines.conftest import evaluate_server
+from tests.serving_engines.servers import serving
+from tests.serving_engines.subjects import DRAFTS, GIVEN
+from tests.tiny import run_python
+
+CHECKOUT = os.environ.get("LLAMA_CPP")
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(not CHECKOUT, reason="needs LLAMA_CPP")]
+
+ON_A_CPU = shlex.split("--ctx-size 1024 --parallel 1 --threads 1 --offline")
+# llama.cpp's converter knows tokenizers by their hashes, so it is told how to treat the tiny target's.
+CONVERT_TINY = """
+import runpy, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+from conversion.llama import LlamaModel
+LlamaModel.get_vocab_base_pre = lambda *_: "gpt-2"
+LlamaModel.set_vocab = lambda self: (self._set_vocab_gpt2(), self.gguf_writer.add_token_merges(["< s"]))
+sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def plain(subject, tmp_path_factory):
+    """The head, its target as llama.cpp's own converter writes it, and a server of that target alone."""
+    head, folder = subject("given" if GIVEN else "plain"), tmp_path_factory.mktemp("llama")
+    converter = [Path(CHECKOUT, "convert_hf_to_gguf.py")] if GIVEN else ["-c", CONVERT_TINY, CHECKOUT]
+    source = fetch(head.target, ["*.json", "*.txt", "*.safetensors"], "target")
+    run_python(*converter, source, "--outtype", "f32", "--outfile", folder / "target.gguf")
+    command = [Path(CHECKOUT, "build/bin/llama-server"), "-m", folder / "target.gguf", "--metrics", *ON_A_CPU]
+    with serving(command, folder / "log") as url:
+        yield head, folder / "target.gguf", url
+
+
+@pytest.mark.parametrize("quantization", ["f16", "q8_0"])
+def test_llama_server_accepts_as_much_as_we_do(cli, plain, tmp_path, quantization):
+    head, target, baseline = plain
+    options = {"draft_tokens": DRAFTS, "quantization": quantization, "target_gguf": str(target)}
+    program, *words = shlex.split(export_head(head.head, tmp_path / "head.gguf", "gguf", **options))
+    with serving([Path(CHECKOUT, "build/bin", program), *words, *ON_A_CPU], tmp_path / "log") as url:
+        served, ours = evaluate_server(cli, head, tmp_path, "--server", url, "--baseline-server", baseline)
+    assert ours["accept_length"] > 1.5
+    assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
+    assert served["identical_outputs"] > 0.7

@@ -1,0 +1,151 @@
+"""The command that `export` prints, in a real vLLM."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from specdec.errors import SpecdecError
+from specdec.publish.export import export_head
+from specdec.publish.push import preview
+from tests.serving_engines.conftest import evaluate_server
+from tests.serving_engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
+from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target
+from tests.train.runs import run, shard_bytes
+
+PYTHON = os.environ.get("VLLM_PYTHON")
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
+
+NAMES = ["given"] if GIVEN else ["eagle3", "peagle", "mtp", "dflash"]
+REPEATS = 2 if GIVEN else 8
+ON_A_CPU = shlex.split(
+    "--dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 16 --max-num-batched-tokens 2048 "
+    "--distributed-executor-backend uni --no-enable-prefix-caching --no-async-scheduling --generation-config vllm"
+)
+GREEDY = {"temperature": 0, "max_tokens": LENGTH, "repeats": 1}
+SAMPLED = {"temperature": 0.7, "max_tokens": LENGTH, "repeats": REPEATS}
+
+
+@contextmanager
+def engine(folder, environment):
+    """Runs a serving command on prompts, and returns a result for each of `runs`."""
+    worker, log, numbers = [PYTHON, Path(__file__).with_name("vllm_worker.py")], folder / "log", count()
+    with running(worker, log, environment, stdin=subprocess.PIPE) as process:
+
+        def answer(command, prompts, *runs):
+            output = folder / f"{next(numbers)}.json"
+            job = {"arguments": shlex.split(command)[2:] + ON_A_CPU, "prompts": prompts, "runs": runs}
+            print(json.dumps(job | {"output": str(output)}), file=process.stdin, flush=True)
+            wait_for(Path(f"{output}.done").exists, process, log)
+            assert output.exists(), log.read_text()[-4000:]
+            return json.loads(output.read_text())
+
+        yield answer
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    with engine(tmp_path_factory.mktemp("vllm"), VLLM_ENVIRONMENT) as answer:
+        yield answer
+
+
+def equal_drafts(ours, theirs):
+    """The share of rounds. vLLM shortens an answer's last drafts."""
+    pairs = [pair for answer in zip(ours, theirs, strict=True) for pair in zip(*answer, strict=False)]
+    return sum(our[: len(their)] == their for our, their in pairs) / len(pairs)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_factory, name):
+    head = subject(name)
+    command = export_head(head.head, tmp_path_factory.mktemp("out"), "vllm", draft_tokens=DRAFTS)
+    greedy, sampled = vllm(command, head.prompts, GREEDY, SAMPLED)
+    ours, best, drawn = head.greedy(), head.sampled("best", REPEATS), head.sampled("sample", REPEATS)
+    same = equal_drafts(ours.drafts, greedy["drafts"])
+    print(
+        f"\n{name}: greedy {greedy['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ours, {same:.1%} equal "
+        f"drafts; at 0.7, {sampled['accept_length']:.3f} in vLLM, {best.accept_length:.3f} ± {best.error:.3f} ours "
+        f"by the rule best, {drawn.accept_length:.3f} by the rule sample"
+    )
+    assert ours.accept_length > 1.5
+    assert greedy["tokens"] == ours.tokens
+    assert greedy["accept_length"] == pytest.approx(ours.accept_length, rel=0.03)
+    assert same > 0.98
+    # Three standard errors of a difference.
+    assert sampled["accept_length"] == pytest.approx(best.accept_length, abs=3 * 2**0.5 * best.error)
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+def test_its_second_runner_gives_our_dspark_drafts(subject, tmp_path):
+    """Greedy only, as a CPU has to interpret that runner's kernels."""
+    head, interpreted = subject("dspark"), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
+    with engine(tmp_path, VLLM_ENVIRONMENT | interpreted) as vllm:
+        (theirs,) = vllm(export_head(head.head, tmp_path / "out", "vllm"), head.prompts, GREEDY)
+    ours = head.greedy()
+    same = equal_drafts(ours.drafts, theirs["drafts"])
+    print(f"\ndspark: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ours, {same:.1%} equal drafts")
+    assert ours.accept_length > 1.5
+    assert theirs["tokens"] == ours.tokens
+    assert theirs["accept_length"] == pytest.approx(ours.accept_length, rel=0.03)
+    assert same > 0.98
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@pytest.mark.parametrize(
+    ("name", "config", "flag"),
+    [
+        ("eagle3", {"eagle_aux_hidden_state_layer_ids": [3, 5, 6]}, ""),
+        ("eagle3", {"rope_scaling": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}, ""),
+        ("peagle", {}, ', "parallel_drafting": true'),
+    ],
+    ids=["taps off by one", "no RoPE scaling", "not parallel"],
+)
+def test_a_fault_would_show(vllm, subject, tmp_path, name, config, flag):
+    head, path = subject(name), tmp_path / "out" / "config.json"
+    command = export_head(head.head, path.parent, "vllm", draft_tokens=DRAFTS).replace(flag, "")
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    (theirs,), ours = vllm(command, head.prompts, GREEDY), head.greedy()
+    same = equal_drafts(ours.drafts, theirs["drafts"])
+    print(f"\n{name}, broken: {theirs['accept_length']:.3f} for {ours.accept_length:.3f}, {same:.1%} equal drafts")
+    assert theirs["tokens"] == ours.tokens
+    assert same < 0.9
+
+
+def test_probabilistic_drafting_is_our_rule_sample(vllm, subject, tmp_path_factory):
+    head = subject(NAMES[0])
+    command = export_head(head.head, tmp_path_factory.mktemp("out"), "vllm", draft_tokens=DRAFTS)
+    (theirs,) = vllm(
+        command.replace('"method"', '"draft_sample_method": "probabilistic", "method"'), head.prompts, SAMPLED
+    )
+    ours = head.sampled("sample", REPEATS)
+    print(f"\nprobabilistic: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ± {ours.error:.3f} ours")
+    assert theirs["accept_length"] == pytest.approx(ours.accept_length, abs=3 * 2**0.5 * ours.error)
+
+
+def test_the_published_folder_serves_by_its_cards_command_and_eval_measures_it(cli, subject, tmp_path_factory):
+    head, folder = subject(NAMES[0]), tmp_path_factory.mktemp("served")
+    preview(head.head, "owner/head", out=folder / "head", draft_tokens=DRAFTS)
+    command = re.search("vllm serve .*", (folder / "head" / "README.md").read_text())[0]
+    words = shlex.split(command.replace("owner/head", str(folder / "head")).replace("YOUR_TARGET", head.target))
+    with serving([Path(PYTHON).with_name("vllm"), *words[1:], *ON_A_CPU], folder / "log", VLLM_ENVIRONMENT) as url:
+        served, ours = evaluate_server(cli, head, folder, "--server", url, "--concurrency=4")
+        assert cli("eval", "--server", url, "--limit=2", "--max-new-tokens=16")[0] == 0  # By its own chat template.
+    assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
+
+
+def test_vllm_writes_the_answers_that_our_decoder_does(recipe, made_once, tmp_path):
+    target = made_once("learnable", save_learnable_target)
+    keys = {"target__model": target, "data__temperature": 0}
+    with serving(
+        [Path(PYTHON).with_name("vllm"), "serve", target, *ON_A_CPU], tmp_path / "log", VLLM_ENVIRONMENT
+    ) as url:
+        served = run(recipe, "served", "sample", data__server=url, **keys)
+        with pytest.raises(SpecdecError, match="serves"):
+            run(recipe, "other", "sample", data__server=url)
+    assert shard_bytes(served) == shard_bytes(run(recipe, "own", "sample", **keys)) != []

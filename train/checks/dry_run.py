@@ -1,0 +1,50 @@
+"""`--dry-run`: the tokens, disk and memory that a recipe needs, from the prompts and configs alone."""
+
+import torch
+
+from specdec.heads.config import HeadConfig
+from specdec.target.info import TargetInfo
+from specdec.train.checks.footprint import Footprint
+from specdec.train.data.limits import PromptStats
+from specdec.train.data.sampler import steps_per_epoch
+from specdec.train.data.store import own_layout
+from specdec.train.fit.schedule import Schedule
+from specdec.train.recipe import Recipe
+
+SELF_PROMPT_TOKENS = 64
+
+
+def estimate_lines(
+    recipe: Recipe, info: TargetInfo, head: HeadConfig, stats: PromptStats, dtype: torch.dtype, memory: Footprint
+) -> list[str]:
+    data, keys = recipe.data, recipe.train
+    answers = stats.prompts * data.max_new_tokens
+    tokens = stats.tokens + answers
+    steps = Schedule.of(keys, steps_per_epoch(tokens * (1 - data.validation), stats.prompts, keys.batch_tokens)).steps
+    states = tokens * own_layout(recipe, info, head.taps).row_bytes
+    disk = {
+        "samples": 0 if data.samples else 5 * (tokens + stats.tokens),
+        "hidden states": states if data.features == "store" else 0,
+        "training state (twice while it is replaced)": 2 * (4 * memory.head.total + memory.head.moment_bytes),
+        "head": dtype.itemsize * memory.head.total,
+    }
+    return [
+        f"Tokens: {stats.prompts:,} prompts with {stats.tokens:,} tokens, the longest {stats.longest:,}; "
+        f"up to {answers:,} answer tokens.",
+        f"Steps: up to {steps:,.0f}."
+        if steps < float("inf")
+        else f"Steps: as many as fit in {keys.max_minutes:g} minutes.",
+        f"Disk: up to {_size(sum(disk.values()))} in {recipe.output}: "
+        + ", ".join(f"{name} {_size(size)}" for name, size in disk.items() if size)
+        + ".",
+        f"Memory for each process, estimated: {_size(memory.target)} for the target"
+        + (f" on the first of its {recipe.target.gpus} GPUs" if recipe.target.gpus > 1 else "")
+        + (" if it were not quantised" if info.quantization else "")
+        + f", plus {_size(memory.answering)} to write answers (data.batch_tokens) or {_size(memory.training)} to train "
+        f"(train.pack_rows). Training peaks at {_size(memory.training_peak)}"
+        + (" on the fullest GPU." if memory.further else "."),
+    ]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

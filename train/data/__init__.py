@@ -1,0 +1,1 @@
+"""From prompts to packs: answers, their hidden states, and their order."""

@@ -1,0 +1,109 @@
+"""Bring a recipe's prompts into its run folder: read from sources, or written by the target."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from specdec.engine.engine import Engine
+from specdec.errors import SpecdecError
+from specdec.prompts.chat import Chat
+from specdec.prompts.keys import prompt_key
+from specdec.prompts.self_prompts import write_prompts
+from specdec.prompts.sources import SELF, PromptStream
+from specdec.target.info import TargetInfo
+from specdec.train.data.corpus import Corpus, Entry
+from specdec.train.data.manifest import require_same, served_as
+from specdec.train.data.shards import new_sample
+from specdec.train.distributed import Distributed
+from specdec.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+SELF_PROMPTS = 1000
+SELF_CHUNK = 1024
+"""`self` prompts are written this many at a time, which is their unit of resuming and of sharing."""
+SHORTEST_ANSWER = 2
+"""The first token of an answer is never drafted, so an answer of one token teaches nothing."""
+READ_AHEAD = 4096
+ANSWER_KEYS = ("max_length", "max_new_tokens", "temperature", "top_k", "top_p", "validation", "seed")
+TOO_LONG = "Raise data.max_length, or give shorter prompts."
+
+
+class PromptPlan:
+    """The constructor compares the settings with the run folder, and reads the first prompts. It writes nothing."""
+
+    def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat, reading: bool) -> None:
+        self.recipe, self.data, self.chat = recipe, recipe.data, chat
+        self.context = info.context
+        self.max_length = min(self.data.max_length, info.context - SHORTEST_ANSWER)
+        if self.data.max_new_tokens < SHORTEST_ANSWER:
+            raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
+        self.written = self.data.prompts == (SELF,)
+        """Whether the target writes the prompts."""
+        # Other sources are compared by their tokens, so that files may move.
+        self.settings: dict[str, Any] = {
+            **served_as(info, chat),
+            "data.prompts": SELF if self.written else "not self",
+            **{f"data.{key}": getattr(self.data, key) for key in ANSWER_KEYS},
+        }
+        corpus = Corpus(recipe.output)
+        require_same(corpus.fields.get("settings", {}), self.settings, corpus.folder)
+        self.self_count = self.data.limit or SELF_PROMPTS
+        if (before := corpus.fields.get("asked", 0)) > self.self_count:
+            require_same({"data.limit": before}, {"data.limit": self.self_count}, corpus.folder)
+        self.skipped: Counter[str] = Counter()
+        entries = self._read() if reading and not self.written else iter(())
+        self.entries = chain(list(islice(entries, READ_AHEAD)), entries)
+
+    def _read(self) -> Iterator[Entry]:
+        found = PromptStream(self.data.prompts, self.data.limit, unique=True, reading=self.recipe.reading, mixed=True)
+        follow_ups = 0
+        for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens):
+            follow_ups += bool(prompt.prompt.follow_ups)
+            # An answer ends with the target's context, as a written one would.
+            yield Entry(
+                new_sample(prompt.ids, (prompt.answer or [])[: self.context - len(prompt.ids)]), prompt.conversation
+            )
+        self.skipped = found.skipped
+        if follow_ups:
+            log.info("%d prompts have later user turns, which only an evaluation asks.", follow_ups)
+
+    def check(self) -> None:
+        if not self.written:
+            Corpus(self.recipe.output).require_start(self.entries)
+
+    def store(self) -> None:
+        """Append the prompts that are new, as after a rise in `data.limit`."""
+        self.check()
+        self._append(Corpus(self.recipe.output), self.entries, {})
+
+    def write(self, engine: Callable[[], Engine], dist: Distributed) -> None:
+        """Have the target write the prompts that are missing. They do not depend on the number of processes."""
+        if not self.written:
+            return
+        corpus, data = Corpus(self.recipe.output), self.data
+        self.skipped = Counter(corpus.fields["skipped"])
+        starts = range(corpus.fields.get("asked", 0), self.self_count, SELF_CHUNK)
+        dist.barrier()
+        for wave in (starts[first : first + dist.world_size] for first in range(0, len(starts), dist.world_size)):
+            chunks = []
+            for start in dist.shard(wave):
+                count = min(SELF_CHUNK, self.self_count - start)
+                found = write_prompts(engine(), self.chat, count, data.seed + (start << 40), data.batch_tokens)
+                prompts = [prompt.ids for prompt in self.chat.encode_all(found, self.max_length, TOO_LONG)]
+                chunks.append((start + count, prompts, found.skipped))
+            for asked, prompts, skipped in dist.all_gather(chunks):
+                if dist.is_main:
+                    known = set(corpus.index()["prompt"].tolist())
+                    new = [Entry(new_sample(ids)) for ids in prompts if prompt_key(ids) not in known]
+                    self.skipped += skipped + Counter(repeated=len(prompts) - len(new))
+                    self._append(corpus, iter(new), {"asked": asked})
+        dist.barrier()
+
+    def _append(self, corpus: Corpus, entries: Iterator[Entry], changes: dict[str, Any]) -> None:
+        before, data = len(corpus.shards), self.data
+        corpus.append(entries, data.shard_size, data.validation, data.seed)
+        if changes or len(corpus.shards) > before:
+            corpus.save(changes | {"settings": self.settings, "skipped": dict(self.skipped)})

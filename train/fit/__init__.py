@@ -1,0 +1,1 @@
+"""The training loop, with its step, optimisers, schedule and checkpoints."""

@@ -1,0 +1,118 @@
+"""A recipe's head, before its first step: new, or continued from weights that exist."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from specdec.errors import SpecdecError
+from specdec.heads.base import Head
+from specdec.heads.config import HeadConfig, Origin, choose_taps, origin_for
+from specdec.heads.io import find_head, find_native_head, new_head
+from specdec.heads.kinds import chosen_kind
+from specdec.target.info import TargetInfo
+from specdec.target.model import Target
+from specdec.train.fit.draft_vocab import choose_vocabulary, unused_token
+from specdec.train.recipe import RANDOM, HeadKeys, Recipe
+
+log = logging.getLogger(__name__)
+
+NEW_LR, CONTINUED_LR = 1e-3, 1e-4
+FIRST_LOGIT_SPREAD = 1.5
+FIELDS = {
+    "layers": "num_hidden_layers",
+    "taps": "eagle_aux_hidden_state_layer_ids",
+    "draft_vocab": "draft_vocab_size",
+    "mask_token": "mask_token_id",
+    **{key: key for key in ("intermediate_size", "fc_norm", "norm_output", "markov_rank")},
+}
+"""The config field that each recipe key sets."""
+
+
+class HeadPlan:
+    """Finds the starting point and settles the shape, before any weights load."""
+
+    def __init__(self, recipe: Recipe, info: TargetInfo) -> None:
+        self.recipe, keys = recipe, recipe.head
+        self.kind = chosen_kind(keys.kind)
+        _require_fitting_keys(self.kind, recipe)
+        self.start = find_native_head(info, keys.kind) if keys.init is None else None
+        if keys.init not in (None, RANDOM):
+            self.start = find_head(str(keys.init), keys.allow_pickle).fitted(info)
+        self.lr = recipe.train.lr or (CONTINUED_LR if self.start else NEW_LR)
+        facts = {"chat_options": recipe.data.chat_options, "own_output": keys.train_output}
+        origin = origin_for(info, keys.kind, recipe.train.depth, **facts)
+        if self.start is None:
+            self.config = _new_config(self.kind, keys, info, origin)
+            return
+        found = self.start.config.specdec
+        if found.kind != keys.kind:
+            raise SpecdecError(f"head.init is of kind {found.kind}, not {keys.kind}. Set head.kind to {found.kind}.")
+        source = "the target's own MTP weights" if keys.init is None else keys.init
+        log.info("Continuing from %s. The head's shape and vocabulary come from there, not from the recipe.", source)
+        config = self.start.config.model_copy(update={"specdec": origin})
+        self.config = config.noting(native=found.native, own_output=keys.train_output or found.own_output)
+
+    def note_length(self, longest_prompt: int) -> None:
+        before = self.start.config.specdec.trained_length if self.start else None
+        self.config = self.config.noting(trained_length=max(longest_prompt, before or 0))
+
+    def build(self, target: Target, counts: Tensor) -> tuple[Head, Tensor]:
+        """The head, and the tokens that its loss covers, given how often each token occurs."""
+        keys, config = self.recipe.head, self.config
+        size = min(keys.draft_vocab or config.vocab_size, config.vocab_size)
+        frequent = choose_vocabulary(counts, size, target.stop_tokens)
+        if self.start is not None:
+            head = replace(self.start, config=config).load(target)
+        else:
+            if config.mask_token_id is not None and keys.mask_token is None:
+                config = config.model_copy(update={"mask_token_id": unused_token(counts)})
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.recipe.train.seed)
+                head = new_head(config, target)
+                head.begin(frequent)
+            _calm_logits(head, target, frequent)
+        if not (own := head.output_weights()):
+            return head, frequent
+        own[0].requires_grad_(keys.train_output)
+        return head, head.target_ids()
+
+
+@torch.no_grad()
+def _calm_logits(head: Head, target: Target, ids: Tensor) -> None:
+    """Under long output rows a random head is confidently wrong, and its first steps go into unlearning that."""
+    spread = target.output.linear.weight[ids.to(target.device)].float().norm(dim=-1).mean().item()
+    head.final_norm().weight.mul_(FIRST_LOGIT_SPREAD / max(spread, FIRST_LOGIT_SPREAD))
+
+
+def _require_fitting_keys(kind: type[Head], recipe: Recipe) -> None:
+    # Where a head has no vocabulary of its own, `draft_vocab` still narrows the loss.
+    for key in {*FIELDS, "train_output"} - {*kind.recipe_keys, "draft_vocab"}:
+        if getattr(recipe.head, key) != HeadKeys.model_fields[key].default:
+            raise SpecdecError(f"head.{key} does not apply to {kind.title}. Remove it.")
+    if recipe.train.depth > (kind.deepest or recipe.train.depth):
+        raise SpecdecError(f"{kind.title} drafts at most {kind.deepest} tokens. Lower train.depth.")
+    known = kind.config_class.model_fields.keys() - HeadConfig.model_fields.keys() - set(FIELDS.values())
+    if unknown := recipe.head.options.keys() - known:
+        remedy = f"It takes {', '.join(sorted(known))}" if known else "Remove it"
+        raise SpecdecError(f"head.options has {min(unknown)}, which is not an option of {kind.title}. {remedy}.")
+
+
+def _new_config(kind: type[Head], keys: HeadKeys, info: TargetInfo, origin: Origin) -> HeadConfig:
+    if (keys.mask_token or 0) >= info.vocab_size:
+        raise SpecdecError(f"head.mask_token is outside the vocabulary. Use a token below {info.vocab_size}.")
+    values = dict(keys) | {
+        "taps": None if keys.taps is None else choose_taps(info, keys.taps),
+        "draft_vocab": min(keys.draft_vocab or info.vocab_size, info.vocab_size),
+        # Unless the recipe names one, `build` replaces this with a token that the samples lack.
+        "mask_token": keys.mask_token or 0,
+    }
+    given = {field: values[key] for key, field in FIELDS.items() if key in kind.recipe_keys and values[key] is not None}
+    try:
+        return kind.config_class.model_validate({**kind.shape(info), **given, **keys.options, "specdec": origin})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise SpecdecError(f"{kind.title} cannot take its {field}. {fault['msg']}. Set it in head.options.") from error

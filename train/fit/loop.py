@@ -1,0 +1,139 @@
+"""The one training loop: steps, validations and checkpoints, until the budget is spent or a signal comes."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from time import perf_counter
+
+import torch
+
+from specdec.heads.io import save_head
+from specdec.support.hardware import DTYPES
+from specdec.support.terminal import progress_bar
+from specdec.target.model import Target
+from specdec.train.data.manifest import require_same
+from specdec.train.data.packing import Packer
+from specdec.train.data.sampler import BatchSampler
+from specdec.train.distributed import Distributed
+from specdec.train.fit.checkpoint import Progress, StateFile
+from specdec.train.fit.draft_vocab import count_tokens, keep_unused_token
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.fit.schedule import Schedule
+from specdec.train.fit.step import TrainStep
+from specdec.train.fit.tracking import Track, tracking
+from specdec.train.guards import deferred_signals, leave_as_signalled
+from specdec.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+REPORTS = ("report.json", "report.html")
+"""They describe a head, so they go when it is replaced."""
+BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+
+
+class Trainer:
+    """`shards` names the data, so that a resumed run notices when there is more of it, or other."""
+
+    def __init__(
+        self, recipe: Recipe, dist: Distributed, target: Target, plan: HeadPlan, packer: Packer, shards: Sequence[str]
+    ) -> None:
+        self.recipe, self.keys, self.dist, self.plan, self.packer = recipe, recipe.train, dist, plan, packer
+        self.state = StateFile(recipe)
+        self.progress = progress = self.state.progress()
+        if lost := set(progress.shards) - set(shards):
+            require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.state.path.parent)
+        resized = self.state.resized()
+        self.changed = resized or (bool(progress.step) and len(shards) > len(progress.shards))
+        progress.shards = list(shards)
+        progress.answers, progress.answer_tokens = len(packer.trained), packer.answer_tokens
+        if progress.step and not resized:
+            self.counts = self.state.token_counts()
+        else:
+            self.counts = count_tokens(packer.trained_samples(), target.info.vocab_size)
+        if resized:
+            keep_unused_token(self.counts, self.state.token_counts())
+        self.train_step = TrainStep(recipe, dist, target, plan, packer, self.counts)
+        if progress.step:
+            self.state.restore(self.train_step.head, self.train_step.optimizers)
+        self.sampler = BatchSampler(packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed)
+        self.schedule = Schedule.of(self.keys, self.sampler.steps_per_epoch)
+
+    def run(self) -> Progress:
+        progress, main = self.progress, self.dist.is_main
+        spent = self.schedule.spent(progress.step, progress.seconds)
+        if spent >= 1:
+            log.info("Training finished at step %d; raise its budget to go on.", progress.step)
+            if any(self.dist.all_gather([not (self.recipe.output / "head" / "config.json").exists()])):
+                self._save_head()
+            return progress
+        progress.resumed_from_step = progress.step
+        with ExitStack() as stack:
+            track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
+            bar = stack.enter_context(
+                progress_bar(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main)
+            )
+            signals = stack.enter_context(deferred_signals())
+            if len(self.packer.held_out) and (self.changed or (self.plan.start and not progress.step)):
+                # Shows at once if the weights were misread, and keeps them unless training improves on them. More
+                # held-out answers, or another vocabulary, mean that earlier validations no longer compare.
+                progress.best = None
+                self._keep_if_best(track)
+            clock, saved = perf_counter() - progress.seconds, progress.seconds
+            for batch, following in pairwise(self.sampler.batches(progress.step)):
+                self.train_step.load_ahead(following, progress.step + 1)
+                rate = self.schedule.rate(progress.step, progress.seconds)
+                metrics = self.train_step.step(batch, progress.step, self.plan.lr * rate)
+                progress.step += 1
+                progress.tokens += self.packer.anchors_in(batch)
+                progress.seconds, stop = self._agreed(perf_counter() - clock, bool(signals))
+                track(progress.step, metrics | {"tokens": progress.tokens, "seconds": progress.seconds})
+                spent = self.schedule.spent(progress.step, progress.seconds)
+                bar.set_postfix_str(f"step {progress.step}, loss {metrics['loss']:.3f}", refresh=False)
+                bar.update(min(spent, 1) - bar.n)
+                if spent >= 1 or progress.step % self.keys.validation_steps == 0:
+                    self._keep_if_best(track)
+                overdue = progress.seconds - saved >= 60 * self.keys.checkpoint_minutes
+                if spent >= 1 or stop or overdue or progress.step % self.keys.checkpoint_steps == 0:
+                    self.state.save(self.train_step.head, self.train_step.optimizers, self.counts, progress, write=main)
+                    saved = progress.seconds
+                if spent >= 1 or stop:
+                    break
+            self.dist.barrier()  # A launcher kills the others once one process has left.
+        if signals or stop:
+            log.info("Saved at step %d. Run the same command to go on.", progress.step)
+            leave_as_signalled(signals[0] if signals else None)
+        return progress
+
+    def _keep_if_best(self, track: Track) -> None:
+        """With nothing held out, the latest head counts as the best."""
+        progress = self.progress
+        if len(self.packer.held_out):
+            result = self.train_step.validate()
+            track(progress.step, {f"validation/{name}": value for name, value in result.items()})
+            log.info(
+                "Step %d: expected accept length %.2f at %d drafts; accuracy by depth %s; vocabulary covers %.1f%%.",
+                progress.step,
+                result["accept_length"],
+                self.keys.depth,
+                " ".join(f"{value:.2f}" for name, value in result.items() if name.startswith("accuracy")),
+                100 * result["vocabulary_coverage"],
+            )
+            if progress.best and result["accept_length"] < progress.best["accept_length"]:
+                return
+            progress.best = {"step": progress.step, **result}
+        self._save_head()
+
+    def _save_head(self) -> None:
+        head = self.train_step.whole_head()
+        if self.dist.is_main:
+            for name in REPORTS:
+                (self.recipe.output / name).unlink(missing_ok=True)
+            save_head(
+                head, self.recipe.output / "head", DTYPES.get(self.recipe.head.dtype, self.train_step.target.dtype)
+            )
+
+    def _agreed(self, seconds: float, signalled: bool) -> tuple[float, bool]:
+        """The main process's clock and anyone's signal, so that all use one learning rate and stop together."""
+        seconds, signals = self.dist.all_reduce(torch.tensor([seconds * self.dist.is_main, signalled])).tolist()
+        return seconds, signals > 0

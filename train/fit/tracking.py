@@ -1,0 +1,53 @@
+"""Training metrics: always to metrics.jsonl, and to Weights & Biases when the recipe asks."""
+
+import json
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from specdec.errors import SpecdecError, first_line
+from specdec.support.formats import write_text
+from specdec.train.recipe import Recipe
+
+Track = Callable[[int, Mapping[str, float]], None]
+
+
+@contextmanager
+def tracking(recipe: Recipe, first_step: int) -> Iterator[Track]:
+    path = recipe.output / "metrics.jsonl"
+    # Steps after the checkpoint are about to be trained again, and a kill may have cut the last line short.
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    write_text(path, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= first_step))
+    with ExitStack() as stack:
+        file = stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
+        run = stack.enter_context(_start_wandb(recipe)) if recipe.train.wandb else None
+
+        def track(step: int, metrics: Mapping[str, float]) -> None:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+            if run is not None:
+                run.log(dict(metrics), step=step)
+
+        yield track
+
+
+def _start_wandb(recipe: Recipe) -> Any:
+    import wandb  # Slow to import, and needed only here.
+
+    id_file = recipe.output / "state" / "wandb-id.txt"
+    if not id_file.exists():
+        write_text(id_file, uuid.uuid4().hex)
+    try:
+        return wandb.init(
+            project=recipe.train.wandb,
+            name=recipe.output.name,
+            id=id_file.read_text(encoding="utf-8"),
+            resume="allow",
+            dir=recipe.output,
+            config=recipe.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise SpecdecError(
+            f"Weights & Biases could not start: {first_line(error)}. Run `wandb login`, set WANDB_MODE=offline, or "
+            "remove train.wandb; then rerun, which keeps the answers."
+        ) from error
