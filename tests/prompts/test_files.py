@@ -9,7 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from specdec import SpecdecError
-from specdec.prompts.readers import json_text, lines
+from specdec.prompts.readers import json_text
+from specdec.prompts.readers import lines as line_reader
 from specdec.prompts.reading import MAX_DEPTH, Reading
 from specdec.prompts.sources import read_prompts
 from tests.prompts.samples import CALL, RESULT, TEXT, TOOLS, USER, texts
@@ -140,7 +141,7 @@ def test_rows_past_the_limits_are_refused_and_those_within_are_read(tmp_path, mo
     for depth in (MAX_DEPTH + 1, 1_000_000):
         with pytest.raises(SpecdecError, match="nested more than"):
             read(tmp_path / "p.json", nested(depth))
-    for module in (text, json_text):
+    for module in (line_reader, json_text):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 20_000)
     assert len(read(tmp_path / "p.json", json.dumps([{"prompt": "a" * 9000}] * 9)).prompts) == 9
     with pytest.raises(SpecdecError, match="is a row of more than"):
