@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
     sides: dict[str, Side] = {"specdec": partial(clock_ours, engine, settings)}
     for name, options in their_settings(engine).items():
         sides[name] = partial(clock_stock, stock, options | {"max_new_tokens": settings.max_new_tokens})
-    engine.reserve(prompts, settings)
+    engine.reserve(list(map(len, prompts)), settings)
     for side in sides.values():
         side(prompts[0])
     engine.forget()

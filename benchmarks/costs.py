@@ -18,8 +18,8 @@ from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
-from specdec.engine.shared import Job
 from specdec.evaluation.timing import clock
+from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
@@ -78,7 +78,7 @@ def median_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def time_decoding(subject: Subject) -> None:
     target, recipe = subject.target, load_recipe(RECIPE)
-    size, plain = recipe.eval.draft_tokens[0], Engine(target)
+    size, plain = recipe.eval.draft_tokens[0], Engine(target, greedy_graphs=True)
 
     def seconds(engine: Engine) -> float:
         (answer,), call = clock(engine, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
@@ -88,7 +88,7 @@ def time_decoding(subject: Subject) -> None:
     read = sum(weight.nbytes for weight in target.hf_model.parameters()) - target.embedding.nbytes
     record("a plain step", step * 1e3, "ms")
     record("its reading of the weights", read / step / 1e9, "GB/s")
-    drafting = Engine(target, subject.drafter(recipe))
+    drafting = Engine(target, subject.drafter(recipe), greedy_graphs=True)
     ratio = statistics.median(seconds(drafting) / seconds(plain) for _ in range(REPEATS))
     record(f"a round of {size} drafts", ratio, "plain steps")
 
@@ -106,8 +106,8 @@ def time_training(subject: Subject) -> None:
 
 def time_answers(subject: Subject) -> None:
     prompts, length = subject.prompts * 4, PROMPT + subject.new_tokens
-    engine = Engine(subject.target, time_kernels=False)
-    engine.share_cache(Job(load_recipe(RECIPE).data.batch_tokens, len(prompts), length, length))
+    tokens = min(load_recipe(RECIPE).data.batch_tokens, len(prompts) * (length + BLOCK_SIZE))
+    engine = Engine(subject.target, cache_tokens=tokens, time_kernels=False)
     settings = Settings(subject.new_tokens, sampling=Sampling(1.0), batch_size=len(prompts), stop_tokens=())
     _, call = clock(engine, prompts, settings)
     speed = len(prompts) * subject.new_tokens / (call.prefill_seconds + call.decode_seconds)
@@ -117,7 +117,11 @@ def time_answers(subject: Subject) -> None:
 def time_drafting(subject: Subject) -> None:
     """Inside real rounds."""
     for kind in ("eagle3", "peagle"):
-        engine = Engine(subject.target, subject.drafter(load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7})))
+        engine = Engine(
+            subject.target,
+            subject.drafter(load_recipe(RECIPE, {"head.kind": kind, "train.depth": 7})),
+            greedy_graphs=True,
+        )
         for size in (1, 7):
             (answer,), call = clock(engine, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
             record(f"{kind} drafting of {size}", 1e3 * call.draft_seconds / len(answer.rounds), "ms")

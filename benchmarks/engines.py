@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
     settings = Settings(arguments.max_new_tokens, tree_nodes=arguments.tree_nodes)
     environment = VLLM_ENVIRONMENT | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     for each in (plain, model.engine):
-        each.reserve(prompts, settings)
+        each.reserve(list(map(len, prompts)), settings)
     print(f"{arguments.target}, in tokens/s. A plain server meets our plain decoding, the others {arguments.drafter}.")
     for name, command in contenders(arguments):
         with (

@@ -35,7 +35,7 @@ PARTS = {
     "decoding": Part("benchmarks.costs decoding"),
     "training": Part("benchmarks.costs training"),
     "tests": Part(
-        "pytest --verbose --maxprocesses=8 -m gpu tests/test_gpu.py tests/test_varlen.py tests/target",
+        "pytest --verbose --maxprocesses=8 -m gpu tests/test_gpu.py tests/ops tests/target",
         "--numprocesses=0",
     ),
     "answers": Part("benchmarks.costs answers"),

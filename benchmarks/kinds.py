@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         for size in arguments.draft_tokens:
             decoders[kind, size] = Engine(target, source.build(target))
     for (_, size), engine in decoders.items():
-        engine.reserve(prompts, Settings(arguments.max_new_tokens, size))
+        engine.reserve(list(map(len, prompts)), Settings(arguments.max_new_tokens, size))
         engine.generate(prompts[:1], Settings(3, size))
     calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
     rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from specdec.drafters.load import DrafterSource, part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of
 from specdec.engine.engine import Engine
-from specdec.engine.requests import AUTO, Answer, Settings, require_room
+from specdec.engine.requests import AUTO, Answer, Settings, Update, require_room
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.ops.sampling import Sampling
@@ -68,10 +68,10 @@ class Setup(NamedTuple):
         trained_with = next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
         return Chat(self.info, trained_with | dict(options or {}))
 
-    def model(self, chat: Chat, dtype: str, device: str, mode: str) -> "Model":
+    def model(self, chat: Chat, dtype: str, device: str, mode: str, cache_tokens: int | None = None) -> "Model":
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
-        return Model(Engine(target, drafter), chat)
+        return Model(Engine(target, drafter, cache_tokens=cache_tokens), chat)
 
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int) -> list[int]:
@@ -104,7 +104,7 @@ def make_settings(
 
 
 class Model:
-    """A loaded target, with or without a drafter. Every `options` is a keyword of `make_settings`."""
+    """A loaded target, with or without a drafter, that threads may share. `options` are those of `make_settings`."""
 
     def __init__(self, engine: Engine, chat: Chat) -> None:
         self.engine, self.chat = engine, chat
@@ -122,15 +122,18 @@ class Model:
         ids = encode_conversation(self.chat, prompt, self.engine.target.context)
         return (piece for _, pieces in self.stream_ids(ids, make_settings(**options)) for piece in pieces)
 
-    def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Answer, list[Piece]]]:
-        detokenizer = Detokenizer(self.chat, ids)
-        for _, answer, added in self.engine.stream([ids], settings):
-            pieces = []
-            for index in range(len(answer.token_ids) - added, len(answer.token_ids)):
-                last = answer.finish is not None and index == len(answer.token_ids) - 1
+    def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Update, list[Piece]]]:
+        """Yield each of the engine's updates with its text."""
+        return self._with_text(self.engine.stream([ids], settings), Detokenizer(self.chat, ids))
+
+    def _with_text(self, updates: Iterator[Update], detokenizer: Detokenizer) -> Iterator[tuple[Update, list[Piece]]]:
+        for update in updates:
+            answer, pieces = update.answer, []
+            for index in range(update.start, update.end):
+                last = update.finish is not None and index == update.end - 1
                 if text := detokenizer.add([answer.token_ids[index]], last):
                     pieces.append(Piece(text, answer.from_draft[index]))
-            yield answer, pieces
+            yield update, pieces
 
     def completion(self, answer: Answer) -> Completion:
         text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
@@ -147,7 +150,13 @@ def load(
     adapter: Name | None = None,
     allow_pickle: bool = False,
     chat_options: Mapping[str, Any] | None = None,
+    cache_tokens: int | None = None,
 ) -> Model:
-    """Load a target, with a drafter if one is named. With a head, `target` defaults to its own."""
+    """Load a target, with a drafter if one is named. With a head, `target` defaults to its own.
+
+    `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests need.
+    """
+    if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < 1):
+        raise SpecdecError(f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out.")
     setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle)
-    return setup.model(setup.chat(chat_options), dtype, device, mode)
+    return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens)

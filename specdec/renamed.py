@@ -13,7 +13,7 @@ Inputs = ParamSpec("Inputs")
 Output = TypeVar("Output")
 
 MODULES = {
-    "specdec.attention": ("specdec.ops.attention",),
+    "specdec.attention": ("specdec.ops.attention", "specdec.ops.cached_attention", "specdec.ops.packed_attention"),
     "specdec.cache": ("specdec.ops.kv_cache",),
     "specdec.rotary": ("specdec.ops.rope",),
     "specdec.sampling": ("specdec.ops.sampling",),

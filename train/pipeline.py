@@ -166,8 +166,7 @@ class Run:
     def _answerer(self) -> Answerer:
         if self.recipe.data.server:
             return self.server.answer
-        engine = Engine(self.target, time_kernels=False)
-        return engine_answerer(engine, self.recipe, self.shards(), self.taps if self.store else None)
+        return engine_answerer(self.target, self.recipe, self.shards(), self.taps if self.store else None)
 
     def _corpora(self) -> list[Corpus]:
         return self.reused or [Corpus(self.recipe.output)]

@@ -101,7 +101,7 @@ class DataKeys(Section):
     seed: Seed = 0
     """Of `self` prompts, the split and the answers."""
     batch_tokens: PositiveInt = 32768
-    """Cache size for writing answers: rows times their longest possible length."""
+    """Size of the KV cache for writing answers, in tokens. As many answers run at once as are expected to fit."""
     shard_size: PositiveInt = 1024
     """Prompts in a shard, which is the unit of resuming and of sharing work between processes."""
     max_minutes: PositiveFloat | None = None

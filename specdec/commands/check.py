@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
         f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, context {info.context}.",
         environment_line(describe_environment(Engine(target))),
         *(
-            f"  {each.call} calls match the stock forward (error {each.error:.1e}, limit {each.tolerance:.1e})"
+            f"  {each.subject} match the stock forward (error {each.error:.1e}, limit {each.tolerance:.1e})"
             for each in compare_with_hf(target)
         ),
     ]

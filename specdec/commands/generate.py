@@ -25,8 +25,9 @@ def run(arguments: Namespace) -> None:
     chat = setup.chat(dict(arguments.chat_option))
     ids = encode_conversation(chat, arguments.prompt, setup.info.context)
     model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
-    for answer, pieces in model.stream_ids(ids, settings):
-        terminal.show_pieces(pieces, last=answer.finish is not None)
+    for update, pieces in model.stream_ids(ids, settings):
+        terminal.show_pieces(pieces, last=update.finish is not None)
+    answer = update.answer
     timing, count = model.engine.timing, len(answer.token_ids)
     notes = [f"{count} tokens" + (", cut at the length limit" if answer.finish == "length" else "")]
     if answer.rounds and not timing.captured:

@@ -10,9 +10,12 @@ from torch import Tensor
 from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.interface import DraftContext, DraftParams, History
-from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_context, sees_slots
-from specdec.ops.attention import PLAIN, Recurrence, Scoring, Segment, bias_from, biased_attention
-from specdec.ops.kv_cache import KVCache
+from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_slots
+from specdec.ops.attention import PLAIN, Recurrence, Scoring
+from specdec.ops.backends import new_backend
+from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
+from specdec.ops.kv_cache import KVCache, locate
+from specdec.ops.packed_attention import Segment, rows_and_positions, set_lengths
 from specdec.renamed import takes_old_keywords
 
 log = logging.getLogger(__name__)
@@ -21,37 +24,36 @@ log = logging.getLogger(__name__)
 class CachedBlockAttention:
     """Stores `count` positions of new context, of which the first `known` [B] are real, and then a block of `size`.
 
-    The block goes right after the real ones, over the filler, and is scratch itself. It looks `span` slots far.
+    The block goes right after the real ones, over the filler, and is scratch itself. No row reaches past `span`.
     """
 
     def __init__(self, cache: KVCache, config: DFlashConfig, known: Tensor, count: int, size: int, span: int) -> None:
-        self._cache, self._config, device = cache, config, known.device
-        self._rows = torch.arange(len(known), device=device)[:, None]
-        root = (cache.length + known)[:, None]
-        self._context = cache.length[:, None] + torch.arange(count, device=device)
-        self._block = root + torch.arange(size, device=device)
-        self._behind = root - torch.arange(span, device=device)
-        self._biases: dict[tuple[int | None, bool], Tensor] = {}
-        self.positions = torch.cat([self._context, self._block], 1)
+        self._cache, self._config, self._size, self._span = cache, config, size, span
+        self._root = cache.length + known
+        context = cache.length[:, None] + torch.arange(count, device=known.device)
+        block = self._root[:, None] + torch.arange(size, device=known.device)
+        self._context_slots, self._block_slots = locate(cache.table, context), locate(cache.table, block)
+        self._backends: dict[tuple[int | None, bool], AttentionBackend] = {}
+        self.positions = torch.cat([context, block], 1)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        keys, values, size = self._cache.keys[layer], self._cache.values[layer], self._block.shape[1]
-        for store, new in ((keys, k.transpose(1, 2)), (values, v.transpose(1, 2))):
-            store[self._rows, :, self._context] = new[:, :-size]
-            store[self._rows, :, self._block] = new[:, -size:]
+        cache, size, k, v = self._cache, self._size, k.transpose(1, 2), v.transpose(1, 2)
+        cache.write(layer, self._context_slots, k[:, :-size], v[:, :-size])
+        cache.write(layer, self._block_slots, k[:, -size:], v[:, -size:])
         window, causal = pattern = self._config.pattern(layer)
-        if pattern not in self._biases:
-            slot = (-self._behind).clamp(0, size - 1)
-            own = sees_slots(size, causal, q.device)[:, slot].transpose(0, 1) & (slot == -self._behind)[:, None]
-            self._biases[pattern] = bias_from(sees_context(self._behind, window)[:, None] | own, q, k)
-        span = self._behind.shape[1]
-        return biased_attention(q, keys[:, :, :span], values[:, :, :span], self._biases[pattern])
+        if pattern not in self._backends:
+            # The window is counted from the root, for every slot of the block.
+            starts = (self._root - window).clamp(min=0)[:, None].expand(-1, size) if window else None
+            mask = sees_slots(size, causal, q.device)[None]
+            metadata = AttentionMetadata(cache.table, self._root, mask, starts, self._span)
+            self._backends[pattern] = new_backend(cache.backend, metadata)
+        return self._backends[pattern](q, cache.keys[layer], cache.values[layer], PLAIN)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         raise NotImplementedError("A block head has no recurrent layers.")
 
 
-class Slots(NamedTuple):
+class BlockPass(NamedTuple):
     """A block's pass, for each draft."""
 
     outputs: Tensor
@@ -72,36 +74,34 @@ class BlockDrafter(HeadDrafter):
                 "This %s head was trained for %d draft tokens, not %d. A longer block changes every draft.",
                 *(self.head.title, self.longest, params.size),
             )
-        return super().new_state(rows, capacity + self.head.config.block_size, params)
+        return super().new_state(rows, capacity, params)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
-        for segment in segments:
-            length, row, past = segment
-            state.length[row] = past + length
-            if length:
-                states = self.head.project(history.packed([segment], self.taps).features)
-                positions = torch.arange(past, past + length, device=self.device)[None]
-                for layer, (k, v) in enumerate(self.head.context(states, positions)):
-                    state.keys[layer][row, :, past : past + length] = k[0]
-                    state.values[layer][row, :, past : past + length] = v[0]
+        if filled := [segment for segment in segments if segment.length]:
+            states = self.head.project(history.packed(filled, self.taps).features)
+            rows, positions = rows_and_positions(filled, self.device)
+            slots = locate(state.table, positions, rows)
+            for layer, (k, v) in enumerate(self.head.context(states, positions[None])):
+                state.write(layer, slots, k[0].transpose(0, 1), v[0].transpose(0, 1))
+        set_lengths(state, segments)
 
     @takes_old_keywords
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
         head, config, waiting = self.head, self.head.config, context.waiting(state.length)
         roots = context.history.tokens.gather(1, context.cache.length[:, None])
         states = head.project(context.unread(state.length, params.backlog, self.taps).features)
-        size, span = config.first_slot + max(params.size, self.longest), len(context.slots) + config.block_size
+        size, span = config.first_slot + max(params.size, self.longest), context.slots.shape[0]
         attend = CachedBlockAttention(state, config, waiting, params.backlog, size, span)
         outputs = head(head.blocks(roots[:, 0], size), states, attend.positions, attend)
         state.length.add_(waiting)
         outputs = outputs[:, config.first_slot : config.first_slot + params.size]
-        return self._level(Slots(outputs, head.lm_head(outputs), params), 0, roots)
+        return self._level(BlockPass(outputs, head.lm_head(outputs), params), 0, roots)
 
     @takes_old_keywords
-    def deeper(self, state: KVCache, context: DraftContext, carry: Slots, frontier: Frontier) -> Level:
+    def deeper(self, state: KVCache, context: DraftContext, carry: BlockPass, frontier: Frontier) -> Level:
         return self._level(carry, frontier.depth, frontier.tokens)
 
-    def _level(self, slots: Slots, depth: int, previous: Tensor) -> Level:
+    def _level(self, slots: BlockPass, depth: int, previous: Tensor) -> Level:
         output, logits = (each[:, depth, None].expand(-1, previous.shape[1], -1) for each in slots[:2])
         logits = self.head.biased(logits, previous)
         confidence = self.head.confidence(self.head.readout(output, previous)) if slots.params.rated else None

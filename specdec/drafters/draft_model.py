@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from specdec.drafters.expansion import Frontier, Level, SteppedDrafter
 from specdec.drafters.interface import DraftContext, DraftParams, History
 from specdec.drafters.token_map import TokenMap
 from specdec.errors import SpecdecError
-from specdec.ops.attention import CachedAttention, PackedAttention, Segment, chain_mask
+from specdec.ops.attention import chain_mask
+from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
+from specdec.ops.packed_attention import PackedAttention, Segment, rows_and_positions, set_lengths
 from specdec.target.layer_skip import without_layers
 from specdec.target.model import Target
 
@@ -43,8 +44,8 @@ class _LanguageModelDrafter(SteppedDrafter):
 
 
 def _scratch(cache: KVCache) -> KVCache:
-    """Guessed keys land past the length, but a recurrent state would be overwritten."""
-    return cache._replace(recurrent=tree_map(torch.clone, cache.recurrent))
+    """The cache to draft in. Draft keys land past the length, but a recurrent state needs a copy."""
+    return cache._replace(recurrent={layer: [x.clone() for x in state] for layer, state in cache.recurrent.items()})
 
 
 class ModelDrafter(_LanguageModelDrafter):
@@ -53,16 +54,20 @@ class ModelDrafter(_LanguageModelDrafter):
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         if params.nodes and self.model.hybrid:
             raise SpecdecError("A draft model with recurrent layers cannot draft a tree. Leave out --tree-nodes.")
-        return self.model.new_cache(rows, capacity)
+        return self.model.new_cache(rows, 0)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
-        own = [Segment(length, row, past + 1) if past else Segment(length + 1, row) for length, row, past in segments]
-        # A one-token prompt leaves a row with `past` 0 after its first reading, and is then simply read again.
-        tokens = torch.cat([history.tokens[row, past : past + length] for length, row, past in own])[None]
-        attend = PackedAttention(own, self.model.device, state)
-        self.model(self.read_as[tokens], attend.positions, attend)
-        for length, row, past in own:
-            state.length[row] = past + length
+        # Position `past` is read again, since the prefix cache may not have restored it. A recurrent state has always
+        # taken it in already, and cannot take it twice. After a one-token prompt it simply starts again from 0.
+        own = [
+            Segment(length, row, past + 1) if past and self.model.hybrid else Segment(length + 1, row, past)
+            for length, row, past in segments
+        ]
+        if filled := [segment for segment in own if segment.length]:
+            tokens = history.tokens[rows_and_positions(filled, self.model.device)][None]
+            attend = PackedAttention(filled, self.model.device, state)
+            self.model(self.read_as[tokens], attend.positions, attend)
+        set_lengths(state, own)
 
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
         waiting, tokens = context.waiting(state.length - 1), context.unread_tokens(state.length - 1, params.backlog)

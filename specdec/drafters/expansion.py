@@ -70,38 +70,38 @@ class SteppedDrafter(ABC):
         return self._tree(state, context, params, params.nodes) if params.nodes else self._chain(state, context, params)
 
     def _chain(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
-        level, tokens, laws, confidences = self.first(state, context, params), [], [], []
+        level, tokens, drawn_from, confidences = self.first(state, context, params), [], [], []
         tree_mask = torch.ones(1, params.size, params.size, dtype=torch.bool, device=context.slots.device).tril()
         for depth in range(1, params.size + 1):
             if params.draw:
-                laws.append(params.sampling.probs(level.logits))
-            tokens.append(
-                self.ids[draw(laws[-1], context.noise[:, depth - 1, None]) if params.draw else best(level.logits)]
-            )
+                drawn_from.append(params.sampling.probs(level.logits))
+                tokens.append(self.ids[draw(drawn_from[-1], context.noise[:, depth - 1, None])])
+            else:
+                tokens.append(self.ids[best(level.logits)])
             if params.rated:
-                # Never the drawn token's own probability: ending a draft by that would bias the output.
+                # Ending a draft by the drawn token's own probability would bias the output, so the best one's is used.
                 own = level.confidence
-                confidences.append(_log_law(level, params).amax(-1).exp() if own is None else own.float())
+                confidences.append(_log_probs(level, params).amax(-1).exp() if own is None else own.float())
             if depth == params.size or (params.go_on is not None and not params.go_on(confidences[-1][:, 0])):
                 break
             frontier = Frontier(depth, tokens[-1], torch.zeros_like(tokens[-1]), tree_mask[:, :depth, :depth])
             level = self.deeper(state, context, level.carry, frontier)
         probs = None
         if params.draw:
-            law = torch.cat(laws, 1)
-            probs = torch.index_copy(law.new_zeros(*law.shape[:2], self.vocab_size), 2, self.ids, law)
+            own_probs = torch.cat(drawn_from, 1)
+            probs = torch.index_copy(own_probs.new_zeros(*own_probs.shape[:2], self.vocab_size), 2, self.ids, own_probs)
         return Draft(torch.cat(tokens, 1), probs, confidence=torch.cat(confidences, 1) if params.rated else None)
 
     def _tree(self, state: Any, context: DraftContext, params: DraftParams, nodes: int) -> Draft:
         """EAGLE-2: expand the likeliest paths of each depth, then keep the likeliest of all that were listed."""
         level, width = self.first(state, context, params), min(tree_width(nodes), len(self.ids))
         rows, device = len(context.live), context.slots.device
-        # Of the frontier: each path's log probability, and each token's place in the list, counted from 1.
+        # For each frontier token: its path's log probability, and its place in the list, counted from 1.
         score, number = torch.zeros(rows, 1, device=device), torch.zeros(rows, 1, dtype=torch.long, device=device)
         tree_mask = torch.zeros(rows, 0, 0, dtype=torch.bool, device=device)
         listed, confidences, count = [], [], 0
         for depth in range(1, params.size + 1):
-            steps, children = _log_law(level, params).topk(width)
+            steps, children = _log_probs(level, params).topk(width)
             scores, tokens = (score[..., None] + steps).flatten(1), self.ids[children.flatten(1)]
             listed.append((scores, tokens, number.repeat_interleave(width, 1)))
             before, (score, picked) = score, scores.topk(width)
@@ -110,9 +110,8 @@ class SteppedDrafter(ABC):
                 break
             number, count, origin = count + 1 + picked, count + scores.shape[1], picked // width
             tree_mask = _extended(tree_mask, origin)
-            level = self.deeper(
-                state, context, level.carry, Frontier(depth, tokens.gather(1, picked), origin, tree_mask)
-            )
+            frontier = Frontier(depth, tokens.gather(1, picked), origin, tree_mask)
+            level = self.deeper(state, context, level.carry, frontier)
         scores, tokens, parents = (torch.cat(column, 1) for column in zip(*listed, strict=True))
         # No child outscores its parent, and a stable sort gives a tie to the parent, so the best nodes form a tree.
         kept = scores.argsort(dim=1, descending=True, stable=True)[:, :nodes].sort(1).values
@@ -120,12 +119,12 @@ class SteppedDrafter(ABC):
         return Draft(tokens.gather(1, kept), parents=parents, confidence=torch.stack(confidences, 1))
 
 
-def _log_law(level: Level, params: DraftParams) -> Tensor:
-    return (level.logits.float() / (params.sampling.temperature or 1.0)).log_softmax(-1)
+def _log_probs(level: Level, params: DraftParams) -> Tensor:
+    return params.sampling.scaled(level.logits).log_softmax(-1)
 
 
 def _extended(tree_mask: Tensor, origin: Tensor) -> Tensor:
-    """`lineage` with a further frontier, whose parents are `origin` [B, W] of the last one."""
+    """Extend `tree_mask` by a further frontier, whose parents are `origin` [B, W] of the last one."""
     rows, width = origin.shape
     own = torch.eye(width, dtype=torch.bool, device=origin.device).expand(rows, -1, -1)
     if not tree_mask.shape[1]:

@@ -7,9 +7,9 @@ from torch import nn
 from specdec.drafters.expansion import SteppedDrafter
 from specdec.drafters.interface import DraftParams, History, Verified
 from specdec.heads.base import Head
-from specdec.ops.attention import PackedAttention, Segment
 from specdec.ops.cpu_linear import pack_linears
 from specdec.ops.kv_cache import KVCache, new_cache
+from specdec.ops.packed_attention import PackedAttention, Segment, set_lengths
 from specdec.renamed import takes_old_keywords
 from specdec.target.model import Target, experts_host_read
 
@@ -29,13 +29,13 @@ class HeadDrafter(SteppedDrafter):
 
     @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
-        return new_cache(self.head.cache_shapes(), rows, capacity, self.dtype, self.device)
+        """An empty KV cache, to which the engine gives blocks."""
+        return new_cache(self.head.cache_shapes(), rows, 0, self.dtype, self.device)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
         if filled := [segment for segment in segments if segment.length]:
             self.take_in(history.packed(filled, self.taps), PackedAttention(filled, self.device, state))
-        for length, row, past in segments:
-            state.length[row] = past + length
+        set_lengths(state, segments)
 
     def take_in(self, verified: Verified, attend: PackedAttention) -> None:
         """Write the keys and values of these positions."""

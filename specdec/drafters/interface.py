@@ -1,4 +1,4 @@
-"""What the decoder asks of a drafter on the device. Shapes: B rows, T positions, H width, F features side by side."""
+"""What the engine asks of a drafter on the device. Shapes: B rows, T positions, H width, F features side by side."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from specdec.ops.attention import Segment
-from specdec.ops.kv_cache import KVCache
-from specdec.ops.sampling import Sampling
+from specdec.ops.kv_cache import KVCache, Slots, locate
+from specdec.ops.packed_attention import Segment, rows_and_positions
+from specdec.ops.sampling import BatchSampling
 from specdec.ops.verify import Draft
 
 State = TypeVar("State")
@@ -29,15 +29,24 @@ class History(NamedTuple):
     tokens: Tensor
     """[B, capacity], up to and including the root."""
     features: dict[int, Tensor]
-    """[B, capacity, H] for each tap, up to the position before the root."""
+    """[blocks, block size, H] for each tap, up to the position before the root. They share the KV cache's blocks."""
+    table: Tensor
+    """The block table."""
 
     def packed(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> Verified:
         """The segments' positions, end to end in one row."""
+        rows, positions = rows_and_positions(segments, self.tokens.device)
+        features = self.features_at(locate(self.table, positions, rows), taps)
+        return Verified(self.tokens[rows, positions + 1][None], features[None])
 
-        def joined(store: Tensor, shift: int) -> Tensor:
-            return torch.cat([store[row, past + shift : past + shift + length] for length, row, past in segments])[None]
+    def features_at(self, slots: Slots, taps: tuple[int, ...]) -> Tensor:
+        return torch.cat([self.features[tap][slots.block, slots.offset] for tap in taps], -1)
 
-        return Verified(joined(self.tokens, 1), torch.cat([joined(self.features[tap], 0) for tap in taps], -1))
+
+def store_features(stores: dict[int, Tensor], slots: Slots, features: Tensor) -> None:
+    """Write `features` [..., F], which has each of the stores' taps in their order, into `slots` [...]."""
+    for store, own in zip(stores.values(), features.chunk(len(stores), -1), strict=True):
+        store[slots.block, slots.offset] = own
 
 
 class DraftContext(NamedTuple):
@@ -49,7 +58,7 @@ class DraftContext(NamedTuple):
     live: Tensor
     """[B]: an idle row computes, but does not advance."""
     slots: Tensor
-    """The round's attention span."""
+    """arange(S), for an S that covers every row and whatever the round stores after it."""
     noise: Tensor
     """[B, draft length or more]: fresh uniform numbers."""
 
@@ -62,10 +71,9 @@ class DraftContext(NamedTuple):
         return self.history.tokens.gather(1, known[:, None] + torch.arange(1, width + 1, device=known.device))
 
     def unread(self, known: Tensor, width: int, taps: tuple[int, ...]) -> Verified:
-        at = known[:, None] + torch.arange(width, device=known.device)
-        rows = torch.arange(len(known), device=known.device)[:, None]
-        features = torch.cat([self.history.features[tap][rows, at] for tap in taps], -1)
-        return Verified(self.unread_tokens(known, width), features)
+        """The `width` positions from `known` [B] on, as a head reads them. Those past `waiting` are filler."""
+        slots = locate(self.history.table, known[:, None] + torch.arange(width, device=known.device))
+        return Verified(self.unread_tokens(known, width), self.history.features_at(slots, taps))
 
 
 class DraftParams(NamedTuple):
@@ -73,8 +81,8 @@ class DraftParams(NamedTuple):
 
     size: int
     """The length of a chain, or the depth of a tree."""
-    sampling: Sampling
-    """The target's."""
+    sampling: BatchSampling
+    """The target's, for each row."""
     draw: bool = False
     """Whether a chain's tokens are drawn, and not the likeliest."""
     nodes: int | None = None
@@ -90,9 +98,9 @@ class DraftParams(NamedTuple):
 class Drafter(Protocol[State]):
     """A drafter keeps each request's data in its state: nested tuples and lists of tensors whose first axis is the row.
 
-    The decoder slices and reorders those rows as requests come and go, and idles a row by zeroing its entry in every
-    tensor of shape [B]. `propose` may run as a graph, so it changes tensors in place, keeps shapes fixed and never
-    reads a value on the host.
+    The engine slices and reorders those rows as requests come and go, and idles a row by zeroing its entry in every
+    tensor of shape [B]. It gives every `KVCache` in the state the blocks of its own pool. `propose` may run as a
+    graph, so it changes tensors in place, keeps shapes fixed and never reads a value on the host.
     """
 
     taps: tuple[int, ...]
@@ -108,7 +116,10 @@ class Drafter(Protocol[State]):
         """Room for `rows` requests of `capacity` tokens. Raises a `SpecdecError` if it cannot draft as asked."""
 
     def read(self, state: State, history: History, segments: Sequence[Segment]) -> None:
-        """Take in long stretches of positions, such as prompts. A segment may be empty."""
+        """Take in long stretches of positions, such as prompts. A segment may be empty.
+
+        If the state is just a `KVCache`, a request's first segment starts after what the prefix cache has restored.
+        """
 
     def propose(self, state: State, context: DraftContext, params: DraftParams) -> Draft:
         """Take in every position that is waiting, then draft."""

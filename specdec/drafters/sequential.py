@@ -6,7 +6,8 @@ from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.heads.base import Head
-from specdec.ops.attention import CachedAttention, chain_mask
+from specdec.ops.attention import chain_mask
+from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
 from specdec.renamed import takes_old_keywords

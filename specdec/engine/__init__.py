@@ -1,1 +1,1 @@
-"""The draft-and-verify decoder. Without a drafter it is the baseline, and the writer of training data."""
+"""The draft-and-verify engine. Without a drafter it is the baseline, and the writer of training answers."""

@@ -1,54 +1,54 @@
-"""The one decoding loop: admit prompts into free rows, run a round, hand out its tokens."""
+"""The engine as its callers see it: add, abort and step requests, from any number of threads."""
 
 import logging
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import torch
 
-from specdec.drafters.interface import DraftParams
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
-from specdec.engine.adaptive.controller import Drafting
-from specdec.engine.adaptive.costs import Costs, coarse_lengths, measure_costs
-from specdec.engine.adaptive.policy import DraftPolicy
-from specdec.engine.requests import Answer, Settings, Update, require_room
-from specdec.engine.round import Plan
-from specdec.engine.runner import Batch, Room, new_runners, taps_of
-from specdec.engine.scheduler import Call, Timing
-from specdec.engine.shared import Job, SharedCache
+from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
+from specdec.engine.requests import Answer, Request, Settings, Update, require_room
+from specdec.engine.scheduler import REFILL_SHARE
 from specdec.errors import SpecdecError
-from specdec.ops.cpu_linear import tune_linears
+from specdec.ops.kv_cache import blocks_for
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
 
+FIRST_CACHE_TOKENS, FIRST_CACHE_BYTES = 8192, 2**28
+"""A cache that may grow starts at the smaller of these, which leaves room for some prefixes."""
+
 
 class Engine:
-    """Decodes token ids. It keeps its buffers and graphs between calls, and so serves one call at a time.
+    """Decodes token ids, and keeps its KV cache, buffers and graphs between calls. Several drafters make a mix.
 
-    Several drafters make a mix. `time_kernels=False` skips choosing CPU kernels by timing them, so that two runs
-    agree to the last bit.
+    It has no thread of its own. Whichever caller is waiting for tokens steps it, on behalf of all of them. `options`
+    are the fields of `EngineOptions`.
     """
 
-    def __init__(self, target: Target, drafter: Part | Sequence[Part] | None = None, time_kernels: bool = True) -> None:
-        self.target = target
+    def __init__(self, target: Target, drafter: Part | Sequence[Part] | None = None, **options: Any) -> None:
+        self.target, self.options = target, EngineOptions(**options)
         self.parts = list(drafter) if isinstance(drafter, Sequence) else [] if drafter is None else [drafter]
-        self._lookups = {number: part for number, part in enumerate(self.parts) if isinstance(part, Lookup)}
-        self._drafters = {number: part for number, part in enumerate(self.parts) if not isinstance(part, Lookup)}
         self.timing = Timing()
-        """Of the latest call."""
-        self.graphs = target.tuned and target.device.type == "cuda"
-        reasons = [*filter(None, [target.host_read, *(each.host_read for each in self._drafters.values())])]
-        if self.graphs and reasons:
-            log.warning("Decoding without CUDA graphs, which is slower: %s.", reasons[0])
+        """The time of all steps since a caller last replaced it."""
+        self.graphs = target.attention_backend == "triton"
+        reasons = [target.host_read, *(part.host_read for part in self.parts if not isinstance(part, Lookup))]
+        if self.graphs and any(reasons):
+            log.warning("Decoding without CUDA graphs, which is slower: %s.", next(filter(None, reasons)))
             self.graphs = False
-        self._time_kernels = time_kernels
-        self._batch: Batch | None = None
-        self._shared: SharedCache | None = None
-        self._costs: dict[tuple[int, Plan], Costs] = {}
-        self._policy: DraftPolicy | None = None
+        self._core: EngineCore | None = None
+        self._open: dict[Request, None] = {}
+        self._added: deque[Request] = deque()
+        self._aborted: deque[Request] = deque()
+        self._changed = threading.Condition()
+        self._busy = False
 
     @property
     def mode(self) -> str:
@@ -56,105 +56,180 @@ class Engine:
             return "cuda-graphs"
         return "tuned" if self.target.tuned else "eager"
 
-    def generate(self, prompts: Sequence[Sequence[int]], settings: Settings) -> list[Answer]:
-        answers = {update.prompt: update.answer for update in self.stream(prompts, settings)}
-        return [answers[index] for index in range(len(prompts))]
-
-    def stream(
-        self, prompts: Sequence[Sequence[int]], settings: Settings, keep_taps: tuple[int, ...] | None = None
-    ) -> Iterator[Update]:
-        """Yield each answer whenever it grows. With `keep_taps`, answers also carry the target's states."""
-        for prompt in prompts:
-            require_room(len(prompt), self.target.context)
-            if min(prompt) < 0 or max(prompt) >= self.target.info.vocab_size:
-                raise SpecdecError(
-                    f"A prompt has token ids outside the target's vocabulary of {self.target.info.vocab_size}. "
-                    "Encode it with the target's own tokenizer."
-                )
-        return self._run([list(prompt) for prompt in prompts], settings, self._plan(settings, keep_taps))
-
-    def _plan(self, settings: Settings, keep_taps: tuple[int, ...] | None = None) -> Plan:
-        taps = taps_of(list(self._drafters.values())) or keep_taps or ()
-        if keep_taps not in (None, taps):
-            raise SpecdecError(f"With this drafter, only its own taps {taps} can be kept.")
-        return Plan(settings.sampling, taps, keep_taps is not None, settings.probe)
-
-    def forget(self) -> None:
-        """Drop all that earlier answers have taught: the lookups' memory, and each drafter's record."""
-        self._policy = None
-        for lookup in self._lookups.values():
-            lookup.forget()
+    @property
+    def blocks_in_use(self) -> int:
+        """The blocks that requests hold. Those that are only cached do not count."""
+        return self._core.scheduler.pool.held if self._core else 0
 
     def draft_size(self, settings: Settings) -> int:
         """The most tokens that a round can accept."""
         return max((settings.draft_tokens or part.longest for part in self.parts), default=0)
 
-    def share_cache(self, job: Job) -> None:
-        """From now on all calls use one cache, each with as many of its batch's rows as fit. For plain decoding."""
-        assert not self.parts, "a drafter's buffers are not shared"
-        self._batch = self._shared = None
-        with self._no_gradients():
-            self._shared = SharedCache(self.target, job, self.graphs)
+    def add(self, request: Request) -> None:
+        """Queue a request for the next step. This never waits for a step to end."""
+        self._require_servable(request.prompt_ids, request.settings)
+        self._added.append(request)
 
-    def reserve(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Batch:
-        """Make room for any call on these prompts, so that later calls keep their buffers and graphs."""
-        nodes, rated = settings.tree_nodes, settings.draft_tokens is None or len(self.parts) > 1
-        if nodes and self._drafters and self.target.hybrid:
+    def abort(self, request: Request) -> None:
+        """End a request and free its blocks: at once, or when the step that is under way has ended."""
+        self._aborted.append(request)
+        with self._changed:
+            if not self._busy:
+                with self._turn():
+                    self._drop_aborted()
+
+    def step(self) -> list[Update]:
+        """Run one prefill or one round. Each update also goes to its request's outbox."""
+        with self._turn():
+            return self._step()
+
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Settings) -> list[Answer]:
+        answers = {update.request.number: update.answer for update in self.stream(prompts, settings)}
+        return [answers[number] for number in range(len(prompts))]
+
+    def stream(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[Update]:
+        """Yield an update whenever an answer grows. Closing or dropping the iterator aborts what is unfinished."""
+        for prompt in prompts:
+            self._require_servable(prompt, settings)
+        return self._stream(prompts, settings)
+
+    def reserve(self, lengths: Sequence[int], settings: Settings) -> None:
+        """Make room for any call on prompts of these lengths, so that later calls keep their buffers and graphs."""
+        rows = sorted(min(length + settings.max_new_tokens, self.target.context) for length in lengths)
+        rows = rows[-settings.batch_size :]
+        with self._turn(), self._no_gradients():
+            core = self._started(blocks=1)
+            core.reserve(plan_for(settings, self.parts), len(rows), rows[-1])
+            if not self.options.cache_tokens:
+                core.scheduler.pool.grow(sum(blocks_for(length + core.scheduler.scratch) for length in rows))
+
+    def forget(self) -> None:
+        """Drop all that earlier answers have taught: the lookups' memory, the statistics and the prefix cache."""
+        self.clear_prefix_cache()
+        with self._turn():
+            if self._core is not None:
+                self._core.forget()
+            for part in self.parts:
+                if isinstance(part, Lookup):
+                    part.forget()
+
+    def clear_prefix_cache(self) -> None:
+        with self._turn():
+            if self._core is not None:
+                self._core.scheduler.pool.clear()
+
+    def _require_servable(self, prompt: Sequence[int], settings: Settings) -> None:
+        target, cache_tokens = self.target, self.options.cache_tokens
+        require_room(len(prompt), target.context)
+        if min(prompt) < 0 or max(prompt) >= target.info.vocab_size:
+            raise SpecdecError(
+                f"A prompt has token ids outside the target's vocabulary of {target.info.vocab_size}. "
+                "Encode it with the target's own tokenizer."
+            )
+        if target.hybrid and plan_for(settings, self.parts).tree_nodes:
             raise SpecdecError("A target with recurrent layers cannot verify a tree. Leave out --tree-nodes.")
-        asks = {
-            number: DraftParams(settings.draft_tokens or part.longest, settings.sampling, settings.draws, nodes, rated)
-            for number, part in self._drafters.items()
-        }
-        length = min(max(map(len, prompts)) + settings.max_new_tokens, self.target.context)
-        widest = max(self.draft_size(settings), (nodes or 0) if asks else 0)
-        room = Room(min(settings.batch_size, len(prompts)), length, widest, asks)
-        with self._no_gradients():
-            if self._shared is not None:
-                self._batch = self._shared.batch(length)
-            elif self._batch is None or not self._batch.holds(room):
-                self._batch, self._costs = None, {}  # Free the old buffers before allocating the new ones.
-                runners = new_runners(self.target.device) if self.graphs else None
-                self._batch = Batch(self.target, self._drafters, room, runners)
-        if self._time_kernels:
-            for size in coarse_lengths(widest):
-                tune_linears(self.target, room.rows * (size + 1))
-            for part in self._drafters.values():
-                tune_linears(part.network, room.rows)
-        return self._batch
+        if cache_tokens and (length := min(len(prompt) + settings.max_new_tokens, target.context)) > cache_tokens:
+            raise SpecdecError(
+                f"A prompt and its longest answer have {length} tokens, and the KV cache holds {cache_tokens}. "
+                "Raise cache_tokens, or lower max_new_tokens."
+            )
 
-    def _drafting(self, batch: Batch, prompts: list[list[int]], settings: Settings, plan: Plan) -> Drafting:
-        fixed = settings.draft_tokens
-        lengths = [
-            [fixed] if fixed else coarse_lengths(part.longest)[1:] if self.graphs else range(1, part.longest + 1)
-            for part in self.parts
-        ]
-        if self._policy is None or (self._policy.lengths, self._policy.asks) != (lengths, batch.room.asks):
-            self._policy = DraftPolicy(lengths, batch.room.asks)
-        if fixed or not self.parts:
-            return Drafting(batch, self._lookups, self._policy, [])
-        rows = min(settings.batch_size, len(prompts))
-        length = min(sum(map(len, prompts)) // len(prompts) + settings.max_new_tokens // 2, batch.room.length)
-        for count in (1, rows):
-            if (count, plan) not in self._costs:
-                self._costs[count, plan] = measure_costs(batch, count, length, plan)
-        one, full = self._costs[1, plan], self._costs[rows, plan]
-        costs = [one.towards(full, min(1, row / max(1, rows - 1))) for row in range(rows)]
-        return Drafting(batch, self._lookups, self._policy, costs)
+    def _stream(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[Update]:
+        start, outbox = time.perf_counter(), deque[Update | BaseException]()
+        coming = (Request(list(prompt), settings, number, start, outbox) for number, prompt in enumerate(prompts))
+        unfinished, left = set[Request](), len(prompts)
+        try:
+            while unfinished or left:
+                # A prefill reads all the weights, so a large batch lets a few rows fall free first.
+                free = settings.batch_size - len(unfinished)
+                if left and not outbox and free >= min(max(1, settings.batch_size // REFILL_SHARE), left):
+                    requests = list(islice(coming, free))
+                    unfinished.update(requests)
+                    self._added.extend(requests)
+                    left -= len(requests)
+                update = self._next(outbox)
+                if update.finish:
+                    unfinished.remove(update.request)
+                yield update
+        finally:
+            for request in unfinished:
+                self.abort(request)
+
+    def _next(self, outbox: deque[Update | BaseException]) -> Update:
+        """Wait for an update, and step the engine meanwhile if no other thread does."""
+        while not outbox:
+            # A step's error reaches the requests that it ended through their outboxes, and these may not be ours.
+            with self._turn(unless=outbox) as taken, suppress(Exception):
+                if taken:
+                    self._step()
+        if isinstance(update := outbox.popleft(), BaseException):
+            raise update
+        return update
+
+    @contextmanager
+    def _turn(self, unless: Sequence[object] = ()) -> Iterator[bool]:
+        """Wait for sole use of the engine. Yields False, and takes no turn, if `unless` gets an entry first."""
+        with self._changed:
+            self._changed.wait_for(lambda: unless or not self._busy)
+            taken = not unless
+            self._busy |= taken
+        try:
+            yield taken
+        finally:
+            if taken:
+                with self._changed:
+                    self._busy = False
+                    self._changed.notify_all()
+
+    def _step(self) -> list[Update]:
+        try:
+            self._drop_aborted()
+            with self._no_gradients():
+                core = self._started()
+                while self._added:
+                    request = self._added.popleft()
+                    self._open[request] = None
+                    core.add(request)
+                updates = core.step(self.timing)
+            for update in updates:
+                update.request.outbox.append(update)
+                if update.finish:
+                    del self._open[update.request]
+            self._drop_aborted()
+            return updates
+        except BaseException as error:
+            self._start_over(error)
+            raise
+
+    def _drop_aborted(self) -> None:
+        while self._aborted:
+            request = self._aborted.popleft()
+            if self._core is not None and request in self._open:
+                del self._open[request]
+                self._core.scheduler.remove(request)
+            elif request in list(self._added):
+                self._added.remove(request)
+
+    def _start_over(self, error: BaseException) -> None:
+        """After a failed step, free the buffers and fail the requests of that step's plan. The others wait on."""
+        plan = self._core.scheduler.plan if self._core else None
+        requests = [*self._open, *(self._added.popleft() for _ in range(len(self._added)))]
+        failed = {each for each in requests if plan_for(each.settings, self.parts) == plan} or set(requests)
+        if not isinstance(error, Exception):
+            error = SpecdecError("Another call was interrupted in a step that this one shared. Ask again.")
+        for request in failed:
+            request.outbox.append(error)
+        self._core, self._open = None, {}
+        self._added.extendleft(each for each in reversed(requests) if each not in failed)
+
+    def _started(self, blocks: int | None = None) -> EngineCore:
+        """The core, which is built on first use: with `blocks` if given, unless the cache has a set size."""
+        if self._core is None:
+            first = min(FIRST_CACHE_TOKENS, FIRST_CACHE_BYTES // self.target.cache_bytes_per_token)
+            blocks = blocks_for(self.options.cache_tokens or 0) or blocks or blocks_for(first)
+            self._core = EngineCore(self.target, self.parts, self.options, self.graphs, blocks)
+        return self._core
 
     def _no_gradients(self) -> AbstractContextManager[Any]:
         # Compiled code mutates its inputs, which torch supports best outside inference mode.
         return torch.no_grad() if self.graphs else torch.inference_mode()
-
-    def _run(self, prompts: list[list[int]], settings: Settings, plan: Plan) -> Iterator[Update]:
-        if not prompts:
-            return
-        timing = self.timing = Timing()
-        with self._no_gradients():
-            drafting = self._drafting(self.reserve(prompts, settings), prompts, settings, plan)
-            call = Call(drafting, prompts, settings, plan, timing)
-        while call.waiting or call.active:
-            if self.timing is not timing:
-                raise SpecdecError("A later call has taken over this decoder. Finish one stream before the next.")
-            with self._no_gradients():
-                updates = call.admit() if call.should_admit() else call.advance()
-            yield from updates

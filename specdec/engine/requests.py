@@ -1,8 +1,12 @@
-"""What goes into the decoder, and what comes out."""
+"""What goes into the engine, and what comes out."""
 
+import time
+from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
@@ -20,11 +24,13 @@ class Settings:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     batch_size: int = 1
+    """How many prompts of one call run at once."""
     stop_tokens: tuple[int, ...] | None = None
     """None stops where the target's generation config does."""
     draft_rule: str | None = None
     """When sampling: `sample` draws each draft token, and `best` takes the drafter's likeliest. Both are exact. None
-    is `sample` for a fixed chain and otherwise `best`, under which an answer follows its seed whatever is drafted."""
+    is `sample` for one drafter's fixed chain. Otherwise it is `best`, under which an answer follows its seed whatever
+    is drafted."""
     tree_nodes: int | None = None
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
@@ -42,13 +48,24 @@ class Settings:
         if not 0 <= self.seed < 2**63:
             raise SpecdecError(f"The seed is {self.seed}. Use a whole number from 0 to 2**63 - 1.")
 
-    @property
-    def rule(self) -> str:
-        return self.draft_rule or ("sample" if self.draft_tokens and not self.tree_nodes else "best")
+    @cached_property
+    def stop_set(self) -> frozenset[int] | None:
+        return None if self.stop_tokens is None else frozenset(self.stop_tokens)
 
-    @property
-    def draws(self) -> bool:
-        return self.rule == "sample" and not self.sampling.greedy
+    def rule(self, parts: int) -> str:
+        """The draft rule that applies to a drafter of so many parts."""
+        fixed_chain = self.draft_tokens and not self.tree_nodes and parts == 1
+        return self.draft_rule or ("sample" if fixed_chain else "best")
+
+
+class DraftPlan(NamedTuple):
+    """How rounds are drafted. Requests run in one batch only if they agree on this."""
+
+    draft_tokens: int | None = None
+    tree_nodes: int | None = None
+    draws: bool = False
+    """Whether draft tokens are drawn."""
+    probe: bool = False
 
 
 class Round(NamedTuple):
@@ -70,16 +87,50 @@ class Answer:
     """For each token, the seconds from the start of the call until it was known."""
     finish: str | None = None
     """`stop` or `length`, once it has ended."""
-    states: list[Tensor] = field(default_factory=list, repr=False, compare=False)
-    """If kept: pieces [tokens, (taps + 1) * H] on the CPU, which cover every position but the last."""
+    states: Tensor | None = field(default=None, repr=False, compare=False)
+    """If the engine keeps them: [tokens, (taps + 1) * H] on the CPU, for every position but the last."""
+
+
+@dataclass(eq=False)
+class Request:
+    """A prompt to answer. All its random numbers come from its settings' seed and its `number`."""
+
+    prompt_ids: list[int]
+    settings: Settings
+    number: int = 0
+    """Its place among the prompts of a call."""
+    start: float = field(default_factory=time.perf_counter)
+    outbox: deque["Update | BaseException"] = field(default_factory=deque, repr=False)
+    """Whichever thread steps the engine leaves this request's updates here, or the error that ended it."""
+
+    def __post_init__(self) -> None:
+        self.answer = Answer(self.prompt_ids)
+
+    def limit(self, context: int) -> int:
+        """The most tokens that its answer can have."""
+        return min(self.settings.max_new_tokens, context - len(self.prompt_ids))
+
+    def uniforms(self, count: int) -> np.ndarray:
+        """The numbers that choose its first `count` tokens."""
+        return np.random.default_rng([self.settings.seed, self.number]).random(count, np.float32)
+
+    @cached_property
+    def noise(self) -> np.random.Generator:
+        """The source of the numbers that draw its drafts and judge them."""
+        return np.random.default_rng(np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1]))
 
 
 class Update(NamedTuple):
-    """The answer to prompt number `prompt` has grown by `added` tokens."""
+    """An answer has gained the tokens from `start` to `end`. It may have grown further by the time this is read."""
 
-    prompt: int
-    answer: Answer
-    added: int
+    request: Request
+    start: int
+    end: int
+    finish: str | None
+
+    @property
+    def answer(self) -> Answer:
+        return self.request.answer
 
 
 def require_room(prompt_length: int, context: int) -> None:

@@ -1,263 +1,227 @@
-"""The device side of decoding: preallocated rows that requests enter, advance in and leave."""
+"""The device side of the engine: it owns the buffers and the CUDA graphs, and runs prefills and rounds on them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
-from specdec.drafters.expansion import tree_width
-from specdec.drafters.interface import Drafter, DraftParams, History
-from specdec.engine.round import Outcome, Plan, Rows, run_drafter, run_target
-from specdec.ops.attention import PackedAttention, Segment, varying_shapes
-from specdec.ops.backends import cpu as ragged
+from specdec.drafters.interface import Drafter, DraftParams, store_features
+from specdec.engine.round import run_drafter, run_target
+from specdec.engine.rows import RoundShape, Rows, RowTensors, map_state
+from specdec.engine.running import RunningRequest
+from specdec.engine.scheduler import Prefill
+from specdec.engine.storage import BlockStorage
+from specdec.ops.attention import varying_shapes
 from specdec.ops.cuda_graphs import GraphRunner
-from specdec.ops.kv_cache import KVCache, Layout, divided
+from specdec.ops.kv_cache import KVCache, locate
+from specdec.ops.packed_attention import PackedAttention, Segment
+from specdec.ops.sampling import EVERY_TOKEN, Sampling, SamplingWork
 from specdec.ops.verify import Draft
 from specdec.support.compiling import varying
-from specdec.target.model import FINAL, States, Target
+from specdec.support.hardware import send
+from specdec.target.model import FINAL, Target
 
-SMALLEST_GRAPH_SPAN = 256
-SPARE_SLOTS = 16
-"""Past the longest span of a graph. A span that filled its row would be contiguous, and so compile again."""
-PLAIN_SCRATCH = 2
-"""The slots past a row's length that a round without a draft writes."""
-
-Runners = tuple[GraphRunner[Draft], GraphRunner[Outcome]]
-Lengths = Mapping[int, int]
-"""For each row in use, how many positions the target has read."""
+FINE_BUCKETS_FROM = 32
+"""From this many rows on, padding costs real time, so there is also a bucket halfway between two powers of two."""
 
 
-class Room(NamedTuple):
-    """What a call needs of the buffers."""
-
-    rows: int
-    length: int
-    widest: int
-    """The most tokens in a draft."""
-    asks: dict[int, DraftParams]
-    """The largest request to each drafter on the device."""
+def bucket(rows: int) -> int:
+    """The number of rows that a graph is captured for. A single row would compile apart, so the least is 2."""
+    power = 1 << (max(rows, 2) - 1).bit_length()
+    return power * 3 // 4 if power > FINE_BUCKETS_FROM and rows <= power * 3 // 4 else power
 
 
-def taps_of(drafters: Sequence[Drafter[Any]]) -> tuple[int, ...]:
-    return tuple(sorted({tap for each in drafters for tap in each.taps}, key=lambda tap: (tap == FINAL, tap)))
+class ModelRunner:
+    """Runs rounds eagerly, on exactly the rows in use. Call `set_up` and then `place` before anything else."""
+
+    rows: Rows
+    shape: RoundShape
+
+    def __init__(self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage) -> None:
+        self.target, self.drafters, self.storage = target, drafters, storage
+        self.running: Sequence[RunningRequest] = ()
+        self._probe = False
+
+    @property
+    def captures(self) -> int:
+        return 0
+
+    def set_up(self, shape: RoundShape, rows: int, length: int, probe: bool) -> None:
+        """Build the rows anew, and idle. The blocks keep their contents."""
+        self._drop_graphs()
+        vars(self).pop("rows", None)  # Free the old buffers before allocating the new ones.
+        self.shape, self._probe = shape, probe
+        self.rows = Rows(self.target, self.drafters, self.storage, shape, rows, length)
+
+    def place(self, running: Sequence[RunningRequest], chunked: RunningRequest | None, blocks: int) -> None:
+        """Follow the scheduler, whose pool has this many `blocks`."""
+        if blocks > self.storage.blocks:
+            self._drop_graphs()
+            self.storage.grow(blocks)
+        self.running = running
+        self.rows.place(dict(enumerate(running)) | ({} if chunked is None else {self.rows.size: chunked}))
+
+    def idle_at(self, length: int) -> None:
+        """Give the placed rows a length without reading anything. Rounds then cost what they would at it."""
+        rows = self.rows.first(len(self.running))
+        map_state(rows, lambda tensor: tensor, lambda cache: cache.length.fill_(length))
+
+    def prefill(self, prefill: Prefill) -> list[tuple[RunningRequest, int]]:
+        """Have the target and the drafters read the chunks. Returns the first token of each prompt that is complete."""
+        batch, indices = self.rows.all.batch, self.rows.indices
+        self.storage.copy(prefill.copies)
+        segments = [Segment(end - each.length, _row(each), each.length) for each, end in prefill.chunks]
+        if unread := [segment for segment in segments if segment.length]:
+            attend = PackedAttention(unread, self.target.device, batch.cache)
+            tokens = [token for each, end in prefill.chunks for token in each.tokens()[each.length : end]]
+            features, _ = self.target(indices([tokens]), attend.positions, attend, self.storage.taps)
+            assert attend.slots is not None
+            store_features(self.storage.features, attend.slots, features[0])
+        rows, ends, live = indices([(each.row, end, end == each.prefill_length) for each, end in prefill.chunks]).T
+        batch.cache.length[rows], batch.live[rows] = ends, live.bool()
+        for each, end in prefill.chunks:
+            each.length = end
+        answering = [each for each, end in prefill.chunks if end == each.prefill_length]
+        answering = [each for each in answering if not each.request.answer.token_ids]
+        first = self._first_tokens(answering) if answering else ends[:0]
+        for part in self.drafters:
+            self._catch_up(part, [each for each, _ in prefill.chunks])
+        return list(zip(answering, first.tolist(), strict=True))
+
+    def _first_tokens(self, answering: Sequence[RunningRequest]) -> Tensor:
+        """Choose each prompt's first token from its last final state, which may have come from the prefix cache."""
+        batch, sampling, _ = self.rows.all
+        rows, ends = self.rows.indices([(each.row, each.length) for each in answering]).T
+        final = batch.history.features[FINAL][locate(batch.cache.table, ends - 1, rows)]
+        work = SamplingWork.of([each.request.settings.sampling for each in answering])
+        sampling = map_state(sampling, lambda tensor: tensor[rows])._replace(work=work)
+        tokens = sampling.choose(self.target.logits(final[:, None]), batch.uniforms[rows, ends][:, None])[:, 0]
+        batch.history.tokens[rows, ends] = tokens
+        return tokens
+
+    def _catch_up(self, part: int, behind: Sequence[RunningRequest]) -> None:
+        """Have a drafter read all but the last position. `propose` reads that one, and drafts in the same pass."""
+        state = self.rows.all.drafters[part]
+        # Only a state that lies wholly in the blocks comes back from the prefix cache.
+        cached = isinstance(state, KVCache) and not state.recurrent
+        segments = []
+        for each in behind:
+            known = each.drafted.get(part, each.cached_drafts if cached else 0)
+            segments.append(Segment(each.length - 1 - known, _row(each), known))
+            each.drafted[part] = each.length - 1
+        self.drafters[part].read(state, self.rows.all.batch.history, segments)
+
+    def draft(self, part: int, params: DraftParams) -> Draft:
+        """Draft for the running requests. A drafter that has sat out too many rounds to read in one catches up."""
+        most = self.shape.params[part].size + 1
+        if behind := [each for each in self.running if each.length - each.drafted[part] > most]:
+            self._catch_up(part, behind)
+        backlog = max(each.length - each.drafted[part] for each in self.running)
+        for each in self.running:
+            each.drafted[part] = each.length
+        return self.propose(part, params._replace(backlog=backlog))
+
+    def propose(self, part: int, params: DraftParams) -> Draft:
+        """Run the drafter's half of a round, with fresh noise from each request's own generator."""
+        rows = self._round_rows()
+        noise = np.stack([each.request.noise.random(rows.batch.noise.shape[1:], np.float32) for each in self.running])
+        rows.batch.noise[: len(noise)] = send(torch.from_numpy(noise), self.target.device)
+        params = params._replace(sampling=rows.sampling, draw=params.draw and not rows.sampling.greedy)
+        return self._run_drafter(part, rows, params)
+
+    def as_draft(self, chains: Sequence[Sequence[int]], size: int) -> Draft:
+        """A draft of the chains that the host wrote for the first rows, each cut or padded to `size`."""
+        rows = self._row_count()
+        if not size:
+            return Draft(torch.empty(rows, 0, dtype=torch.long, device=self.target.device))
+        padded = [[*chain, *[-1] * size][:size] for chain in (*chains, *[()] * (rows - len(chains)))]
+        tokens = self.rows.indices(padded)
+        return Draft(tokens.clamp(min=0), valid=tokens >= 0)
+
+    def verify(self, draft: Draft) -> Tensor:
+        """Run the target's half of a round, and return what `run_target` does."""
+        rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
+        with varying_shapes():
+            return run_target(self.target, draft, rows.batch, slots, rows.sampling, self._probe)
+
+    def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
+        return SamplingWork.of(samplings)
+
+    def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
+        slots = self._slots(self.shape.scratch)
+        with varying_shapes():
+            return run_drafter(self.drafters[part], rows.drafters[part], rows.batch, slots, params)
+
+    def _round_rows(self) -> RowTensors:
+        rows = self.rows.first(self._row_count())
+        work = self.sampling_work([each.request.settings.sampling for each in self.running])
+        return rows._replace(sampling=rows.sampling._replace(work=work))
+
+    def _row_count(self) -> int:
+        return len(self.running)
+
+    def _slots(self, scratch: int) -> Tensor:
+        return torch.arange(max(each.length for each in self.running) + scratch, device=self.target.device)
+
+    def _drop_graphs(self) -> None:
+        """An eager runner has none."""
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+class GraphModelRunner(ModelRunner):
+    """Runs rounds as CUDA graphs, one for each bucket of rows and each form of draft.
 
-
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
-def capacity_for(slots: int, graphs: bool) -> int:
-    return _round_up(slots, SMALLEST_GRAPH_SPAN) + SPARE_SLOTS if graphs else _round_up(slots, ragged.BLOCK)
-
-
-def new_runners(device: torch.device) -> Runners:
-    return GraphRunner(run_drafter, device), GraphRunner(run_target, device)
-
-
-def _mark_sizes(rows: Rows) -> None:
-    """One compilation then serves any number of rows, of any capacity."""
-    for leaf in tree_leaves(rows):
-        varying(leaf, 0)
-    for leaf in (*tree_leaves(rows.history), rows.uniforms):
-        varying(leaf, 1)
-    for part in tree_leaves(rows, lambda part: isinstance(part, KVCache)):
-        for store in part.stores() if isinstance(part, KVCache) else ():
-            varying(store, 2)
-
-
-def _layout(target: Target, rows: int, graphs: bool) -> Layout:
-    if graphs or not target.tuned:
-        return "plain"
-    return "ragged" if target.device.type == "cpu" and rows >= ragged.FEWEST_ROWS else "joined"
-
-
-class Batch:
-    """With graphs, rounds run on a few bucketed shapes, each captured once. Without, on exactly what is in use.
-
-    Batches that take turns may share their `runners`, and the `memory` of their cache, if their capacities differ.
+    A graph has the whole sampler, so no setting of a request needs another. With `greedy_graphs`, batches that are
+    all greedy get graphs without it, which are a little faster and are compiled apart.
     """
 
     def __init__(
-        self,
-        target: Target,
-        drafters: Mapping[int, Drafter[Any]],
-        room: Room,
-        runners: Runners | None,
-        memory: KVCache | None = None,
+        self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage, greedy_graphs: bool
     ) -> None:
-        self.target, self.drafters, self.room, self.runners = target, drafters, room, runners
-        graphs = runners is not None
-        self.layout = _layout(target, room.rows, graphs)
-        # A drafter reads its backlog, then guesses a tree, or a block that may be longer than the draft.
-        guesses = [
-            max(params.size * tree_width(params.nodes), drafters[part].longest) for part, params in room.asks.items()
-        ]
-        self.scratch = room.widest + max(guesses, default=0) + PLAIN_SCRATCH
-        rows, device = room.rows, target.device
-        self.capacity = capacity_for(room.length + self.scratch, graphs)
-        shape = rows, self.capacity
-        cache = target.new_cache(*shape, self.layout) if memory is None else divided(memory, *shape, self.layout)
-        taps = taps_of(list(drafters.values()))
-        features = {tap: torch.zeros(*shape, target.info.width, dtype=target.dtype, device=device) for tap in taps}
-        self._all = Rows(
-            cache,
-            History(cache.length.new_zeros(shape), features),
-            live=torch.zeros_like(cache.length, dtype=torch.bool),
-            uniforms=torch.zeros(shape, device=device),
-            noise=torch.zeros(rows, 2, room.widest + 1, device=device),
-            drafters={part: drafters[part].new_state(*shape, params) for part, params in room.asks.items()},
-        )
-        self._known = {part: [0] * rows for part in drafters}
-        self._views: dict[int, Rows] = {}
-        self._slots: dict[int, Tensor] = {}
+        super().__init__(target, drafters, storage)
+        self._greedy_graphs = greedy_graphs
+        self.drafting, self.verifying = GraphRunner(run_drafter, target.device), GraphRunner(run_target, target.device)
         self._inputs: dict[tuple[Any, ...], Draft] = {}
-        self._generator = torch.Generator(device)
-        self._scalars = [leaf for leaf in tree_leaves(self._all) if leaf.ndim == 1]
-        self._past = self._seed = 0
-        self._prefix: list[Tensor] = []
 
     @property
-    def graph_count(self) -> int:
-        return sum(len(runner) for runner in self.runners) if self.runners else 0
+    def captures(self) -> int:
+        return self.drafting.captures + self.verifying.captures
 
-    def holds(self, room: Room) -> bool:
-        own, graphs = self.room, self.runners is not None
-        alike = room[2:] == own[2:] and self.layout == _layout(self.target, room.rows, graphs)
-        return alike and room.rows <= own.rows and capacity_for(room.length + self.scratch, graphs) <= self.capacity
+    def set_up(self, shape: RoundShape, rows: int, length: int, probe: bool) -> None:
+        super().set_up(shape, rows, length, probe)
+        self._all_slots = varying(torch.arange(self.rows.capacity, device=self.target.device), 0)
 
-    def start(self, prefix: Sequence[int], seed: int, plan: Plan) -> None:
-        """Empty every row. All coming prompts begin with `prefix`, so it is read once and stays in each row."""
-        self._generator.manual_seed(seed)
-        self._seed, self._prefix = seed, []
-        self.idle_at(len(prefix))
-        if prefix:
-            self._prefix = [state[0] for state in self._read([Segment(len(prefix))], prefix, plan)]
-            for store in self._all.cache.stores():
-                store[1:, :, : len(prefix)] = store[:1, :, : len(prefix)]
-
-    def idle_at(self, length: int) -> None:
-        """Idle every row. Rounds then change nothing, and cost what they would at this length."""
-        self._past = length
-        self.release(slice(None))
-
-    def _read(self, segments: list[Segment], tokens: Sequence[int], plan: Plan) -> States:
-        attend = PackedAttention(segments, self.target.device, self._all.cache)
-        return self.target(self._all.cache.length.new_tensor([tokens]), attend.positions, attend, plan.taps)
-
-    def admit(self, requests: dict[int, tuple[int, list[int]]], plan: Plan) -> tuple[list[int], list[Tensor | None]]:
-        """Prefill a numbered prompt into each given row. Returns their first tokens and, if kept, their states."""
-        past, (cache, history, live, uniforms, *_) = self._past, self._all
-        prompts = {row: prompt for row, (_, prompt) in requests.items()}
-        lengths = [len(prompt) - past for prompt in prompts.values()]
-        segments = [Segment(length, row, past) for row, length in zip(prompts, lengths, strict=True)]
-        features, final = self._read(segments, [token for prompt in prompts.values() for token in prompt[past:]], plan)
-        kept: list[Tensor | None] = []
-        for (row, (number, prompt)), *own in zip(
-            requests.items(), features[0].split(lengths), final[0].split(lengths), strict=True
-        ):
-            if past:
-                own = [torch.cat(parts) for parts in zip(self._prefix, own, strict=True)]
-            history.tokens[row, : len(prompt)] = history.tokens.new_tensor(prompt)
-            for store, tapped in zip(history.features.values(), own[0].split(final.shape[-1], -1), strict=False):
-                store[row, : len(prompt)] = tapped
-            if not plan.sampling.greedy:
-                throws = np.random.default_rng([self._seed, number]).random(self.capacity - len(prompt), np.float32)
-                uniforms[row, len(prompt) :] = torch.from_numpy(throws)
-            kept.append(torch.cat(own, -1) if plan.keep_states else None)
-        rows, own_lengths = cache.length.new_tensor(list(prompts)), cache.length.new_tensor(lengths)
-        ends = own_lengths + past
-        roots = plan.sampling.choose(self.target.logits(final[0, own_lengths.cumsum(0) - 1]), uniforms[rows, ends])
-        history.tokens[rows, ends], live[rows], cache.length[rows] = roots, True, ends
-        for part, known in self._known.items():
-            for row in prompts:
-                known[row] = 0
-            self._catch_up(part, {row: len(prompt) for row, prompt in prompts.items()})
-        return roots.tolist(), kept
-
-    def _catch_up(self, part: int, lengths: Lengths) -> None:
-        """The last position waits for `propose`, whose first pass then yields the first draft."""
-        known = self._known[part]
-        segments = [Segment(length - 1 - known[row], row, known[row]) for row, length in lengths.items()]
-        self.drafters[part].read(self._all.drafters[part], self._all.history, segments)
-        for row, length in lengths.items():
-            known[row] = length - 1
-
-    def release(self, row: int | slice) -> None:
-        """Idle a row, by zeroing its scalars. Its scratch writes then land just past the shared prefix."""
-        for scalars in self._scalars:
-            scalars[row] = 0
-        self._all.cache.length[row] = self._past
-
-    def move(self, source: int, destination: int) -> None:
-        for leaf in (*tree_leaves(self._all), *self._known.values()):
-            leaf[destination] = leaf[source]
-        self.release(source)
-
-    def draft(self, part: int, lengths: Lengths, params: DraftParams) -> Draft:
-        """A drafter that has sat out too many rounds to read them in one catches up first."""
-        known, limit = self._known[part], self.room.asks[part].size + 1
-        if behind := {row: length for row, length in lengths.items() if length - known[row] > limit}:
-            self._catch_up(part, behind)
-        backlog = max(length - known[row] for row, length in lengths.items())
-        for row, length in lengths.items():
-            known[row] = length
-        return self.propose(part, lengths, params._replace(backlog=backlog))
-
-    def propose(self, part: int, lengths: Lengths, params: DraftParams) -> Draft:
-        rows, slots = self._frame(lengths, self.scratch)
-        rows.noise[..., : params.size + 1].uniform_(generator=self._generator)
-        if self.runners is None:
-            with varying_shapes():
-                return run_drafter(self.drafters[part], rows.drafters[part], rows, slots, params)
-        params = params._replace(backlog=self.room.asks[part].size + 1, go_on=None)
-        key = self.capacity, part, len(rows.live), len(slots), params
-        # Without the states, so that no tensor reaches the graph twice.
-        return self.runners[0](key, self.drafters[part], rows.drafters[part], rows._replace(drafters={}), slots, params)
-
-    def given(self, lengths: Lengths, tokens: Mapping[int, Sequence[int]], size: int) -> Draft:
-        """Chains that the host wrote for some rows, each cut or padded to `size`."""
-        padded = [[*tokens.get(row, ()), *[-1] * size][:size] for row in range(self._used(lengths))]
-        chains = self._all.cache.length.new_tensor(padded)
-        return Draft(chains.clamp(min=0), valid=chains >= 0) if size else Draft(chains)
-
-    def verify(self, draft: Draft, lengths: Lengths, plan: Plan) -> Outcome:
-        rows, slots = self._frame(lengths, draft.tokens.shape[1] + 1)
-        if self.runners is None:
-            with varying_shapes():
-                return run_target(self.target, draft, rows, slots, plan)
+    def verify(self, draft: Draft) -> Tensor:
         form = tuple(part if part is None else part.shape for part in draft)
         if form not in self._inputs:
             self._inputs[form] = Draft._make(x if x is None else varying(x.new_empty(x.shape), 0) for x in draft)
         for buffer, part in zip(self._inputs[form], draft, strict=True):
             if buffer is not None and part is not None:
                 buffer.copy_(part)
-        key = self.capacity, form, len(slots), plan
-        return self.runners[1](key, self.target, self._inputs[form], rows, slots, plan)
+        batch, sampling, _ = self._round_rows()
+        key = form, sampling.work
+        return self.verifying(key, self.target, self._inputs[form], batch, self._all_slots, sampling, self._probe)
 
-    def _used(self, lengths: Lengths) -> int:
-        used = max(lengths) + 1
-        # A single row would compile again, which only a batch of one is worth.
-        return used if self.runners is None else min(_power_of_two(max(used, 2)), self.room.rows)
+    def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
+        if self._greedy_graphs and all(each.greedy for each in samplings):
+            return SamplingWork.of([Sampling()])
+        return SamplingWork(True, True, True, EVERY_TOKEN, search=self.target.attention_backend == "triton")
 
-    def _frame(self, lengths: Lengths, scratch: int) -> tuple[Rows, Tensor]:
-        """The rows to run on, and the slots to attend over."""
-        used = self._used(lengths)
-        if used not in self._views:
-            # Detached, or a compiled round would depend on the shape of the tensor that each is a view of.
-            self._views[used] = tree_map(lambda leaf: leaf[:used].detach(), self._all)
-            if self.runners is not None:
-                _mark_sizes(self._views[used])
-        span = _round_up(max(lengths.values()) + scratch, ragged.BLOCK if self.layout == "ragged" else 1)
-        if self.runners is None:
-            return self._views[used], torch.arange(span, device=self.target.device)
-        span = min(max(_power_of_two(span), SMALLEST_GRAPH_SPAN), self.capacity - SPARE_SLOTS)
-        if span not in self._slots:
-            self._slots[span] = varying(torch.arange(span, device=self.target.device), 0)
-        return self._views[used], self._slots[span]
+    def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
+        params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)
+        key = part, self._row_count(), params.size, rows.sampling.work
+        return self.drafting(key, self.drafters[part], rows.drafters[part], rows.batch, self._all_slots, params)
+
+    def _row_count(self) -> int:
+        return min(bucket(len(self.running)), self.rows.size)
+
+    def _drop_graphs(self) -> None:
+        self.drafting.clear()
+        self.verifying.clear()
+        self._inputs.clear()
+
+
+def _row(running: RunningRequest) -> int:
+    assert running.row is not None
+    return running.row

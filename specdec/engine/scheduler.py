@@ -1,135 +1,194 @@
-"""The host's view of one call: which prompts wait, and which row each running answer is in."""
+"""Which requests run in the next step, and in which blocks. The scheduler touches no tensor."""
 
-import time
 from collections import deque
-from dataclasses import dataclass
-from itertools import takewhile
+from typing import NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from specdec.engine.adaptive.controller import Drafting
-from specdec.engine.requests import Answer, Round, Settings, Update
-from specdec.engine.round import Plan
-from specdec.support.hardware import Stopwatch, synchronize
-from specdec.target.model import STATES_DTYPE
+from specdec.engine.blocks import Block, BlockPool, Match
+from specdec.engine.forecast import UsageForecast
+from specdec.engine.requests import DraftPlan, Request
+from specdec.engine.running import RunningRequest
+from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 
 PREFILL_TOKENS = 4096
-"""Prompts are packed into one prefill call up to this many tokens."""
-SHORTEST_SHARED_PREFIX = 8
+"""The most new tokens in one prefill. Short prompts are packed up to it, and a longer one is read in chunks."""
+PREFILL_CONTEXT = 4 * PREFILL_TOKENS
+"""The most tokens in one prefill with the cached ones counted, since each prompt attends to a copy of those."""
+WORTH_WAITING = 16
+"""A prompt waits for the next prefill, if another in this one is about to cache this many of its tokens."""
+REFILL_SHARE = 16
+"""A prefill reads all the weights, so a full batch first lets one in this many of its rows fall free."""
 
 
-@dataclass
-class Timing:
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    draft_seconds: float = 0.0
-    """The part of `decode_seconds` that went into drafting."""
-    captured: bool = False
-    """Whether the time includes building a graph, and so says nothing of speed."""
+class Prefill(NamedTuple):
+    chunks: list[tuple[RunningRequest, int]]
+    """Each request, and the position up to which it is read."""
+    copies: list[tuple[int, int]]
+    """The blocks to copy first, as pairs of ids."""
 
 
-class Call:
-    def __init__(
-        self, drafting: Drafting, prompts: list[list[int]], settings: Settings, plan: Plan, timing: Timing
-    ) -> None:
-        self.drafting, self.settings, self.plan, self.timing = drafting, settings, plan, timing
-        batch = self.batch = drafting.batch
-        self.rows = min(settings.batch_size, len(prompts), batch.room.rows)
-        self.stops = set(batch.target.stop_tokens if settings.stop_tokens is None else settings.stop_tokens)
-        self.waiting = deque(enumerate(prompts))
-        self.active: dict[int, tuple[int, Answer]] = {}
-        start = self.start = time.perf_counter()
-        # Decoding overwrites a recurrent state, so a row of a hybrid cannot keep a prefix for its next request.
-        batch.start([] if batch.target.hybrid else _shared_prefix(prompts), settings.seed, plan)
-        timing.prefill_seconds += time.perf_counter() - start
+class Scheduler:
+    """First come, first served. Prefills go before rounds, except that a chunked prompt takes turns with them.
 
-    def should_admit(self) -> bool:
-        """A prefill reads all the weights, so a large batch lets a few rows fall free first."""
-        return bool(self.waiting) and self.rows - len(self.active) >= min(max(1, self.rows // 16), len(self.waiting))
+    A `bounded` pool keeps its size, and when it is full the youngest request is preempted: it gives up its blocks,
+    and waits to be read again. Any other pool doubles.
+    """
 
-    def admit(self) -> list[Update]:
-        start = time.perf_counter()
-        prompts: dict[int, list[int]] = {}
-        tokens = 0
-        for row in sorted(set(range(self.rows)) - self.active.keys()):
-            if not self.waiting or (prompts and tokens + len(self.waiting[0][1]) > PREFILL_TOKENS):
+    def __init__(self, pool: BlockPool, bounded: bool, context: int, caches_prefixes: bool) -> None:
+        self.pool, self._bounded, self._context, self._caches_prefixes = pool, bounded, context, caches_prefixes
+        self.forecast = UsageForecast()
+        self.waiting: deque[tuple[Request, DraftPlan]] = deque()
+        self.running: list[RunningRequest] = []
+        """In the order of their rows, with no gaps."""
+        self.chunked: RunningRequest | None = None
+        """A request whose prefill has chunks left. It has no row in rounds yet."""
+        self.plan, self.rows, self.scratch = DraftPlan(), 0, 0
+        """What the runner is set up for. `scratch` is how many slots past a row's length a round may write."""
+        self._admitted: dict[Request, RunningRequest] = {}
+        """The oldest come first."""
+        self._departures_awaited = 0
+        self._round_is_due = False
+
+    def set_up(self, plan: DraftPlan, rows: int, scratch: int) -> None:
+        """Follow a runner whose rows have been built anew."""
+        assert self.idle
+        self.plan, self.rows, self.scratch = plan, rows, scratch
+
+    @property
+    def idle(self) -> bool:
+        return not self._admitted
+
+    def schedule_prefill(self) -> Prefill | None:
+        """The next step's prefill, or None if the next step is a round."""
+        if self._round_is_due and self.running:
+            return None
+        prefill = Prefill([], [])
+        if self.chunked is not None:
+            self._add_chunk(prefill, self.chunked)
+        elif self._departures_awaited <= 0 or self.idle:
+            self._admit(prefill)
+        self._round_is_due = self.chunked is not None
+        return prefill if prefill.chunks else None
+
+    def schedule_round(self) -> None:
+        """Give every running request the blocks that its next round may write."""
+        self._round_is_due = False
+        while True:
+            lacks = [blocks_for(each.length + self.scratch) - len(each.blocks) for each in self.running]
+            if self._make_room(sum(lack for lack in lacks if lack > 0), forced=len(self._admitted) == 1):
                 break
-            index, prompts[row] = self.waiting.popleft()
-            self.active[row] = index, Answer(prompts[row])
-            tokens += len(prompts[row])
-        first, states = self.batch.admit({row: (self.active[row][0], prompts[row]) for row in prompts}, self.plan)
-        updates = []
-        for row, token, kept in zip(prompts, first, states, strict=True):
-            if kept is not None:
-                self.active[row][1].states.append(_stored(kept))
-            self.drafting.open(row, [*prompts[row], token])
-            updates.append(self._extend(row, [token]))
-        synchronize(self.batch.target.device)
-        self.timing.prefill_seconds += time.perf_counter() - start
-        return updates
+            self.preempt(next(reversed(self._admitted.values())))
+            self._await_departures()
+        for each, lack in zip(self.running, lacks, strict=True):
+            if lack > 0:
+                each.blocks += self.pool.allocate(lack)
 
-    def advance(self) -> list[Update]:
-        start, graphs = time.perf_counter(), self.batch.graph_count
-        if not self.waiting:
-            self._close_gaps()
-        lengths = {row: len(each.prompt_ids) + len(each.token_ids) - 1 for row, (_, each) in self.active.items()}
-        with Stopwatch(self.batch.target.device) as drafting:
-            draft = self.drafting.draft(lengths)
-        outcome = self.batch.verify(draft, lengths, self.plan)
-        summary = outcome.summary.tolist()  # With a fixed length and one drafter, the round's only host read.
-        states = None if outcome.states is None else _stored(outcome.states)
-        captured = self.batch.graph_count > graphs
-        emitted = {row: summary[row][2 : 3 if self.plan.probe else 3 + summary[row][1]] for row in lengths}
-        self.drafting.learn(emitted, [summary[row][1] for row in lengths], timed=not captured)
-        updates = []
-        for row, tokens in emitted.items():
-            update, (drafted, accepted) = self._extend(row, tokens), summary[row][:2]
-            # Drafts past a stop token would never be used. Those past the length limit would, and engines count them.
-            accepted = min(accepted, update.added) if update.answer.finish == "stop" else accepted
-            update.answer.rounds.append(Round(drafted, accepted, self.drafting.choice.part))
-            if states is not None:
-                update.answer.states.append(states[row, : update.added])
-            updates.append(update)
-        self.timing.captured |= captured
-        self.timing.draft_seconds += drafting.seconds
-        self.timing.decode_seconds += time.perf_counter() - start
-        return updates
+    def publish(self, running: RunningRequest) -> None:
+        """Put what has been computed for a request into the prefix cache."""
+        if self._caches_prefixes:
+            drafted = min(running.drafted.values(), default=0)
+            self.pool.publish(running.blocks, running.tokens(), running.length, drafted)
 
-    def _close_gaps(self) -> None:
-        """With nothing left to admit, move the last rows into idle ones so that the round shrinks."""
-        for row in range(len(self.active)):
-            if row not in self.active:
-                last = max(self.active)
-                self.batch.move(last, row)
-                self.drafting.move(last, row)
-                self.active[row] = self.active.pop(last)
+    def remove(self, request: Request) -> None:
+        """Free all that a finished or aborted request holds."""
+        if request in self._admitted:
+            self._release(self._admitted[request])
+            self._departures_awaited -= 1
+        else:
+            self.waiting = deque(entry for entry in self.waiting if entry[0] is not request)
 
-    def _extend(self, row: int, tokens: list[int]) -> Update:
-        """Append accepted drafts and the target's own token, up to a stop token or the limit."""
-        index, answer = self.active[row]
-        limit = min(self.settings.max_new_tokens, self.batch.target.context - len(answer.prompt_ids))
-        now = time.perf_counter() - self.start
-        for added, token in enumerate(tokens, 1):
-            answer.token_ids.append(token)
-            answer.arrivals.append(now)
-            answer.from_draft.append(added < len(tokens))
-            if token in self.stops or len(answer.token_ids) == limit:
-                answer.finish = "stop" if token in self.stops else "length"
-                self.batch.release(row)
-                self.drafting.close(row, answer.token_ids)
-                del self.active[row]
+    def preempt(self, running: RunningRequest) -> None:
+        self._release(running)
+        self.waiting.appendleft((running.request, self.plan))
+
+    def preempt_all(self) -> None:
+        for running in reversed(list(self._admitted.values())):
+            self.preempt(running)
+
+    def borrow(self, count: int) -> list[Block]:
+        """Up to `count` blocks, for timing rounds on. The caller releases them."""
+        self._make_room(count, forced=False)
+        return self.pool.allocate(min(count, self.pool.available))
+
+    def _release(self, running: RunningRequest) -> None:
+        self.publish(running)
+        self.pool.release(running.blocks)
+        del self._admitted[running.request]
+        if running is self.chunked:
+            self.chunked = None
+            return
+        # The last row fills the gap, so that only one row's state has to move.
+        row, last = self.running.index(running), self.running.pop()
+        if last is not running:
+            self.running[row] = last
+
+    def _admit(self, prefill: Prefill) -> None:
+        """Move waiting requests into the prefill, for as long as there are rows, blocks and tokens left."""
+        deferred: list[tuple[Request, DraftPlan]] = []
+        coming, new_tokens, all_tokens = set(), 0, 0
+        while self.waiting and self.waiting[0][1] == self.plan and self.chunked is None:
+            if len(self.running) + len(deferred) >= self.rows:
+                if not deferred:
+                    self._await_departures()
                 break
-        return Update(index, answer, added)
+            request = self.waiting[0][0]
+            tokens = request.prompt_ids + request.answer.token_ids[:-1]
+            match = self.pool.match(tokens)
+            start = hash(tuple(tokens[: match.length + WORTH_WAITING]))
+            if self._caches_prefixes and start in coming and len(tokens) - match.length >= WORTH_WAITING:
+                deferred.append(self.waiting.popleft())
+                continue
+            new_tokens, all_tokens = new_tokens + len(tokens) - match.length, all_tokens + len(tokens)
+            if prefill.chunks and (new_tokens > PREFILL_TOKENS or all_tokens > PREFILL_CONTEXT):
+                break
+            if not self._take_blocks(prefill, request, match, len(tokens)):
+                self._await_departures()
+                break
+            self.waiting.popleft()
+            coming.add(start)
+        self.waiting.extendleft(reversed(deferred))
 
+    def _take_blocks(self, prefill: Prefill, request: Request, match: Match, length: int) -> bool:
+        """Admit a request whose prefill covers `length` positions. Returns False if the cache has no room for it."""
+        shared = len(match.shared)
+        running = RunningRequest(request, list(match.shared), match.length, length, shared, match.drafted)
+        lack = blocks_for(length + self.scratch) - shared
+        self.pool.hold(match)
+        if not (self.idle or self._will_fit(running)) or not self._make_room(lack, forced=self.idle):
+            self.pool.release(match.shared)
+            return False
+        running.blocks += self.pool.allocate(lack)
+        if match.partial is not None:
+            prefill.copies.append((match.partial.id, running.blocks[shared].id))
+        self._admitted[request] = running
+        self._add_chunk(prefill, running)
+        return True
 
-def _stored(states: Tensor) -> Tensor:
-    return states.to("cpu", STATES_DTYPE, copy=True)
+    def _add_chunk(self, prefill: Prefill, running: RunningRequest) -> None:
+        end = min(running.prefill_length, running.length + PREFILL_TOKENS)
+        prefill.chunks.append((running, end))
+        self.chunked = running if end < running.prefill_length else None
+        if self.chunked is None:
+            self.running.append(running)
 
+    def _will_fit(self, newcomer: RunningRequest) -> bool:
+        """Whether the cache is expected to hold every answer to its end, with this one among them."""
+        if not self._bounded:
+            return True
+        every = [*self._admitted.values(), newcomer]
+        held = [max(each.length, each.prefill_length) + self.scratch - BLOCK_SIZE * each.shared for each in every]
+        remaining = [each.request.limit(self._context) - len(each.request.answer.token_ids) for each in every]
+        # These are the blocks of cached prefixes whose first owner has left.
+        common = self.pool.held - sum(len(each.blocks) - each.shared for each in every)
+        return common + self.forecast.peak(np.array(held), np.array(remaining)) <= self.pool.size
 
-def _shared_prefix(prompts: list[list[int]]) -> list[int]:
-    """What all prompts start with, such as a system prompt. Each keeps at least one token of its own."""
-    if len(prompts) < 2:
-        return []
-    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(min(prompts), max(prompts), strict=False))
-    prefix = [token for token, _ in pairs][: min(map(len, prompts)) - 1]
-    return prefix if len(prefix) >= SHORTEST_SHARED_PREFIX else []
+    def _make_room(self, count: int, forced: bool) -> bool:
+        """Whether `count` blocks are available. Even a bounded pool grows by a lone request's scratch, if `forced`."""
+        needed = self.pool.held + count
+        if needed > self.pool.size and (forced or not self._bounded):
+            self.pool.grow(needed if self._bounded else max(needed, 2 * self.pool.size))
+        return needed <= self.pool.size
+
+    def _await_departures(self) -> None:
+        self._departures_awaited = max(1, min(len(self.running) // REFILL_SHARE, len(self.waiting)))

@@ -60,7 +60,7 @@ def result_of(drafter: DrafterSource, size: int, runs: Runs, case: Case, **more:
         largest_batch=min(settings.batch_size, len({asked.number for asked in runs.asked})),
         top_k=sampling.top_k,
         top_p=sampling.top_p,
-        draft_rule=settings.rule,
+        draft_rule=settings.rule(len(parts)),
         tree_nodes=settings.tree_nodes,
         max_new_tokens=settings.max_new_tokens,
         repeats=repeats,

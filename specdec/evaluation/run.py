@@ -73,7 +73,7 @@ class Evaluation:
             raise SpecdecError(f"The number of samples is {samples}. Use 0 for none, or more.")
         self.info, self.chat, self.sources = info, chat, list(dict.fromkeys(sources))
         self.settings, self.limit, self.repeats = (sweep or Sweep()).settings(settings), limit, repeats
-        self.engines, self.oracle, self.samples = [_engine_title(name) for name in engines], oracle, samples
+        self.serving_engines, self.oracle, self.samples = [_engine_title(name) for name in engines], oracle, samples
         if oracle:
             require_oracle_setting(self.settings)
         reading = replace(reading or Reading(), weights=(), keep_answers=False)
@@ -96,7 +96,7 @@ class Evaluation:
 
     def run(self, target: Target, drafters: Sequence[DrafterSource], dist: ProcessGroup | None = None) -> Report:
         """With a `team`, every process calls this, times its own batches and gets the whole report."""
-        dist, memory, baseline = dist or SingleProcess(), Memory(target.device), Engine(target)
+        dist, memory, baseline = dist or SingleProcess(), Memory(target.device), Engine(target, greedy_graphs=True)
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
             written = dist.all_gather([write_prompts(Engine(target), self.chat, count, seed)] if dist.is_main else [])
@@ -104,12 +104,12 @@ class Evaluation:
         candidates: list[_Candidate] = []
         for drafter in drafters:
             with memory.watching(len(candidates) + 1):
-                engine = Engine(target, drafter.build(target))
+                engine = Engine(target, drafter.build(target), greedy_graphs=True)
             candidates.append(
                 _Candidate(drafter, engine, [Diagnostics(head, target, self.chat) for head in drafter.heads])
             )
         timer = PairedTimer([baseline, *(each.engine for each in candidates)], self.chat, memory, dist, self.repeats)
-        report = Report(self.info.name, describe_environment(baseline), [], self.engines, self.counts)
+        report = Report(self.info.name, describe_environment(baseline), [], self.serving_engines, self.counts)
         contestants = [(each.drafter, each.engine) for each in candidates]
         bounds = {source: OracleBound(source, contestants) for source in self.sources if self.oracle}
         # Sources are the inner loop, since a decoder keeps the buffers of its largest batch so far.
@@ -127,7 +127,7 @@ class Evaluation:
                 bounds[source].observe(records, case)
         report.oracle = [bound.probe(dist) for bound in bounds.values()]
         report.results.sort(key=lambda result: self.sources.index(result.prompts))
-        report.verdicts = decide(report.results, self.engines)
+        report.verdicts = decide(report.results, self.serving_engines)
         return report
 
     def _result(self, candidate: _Candidate, runs: Runs, case: Case) -> Result:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
+from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
@@ -96,12 +97,18 @@ def _joined(calls: list[Clocked]) -> Clocked:
 
 
 def clock(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
-    """Decode and time. A call that had to build a graph is run again."""
-    answers = engine.generate(prompts, settings)
-    while engine.timing.captured:
-        engine.forget()
+    """Decode and time, from an empty prefix cache, so that no call gains from an earlier one.
+
+    A call that had to capture a graph is run again.
+    """
+    while True:
+        engine.clear_prefix_cache()
+        timing = engine.timing = Timing()
         answers = engine.generate(prompts, settings)
-    decoded, timing = sum(len(answer.token_ids) - 1 for answer in answers), engine.timing
+        if not timing.captured:
+            break
+        engine.forget()
+    decoded = sum(len(answer.token_ids) - 1 for answer in answers)
     return answers, Clocked(len(answers), decoded, timing.prefill_seconds, timing.decode_seconds, timing.draft_seconds)
 
 
@@ -118,7 +125,7 @@ class PairedTimer:
         self._order.sort()
         for number, engine in enumerate(self.engines if batches else []):
             with self.memory.watching(number):
-                engine.reserve([each.ids for each in prompts], settings)
+                engine.reserve([len(each.ids) for each in prompts], settings)
                 warm_up = replace(settings, max_new_tokens=WARM_UP_ROUNDS + 1)
                 engine.generate([each.encoded.ids for each in batches[0][1]], warm_up)
         calls: list[_Call] = []

@@ -1,15 +1,20 @@
 """CPU matrix products for frozen weights: packed once, with the kernel chosen for each shape."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from specdec.errors import first_line
 from specdec.support.hardware import has_native_bfloat16
+
+log = logging.getLogger(__name__)
 
 MEASURED_ROWS = 16
 """Up to this many rows the fastest kernel differs between CPUs. Above it, packed weights win or tie."""
@@ -21,17 +26,47 @@ MEASURED_BYTES = 2**27
 """A timing pass reads this much weight, if there is as much: more than the caches hold, as in a real step."""
 
 
-def can_pack(weight: Tensor) -> bool:
-    # The oneDNN operators are private, so a build may lack them.
-    present = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-    if not present or weight.device.type != "cpu" or torch.cpu.get_capabilities()["architecture"] != "x86_64":
+def _onednn_product(weight: Tensor, x: Tensor) -> Tensor:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, MEASURED_ROWS)
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def _fbgemm_product(weight: Tensor, x: Tensor) -> Tensor:
+    return torch.ops.quantized.linear_dynamic_fp16.default.op(x, torch.ops.quantized.linear_prepack_fp16(weight, None))
+
+
+PRIVATE_PRODUCTS = {"oneDNN": _onednn_product, "FBGEMM": _fbgemm_product}
+"""Each calls its library just as `PackedLinear` does."""
+
+
+@cache
+def works(library: str) -> bool:
+    """Try a library's private operators once. Any torch release may lack them, or change what they take or give."""
+    weight, x = torch.arange(12.0).view(3, 4), torch.arange(8.0).view(2, 4)
+    try:
+        torch.testing.assert_close(PRIVATE_PRODUCTS[library](weight, x), F.linear(x, weight))
+    except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+        log.warning(
+            "Torch %s has no working %s matrix products (%s), so decoding on this CPU is slower.",
+            torch.__version__,
+            library,
+            first_line(error),
+        )
         return False
-    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device))
+    return True
+
+
+def can_pack(weight: Tensor) -> bool:
+    """Whether packed products exist for this weight. They are for x86 CPUs; others use torch's own."""
+    if weight.device.type != "cpu" or torch.cpu.get_capabilities()["architecture"] != "x86_64":
+        return False
+    fits = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device))
+    return fits and works("oneDNN")
 
 
 def can_halve(weight: Tensor) -> bool:
     """Whether float16 holds a weight to within its own type's rounding, as it does most published ones."""
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+    if not works("FBGEMM"):
         return False
     if weight.dtype == torch.bfloat16:
         # Float16 has more digits and less range. What underflows is under 2**-17 of such a largest weight.

@@ -16,12 +16,14 @@ class GraphRunner(Generic[Output]):
     def __init__(self, function: Callable[..., Output], device: torch.device) -> None:
         self._function = compiled(function)
         self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self.captures = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop the graphs, because their buffers are about to be replaced. The compiled code is kept."""
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Output]] = {}
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
-
-    def __len__(self) -> int:
-        return len(self._graphs)
 
     def __call__(self, key: Hashable, *args: Any) -> Output:
         with torch.cuda.device(self._device):
@@ -42,4 +44,5 @@ class GraphRunner(Generic[Output]):
         # Thread-local, because other threads (NCCL's watchdog, for one) keep making CUDA calls meanwhile.
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             self._graphs[key] = graph, self._function(*args)
+        self.captures += 1
         return output

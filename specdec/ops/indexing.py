@@ -1,5 +1,6 @@
-"""Indexing that leaves a compiled graph free of the batch's size."""
+"""Indexing that several parts of a round share."""
 
+import torch
 from torch import Tensor
 
 
@@ -9,3 +10,8 @@ def take(source: Tensor, index: Tensor) -> Tensor:
     `take_along_dim` does the same, but ties a graph to the sizes that it was first given.
     """
     return source.gather(-2, index[..., None].expand(*index.shape, source.shape[-1]))
+
+
+def ranges(starts: Tensor, counts: Tensor) -> Tensor:
+    """`counts[i]` numbers from each `starts[i]` on, end to end. All are on the host."""
+    return torch.arange(int(counts.sum())) + (starts - counts.cumsum(0) + counts).repeat_interleave(counts)

@@ -1,14 +1,17 @@
-"""Preallocated keys, values and recurrent states, with one length for each row."""
+"""The KV cache: keys and values in blocks of a fixed size, and a block table that gives each row its blocks.
+
+Shapes: B rows, T tokens, D head size.
+"""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Layout = Literal["plain", "ragged", "joined"]
-"""`ragged` lays the keys out for `RaggedProducts`. `joined` lets one operation move a slot in every layer, which a
-compiled round does not need, and would refuse as aliased inputs."""
+BLOCK_SIZE = 32
+NULL_BLOCK = 0
+"""Where a table points when a row has no block. Whatever is written there is never attended to by a live row."""
 
 
 class LayerShape(NamedTuple):
@@ -17,21 +20,57 @@ class LayerShape(NamedTuple):
     value_dim: int
 
 
+class Slots(NamedTuple):
+    """Places in a cache, as two index tensors of one shape."""
+
+    block: Tensor
+    offset: Tensor
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def locate(table: Tensor, positions: Tensor, rows: Tensor | None = None) -> Slots:
+    """The slots of `positions` [B, T] in each row of `table`, or of `positions` [T] in the given `rows` [T]."""
+    column = positions // BLOCK_SIZE
+    return Slots(table.gather(1, column) if rows is None else table[rows, column], positions % BLOCK_SIZE)
+
+
 class KVCache(NamedTuple):
-    """Slots from `length` on are scratch, so rejecting a draft means not advancing the length."""
+    """The slots past a row's `length` are scratch, so a draft is rejected by not advancing the length.
+
+    Only the methods here and the attention backends know how a block is laid out.
+    """
 
     keys: dict[int, Tensor]
-    """[B, heads, capacity, dim] for each attention layer."""
+    """[blocks, heads, D, BLOCK_SIZE] for each attention layer. They are transposed, as the kernels multiply them."""
     values: dict[int, Tensor]
+    """[blocks, heads, BLOCK_SIZE, D]."""
     recurrent: dict[int, list[Tensor]]
-    """For each recurrent layer, its state after `length` tokens."""
+    """For each recurrent layer, each row's state after `length` tokens."""
     length: Tensor
     """[B]."""
-    joined: list[Tensor]
-    """One tensor of which all keys and values are views, or nothing."""
+    table: Tensor
+    """[B, blocks of a row]. Rows may share the blocks of a common prefix."""
+    backend: str
+    """The name of the attention backend that reads it."""
 
-    def stores(self) -> list[Tensor]:
-        return self.joined or [*self.keys.values(), *self.values.values()]
+    def write(self, layer: int, slots: Slots, k: Tensor, v: Tensor) -> None:
+        """Store `k` and `v` [..., heads, D] in `slots` [...]."""
+        self.keys[layer][slots.block, :, :, slots.offset] = k
+        self.values[layer][slots.block, :, slots.offset] = v
+
+    def read(self, layer: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values of whole `blocks` [N], end to end, as [N * BLOCK_SIZE, heads, D] each."""
+        k, v = self.keys[layer].index_select(0, blocks), self.values[layer].index_select(0, blocks)
+        return k.permute(0, 3, 1, 2).flatten(0, 1).contiguous(), v.transpose(1, 2).flatten(0, 1)
+
+    def move(self, source: Slots, destination: Slots) -> None:
+        """Copy slots in every layer. All are read before any is written, so the two may overlap."""
+        for layer, keys in self.keys.items():
+            k, v = keys[source.block, :, :, source.offset], self.values[layer][source.block, :, source.offset]
+            self.write(layer, destination, k, v)
 
 
 def new_cache(
@@ -40,39 +79,22 @@ def new_cache(
     capacity: int,
     dtype: torch.dtype,
     device: torch.device,
-    layout: Layout = "plain",
+    backend: str = "gather",
 ) -> KVCache:
-    """A recurrent layer's entry in `shapes` is a state of one row."""
-    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device), [])
-    heads, dim, _ = next(shape for shape in shapes.values() if isinstance(shape, LayerShape))
-    if layout == "joined" and all(shape == (heads, dim, dim) for shape in shapes.values()):
-        cache.joined.append(torch.zeros(rows, 2 * len(shapes) * heads, capacity, dim, dtype=dtype, device=device))
-        parts = iter(cache.joined[0].split(heads, 1))
-        for layer in shapes:
-            cache.keys[layer], cache.values[layer] = next(parts), next(parts)
-        return cache
+    """A cache in which each row has blocks of its own for `capacity` tokens.
+
+    With a capacity of 0 it has only the null block, and waits for an engine to attach it to its block pool. A
+    recurrent layer's entry in `shapes` is the state of one row.
+    """
+    width = blocks_for(capacity)
+    table = torch.arange(1, 1 + rows * width, device=device).view(rows, width)
+    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device), table, backend)
     for layer, shape in shapes.items():
         if isinstance(shape, LayerShape):
             # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
-            for store, dim in ((cache.keys, shape.key_dim), (cache.values, shape.value_dim)):
-                store[layer] = torch.zeros(rows, shape.heads, capacity, dim, dtype=dtype, device=device)
+            blocks = 1 + rows * width, shape.heads
+            cache.keys[layer] = torch.zeros(*blocks, shape.key_dim, BLOCK_SIZE, dtype=dtype, device=device)
+            cache.values[layer] = torch.zeros(*blocks, BLOCK_SIZE, shape.value_dim, dtype=dtype, device=device)
         else:
             cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]
-    return divided(cache, rows, capacity, layout)
-
-
-def divided(memory: KVCache, rows: int, capacity: int, layout: Layout) -> KVCache:
-    """Another cache in the memory of a plain one that has at least as many rows, and as many slots in all."""
-
-    def part(store: Tensor, transposed: bool) -> Tensor:
-        _, heads, _, dim = store.shape
-        flat = store.view(-1)[: rows * heads * capacity * dim]
-        return flat.view(rows, heads, dim, -1).transpose(2, 3) if transposed else flat.view(rows, heads, -1, dim)
-
-    return KVCache(
-        {layer: part(store, layout == "ragged") for layer, store in memory.keys.items()},
-        {layer: part(store, False) for layer, store in memory.values.items()},
-        {layer: [each[:rows] for each in state] for layer, state in memory.recurrent.items()},
-        memory.length[:rows],
-        [],
-    )
+    return cache

@@ -1,7 +1,12 @@
-"""Logits to probabilities, and a draw that needs neither a host sync nor a random generator."""
+"""Logits to probabilities, and a draw that needs neither a host sync nor a random generator.
+
+Shapes: B rows, T positions, V vocabulary.
+"""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +16,13 @@ from specdec.errors import SpecdecError
 from specdec.ops.indexing import take
 
 BLOCK = 256
+EVERY_TOKEN = 2**31 - 1
+"""As a count of tokens: the whole vocabulary, whatever its size."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are chosen. Temperature 0 is greedy; top-k applies before top-p."""
+    """How one request's tokens are chosen. Temperature 0 is greedy; top-k applies before top-p."""
 
     temperature: float = 0.0
     top_k: int | None = None
@@ -33,23 +40,104 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def nucleus(self) -> float:
+        """`top_p` if it can leave a token out, and otherwise 0. It is never so small that float32 would make it 0."""
+        return 0.0 if self.greedy or self.top_p in (None, 1) else max(self.top_p or 0, 1e-30)
+
+    @property
+    def ranked(self) -> int:
+        """How many of the likeliest tokens must be put in order to apply top-k and top-p."""
+        if self.greedy:
+            return 0
+        return min(self.top_k or (EVERY_TOKEN if self.nucleus else 0), EVERY_TOKEN)
+
+
+class SamplingWork(NamedTuple):
+    """Which parts of the sampler a batch needs. The host knows this, so that the others can be left out."""
+
+    some_greedy: bool
+    some_sampled: bool
+    some_top_p: bool
+    ranked: int
+    """The largest `Sampling.ranked`."""
+    search: bool = False
+    """Whether a Triton kernel finds the cutoffs of top-k and top-p. It skips the rows that have neither."""
+
+    @classmethod
+    def of(cls, samplings: Collection[Sampling]) -> "SamplingWork":
+        greedy = [each.greedy for each in samplings]
+        return cls(
+            any(greedy),
+            not all(greedy),
+            any(each.nucleus for each in samplings),
+            max(each.ranked for each in samplings),
+        )
+
+
+class BatchSampling(NamedTuple):
+    """Each row's `Sampling`, as tensors [B], so that one batch mixes them. A zero turns a setting off."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    work: SamplingWork
+
+    @classmethod
+    def of(cls, samplings: Sequence[Sampling]) -> "BatchSampling":
+        """The settings on the host."""
+        temperature = torch.tensor([each.temperature for each in samplings], dtype=torch.float32)
+        top_k = torch.tensor([each.ranked if each.top_k else 0 for each in samplings])
+        top_p = torch.tensor([each.nucleus for each in samplings], dtype=torch.float32)
+        return cls(temperature, top_k, top_p, SamplingWork.of(samplings))
+
+    @property
+    def greedy(self) -> bool:
+        """Whether every row is known to be greedy."""
+        return not self.work.some_sampled
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        """`logits` [B, T, V] over the temperature, in float32. A greedy row's are left as they are."""
+        if self.greedy:
+            return logits.float()
+        return logits.float() / self.temperature.where(self.temperature > 0, 1.0)[:, None, None]
+
     def probs(self, logits: Tensor) -> Tensor:
-        """The float32 distribution over the last axis. Not defined for greedy decoding."""
-        scores = logits.float() / self.temperature
-        ranked = None
-        if self.top_k is not None and self.top_k < scores.shape[-1]:
-            ranked = scores.topk(self.top_k).values
-            scores = scores.masked_fill(scores < ranked[..., -1:], -math.inf)
-        if self.top_p is not None and self.top_p < 1:
-            ranked = scores.sort(descending=True).values if ranked is None else ranked
-            shares = ranked.softmax(-1)
-            kept = (shares.cumsum(-1) - shares < self.top_p).sum(-1, keepdim=True)
-            scores = scores.masked_fill(scores < ranked.gather(-1, kept - 1), -math.inf)
-        return scores.softmax(-1)
+        """The float32 distributions for `logits` [B, T, V]. A greedy row has all its mass on its best token."""
+        probs = self._filtered(logits).softmax(-1)
+        if not self.work.some_greedy:
+            return probs
+        is_best = torch.arange(logits.shape[-1], device=logits.device) == best(logits)[..., None]
+        return probs.where(self.temperature[:, None, None] > 0, is_best.float())
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """One token for each row of `logits` [..., V]; `noise` [...] is uniform on [0, 1)."""
-        return best(logits) if self.greedy else draw(self.probs(logits), noise)
+        """One token for each position of `logits` [B, T, V]. `noise` [B, T] is uniform on [0, 1)."""
+        if self.greedy:
+            return best(logits)
+        drawn = draw(self._filtered(logits).softmax(-1), noise)
+        return drawn.where(self.temperature[:, None] > 0, best(logits)) if self.work.some_greedy else drawn
+
+    def _filtered(self, logits: Tensor) -> Tensor:
+        """The scaled logits, with minus infinity for the tokens that top-k and top-p leave out."""
+        scores = self.scaled(logits)
+        if self.work.search:
+            cutoffs = torch.ops.specdec.sampling_cutoffs(logits, self.temperature, self.top_k, self.top_p)
+            return scores.masked_fill(logits < cutoffs[..., None], -math.inf)
+        if not self.work.ranked:
+            return scores
+        size, top_k, top_p = scores.shape[-1], self.top_k[:, None, None], self.top_p[:, None, None]
+        ranked = scores.topk(self.work.ranked).values if self.work.ranked < size else scores.sort(-1, True).values
+        last = (top_k - 1).clamp(0, ranked.shape[-1] - 1).expand(-1, scores.shape[1], -1)
+        floor = ranked.gather(-1, last).where((top_k > 0) & (top_k < size), -math.inf)
+        if self.work.some_top_p:
+            # Tokens that tie with the k-th stay, and count towards the mass, though they may lie beyond those ranked.
+            shares = ranked.masked_fill(ranked < floor, -math.inf).softmax(-1)
+            if ranked.shape[-1] < size:
+                unranked = (scores >= floor).sum(-1, keepdim=True) - (ranked >= floor).sum(-1, keepdim=True)
+                shares = shares / (1 + unranked * shares[..., -1:])
+            kept = (shares.cumsum(-1) - shares < top_p).sum(-1, keepdim=True)
+            floor = floor.maximum(ranked.gather(-1, (kept - 1).clamp(min=0)).where(top_p > 0, -math.inf))
+        return scores.masked_fill(scores < floor, -math.inf)
 
 
 def best(logits: Tensor) -> Tensor:

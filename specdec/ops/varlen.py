@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
+from specdec.ops.indexing import ranges
 from specdec.support.hardware import send
 
 DEVICES = ("cuda",)
@@ -31,38 +32,26 @@ def obstacle(q: Tensor, v: Tensor) -> str | None:
     return None
 
 
-def _ranges(starts: Tensor, counts: Tensor) -> Tensor:
-    """`counts[i]` numbers from each `starts[i]` on, end to end."""
-    return torch.arange(int(counts.sum())) + (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
-
-
 class Varlen:
     """The indices for a packed call, made once for all its layers.
 
-    Sequence i has `lengths[i]` new tokens, which follow the first `pasts[i]` slots of `rows[i]` in a cache.
+    Sequence i has `lengths[i]` new tokens. They follow `pasts[i]` cached ones, which begin at `starts[i]` in what
+    was read from the cache. The last of `starts` is the length of all that was read.
     """
 
-    def __init__(self, lengths: Sequence[int], rows: Sequence[int], pasts: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, lengths: Sequence[int], pasts: Sequence[int], starts: Sequence[int], device: torch.device
+    ) -> None:
         totals = [past + length for past, length in zip(pasts, lengths, strict=True)]
         bounds = torch.tensor([[0, *accumulate(each)] for each in (lengths, totals)], dtype=torch.int32)
         self._bounds, self._longest = send(bounds, device).unbind(), (max(lengths), max(totals))
-        new, row, old = torch.tensor([lengths, rows, pasts])
-        self._new = send(torch.stack([row.repeat_interleave(new), _ranges(old, new)]), device).unbind()
-        self._old = None
         if any(pasts):
-            self._old = send(torch.stack([row.repeat_interleave(old), _ranges(0 * old, old)]), device).unbind()
-            owners = torch.arange(len(lengths)).repeat(2).repeat_interleave(torch.cat([old, new]))
-            self._order = send(owners.argsort(stable=True), device)
+            firsts = torch.stack([torch.tensor(starts[:-1]), starts[-1] + bounds[0, :-1]], 1)
+            self._order = send(ranges(firsts.flatten(), torch.tensor([pasts, lengths]).T.flatten()), device)
 
-    def write(self, store: Tensor, new: Tensor) -> None:
-        """Put the keys or values `new` [T, heads, D] into a cache's `store`."""
-        store[self._new[0], :, self._new[1]] = new
-
-    def after_past(self, store: Tensor, new: Tensor) -> Tensor:
-        """[S, heads, D]: for each sequence, its past in `store` and then its part of `new`."""
-        if self._old is None:
-            return new
-        return torch.cat([store[self._old[0], :, self._old[1]], new])[self._order]
+    def after_past(self, past: Tensor, new: Tensor) -> Tensor:
+        """[S, heads, D]: for each sequence, its part of `past` and then its part of `new`."""
+        return torch.cat([past, new])[self._order]
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, sinks: Tensor | None

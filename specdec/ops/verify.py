@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.ops.attention import chain_mask
-from specdec.ops.sampling import Sampling, draw
+from specdec.ops.sampling import BatchSampling, draw
 
 
 class Draft(NamedTuple):
@@ -50,12 +50,12 @@ class Verification(NamedTuple):
     accepted: Tensor
     """[B]: how many draft tokens passed."""
     token: Tensor
-    """[B]: the target's own token, which follows them."""
+    """[B]: the bonus token, which the target chose to follow them."""
     path: Tensor | None = None
     """[B, N + 1]: the root and the accepted nodes in order, then filler. None for a chain, whose path is 0, 1, 2..."""
 
 
-def verify(draft: Draft, logits: Tensor, sampling: Sampling, noise: Tensor) -> Verification:
+def verify(draft: Draft, logits: Tensor, sampling: BatchSampling, noise: Tensor) -> Verification:
     """Judge a draft by the target's `logits` [B, N + 1, V] at every node. `noise` [B, N + 1] is uniform on [0, 1)."""
     if draft.probs is None or draft.parents is not None or sampling.greedy:
         return _follow_matches(draft, sampling.choose(logits, noise))

@@ -44,11 +44,12 @@ def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_token
             starts = [chat.tokenize(header + opening) for _, opening in begun]
             rows = max(1, batch_tokens // (max(map(len, starts)) + MAX_NEW_TOKENS))
             settings = Settings(MAX_NEW_TOKENS, None, Sampling(0.9, top_k=40), rng.getrandbits(62), rows, stops)
-            for index, answer, _ in engine.stream(starts, settings):
-                if answer.finish is None:
+            engine.reserve(list(map(len, starts)), settings)
+            for update in engine.stream(starts, settings):
+                if update.finish is None:
                     continue
-                category, opening = begun[index]
-                text, fault = _finish(opening, answer, chat)
+                category, opening = begun[update.request.number]
+                text, fault = _finish(opening, update.answer, chat)
                 if _fingerprint(text) in seen:
                     found.skipped["repeated"] += 1
                 elif fault and attempt < ATTEMPTS:

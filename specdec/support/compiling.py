@@ -10,7 +10,7 @@ Inputs = ParamSpec("Inputs")
 Output = TypeVar("Output")
 
 MOST_VARIANTS = 128
-"""Each model, number type, drafter and sampling setting makes a variant of the same function. Torch allows 8."""
+"""Each model, dtype and drafter makes a variant of the same function. Torch allows 8."""
 INDUCTOR = {
     # Whether to pad a matrix product is decided by its rows, which would make variants of sizes.
     "shape_padding": False,
@@ -32,10 +32,12 @@ def compiled(function: Callable[Inputs, Output], backend: Any = "inductor") -> C
     """One graph, for every size of the axes that are marked as `varying`. What cannot be compiled is an error."""
     from torch._inductor import config as inductor_config
 
+    # These are private settings, and a torch that has dropped one no longer has the fault that it avoids.
+    settings = {name: value for name, value in INDUCTOR.items() if name in inductor_config.get_config_copy()}
     whole = torch.compile(function, fullgraph=True, backend=backend)
 
     def call(*args: Inputs.args, **kwargs: Inputs.kwargs) -> Output:
-        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS), inductor_config.patch(INDUCTOR):
+        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS), inductor_config.patch(settings):
             return whole(*args, **kwargs)
 
     return call

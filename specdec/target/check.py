@@ -1,5 +1,6 @@
-"""Compare our cached, branched, packed and continued calls with the stock forward."""
+"""Compare our packed, cached, continued and branched calls, and our taps, with transformers' own forward."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,21 +8,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.ops.attention import CachedAttention, PackedAttention, Segment
+from specdec.ops.cached_attention import CachedAttention
+from specdec.ops.kv_cache import BLOCK_SIZE
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.verify import Draft
 from specdec.target.hf_body import hf_attention
 from specdec.target.model import Target
 
-PROMPT, BRANCH = 7, 2
+BRANCH = 2
+TAIL = BRANCH + 2
+"""The tokens after the prompt: the root, a branch, and one more."""
+CPU_PROMPT, GPU_PROMPT = 7, BLOCK_SIZE - 2
+"""On a GPU the drafts cross from one block of the cache into the next. A CPU would take seconds over so long a text."""
 WINDOW = 4
 """Real windows are far longer than the check, so both sides run with this one."""
 
 
 @dataclass(frozen=True)
 class Check:
-    call: str
+    subject: str
     error: float
-    """The logits' distance from the stock model's, relative to their spread, averaged over tokens."""
+    """Our distance from transformers' values, relative to their spread, averaged over tokens."""
     tolerance: float
 
     @property
@@ -31,34 +38,35 @@ class Check:
 
 @torch.inference_mode()
 def compare_with_hf(target: Target) -> list[Check]:
-    """Two sequences share a prompt and a root, then part ways, and end with one token more."""
+    """Run two sequences, which share a prompt and a root and then part ways, in each way that we call a target."""
+    prompt = min(GPU_PROMPT if target.device.type == "cuda" else CPU_PROMPT, target.context - TAIL)
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(min(target.info.vocab_size, 2000), (2, PROMPT + BRANCH + 2), generator=generator)
-    tokens[1, : PROMPT + 1] = tokens[0, : PROMPT + 1]
+    tokens = torch.randint(min(target.info.vocab_size, 2000), (2, prompt + TAIL), generator=generator)
+    tokens[1, : prompt + 1] = tokens[0, : prompt + 1]
     tokens = tokens.to(target.device)
     with _short_windows(target):
         with hf_attention(target.hf_model):
-            expected = target.hf_model(input_ids=tokens, use_cache=False).logits.float()
-        pairs = {
-            "cached": (_cached(target, tokens), expected[:, PROMPT:]),
-            "packed": (_packed(target, tokens), expected.flatten(0, 1)),
-            "continued": (_continued(target, tokens), expected[:, PROMPT:].flatten(0, 1)),
+            reference = target.hf_model(input_ids=tokens, use_cache=False, output_hidden_states=True)
+        expected, (packed, taps) = reference.logits.float(), _packed(target, tokens)
+        errors = {
+            "cached calls": _distance(_cached(target, tokens), expected[:, prompt:]),
+            "packed calls": _distance(packed, expected.flatten(0, 1)),
+            "continued calls": _distance(_continued(target, tokens), expected[:, prompt:].flatten(0, 1)),
         }
         if not target.hybrid:
-            pairs["branched"] = (
-                _branched(target, tokens),
-                torch.cat([expected[0, PROMPT:-1], expected[1, PROMPT + 1 :]]),
-            )
+            both = torch.cat([expected[0, prompt:-1], expected[1, prompt + 1 :]])
+            errors["branched calls"] = _distance(_branched(target, tokens), both)
+    errors["taps"] = _worst_tap(taps, reference.hidden_states or ())
     # Quantised layers may compute in half precision whatever the target's type.
     tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
-    return [Check(call, _distance(ours, theirs), tolerance) for call, (ours, theirs) in pairs.items()]
+    return [Check(subject, error, tolerance) for subject, error in errors.items()]
 
 
 def require_exact(target: Target) -> None:
-    failed = [check for check in compare_with_hf(target) if not check.passed]
-    if failed:
-        details = ", ".join(f"{check.call} calls by {check.error:.2g}" for check in failed)
-        raise target.info.refusal(f"our logits differ from the stock model's ({details})")
+    if failed := [check for check in compare_with_hf(target) if not check.passed]:
+        what = "hidden states" if [check.subject for check in failed] == ["taps"] else "logits"
+        details = ", ".join(f"{check.subject} by {check.error:.2g}" for check in failed)
+        raise target.info.refusal(f"our {what} differ from the stock model's ({details})")
 
 
 @contextmanager
@@ -79,20 +87,33 @@ def _logits(target: Target, tokens: Tensor, attend: CachedAttention | PackedAtte
     return target.logits(target(tokens, attend.positions, attend).final).float()
 
 
-def _packed(target: Target, tokens: Tensor) -> Tensor:
-    return _logits(target, tokens.view(1, -1), PackedAttention([Segment(tokens.shape[1])] * 2, target.device))[0]
+def _packed(target: Target, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Both sequences in one call. Returns the logits, and the input of every layer as [layers, tokens, H]."""
+    attend, layers = PackedAttention([Segment(tokens.shape[1])] * 2, target.device), target.info.layers
+    features, final = target(tokens.view(1, -1), attend.positions, attend, tuple(range(layers)))
+    return target.logits(final).float()[0], features[0].unflatten(-1, (layers, -1)).transpose(0, 1)
+
+
+def _worst_tap(taps: Tensor, hidden_states: tuple[Tensor, ...]) -> float:
+    """The largest distance of any tap. `hidden_states` has each layer's input, and then the final state."""
+    if [state.numel() for state in hidden_states[:-1]] != [tap.numel() for tap in taps]:
+        return math.inf
+    pairs = zip(taps, hidden_states, strict=False)
+    return float(
+        torch.tensor([_distance(tap.float(), state.to(tap).float().view_as(tap)) for tap, state in pairs]).max()
+    )
 
 
 class _Prefilled:
     """A cache that holds each row's prompt, for fixed-shape calls to continue."""
 
     def __init__(self, target: Target, prompts: Tensor) -> None:
-        self.target = target
-        self.slots = torch.arange(4 * PROMPT, device=target.device)
-        self.cache = target.new_cache(len(prompts), len(self.slots))
-        attend = PackedAttention([Segment(PROMPT, row) for row in range(len(prompts))], target.device, self.cache)
+        self.target, (rows, length) = target, prompts.shape
+        self.slots = torch.arange(length + 2 * TAIL, device=target.device)
+        self.cache = target.new_cache(rows, len(self.slots))
+        attend = PackedAttention([Segment(length, row) for row in range(rows)], target.device, self.cache)
         target(prompts.reshape(1, -1), attend.positions, attend)
-        self.cache.length.fill_(PROMPT)
+        self.cache.length.fill_(length)
 
     def read(self, tokens: Tensor, kept: int, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
         attend = CachedAttention(self.cache, self.slots, Draft(tokens[:, 1:], parents=parents).tree_mask())
@@ -103,22 +124,22 @@ class _Prefilled:
 
 def _cached(target: Target, tokens: Tensor) -> Tensor:
     """A chain whose last two tokens are rejected, then single steps."""
-    rows = _Prefilled(target, tokens[:, :PROMPT])
-    chain = rows.read(torch.cat([tokens[:, PROMPT:-2], tokens[:, :2]], 1), BRANCH)[:, :BRANCH]
+    rows = _Prefilled(target, tokens[:, :-TAIL])
+    chain = rows.read(torch.cat([tokens[:, -TAIL:-2], tokens[:, :2]], 1), BRANCH)[:, :BRANCH]
     return torch.cat([chain, rows.read(tokens[:, -2:-1], 1), rows.read(tokens[:, -1:], 1)], 1)
 
 
 def _continued(target: Target, tokens: Tensor) -> Tensor:
-    """One packed call goes on from both cached prompts, as it does from a shared prefix."""
-    segments = [Segment(tokens.shape[1] - PROMPT, row, PROMPT) for row in range(len(tokens))]
-    attend = PackedAttention(segments, target.device, _Prefilled(target, tokens[:, :PROMPT]).cache)
-    return _logits(target, tokens[:, PROMPT:].reshape(1, -1), attend)[0]
+    """One packed call goes on from both cached prompts, as it does from a cached prefix."""
+    segments = [Segment(TAIL, row, tokens.shape[1] - TAIL) for row in range(len(tokens))]
+    attend = PackedAttention(segments, target.device, _Prefilled(target, tokens[:, :-TAIL]).cache)
+    return _logits(target, tokens[:, -TAIL:].reshape(1, -1), attend)[0]
 
 
 def _branched(target: Target, tokens: Tensor) -> Tensor:
     """Both branches as one tree; then the second is committed and continued."""
-    row = _Prefilled(target, tokens[:1, :PROMPT])
-    tree = torch.cat([tokens[0, PROMPT:-1], tokens[1, PROMPT + 1 : -1]])[None]
+    row = _Prefilled(target, tokens[:1, :-TAIL])
+    tree = torch.cat([tokens[0, -TAIL:-1], tokens[1, 1 - TAIL : -1]])[None]
     parents, path = tokens.new_tensor([[0, 1, 0, 3]]), tokens.new_tensor([[0, 3, 4, 1, 2]])
     return torch.cat([row.read(tree, BRANCH + 1, parents, path), row.read(tokens[1:, -1:], 1)], 1)[0]
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
+from specdec.ops.backends import choose_backend
 from specdec.ops.cpu_linear import pack_linears
-from specdec.ops.kv_cache import KVCache, LayerShape, Layout, new_cache
+from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
 from specdec.target.device_map import AttendAt, is_spread
 from specdec.target.fused_body import FusedBody, can_fuse
 from specdec.target.hf_body import ContextDropped, HFBody
@@ -72,6 +73,7 @@ class Target(nn.Module):
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
         self.device: torch.device = model.get_input_embeddings().weight.device
+        self.attention_backend = choose_backend(self.device, self.tuned)
         self.spread = is_spread(model)
         self.dtype: torch.dtype = model.dtype
         self.context, self.windows = info.context, info.windows
@@ -105,8 +107,14 @@ class Target(nn.Module):
     def logits(self, final: Tensor) -> Tensor:
         return self.output(final)
 
-    def new_cache(self, rows: int, capacity: int, layout: Layout = "plain") -> KVCache:
-        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, layout)
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
+        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.attention_backend)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """The size of one position's keys and values, over all layers."""
+        shapes = [shape for shape in self.shapes.values() if isinstance(shape, LayerShape)]
+        return self.dtype.itemsize * sum(heads * (key_dim + value_dim) for heads, key_dim, value_dim in shapes)
 
     @property
     def host_read(self) -> str | None:

@@ -12,11 +12,11 @@ from specdec.drafters.token_map import TokenMap
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import Choice, DraftPolicy, EarlyStop
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import Request, Settings
 from specdec.ops import verify
 from specdec.ops.sampling import Sampling, draw
 from tests.oracle import set_costs
-from tests.tiny import KINDS, open_target, random_head, save_target, stock_model
+from tests.tiny import KINDS, open_target, random_head, save_target, stock_greedy, stock_model
 
 VOCAB, LENGTH, SAMPLES, PROMPT = 5, 4, 4000, [3, 2, 4]
 SETTINGS = [Sampling(1.0), Sampling(1.5, top_k=3), Sampling(0.8, top_p=0.85)]
@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 
 
 @torch.no_grad()
-def stock_law(folder, sampling):
+def stock_probs(folder, sampling):
     """The probability of every possible answer."""
     answers = torch.tensor(list(product(range(VOCAB), repeat=LENGTH)))
     logits = stock_model(folder)(torch.cat([torch.tensor(PROMPT).expand(len(answers), -1), answers], 1)).logits
@@ -53,7 +53,7 @@ def p_value(folder, sampling, kind="eagle3"):
 
 def fit(answers, folder, sampling):
     numbers = torch.tensor([answer.token_ids for answer in answers]) @ VOCAB ** torch.arange(LENGTH - 1, -1, -1)
-    counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_law(folder, sampling) * SAMPLES
+    counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_probs(folder, sampling) * SAMPLES
     if counts[expected == 0].any():
         return 0.0
     # Answers too rare for the test share a bin with the most likely one.
@@ -69,6 +69,21 @@ def test_sampled_answers_follow_the_stock_model(folder, sampling, kind):
     assert p_value(folder, sampling, kind) > 0.001
 
 
+def test_drawn_drafts_keep_each_rows_own_distribution_in_a_mixed_batch_and_a_full_cache(folder):
+    target, samplings = open_target(folder), [*SETTINGS[1:], Sampling()]
+    engine = Engine(target, head_of(target), cache_tokens=32_000)
+    each = [Settings(LENGTH, 2, sampling, stop_tokens=()) for sampling in samplings]
+    requests = [Request(PROMPT, each[number % 3], number) for number in range(3 * SAMPLES)]
+    for request in requests:
+        engine.add(request)
+    while engine.step():
+        pass
+    answers = [request.answer for request in requests]
+    assert all(fit(answers[index::3], folder, samplings[index]) > 0.001 for index in range(2))
+    greedy = stock_greedy(stock_model(folder), PROMPT, LENGTH)
+    assert all(answer.token_ids == greedy for answer in answers[2::3])
+
+
 DRAFTERS = {
     **{name: lambda _, variant=variant: variant.build(1, 2) for name, variant in (NGRAMS | {"suffix": SUFFIX}).items()},
     "skip": lambda target: SkipDrafter(target, [1]),
@@ -82,8 +97,8 @@ DRAFTERS = {
     ("name", "length", "nodes"),
     [*product(DRAFTERS, [2], [None]), *product(["head", "skip", "model", "mix"], [3, None], [None, 6])],
 )
-def test_drafts_that_are_not_drawn_leave_every_throw_of_the_dice_its_answer(folder, monkeypatch, name, length, nodes):
-    """An answer is then the same function of its random numbers as in plain decoding, so the laws are equal."""
+def test_drafts_that_are_not_drawn_leave_every_seed_its_answer(folder, monkeypatch, name, length, nodes):
+    """An answer is then the same function of its random numbers as in plain decoding, so the distributions are equal."""
     set_costs(monkeypatch, 0.02)
     target, prompts = open_target(folder), [[3, 2, 4, 3, 2, 4, 3, 2, 1]] * 60
     settings = Settings(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)

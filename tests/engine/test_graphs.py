@@ -6,14 +6,12 @@ from itertools import product
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
-from specdec.engine import runner as batch
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
-from specdec.engine.shared import Job
 from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
 from specdec.ops.sampling import Sampling
@@ -29,15 +27,16 @@ class Traced:
     """Stands in for `GraphRunner`: the same whole-graph compilation, without the capture."""
 
     def __init__(self, function, device):
-        self.graphs = []
+        self.graphs, self.captures = [], 0
         self.function = compiled(function, backend=self.record)
 
     def record(self, graph, inputs):
         self.graphs.append(graph)
+        self.captures += 1
         return graph.forward
 
-    def __len__(self):
-        return len(self.graphs)
+    def clear(self):
+        """Compiled code outlasts its buffers."""
 
     def __call__(self, key, *args):
         return self.function(*args)
@@ -47,37 +46,48 @@ class Replayed:
     """Stands in for `GraphRunner`: records the operators once a key, and replays them on the recorded buffers."""
 
     def __init__(self, function, device):
-        self.function, self.graphs = function, {}
+        self.function, self.graphs, self.captures = function, {}, 0
 
-    def __len__(self):
-        return len(self.graphs)
+    def clear(self):
+        self.graphs.clear()
 
     def __call__(self, key, network, *arguments):
-        *inputs, setting = arguments
+        leaves, structure = tree_flatten(arguments)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+        def call(*given):
+            stand_ins = iter(given)
+            own = [next(stand_ins) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            return self.function(network, *tree_unflatten(own, structure))
+
+        signature = [(leaf.data_ptr(), leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if key not in self.graphs:
-            trace = make_fx(lambda *inputs: self.function(network, *inputs, setting))
-            self.graphs[key] = trace(*tree_map_only(torch.Tensor, torch.clone, inputs)), inputs
+            self.graphs[key] = make_fx(call)(*map(torch.clone, tensors)), signature
+            self.captures += 1
         graph, recorded = self.graphs[key]
-        given, then = (tree_map_only(torch.Tensor, lambda x: (x.data_ptr(), x.shape), x) for x in (inputs, recorded))
-        assert given == then
+        assert signature == recorded
         assert not [node for node in graph.graph.nodes if any(name in str(node.target) for name in HOST_READS)]
-        return graph(*recorded)
+        return graph(*tensors)
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """Builds decoders with the GPU's plain linear layers and bucketed shapes."""
+    """Builds engines with the GPU's plain linear layers and bucketed shapes."""
     monkeypatch.setattr("specdec.ops.cpu_linear.can_pack", lambda weight: False)
-    monkeypatch.setattr(batch, "SMALLEST_GRAPH_SPAN", 16)
+    monkeypatch.setattr("specdec.target.model.choose_backend", lambda *_: "gather")
     torch._dynamo.reset()
 
-    def build(runner, target, drafter):
-        monkeypatch.setattr(batch, "GraphRunner", runner)
-        engine = Engine(target, drafter)
+    def build(runner, target, drafter, **options):
+        monkeypatch.setattr("specdec.engine.runner.GraphRunner", runner)
+        engine = Engine(target, drafter, **options)
         engine.graphs = True
         return engine
 
     return build
+
+
+def halves(engine):
+    return engine._core.runner.drafting, engine._core.runner.verifying
 
 
 @pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
@@ -87,7 +97,7 @@ def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a
     settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
     engine = as_on_a_gpu(Traced, target, drafter)
     assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
-    for runner in engine.reserve(prompts, settings).runners:
+    for runner in halves(engine):
         nodes = [node for graph in runner.graphs for node in graph.graph.nodes]
         assert nodes
         assert not [node for node in nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
@@ -104,7 +114,7 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_k
     answers, _ = clock(engine, prompts, settings)
     assert answers == Engine(target, drafter).generate(prompts, settings)
     assert not engine.timing.captured, "the timed call only replayed"
-    assert 1 < len(engine.reserve(prompts, settings).runners[1]) <= 6, "a few buckets serve every shape"
+    assert 1 < halves(engine)[1].captures <= 2, "a few buckets serve every shape"
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
@@ -134,7 +144,7 @@ def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monke
     )
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in eager]
     assert length is None or answers == eager
-    assert all(map(len, engine.reserve(prompts, settings).runners))
+    assert all(half.captures for half in halves(engine))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -146,19 +156,28 @@ def test_one_graph_of_each_half_serves_every_batch_size_and_length(target_folder
         prompts = random_prompts(lengths)
         settings = Settings(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
-    assert [len(each) for each in engine.reserve(prompts, settings).runners] == [1, 1]
+    assert [each.captures for each in halves(engine)] == [1, 1]
 
 
-@pytest.mark.parametrize("runner", [None, Replayed])
+@pytest.mark.parametrize("greedy_graphs", [False, True])
+def test_no_setting_of_a_request_needs_a_graph_of_its_own(target_folder, as_on_a_gpu, greedy_graphs):
+    target, prompts = open_target(target_folder("qwen3")), random_prompts([4, 40])
+    drafter = drafter_for(random_head(target), target)
+    engine = as_on_a_gpu(Replayed, target, drafter, greedy_graphs=greedy_graphs)
+    for seed, sampling in enumerate(
+        [Sampling(), Sampling(0.7), Sampling(1.2, 9), Sampling(), Sampling(0.5, None, 0.8)]
+    ):
+        settings = Settings(4 + seed, 2, sampling, seed, batch_size=2, stop_tokens=(seed,))
+        assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
+    assert [half.captures for half in halves(engine)] == [1 + greedy_graphs] * 2
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_calls_that_take_turns_in_one_cache_decode_as_if_alone(target_folder, as_on_a_gpu, family, runner):
-    target = open_target(target_folder(family))
-    engine, stores = as_on_a_gpu(runner, target, None) if runner else Engine(target), set()
-    engine.share_cache(Job(tokens=1100, prompts=18, shortest=6, longest=105))
-    for turn, lengths in enumerate(([4] * 18, [100] * 11, [3] * 18)):
-        prompts, settings = random_prompts(lengths, turn), Settings(5, batch_size=18, stop_tokens=())
-        assert engine.generate(prompts, settings) == Engine(target).generate(prompts, settings)
-        held = engine.reserve(prompts, settings)
-        assert held.room.rows * held.capacity <= 1100 < (held.room.rows + 1) * held.capacity or held.room.rows == 18
-        stores.add(held._all.cache.keys[2].data_ptr())
-    assert (len(stores), engine.timing.captured) == (1, False)
+def test_graphs_follow_a_cache_that_grows_and_leave_a_chunked_prompt_alone(
+    target_folder, as_on_a_gpu, monkeypatch, family
+):
+    monkeypatch.setattr("specdec.engine.engine.FIRST_CACHE_TOKENS", 32)
+    monkeypatch.setattr("specdec.engine.scheduler.PREFILL_TOKENS", 40)
+    target, prompts = open_target(target_folder(family)), random_prompts([28, 100, 3])
+    settings = Settings(8, batch_size=3, stop_tokens=())
+    assert as_on_a_gpu(Replayed, target, None).generate(prompts, settings) == Engine(target).generate(prompts, settings)

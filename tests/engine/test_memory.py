@@ -16,7 +16,7 @@ def test_a_round_allocates_no_more_when_more_positions_are_reserved(target_folde
 
     def allocated(reserved):
         engine = Engine(target, drafter_for(random_head(target), target), time_kernels=False)
-        engine.reserve(prompts, Settings(reserved, draft_tokens=2))
+        engine.reserve([5], Settings(reserved, draft_tokens=2))
         updates = engine.stream(prompts, settings)
         next(updates)
         with profile(profile_memory=True) as round_:

@@ -6,7 +6,7 @@ from specdec.drafters.interface import DraftParams
 from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.synthetic import SyntheticDrafter
-from specdec.engine import engine as loop
+from specdec.engine import core
 from specdec.engine.adaptive.acceptance import AcceptanceStats
 from specdec.engine.adaptive.costs import Costs, _rising
 from specdec.engine.adaptive.policy import DraftPolicy
@@ -90,8 +90,8 @@ def test_low_confidence_ends_a_draft_before_its_later_passes(target, monkeypatch
 
 
 def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypatch):
-    measured, measure = [], loop.measure_costs
-    monkeypatch.setattr(loop, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
+    measured, measure = [], core.measure_costs
+    monkeypatch.setattr(core, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
     engine = Engine(target, [drafter_for(random_head(target), target), SUFFIX.build(16, 31)])
     for _ in range(2):
         drafted(engine, random_prompts([4, 5, 6]), 4, batch_size=3)
@@ -105,7 +105,7 @@ def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypat
 def test_a_failed_trial_is_earned_back_at_its_usual_cost_or_its_real_one_if_higher(seconds, loss):
     policy, costs, trials = DraftPolicy([[1]], {0: DraftParams(1, Sampling())}), Costs(2, [1, 1.25], {0: [0, 0.25]}), 0
     for _ in range(200):
-        policy.records[0].note_depth(0, 0, 1)
+        policy.stats[0].note_depth(0, 0, 1)
     for _ in range(4000):
         if (choice := policy.choose({}, costs, 1)).trial:
             policy.charge(choice, seconds, [0], costs)

@@ -5,7 +5,7 @@ import torch
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import Request, Settings
 from specdec.ops.sampling import Sampling
 from specdec.train.data.features import StateReader
 from specdec.train.data.shards import new_sample
@@ -33,6 +33,29 @@ def test_no_batch_size_or_length_compiles_a_round_again(shallow):
         assert counts.replays
         compiles.append(counts.compiles)
     assert compiles == [2, 0, 0, 0, 0], "drafting and verifying, once each"
+
+
+def test_no_sampling_setting_compiles_or_captures_anything(shallow):
+    target = open_target(shallow(), dtype="bfloat16", device="cuda")
+    engine, found = Engine(target, drafter_for(random_head(target), target)), []
+    for seed, sampling in enumerate(
+        [Sampling(), Sampling(0.7), Sampling(), Sampling(1.1, 40), Sampling(0.8, None, 0.9)]
+    ):
+        with count() as counts:
+            engine.generate(random_prompts([20 + 150 * seed] * 2, seed), Settings(8, 3, sampling, seed, batch_size=2))
+        found.append((counts.compiles, counts.captures, counts.replays > 0))
+    assert found == [(2, 2, True)] + [(0, 0, True)] * 4
+
+
+def test_a_step_waits_for_the_gpu_no_more_when_rows_come_and_go(shallow):
+    engine = Engine(open_target(shallow(), dtype="bfloat16", device="cuda"))
+    engine.generate(random_prompts([9] * 8), Settings(3, batch_size=8))
+    for limit, prompt in enumerate(random_prompts([40] * 8), 2):
+        engine.add(Request(prompt, Settings(limit, sampling=Sampling(0.7))))
+    for _ in range(9):
+        with count() as counts:
+            assert engine.step()
+        assert counts.captures or counts.syncs <= 3
 
 
 def test_reading_states_takes_as_many_launches_for_many_samples_as_for_few(shallow):

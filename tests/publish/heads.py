@@ -1,6 +1,6 @@
 import torch
 
-from specdec.ops.attention import PackedAttention, Segment
+from specdec.ops.packed_attention import PackedAttention, Segment
 
 LENGTH = 48
 """Past the 32 positions after which the tiny Llama's RoPE scaling matters."""

@@ -5,7 +5,8 @@ import torch
 
 from specdec import SpecdecError
 from specdec.ops import attention
-from specdec.ops.attention import PackedAttention, Scoring, Segment
+from specdec.ops.attention import Scoring
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.target import hf_body
 from specdec.target.check import compare_with_hf
 from specdec.target.fused_body import FusedBody
@@ -47,6 +48,18 @@ def test_loading_refuses_a_target_whose_attention_we_get_wrong(target_folder, fa
     monkeypatch.setattr(hf_body, "Scoring", lambda *values: Scoring(*values)._replace(**{feature: None}))
     with pytest.raises(SpecdecError, match=rf"\({family}\) is not supported: our logits differ"):
         open_target(target_folder(family))
+
+
+def test_loading_refuses_a_target_whose_taps_are_not_its_hidden_states(target_folder, monkeypatch):
+    forward = hf_body.HFBody.forward
+
+    def one_layer_early(body, tokens, positions, attend, taps, windows):
+        return forward(body, tokens, positions, attend, tuple(tap - (tap == 2) for tap in taps), windows)
+
+    monkeypatch.setattr(hf_body.HFBody, "forward", one_layer_early)
+    for dtype in ("float32", "bfloat16"):
+        with pytest.raises(SpecdecError, match=r"our hidden states differ .*\(taps by"):
+            open_target(target_folder("phi3"), dtype=dtype)
 
 
 def test_the_check_exercises_a_window_far_longer_than_itself(tmp_path, monkeypatch):

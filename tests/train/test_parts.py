@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from specdec.train.data.generate import batch_groups
+from specdec.train.data.features import common_prefixes
 from specdec.train.data.sampler import BatchSampler, bin_by_tokens, share_of
 from specdec.train.data.shards import new_sample
 from specdec.train.fit.draft_vocab import choose_vocabulary, count_tokens
@@ -32,15 +32,12 @@ def test_processes_get_disjoint_shares_of_even_weight():
     assert [share_of(range(4), [9, 5, 3, 1], process, 2) for process in (0, 1)] == [[0], [1, 2, 3]]
 
 
-def test_a_long_prompt_is_answered_apart_from_the_short_ones():
-    prompts = [torch.tensor(prompt) for prompt in random_prompts([90, 2000, 110, 180])]
-    assert batch_groups(prompts, 10) == [[1], [3, 2, 0]]
-
-
-def test_prompts_are_answered_beside_those_with_the_same_long_system_prompt():
-    *systems, own = (torch.tensor(prompt) for prompt in random_prompts([300, 300, 5]))
-    prompts = [torch.cat([systems[index % 2], own[index:]]) for index in range(5)]
-    assert batch_groups(prompts, 10) == [[0, 2, 4], [1, 3]]
+def test_each_system_prompt_is_found_whole_and_chance_agreement_is_not():
+    opening, first, second, *own = random_prompts([20, 300, 40, *[5] * 60])
+    systems = [opening + first, opening + second, opening + first, opening + second, []]
+    found = common_prefixes([[*systems[n % 5], n, *text] for n, text in enumerate(own)])
+    assert sorted(found) == sorted(systems[:2])
+    assert common_prefixes(own) == common_prefixes(systems[:1]) == []
 
 
 def test_the_vocabulary_is_full_size_and_ranks_answers_over_prompts():

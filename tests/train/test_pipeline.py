@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 import specdec
-from specdec.train.data import generate
+from specdec.engine.runner import ModelRunner
+from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import Samples, read_samples
 from specdec.train.fit import step
@@ -64,16 +65,17 @@ def test_long_and_repeated_prompts_are_skipped_and_counted(recipe):
 
 
 def test_answers_are_batched_by_tokens(recipe, monkeypatch):
-    stream, batches = generate.Engine.stream, []
+    place, seen = ModelRunner.place, []
 
-    def spy(self, prompts, settings, taps):
-        batches.append(self.reserve(prompts, settings))
-        return stream(self, prompts, settings, taps)
+    def spy(runner, running, chunked, blocks):
+        seen.append((runner.rows, len(running), blocks))
+        place(runner, running, chunked, blocks)
 
-    monkeypatch.setattr(generate.Engine, "stream", spy)
+    monkeypatch.setattr(ModelRunner, "place", spy)
     run(recipe, stage="sample", data__batch_tokens=160)
-    assert 100 < max(batch.room.rows * batch.capacity for batch in batches) <= 160
-    assert (len(batches), len(set(batches))) == (3, 1), "the shards share their buffers"
+    buffers, rows, blocks = map(set, zip(*seen, strict=True))
+    assert (len(buffers), blocks) == (1, {160 // BLOCK_SIZE}), "the shards share their buffers and their cache"
+    assert 1 < max(rows) < 5
 
 
 def test_validation_predicts_the_decoders_accept_length(recipe):

@@ -9,6 +9,8 @@ from specdec.heads.io import new_head
 from specdec.target.device_map import device_map, empty_model
 from specdec.target.info import RECURRENT_LAYERS, TargetInfo
 from specdec.target.meta import MetaTarget
+from specdec.target.model import FINAL
+from specdec.train.data.generate import answering_size
 from specdec.train.data.limits import Limits, PromptStats
 from specdec.train.distributed import Distributed
 from specdec.train.objectives.loss import chunks
@@ -81,14 +83,15 @@ def _answering(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
     data, (info, head, dtype, _) = recipe.data, shapes
     if data.server or data.samples or data.keep_answers:
         return 0
-    tokens = min(data.batch_tokens, min(stats.prompts, data.shard_size) * (stats.longest + data.max_new_tokens))
     recurrent = sum(kind in RECURRENT_LAYERS for kind in info.layer_types)
-    cache = 2 * (info.layers - recurrent) * head.num_key_value_heads * head.head_dim * dtype.itemsize
+    tokens, rows = answering_size(recipe, min(stats.prompts, data.shard_size), stats.longest, hybrid=recurrent > 0)
+    states = 1 + (len(set(head.taps) - {FINAL}) if data.features == "store" else 0)
+    cache = 2 * (info.layers - recurrent) * head.num_key_value_heads * head.head_dim + states * info.width
     # Linear attention keeps a float32 matrix for each head of each row.
     sizes = [
         getattr(info.config, f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim")
     ]
-    return tokens * cache + tokens // data.max_new_tokens * recurrent * 4 * sizes[0] * sizes[1] * sizes[2]
+    return tokens * cache * dtype.itemsize + (rows + 1) * recurrent * 4 * sizes[0] * sizes[1] * sizes[2]
 
 
 def _training(recipe: Recipe, shapes: Shapes, size: HeadSize, limits: Limits, dist: Distributed) -> int:

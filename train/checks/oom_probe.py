@@ -73,7 +73,8 @@ def _sample(length: int, reader: StateReader) -> Sample:
     """It shares as little of a prefix as counts, so that it is read the way that needs the most memory."""
     tokens = torch.zeros(length, dtype=torch.int32)
     if reader.prefixes:
-        tokens[:SHORTEST_PREFIX] = reader.prefixes[0][: min(length, SHORTEST_PREFIX)]
+        start = reader.prefixes[0][: min(length, SHORTEST_PREFIX + 1)]
+        tokens[: len(start)] = torch.tensor(start)
     return Sample(tokens, torch.arange(length) > 0)
 
 

@@ -17,7 +17,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.ops.attention import PackedAttention, Segment
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.sampling import Sampling
 from specdec.ops.verify import Draft
 from specdec.target.info import inspect_target
@@ -77,7 +77,8 @@ def parity_gaps(
         anchors.append(emitted - 1)
         emitted += round_.accepted + 1
     tables = training_logits(head, target, recipe, samples, [_states(target, s, head.config.taps) for s in samples])
-    training = sampling.probs(torch.stack([table[:, anchor] for table, anchor in zip(tables, anchors, strict=True)]))
+    logits = torch.stack([table[:, anchor] for table, anchor in zip(tables, anchors, strict=True)])
+    training = (logits.float() / temperature).softmax(-1)
     drafting = torch.cat([draft.probs for draft in drafts if draft.probs is not None])[..., head.target_ids()]
     gaps = training.clamp(min=SMALLEST).log() - drafting.clamp(min=SMALLEST).log()
     return gaps.abs().amax(-1) * temperature, answer

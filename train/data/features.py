@@ -7,18 +7,38 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from specdec.drafters.interface import store_features
+from specdec.drafters.ngram_index import agreement
+from specdec.engine.blocks import BlockPool
 from specdec.engine.scheduler import PREFILL_TOKENS
-from specdec.ops.attention import PackedAttention, Segment
-from specdec.ops.kv_cache import KVCache
+from specdec.engine.storage import BlockStorage
+from specdec.ops.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache, blocks_for
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.support.hardware import send
 from specdec.support.terminal import progress_bar
 from specdec.target.model import STATES_DTYPE, Target
-from specdec.train.data.prefixes import best_prefix, shared_prefixes
 from specdec.train.data.sampler import bin_by_tokens
 from specdec.train.data.shards import Sample
 from specdec.train.distributed import Distributed
 
-SHORTEST_PREFIX = 16
+SHORTEST_PREFIX, MOST_PREFIXES = 16, 4
+RAREST_PREFIX = 32
+"""A prefix is cached if at least about one in this many of the example prompts begin with it."""
+
+
+def common_prefixes(prompts: Sequence[list[int]]) -> list[list[int]]:
+    """The prefixes that are worth caching, such as system prompts. The most widely shared come first."""
+    ordered, prefixes, sharers = sorted(prompts), list[list[int]](), len(prompts)
+    while sharers >= max(2, len(prompts) // RAREST_PREFIX):
+        # In sorted order, what the first and the last of a run have in common, the whole run has.
+        for first in range(0, len(ordered) - sharers + 1, max(1, sharers // 4)):
+            prefix = ordered[first][: agreement(ordered[first], ordered[first + sharers - 1])]
+            if len(prefix) - max((agreement(prefix, known) for known in prefixes), default=0) > SHORTEST_PREFIX:
+                prefixes = [*(known for known in prefixes if known != prefix[: len(known)]), prefix]
+            if len(prefixes) == MOST_PREFIXES:
+                return prefixes
+        sharers = sharers * 2 // 3
+    return prefixes
 
 
 @torch.no_grad()
@@ -46,9 +66,9 @@ class StateReader:
     ) -> None:
         self.target, self.taps = target, taps
         self.call_tokens = call_tokens if target.device.type == "cuda" else PREFILL_TOKENS
-        prompts = [sample.tokens[~sample.loss_mask] for sample in examples]
+        prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in examples]
         # A recurrent state cannot be cut back to the part of a prefix that a sample shares.
-        self.prefixes = [] if target.hybrid else shared_prefixes(prompts, SHORTEST_PREFIX)
+        self.prefixes = [] if target.hybrid else common_prefixes(prompts)
 
     def __call__(self, samples: Sequence[Sample]) -> list[Tensor]:
         return [states for _, states in self.stream(samples)]
@@ -62,21 +82,39 @@ class StateReader:
     def _after_prefixes(self, samples: Sequence[Sample]) -> list[Tensor]:
         if not self.prefixes:
             return compute_states(self.target, samples, self.taps)
-        cache, starts = self._known
-        segments, texts = [], []
-        for sample in samples:
-            prefix, past = best_prefix(sample.tokens[:-2], self.prefixes, SHORTEST_PREFIX)
-            texts.append(sample.tokens[past:-1])
-            segments.append(Segment(len(texts[-1]), prefix or 0, past))
-        rests = _read(self.target, texts, PackedAttention(segments, self.target.device, cache, store=False), self.taps)
-        return [torch.cat([starts[row][:past], rest]) for (_, row, past), rest in zip(segments, rests, strict=True)]
+        pool, storage = self._prefix_cache
+        matches = [pool.match(sample.tokens[:-2].tolist()) for sample in samples]
+        tables = [[block.id for block in (*match.shared, match.partial) if block] for match in matches]
+        pasts = [match.length if match.length >= SHORTEST_PREFIX else 0 for match in matches]
+        texts = [sample.tokens[past:-1] for sample, past in zip(samples, pasts, strict=True)]
+        segments = [Segment(len(text), row, pasts[row]) for row, text in enumerate(texts)]
+        attend = PackedAttention(segments, self.target.device, self._cache(storage, tables), store=False)
+        rests = _read(self.target, texts, attend, self.taps)
+        blocks = [block for table in tables for block in table]
+        cached = storage.states(blocks, len(blocks) * BLOCK_SIZE, self.taps).to(STATES_DTYPE)
+        starts = cached.split([len(table) * BLOCK_SIZE for table in tables])
+        return [torch.cat([start[:past], rest]) for start, past, rest in zip(starts, pasts, rests, strict=True)]
 
     @cached_property
-    def _known(self) -> tuple[KVCache, list[Tensor]]:
-        """The prefixes' keys and values, a row for each, and their states."""
-        segments = [Segment(len(text), row) for row, text in enumerate(self.prefixes)]
-        cache = self.target.new_cache(len(segments), max(map(len, self.prefixes)))
-        return cache, _read(self.target, self.prefixes, PackedAttention(segments, self.target.device, cache), self.taps)
+    @torch.no_grad()
+    def _prefix_cache(self) -> tuple[BlockPool, BlockStorage]:
+        """Filled once and then only read, so that a sample's states do not depend on what was read before it."""
+        pool = BlockPool(sum(blocks_for(len(prefix)) for prefix in self.prefixes))
+        storage, device = BlockStorage(self.target, self.taps, pool.size), self.target.device
+        for prefix in self.prefixes:
+            blocks = pool.allocate(blocks_for(len(prefix)))
+            attend = PackedAttention([Segment(len(prefix))], device, self._cache(storage, [[b.id for b in blocks]]))
+            features, _ = self.target(send(torch.tensor([prefix]), device), attend.positions, attend, storage.taps)
+            assert attend.slots is not None
+            store_features(storage.features, attend.slots, features[0])
+            pool.publish(blocks, prefix, len(prefix) - 1, drafted=0)
+        return pool, storage
+
+    def _cache(self, storage: BlockStorage, tables: list[list[int]]) -> KVCache:
+        """The target's KV cache in `storage`, with these blocks in each row."""
+        width = max(map(len, tables))
+        table = torch.tensor([own + [NULL_BLOCK] * (width - len(own)) for own in tables], dtype=torch.long)
+        return storage.attach("target", self.target.new_cache(len(tables), 0), send(table, self.target.device))
 
 
 def collecting_bar(total: int, dist: Distributed) -> tqdm:

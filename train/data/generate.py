@@ -1,26 +1,25 @@
-"""The target answers its prompts, shard by shard: in our decoder, or behind a server."""
+"""The target answers its prompts, shard by shard: in our engine, or behind a server."""
 
 import logging
 import math
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Settings
-from specdec.engine.shared import Job
+from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 from specdec.ops.sampling import Sampling
 from specdec.support.formats import write_text
 from specdec.support.terminal import progress_bar
+from specdec.target.model import Target
 from specdec.train.data.corpus import Corpus
-from specdec.train.data.prefixes import best_prefix, shared_prefixes
 from specdec.train.data.shards import Shard, new_sample, read_samples, write_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
@@ -30,36 +29,36 @@ log = logging.getLogger(__name__)
 
 Answerer = Callable[[Sequence[Tensor], Settings], Iterator[tuple[int, Answer]]]
 """Prompts to their indices and finished answers, in any order."""
-LONG_PREFIX = 256
-"""Prompts that share this much are worth a batch of their own."""
+MOST_ROWS = 4
+"""How many times more rows may run than would fit if every answer reached its limit."""
 
 
-def engine_answerer(engine: Engine, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None) -> Answerer:
-    """It keeps one cache, and its graphs, for all the `shards`."""
-    data, longest = recipe.data, max(shard.longest for shard in shards)
-    prompts = max(shard.count for shard in shards)
-    engine.share_cache(Job(data.batch_tokens, prompts, 1 + data.max_new_tokens, longest + data.max_new_tokens))
+def answering_size(recipe: Recipe, prompts: int, longest: int, hybrid: bool) -> tuple[int, int]:
+    """The cache's tokens and the most rows, for shards of up to so many `prompts` of up to `longest` tokens.
+
+    The cache grows to hold the longest sample, and shrinks to what a shard can fill.
+    """
+    data = recipe.data
+    length = (blocks_for(longest + data.max_new_tokens) + 1) * BLOCK_SIZE
+    tokens = min(max(data.batch_tokens, length), prompts * length)
+    # Each row of a hybrid holds a recurrent state, however short its answer is.
+    return tokens, min(prompts, max(1, (1 if hybrid else MOST_ROWS) * tokens // (1 + data.max_new_tokens)))
+
+
+def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None) -> Answerer:
+    """One engine, with one cache and one set of graphs, for all the `shards`. With `taps`, answers carry states."""
+    prompts, longest = max(shard.count for shard in shards), max(shard.longest for shard in shards)
+    tokens, rows = answering_size(recipe, prompts, longest, target.hybrid)
+    engine = Engine(target, cache_tokens=tokens, keep_taps=taps, time_kernels=False, greedy_graphs=True)
+    engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
 
     def answer(prompts: Sequence[Tensor], settings: Settings) -> Iterator[tuple[int, Answer]]:
-        seeds = random.Random(settings.seed)
-        for members in batch_groups(prompts, settings.max_new_tokens):
-            own = Settings(settings.max_new_tokens, None, settings.sampling, seeds.getrandbits(62), len(members))
-            for index, each, _ in engine.stream([prompts[member].tolist() for member in members], own, taps):
-                if each.finish:
-                    yield members[index], each
+        engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
+        for update in engine.stream([prompt.tolist() for prompt in prompts], replace(settings, batch_size=rows)):
+            if update.finish:
+                yield update.request.number, update.answer
 
     return answer
-
-
-def batch_groups(prompts: Sequence[Tensor], new_tokens: int) -> list[list[int]]:
-    """Indices, longest first. A group's lengths are within a factor of two, so that one long prompt does not shrink
-    every batch, and it has one system prompt, if that is long."""
-    lengths, prefixes = [len(prompt) + new_tokens for prompt in prompts], shared_prefixes(prompts, LONG_PREFIX)
-    shortest, groups = min(lengths), defaultdict(list)
-    for index in sorted(range(len(prompts)), key=lambda index: -lengths[index]):
-        prefix, _ = best_prefix(prompts[index], prefixes, LONG_PREFIX)
-        groups[prefix, (lengths[index] // shortest).bit_length()].append(index)
-    return list(groups.values())
 
 
 def time_budget(recipe: Recipe) -> float | None:
@@ -119,8 +118,8 @@ def _answer_shard(
     with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
         for index, answer in answers:
             samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids)
-            if put:
-                put(index, torch.cat(answer.states))
+            if put and answer.states is not None:
+                put(index, answer.states)
             bar.update()
     seconds = time.perf_counter() - start
     write_text(shard.time_path, f"{seconds:.3f}")

@@ -12,15 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from specdec.ops.attention import (
-    QUERY_BLOCK,
-    PackedAttention,
-    Scoring,
-    Segment,
-    bias_from,
-    biased_attention,
-    varying_shapes,
-)
+from specdec.ops.attention import QUERY_BLOCK, Scoring, bias_from, biased_attention, varying_shapes
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.support.hardware import send
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.flex import FlexMask, KeyRanges

@@ -1,90 +1,75 @@
-"""One call's drafting: each round, ask the pacer, get the draft from the chosen part, and learn from the outcome."""
+"""Each round's drafting: ask the policy, get the draft from the part that it chose, and learn from the outcome."""
 
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 
 from specdec.drafters.lookup import Guess, Lookup
-from specdec.drafters.ngram_index import NgramIndex, agreement
+from specdec.drafters.ngram_index import agreement
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy, EarlyStop
-from specdec.engine.runner import Batch, Lengths
+from specdec.engine.runner import GraphModelRunner, ModelRunner
 from specdec.ops.verify import Draft
 
 
-class Drafting:
-    """`costs` are for each number of rows, from 1, and only `auto` has them."""
+class DraftController:
+    """Drafts one round for the runner's requests. `costs` are those of their batch, and only `auto` has them."""
 
     def __init__(
-        self, batch: Batch, lookups: Mapping[int, Lookup], policy: DraftPolicy, costs: Sequence[Costs]
+        self, runner: ModelRunner, lookups: Mapping[int, Lookup], policy: DraftPolicy, costs: Costs | None
     ) -> None:
-        self.batch, self.lookups, self.policy, self.costs = batch, lookups, policy, costs
-        self.choice = PLAIN
-        """Of the latest round."""
-        self._texts: dict[int, dict[int, NgramIndex]] = {}
+        self._runner, self._lookups, self._policy, self._costs = runner, lookups, policy, costs
+        self._graphs = isinstance(runner, GraphModelRunner)
         self._guesses: dict[int, list[Guess]] = {}
-        self._cutoff: EarlyStop | None = None
-        self._start = 0.0
+        self._early_stop: EarlyStop | None = None
+        self._start = perf_counter()
+        self.choice = PLAIN
 
-    def open(self, row: int, tokens: Sequence[int]) -> None:
-        self._texts[row] = {part: lookup.open(tokens) for part, lookup in self.lookups.items()}
-
-    def move(self, source: int, destination: int) -> None:
-        self._texts[destination] = self._texts.pop(source)
-
-    def close(self, row: int, answer: Sequence[int]) -> None:
-        del self._texts[row]
-        for lookup in self.lookups.values():
-            lookup.remember(answer)
-
-    def draft(self, lengths: Lengths) -> Draft:
-        self._start, self._cutoff = perf_counter(), None
+    def draft(self) -> Draft:
+        running = self._runner.running
         self._guesses = {
-            part: [lookup.guess(self._texts[row][part], self.policy.lengths[part][-1]) for row in lengths]
-            for part, lookup in self.lookups.items()
+            part: [lookup.guess(each.indexes[part], self._policy.lengths[part][-1]) for each in running]
+            for part, lookup in self._lookups.items()
         }
-        costs = self.costs[max(lengths)] if self.costs else None
-        _, part, size, _ = self.choice = self.policy.choose(self._guesses, costs, len(lengths))
-        if size and part not in self.lookups:
-            return self._from_device(lengths, self.choice, costs)
-        chains = {row: guess.tokens for row, guess in zip(lengths, self._guesses.get(part, ()), strict=False)}
-        if self.batch.runners is None:
-            size = min(size, max(map(len, chains.values()), default=0))
-        return self.batch.given(lengths, chains, size)
+        _, part, size, _ = self.choice = self._policy.choose(self._guesses, self._costs, len(running))
+        if size and part not in self._lookups:
+            return self._from_device(self.choice)
+        chains = [guess.tokens for guess in self._guesses.get(part, ())]
+        if not self._graphs:
+            size = min(size, max(map(len, chains), default=0))
+        return self._runner.as_draft(chains, size)
 
-    def _from_device(self, lengths: Lengths, choice: Choice, costs: Costs | None) -> Draft:
-        params = self.batch.room.asks[choice.part]
+    def _from_device(self, choice: Choice) -> Draft:
+        """Draft with a head or a model, and cut the draft where its confidence stops paying for more."""
+        params, costs, rows = self._runner.shape.params[choice.part], self._costs, len(self._runner.running)
         if not params.rated:
-            return self.batch.draft(choice.part, lengths, params)
-        # Outside a graph a draft can end at any depth, so it need not be planned short.
-        if choice.trial or self.batch.runners is not None:
+            return self._runner.draft(choice.part, params)
+        # Outside a graph a draft can end at any depth, so only a graph or a trial is held to the planned length.
+        if choice.trial or self._graphs:
             params = params._replace(size=choice.size)
-            costs = costs and costs._replace(
-                draft={choice.part: [0.0] * (params.size + 1)}
-            )  # Spent, however it is cut.
-        cutoff = self._cutoff = EarlyStop(self.policy, choice, params.size, costs)
-
-        def see(confidences: list[float]) -> bool:
-            return cutoff.see([confidences[row] for row in lengths])
-
-        draft = self.batch.draft(
-            choice.part, lengths, params._replace(go_on=lambda confidence: see(confidence.tolist()))
-        )
+            # Its drafting time is then spent wherever it is cut, so that time has no say in the cut.
+            costs = costs and costs._replace(draft={choice.part: [0.0] * (params.size + 1)})
+        stop = self._early_stop = EarlyStop(self._policy, choice, params.size, costs)
+        params = params._replace(go_on=lambda confidence: stop.see(confidence.tolist()))
+        draft = self._runner.draft(choice.part, params)
         assert draft.confidence is not None
-        for confidences in draft.confidence.T.tolist()[len(cutoff.seen) :]:
-            if not cutoff.open or not see(confidences):
+        for confidences in draft.confidence[:rows].T.tolist()[len(stop.seen) :]:
+            if not stop.open or not stop.see(confidences):
                 break
-        return draft.cut(cutoff.length)
+        return draft.cut(stop.length)
 
-    def learn(self, emitted: Mapping[int, Sequence[int]], accepted: Sequence[int], timed: bool) -> None:
-        """Both are in the order of the round's rows. A round that built a graph is not `timed`."""
-        records, cutoff = self.policy.records, self._cutoff
-        for index, (row, tokens) in enumerate(emitted.items()):
-            for part, text in self._texts[row].items():
+    def learn(self, emitted: Sequence[Sequence[int]], accepted: Sequence[int], timed: bool) -> None:
+        """Update the statistics and the lookups' indexes with each row's outcome.
+
+        A round that captured a graph is not `timed`, and so does not count against the time for trials.
+        """
+        stats, stop = self._policy.stats, self._early_stop
+        for row, (running, tokens) in enumerate(zip(self._runner.running, emitted, strict=True)):
+            for part, index in running.indexes.items():
                 # A guess passes just where it equals the answer, so it is judged even if it was not used.
-                guess = self._guesses[part][index]
-                records[part].learn(guess.confidence[: len(tokens)], agreement(guess.tokens, tokens))
-                text.extend(tokens)
-            if cutoff is not None:
-                records[self.choice.part].learn([own[index] for own in cutoff.seen[: cutoff.length]], accepted[index])
-        if self.choice.trial and timed:
-            self.policy.charge(self.choice, perf_counter() - self._start, accepted, self.costs[max(emitted)])
+                guess = self._guesses[part][row]
+                stats[part].learn(guess.confidence[: len(tokens)], agreement(guess.tokens, tokens))
+                index.extend(tokens)
+            if stop is not None:
+                stats[self.choice.part].learn([depth[row] for depth in stop.seen[: stop.length]], accepted[row])
+        if self.choice.trial and timed and self._costs is not None:
+            self._policy.charge(self.choice, perf_counter() - self._start, accepted, self._costs)

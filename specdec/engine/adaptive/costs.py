@@ -1,19 +1,19 @@
 """What drafting and verifying cost on this hardware, timed on idle rows."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from specdec.engine.round import Plan
-from specdec.engine.runner import Batch
+from specdec.engine.runner import ModelRunner
 from specdec.support.hardware import synchronize
 
 TURNS = 5
-DEAREST = 3
-"""In plain steps. Longer drafts than one that costs this much are extrapolated."""
+COSTLIEST = 3
+"""Once a draft costs this many plain steps, the costs of longer ones are extrapolated."""
 
 
 class Costs(NamedTuple):
@@ -23,10 +23,10 @@ class Costs(NamedTuple):
     """The seconds of a plain step, which is the unit of the rest."""
     verify: list[float]
     draft: dict[int, list[float]]
-    """For each drafter on the device."""
+    """The cost of drafting, for each drafter on the device."""
 
     def towards(self, other: "Costs", share: float) -> "Costs":
-        """For a number of rows between those of the two."""
+        """Interpolate, in seconds, for a number of rows that lies this `share` of the way to the other's."""
         step = self.step + share * (other.step - self.step)
         ours, theirs = (1 - share) * self.step / step, share * other.step / step
 
@@ -37,51 +37,63 @@ class Costs(NamedTuple):
         return Costs(step, between(self.verify, other.verify), draft)
 
 
+def costs_at(measured: Mapping[int, Costs], rows: int) -> Costs:
+    """The costs for a batch of `rows`, given those that were measured at 1 row and at some other sizes."""
+    sizes = sorted(measured)
+    if rows in measured or rows > sizes[-1]:
+        return measured[min(rows, sizes[-1])]
+    above = bisect_left(sizes, rows)
+    low, high = sizes[above - 1 : above + 1]
+    return measured[low].towards(measured[high], (rows - low) / (high - low))
+
+
 def coarse_lengths(longest: int) -> list[int]:
     """The few draft lengths that are timed, and that get a graph."""
     return [*(length for length in (0, 1, 3, 5, 7, 15, 31) if length < longest), longest]
 
 
-def measure_costs(batch: Batch, rows: int, length: int, plan: Plan) -> Costs:
-    batch.idle_at(length)
-    lengths, room = dict.fromkeys(range(rows), length), batch.room
+def measure_costs(runner: ModelRunner) -> Costs:
+    """Time rounds on the runner's rows, which must be idle, so that no round changes anything."""
+    target, shape = runner.target, runner.shape
     # Distinct tokens, since those reach more of a target's experts.
-    tokens = dict(enumerate(np.random.default_rng(0).integers(batch.target.info.vocab_size, size=(rows, room.widest))))
+    tokens = (
+        np.random.default_rng(0).integers(target.info.vocab_size, size=(len(runner.running), shape.widest)).tolist()
+    )
 
     def seconds(work: Callable[[], object]) -> float:
         start = perf_counter()
         work()
-        synchronize(batch.target.device)
+        synchronize(target.device)
         return perf_counter() - start
 
     def verifying(size: int) -> None:
-        batch.verify(batch.given(lengths, tokens, size), lengths, plan)
+        runner.verify(runner.as_draft(tokens, size))
 
     works: dict[tuple[int | None, int], Callable[[], object]] = {}
     first: dict[int, float] = {}
-    for size in coarse_lengths(room.widest):
+    for size in coarse_lengths(shape.widest):
         work = works[None, size] = partial(verifying, size)
         first[size] = min(seconds(work), seconds(work))  # A shape's first run builds its kernels.
-        if first[size] > DEAREST * first[0]:
+        if first[size] > COSTLIEST * first[0]:
             break
-    for part, params in room.asks.items():
+    for part, params in shape.params.items():
         for size in (1, min(params.size, 5)):
-            works[part, size] = partial(batch.propose, part, lengths, params._replace(size=size, backlog=2))
+            works[part, size] = partial(runner.propose, part, params._replace(size=size, backlog=2))
             works[part, size]()
-    # In turns, and each against its own turn's plain step, so that a machine's drifting speed cancels out.
+    # The works take turns, and each is divided by its own turn's plain step, so a drifting clock speed cancels out.
     turns = np.array([[seconds(work) for work in works.values()] for _ in range(TURNS)])
     steps = dict(zip(works, np.median(turns / turns[:, :1], 0).tolist(), strict=True))
     draft = {}
-    for part, params in room.asks.items():
+    for part, params in shape.params.items():
         size = min(params.size, 5)
         slope = max(0.0, steps[part, size] - steps[part, 1]) / max(1, size - 1)
         draft[part] = [0.0, *(steps[part, 1] + slope * done for done in range(params.size))]
-    verify = _rising({size: steps[None, size] for size in first}, room.widest)
+    verify = _rising({size: steps[None, size] for size in first}, shape.widest)
     return Costs(float(np.median(turns[:, 0])), verify, draft)
 
 
 def _rising(timed: dict[int, float], widest: int) -> list[float]:
-    """A cost for every length. Where a shorter draft was timed dearer than a longer one, the two meet halfway."""
+    """A cost for every length. Where a shorter draft was timed as slower than a longer one, the two meet halfway."""
     last = max(timed)
     timed = {widest: 1 + (timed[last] - 1) * widest / last} | timed
     sizes = sorted(timed)

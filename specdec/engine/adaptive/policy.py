@@ -1,6 +1,7 @@
-"""Who drafts each round, and how far. Gains are accepted tokens a row, and costs are plain steps.
+"""The draft-length policy: who drafts each round, and how far.
 
-Every choice rests on what was known before the token that it concerns was drawn, so none biases the output.
+Gains are accepted tokens a row, and costs are in plain steps. Every choice rests on what was known before the token
+that it concerns was drawn, so none biases the output.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ MARGIN = 1.03
 BATCH_MARGIN = 1.15
 """Rows gain unevenly, and a batch ends with its slowest, so the mean gain promises more than a batch gets."""
 TRIAL_SHARE = 0.01
-"""Of the time in plain steps, spent on finding out whether a drafter has become useful."""
+"""This share of the time in plain steps goes into finding out whether a drafter has become useful."""
 FIRST_EXPLORATION_BUDGET = 1.0
 
 
@@ -37,15 +38,18 @@ def margin(rows: int) -> float:
 
 
 class DraftPolicy:
-    """`lengths` are those that each part may draft, ascending, and `asks` the largest of those on the device."""
+    """`lengths` are those that each part may draft, ascending, and `params` the largest of those on the device."""
 
-    def __init__(self, lengths: Sequence[Sequence[int]], asks: Mapping[int, DraftParams]) -> None:
-        self.lengths, self.asks = lengths, asks
-        self.records = [AcceptanceStats() for _ in lengths]
+    def __init__(self, lengths: Sequence[Sequence[int]], params: Mapping[int, DraftParams]) -> None:
+        self.lengths, self.params = lengths, params
+        self.stats = [AcceptanceStats() for _ in lengths]
         self._exploration_budget, self._trials = FIRST_EXPLORATION_BUDGET, 0
 
     def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int) -> Choice:
-        """`guesses` are the lookups', for each row. Without costs the lengths are fixed, and the gain decides."""
+        """Choose the part and the length that promise the most speedup.
+
+        `guesses` are the lookups', for each row. Without costs the lengths are fixed, and the gain alone decides.
+        """
         choices = [PLAIN._replace(speedup=margin(rows)) if costs else PLAIN]
         for part, lengths in enumerate(self.lengths):
             gains = self._gains(part, guesses.get(part))
@@ -58,29 +62,29 @@ class DraftPolicy:
         return self._trial(costs, rows) if costs and not best.size else best
 
     def _gains(self, part: int, guesses: Sequence[Guess] | None) -> list[float]:
-        """By length, from 0."""
-        record, longest = self.records[part], self.lengths[part][-1]
+        """The tokens that a row is expected to accept, for each draft length from 0 on."""
+        stats, longest = self.stats[part], self.lengths[part][-1]
         if guesses is None:
-            return [0.0, *accumulate(accumulate(record.expected_acceptance(longest), mul))]
+            return [0.0, *accumulate(accumulate(stats.expected_acceptance(longest), mul))]
         reach = [0.0] * max(len(guess.tokens) for guess in guesses)
         for guess in guesses:
-            for depth, chance in enumerate(accumulate(map(record.chance, guess.confidence), mul)):
+            for depth, chance in enumerate(accumulate(map(stats.chance, guess.confidence), mul)):
                 reach[depth] += chance / len(guesses)
         return [0.0, *accumulate(reach)]
 
     def verifying(self, part: int, size: int, costs: Costs) -> float:
-        nodes = self.asks[part].nodes if part in self.asks else None
+        nodes = self.params[part].nodes if part in self.params else None
         return costs.verify[nodes if size and nodes else size]
 
     def cost(self, part: int, size: int, costs: Costs) -> float:
-        return self.verifying(part, size, costs) + (costs.draft[part][size] if part in self.asks else 0)
+        return self.verifying(part, size, costs) + (costs.draft[part][size] if part in self.params else 0)
 
     def _trial(self, costs: Costs, rows: int) -> Choice:
-        """A lookup is judged without being verified. The others take turns, if they could pay at all."""
+        """Try a drafter that does not seem to pay, if the budget allows. Lookups are judged without a trial."""
         self._exploration_budget += TRIAL_SHARE
         hopeful = [
             part
-            for part in self.asks
+            for part in self.params
             if any(1 + n > margin(rows) * self.cost(part, n, costs) for n in self.lengths[part])
         ]
         if not hopeful or self._exploration_budget <= 0:
@@ -90,8 +94,8 @@ class DraftPolicy:
         return Choice(1.0, part, self.lengths[part][0], trial=True)
 
     def charge(self, trial: Choice, seconds: float, accepted: Sequence[int], costs: Costs) -> None:
-        """What a trial really took, catching up included. The next waits until a loss is earned back."""
-        # No less than its usual cost, or a machine that has sped up would make every trial look like a gain.
+        """Take a trial's cost, catching up included, from the exploration budget, and add its gain."""
+        # It counts as no less than usual, or a machine that has sped up would make every trial look like a gain.
         cost = max(seconds / costs.step, self.cost(trial.part, trial.size, costs))
         # One trial of a batch teaches as much as many of one row, and only its slowest row's gain is sure to count.
         self._exploration_budget = (
@@ -106,8 +110,8 @@ class EarlyStop:
         self.policy, self.choice, self.length = policy, choice, size
         self._lengths = [n for n in (0, *policy.lengths[choice.part]) if n <= size]
         self._costs = None if choice.trial else costs
-        self._record = policy.records[choice.part]
-        self._expected = self._record.expected_acceptance(size)
+        self._stats = policy.stats[choice.part]
+        self._expected = self._stats.expected_acceptance(size)
         self.seen: list[Sequence[float]] = []
         self._reach: list[float] = []
         self._gains = [0.0]
@@ -119,9 +123,9 @@ class EarlyStop:
     def see(self, confidences: Sequence[float]) -> bool:
         """Take the next depth's confidence in each row. Returns whether to go on."""
         before, part, costs = self._reach or [1.0] * len(confidences), self.choice.part, self._costs
-        self._reach = list(map(mul, before, map(self._record.chance, confidences)))
+        self._reach = list(map(mul, before, map(self._stats.chance, confidences)))
         reach, depth = sum(self._reach) / len(before), len(self.seen) + 1
-        self._record.note_depth(depth - 1, sum(self._reach), sum(before))
+        self._stats.note_depth(depth - 1, sum(self._reach), sum(before))
         self.seen.append(confidences)
         self._gains.append(self._gains[-1] + reach)
         if costs is not None:

@@ -1,1 +1,44 @@
-"""Attention kernels."""
+"""Attention over a paged KV cache. Each backend computes the same, and a cache names the one that reads it."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from specdec.ops.backends.cpu import CpuAttention
+from specdec.ops.backends.gather import GatherAttention
+from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
+from specdec.ops.backends.triton import TritonAttention
+
+log = logging.getLogger(__name__)
+
+BACKENDS: dict[str, Callable[[AttentionMetadata], AttentionBackend]] = {
+    "gather": GatherAttention,
+    "cpu": CpuAttention,
+    "triton": TritonAttention,
+}
+
+
+def new_backend(name: str, metadata: AttentionMetadata) -> AttentionBackend:
+    return BACKENDS[name](metadata)
+
+
+def choose_backend(device: torch.device, tuned: bool) -> str:
+    """The fastest backend for the device if `tuned`, and otherwise the reference."""
+    if tuned and device.type == "cpu":
+        return "cpu"
+    return "triton" if tuned and device.type == "cuda" and load_triton_kernels() else "gather"
+
+
+@cache
+def load_triton_kernels() -> bool:
+    """Register our kernels as `torch.ops.specdec`. Returns False, and says so, where Triton is not installed."""
+    if find_spec("triton") is None:
+        log.warning("Triton is not installed, so attention copies the KV cache in every layer, which is slower.")
+        return False
+    for name in ("paged_attention", "sampling_cutoffs"):
+        import_module(f"specdec.ops.kernels.{name}")
+    return True

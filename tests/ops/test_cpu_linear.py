@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from torch import nn
@@ -107,3 +109,18 @@ def test_the_widened_copy_is_kept_only_for_a_clear_gain(monkeypatch, seconds, ke
         tune_linears(model, rows)
     assert [layer.halves is not None for layer in model] == [kept, kept]
     assert [model[1].kernels[bucket] is cpu_linear._widened for bucket in range(3)] == [kept, False, False]
+
+
+@needs_packing
+@pytest.mark.parametrize("library", cpu_linear.PRIVATE_PRODUCTS)
+@pytest.mark.parametrize("product", [lambda weight, x: torch.ops.mkldnn.renamed(x), lambda weight, x: x @ weight.T + 1])
+@torch.no_grad()
+def test_a_private_operator_that_is_gone_or_wrong_is_reported_and_left_out(monkeypatch, caplog, library, product):
+    monkeypatch.setitem(cpu_linear.PRIVATE_PRODUCTS, library, product)
+    monkeypatch.setattr(cpu_linear, "works", cache(cpu_linear.works.__wrapped__))
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16().float(), torch.randn(2, 8)
+    expected = model(x)
+    pack_linears(model)
+    torch.testing.assert_close(model(x), expected)
+    assert not getattr(model[0], "halved", False)
+    assert caplog.text.count(f"no working {library} matrix products") == 1

@@ -7,9 +7,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from specdec.ops import attention, varlen
-from specdec.ops.attention import PackedAttention, Scoring, Segment
+from specdec.ops import packed_attention, varlen
+from specdec.ops.attention import Scoring
 from specdec.ops.kv_cache import LayerShape, new_cache
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.target.check import compare_with_hf
 from tests.tiny import FAMILIES, open_target
 
@@ -34,7 +35,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(varlen, "DEVICES", ("cpu",))
     monkeypatch.setattr(varlen, "_has_kernel", lambda q: True)
     monkeypatch.setattr(varlen, "varlen_attn", lambda *given, **keys: made.append(1) or flash_on_a_cpu(*given, **keys))
-    attention._warn_of_separate_calls.cache_clear()
+    packed_attention._warn_of_separate_calls.cache_clear()
     return made
 
 
@@ -49,7 +50,9 @@ def test_every_family_matches_the_stock_forward_in_one_call_a_layer(target_folde
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("store", [True, False])
 @pytest.mark.parametrize(("window", "sinks", "value_dim"), [(None, False, 32), (5, True, 32), (150, False, 24)])
-def test_sequences_after_pasts_of_any_length_match_separate_calls(request, device, store, window, sinks, value_dim):
+def test_sequences_after_pasts_of_any_length_match_separate_calls(
+    request, monkeypatch, device, store, window, sinks, value_dim
+):
     if device == "cpu":
         request.getfixturevalue("calls")
     torch.manual_seed(0)
@@ -57,10 +60,12 @@ def test_sequences_after_pasts_of_any_length_match_separate_calls(request, devic
     segments = [Segment(140, 2, 33), Segment(1, 0, 200), Segment(7, 3, 0), Segment(19, 1 if store else 2, 12)]
     q, k, v = (torch.randn(1, heads, 167, dim, **like) for heads, dim in ((4, 32), (2, 32), (2, value_dim)))
     scoring, results = Scoring(0.3, window, None, torch.randn(4, **like) + 2 if sinks else None), []
-    for way in (PackedAttention._together, PackedAttention._apart):
+    for together in (True, False):
+        monkeypatch.setattr(packed_attention, "_takes_one_call", lambda *_, together=together: together)
         cache = new_cache({0: LayerShape(2, 32, value_dim)}, 4, 256, **like)
         torch.manual_seed(1)
-        before = [each.normal_().clone() for each in cache.stores()]
-        results.append((way(PackedAttention(segments, q.device, cache, store), 0, q, k, v, scoring), cache.stores()))
-        assert all(map(torch.equal, before, cache.stores())) != store
+        stores = [cache.keys[0], cache.values[0]]
+        before = [each.normal_().clone() for each in stores]
+        results.append((PackedAttention(segments, q.device, cache, store)(0, q, k, v, scoring), stores))
+        assert all(map(torch.equal, before, stores)) != store
     torch.testing.assert_close(*results, atol=1e-5 if device == "cpu" else 0.04, rtol=0.01)

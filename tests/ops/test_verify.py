@@ -2,10 +2,11 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from specdec.ops.sampling import Sampling, draw
+from specdec.ops.sampling import BatchSampling, Sampling, draw
 from specdec.ops.verify import Draft, verify
 
 ROWS = 60000
+SAMPLED = BatchSampling.of([Sampling(1.0)] * ROWS)
 # The target is a Markov chain over three tokens, and so is the drafter. Each lacks a step that the other has.
 TARGET = torch.tensor([[0.6, 0.3, 0.1], [0.0, 0.5, 0.5], [0.2, 0.2, 0.6]])
 DRAFTER = torch.tensor([[0.2, 0.8, 0.0], [0.4, 0.3, 0.3], [0.1, 0.6, 0.3]])
@@ -32,23 +33,23 @@ DRAFTS = {
 
 
 def p_value(propose):
-    """Of the first three emitted tokens, against the target's own law."""
+    """Of the first three emitted tokens, against the target's own probs."""
     torch.manual_seed(0)
     root, length, text = torch.zeros(ROWS).long(), torch.zeros(ROWS, 1).long(), torch.zeros(ROWS, 20).long()
     for _ in range(3):
         draft = propose(root)
         nodes = torch.cat([root[:, None], draft.tokens], 1)
-        accepted, root, path = verify(draft, TARGET[nodes].log(), Sampling(1.0), torch.rand(nodes.shape))
+        accepted, root, path = verify(draft, TARGET[nodes].log(), SAMPLED, torch.rand(nodes.shape))
         emitted = (
             (nodes if path is None else nodes.gather(1, path)).roll(-1, 1).scatter(1, accepted[:, None], root[:, None])
         )
         text.scatter_(1, length + torch.arange(nodes.shape[1]), emitted)
         length += accepted[:, None] + 1
     counts = (text[:, :3] @ torch.tensor([9, 3, 1])).bincount(minlength=27).double()
-    law = torch.einsum("a,ab,bc->abc", TARGET[0], TARGET, TARGET).flatten().double()
-    if counts[law == 0].any():
+    probs = torch.einsum("a,ab,bc->abc", TARGET[0], TARGET, TARGET).flatten().double()
+    if counts[probs == 0].any():
         return 0.0
-    return chisquare(counts[law > 0], law[law > 0] / law.sum() * ROWS).pvalue
+    return chisquare(counts[probs > 0], probs[probs > 0] / probs.sum() * ROWS).pvalue
 
 
 @pytest.mark.parametrize("kind", DRAFTS)
@@ -68,7 +69,7 @@ def test_sampled_drafts_pass_as_often_as_the_distributions_overlap():
     root = torch.zeros(ROWS).long()
     draft = sampled_chain(root)
     logits = TARGET[torch.cat([root[:, None], draft.tokens], 1)].log()
-    accepted = verify(draft, logits, Sampling(1.0), torch.rand(ROWS, 3)).accepted
+    accepted = verify(draft, logits, SAMPLED, torch.rand(ROWS, 3)).accepted
     assert (accepted > 0).float().mean().item() == pytest.approx(0.2 + 0.3, abs=0.01)
 
 
@@ -76,5 +77,5 @@ def test_greedy_stops_at_the_first_miss_or_invalid_token():
     logits = torch.eye(4)[torch.tensor([1, 2, 3, 0])].expand(3, -1, -1)
     tokens = torch.tensor([[1, 2, 3], [1, 0, 3], [1, 2, 3]])
     valid = torch.tensor([[1, 1, 1], [1, 1, 1], [1, 1, 0]]).bool()
-    verdict = verify(Draft(tokens, valid=valid), logits, Sampling(), torch.zeros(3, 4))
+    verdict = verify(Draft(tokens, valid=valid), logits, BatchSampling.of([Sampling()] * 3), torch.zeros(3, 4))
     assert (verdict.accepted.tolist(), verdict.token.tolist()) == ([3, 1, 2], [0, 2, 3])

@@ -1,0 +1,68 @@
+"""Attention for a round: a few new tokens in every row of a KV cache. Shapes: B rows, T new tokens, N tree nodes."""
+
+import torch
+from torch import Tensor
+
+from specdec.ops.attention import PLAIN, Recurrence, Scoring
+from specdec.ops.backends import new_backend
+from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
+from specdec.ops.kv_cache import KVCache, locate
+from specdec.renamed import takes_old_keywords
+
+
+class CachedAttention:
+    """Stores T new tokens in every row and attends for them, with fixed shapes and no host read.
+
+    `slots` is arange(S) for some S that covers the longest row and the new tokens; attention looks no further.
+    `tree_mask` [B or 1, N, N] says who sees whom among the N slots past the cache's length. The new tokens are the
+    last `fresh` of them, or all; the others are draft tokens that an earlier call stored.
+    """
+
+    @takes_old_keywords
+    def __init__(self, cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None = None) -> None:
+        total = tree_mask.shape[1]
+        first, start = total - (fresh or total), cache.length[:, None]
+        self._node_positions = start + (tree_mask.sum(-1) - 1)
+        self.positions = self._node_positions[:, first:]
+        self.written = locate(cache.table, start + torch.arange(first, total, device=slots.device))
+        """The slots [B, T] of the new tokens."""
+        self._cache = cache
+        self._metadata = AttentionMetadata(cache.table, cache.length, tree_mask[:, first:], None, slots.shape[0])
+        self._backends: dict[int | None, AttentionBackend] = {}
+        self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
+        cache = self._cache
+        cache.write(layer, self.written, k.transpose(1, 2), v.transpose(1, 2))
+        if scoring.window not in self._backends:
+            self._backends[scoring.window] = new_backend(cache.backend, self._within(scoring.window))
+        return self._backends[scoring.window](q, cache.keys[layer], cache.values[layer], scoring)
+
+    def _within(self, window: int | None) -> AttentionMetadata:
+        """What the new tokens see through a sliding window."""
+        table, lengths, tree_mask, _, span = self._metadata
+        if window is None:
+            return self._metadata
+        oldest = self.positions - (window - 1)
+        tree_mask = tree_mask & (self._node_positions[:, None] >= oldest[..., None])
+        return AttentionMetadata(table, lengths, tree_mask, oldest.clamp(min=0).minimum(lengths[:, None]), span)
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        state = self._cache.recurrent[layer]
+        output, after = recurrence.scan(state, inputs, None)
+        self._scans.append((state, recurrence, inputs, after if inputs[0].shape[1] == 1 else []))
+        return output
+
+    def commit(self, count: Tensor, path: Tensor | None = None) -> None:
+        """Keep the first `count` [B] new tokens of each row, or of its `path` [B, T] through a tree."""
+        cache = self._cache
+        if path is not None:
+            assert not self._scans, "a recurrence cannot follow a tree"
+            cache.move(locate(cache.table, cache.length[:, None] + path), self.written)
+        for state, recurrence, inputs, after in self._scans:
+            # A recurrent state cannot be cut back, so just the recurrence runs again, over the kept tokens. A lone
+            # token is always kept, except in an idle row, whose state is never used again.
+            after = after or recurrence.scan(state, inputs, count.to(state[0].device))[1]
+            for part, new in zip(state, after, strict=True):
+                part.copy_(new)
+        cache.length.add_(count)

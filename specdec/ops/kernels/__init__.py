@@ -1,0 +1,1 @@
+"""Triton kernels, registered as `torch.ops.specdec`. Importing one of these modules needs Triton."""

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+import torch
+
+from specdec.ops.backends import load_triton_kernels
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    """Where Triton kernels run. Its interpreter must be chosen before anything imports Triton."""
+    if (request.param == "interpreter") != (os.environ.get("TRITON_INTERPRET") == "1"):
+        pytest.skip("the interpreter runs with TRITON_INTERPRET=1, and a GPU without")
+    assert load_triton_kernels()
+    return torch.device("cuda" if request.param == "cuda" else "cpu")

@@ -1,0 +1,97 @@
+"""Every attention backend, against attention written out for one query at a time."""
+
+import math
+
+import pytest
+import torch
+
+from specdec.ops import backends
+from specdec.ops.attention import Scoring
+from specdec.ops.cached_attention import CachedAttention
+from specdec.ops.kv_cache import BLOCK_SIZE, LayerShape, locate, new_cache
+from specdec.ops.verify import Draft
+from specdec.target.check import compare_with_hf
+from tests.tiny import FAMILIES, open_target
+
+LENGTHS, CAPACITY = [0, 31, 70, 95], 4 * BLOCK_SIZE
+CASES = {
+    "a plain step": {"nodes": 1},
+    "a chain": {"nodes": 5},
+    "a tree": {"nodes": 7, "tree": True},
+    "a tree's last depth": {"nodes": 7, "tree": True, "fresh": 3},
+    "many queries": {"nodes": 30, "heads": (6, 2)},
+    "a window inside the draft": {"nodes": 5, "tree": True, "window": 2},
+    "a window of blocks": {"nodes": 3, "window": 40},
+    "a soft cap and sinks": {"nodes": 2, "softcap": 1.5, "sinks": True},
+    "odd heads": {"nodes": 2, "heads": (3, 3), "dims": (24, 10)},
+    "half precision": {"nodes": 3, "dtype": torch.float16},
+}
+
+
+def plain_attention(q, k, v, positions, scoring):
+    """`q` [heads, D] is at the last of the `positions` of `k` and `v` [keys, key heads, D]."""
+    seen = positions[-1] - positions < (scoring.window or math.inf)
+    k, v = (x[seen].repeat_interleave(len(q) // x.shape[1], 1).double() for x in (k, v))
+    scores = torch.einsum("hd,shd->hs", q.double(), k) * scoring.scale
+    weights = (scoring.softcap * (scores / scoring.softcap).tanh() if scoring.softcap else scores).exp()
+    total = weights.sum(1) + (0 if scoring.sinks is None else scoring.sinks.exp())
+    return torch.einsum("hs,shd->hd", weights, v) / total[:, None]
+
+
+def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), dims=(16, 16), **keys):
+    torch.manual_seed(0)
+    rows, dtype, count = len(LENGTHS), keys.get("dtype", torch.float32), fresh or nodes
+    q = torch.randn(rows, count, heads[0], dims[0]).to(dtype)
+    k, v = (torch.randn(rows, CAPACITY, heads[1], dim).to(dtype) for dim in dims)
+    k[3, :64], v[3, :64] = k[2, :64], v[2, :64]
+    cache = new_cache({0: LayerShape(heads[1], *dims)}, rows, CAPACITY, dtype, device, backend)
+    cache.table.copy_(torch.randperm(cache.table.numel()).view_as(cache.table) + 1)
+    cache.table[3, :2] = cache.table[2, :2]
+    cache.write(
+        0, locate(cache.table, torch.arange(CAPACITY, device=device).expand(rows, -1)), k.to(device), v.to(device)
+    )
+    cache.length.copy_(torch.tensor(LENGTHS))
+    parents = (torch.rand(rows, nodes - 1) * torch.arange(1, nodes)).long() if tree else None
+    mask = Draft(torch.zeros(rows, nodes - 1), parents=parents).tree_mask()
+    scoring = Scoring(0.3, keys.get("window"), keys.get("softcap"), torch.randn(heads[0]) if "sinks" in keys else None)
+    expected, new = torch.zeros(rows, count, heads[0], dims[1]), [torch.randn_like(x[:, :count]) for x in (k, v)]
+    for row, length in enumerate(LENGTHS):
+        for whole, own in zip((k, v), new, strict=True):
+            whole[row, length + nodes - count : length + nodes] = own[row]
+        for query, sees in enumerate(mask.expand(rows, -1, -1)[row, -count:]):
+            at = torch.cat([torch.arange(length), length + sees.nonzero()[:, 0]])
+            expected[row, query] = plain_attention(
+                q[row, query], k[row, at], v[row, at], torch.arange(len(at)), scoring
+            )
+    attend = CachedAttention(cache, torch.arange(max(LENGTHS) + nodes, device=device), mask.to(device), fresh)
+    scoring = scoring._replace(sinks=None if scoring.sinks is None else scoring.sinks.to(device))
+    out = attend(0, *(x.transpose(1, 2).to(device) for x in (q, *new)), scoring)
+    torch.testing.assert_close(out.float().cpu(), expected, atol=2e-5 if dtype == torch.float32 else 1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("backend", ["gather", "cpu"])
+def test_a_backend_gives_plain_attention(backend, case):
+    assert_right(backend, torch.device("cpu"), **CASES[case])
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("programs", [1, 24])
+def test_the_triton_backend_gives_plain_attention_whole_or_split(triton_device, monkeypatch, programs, case):
+    monkeypatch.setattr("specdec.ops.kernels.paged_attention.PROGRAMS", programs)
+    assert_right("triton", triton_device, **CASES[case])
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith(("gemma", "gpt_oss", "deepseek"))])
+def test_the_triton_backend_passes_the_load_check(triton_device, target_folder, monkeypatch, family):
+    target = open_target(target_folder(family), device=triton_device.type)
+    monkeypatch.setattr("specdec.ops.kernels.paged_attention.MOST_SPLITS", 2)
+    target.attention_backend = "triton"
+    assert all(check.passed for check in compare_with_hf(target))
+
+
+def test_a_gpu_without_triton_is_told_of_the_slower_backend(monkeypatch, caplog):
+    monkeypatch.setattr(backends, "find_spec", lambda name: None)
+    monkeypatch.setattr(backends, "load_triton_kernels", backends.load_triton_kernels.__wrapped__)
+    assert backends.choose_backend(torch.device("cuda"), tuned=True) == "gather"
+    assert "Triton is not installed" in caplog.text
