@@ -1,4 +1,4 @@
-"""Our decoder beside transformers' `generate`: the same model, type, threads and prompts, taking turns.
+"""Our engine beside transformers' `generate`: the same model, type, threads and prompts, taking turns.
 
 With `--drafter ngram` or `suffix` it meets prompt lookup, and with `model:ID` assisted generation.
 """

@@ -57,25 +57,25 @@ def main(argv: list[str] | None = None) -> None:
     target, chat = load_target(setup.info, device="cpu"), setup.chat(None)
     prompts = [chat.encode(prompt) for prompt in read_prompts("builtin:chat+math+code", arguments.limit).prompts]
 
-    decoders = {("plain", 1): Engine(target)}
+    engines = {("plain", 1): Engine(target)}
     for kind, source in zip(KINDS, setup.drafters, strict=True):
         for size in arguments.draft_tokens:
-            decoders[kind, size] = Engine(target, source.build(target))
-    for (_, size), engine in decoders.items():
+            engines[kind, size] = Engine(target, source.build(target))
+    for (_, size), engine in engines.items():
         engine.reserve(list(map(len, prompts)), Settings(arguments.max_new_tokens, size))
         engine.generate(prompts[:1], Settings(3, size))
     calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
     rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
-        for key in list(decoders)[:: -1 if index % 2 else 1]:
-            (answer,), call = clock(decoders[key], [prompt], Settings(arguments.max_new_tokens, key[1]))
+        for key in list(engines)[:: -1 if index % 2 else 1]:
+            (answer,), call = clock(engines[key], [prompt], Settings(arguments.max_new_tokens, key[1]))
             calls[key].append(call)
             rounds[key] += answer.rounds
 
     plain = decode_speed(calls["plain", 1])
-    print(f"{setup.info.name} on {environment_line(describe_environment(decoders['plain', 1]))}")
+    print(f"{setup.info.name} on {environment_line(describe_environment(engines['plain', 1]))}")
     print(f"Plain decoding: {plain:.1f} tokens/s.\n\nkind    drafts  accept length  drafting ms  speedup")
-    for kind, size in list(decoders)[1:]:
+    for kind, size in list(engines)[1:]:
         length = Acceptance.of(rounds[kind, size], size).length
         milliseconds = 1e3 * sum(call.draft_seconds for call in calls[kind, size]) / len(rounds[kind, size])
         speedup = decode_speed(calls[kind, size]) / plain

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds
+from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds, long_lived
 from specdec.heads.io import find_head
 from tests.tiny import KINDS
 from tests.train.runs import run
@@ -25,6 +25,11 @@ def test_answering_is_compared_with_generate(target_folder, capsys):
 def test_every_drafter_is_timed(trained, capsys):
     drafters.main([f"--head={trained / 'head'}", "--cases", "editing", "creative", "--limit=1", "--max-new-tokens=4"])
     assert capsys.readouterr().out.count("accept length") == len(drafters.BEST + drafters.EVERY)
+
+
+def test_a_long_lived_model_is_measured(trained, capsys):
+    long_lived.main([f"--head={trained / 'head'}", "--scale=0.02"])
+    assert len(capsys.readouterr().out.splitlines()) == 1 + len(long_lived.CASES)
 
 
 def test_acceptance_is_given_with_and_without_loops(trained, capsys):

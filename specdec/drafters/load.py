@@ -1,4 +1,4 @@
-"""From a drafter's name to the parts that the decoder runs."""
+"""From a drafter's name to the parts that the engine runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from specdec.drafters.ngram_index import BREAK, NgramIndex, agreement
 REMEMBERED_TOKENS = 100_000
 """Earlier answers are kept in two texts of this size, of which the older is dropped whole."""
 EVEN_MATCH = 3
-"""A match of this many tokens is taken to go on as often as not. The pacer corrects that from experience."""
+"""A match of this many tokens is taken to go on as often as not. The policy corrects that from experience."""
 FAINTEST = 0.05
 CACHE_THRESHOLDS = {4: (1, 0.5, 2, 0.66), 3: (1, 0.5, 2, 0.66), 2: (2, 0.5, 3, 0.66), 1: (2, 0.66, 4, 0.75)}
 """By order, the count and the share that a token needs in this request, then in earlier answers: llama.cpp's."""

@@ -1,4 +1,4 @@
-"""A stand-in for a head that is not trained yet: its cost is real, and its acceptance is decreed."""
+"""A stand-in for a head that is not trained yet: its cost is real, and its acceptance is forced."""
 
 from typing import Any
 

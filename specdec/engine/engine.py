@@ -76,7 +76,7 @@ class Engine:
         with self._changed:
             if not self._busy:
                 with self._turn():
-                    self._drop_aborted()
+                    pass  # Every turn ends by dropping what has been aborted.
 
     def step(self) -> list[Update]:
         """Run one prefill or one round. Each update also goes to its request's outbox."""
@@ -178,12 +178,12 @@ class Engine:
         finally:
             if taken:
                 with self._changed:
+                    self._drop_aborted()
                     self._busy = False
                     self._changed.notify_all()
 
     def _step(self) -> list[Update]:
         try:
-            self._drop_aborted()
             with self._no_gradients():
                 core = self._started()
                 while self._added:
@@ -195,7 +195,6 @@ class Engine:
                 update.request.outbox.append(update)
                 if update.finish:
                     del self._open[update.request]
-            self._drop_aborted()
             return updates
         except BaseException as error:
             self._start_over(error)

@@ -127,6 +127,7 @@ class Scheduler:
         """Move waiting requests into the prefill, for as long as there are rows, blocks and tokens left."""
         deferred: list[tuple[Request, DraftPlan]] = []
         coming, new_tokens, all_tokens = set(), 0, 0
+        self._departures_awaited = 0
         while self.waiting and self.waiting[0][1] == self.plan and self.chunked is None:
             if len(self.running) + len(deferred) >= self.rows:
                 if not deferred:

@@ -12,7 +12,7 @@ PROCESS = Path("/proc/self")
 
 
 class Memory:
-    """On GPUs, tensors in use, less those that the other decoders keep. On a Linux CPU, the whole resident process."""
+    """On GPUs, tensors in use, less those that the other engines keep. On a Linux CPU, the whole resident process."""
 
     def __init__(self, device: torch.device) -> None:
         self._cpu = device.type == "cpu"

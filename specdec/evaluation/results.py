@@ -1,4 +1,4 @@
-"""From the records of a race to a report's figures."""
+"""From the timed runs to a report's figures."""
 
 from collections import Counter
 from collections.abc import Callable

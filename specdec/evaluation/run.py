@@ -1,4 +1,4 @@
-"""Measure drafters against plain decoding: the same decoder, prompts and mode, timed side by side."""
+"""Measure drafters against plain decoding: the same engine, prompts and mode, timed side by side."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -95,7 +95,7 @@ class Evaluation:
         return prompts
 
     def run(self, target: Target, drafters: Sequence[DrafterSource], dist: ProcessGroup | None = None) -> Report:
-        """With a `team`, every process calls this, times its own batches and gets the whole report."""
+        """With `dist`, every process calls this, times its own batches and gets the whole report."""
         dist, memory, baseline = dist or SingleProcess(), Memory(target.device), Engine(target, greedy_graphs=True)
         if SELF in self.sources:
             count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
@@ -112,7 +112,7 @@ class Evaluation:
         report = Report(self.info.name, describe_environment(baseline), [], self.serving_engines, self.counts)
         contestants = [(each.drafter, each.engine) for each in candidates]
         bounds = {source: OracleBound(source, contestants) for source in self.sources if self.oracle}
-        # Sources are the inner loop, since a decoder keeps the buffers of its largest batch so far.
+        # Sources are the inner loop, since an engine keeps the buffers of its largest batch so far.
         for step, (settings, source) in enumerate(product(self.settings, self.sources), 1):
             label = f"Evaluating {step}/{len(self.settings) * len(self.sources)}"
             plain, *records = timer.run(self.prompts[source], settings, label)

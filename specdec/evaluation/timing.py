@@ -1,4 +1,4 @@
-"""Time decoders side by side on the same batches, so that the machine's drift falls on all alike."""
+"""Time engines side by side on the same batches, so that the machine's drift falls on all alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +60,7 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Runs:
-    """One decoder's record at one setting. Repeats use the same seeds, so only their times are new."""
+    """One engine's record at one setting. Repeats use the same seeds, so only their times are new."""
 
     asked: list[Asked]
     answers: list[Answer]
@@ -113,7 +113,7 @@ def clock(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) 
 
 
 class PairedTimer:
-    """The first decoder is the baseline. Its answers are the history of later turns, so that all get the same."""
+    """The first engine is the baseline. Its answers are the history of later turns, so that all get the same."""
 
     def __init__(self, engines: list[Engine], chat: Chat, memory: Memory, dist: ProcessGroup, repeats: int) -> None:
         self.engines, self.chat, self.memory, self.dist, self.repeats = engines, chat, memory, dist, repeats
@@ -155,7 +155,7 @@ class PairedTimer:
                 with self.memory.watching(number):
                     answers[number], clocked = clock(self.engines[number], ids, seeded)
                 calls.append(_Call(index, turn, repeat, number, batch, answers[number], clocked, self.memory.peak))
-            # Rotated, so that no decoder always runs first while the machine's speed drifts.
+            # Rotated, so that no engine always runs first while the machine's speed drifts.
             self._order = self._order[1:] + self._order[:1]
             later = [
                 Asked(each.number, turn + 1, self.chat.followed(each.encoded, answer.token_ids))

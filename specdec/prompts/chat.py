@@ -48,6 +48,8 @@ class Chat:
         self._info, self.tokenizer = info, load_tokenizer(info)
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
+        # The first use turns off the tokenizer's own padding and truncation, which two threads cannot do at once.
+        self.tokenizer.encode("")
         self._checked: set[str] = set()
         self._warn_of_unread(list(self.options))
 

@@ -7,7 +7,7 @@ from tests.tiny import open_target
 
 @pytest.fixture(scope="module")
 def engine_for(target_folder):
-    """A drafter's name to a decoder. TARGET in it stands for the target's folder."""
+    """A drafter's name to an engine. TARGET in it stands for the target's folder."""
     targets = {}
 
     def build(name, family="llama"):

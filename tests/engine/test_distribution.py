@@ -98,7 +98,7 @@ DRAFTERS = {
     [*product(DRAFTERS, [2], [None]), *product(["head", "skip", "model", "mix"], [3, None], [None, 6])],
 )
 def test_drafts_that_are_not_drawn_leave_every_seed_its_answer(folder, monkeypatch, name, length, nodes):
-    """An answer is then the same function of its random numbers as in plain decoding, so the distributions are equal."""
+    """An answer is then the same function of its random numbers as in plain decoding, so it is distributed alike."""
     set_costs(monkeypatch, 0.02)
     target, prompts = open_target(folder), [[3, 2, 4, 3, 2, 4, 3, 2, 1]] * 60
     settings = Settings(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 
 
 def longest_sample(recipe: Recipe, stats: PromptStats, context: int) -> int:
-    """A census counts kept answers with their prompts."""
+    """The most tokens that a sample can have. `stats` already counts any answers that are kept."""
     return min(stats.longest + (0 if recipe.data.keep_answers else recipe.data.max_new_tokens), context)
 
 

@@ -24,7 +24,7 @@ StateSource = Callable[[Sequence[int]], list[Tensor]]
 
 
 class Chunk(NamedTuple):
-    """A sample's anchors, or a run of them. An anchor is a slot from which the decoder would draft."""
+    """A sample's anchors, or a run of them. An anchor is a slot from which the engine would draft."""
 
     sample: int
     anchors: Tensor
@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """The pieces of each forward pass, with whatever has been read for them already, by sample number."""
+    """The chunks of each forward pass, with whatever has been read for them already, by sample number."""
 
     micro_batches: list[list[Chunk]]
     samples: dict[int, Sample]
@@ -51,7 +51,7 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack:
-    """Pieces end to end. Slot t holds the target's states at position t beside token t + 1, as a head reads them.
+    """Chunks end to end. Slot t holds the target's states at position t beside token t + 1, as a head reads them.
 
     Shapes: T slots, A anchors. The anchors and their reach stay on the host, which is why this is no tuple: data
     parallelism would move every tensor of one to the device.
@@ -109,7 +109,7 @@ def make_pack(
     width: int,
     device: torch.device,
 ) -> Pack:
-    """`states` has one entry for each piece."""
+    """Lay the chunks end to end. `states` has one entry for each."""
     lengths = [chunk.length for chunk in chunks]
     joined = torch.cat([send(own[:length], device) for own, length in zip(states, lengths, strict=True)])
     tokens = torch.cat(
@@ -158,7 +158,7 @@ class Packer:
         return int(self.anchor_counts[list(numbers)].clip(0, self.keys.max_anchors).sum())
 
     def plan(self, numbers: Sequence[int], step: int | None) -> list[list[Chunk]]:
-        """The pieces of each forward pass. Without a `step`, as in validation, no row is dropped."""
+        """The chunks of each forward pass. Without a `step`, as in validation, no row is dropped."""
         return self._plan({number: self.samples[number] for number in numbers}, step)
 
     def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:

@@ -75,7 +75,7 @@ def own_layout(recipe: Recipe, info: TargetInfo, taps: tuple[int, ...]) -> RowFo
 
 
 class FeatureStore:
-    """Writes to its own run. It also reads the stores of the runs in `lenders`, if they have every layer it needs."""
+    """Writes to its own run. It also reads the stores of the `reused_runs`, if they have every layer it needs."""
 
     def __init__(
         self, recipe: Recipe, info: TargetInfo, taps: tuple[int, ...], reused_runs: Sequence[Path] = ()
