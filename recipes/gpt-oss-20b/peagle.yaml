@@ -14,7 +14,7 @@ data:
   chat_options:
     reasoning_effort: medium  # Match how the model is served.
   validation: 0.005
-  batch_tokens: 262144  # A cache of 13 GB.
+  batch_tokens: 262144  # A cache of 14 GB.
 
 head:
   kind: peagle

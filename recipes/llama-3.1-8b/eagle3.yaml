@@ -12,7 +12,7 @@ data:
   max_new_tokens: 1024
   temperature: 1.0
   validation: 0.005
-  batch_tokens: 262144  # A cache of 34 GB.
+  batch_tokens: 262144  # A cache of 37 GB.
 
 head:
   kind: eagle3

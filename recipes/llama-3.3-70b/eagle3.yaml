@@ -16,7 +16,7 @@ data:
   max_new_tokens: 1024
   temperature: 1.0
   validation: 0.005
-  batch_tokens: 163840  # A cache of 54 GB, on each process's first GPU.
+  batch_tokens: 163840  # A cache of 56 GB, on each process's first GPU.
 
 head:
   kind: eagle3

@@ -14,7 +14,7 @@ data:
   chat_options:
     enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
   validation: 0.005
-  batch_tokens: 262144  # A cache of 39 GB.
+  batch_tokens: 262144  # A cache of 41 GB.
 
 head:
   kind: mtp

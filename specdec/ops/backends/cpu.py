@@ -21,7 +21,7 @@ from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 
 DENSE_ROWS = 16
 """From this many rows on, a copy that is padded to the longest costs more than matrix products gain."""
-DENSE_QUERIES, DENSE_BFLOAT16_QUERIES = 27, 9
+DENSE_QUERIES = 9
 """The queries for each key head from which matrix products are faster."""
 DENSE_SCORES = 2500
 """With fewer scores than this for each key head, starting a matrix product takes longer than the sums do."""
@@ -53,8 +53,7 @@ class CpuAttention:
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, count, dim = q.shape
         stacked = heads // keys.shape[1] * count
-        enough = DENSE_BFLOAT16_QUERIES if q.dtype == torch.bfloat16 else DENSE_QUERIES
-        dense = rows < DENSE_ROWS and stacked >= enough and stacked * self._visible.shape[2] >= DENSE_SCORES
+        dense = rows < DENSE_ROWS and stacked >= DENSE_QUERIES and stacked * self._visible.shape[2] >= DENSE_SCORES
         # The queries are scaled first, so that a score is rounded once, and does not overflow float16.
         out = (self._by_products if dense else self._by_sums)(q * scoring.scale_for(dim), keys, values, scoring)
         return out.view(rows, heads, count, -1).transpose(1, 2)
