@@ -26,7 +26,7 @@ def training_logits(head, target, model, samples, depth=DEPTH):
     return parity.training_logits(head, target, recipe_for(target, depth), samples, states)
 
 
-def drafted_laws(head, target, prompt):
+def drafted_probs(head, target, prompt):
     """[rounds, depth, V]."""
     return torch.cat([draft.probs for draft in parity.decode(head, target, prompt, 3, Sampling(1.0))[1]])
 

@@ -1,6 +1,7 @@
 """What must hold for every kind of head."""
 
 import json
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -9,12 +10,11 @@ import torch
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
-from specdec.engine.runner import Batch
+from specdec.engine.runner import ModelRunner
 from specdec.heads.io import find_head, save_head
 from specdec.train.objectives import block, rows
-from tests.heads.parity import assert_parity, drafted_laws
+from tests.heads.parity import assert_parity, drafted_probs
 from tests.tiny import KINDS, open_target, random_head, random_prompts, run_python, training_prompts
-from tests.train.runs import count_calls
 
 VARIANTS = [
     {},
@@ -79,28 +79,31 @@ def test_a_head_drafts_the_same_after_saving_and_loading(target_folder, tmp_path
     target = open_target(target_folder("qwen3"))
     save_head(random_head(target, kind=kind), tmp_path, torch.float32)
     before, after = (
-        drafted_laws(head, target, [5, 6, 7])
+        drafted_probs(head, target, [5, 6, 7])
         for head in (random_head(target, kind=kind), find_head(tmp_path).load(target))
     )
     assert torch.equal(before, after)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_row_that_is_reused_or_moved_drafts_as_a_fresh_one_does(target_folder, monkeypatch, kind):
+def test_a_row_that_is_reused_moved_or_restored_drafts_as_a_fresh_one_does(target_folder, monkeypatch, kind):
     """A random head, since a trained one drafts its answers even from a stale cache."""
-    target, drafts, moves = open_target(target_folder()), {}, count_calls(monkeypatch, Batch, "move")
-    drafter, verify = drafter_for(random_head(target, kind=kind), target), Batch.verify
+    target, drafts, rows = open_target(target_folder()), {}, defaultdict(set)
+    drafter, verify = drafter_for(random_head(target, kind=kind), target), ModelRunner.verify
 
-    def recording(batch, draft, lengths, plan):
-        for row, length in lengths.items():
-            drafts[*batch._all.history.tokens[row, : length + 1].tolist()] = draft.tokens[row].tolist()
-        return verify(batch, draft, lengths, plan)
+    def recording(runner, draft):
+        for running, tokens in zip(runner.running, draft.tokens.tolist(), strict=True):
+            drafts[*running.tokens()] = tokens
+            rows[running].add(running.row)
+        return verify(runner, draft)
 
-    monkeypatch.setattr(Batch, "verify", recording)
-    prompts, stops = random_prompts([9, 5, 14, 7, 11, 6, 12, 8]), tuple(range(30))
+    monkeypatch.setattr(ModelRunner, "verify", recording)
+    (stem, *ends), stops = random_prompts([66, 9, 5, 14, 7, 11, 6, 12, 8]), tuple(range(30))
+    prompts = [stem[:cut] + end for cut, end in zip((66, 0, 64, 65, 32, 33, 20, 66), ends, strict=True)]
     for prompt in prompts:
         Engine(target, drafter).generate([prompt], Settings(16, 3, stop_tokens=stops))
-    alone, drafts = drafts, {}
-    Engine(target, drafter).generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
-    assert moves
-    assert drafts == alone
+    alone, drafts, engine = drafts, {}, Engine(target, drafter)
+    for _ in range(2):
+        engine.generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
+        assert drafts == alone
+    assert max(map(len, rows.values())) > 1, "a request moved to another row"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import specdec
 from specdec.heads.io import find_head, new_head, save_head
 from specdec.support import hub
-from tests.heads.parity import assert_parity, drafted_laws
+from tests.heads.parity import assert_parity, drafted_probs
 from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, write_jsonl
 
 BLOCK = {
@@ -74,7 +74,7 @@ def publish(folder, target, layout):
 def test_each_layout_drafts_as_the_head_that_it_holds(tmp_path, target, layout):
     head = publish(tmp_path / "head", target, layout)
     loaded = find_head(tmp_path / "head").fitted(target.info).load(target)
-    assert torch.equal(*(drafted_laws(each, target, [4] * 30) for each in (head, loaded)))
+    assert torch.equal(*(drafted_probs(each, target, [4] * 30) for each in (head, loaded)))
     assert torch.equal(head.target_ids(), loaded.target_ids())
 
 
