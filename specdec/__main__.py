@@ -1,8 +1,6 @@
 """`python -m specdec`, the same as the `specdec` command."""
 
-import sys
-
-from specdec.cli import main
+from specdec.cli import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

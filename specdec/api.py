@@ -1,7 +1,9 @@
 """The Python interface: load a target with a drafter, generate text, and evaluate."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +16,12 @@ from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
 from specdec.prompts.detokenizer import Detokenizer
-from specdec.prompts.messages import Message, Unusable
+from specdec.prompts.messages import Message, Unusable, is_message
 from specdec.prompts.rows import read_row
 from specdec.report.metrics import Acceptance
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
+from specdec.target.serving_files import warn_of_generation_settings
 
 Name = str | Path
 Conversation = str | list[Message]
@@ -56,6 +59,7 @@ class Setup(NamedTuple):
         if target is None:
             raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
         info = inspect_target(target, adapter=adapter)
+        warn_of_generation_settings(info)
         if NATIVE in parts:
             if (native := find_native_head(info)) is None:
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
@@ -91,16 +95,35 @@ def make_settings(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    seed: int = 0,
+    seed: int | None = 0,
     stop_tokens: Sequence[int] | None = None,
     batch_size: int = 1,
     draft_rule: str | None = None,
     tree_nodes: int | None = None,
+    **unknown: Any,
 ) -> Settings:
-    stops = None if stop_tokens is None else tuple(stop_tokens)
-    sampling = Sampling(temperature, top_k, top_p)
-    length: Any = None if draft_tokens == AUTO else draft_tokens
-    return Settings(max_new_tokens, length, sampling, seed, batch_size, stops, draft_rule, tree_nodes)
+    """Check a call's options. A `seed` of None is a new random one."""
+    if unknown:
+        known = ", ".join(list(signature(make_settings).parameters)[:-1])
+        raise SpecdecError(f"There is no option '{min(unknown)}'. The options are: {known}.")
+    stops = as_python(stop_tokens)
+    if stops is not None and (isinstance(stops, str) or not isinstance(stops, Iterable)):
+        raise SpecdecError(f"stop_tokens is {stops!r}. Give a list of token ids, which are whole numbers.")
+    return Settings(
+        as_python(max_new_tokens),
+        None if draft_tokens == AUTO else as_python(draft_tokens),
+        Sampling(as_python(temperature), as_python(top_k), as_python(top_p)),
+        secrets.randbits(63) if seed is None else as_python(seed),
+        as_python(batch_size),
+        None if stops is None else tuple(map(as_python, stops)),
+        draft_rule,
+        as_python(tree_nodes),
+    )
+
+
+def as_python(value: Any) -> Any:
+    """A NumPy or torch value as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class Model:
@@ -113,6 +136,8 @@ class Model:
         return self.generate_batch([prompt], **options)[0]
 
     def generate_batch(self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any) -> list[Completion]:
+        if isinstance(prompts, str | Mapping) or any(map(is_message, prompts := list(prompts))):
+            raise SpecdecError("generate_batch takes a list of prompts. Put this one in a list, or use generate.")
         ids = [encode_conversation(self.chat, prompt, self.engine.target.context) for prompt in prompts]
         answers = self.engine.generate(ids, make_settings(batch_size=batch_size, **options))
         return [self.completion(answer) for answer in answers]
@@ -124,7 +149,7 @@ class Model:
 
     def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Update, list[Piece]]]:
         """Yield each of the engine's updates with its text."""
-        return self._with_text(self.engine.stream([ids], settings), Detokenizer(self.chat, ids))
+        return self._with_text(self.engine.stream([ids], settings), Detokenizer(self.chat.tokenizer, ids))
 
     def _with_text(self, updates: Iterator[Update], detokenizer: Detokenizer) -> Iterator[tuple[Update, list[Piece]]]:
         for update in updates:

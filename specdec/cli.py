@@ -2,9 +2,13 @@
 
 import argparse
 import io
+import os
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from specdec import __version__
 from specdec.commands import COMMANDS, train
@@ -13,6 +17,22 @@ from specdec.support import terminal
 from specdec.support.plugins import import_plugin
 
 USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+GRACE_SECONDS = 2
+
+
+def run(*first: str) -> NoReturn:
+    """The process's entry point. `first` are arguments that go before the command line's own."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
+    sys.exit(main([*first, *sys.argv[1:]]))
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Unwind as usual, but leave all the same if a library then waits for threads that are stuck in a download."""
+    timer = threading.Timer(GRACE_SECONDS, os._exit, [INTERRUPTED])
+    timer.daemon = True
+    timer.start()
+    raise KeyboardInterrupt
 
 
 def main(argv: Sequence[str] | None = None) -> int:

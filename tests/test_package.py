@@ -10,7 +10,7 @@ from tests.tiny import ROOT
 
 # A module imports only from its own package, and from the rows above it.
 LAYERS = [
-    "errors renamed",
+    "errors limits renamed",
     "support",
     "ops",
     "target",

@@ -23,6 +23,7 @@ from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import STATES_DTYPE, Target
+from specdec.target.serving_files import warn_of_generation_settings
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
 from specdec.train.checks.oom_probe import probe_memory
@@ -32,6 +33,7 @@ from specdec.train.data.generate import Answerer, engine_answerer, reopen, write
 from specdec.train.data.limits import Limits, PromptStats, longest_sample, pack_limits
 from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan
+from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import adopt, open_reused, require_same_target
 from specdec.train.data.shards import Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
@@ -75,6 +77,7 @@ class Run:
         self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
         self.devices = dist.target_devices(recipe.target.gpus)
         self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
+        warn_of_generation_settings(self.info)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines)
@@ -97,7 +100,8 @@ class Run:
             return PromptStats(
                 self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS
             )
-        return PromptStats.of(len(entry.sample.tokens) for entry in self.prompts.entries)
+        new = (len(entry.sample.tokens) for entry in self.prompts.entries)
+        return PromptStats.of(new, after=self._stored_stats() if self.shards() else None)
 
     def memory(self, stats: PromptStats) -> Footprint:
         shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices)
@@ -196,13 +200,17 @@ class Run:
 
     def _begin(self) -> None:
         recipe = self.recipe
+        if "fit" in self.stages:
+            self.state.require_intact()
+        if self.stages != ("eval",):
+            repair_samples(
+                Corpus(recipe.output) if self.prompts else None, self.reused, answering="sample" in self.stages
+            )
         if self.prompts is None:
             write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.reused])
         elif "sample" in self.stages:
             self.prompts.store()
             reopen(Corpus(recipe.output), recipe)
-        else:
-            self.prompts.check()
         write_text(recipe.output / "recipe.yaml", dump_recipe(recipe))
         RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype)})
 

@@ -13,13 +13,16 @@ from pydantic import (
     JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+from specdec import limits
 from specdec.heads.kinds import chosen_kind
 from specdec.prompts.reading import Reading
+from specdec.support.urls import without_secrets
 
 RANDOM = "random"
 
@@ -62,17 +65,18 @@ class DataKeys(Section):
     """How many prompts to take. Null takes them all, or 1,000 of `self`. Raising it continues a run."""
     samples: Folders | None = None
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
-    server: str | None = None
+    server: Annotated[str, PlainSerializer(without_secrets)] | None = None
     """The URL of a vLLM, SGLang or llama-server that writes the answers. Its key is read from `OPENAI_API_KEY`."""
     server_model: str | None = None
-    """The target's name on that server, if it is not its own."""
-    server_concurrency: PositiveInt = 128
+    """The target's name on that server, or in a log whose answers are kept, if it is not its own."""
+    server_concurrency: Annotated[PositiveInt, Field(le=limits.MOST_CONCURRENT_REQUESTS)] = 128
     """Requests in flight, for each process."""
     weights: tuple[PositiveFloat, ...] = ()
     """One for each source. The mix keeps these proportions, so it ends with the first source to run out."""
     column: Annotated[tuple[str, ...], Listed] = ()
-    """Where a row's prompt is, if that is not plain: a name, `a.b` for a nested one, or a list to try in order."""
-    format: Literal["json", "csv", "tsv", "parquet", "text"] | None = None
+    """Where a row's prompt is, if that is not plain: a name, `a.b` for a nested one, or a list to try in order, in
+    which `*` is any usual column."""
+    format: Literal["json", "csv", "tsv", "parquet", "arrow", "xlsx", "text"] | None = None
     """Of the prompt files. Null goes by each one's extension."""
     encoding: str | None = None
     """Of the prompt files. Null is UTF-8, UTF-16 or UTF-32."""
@@ -124,7 +128,7 @@ class HeadKeys(Section):
     target's own MTP weights for `mtp` where it has them, and otherwise `random`."""
     allow_pickle: bool = False
     """Let `init` be a head that has only a pytorch_model.bin."""
-    layers: PositiveInt = 1
+    layers: Annotated[PositiveInt, Field(le=limits.MOST_HEAD_LAYERS)] = 1
     """Decoder layers in the head."""
     draft_vocab: PositiveInt | None = 32000
     """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary.
@@ -132,7 +136,7 @@ class HeadKeys(Section):
     taps: tuple[NonNegativeInt, ...] | None = None
     """The target layers whose inputs the head reads. For L layers, null is 2, L/2 and L-3; for DFlash and DSpark,
     five spread evenly from 2 to L-2."""
-    intermediate_size: PositiveInt | None = None
+    intermediate_size: Annotated[PositiveInt, Field(le=limits.WIDEST_MLP)] | None = None
     """The width of the head's MLP. Null is the target's."""
     fc_norm: bool = True
     """EAGLE 3.1: normalise each tap before fusing them."""
@@ -142,7 +146,7 @@ class HeadKeys(Section):
     """Train the output layer too. It starts as the target's rows either way."""
     mask_token: NonNegativeInt | None = None
     """The placeholder of P-EAGLE, DFlash and DSpark. Null is the highest token that the samples lack."""
-    markov_rank: PositiveInt | None = None
+    markov_rank: Annotated[PositiveInt, Field(le=limits.HIGHEST_MARKOV_RANK)] | None = None
     """The width of DSpark's table of previous tokens. Null is a sixteenth of the target's, from 64 to 256."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of the saved weights; `auto` is the target's. In half precision a head also drafts faster on a float32 CPU."""
@@ -157,7 +161,7 @@ class TrainKeys(Section):
     """Stop after this many passes over the answers. With no budget set at all, 3."""
     max_minutes: PositiveFloat | None = None
     """Stop after this much training time. The learning rate follows the clock."""
-    depth: PositiveInt = 3
+    depth: Annotated[PositiveInt, Field(le=limits.DEEPEST_TRAINING)] = 3
     """How many draft tokens the head is trained for. It sets the block of DFlash and DSpark."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""
@@ -184,7 +188,7 @@ class TrainKeys(Section):
     """Compile the head's activation and the loss, and on a GPU use FlexAttention. Null is true on GPUs only."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon takes the layers' matrices and leaves the rest to AdamW."""
-    muon_steps: PositiveInt = 5
+    muon_steps: Annotated[PositiveInt, Field(le=limits.MOST_MUON_STEPS)] = 5
     """Iterations of Muon's orthogonalisation. On a CPU with small batches, 5 take a quarter of a step."""
     lr: PositiveFloat | None = None
     """The peak learning rate. It rises over `warmup`, then falls linearly to zero. Null is 1e-3 for a new head and

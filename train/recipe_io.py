@@ -11,19 +11,12 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from specdec.errors import SpecdecError
+from specdec.prompts.reading import ANY_COLUMN
+from specdec.support.yaml_text import MOST_CHARACTERS, parse_yaml
 from specdec.train.recipe import Recipe, Section
 
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a whole section."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+FREE_FORM = ("data.chat_options", "head.options")
+"""No schema says what their values are, so YAML's own reading of numbers and truth values holds there."""
 
 
 def recipe_keys() -> dict[str, FieldInfo]:
@@ -49,7 +42,8 @@ def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         if str(source) not in packaged:
             raise SpecdecError(f"There is no recipe {source}. Give a YAML file, or one of: {', '.join(packaged)}.")
         path = packaged[str(source)]
-    document = _parse_yaml(path.read_bytes(), f"The recipe {path}")
+    with path.open("rb") as file:
+        document = _parse_yaml(file.read(MOST_CHARACTERS + 1), f"The recipe {path}")
     if not isinstance(document, dict):
         raise SpecdecError(f"The recipe {path} holds no keys. It needs at least `output` and `target.model`.")
     values: dict[str, Any] = {}
@@ -57,6 +51,14 @@ def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     for key, value in [*(item for item in document.items() if item[1] is not None), *(overrides or {}).items()]:
         _assign(values, str(key), value)
     values.setdefault("target", {})
+    changed = set(overrides or ()) if path in packaged.values() else set()
+    if (
+        changed & {"data.prompts", "eval.prompts"}
+        and "data.column" not in changed
+        and "column" in values.get("data", ())
+    ):
+        # The recipe's column is that of its own data set, and other prompts may have theirs elsewhere.
+        values["data"]["column"] = [values["data"]["column"], ANY_COLUMN]
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
@@ -72,8 +74,10 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
             raise SpecdecError(f"Cannot read the argument {flag}. Write an override as --section.key VALUE.")
         key, text = flag[2:], text if joined else rest.pop(0)
         # Paths and names stay as typed; the schema converts numbers and booleans.
-        structured = text.startswith(("[", "{")) or text == "null" or key.startswith("data.chat_options.")
-        overrides[key] = _parse_yaml(text, f"The value of {flag}") if structured else text
+        structured = (
+            text.startswith(("[", "{")) or text == "null" or key.startswith(tuple(f"{name}." for name in FREE_FORM))
+        )
+        overrides[key] = _parse_yaml(text, f"The value of {flag}", key) if structured else text
     return overrides
 
 
@@ -81,16 +85,8 @@ def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _parse_yaml(text: str | bytes, what: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecdecError(
-            f"{what} is not valid YAML{line}: {error.problem}. Correct it; indent with spaces, not tabs."
-        ) from error
-    except yaml.YAMLError as error:
-        raise SpecdecError(f"{what} is not Unicode text. Save it as UTF-8.") from error
+def _parse_yaml(text: str | bytes, what: str, *above: str) -> Any:
+    return parse_yaml(text, what, typed=lambda keys: ".".join([*above, *keys]).startswith(FREE_FORM))
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -112,7 +108,8 @@ def _explain(fault: Any) -> str:
     if fault["type"] == "missing":
         return f"The recipe lacks `{key}`. Add it, or pass --{key}."
     if fault["type"] != "extra_forbidden":
-        return f"The recipe's `{key}` cannot be {fault['input']!r}. {fault['msg']}."
+        given = "that" if key in ("data", "data.server") else repr(fault["input"])[:200]  # It may hold a password.
+        return f"The recipe's `{key}` cannot be {given}. {fault['msg']}."
     known = [*recipe_keys(), *Recipe.model_fields]
     section, _, name = key.rpartition(".")
     siblings = [other for other in dict.fromkeys(known) if other.rpartition(".")[0] == section]

@@ -7,6 +7,7 @@ target:
 
 data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  column: messages
   limit: 100000
   max_length: 2048
   max_new_tokens: 1024

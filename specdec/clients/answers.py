@@ -1,25 +1,20 @@
 """Answers from a serving engine. Token ids go in and come out, so nothing is tokenised twice."""
 
 import random
-import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import httpx
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
-
-from specdec.clients.connection import Connection
+from specdec.clients.connection import Connection, Unfinished, concurrently
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.target.info import TargetInfo
 
-ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
-PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
 REPLY_SECONDS = 3600
 """A request may queue behind a whole shard of others."""
-FILE_DETAILS = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
+SHORTEST_ECHO = 4
+FINISHED = ("stop", "length", "eos", "limit", "word")
+"""How vLLM, SGLang and llama-server say that an answer ended by itself, or at its limit."""
 
 
 class Dialect(NamedTuple):
@@ -29,6 +24,8 @@ class Dialect(NamedTuple):
     body: Callable[[list[int], int, dict[str, Any]], dict[str, Any]]
     """Given the prompt, the most new tokens, and `temperature`, `top_k`, `top_p`, `min_p` and `seed`."""
     tokens: Callable[[Any], Any]
+    finish: Callable[[Any], Any]
+    """Why the answer ended."""
 
 
 OPENAI = Dialect(
@@ -41,6 +38,7 @@ OPENAI = Dialect(
         **keys,
     },
     lambda reply: reply["choices"][0]["token_ids"],
+    lambda reply: reply["choices"][0].get("finish_reason", "stop"),
 )
 DIALECTS = {
     "llamacpp": Dialect(
@@ -50,6 +48,7 @@ DIALECTS = {
             **{"prompt": ids, "n_predict": count, "return_tokens": True, "samplers": ["temperature", "top_k", "top_p"]},
         },
         lambda reply: reply["tokens"],
+        lambda reply: "truncated" if reply.get("truncated") else reply.get("stop_type", "eos"),
     ),
     "sglang": Dialect(
         "generate",
@@ -59,6 +58,7 @@ DIALECTS = {
             | {"max_new_tokens": count, "repetition_penalty": 1},
         },
         lambda reply: reply["output_ids"][-reply["meta_info"]["completion_tokens"] :],
+        lambda reply: (reply["meta_info"].get("finish_reason", {"type": "stop"}) or {}).get("type"),
     ),
 }
 """By the `owned_by` of the served model. Any other server is asked as vLLM is."""
@@ -82,31 +82,32 @@ class AnswerServer:
 
     def answer(self, prompts: Sequence[Any], settings: Settings) -> Iterator[tuple[int, Answer]]:
         """Each prompt's index and answer, as they finish."""
-        seeds, pool = random.Random(settings.seed), ThreadPoolExecutor(self.concurrency)
+        luck = random.Random(settings.seed)
+        seeds = [luck.getrandbits(31) for _ in prompts]
         with closing(Connection(self._address, REPLY_SECONDS)) as connection:
-            try:
-                asked = {
-                    pool.submit(self._ask, connection, list(map(int, prompt)), settings, seeds.getrandbits(31)): index
-                    for index, prompt in enumerate(prompts)
-                }
-                for future in as_completed(asked):
-                    yield asked[future], future.result()
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+
+            def ask(index: int) -> Answer:
+                return self._ask(connection, list(map(int, prompts[index])), settings, seeds[index])
+
+            yield from concurrently(ask, len(prompts), self.concurrency)
 
     def _ask(self, connection: Connection, prompt: list[int], settings: Settings, seed: int) -> Answer:
         sampling, count = settings.sampling, min(settings.max_new_tokens, self.info.context - len(prompt))
         keys = {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p or 1.0}
         body = self.dialect.body(prompt, count, keys | {"min_p": 0, "seed": seed, "model": self.model})
-        retrying = Retrying(
-            retry=retry_if_exception(_may_pass),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=wait_random_exponential(FIRST_WAIT, LONGEST_WAIT),
-            reraise=True,
-        )
-        with connection.explaining_errors("token ids"):
-            reply = retrying(lambda: connection.http.post(self.dialect.path, json=body).raise_for_status())
-            tokens = list(self.dialect.tokens(reply.json()))
+
+        def attempt() -> list[Any]:
+            reply = connection.http.post(self.dialect.path, json=body).raise_for_status().json()
+            if (reason := self.dialect.finish(reply)) not in FINISHED:
+                raise Unfinished(f"it ended with '{reason}'")
+            return list(self.dialect.tokens(reply))
+
+        tokens = connection.ask(attempt, "token ids")
+        # An answer may repeat a very short prompt by chance.
+        if tokens[: len(prompt)] == prompt and (len(prompt) >= SHORTEST_ECHO or len(tokens) > count):
+            raise SpecdecError(
+                f"The server {self.url} echoes the prompt in its answer. Turn that off, there or in its proxy."
+            )
         if not tokens or not all(isinstance(token, int) and 0 <= token < self.info.vocab_size for token in tokens):
             raise SpecdecError(
                 f"The server {self.url} answered with no tokens, or with some that {self.info.name} lacks. "
@@ -115,13 +116,6 @@ class AnswerServer:
         return Answer(prompt, tokens[:count], finish="length" if len(tokens) >= count else "stop")
 
 
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in PASSING_FAULTS
-    return isinstance(error, httpx.TransportError)
-
-
 def _is_target(card: dict[str, Any], info: TargetInfo) -> bool:
-    """By the last part of the name, since a server may hold a local copy or a GGUF file. `root` outranks an alias."""
-    served, wanted = str(card.get("root") or card["id"]), info.adapter.name if info.adapter else info.name
-    return len({FILE_DETAILS.sub("", name.rstrip("/").rpartition("/")[2].lower()) for name in (served, wanted)}) == 1
+    """A card's `root` is the model's own name, and so outranks an alias."""
+    return info.is_named(str(card.get("root") or card["id"]))

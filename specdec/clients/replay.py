@@ -5,17 +5,18 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
+from specdec.clients.connection import concurrently
 from specdec.clients.counters import Counters
 from specdec.clients.timed import Reply, Server
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
+from specdec.limits import MOST_CONCURRENT_REQUESTS
 from specdec.report.metrics import Clocked, decode_speed, speedup_interval
 from specdec.support.terminal import progress_bar
 
@@ -53,6 +54,8 @@ class Replay:
     def __post_init__(self) -> None:
         if self.concurrency < 1 or self.repeats < 1 or self.settings.max_new_tokens < 2:
             raise SpecdecError("Use a concurrency and repeats of 1 or more, and max-new-tokens of 2 or more.")
+        if self.concurrency > MOST_CONCURRENT_REQUESTS:
+            raise SpecdecError(f"The concurrency is {self.concurrency}. Use at most {MOST_CONCURRENT_REQUESTS}.")
 
     def compare(
         self, source: str, requests: Sequence[Request], server: Server, baseline: Server | None
@@ -81,21 +84,22 @@ class Replay:
         }
 
     def _send(self, record: _Record, requests: Sequence[Request], max_tokens: int, bar: Any = None) -> None:
-        server, salt, replies = record.server, uuid.uuid4().hex, []
+        server, salt, replies = record.server, uuid.uuid4().hex, dict[int, Reply]()
 
         def ask(index: int) -> Reply:
             seed = (self.settings.seed * 1_000_003 + index) % 2**31
             return server.answer(requests[index], max_tokens, self.settings.sampling, seed, salt)
 
-        before, start = server.counters(), time.perf_counter()
-        with ThreadPoolExecutor(self.concurrency) as pool:
-            for reply in pool.map(ask, range(len(requests))):
-                replies.append(reply)
-                if bar is not None:
-                    bar.update()
+        before, start, retries = server.counters(), time.perf_counter(), server.retries
+        for index, reply in concurrently(ask, len(requests), self.concurrency):
+            replies[index] = reply
+            if bar is not None:
+                bar.update()
+        if bar is not None and server.retries > retries:
+            log.warning("%s made us ask again, and the waits count against its throughput.", server.url)
         record.seconds += time.perf_counter() - start
-        counted = _counted_since(server, before, sum(reply.tokens for reply in replies))
-        record.replies += replies
+        counted = _counted_since(server, before, sum(reply.tokens for reply in replies.values()))
+        record.replies += [replies[index] for index in sorted(replies)]
         record.totals.update(counted.totals)
         record.by_position.update(counted.by_position)
 

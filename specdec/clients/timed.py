@@ -3,11 +3,12 @@
 import json
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import httpx
 
-from specdec.clients.connection import Connection
+from specdec.clients.connection import Connection, Unfinished
 from specdec.clients.counters import Counters
 from specdec.errors import SpecdecError
 from specdec.ops.sampling import Sampling
@@ -47,8 +48,11 @@ class Server:
 
     def counters(self) -> Counters:
         remedy = "Start llama-server with --metrics, and vLLM without --disable-log-stats."
-        with self._connection.explaining_errors("counters", remedy):
-            return Counters.parse(self._connection.get("metrics").text)
+        return self._connection.get("metrics", "counters", lambda reply: Counters.parse(reply.text), remedy)
+
+    @property
+    def retries(self) -> int:
+        return self._connection.retries
 
     def answer(self, prompt: Mapping[str, Any], max_tokens: int, sampling: Sampling, seed: int, salt: str) -> Reply:
         """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
@@ -62,18 +66,22 @@ class Server:
             **{"cache_salt": salt, "cache_prompt": False},
         }
         path = "v1/chat/completions" if "messages" in prompt else "v1/completions"
+        return self._connection.ask(partial(self._stream, path, body), "whole answer")
+
+    def _stream(self, path: str, body: dict[str, Any]) -> Reply:
         pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
-        connection = self._connection
-        with connection.explaining_errors("whole answer"), connection.http.stream("POST", path, json=body) as response:
+        with self._connection.http.stream("POST", path, json=body) as response:
             for event in _events(response):
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
                 for choice in event["choices"]:
+                    if (reason := choice.get("finish_reason")) in ("abort", "error"):
+                        raise Unfinished(f"it ended with '{reason}'")
                     piece = _text(choice)
-                    if piece or "delta" not in choice or choice.get("finish_reason"):  # Not a chat's opening role.
+                    if piece or "delta" not in choice or reason:  # A chat's opening role is no token.
                         pieces.append(piece)
                         arrivals.append(time.perf_counter() - start)
-            if tokens is None or not arrivals:
-                raise ValueError("the answer broke off")
+        if tokens is None or not arrivals:
+            raise ValueError("the answer broke off")
         return Reply("".join(pieces), tokens, arrivals[0], arrivals[-1])
 
 
@@ -83,7 +91,7 @@ def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"prompt": prompt.messages[0]["content"]}
     tools = {"tools": prompt.tools} if prompt.tools else {}
     messages = [_with_wire_calls(message) for message in prompt.messages]
-    return {"messages": messages, "chat_template_kwargs": {**options, **prompt.options}, **tools}
+    return {"messages": messages, "chat_template_kwargs": {**options, **prompt.options}, **tools, **prompt.request}
 
 
 def _with_wire_calls(message: Message) -> Message:

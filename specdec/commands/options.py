@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.errors import SpecdecError
 
-SOURCES = "a file (JSON, JSONL, CSV, TSV, Parquet, text, gzip), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
+SOURCES = "a file (JSON, CSV, Parquet, text and more), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
 DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip or synthetic:RATE; A+B mixes two"
 
 
@@ -60,14 +60,14 @@ def _draft_tokens(text: str) -> int | None:
 
 
 def _chat_option(text: str) -> tuple[str, Any]:
-    import yaml
+    from specdec.support.yaml_text import parse_yaml
 
     key, joined, value = text.partition("=")
     if not key or not joined:
         raise argparse.ArgumentTypeError(f"'{text}' has no value; write KEY=VALUE")
     try:
-        parsed = yaml.safe_load(value)
-    except yaml.YAMLError:
+        parsed = parse_yaml(value, key, typed=lambda keys: True)
+    except SpecdecError:
         parsed = value
     return key, parsed if isinstance(parsed, bool | int | float) else value
 

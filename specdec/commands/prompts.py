@@ -25,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the conversations here")
     add("--target", metavar="T", help="also render them with this model's chat template, and count what it refuses")
     add("--weights", metavar="W", type=float, nargs="+", default=[], help="mix the sources in these proportions")
-    add("--keep-answers", action="store_true", help="take each row's own answer, and skip rows without one")
+    add("--keep-answers", action="store_true", help="take each row's own answer, and skip rows without a finished one")
+    add("--server-model", metavar="NAME", help="keep only the answers that the log gives to this model")
     add_reading(parser)
 
 
@@ -80,7 +81,7 @@ def run(arguments: Namespace) -> None:
                 example = [chat.text(prompt)] if chat else turns
         if not count:
             raise SpecdecError(
-                f"{stream.name} has no usable prompt; skipped: {stream.skipped_text()}. Leave out --keep-answers."
+                f"{stream.name} has no usable prompt; skipped: {stream.skipped_text()}. {stream.remedy()}"
             )
     lines = [f"{stream.name}: {counted(count, 'prompt')}; skipped: {stream.skipped_text()}."]
     lines += [f"  The first skipped as '{reason}': {place}." for reason, place in stream.first_skipped.items()]

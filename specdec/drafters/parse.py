@@ -10,6 +10,7 @@ from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, Variant
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
+from specdec.limits import LONGEST_NGRAM
 from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.layer_skip import require_skippable
@@ -41,7 +42,7 @@ class _Misspelt(Exception):
 def _counts(words: list[str], **defaults: int) -> dict[str, int]:
     for word in words:
         key, _, value = (part.strip() for part in word.partition("="))
-        if key not in defaults or not value.isdecimal() or not int(value):
+        if key not in defaults or not value.isdecimal() or len(value) > 18 or not int(value):
             known = " and ".join(f"{option}={default}" for option, default in defaults.items())
             raise _Misspelt(f"'{word}' is no option. It takes whole numbers from 1, as in {known}.")
         defaults[key] = int(value)
@@ -57,6 +58,8 @@ def _number(word: str) -> float:
 
 def _lookup(variant: Variant, words: list[str]) -> Build:
     options = _counts(words, n=variant.n, m=variant.m)
+    if max(options.values()) > LONGEST_NGRAM:
+        raise _Misspelt(f"Use an n and an m of at most {LONGEST_NGRAM}.")
     return lambda _: variant.build(**options)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.target.info import TargetInfo, load_tokenizer
+from specdec.target.info import TargetInfo
+from specdec.target.serving_files import load_chat_files
 
 
 class TokenMap(NamedTuple):
@@ -25,7 +26,7 @@ class TokenMap(NamedTuple):
 
 
 def match_tokens(target: TargetInfo, draft: TargetInfo, cross: bool) -> TokenMap:
-    theirs, ours = load_tokenizer(target), load_tokenizer(draft)
+    theirs, ours = load_chat_files(target).tokenizer, load_chat_files(draft).tokenizer
     if not (fault := _difference(theirs, ours)):
         return TokenMap.alike(target.vocab_size, draft.vocab_size)
     if not cross:

@@ -126,6 +126,10 @@ class Engine:
                 f"A prompt has token ids outside the target's vocabulary of {target.info.vocab_size}. "
                 "Encode it with the target's own tokenizer."
             )
+        if max(settings.stop_set or [0]) >= target.info.vocab_size:
+            raise SpecdecError(
+                f"A stop token is outside the target's vocabulary. Use ids below {target.info.vocab_size}."
+            )
         if target.hybrid and plan_for(settings, self.parts).tree_nodes:
             raise SpecdecError("A target with recurrent layers cannot verify a tree. Leave out --tree-nodes.")
         if cache_tokens and (length := min(len(prompt) + settings.max_new_tokens, target.context)) > cache_tokens:

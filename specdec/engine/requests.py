@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.limits import DEEPEST_TREE, MOST_DRAFT_TOKENS, MOST_TREE_NODES
 from specdec.ops.sampling import Sampling
 
 AUTO = "auto"
@@ -37,16 +39,22 @@ class Settings:
     """Emit one token a round, so that the rounds record what a draft from every position would have gained."""
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "draft_tokens", "batch_size", "tree_nodes"):
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < 1):
-                raise SpecdecError(f"{name.replace('_', '-')} is {value}. Use a whole number, 1 or more.")
+        most = {"draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS, "tree_nodes": MOST_TREE_NODES}
+        for name in ("max_new_tokens", "batch_size", *most):
+            value, limit = getattr(self, name), most.get(name, math.inf)
+            if not (value is None and name in most) and not (type(value) is int and 1 <= value <= limit):
+                allowed = f" from 1 to {limit}" if name in most else ", 1 or more"
+                raise SpecdecError(f"{name.replace('_', '-')} is {value!r}. Use a whole number{allowed}.")
+        if not all(type(token) is int and token >= 0 for token in self.stop_tokens or ()):
+            raise SpecdecError(
+                f"stop_tokens is {self.stop_tokens!r}. Give a list of token ids, which are whole numbers."
+            )
         if self.draft_rule not in (None, "sample", "best"):
             raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample or best.")
         if self.draft_rule == "sample" and self.tree_nodes:
             raise SpecdecError("A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule.")
-        if not 0 <= self.seed < 2**63:
-            raise SpecdecError(f"The seed is {self.seed}. Use a whole number from 0 to 2**63 - 1.")
+        if not (type(self.seed) is int and 0 <= self.seed < 2**63):
+            raise SpecdecError(f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1.")
 
     @cached_property
     def stop_set(self) -> frozenset[int] | None:

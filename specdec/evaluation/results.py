@@ -155,7 +155,7 @@ def _pieces(answer: Answer, parts: list[str], chat: Chat) -> list[tuple[str, str
         for drafted, proposer in zip(answer.from_draft, [0, *by_round], strict=False)
     ]
     pieces: list[tuple[str, str | None]] = []
-    detokenizer, end = Detokenizer(chat, answer.prompt_ids), 0
+    detokenizer, end = Detokenizer(chat.tokenizer, answer.prompt_ids), 0
     for proposer, run in groupby(proposers):
         start, end = end, end + len(list(run))
         if text := detokenizer.add(answer.token_ids[start:end], last=end == len(proposers)):

@@ -7,7 +7,7 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.api import Name, Setup, make_settings
+from specdec.api import Name, Setup, as_python, make_settings
 from specdec.drafters.load import DrafterSource
 from specdec.engine.engine import Engine
 from specdec.engine.requests import AUTO, Settings
@@ -203,4 +203,5 @@ def evaluate(
 
 
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Sequence) and not isinstance(given, str | Path) else [given]
+    given = as_python(given)
+    return list(map(as_python, given)) if isinstance(given, Sequence) and not isinstance(given, str | Path) else [given]

@@ -1,11 +1,12 @@
 """A head's config. Its fields are the keys that serving engines read from config.json, plus a block of our own."""
 
 import logging
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from specdec.errors import SpecdecError
+from specdec.limits import MOST_DRAFT_TOKENS, MOST_HEAD_LAYERS, WIDEST_MLP
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL
 
@@ -22,7 +23,7 @@ class Origin(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     kind: str
-    depth: PositiveInt
+    depth: Annotated[PositiveInt, Field(le=MOST_DRAFT_TOKENS)]
     target: str | None = None
     revision: str | None = None
     target_layers: PositiveInt | None = None
@@ -58,8 +59,8 @@ class HeadConfig(BaseModel):
     specdec: Origin
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
+    intermediate_size: Annotated[PositiveInt, Field(le=WIDEST_MLP)]
+    num_hidden_layers: Annotated[PositiveInt, Field(le=MOST_HEAD_LAYERS)]
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt

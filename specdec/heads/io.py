@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
@@ -18,10 +17,10 @@ from specdec.heads.base import Head, TensorMismatch
 from specdec.heads.config import HeadConfig, Origin
 from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_kind
-from specdec.support.formats import Format, replacing
+from specdec.support.formats import Format
 from specdec.support.hardware import dtype_name
 from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
-from specdec.support.tensor_files import read_tensors
+from specdec.support.tensor_files import read_tensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
@@ -51,6 +50,10 @@ class HeadSource:
             raise SpecdecError(
                 f"The weights of {self.name} do not match its config: {error}. Use a whole, unquantised copy."
             ) from error
+        if broken := [name for name, tensor in head.state_dict().items() if not tensor.isfinite().all()]:
+            raise SpecdecError(
+                f"The head {self.name} has NaN or infinite values in {', '.join(broken[:3])}. Use an undamaged copy."
+            )
         return head
 
 
@@ -65,8 +68,7 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
         name: tensor.to("cpu", tensor.dtype if tensor.data_ptr() in buffers else dtype, copy=True).contiguous()
         for name, tensor in head.to_files().items()
     }
-    with replacing(folder / WEIGHTS) as scratch:
-        save_file(tensors, scratch, metadata={"format": "pt"})
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
     rope = head.config.rope_parameters
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     fields = {

@@ -6,6 +6,7 @@ Shapes: B rows, T positions, V vocabulary.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from specdec.errors import SpecdecError
 from specdec.ops.indexing import take
 
 BLOCK = 256
+COLDEST, HOTTEST = 1e-5, 1e30
+"""A lower temperature is greedy, as in vLLM. Past either, dividing by it would leave the range of float32."""
 EVERY_TOKEN = 2**31 - 1
 """As a count of tokens: the whole vocabulary, whatever its size."""
 
@@ -29,16 +32,18 @@ class Sampling:
     top_p: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise SpecdecError(f"The temperature is {self.temperature}. Use 0 for greedy, or a positive number.")
-        if self.top_k is not None and self.top_k < 1:
-            raise SpecdecError(f"top-k is {self.top_k}. Use 1 or more, or leave it out to keep every token.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise SpecdecError(f"top-p is {self.top_p}. Use a number above 0 and at most 1.")
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise SpecdecError(f"The temperature is {self.temperature!r}. Use 0 for greedy, or a positive number.")
+        if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
+            raise SpecdecError(
+                f"top-k is {self.top_k!r}. Use a whole number, 1 or more, or leave it out to keep every token."
+            )
+        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise SpecdecError(f"top-p is {self.top_p!r}. Use a number above 0 and at most 1.")
 
     @property
     def greedy(self) -> bool:
-        return self.temperature == 0
+        return self.temperature < COLDEST
 
     @property
     def nucleus(self) -> float:
@@ -86,7 +91,9 @@ class BatchSampling(NamedTuple):
     @classmethod
     def of(cls, samplings: Sequence[Sampling]) -> "BatchSampling":
         """The settings on the host."""
-        temperature = torch.tensor([each.temperature for each in samplings], dtype=torch.float32)
+        temperature = torch.tensor(
+            [0 if each.greedy else min(each.temperature, HOTTEST) for each in samplings], dtype=torch.float32
+        )
         top_k = torch.tensor([each.ranked if each.top_k else 0 for each in samplings])
         top_p = torch.tensor([each.nucleus for each in samplings], dtype=torch.float32)
         return cls(temperature, top_k, top_p, SamplingWork.of(samplings))

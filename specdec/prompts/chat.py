@@ -5,29 +5,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-from transformers import GenerationConfig
-
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError
+from specdec.prompts.detokenizer import decode
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import REASONING, Message, Unusable
-from specdec.prompts.rows import Prompt, raw_or_not
-from specdec.prompts.sources import NO_ANSWER, PromptSet, PromptStream
+from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
+from specdec.prompts.screening import NO_ANSWER
+from specdec.prompts.sources import PromptSet, PromptStream
+from specdec.prompts.template import Template
 from specdec.support.terminal import counted
-from specdec.target.info import TargetInfo, load_tokenizer
+from specdec.target.info import TargetInfo
+from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
 
 LONGEST_TOKEN = 256
 """In characters. Text that cannot fit even at this rate is skipped without being tokenized."""
-RENDERING = {
-    *("self", "conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
-"""Arguments of the rendering itself, which a row's template options must not reach."""
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -45,20 +41,11 @@ class Chat:
     """`options` go to the template, as `enable_thinking` does. A target without a template gets the plain text."""
 
     def __init__(self, info: TargetInfo, options: Mapping[str, Any] | None = None) -> None:
-        self._info, self.tokenizer = info, load_tokenizer(info)
+        self._info, self.files = info, load_chat_files(info)
+        self.tokenizer = self.files.tokenizer
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
-        # The first use turns off the tokenizer's own padding and truncation, which two threads cannot do at once.
-        self.tokenizer.encode("")
-        self._checked: set[str] = set()
-        self._warn_of_unread(list(self.options))
-
-    def _warn_of_unread(self, names: list[str]) -> None:
-        for name in set(names) - self._checked:
-            if name not in str(self.tokenizer.chat_template or ""):
-                what = "the prompts' tools" if name == "tools" else f"the option '{name}'"
-                log.warning("The chat template of %s never reads %s.", self._info.name, what)
-        self._checked.update(names)
+        self._template = Template(info, self.files, self.options)
 
     def render(
         self,
@@ -67,37 +54,43 @@ class Chat:
         options: Mapping[str, Any] | None = None,
         ask: bool = True,
     ) -> str:
-        """A row's own `options` win over the shared ones, as a request's do over a server's."""
-        own = {str(name): value for name, value in (options or {}).items() if name not in RENDERING}
-        self._warn_of_unread([*own, *(["tools"] if tools else [])])
-        if not self.has_template:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=ask, tokenize=False, **self.options | own
-            )
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise SpecdecError(
-                f"The target's chat template refuses the conversation: {first_line(error)}. "
-                "Change its roles, or the chat options, to suit."
-            ) from error
+        """The conversation's text. With `ask`, it ends with the opening of the assistant's turn."""
+        request = {"add_generation_prompt": ask}
+        return self._template.render(Prompt(messages, tools=tools, options=dict(options or {}), request=request))
 
     def text(self, prompt: Prompt) -> str:
         """What the target reads."""
-        return self._split_raw(prompt)[0] if prompt.raw else self.render(prompt.messages, prompt.tools, prompt.options)
+        return self._split_raw(prompt)[0] if prompt.raw else self._template.render(prompt)
 
-    def tokenize(self, text: str, raw: bool | None = False) -> list[int]:
+    def tokenize(self, text: str, raw: bool | None = False, special: bool | None = None) -> list[int]:
+        """`special` says whether the tokenizer adds its own tokens, such as BOS. None leaves that to the text."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise SpecdecError("The prompt is not valid Unicode: it holds half a character. Retype it.") from error
-        # A template writes its own BOS, and so may ready-made text.
-        bos = self.tokenizer.bos_token
-        bare = (raw or not self.has_template) and not (bos and text.startswith(bos))
-        return self.tokenizer.encode(text, add_special_tokens=bare, verbose=False)
+        if special is None:
+            # A template writes its own BOS, and so may ready-made text.
+            bos = self.tokenizer.bos_token
+            special = (raw or not self.has_template) and not (bos and text.startswith(bos))
+        return self.tokenizer.encode(text, add_special_tokens=bool(special), verbose=False)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        return self.tokenize(self.text(prompt), prompt.raw)
+        ids = self._ids(prompt, self.text(prompt))
+        self._dropped(prompt)
+        return ids
+
+    def _ids(self, prompt: Prompt, text: str) -> list[int]:
+        request = prompt.request
+        ids = self.tokenize(text, prompt.raw, request.get("add_special_tokens"))
+        if (most := request.get("truncate_prompt_tokens")) is not None:
+            most = most if most >= 0 else max(0, self._info.context - request["max_tokens"])
+            ids = ids[:most] if request.get("truncation_side") == "right" else ids[max(0, len(ids) - most) :]
+        if not ids:
+            raise SpecdecError("The prompt has no tokens left after its template and its truncation. Mend the request.")
+        return ids
+
+    def _dropped(self, prompt: Prompt) -> list[str]:
+        return [] if prompt.raw else self._template.dropped(prompt)
 
     def encode_all(self, found: PromptSet, max_length: int, remedy: str) -> list[Encoded]:
         return list(self.stream(found, max_length, remedy))
@@ -117,25 +110,27 @@ class Chat:
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:
                 text = self.text(prompt)
-                if len(text) > max_length * LONGEST_TOKEN or len(ids := self.tokenize(text, prompt.raw)) > max_length:
+                hopeless = len(text) > max_length * LONGEST_TOKEN and "truncate_prompt_tokens" not in prompt.request
+                if hopeless or len(ids := self._ids(prompt, text)) > max_length:
                     raise Unusable(f"longer than {max_length} tokens")
                 answer = self._answer_ids(prompt, text, ids) if keep_answers else None
             except SpecdecError as error:
                 remedy = str(error)
                 raise Unusable("refused by the chat template or tokenizer") from error
+            found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
             if answer and max_answer and len(answer) > max_answer:
                 found.cut[f"answer longer than {max_answer} tokens"] += 1
             return Encoded(ids, prompt.category, conversation_key(prompt), answer and answer[:max_answer], prompt)
 
-        for count, encoded in enumerate(found.converted(convert), 1):
+        for count, encoded in enumerate(found.converted(convert, self._info.is_named), 1):
             if count == 1:
                 shown = self.text(encoded.prompt)
                 shown = shown if len(shown) < 400 else f"{shown[:200]} ... {shown[-150:]}"
                 read_as = f", read as {'; '.join(found.formats)}" if isinstance(found, PromptStream) else ""
                 log.info("%s%s, begins: %r", found.name, read_as, shown)
             yield encoded
-        if not count:
-            remedy = "Give rows that have answers, or do not keep them." if NO_ANSWER in found.skipped else remedy
+        if not (count := count + found.resumed):
+            remedy = found.remedy() or remedy
             raise SpecdecError(f"{found.name} has no usable prompt; skipped: {found.skipped_text()}. {remedy}")
         log.info("%s: %s; skipped: %s.", found.name, counted(count, "prompt"), found.skipped_text())
 
@@ -152,13 +147,7 @@ class Chat:
 
     @cached_property
     def _stops(self) -> list[int]:
-        """The tokens that end a turn, the tokenizer's own first."""
-        ends = [self.tokenizer.eos_token_id, getattr(self._info.config, "eos_token_id", None)]
-        with suppress(OSError):  # The file is optional.
-            ends.append(
-                GenerationConfig.from_pretrained(self._info.name, revision=self._info.hub_revision).eos_token_id
-            )
-        return [token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None]
+        return list(stop_tokens(self._info, self.tokenizer))
 
     def _split_raw(self, prompt: Prompt) -> tuple[str, str]:
         """Ready-made text may hold its answer too, after the last opening of an assistant's turn."""
@@ -170,7 +159,7 @@ class Chat:
         return text, ""
 
     def _answer_ids(self, prompt: Prompt, text: str, ids: list[int]) -> list[int]:
-        if prompt.raw or not self.has_template:
+        if prompt.raw or not self.has_template or prompt.request.get("continue_final_message"):
             written = (prompt.raw and self._split_raw(prompt)[1]) or (prompt.answer or {}).get("content")
             if not written:
                 raise Unusable(NO_ANSWER)
@@ -190,7 +179,8 @@ class Chat:
         bare = {key: value for key, value in prompt.answer.items() if key not in REASONING}
         called = [str(call["function"].get("name")) for call in prompt.answer.get("tool_calls", ())]
         for answer in (prompt.answer, bare):
-            whole = self.render([*prompt.messages, answer], prompt.tools, prompt.options, ask=False)
+            request = prompt.request | {"add_generation_prompt": False}
+            whole = self._template.render(replace(prompt, messages=[*prompt.messages, answer], request=request))
             # A template that knows no tools leaves the calls out.
             if whole.startswith(text) and all(name in whole[len(text) :] for name in called):
                 return whole[len(text) :]
@@ -212,16 +202,40 @@ class Chat:
         """The next of a prompt's `follow_ups`, asked after the target has given `answer`."""
         prompt = earlier.prompt
         turns = [
-            {"role": "assistant", "content": self.decode(answer)},
+            {"role": "assistant", "content": self.final_text(answer)},
             {"role": "user", "content": prompt.follow_ups[0]},
         ]
-        prompt = replace(prompt, messages=prompt.messages + turns, follow_ups=prompt.follow_ups[1:], raw=False)
+        request = {key: value for key, value in prompt.request.items() if key not in LAST_TURN_ONLY}
+        later = prompt.follow_ups[1:]
+        prompt = replace(prompt, messages=prompt.messages + turns, follow_ups=later, raw=False, request=request)
         return earlier._replace(ids=self.encode(prompt), prompt=prompt)
 
+    def final_text(self, answer: Sequence[int]) -> str:
+        """What a client would send back as the assistant's turn: the answer without the reasoning before it."""
+        special = self._special_ids
+        if not answer or answer[0] not in special:
+            text = self.decode(answer)
+            return text.rpartition(END_THINK)[2].lstrip() if END_THINK in text else text
+        # The answer is in channels, and the last one is for the user, unless the answer was cut before that began.
+        if self._final_channel and self._final_channel not in self.tokenizer.decode(answer):
+            return ""
+        pieces = [self.decode(list(run)) for is_special, run in groupby(answer, special.__contains__) if not is_special]
+        return next((piece for piece in reversed(pieces) if piece.strip()), "")
+
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _final_channel(self) -> str:
+        """What the template writes between the opening of an assistant's turn and its text."""
+        question, mark = {"role": "user", "content": "?"}, "SPECDEC-ANSWER"
+        with suppress(SpecdecError):
+            asked = self.render([question])
+            before = self.render([question, {"role": "assistant", "content": mark}, question]).partition(mark)[0]
+            return before.removeprefix(asked).strip() if before.startswith(asked) else ""
+        return ""
+
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text that `ids` add to the tokens `after`. Decoded alone, they could lose a leading space."""
-        before, whole = (
-            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for tokens in ([*after], [*after, *ids])
-        )
-        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+        """The text that `ids` add to the tokens `after`."""
+        return decode(self.tokenizer, ids, after)

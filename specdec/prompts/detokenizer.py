@@ -1,15 +1,16 @@
-"""Turn an answer's tokens into text as they arrive."""
+"""Turn an answer's tokens into text, as they arrive or all at once."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from specdec.prompts.chat import Chat
+REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    """The pieces that `add` returns make up the text that decoding the whole answer gives."""
+    """The pieces that `add` returns make up the text that `decode` gives for the whole answer."""
 
-    def __init__(self, chat: Chat, prompt_ids: Sequence[int]) -> None:
-        self._chat = chat
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         # A token's text depends on the one before it, so each is decoded together with the last that were shown.
         self._shown = list(prompt_ids[-1:])
         self._pending: list[int] = []
@@ -17,9 +18,27 @@ class Detokenizer:
     def add(self, tokens: Sequence[int], last: bool) -> str:
         """Return the new text. It is empty while a character is incomplete, unless these tokens are the `last`."""
         self._pending += tokens
-        text = self._chat.decode(self._pending, after=self._shown)
+        text = _added_text(self._tokenizer, self._pending, self._shown)
         # A character may span several tokens, and its first bytes decode as the replacement character.
-        if not text or (text.endswith("\ufffd") and not last):
+        if not text or (text.endswith(REPLACEMENT) and not last):
             return ""
         self._shown, self._pending = self._pending, []
         return text
+
+
+def decode(tokenizer: Any, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    """The text that `ids` add to the tokens `after`. Decoded alone, they could lose a leading space."""
+    text = _added_text(tokenizer, ids, after)
+    if REPLACEMENT not in text:
+        return text
+    # With byte fallback, one incomplete character spoils the whole run of bytes that it is in.
+    detokenizer = Detokenizer(tokenizer, after)
+    return "".join(detokenizer.add([token], count == len(ids)) for count, token in enumerate(ids, 1))
+
+
+def _added_text(tokenizer: Any, ids: Sequence[int], after: Sequence[int]) -> str:
+    before, whole = (
+        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for tokens in ([*after], [*after, *ids])
+    )
+    return whole[len(before) :] if whole.startswith(before) else _added_text(tokenizer, ids, ())

@@ -1,5 +1,6 @@
 """Short names for prompts and conversations that are the same in every process and release."""
 
+import json
 from collections.abc import Sequence
 from hashlib import blake2b
 
@@ -19,6 +20,13 @@ def conversation_key(prompt: Prompt) -> int:
     """From the first user turn, which every later request of a conversation repeats."""
     first = next((message for message in prompt.messages if message["role"] == "user"), prompt.messages[-1])
     return _key(first["content"].encode(errors="surrogatepass"))
+
+
+def request_key(prompt: Prompt, with_answer: bool) -> int:
+    """From what a request says, and not from its tokens, which change with the date if the template writes that."""
+    messages = [*prompt.messages, *([prompt.answer] if with_answer and prompt.answer else [])]
+    said = [[(each["role"], each["content"]) for each in messages], prompt.tools, prompt.options]
+    return _key(json.dumps(said, default=str, skipkeys=True).encode())
 
 
 def _key(data: bytes) -> int:

@@ -35,6 +35,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
                 "category": prompt.category,
                 "follow_ups": prompt.follow_ups,
                 "raw": prompt.raw,
+                "request": prompt.request,
                 "answer": stream.reading.keep_answers and prompt.answer,
             }
             file.write(separator + encode(prompt.messages))

@@ -1,27 +1,38 @@
-"""Messages and tools in the dialects that logs and data sets use, to the one that chat templates take."""
+"""One message or tool, as logs and data sets spell it, to the form of OpenAI's chat API."""
 
-import ast
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from specdec.errors import SpecdecError, first_line
-from specdec.prompts.readers.json_text import parse_json
+from specdec.prompts.readers.values import parse_json, structured
 
 Message = dict[str, Any]
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "observation", "ipython", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")
+TEXT_KEYS = ("text", "refusal", "thinking")
+"""Where a part of a content list holds its text."""
 
 
 class Unusable(Exception):
     """A row holds no prompt. The message is the reason that it is counted under."""
+
+
+class Parts(str):
+    """Content that was not one string. It reads as its text, and keeps the parts for templates that take a list."""
+
+    parts: Sequence[Mapping[str, Any]] = ()
+
+    @classmethod
+    def of(cls, parts: Sequence[Mapping[str, Any]]) -> "Parts":
+        content = cls("\n".join(part["text"] for part in parts))
+        content.parts = parts
+        return content
 
 
 def column_name(key: Any) -> str:
@@ -33,21 +44,16 @@ def fields_of(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {column_name(key): value for key, value in row.items() if value is not None and value == value}
 
 
-def structured(value: Any) -> Any:
-    """A list or an object, which a table or a log may hold as text. Other text stays as it is."""
-    if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
-        return value
-    try:
-        return parse_json(text)
-    except SpecdecError:
-        raise
-    except ValueError as error:
-        # pandas writes Python's notation into a CSV. Not so for a list of strings: NumPy's has no commas.
-        if text.startswith(("[{'", "{'")) or "', '" in text:
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.literal_eval(text)
-        raise SpecdecError(f"has a field that is not valid JSON: {first_line(error)}. Mend or remove it.") from error
+def object_fields(value: Any) -> dict[str, Any]:
+    """The fields of an object, which may be held as text. Anything else has none."""
+    if isinstance(value, str) and value[:64].lstrip().startswith("{") and value.lstrip("{ \n\t")[:1] in ("'", '"'):
+        value = structured(value)
+    return fields_of(value) if isinstance(value, Mapping) else {}
+
+
+def is_message(value: Any) -> bool:
+    keys = set(map(column_name, value)) if isinstance(value, Mapping) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def read_message(message: Any) -> Message:
@@ -56,31 +62,58 @@ def read_message(message: Any) -> Message:
     if speaker not in ROLES:
         raise Unusable("unknown role")
     content = fields.get("content", fields.get("value", fields.get("text", fields.get("parts"))))
-    calls = structured(fields.get("tool_calls")) or ([fields["function_call"]] if "function_call" in fields else [])
-    if speaker == "function_call":
+    if len(fields) == 2 and isinstance(content, str) and not speaker.endswith("_call"):
+        return {"role": ROLES[speaker], "content": content}
+    calls = structured(fields.get("tool_calls")) or structured(fields.get("function_call"))
+    if speaker.endswith("_call"):
         content, calls = None, structured(content)
-    kept = {key: fields[key] for key in ("name", "tool_call_id", *REASONING) if isinstance(fields.get(key), str)}
+    if not content and isinstance(fields.get("refusal"), str):
+        content = fields["refusal"] or content
+    kept = {
+        key: fields[key] for key in ("name", "tool_call_id", "task", *REASONING) if isinstance(fields.get(key), str)
+    }
     if calls:
         kept["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if speaker == "developer" and "tools" in fields:
+        kept["tools"] = fields["tools"]
     return {"role": ROLES[speaker], "content": read_content(content), **kept}
 
 
 def read_content(content: Any) -> str:
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if not all(isinstance(part, str) for part in parts):
-            raise Unusable("content is not text")
-        return "\n".join(map(str, parts))  # As vLLM joins them.
-    if not isinstance(content, str | None):
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | None):
         raise Unusable("content is not text")
-    return content or ""
+    return Parts.of([_read_part(part) for part in content or []])
+
+
+def _read_part(part: Any) -> dict[str, Any]:
+    fields = part if isinstance(part, Mapping) else {"text": part}
+    text = next((fields[key] for key in TEXT_KEYS if isinstance(fields.get(key), str)), None)
+    if text is None:
+        raise Unusable("content is not text")
+    rest = {key: value for key, value in fields.items() if key not in ("type", *TEXT_KEYS)}
+    return {"type": "text", "text": text, **rest}
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     tools = structured(tools) or []
+    tools = [tools] if isinstance(tools, Mapping) else tools
+    if isinstance(tools, list):
+        tools = list(map(structured, tools))
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise Unusable("tools are not a list of objects")
-    return [_as_function(tool) if "name" in tool else dict(tool) for tool in tools] or None
+    return [_read_tool(tool) for tool in tools] or None
+
+
+def _read_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    tool = _as_function(tool) if "name" in tool and "function" not in tool else tool
+    if not isinstance(tool.get("function"), Mapping):
+        return dict(tool)
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool["function"].items()}
+    if "parameters" in function:
+        function["parameters"] = structured(function["parameters"])
+    return {**tool, "function": function}
 
 
 def _as_function(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,6 +121,7 @@ def _as_function(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_call(call: Any) -> dict[str, Any]:
+    call = structured(call)
     if isinstance(call, Mapping) and "function" not in call:
         call = _as_function(call)
     if not isinstance(call, Mapping) or not isinstance(call["function"], Mapping):

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 
 from specdec.errors import SpecdecError
 
-FORMATS = ("json", "csv", "tsv", "parquet", "text")
+FORMATS = ("json", "csv", "tsv", "parquet", "arrow", "xlsx", "text")
+ANY_COLUMN = "*"
+"""As the last of several columns: a row that has none of the others is searched for the usual names."""
 MAX_ROW_CHARACTERS = 2**25
 """Eight times the text of a million-token context."""
+MAX_ROW_SEPARATORS = 2**22
+MAX_PRINTED_VALUES = 2**17
+"""In one cell that Python or NumPy printed."""
 MAX_DEPTH = 64
+MAX_BLANK_LINES, MAX_BLANK_CHARACTERS = 2**21, 2**26
+"""In a row. A spreadsheet may be saved with a million empty rows."""
+MAX_ROWS_BEFORE_A_PROMPT = 2**18
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,8 @@ class Reading:
     """Each prompt comes with the answer that its row holds. One without is skipped."""
     weights: tuple[float, ...] = ()
     """One for each source. The mix keeps these proportions, so it ends with the first source to run out."""
+    server_model: str | None = None
+    """With `keep_answers`: the name under which a log knows the target, if that is not its own."""
 
     def __post_init__(self) -> None:
         if isinstance(self.column, str):

@@ -3,39 +3,52 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
-from specdec.prompts.messages import (
-    Message,
-    Unusable,
-    column_name,
-    fields_of,
-    read_content,
-    read_message,
-    read_tools,
-    structured,
+from specdec.prompts.dialects import (
+    printed_messages,
+    read_messages,
+    require_first_of_tree,
+    transcript_messages,
+    user_turns,
 )
-from specdec.prompts.reading import Reading, option
+from specdec.prompts.logged_answers import LoggedAnswer, has_api_response, logged_answer
+from specdec.prompts.messages import Message, Unusable, column_name, fields_of, object_fields, read_content, read_tools
+from specdec.prompts.readers.values import structured
+from specdec.prompts.reading import ANY_COLUMN, Reading, option
+from specdec.prompts.request_fields import read_request_fields
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 TEXTS = ("prompt", "question", "instruction", "query", "problem", "input")
 ENVELOPES = ("body", "request", "request_body", "params")
 COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
 SYSTEMS = ("system", "system_prompt", "instructions")
-ANSWERS = ("response", "output", "completion", "answer")
-TEMPLATE_OPTIONS = ("enable_thinking", "reasoning_effort")
+LAST_RESORTS = ("text", "chat", "chosen")
 MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)")
-OBJECT = re.compile(r"""\s*\{\s*["']""")
+LAST_TURN_ONLY = ("add_generation_prompt", "continue_final_message")
 NO_COLUMN = "no prompt column"
 AS_TYPED = Reading(raw=False)
+
+
+class Origin(NamedTuple):
+    fault: str | None = None
+    """Why the answer cannot be kept, as the reason that it is counted under."""
+    answered_by: str | None = None
+    """The model that the response names."""
+    asked_of: str | None = None
+    """The model that the request or the row names."""
+
+
+UNKNOWN_ORIGIN = Origin()
 
 
 @dataclass(frozen=True)
 class Prompt:
     messages: list[Message]
-    """What the target is asked: it ends with a user turn or a tool result."""
+    """What the target is asked: it ends with a user turn or a tool result, and any instructions after that."""
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +61,10 @@ class Prompt:
     """Whether the one message is ready-made text, which no template touches. None is text of unstated kind."""
     cut: str | None = None
     """What was dropped from the row's conversation, as the reason that it is counted under."""
+    request: dict[str, Any] = field(default_factory=dict)
+    """The request's other fields that change its tokens, such as `continue_final_message`."""
+    origin: Origin = UNKNOWN_ORIGIN
+    """What the row says about its answer. It is read only for answers that are to be kept."""
 
 
 def read_row(row: Any) -> Prompt:
@@ -64,23 +81,64 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
         raise Unusable("not an object")
     outer = fields_of(row)
     fields, column, value = _request(outer, columns)
-    follow_ups: tuple[str, ...] = ()
-    if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
-        if column != "turns" and len(value) > 1:
-            raise Unusable("a list of texts without roles")
-        value, follow_ups = value[0], tuple(turn for turn in value[1:] if turn.strip())
+    options, request = read_request_fields(fields)
     raw = reading.raw if isinstance(value, str) else False
-    if raw is None and MARKER.match(value):
-        raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
+    if raw is None:
+        raw, value = _text_of_unstated_kind(value, fields, outer)
+    follow_ups: tuple[str, ...] = ()
+    if isinstance(value, list) and value and (turns := user_turns(value)):
+        if isinstance(turns[0], str) and column != "turns" and len(turns) > 1:
+            raise Unusable("a list of texts without roles")
+        value, follow_ups = turns[0], tuple(turn for turn in turns[1:] if turn.strip())
     messages, cut = ([{"role": "user", "content": value}], None) if raw else _conversation(fields, column, value)
-    if reading.keep_answers and messages and messages[-1]["role"] != "assistant":
-        messages += _logged_answer({key: each for key, each in (fields | outer).items() if key != column})
+    # These requests are whole as they stand, even if they end with the assistant's words.
+    whole = "add_generation_prompt" in request or request.get("continue_final_message") or has_api_response(outer)
+    exchanges = _exchanges(messages, reading.every_turn, bool(whole))
+    origins = [UNKNOWN_ORIGIN] * len(exchanges)
+    if reading.keep_answers:
+        logged = logged_answer({key: each for key, each in (fields | outer).items() if key != column})
+        exchanges[-1] = (exchanges[-1][0], exchanges[-1][1] or logged.message)
+        origins = _origins(logged, fields.get("model", outer.get("model")), len(exchanges))
     category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip() or None
-    tools, options = read_tools(fields.get("tools", fields.get("functions"))), _options(fields)
+    tools = _tools(fields, column, messages)
+    earlier = {key: each for key, each in request.items() if key not in LAST_TURN_ONLY} if request else request
     return [
-        Prompt(asked, category, tools, options, answer, follow_ups, raw, cut)
-        for asked, answer in _exchanges(messages, reading.every_turn)
+        Prompt(asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin)
+        for (asked, answer), origin in zip(exchanges, origins, strict=True)
+        for last in [asked is exchanges[-1][0]]
     ]
+
+
+def _text_of_unstated_kind(text: str, fields: dict[str, Any], outer: dict[str, Any]) -> tuple[bool | None, Any]:
+    """Whether it is ready-made, and the messages that it spells out or else the text itself."""
+    if "url" in outer or "path" in outer or "endpoint" in outer:
+        address = str(outer.get("url") or outer.get("path") or outer.get("endpoint"))
+        if address.rstrip("/").endswith("v1/completions"):
+            return True, text
+    if MARKER.match(text):
+        raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
+    # A request to an API holds what a user typed, whatever that looks like.
+    value = text if fields is not outer else transcript_messages(text) or printed_messages(text)
+    return (None if isinstance(value, str) else False), value
+
+
+def _origins(logged: LoggedAnswer, asked_of: Any, count: int) -> list[Origin]:
+    """A failure concerns only the last answer, and not those in the request's history."""
+    origin = Origin(None, logged.model, asked_of if isinstance(asked_of, str) else None)
+    return [origin] * (count - 1) + [origin._replace(fault=logged.fault)]
+
+
+def _tools(fields: dict[str, Any], column: str, messages: list[Message]) -> list[dict[str, Any]] | None:
+    if fields.keys().isdisjoint(("tools", "functions", "function")):
+        return None
+    if column == "conversations" and messages[0]["role"] == "system" and "</tools>" in messages[0]["content"]:
+        return None  # The Hermes sets have them in the system message already.
+    if "tools" in fields or "functions" in fields:
+        return read_tools(fields.get("tools", fields.get("functions")))
+    # BFCL's name for them. In a set of programming tasks, it is some code instead.
+    with suppress(Unusable, SpecdecError):
+        return read_tools(fields["function"])
+    return None
 
 
 def raw_or_not() -> str:
@@ -93,7 +151,7 @@ def _request(outer: dict[str, Any], columns: tuple[str, ...]) -> tuple[dict[str,
     column, value = _named(outer | fields, columns) if columns else _found(fields)
     if column in CONVERSATIONS:
         value = structured(value)
-    if (column in ENVELOPES or isinstance(value, dict)) and (inner := _object(value)):
+    if (column in ENVELOPES or isinstance(value, dict)) and (inner := object_fields(value)):
         fields = _opened(inner)
         column, value = _found(fields)
     return fields, column, value
@@ -106,12 +164,14 @@ def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list
             value += next((f"\n\n{fields[key]}" for key in ("input", "context") if _is_text(fields.get(key))), "")
         messages = [*_history(fields), {"role": "user", "content": value}]
     elif isinstance(value, list):
-        messages = [read_message(message) for message in value]
+        messages = read_messages(value)
     else:
         raise Unusable("neither text nor a list of messages")
     system = next((fields[key] for key in SYSTEMS if key in fields and key != column and _is_filled(fields[key])), None)
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": read_content(system)})
+        if column == "chat":  # Glaive's sets.
+            messages[0]["content"] = messages[0]["content"].removeprefix("SYSTEM: ").strip()
     if column == "conversations":
         # A shared chat that was split into parts may begin in the middle.
         first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
@@ -121,14 +181,16 @@ def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list
     return messages, None
 
 
-def _exchanges(messages: list[Message], every_turn: bool) -> list[tuple[list[Message], Message | None]]:
-    """Each request, with its history, and the answer that followed it."""
+def _exchanges(messages: list[Message], every_turn: bool, whole: bool) -> list[tuple[list[Message], Message | None]]:
+    """Each request, with its history, and the answer that followed it. With `whole`, all messages are the last."""
     turns, exchanges = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")], []
     for index in turns if every_turn else turns[-1:]:
-        message, *later = messages[index : index + 2]
-        answer = later[0] if later and later[0]["role"] == "assistant" else None
+        message, end = messages[index], len(messages) if whole and index == turns[-1] else index + 1
+        while end < len(messages) and messages[end]["role"] in ("system", "developer"):
+            end += 1
+        answer = messages[end] if end < len(messages) and messages[end]["role"] == "assistant" else None
         if (message["role"] == "tool" or message["content"].strip()) and (answer or index == turns[-1]):
-            exchanges.append((messages[: index + 1], answer))
+            exchanges.append((messages[:end], answer))
     if not exchanges:
         raise Unusable("empty")
     return exchanges
@@ -142,18 +204,11 @@ def _is_filled(value: Any) -> bool:
     return _is_text(value) or (isinstance(value, list) and bool(value))
 
 
-def _object(value: Any) -> dict[str, Any]:
-    """The fields of an object, which may be held as text. Anything else has none."""
-    if isinstance(value, str) and OBJECT.match(value):
-        value = structured(value)
-    return fields_of(value) if isinstance(value, Mapping) else {}
-
-
 def _opened(fields: dict[str, Any]) -> dict[str, Any]:
     """The request inside a line of a log or a batch file."""
     if fields.keys() & ENVELOPES and not any(_is_filled(fields.get(key)) for key in (*CONVERSATIONS, *TEXTS)):
         for key in ENVELOPES:
-            if inner := _object(fields.get(key)):
+            if inner := object_fields(fields.get(key)):
                 return _opened(inner)
     return fields
 
@@ -164,9 +219,11 @@ def _named(fields: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, Any]:
             return column, fields[column]
         value: Any = fields
         for part in column.split("."):
-            value = _object(value).get(part)
+            value = object_fields(value).get(part)
         if value is not None:
             return part, value
+    if ANY_COLUMN in columns:
+        return _found(fields)
     raise Unusable(NO_COLUMN)
 
 
@@ -175,7 +232,9 @@ def _found(fields: dict[str, Any]) -> tuple[str, Any]:
     present = [
         key for key in (*CONVERSATIONS, *TEXTS) if key in fields and (key != "input" or "instruction" not in fields)
     ]
-    present = present or [key for key in ("text",) if key in fields]
+    if not present:
+        present = [key for key in LAST_RESORTS if key in fields][:1]
+        require_first_of_tree(fields)
     if not present:
         raise Unusable(NO_COLUMN)
     column, *others = [key for key in present if _is_filled(fields[key])] or present[:1]
@@ -192,8 +251,13 @@ def _found(fields: dict[str, Any]) -> tuple[str, Any]:
 def _repeats(other: Any, value: Any) -> bool:
     """Whether a second column only repeats one of the first's turns, as data sets often do."""
     turns = value if isinstance(value, list) else [value]
-    texts = [turn if isinstance(turn, str) else read_message(turn)["content"] for turn in turns]
-    return other == value or (isinstance(other, str) and other.strip() in map(str.strip, texts))
+    texts = turns if all(isinstance(turn, str) for turn in turns) else [m["content"] for m in read_messages(turns)]
+    return other == value or (isinstance(other, str) and _letters(other) in map(_letters, texts))
+
+
+def _letters(text: str) -> str:
+    """Data sets often mend the case and the spacing of only one copy."""
+    return "".join(text.casefold().split())
 
 
 def _history(fields: dict[str, Any]) -> list[Message]:
@@ -205,29 +269,4 @@ def _history(fields: dict[str, Any]) -> list[Message]:
             messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
         else:
             messages.append(turn)
-    return [read_message(message) for message in messages]
-
-
-def _options(fields: dict[str, Any]) -> dict[str, Any]:
-    if fields.keys().isdisjoint(("extra_body", "chat_template_kwargs", *TEMPLATE_OPTIONS)):
-        return {}
-    fields = fields | _object(fields.get("extra_body"))
-    given = structured(fields.get("chat_template_kwargs"))
-    options = {key: fields[key] for key in TEMPLATE_OPTIONS if fields.get(key, "") != ""}
-    if isinstance(options.get("enable_thinking"), str):  # A table's cell.
-        options["enable_thinking"] = column_name(options["enable_thinking"]) in ("true", "1", "yes")
-    return options | (dict(given) if isinstance(given, Mapping) else {})
-
-
-def _logged_answer(fields: dict[str, Any]) -> list[Message]:
-    """An answer in a column of its own: as text, as a message, or as the API's whole response."""
-    key = next((key for key in ANSWERS if fields.get(key)), None)
-    answer = fields.get(key or "")
-    if isinstance(answer, str) and "choices" in answer:
-        answer = _object(answer) or answer
-    for step in ("body", "choices", "message"):
-        if isinstance(answer, Mapping) and (inner := answer.get(step)):
-            answer = inner[0] if isinstance(inner, list) else inner
-    if isinstance(answer, Mapping):
-        return [read_message({"role": "assistant", **answer})]
-    return [{"role": "assistant", "content": answer}] if isinstance(answer, str) else []
+    return read_messages(messages)

@@ -5,26 +5,39 @@ import logging
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import Unusable
 from specdec.prompts.readers.locate import BUILTIN, SELF, Part, locate
-from specdec.prompts.reading import Reading, option
+from specdec.prompts.reading import MAX_ROWS_BEFORE_A_PROMPT, Reading, option
 from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
+from specdec.prompts.screening import NO_ANSWER, NameTest, Screen, remedy_for
 
 __all__ = ["BUILTIN", "NO_ANSWER", "SELF", "PromptSet", "PromptStream", "read_prompts"]
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-NO_ANSWER = "no answer to keep"
+RESUMED: Any = object()
+"""Stands in the order of turns, and against the limit, for a prompt that a run holds already."""
 OPEN_FILES = 16
 """A folder's files take turns in groups of this many."""
+
+
+class Earlier(Protocol):
+    """The prompts that an earlier reading of the same sources took."""
+
+    def is_next(self, prompt: Prompt) -> bool: ...
+
+    def advance(self) -> None: ...
+
+    def admit(self, skipped: int) -> None:
+        """Called for any other usable prompt, with the number of skips so far. It raises if that is not a new one."""
 
 
 @dataclass
@@ -35,12 +48,18 @@ class PromptSet:
     """Rows left out, by reason."""
     cut: Counter[str] = field(default_factory=Counter)
     """Rows kept with a part left out, by reason."""
+    resumed: int = 0
+    """Prompts that were passed over because an earlier reading took them."""
+
+    def remedy(self) -> str | None:
+        """What to do if every prompt was skipped for its answer or as a placeholder."""
+        return remedy_for(self.skipped)
 
     def skipped_text(self) -> str:
         return _counts(self.skipped) + (f"; cut: {_counts(self.cut)}" if self.cut else "")
 
-    def converted(self, convert: Callable[[Prompt], Item]) -> Iterator[Item]:
-        """`convert` may raise `Unusable`, to have a prompt skipped and counted."""
+    def converted(self, convert: Callable[[Prompt], Item], is_target: NameTest | None = None) -> Iterator[Item]:
+        """`convert` may raise `Unusable`, to have a prompt skipped and counted. `is_target` judges kept answers."""
         for prompt in self.prompts:
             try:
                 yield convert(prompt)
@@ -62,11 +81,13 @@ class PromptStream(PromptSet):
         unique: bool = False,
         reading: Reading | None = None,
         mixed: bool = False,
+        earlier: Earlier | None = None,
     ) -> None:
         self.sources = [sources] if isinstance(sources, str) else list(sources)
         super().__init__(", ".join(self.sources), ())
         self.limit, self.unique, self.reading = limit, unique, reading or Reading()
         self.mixed = mixed or limit is not None or bool(self.reading.weights)
+        self.earlier = earlier
         self.formats: dict[str, None] = {}
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
@@ -82,27 +103,39 @@ class PromptStream(PromptSet):
     def __iter__(self) -> Iterator[Prompt]:
         return self.converted(lambda prompt: prompt)
 
-    def converted(self, convert: Callable[[Prompt], Item]) -> Iterator[Item]:
+    def converted(self, convert: Callable[[Prompt], Item], is_target: NameTest | None = None) -> Iterator[Item]:
         self.skipped.clear()
         self.cut.clear()
-        # An unnamed database lives on disk and keeps only a small cache, so repeats are found in flat memory.
-        with closing(sqlite3.connect("")) as seen:
+        screen, earlier = Screen(self.name, self.reading, is_target), self.earlier
+        with ExitStack() as stack:
+            # An unnamed database lives on disk and keeps only a small cache, so repeats are found in flat memory.
+            seen = stack.enter_context(closing(sqlite3.connect("")))
             seen.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
 
             def take(prompt: Prompt) -> Item:
-                if self.reading.keep_answers and not (prompt.raw or _has_answer(prompt)):
-                    raise Unusable(NO_ANSWER)
+                resumed = earlier is not None and earlier.is_next(prompt)
+                if not resumed:
+                    screen.check(prompt)
                 if self.unique:
                     new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [_digest(prompt)]).rowcount
                     if not new:
                         raise Unusable("repeated")
-                return convert(prompt)
+                if earlier and resumed:
+                    earlier.advance()
+                    self.resumed += 1
+                    return RESUMED
+                item = convert(prompt)
+                if earlier:
+                    earlier.admit(self.skipped.total())
+                return item
 
-            streams = [self._source(name, take) for name in self.sources]
+            streams = [self._source(name, take, stack) for name in self.sources]
             if self.reading.weights:
-                yield from islice(self._by_weight(streams), self.limit)
+                items = self._by_weight(streams)
             else:
-                yield from islice(_in_turns(streams) if self.mixed else chain(*streams), self.limit)
+                items = _in_turns(streams) if self.mixed else chain(*streams)
+            yield from (item for item in islice(items, self.limit) if item is not RESUMED)
+        screen.finish()
 
     def _by_weight(self, streams: list[Iterator[Item]]) -> Iterator[Item]:
         weights = self.reading.weights
@@ -118,11 +151,11 @@ class PromptStream(PromptSet):
             yield item
             heapq.heapreplace(due, ((taken + 1.5) / weights[index], index, taken + 1))
 
-    def _source(self, name: str, take: Callable[[Prompt], Item]) -> Iterator[Item]:
+    def _source(self, name: str, take: Callable[[Prompt], Item], stack: ExitStack) -> Iterator[Item]:
         reading = self.reading
         if name.partition(":")[0] == BUILTIN:
             reading = replace(reading, column=(), raw=False)
-        parts, barren = locate(name, reading), list[str]()
+        parts, barren = locate(name, reading, stack), list[str]()
         streams, width = [self._part(part, reading, take, barren) for part in parts], OPEN_FILES if self.mixed else 1
         for start in range(0, len(streams), width):
             yield from _in_turns(streams[start : start + width])
@@ -133,7 +166,7 @@ class PromptStream(PromptSet):
 
     def _part(self, part: Part, reading: Reading, take: Callable[[Prompt], Item], barren: list[str]) -> Iterator[Item]:
         usable, cause = False, "it has no rows. Give a file with prompts in it"
-        for number, row in part.rows:
+        for count, (number, row) in enumerate(part.rows, 1):
             self.formats[part.description] = None
             place = f"{part.label}, {part.unit} {number}"
             try:
@@ -141,6 +174,10 @@ class PromptStream(PromptSet):
             except Unusable as reason:
                 self._skip(reason, place)
                 cause = cause if usable else _why_barren(row, str(reason))
+                if not usable and count == MAX_ROWS_BEFORE_A_PROMPT:
+                    raise SpecdecError(
+                        f"{part.label} has no usable prompt in its first {count:,} rows: {cause}."
+                    ) from reason
                 continue
             except SpecdecError as error:
                 raise SpecdecError(f"{place}, {error}") from error
@@ -180,12 +217,8 @@ def _in_turns(streams: Iterable[Iterator[Item]]) -> Iterator[Item]:
                 yield item
 
 
-def _has_answer(prompt: Prompt) -> bool:
-    return prompt.answer is not None and bool(prompt.answer["content"].strip() or "tool_calls" in prompt.answer)
-
-
 def _digest(prompt: Prompt) -> bytes:
-    request = [prompt.messages, prompt.tools, prompt.options, prompt.follow_ups]
+    request = [prompt.messages, prompt.tools, prompt.options, prompt.follow_ups, prompt.request]
     return blake2b(ascii(request).encode(), digest_size=16).digest()
 
 

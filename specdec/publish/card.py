@@ -16,7 +16,7 @@ from specdec.publish.engines import ENGINES, NATIVE, route_name
 from specdec.publish.launch import TARGET_GGUF
 from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
 from specdec.publish.source import MERGED_TARGET, ExportSource
-from specdec.support.terminal import counted
+from specdec.support.terminal import counted, printable
 
 PLOT = "acceptance.png"
 METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "speedup": "Decode speedup"}
@@ -137,5 +137,5 @@ def _setting(result: Mapping[str, Any]) -> str:
 
 
 def _as_text(value: object) -> str:
-    """One line, in which nothing is Markdown or HTML."""
-    return MARKUP.sub(lambda match: f"\\{match[0]}", " ".join(str(value).split()))
+    """One line, in which nothing is Markdown, HTML or a control character."""
+    return MARKUP.sub(lambda match: f"\\{match[0]}", printable(" ".join(str(value).split())))

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import SpecdecError
 from specdec.report.model import FORMAT
 from specdec.report.stored import CardReport, validated
 from specdec.support.hub import fetch
+from specdec.support.yaml_text import parse_yaml
 
 RECIPE, REPORT = "recipe.yaml", "report.json"
 
@@ -44,9 +44,12 @@ def _read(path: Path, shape: type[BaseModel]) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     remedy = "Restore it from a copy, or remove it to publish without."
+    is_report = path.name == REPORT
     try:
-        fields = FORMAT.read(path) if path.name == REPORT else yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise SpecdecError(f"{path} is damaged: {first_line(error)}. {remedy}") from error
+        fields = FORMAT.read(path) if is_report else parse_yaml(path.read_bytes(), "it", typed=lambda keys: True)
+    except SpecdecError as error:
+        if is_report:
+            raise
+        raise SpecdecError(f"{path} is damaged, since {str(error).partition('. ')[0]}. {remedy}") from error
     validated(shape, fields, f"{path} is damaged", remedy, strict=True)
     return fields

@@ -1,6 +1,5 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from importlib.resources import files
@@ -13,12 +12,11 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from specdec.engine.requests import AUTO
-from specdec.errors import SpecdecError, first_line
 from specdec.report import text
 from specdec.report.charts import COLOURS, Chart, Line, line_chart
 from specdec.report.model import Report, Result, Verdict
 from specdec.report.verdict import outcome, runners
-from specdec.support.formats import write_text
+from specdec.support.formats import read_metrics, write_text
 from specdec.support.terminal import printable
 
 CURVE_POINTS = 150
@@ -116,16 +114,9 @@ def _gain(result: Result) -> float:
 def _curves(path: Path) -> list[Chart]:
     titles = {"loss": "Training loss", "validation/accept_length": "Accept length on held-out answers"}
     points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    try:
-        with path.open(encoding="utf-8") as lines:
-            # A run that was killed may have cut its last line short.
-            for row in (json.loads(line) for line in lines if line.endswith("\n")):
-                for key in titles.keys() & row.keys():
-                    points[key].append((float(row["step"]), float(row[key])))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise SpecdecError(
-            f"{path} is damaged: {first_line(error)}. Move it aside to go without the curves."
-        ) from error
+    for row in read_metrics(path):
+        for key in titles.keys() & row.keys():
+            points[key].append((row["step"], row[key]))
     charts = []
     for key in filter(points.__contains__, titles):
         parts = np.array_split(np.array(points[key]), min(CURVE_POINTS, len(points[key])))

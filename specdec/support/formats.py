@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ class Format:
         """The fields of a stamped JSON document that came from `path`."""
         try:
             fields = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
         if not isinstance(fields, dict) or fields.pop("format", None) != self.name:
             raise SpecdecError(f"{path} is not in the {self.name} format. Give a path that `specdec train` wrote.")
@@ -42,6 +42,17 @@ class Format:
 
     def write(self, path: Path, fields: Mapping[str, Any]) -> None:
         write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n")
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines of a metrics.jsonl. A kill or a full disk may have spoilt some, which are left out."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, RecursionError):
+            line = json.loads(text)
+            if isinstance(line, dict) and "step" in line and all(isinstance(x, int | float) for x in line.values()):
+                lines.append(line)
+    return lines
 
 
 @contextmanager

@@ -9,19 +9,10 @@ import torch
 from torch import Tensor
 
 from specdec.ops.cached_attention import CachedAttention
-from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.verify import Draft
-from specdec.target.hf_body import hf_attention
 from specdec.target.model import Target
-
-BRANCH = 2
-TAIL = BRANCH + 2
-"""The tokens after the prompt: the root, a branch, and one more."""
-CPU_PROMPT, GPU_PROMPT = 7, BLOCK_SIZE - 2
-"""On a GPU the drafts cross from one block of the cache into the next. A CPU would take seconds over so long a text."""
-WINDOW = 4
-"""Real windows are far longer than the check, so both sides run with this one."""
+from specdec.target.reference import BRANCH, TAIL, WINDOW
 
 
 @dataclass(frozen=True)
@@ -38,16 +29,12 @@ class Check:
 
 @torch.inference_mode()
 def compare_with_hf(target: Target) -> list[Check]:
-    """Run two sequences, which share a prompt and a root and then part ways, in each way that we call a target."""
-    prompt = min(GPU_PROMPT if target.device.type == "cuda" else CPU_PROMPT, target.context - TAIL)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(min(target.info.vocab_size, 2000), (2, prompt + TAIL), generator=generator)
-    tokens[1, : prompt + 1] = tokens[0, : prompt + 1]
-    tokens = tokens.to(target.device)
+    """Run the target's reference sequences in each way that we call a target."""
+    assert target.reference is not None, "only a loaded target has a reference"
+    tokens, expected = target.reference.tokens.to(target.device), target.reference.logits.to(target.device).float()
+    prompt = tokens.shape[1] - TAIL
     with _short_windows(target):
-        with hf_attention(target.hf_model):
-            reference = target.hf_model(input_ids=tokens, use_cache=False, output_hidden_states=True)
-        expected, (packed, taps) = reference.logits.float(), _packed(target, tokens)
+        packed, taps = _packed(target, tokens)
         errors = {
             "cached calls": _distance(_cached(target, tokens), expected[:, prompt:]),
             "packed calls": _distance(packed, expected.flatten(0, 1)),
@@ -56,7 +43,7 @@ def compare_with_hf(target: Target) -> list[Check]:
         if not target.hybrid:
             both = torch.cat([expected[0, prompt:-1], expected[1, prompt + 1 :]])
             errors["branched calls"] = _distance(_branched(target, tokens), both)
-    errors["taps"] = _worst_tap(taps, reference.hidden_states or ())
+    errors["taps"] = _worst_tap(taps, target.reference.layer_inputs)
     # Quantised layers may compute in half precision whatever the target's type.
     tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
     return [Check(subject, error, tolerance) for subject, error in errors.items()]
@@ -71,16 +58,11 @@ def require_exact(target: Target) -> None:
 
 @contextmanager
 def _short_windows(target: Target) -> Iterator[None]:
-    if not any(target.windows):
-        yield
-        return
-    config = target.hf_model.get_decoder().config
-    saved = target.windows, config.sliding_window
-    target.windows, config.sliding_window = tuple(window and WINDOW for window in target.windows), WINDOW
+    saved, target.windows = target.windows, tuple(window and WINDOW for window in target.windows)
     try:
         yield
     finally:
-        target.windows, config.sliding_window = saved
+        target.windows = saved
 
 
 def _logits(target: Target, tokens: Tensor, attend: CachedAttention | PackedAttention) -> Tensor:
@@ -94,11 +76,11 @@ def _packed(target: Target, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return target.logits(final).float()[0], features[0].unflatten(-1, (layers, -1)).transpose(0, 1)
 
 
-def _worst_tap(taps: Tensor, hidden_states: tuple[Tensor, ...]) -> float:
-    """The largest distance of any tap. `hidden_states` has each layer's input, and then the final state."""
-    if [state.numel() for state in hidden_states[:-1]] != [tap.numel() for tap in taps]:
+def _worst_tap(taps: Tensor, layer_inputs: list[Tensor]) -> float:
+    """The largest distance of any tap."""
+    if [state.numel() for state in layer_inputs] != [tap.numel() for tap in taps]:
         return math.inf
-    pairs = zip(taps, hidden_states, strict=False)
+    pairs = zip(taps, layer_inputs, strict=True)
     return float(
         torch.tensor([_distance(tap.float(), state.to(tap).float().view_as(tap)) for tap, state in pairs]).max()
     )

@@ -1,7 +1,5 @@
 """A stock model's own layers, with attention handed to an `Attend` and taps read by hooks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,17 +57,6 @@ class HFBody(nn.Module):
 def use_our_attention(decoder: PreTrainedModel) -> None:
     AttentionInterface.register(IMPLEMENTATION, _attention)
     decoder.config._attn_implementation = IMPLEMENTATION
-
-
-@contextmanager
-def hf_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Give the model its own attention back: the eager one, as the others ignore soft caps."""
-    config = model.get_decoder().config
-    previous, config._attn_implementation = config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        config._attn_implementation = previous
 
 
 def _enter_layer(

@@ -1,5 +1,6 @@
 """What a target's config says about it. Nothing here loads weights, so mistakes surface at once."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,15 +9,16 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, Qwen2Config
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, Qwen2Config
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.hub import weights_digest
+from specdec.support.hub import require_hub_up, weights_digest
 from specdec.target.lora import Adapter, find_adapter
 from specdec.target.recurrent import MIXERS
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
+FILE_DETAILS = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
 MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -47,7 +49,8 @@ class TargetInfo:
 
     @property
     def quantization(self) -> str | None:
-        settings = getattr(self.whole_config, "quantization_config", None)
+        configs = self.whole_config, self.config
+        settings = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
         return settings.get("quant_method", "bitsandbytes") if settings else None
 
     @property
@@ -64,7 +67,7 @@ class TargetInfo:
 
     @property
     def vocab_size(self) -> int:
-        return self.config.vocab_size
+        return (self.adapter and self.adapter.vocab_size) or self.config.vocab_size
 
     @property
     def rope(self) -> dict[str, Any]:
@@ -92,9 +95,14 @@ class TargetInfo:
         window = self.config.sliding_window or None if hasattr(type(self.config), "sliding_window") else None
         return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)
 
+    def is_named(self, served: str) -> bool:
+        """Whether a server's name for a model is this target's. It may hold a local copy, or a GGUF file."""
+        names = served, self.adapter.name if self.adapter else self.name
+        return len({FILE_DETAILS.sub("", name.rstrip("/").rpartition("/")[2].lower()) for name in names}) == 1
+
     def refusal(self, reason: str) -> SpecdecError:
         return SpecdecError(
-            f"The target {self.name} ({self.config.model_type}) is not supported: {reason}. Choose a target of a "
+            f"The target {self.name} ({self.whole_config.model_type}) is not supported: {reason}. Choose a target of a "
             "supported family: Llama, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, gpt-oss, DeepSeek-V3, MiMo, LFM2 "
             "or GPT-2."
         )
@@ -125,6 +133,8 @@ def inspect_target(name: str | Path, revision: str | None = None, adapter: str |
     commit = weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
     promises_mtp = any(part.get(key) for part in (document, document.get("text_config") or {}) for key in MTP_COUNTS)
     info = TargetInfo(name, commit, config, None if adapter is None else find_adapter(adapter), promises_mtp)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "vision_config", None):
+        raise info.refusal("it is a multimodal model, and transformers cannot load its language model alone")
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise info.refusal("it is not a decoder-only language model")
     if hasattr(config, "draft_vocab_size"):
@@ -140,7 +150,12 @@ def explaining_load_errors(name: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise SpecdecError(f"The target {name} needs a package that is not installed. {error}".strip()) from error
-    except (OSError, ValueError) as error:
+    except SpecdecError:
+        raise
+    except Exception as error:
+        require_hub_up(error, name)
+        if not isinstance(error, OSError | ValueError):
+            raise
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise SpecdecError(
                 f"The target {name} is gated. Ask for access at https://huggingface.co/{name}, "
@@ -160,13 +175,3 @@ def explaining_load_errors(name: str) -> Iterator[None]:
 def _hub_commit(name: str, revision: str | None) -> str | None:
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision
-
-
-def load_tokenizer(info: TargetInfo) -> Any:
-    with explaining_load_errors(info.name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            info.name, revision=info.hub_revision, config=info.whole_config, trust_remote_code=False
-        )
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise SpecdecError(f"{info.name} has no tokenizer files. Save its tokenizer beside it.")
-    return tokenizer

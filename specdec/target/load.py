@@ -2,24 +2,30 @@
 
 import copy
 import logging
+import re
+from contextlib import suppress
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hardware import dtype_name, pick_device, pick_dtype
 from specdec.target.check import require_exact
 from specdec.target.device_map import device_map
 from specdec.target.info import TargetInfo, explaining_load_errors
-from specdec.target.lora import apply_adapter
+from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
+from specdec.target.reference import record_reference
+from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
 
 MODES = ("tuned", "eager")
 DEQUANTIZED = ("mxfp4", "fp8")
+SPARE = re.compile(r"(^|\.)(mtp\w*|nextn\w*|visual|\w*(vision|audio)\w*|multi_?modal_projector|mm_projector)\.")
 
 
 def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned") -> Target:
@@ -30,12 +36,40 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     if len(places) > 1 and (len(set(places)) < len(places) or any(place.type != "cuda" for place in places)):
         raise SpecdecError(f"A target cannot be spread over {device}. List distinct GPUs, as in cuda:0,cuda:1.")
     kind = pick_dtype(dtype, places[0])
+    _require_known_quantization(info)
     model = _load_hf_model(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
+    if not model._can_set_attn_implementation():
+        raise info.refusal("its attention cannot be replaced")
     if info.adapter:
-        model = apply_adapter(model, info.adapter, merge=not has_quantized_layers(model))
-    target = Target(model, info, tuned=mode == "tuned")
+        adapted = load_adapter(model, info.adapter)
+        reference = record_reference(adapted, info)
+        # Quantised weights would be rounded again by a merge, so there the adapter stays beside them.
+        model = adapted.get_base_model() if has_quantized_layers(model) else merge_adapter(adapted)
+    else:
+        reference = record_reference(model, info)
+    tokenizer = None
+    with suppress(
+        SpecdecError
+    ):  # Token ids can be decoded without one. Whatever needs text has said that it is missing.
+        tokenizer = load_chat_files(info).tokenizer
+    target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference)
     require_exact(target)
     return target
+
+
+def _require_known_quantization(info: TargetInfo) -> None:
+    """Transformers would only warn, and read the quantised numbers as if they were the weights."""
+    if info.quantization not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise SpecdecError(
+            f"The target {info.name} is quantised with {info.quantization}, which transformers cannot load. "
+            "Use the checkpoint that it was made from, or an FP8, AWQ, GPTQ or bitsandbytes one."
+        )
+
+
+def _is_spare(name: str, info: TargetInfo) -> bool:
+    """Whether a tensor belongs to an MTP module or to a tower for images or sound, which the target does without."""
+    layer = re.match(r"(?:model\.|language_model\.)*layers\.(\d+)\.", name)
+    return bool(SPARE.search(name) or (layer and info.promises_mtp and int(layer[1]) >= info.layers))
 
 
 def _load_hf_model(
@@ -45,7 +79,9 @@ def _load_hf_model(
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
     config = copy.deepcopy(info.whole_config)
     if info.quantization in DEQUANTIZED:
-        config.quantization_config["dequantize"] = True
+        (getattr(config, "quantization_config", None) or config.get_text_config().quantization_config)["dequantize"] = (
+            True
+        )
         log.info(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)
         )
@@ -59,13 +95,25 @@ def _load_hf_model(
                 device_map=device,
                 attn_implementation="eager",
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,
                 **options,
             )
     except SafetensorError as error:
         raise SpecdecError(f"The weights of {info.name} are damaged: {first_line(error)}. Fetch them again.") from error
+    if misshapen := sorted(name for name, *_ in loading["mismatched_keys"]):
+        raise SpecdecError(
+            f"The weights {', '.join(misshapen[:3])} of {info.name} do not have the shapes that its config.json gives. "
+            "Use a checkpoint whose config and weights belong together, and that declares any quantisation there."
+        )
     if loading["missing_keys"]:
         raise SpecdecError(
             f"The target {info.name} lacks the weights {', '.join(sorted(loading['missing_keys'])[:5])}, which would "
             "be left random. Give a complete language-model checkpoint."
+        )
+    if unused := sorted(name for name in loading["unexpected_keys"] if not _is_spare(name, info)):
+        raise SpecdecError(
+            f"The target {info.name} has {len(unused)} tensors that transformers leaves unused, such as "
+            f"{', '.join(unused[:3])}, so it would not be the model that an engine serves. They are often the scales "
+            "of a quantisation that config.json does not declare. Use the unquantised checkpoint, or mend its config."
         )
     return model

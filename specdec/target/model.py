@@ -15,6 +15,7 @@ from specdec.target.device_map import AttendAt, is_spread
 from specdec.target.fused_body import FusedBody, can_fuse
 from specdec.target.hf_body import ContextDropped, HFBody
 from specdec.target.info import TargetInfo
+from specdec.target.reference import Reference
 
 FINAL = -1
 """As a tap: the final state, in place of a layer's input."""
@@ -65,10 +66,16 @@ class OutputLayer(nn.Module):
 class Target(nn.Module):
     """Takes over `model`. Tuned, it fuses and packs weights; otherwise it runs the stock modules as they are."""
 
-    def __init__(self, model: PreTrainedModel, info: TargetInfo, tuned: bool = True) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        info: TargetInfo,
+        tuned: bool = True,
+        stop_tokens: tuple[int, ...] = (),
+        reference: Reference | None = None,
+    ) -> None:
         super().__init__()
-        if not model._can_set_attn_implementation():
-            raise info.refusal("its attention cannot be replaced")
+        self.stop_tokens, self.reference = stop_tokens, reference
         self.hf_model = model.eval().requires_grad_(False)
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
@@ -77,8 +84,6 @@ class Target(nn.Module):
         self.spread = is_spread(model)
         self.dtype: torch.dtype = model.dtype
         self.context, self.windows = info.context, info.windows
-        stops = model.generation_config.eos_token_id
-        self.stop_tokens: tuple[int, ...] = () if stops is None else (stops,) if isinstance(stops, int) else (*stops,)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         if type(model.get_output_embeddings()) is not nn.Linear:
             raise info.refusal("its output layer is quantised or adapted, and heads need that layer's weights")

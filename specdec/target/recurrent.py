@@ -18,15 +18,13 @@ LONGEST_STEPWISE = 16
 
 
 class Mixer(nn.Module):
-    """Stands in for a stock recurrent module. Its mask argument brings the `Attend`, or else the stock module runs."""
+    """Stands in for a stock recurrent module. Its mask argument brings the `Attend`."""
 
     def __init__(self, module: Any, layer: int) -> None:
         super().__init__()
         self.module, self.layer = module, layer
 
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **kwargs: Any) -> Tensor:
-        if attention_mask is None or isinstance(attention_mask, Tensor):
-            return self.module(hidden_states=hidden_states, attention_mask=attention_mask, **kwargs)
+    def forward(self, hidden_states: Tensor, attention_mask: Attend, **_: Any) -> Tensor:
         return self.mix(hidden_states, attention_mask)
 
     def mix(self, x: Tensor, attend: Attend) -> Tensor:

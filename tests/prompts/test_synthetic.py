@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specdec.engine.requests import Answer, Update
+from specdec.engine.requests import Answer
 from specdec.prompts import self_prompts
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_prompts import write_prompts
@@ -14,18 +14,22 @@ from specdec.target.info import inspect_target
 
 
 class Scripted:
-    """Stands in for a decoder, and continues every opening with the next of some endings."""
+    """Stands in for an engine, and continues every opening with the next of some endings."""
 
     target = SimpleNamespace(stop_tokens=())
 
     def __init__(self, chat, endings):
         self.chat, self.endings, self.asked = chat, cycle(endings), []
 
+    def reserve(self, lengths, settings):
+        pass
+
     def stream(self, prompts, settings):
         for index, prompt in enumerate(prompts):
             self.asked.append(self.chat.tokenizer.decode(prompt))
             text, finish = next(self.endings)
-            yield Update(index, Answer(prompt, self.chat.tokenize(text), finish=finish), 1)
+            answer = Answer(prompt, self.chat.tokenize(text), finish=finish)
+            yield SimpleNamespace(request=SimpleNamespace(number=index), answer=answer, finish=finish)
 
 
 @pytest.fixture

@@ -84,7 +84,9 @@ def _answering(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
     if data.server or data.samples or data.keep_answers:
         return 0
     recurrent = sum(kind in RECURRENT_LAYERS for kind in info.layer_types)
-    tokens, rows = answering_size(recipe, min(stats.prompts, data.shard_size), stats.longest, hybrid=recurrent > 0)
+    tokens, rows = answering_size(
+        recipe, min(stats.prompts, data.shard_size), stats.longest, info.context, hybrid=recurrent > 0
+    )
     states = 1 + (len(set(head.taps) - {FINAL}) if data.features == "store" else 0)
     cache = 2 * (info.layers - recurrent) * head.num_key_value_heads * head.head_dim + states * info.width
     # Linear attention keeps a float32 matrix for each head of each row.

@@ -1,12 +1,13 @@
 """A run's `samples` folder: its prompts in shards, their split, and which shards have answers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from specdec.errors import SpecdecError
 from specdec.prompts.keys import KEYS_FILE, prompt_key
@@ -24,6 +25,22 @@ class Entry(NamedTuple):
     """A prompt, with its answer if that is kept."""
     conversation: int | None = None
     """Entries that share this 64-bit key fall on one side of the split."""
+    request: int = 0
+    """The prompt's `request_key`, by which a resumed run knows it again."""
+
+
+class ShardCounts(BaseModel, extra="forbid"):
+    count: PositiveInt
+    tokens: PositiveInt
+    longest: PositiveInt
+    digest: str
+
+
+class Manifest(BaseModel):
+    shards: list[ShardCounts]
+    skipped: dict[str, int]
+    settings: dict[str, Any] = {}
+    left_out: list[int] = []
 
 
 class Corpus:
@@ -33,6 +50,13 @@ class Corpus:
         self.folder = run / "samples"
         self.begun = (self.folder / manifest.NAME).exists()
         self.fields = FORMAT.read(self.folder / manifest.NAME) if self.begun else {"shards": [], "skipped": {}}
+        try:
+            Manifest.model_validate(self.fields, strict=True)
+        except ValidationError as error:
+            raise SpecdecError(
+                f"{self.folder / manifest.NAME} is damaged at {'.'.join(map(str, error.errors()[0]['loc']))}. Restore "
+                "it from a copy, or start a new run with another --output."
+            ) from error
         self.shards = [Shard(self.folder, number, **each) for number, each in enumerate(self.fields["shards"])]
 
     def wanted(self) -> list[Shard]:
@@ -49,30 +73,22 @@ class Corpus:
         return np.concatenate([flags[shard.number] for shard in self.wanted()])
 
     def index(self) -> dict[str, np.ndarray]:
-        """For each prompt: its own key, its conversation's key, and whether it is held out."""
+        """For each prompt: the keys of its tokens, its conversation and its request, and whether it is held out."""
         if not self.shards:
             return {
                 "prompt": np.empty(0, np.uint64),
                 "conversation": np.empty(0, np.uint64),
+                "request": np.empty(0, np.uint64),
                 "held_out": np.empty(0, bool),
             }
         count = sum(shard.count for shard in self.shards)
-        return {name: tensor[:count].numpy().copy() for name, tensor in read_tensors(self.folder / INDEX).items()}
-
-    def require_start(self, entries: Iterator[Entry]) -> None:
-        """Take the stored prompts off the front of `entries`, and refuse any difference."""
-        for shard in self.shards:
-            if digest([entry.sample for entry in islice(entries, shard.count)]) != shard.digest:
-                raise SpecdecError(
-                    f"{self.folder} was made with other settings: data.prompts no longer begins with the "
-                    f"{sum(each.count for each in self.shards)} prompts that it holds. Restore them and data.limit, "
-                    "which may rise but not fall, or start a new run with another --output."
-                )
+        index = {name: tensor[:count].numpy().copy() for name, tensor in read_tensors(self.folder / INDEX).items()}
+        return {"request": np.zeros(count, np.uint64)} | index  # The first release stored no such keys.
 
     def append(self, entries: Iterable[Entry], size: int, validation: float, seed: int) -> None:
         """Write further shards of prompts. They count once `save` has run."""
         index = self.index()
-        prompts, conversations = [index["prompt"]], [index["conversation"]]
+        prompts, conversations, requests = [index["prompt"]], [index["conversation"]], [index["request"]]
         entries = iter(entries)
         while some := list(islice(entries, size)):
             samples = [entry.sample for entry in some]
@@ -89,7 +105,9 @@ class Corpus:
                 key if entry.conversation is None else entry.conversation for entry, key in zip(some, keys, strict=True)
             )
             conversations.append(np.fromiter(shared, np.uint64))
+            requests.append(np.array([entry.request for entry in some], np.uint64))
         if len(prompts) > 1:
+            index["request"] = np.concatenate(requests)
             index["prompt"], index["conversation"] = np.concatenate(prompts), np.concatenate(conversations)
             index["held_out"] = extend_split(index["conversation"], index["held_out"], validation, seed)
             write_tensors(self.folder / INDEX, {name: torch.from_numpy(values) for name, values in index.items()})

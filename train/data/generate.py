@@ -33,13 +33,13 @@ MOST_ROWS = 4
 """How many times more rows may run than would fit if every answer reached its limit."""
 
 
-def answering_size(recipe: Recipe, prompts: int, longest: int, hybrid: bool) -> tuple[int, int]:
+def answering_size(recipe: Recipe, prompts: int, longest: int, context: int, hybrid: bool) -> tuple[int, int]:
     """The cache's tokens and the most rows, for shards of up to so many `prompts` of up to `longest` tokens.
 
     The cache grows to hold the longest sample, and shrinks to what a shard can fill.
     """
     data = recipe.data
-    length = (blocks_for(longest + data.max_new_tokens) + 1) * BLOCK_SIZE
+    length = (blocks_for(min(longest + data.max_new_tokens, context)) + 1) * BLOCK_SIZE
     tokens = min(max(data.batch_tokens, length), prompts * length)
     # Each row of a hybrid holds a recurrent state, however short its answer is.
     return tokens, min(prompts, max(1, (1 if hybrid else MOST_ROWS) * tokens // (1 + data.max_new_tokens)))
@@ -48,7 +48,7 @@ def answering_size(recipe: Recipe, prompts: int, longest: int, hybrid: bool) -> 
 def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None) -> Answerer:
     """One engine, with one cache and one set of graphs, for all the `shards`. With `taps`, answers carry states."""
     prompts, longest = max(shard.count for shard in shards), max(shard.longest for shard in shards)
-    tokens, rows = answering_size(recipe, prompts, longest, target.hybrid)
+    tokens, rows = answering_size(recipe, prompts, longest, target.context, target.hybrid)
     engine = Engine(target, cache_tokens=tokens, keep_taps=taps, time_kernels=False, greedy_graphs=True)
     engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
 
@@ -78,7 +78,7 @@ def write_answers(
     corpus, minutes = Corpus(recipe.output), time_budget(recipe)
     shards = dist.shard(corpus.unanswered())
     done = [shard for shard in corpus.shards if shard.path.exists()]
-    timings = [float(shard.time_path.read_bytes()) for shard in done if shard.time_path.exists()]
+    timings = [seconds for shard in done if (seconds := shard.seconds()) is not None]
     spent, total = sum(timings) / dist.world_size, sum(shard.count for shard in shards)
     dist.barrier()  # So that every process has divided the same list.
     answerer = cache(answerer)

@@ -16,8 +16,8 @@ class PromptStats(NamedTuple):
     longest: int
 
     @classmethod
-    def of(cls, lengths: Iterable[int]) -> "PromptStats":
-        stats = cls(0, 0, 0)
+    def of(cls, lengths: Iterable[int], after: "PromptStats | None" = None) -> "PromptStats":
+        stats = after or cls(0, 0, 0)
         for length in lengths:
             stats = cls(stats.prompts + 1, stats.tokens + length, max(stats.longest, length))
         return stats

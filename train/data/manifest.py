@@ -15,8 +15,19 @@ WEIGHTS = "target.model (its weights)"
 
 def served_as(info: TargetInfo, chat: Chat) -> dict[str, Any]:
     """What makes answers those of one target."""
-    template = hashlib.sha256(str(chat.tokenizer.chat_template).encode()).hexdigest()[:16]
-    return {WEIGHTS: info.identity, "target.model (its chat template)": template, "data.chat_options": chat.options}
+
+    def digest(templates: object) -> str:
+        return hashlib.sha256(str(templates).encode()).hexdigest()[:16]
+
+    files = chat.files
+    return {
+        WEIGHTS: info.identity,
+        "target.model (its chat template)": digest(files.base_template),
+        "the chat template of target.adapter or the processor": digest(
+            [files.plain_template, files.tokenizer.chat_template]
+        ),
+        "data.chat_options": chat.options,
+    }
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat
-from specdec.prompts.keys import prompt_key
+from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_prompts import write_prompts
 from specdec.prompts.sources import SELF, PromptStream
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, Entry
 from specdec.train.data.manifest import require_same, served_as
 from specdec.train.data.shards import new_sample
+from specdec.train.data.stored_prompts import OtherPrompts, StoredPrompts
 from specdec.train.distributed import Distributed
 from specdec.train.recipe import Recipe
 
@@ -42,7 +43,7 @@ class PromptPlan:
             raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
         self.written = self.data.prompts == (SELF,)
         """Whether the target writes the prompts."""
-        # Other sources are compared by their tokens, so that files may move.
+        # Other sources are compared by their prompts, so that files may move.
         self.settings: dict[str, Any] = {
             **served_as(info, chat),
             "data.prompts": SELF if self.written else "not self",
@@ -54,30 +55,36 @@ class PromptPlan:
         if (before := corpus.fields.get("asked", 0)) > self.self_count:
             require_same({"data.limit": before}, {"data.limit": self.self_count}, corpus.folder)
         self.skipped: Counter[str] = Counter()
-        entries = self._read() if reading and not self.written else iter(())
+        self._shards_at_start = len(corpus.shards)
+        entries = self._read(corpus) if reading and not self.written else iter(())
         self.entries = chain(list(islice(entries, READ_AHEAD)), entries)
 
-    def _read(self) -> Iterator[Entry]:
-        found = PromptStream(self.data.prompts, self.data.limit, unique=True, reading=self.recipe.reading, mixed=True)
+    def _read(self, corpus: Corpus) -> Iterator[Entry]:
+        """The prompts that the run does not hold yet. The others are recognised without being rendered."""
+        reading = self.recipe.reading
+        stored = StoredPrompts(corpus, reading.keep_answers) if corpus.shards else None
+        found = PromptStream(self.data.prompts, self.data.limit, True, reading, mixed=True, earlier=stored)
         follow_ups = 0
-        for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens):
-            follow_ups += bool(prompt.prompt.follow_ups)
-            # An answer ends with the target's context, as a written one would.
-            yield Entry(
-                new_sample(prompt.ids, (prompt.answer or [])[: self.context - len(prompt.ids)]), prompt.conversation
-            )
+        try:
+            for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens):
+                follow_ups += bool(prompt.prompt.follow_ups)
+                # An answer ends with the target's context, as a written one would.
+                sample = new_sample(prompt.ids, (prompt.answer or [])[: self.context - len(prompt.ids)])
+                yield Entry(sample, prompt.conversation, request_key(prompt.prompt, reading.keep_answers))
+            if stored:
+                stored.finish()
+        except OtherPrompts as error:
+            raise SpecdecError(str(error)) from None
         self.skipped = found.skipped
         if follow_ups:
             log.info("%d prompts have later user turns, which only an evaluation asks.", follow_ups)
 
-    def check(self) -> None:
-        if not self.written:
-            Corpus(self.recipe.output).require_start(self.entries)
-
     def store(self) -> None:
         """Append the prompts that are new, as after a rise in `data.limit`."""
-        self.check()
-        self._append(Corpus(self.recipe.output), self.entries, {})
+        corpus = Corpus(self.recipe.output)
+        if len(corpus.shards) != self._shards_at_start:
+            raise SpecdecError(f"Another process has added prompts to {corpus.folder}. Run the same command again.")
+        self._append(corpus, self.entries, {})
 
     def write(self, engine: Callable[[], Engine], dist: Distributed) -> None:
         """Have the target write the prompts that are missing. They do not depend on the number of processes."""

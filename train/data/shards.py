@@ -1,6 +1,7 @@
 """Samples, and the shard files that hold them."""
 
 import hashlib
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -73,6 +74,14 @@ class Shard:
     def time_path(self) -> Path:
         """Holds the seconds that the answers took."""
         return self.folder / "seconds" / f"{self.number:05d}.txt"
+
+    def seconds(self) -> float | None:
+        """None if that file is missing or damaged. It only serves to forecast the other shards' time."""
+        try:
+            seconds = float(self.time_path.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return seconds if 0 <= seconds < math.inf else None
 
 
 class Samples(Sequence[Sample]):

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.support.formats import Format
-from specdec.support.tensor_files import read_tensors, write_tensors
+from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL, STATES_DTYPE
 from specdec.train.data import manifest
@@ -67,6 +68,17 @@ class RowFormat:
         rows = self.folder / f"{name}.bin"
         size = sum(len(sample.tokens) - 1 for sample in samples) * self.row_bytes
         return rows.with_suffix(".safetensors").exists() and rows.exists() and rows.stat().st_size == size
+
+    def is_intact(self, name: str) -> bool:
+        """Rows that were stored without a checksum are taken as they are."""
+        index = self.folder / f"{name}.safetensors"
+        if not is_intact(index):
+            return False
+        stored, total = read_tensors(index).get("rows_crc32"), 0
+        with index.with_suffix(".bin").open("rb") as file:
+            while stored is not None and (piece := file.read(2**24)):
+                total = zlib.crc32(piece, total)
+        return stored is None or total == int(stored)
 
 
 def own_layout(recipe: Recipe, info: TargetInfo, taps: tuple[int, ...]) -> RowFormat:
@@ -122,6 +134,7 @@ class FeatureStore:
         folder = self.own.folder
         for leftover in folder.glob(".*.partial"):
             leftover.unlink()
+        self._drop_damaged(shards)
         size, free = self.bytes_needed(shards), shutil.disk_usage(folder.parent).free
         if size > free:
             raise SpecdecError(
@@ -132,27 +145,41 @@ class FeatureStore:
             log.info("Hidden states will take up to %.2f GB in %s.", size / 1e9, folder)
             FORMAT.write(folder / manifest.NAME, {"settings": self.settings})
 
+    def _drop_damaged(self, shards: Sequence[Shard]) -> None:
+        """Read the whole store once, and delete what fails its checksum, so that `collect` computes it again."""
+        for layout, name in filter(None, map(self._find, shards)):
+            if not layout.is_intact(name):
+                rows = layout.folder / f"{name}.bin"
+                if layout is not self.own:
+                    raise SpecdecError(f"{rows} is damaged. Delete it, and run again to compute those states here.")
+                log.warning("%s is damaged, so its hidden states are computed again.", rows)
+                rows.unlink()
+
     @contextmanager
     def writing(self, samples: dict[int, Sample]) -> Iterator[Callable[[int, Tensor], None]]:
         """Takes each sample's states as they come, so that a shard is never in memory. `samples` is full by the end."""
         scratch = self.own.folder / f".{uuid.uuid4().hex}.partial"
         spans: dict[int, tuple[int, int]] = {}
+        checksum = 0
         try:
             with scratch.open("wb") as file:
 
                 def put(index: int, states: Tensor) -> None:
+                    nonlocal checksum
                     spans[index] = file.tell() // self.own.row_bytes, len(states)
                     # A head that taps the final state gets it twice; once is enough here.
-                    file.write(
-                        self.own.encode(states.unflatten(1, (-1, self.own.width))[:, -len(self.own.layers) :]).tobytes()
-                    )
+                    layers = states.unflatten(1, (-1, self.own.width))[:, -len(self.own.layers) :]
+                    encoded = self.own.encode(layers).tobytes()
+                    checksum = zlib.crc32(encoded, checksum)
+                    file.write(encoded)
 
                 yield put
                 file.flush()
                 os.fsync(file.fileno())
             name = digest([samples[index] for index in range(len(samples))])
             rows = scratch.replace(self.own.folder / f"{name}.bin")
-            write_tensors(rows.with_suffix(".safetensors"), {"spans": torch.tensor([spans[i] for i in sorted(spans)])})
+            index = {"spans": torch.tensor([spans[i] for i in sorted(spans)]), "rows_crc32": torch.tensor(checksum)}
+            write_tensors(rows.with_suffix(".safetensors"), index)
         finally:
             scratch.unlink(missing_ok=True)
 

@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.heads.kinds import chosen_kind
 from specdec.support.formats import Format
-from specdec.support.tensor_files import opened, read_tensors, write_tensors
+from specdec.support.tensor_files import is_intact, opened, read_tensors, write_tensors
 from specdec.train.data.manifest import require_same
 from specdec.train.fit.parallel import placed_like, whole
 from specdec.train.recipe import RANDOM, Recipe
@@ -62,6 +63,10 @@ class StateFile:
         stored = fields["settings"] | ({VOCABULARY: self.settings[VOCABULARY]} if self._resizable else {})
         require_same(stored, self.settings, self.path.parent)
         return Progress(**fields["progress"])
+
+    def require_intact(self) -> None:
+        if self.path.exists() and not is_intact(self.path):
+            raise SpecdecError(f"{self.path} is damaged: it fails its checksum. {REMEDY}, or restore a copy.")
 
     def resized(self) -> bool:
         """Whether the recipe now asks for another size of draft vocabulary."""

@@ -1,5 +1,6 @@
 """The one training loop: steps, validations and checkpoints, until the budget is spent or a signal comes."""
 
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,8 +9,10 @@ from time import perf_counter
 
 import torch
 
-from specdec.heads.io import save_head
+from specdec.heads.io import CONFIG, save_head
 from specdec.support.hardware import DTYPES
+from specdec.support.hub import WEIGHTS
+from specdec.support.tensor_files import is_intact
 from specdec.support.terminal import progress_bar
 from specdec.target.model import Target
 from specdec.train.data.manifest import require_same
@@ -62,11 +65,18 @@ class Trainer:
     def run(self) -> Progress:
         progress, main = self.progress, self.dist.is_main
         spent = self.schedule.spent(progress.step, progress.seconds)
+        lost = progress.step and any(self.dist.all_gather([main and not self._head_is_intact()]))
+        if lost and progress.best:
+            log.warning("The head's files are missing or damaged, so they are written from the training state.")
         if spent >= 1:
             log.info("Training finished at step %d; raise its budget to go on.", progress.step)
-            if any(self.dist.all_gather([not (self.recipe.output / "head" / "config.json").exists()])):
-                self._save_head()
+            if lost:
+                # The state has the last weights, which may not be those that validated best.
+                progress.best = None
+                self._keep_if_best(lambda *_: None)
+                self._save_state()
             return progress
+        self.changed |= bool(lost and progress.best)
         progress.resumed_from_step = progress.step
         with ExitStack() as stack:
             track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
@@ -95,7 +105,7 @@ class Trainer:
                     self._keep_if_best(track)
                 overdue = progress.seconds - saved >= 60 * self.keys.checkpoint_minutes
                 if spent >= 1 or stop or overdue or progress.step % self.keys.checkpoint_steps == 0:
-                    self.state.save(self.train_step.head, self.train_step.optimizers, self.counts, progress, write=main)
+                    self._save_state()
                     saved = progress.seconds
                 if spent >= 1 or stop:
                     break
@@ -123,6 +133,18 @@ class Trainer:
                 return
             progress.best = {"step": progress.step, **result}
         self._save_head()
+
+    def _head_is_intact(self) -> bool:
+        folder = self.recipe.output / "head"
+        try:
+            json.loads((folder / CONFIG).read_bytes())
+        except (OSError, ValueError):
+            return False
+        return is_intact(folder / WEIGHTS)
+
+    def _save_state(self) -> None:
+        step = self.train_step
+        self.state.save(step.head, step.optimizers, self.counts, self.progress, write=self.dist.is_main)
 
     def _save_head(self) -> None:
         head = self.train_step.whole_head()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.formats import write_text
+from specdec.support.formats import read_metrics, write_text
 from specdec.train.recipe import Recipe
 
 Track = Callable[[int, Mapping[str, float]], None]
@@ -16,9 +16,8 @@ Track = Callable[[int, Mapping[str, float]], None]
 @contextmanager
 def tracking(recipe: Recipe, first_step: int) -> Iterator[Track]:
     path = recipe.output / "metrics.jsonl"
-    # Steps after the checkpoint are about to be trained again, and a kill may have cut the last line short.
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    write_text(path, "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= first_step))
+    # Steps after the checkpoint are about to be trained again.
+    write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= first_step))
     with ExitStack() as stack:
         file = stack.enter_context(path.open("a", encoding="utf-8", buffering=1))
         run = stack.enter_context(_start_wandb(recipe)) if recipe.train.wandb else None

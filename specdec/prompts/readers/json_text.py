@@ -1,60 +1,40 @@
-"""JSON text as rows: JSON Lines, an array, or objects that span lines, all within the limits on size and nesting."""
+"""JSON text as rows: JSON Lines, an array, objects that span lines, or a whole table in one object."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from decimal import Decimal
+import re
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-import ijson
+from specdec.errors import SpecdecError
+from specdec.prompts.messages import column_name, is_message
+from specdec.prompts.readers.lines import BrokenRow, Text, require_row_size
+from specdec.prompts.readers.values import TOO_DEEP, parse_json, within_depth
+from specdec.prompts.reading import MAX_ROW_CHARACTERS, Reading
+from specdec.prompts.rows import COLUMNS, TEXTS
 
-from specdec.errors import SpecdecError, first_line
-from specdec.prompts.readers.lines import TOO_LARGE, BrokenRow, Text
-from specdec.prompts.reading import MAX_DEPTH, MAX_ROW_CHARACTERS
-
-PIECE, LARGEST_PIECE = 2**12, 2**20
-TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which no conversation is. Remove that row."
+PIECE = 2**14
+SPACE = re.compile(r"\s*")
 WRAPPERS = {"data", "rows", "items", "records", "prompts", "questions", "examples", "requests"}
 """A file that is one object may hold its rows in a list under one of these."""
 
 
-def parse_json(text: str) -> Any:
-    """Raises `ValueError` for what is not JSON; for too deep a nesting, the `SpecdecError` that ends a sentence."""
-    try:
-        value = json.loads(text)
-    except RecursionError as error:
-        raise SpecdecError(TOO_DEEP) from error
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        level = [value] if isinstance(value, dict | list) else []
-        for _ in range(MAX_DEPTH):
-            inner = (item.values() if isinstance(item, dict) else item for item in level)
-            level = [item for item in chain.from_iterable(inner) if isinstance(item, dict | list)]
-        if level:
-            raise SpecdecError(TOO_DEEP)
-    return value
-
-
-def is_message(value: Any) -> bool:
-    keys = {str(key).strip().lower() for key in value} if isinstance(value, Mapping) else set()
-    return {"role", "content"} <= keys or {"from", "value"} <= keys
-
-
-def json_rows(text: Text) -> Iterator[tuple[int, Any]]:
+def json_rows(text: Text, reading: Reading) -> Iterator[tuple[int, Any]]:
     """Each row, with the line that it starts on."""
     start = text.read(PIECE)
     while start.isspace():
         start = text.read(PIECE)
     if start.lstrip().startswith("["):
-        yield from _values(start, text)
+        yield from _values(_Cursor(start, text))
         return
     if not start.endswith("\n"):
         start += text.read(MAX_ROW_CHARACTERS)
-    if len(start) > MAX_ROW_CHARACTERS:
-        raise BrokenRow(text.line, TOO_LARGE)
-    rows = _values(start, text) if _is_unfinished(start) else _lines(start, text)
+    require_row_size(start, text.line)
+    rows = _values(_Cursor(start, text)) if _is_unfinished(start) else _lines(start, text)
     first = list(islice(rows, 2))
-    yield from chain(_unwrapped(*first[0]) if len(first) == 1 else first, rows)
+    if len(first) == 1 and isinstance(first[0][1], dict):
+        first = [(first[0][0], row) for row in _table_rows(first[0][1], reading)]
+    yield from chain(first, rows)
 
 
 def _is_unfinished(line: str) -> bool:
@@ -67,10 +47,25 @@ def _is_unfinished(line: str) -> bool:
     return False
 
 
-def _unwrapped(line: int, row: Any) -> list[tuple[int, Any]]:
-    fields = row.items() if isinstance(row, dict) else ()
-    lists = [value for key, value in fields if key.strip().lower() in WRAPPERS and isinstance(value, list) and value]
-    return [(line, each) for each in (lists[0] if len(lists) == 1 else [row])]
+def _table_rows(whole: dict[str, Any], reading: Reading) -> list[Any]:
+    """The rows of a file that is one object: in a list under one key, as pandas orients a table, or itself alone."""
+    names, values = set(map(column_name, whole)), list(whole.values())
+    lists = [value for key, value in whole.items() if column_name(key) in WRAPPERS and isinstance(value, list)]
+    if len(lists := list(filter(None, lists))) == 1:
+        if isinstance(header := whole.get("columns"), list) and all(isinstance(row, list) for row in lists[0]):
+            return [dict(zip(map(str, header), row, strict=False)) for row in lists[0]]
+        return lists[0]
+    if values and all(isinstance(value, dict) and value and value.keys() == values[0].keys() for value in values):
+        labels = set(map(column_name, values[0]))
+        if all(map(str.isdecimal, names)):
+            return values
+        if all(map(str.isdecimal, labels)) or (names & set(TEXTS) and not labels & COLUMNS and not reading.column):
+            return [{name: column[label] for name, column in whole.items()} for label in values[0]]
+    if all(isinstance(value, list) and len(value) == len(values[0]) > 1 for value in values) and any(
+        column_name(name) in TEXTS and all(isinstance(cell, str) for cell in column) for name, column in whole.items()
+    ):
+        return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
+    return [whole]
 
 
 def _lines(start: str, text: Text) -> Iterator[tuple[int, Any]]:
@@ -89,64 +84,91 @@ def _lines(start: str, text: Text) -> Iterator[tuple[int, Any]]:
         yield text.line, row
 
 
-def _values(start: str, text: Text) -> Iterator[tuple[int, Any]]:
+def _values(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
     """The items of outermost arrays, and outermost objects. An outermost array of messages is one conversation."""
-    builder, depth, in_array, line, size = ijson.ObjectBuilder(), 0, False, text.line, 0
-    messages: list[Any] = []
-    piece = start
-    with _parser() as parse:
+    while cursor.peek():
+        if not cursor.take("["):
+            yield cursor.value()
+            continue
+        items = _items(cursor)
+        for line, item in items:
+            if not is_message(item):
+                yield line, item
+                continue
+            messages, begun = [item], cursor.passed
+            for _, message in items:
+                messages.append(message)
+                if cursor.passed - begun > MAX_ROW_CHARACTERS:
+                    raise BrokenRow(line, "starts a conversation that is too long for one row. Split or remove it.")
+            yield line, messages
+
+
+def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
+    more = cursor.peek() != "]"
+    while more:
+        yield cursor.value()
+        more = cursor.take(",")
+    if not cursor.take("]"):
+        raise BrokenRow(cursor.last_line(), "is not valid JSON: a comma or the closing ] is missing. Mend the file.")
+
+
+class _Cursor:
+    """Hands Python's JSON decoder one value at a time, so that only a row or two are ever in memory."""
+
+    def __init__(self, start: str, text: Text) -> None:
+        self._text, self._buffer, self._at, self._line = text, start, 0, text.line
+        self._decode = json.JSONDecoder().raw_decode
+        self.passed = 0
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
         while True:
-            size += len(piece)
-            if size > MAX_ROW_CHARACTERS:
-                raise BrokenRow(line, TOO_LARGE)
+            self._move(SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._move(self._at + found)
+        return found
+
+    def last_line(self) -> int:
+        return min(self._line, self._text.line)
+
+    def value(self) -> tuple[int, Any]:
+        self.peek()
+        line = self._line
+        while True:
             try:
-                events = parse(piece)
-            except (ijson.JSONError, ValueError, ArithmeticError) as error:
-                cause = first_line(error).rpartition(" at ")[0] or first_line(error)
-                begun = f", in the row that starts on line {line}" if depth and line != text.line else ""
-                raise BrokenRow(text.line, f"is not valid JSON{begun}: {cause}. Mend or remove that row.") from error
-            for event, value in events:
-                if not depth and event == ("end_array" if in_array else "start_array"):
-                    yield from [(line, messages)] if messages else []
-                    in_array, messages, size = not in_array, [], 0
-                    continue
-                line = line if depth or messages else text.line
-                builder.event(event, float(value) if isinstance(value, Decimal) else value)
-                depth += event.startswith("start") - event.startswith("end")
-                if depth > MAX_DEPTH:
-                    raise BrokenRow(line, TOO_DEEP)
-                if not depth:
-                    if in_array and (messages or is_message(builder.value)):
-                        messages.append(builder.value)
-                    else:
-                        yield line, builder.value
-                        size = 0
-                    builder = ijson.ObjectBuilder()
-            if not piece:
-                return
-            # The parser scans an unfinished string again with each piece, so pieces grow with the row.
-            piece = text.read(min(max(PIECE, size // 8), LARGEST_PIECE))
+                value, end = self._decode(self._buffer, self._at)
+                if len(self._buffer) - end > 2 or not self._read_more():  # A number may go on.
+                    require_row_size(written := self._buffer[self._at : end], line)
+                    self._move(end)
+                    return line, within_depth(value, written)
+            except json.JSONDecodeError as error:
+                # An error close to the buffer's end may only mean that the rest is yet to be read.
+                cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if not (cut and self._read_more()):
+                    self._move(error.pos)
+                    begun = f", in the row that starts on line {line}" if line < self.last_line() else ""
+                    cause = f"is not valid JSON{begun}: {error.msg.removesuffix(' at')}. Mend or remove that row."
+                    raise BrokenRow(self.last_line(), cause) from error
+            except (RecursionError, SpecdecError) as error:
+                raise BrokenRow(line, TOO_DEEP) from error
+            except ValueError as error:
+                raise BrokenRow(line, "holds a number with thousands of digits. Remove that row.") from error
 
+    def _move(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at, self.passed = to, self.passed + to - self._at
 
-@contextmanager
-def _parser() -> Iterator[Callable[[str], list[tuple[str, Any]]]]:
-    """A function from the next piece of text to its events. An empty piece ends the text."""
-    events = ijson.sendable_list()
-    # The C backend would replace half a character with a question mark, unannounced.
-    parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True)
-
-    def parse(piece: str) -> list[tuple[str, Any]]:
-        events.clear()
-        if not piece:
-            parser.close()
-        # It frees the text that it has read only when a piece ends between two tokens.
-        end = max(piece.rfind(f"{closer},") for closer in '"}]') + 2
-        for part in filter(None, (piece[:end], piece[end:])):
-            parser.send(part.encode())
-        return events
-
-    try:
-        yield parse
-    finally:
-        with suppress(ijson.JSONError, ValueError):  # A limit or an error has stopped the reading.
-            parser.close()
+    def _read_more(self) -> bool:
+        """Double what is left of the buffer, so that a long row is decoded only a few times."""
+        require_row_size(rest := self._buffer[self._at :], self._line)
+        pieces, wanted = [], min(max(PIECE, len(rest)), MAX_ROW_CHARACTERS // 8)
+        while wanted > 0 and (piece := self._text.read(wanted)):
+            pieces.append(piece)
+            wanted -= len(piece)
+        if pieces:
+            self._buffer, self._at = "".join([rest, *pieces]), 0
+        return bool(pieces)

@@ -2,14 +2,27 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from specdec.prompts.reading import MAX_ROW_CHARACTERS, option
+from specdec.prompts.reading import (
+    MAX_BLANK_CHARACTERS,
+    MAX_BLANK_LINES,
+    MAX_ROW_CHARACTERS,
+    MAX_ROW_SEPARATORS,
+    option,
+)
 
+SEPARATORS = ",;\t|"
+BLANK = re.compile(rf'[\s"{SEPARATORS}]*+')
 TOO_LARGE = (
-    f"is a row of more than {MAX_ROW_CHARACTERS:,} characters. Remove it; or, if it holds many prompts, write each as "
-    "a row of its own."
+    f"is a row of more than {MAX_ROW_CHARACTERS:,} characters or {MAX_ROW_SEPARATORS:,} separators. Remove it; or, if "
+    "it holds many prompts, write each as a row of its own, as pandas does with orient='records'."
+)
+TOO_BLANK = (
+    f"ends a stretch of more than {MAX_BLANK_LINES:,} lines or {MAX_BLANK_CHARACTERS:,} characters that holds nothing "
+    "but blanks and separators. Remove them."
 )
 
 
@@ -21,12 +34,20 @@ class BrokenRow(Exception):
         self.line = line
 
 
+def require_row_size(row: str, line: int) -> None:
+    if len(row) > MAX_ROW_CHARACTERS or (
+        len(row) > MAX_ROW_SEPARATORS and max(map(row.count, SEPARATORS)) > MAX_ROW_SEPARATORS
+    ):
+        raise BrokenRow(line, TOO_LARGE)
+
+
 class Text:
     """Every kind of line ending reads as a newline. U+2028 and its like do not end a line."""
 
     def __init__(self, file: Any, encoding: str | None) -> None:
         self._file = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)[:4]))
         self._ended = True
+        self._blank_lines = self._blank_characters = 0
         self.line = 0
         """The line that was last read from."""
 
@@ -47,10 +68,16 @@ class Text:
             # Files that were joined keep their byte-order marks.
             piece = piece.removeprefix("\ufeff")
         self._ended = piece.endswith("\n")
+        if BLANK.fullmatch(piece):
+            self._blank_lines += 1
+            self._blank_characters += len(piece)
+            if self._blank_lines > MAX_BLANK_LINES or self._blank_characters > MAX_BLANK_CHARACTERS:
+                raise BrokenRow(self.line, TOO_BLANK)
+        else:
+            self._blank_lines = self._blank_characters = 0
         return piece
 
     def __iter__(self) -> Iterator[str]:
         while line := self.read(MAX_ROW_CHARACTERS + 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise BrokenRow(self.line, TOO_LARGE)
+            require_row_size(line, self.line)
             yield line

@@ -1,0 +1,10 @@
+"""The largest sizes that can be asked for. Each is far above real use, and anything past it is refused at once."""
+
+MOST_DRAFT_TOKENS = 256
+MOST_TREE_NODES, DEEPEST_TREE = 1024, 64
+LONGEST_NGRAM = 1024
+"""For both the key and the draft of a lookup."""
+MOST_HEAD_LAYERS, DEEPEST_TRAINING = 64, 64
+WIDEST_MLP, HIGHEST_MARKOV_RANK = 2**18, 2**14
+MOST_MUON_STEPS = 100
+MOST_CONCURRENT_REQUESTS = 4096
