@@ -27,7 +27,8 @@ def test_streamed_pieces_add_up_to_the_text_even_when_characters_span_tokens(mod
 
 
 def test_pieces_say_who_proposed_them(model):
-    assert {piece.from_draft for piece in model.stream(PROMPTS[0], max_new_tokens=33)} == {True, False}
+    pieces = model.stream(PROMPTS[0], max_new_tokens=33, draft_tokens=3)
+    assert {piece.from_draft for piece in pieces} == {True, False}
 
 
 @pytest.mark.parametrize(("family", "text"), [("llama", "<s><turn>user\nHi<end><turn>assistant\n"), ("gpt2", "<s>Hi")])

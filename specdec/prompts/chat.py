@@ -83,7 +83,7 @@ class Chat:
         request = prompt.request
         ids = self.tokenize(text, prompt.raw, request.get("add_special_tokens"))
         if (most := request.get("truncate_prompt_tokens")) is not None:
-            most = most if most >= 0 else max(0, self._info.context - request["max_tokens"])
+            most = most if most >= 0 else self._info.context - 1
             ids = ids[:most] if request.get("truncation_side") == "right" else ids[max(0, len(ids) - most) :]
         if not ids:
             raise SpecdecError("The prompt has no tokens left after its template and its truncation. Mend the request.")
@@ -179,8 +179,7 @@ class Chat:
         bare = {key: value for key, value in prompt.answer.items() if key not in REASONING}
         called = [str(call["function"].get("name")) for call in prompt.answer.get("tool_calls", ())]
         for answer in (prompt.answer, bare):
-            request = prompt.request | {"add_generation_prompt": False}
-            whole = self._template.render(replace(prompt, messages=[*prompt.messages, answer], request=request))
+            whole = self._template.render(prompt, answer)
             # A template that knows no tools leaves the calls out.
             if whole.startswith(text) and all(name in whole[len(text) :] for name in called):
                 return whole[len(text) :]

@@ -27,8 +27,6 @@ def read_request_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[st
             request["documents"] = documents
     if "truncate_prompt_tokens" in request:
         request["truncate_prompt_tokens"] = _whole(request["truncate_prompt_tokens"])
-        if request["truncate_prompt_tokens"] < 0:  # It then stands for the room that the answer leaves.
-            request["max_tokens"] = _whole(fields.get("max_completion_tokens") or fields.get("max_tokens") or 0)
     given = structured(fields.get("chat_template_kwargs"))
     options = {"enable_thinking": _switch(fields["enable_thinking"])} if fields.get("enable_thinking", "") != "" else {}
     options |= given if isinstance(given, Mapping) else {}

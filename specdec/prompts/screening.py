@@ -22,7 +22,7 @@ PLACEHOLDERS = re.compile(
 )
 MODEL_NAME = re.compile(r"\d|/")
 """Published models have a version, a size or an owner in their names, which an alias such as `default` lacks."""
-WATCHED, MOST_AUTHORS = 4096, 8
+WATCHED_TEXTS, MOST_AUTHORS = 32, 8
 
 
 class Screen:
@@ -30,7 +30,7 @@ class Screen:
         self._source, self._reading, self._is_target = source, reading, is_target
         self._others: set[str] = set()
         self._unconfirmed: set[str] = set()
-        self._texts: Counter[str] = Counter()
+        self._texts: dict[str, int] = {}
         self._count = 0
 
     def check(self, prompt: Prompt) -> None:
@@ -39,9 +39,8 @@ class Screen:
         if last["role"] == "user":
             if len(last["content"]) < 200 and PLACEHOLDERS.fullmatch(last["content"]):
                 raise Unusable(PLACEHOLDER)
-            if self._count < WATCHED and len(prompt.messages) == 1:
-                self._count += 1
-                self._texts[last["content"][:2000]] += 1
+            if len(prompt.messages) == 1:
+                self._watch(last["content"])
         if self._reading.keep_answers:
             if prompt.origin.fault:
                 raise Unusable(prompt.origin.fault)
@@ -49,6 +48,13 @@ class Screen:
             if not (prompt.raw or (answer and (answer["content"].strip() or "tool_calls" in answer))):
                 raise Unusable(NO_ANSWER)
             self._require_author(prompt.origin)
+
+    def _watch(self, text: str) -> None:
+        """Count the commonest texts in fixed memory, by the method of Misra and Gries. A count is never too high."""
+        self._count += 1
+        self._texts[text] = self._texts.get(text, 0) + 1
+        if len(self._texts) > WATCHED_TEXTS:
+            self._texts = {each: count - 1 for each, count in self._texts.items() if count > 1}
 
     def _require_author(self, origin: Origin) -> None:
         name, alias = origin.answered_by or origin.asked_of, self._reading.server_model
@@ -70,10 +76,10 @@ class Screen:
                 "--server-model (in a recipe, data.server_model).",
                 *(self._source, ", ".join(sorted(self._unconfirmed))),
             )
-        for text, count in self._texts.most_common(1):
+        for text, count in Counter(self._texts).most_common(1):
             if count >= max(3, self._count / 10):
                 log.warning(
-                    "%s: %d of the first %d prompts are the same text, %r. If that is a placeholder, fetch the real "
+                    "%s: at least %d of %d prompts are the same text, %r. If that is a placeholder, fetch the real "
                     "ones or remove those rows.",
                     *(self._source, count, self._count, text[:80]),
                 )

@@ -26,7 +26,7 @@ MOST_SHAPES = 4096
 
 
 class Template:
-    """`options` go to the template for every request, as a server's defaults do."""
+    """`options` go to the template for every request, as a server's defaults do. A prompt's own options win."""
 
     def __init__(self, info: TargetInfo, files: ChatFiles, options: Mapping[str, Any]) -> None:
         self._info, self._files, self._options = info, files, options
@@ -34,8 +34,8 @@ class Template:
         self._dropped: dict[tuple[Any, ...], list[str]] = {}
         self._warn_of_unread(options, str(files.plain_template or ""))
 
-    def render(self, prompt: Prompt) -> str:
-        """A prompt's own options win over the shared ones. A target without a template gets the plain text."""
+    def render(self, prompt: Prompt, answer: Message | None = None) -> str:
+        """The prompt's text, or with an `answer` that of the finished exchange. Without a template, it is plain."""
         request, tokenizer = prompt.request, self._files.tokenizer
         own = {
             str(name): value
@@ -52,12 +52,13 @@ class Template:
             return "\n\n".join(message["content"] for message in prompt.messages)
         if "reasoning_effort" in request:
             own.setdefault("enable_thinking", request["reasoning_effort"] != "none")
+        messages = self._messages(prompt.messages, template, answer)
         continued = bool(request.get("continue_final_message"))
         try:
             return tokenizer.apply_chat_template(
-                self._messages(prompt.messages, template),
+                messages,
                 chat_template=template,
-                add_generation_prompt=request.get("add_generation_prompt", not continued),
+                add_generation_prompt=not answer and request.get("add_generation_prompt", not continued),
                 continue_final_message=continued,
                 tokenize=False,
                 **{**self._options, **own},
@@ -109,9 +110,13 @@ class Template:
             raise SpecdecError(f"{self._info.name} has several chat templates, and none is `default`. Rename one.")
         return templates[name]
 
-    def _messages(self, messages: list[Message], template: str) -> list[Message]:
+    def _messages(self, messages: list[Message], template: str, answer: Message | None) -> list[Message]:
         as_parts, harmony = takes_parts(template), self._info.config.model_type == "gpt_oss"
         prepared = [_message(message, as_parts, harmony) for message in messages]
+        if answer:
+            # The target wrote its calls as they stand. Only in a request's history does vLLM reorder them.
+            calls = {"tool_calls": answer["tool_calls"]} if "tool_calls" in answer else {}
+            prepared.append(_message(answer, as_parts, harmony) | calls)
         if any(each["role"] == "developer" for each in prepared) and not (
             '"developer"' in template or "'developer'" in template
         ):

@@ -3,7 +3,7 @@
 TEXT = "Grüße\u2028from 007"
 USER = {"role": "user", "content": TEXT}
 SYSTEM, REPLY = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Hello."}
-TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": {"type": "object"}}}]
 CALL = {
     "role": "assistant",
     "content": "",

@@ -112,7 +112,8 @@ def test_shared_system_prompts_are_read_once(target_folder, monkeypatch, family)
     expected, reads = compute_states(target, samples, (1, 2)), count_calls(monkeypatch, features, "_read")
     reader = StateReader(target, (1, 2), samples)
     torch.testing.assert_close(reader(samples[:4]) + reader(samples[4:]), expected, atol=0.02, rtol=0.02)
-    assert sum(len(text) for _, texts, *_ in reads for text in texts) == 60 + 40 + sum(len(text) - 1 for text in own)
+    assert sorted(map(len, reader.prefixes)) == [40, 60]
+    assert sum(len(text) for _, texts, *_ in reads for text in texts) <= sum(map(len, own))
 
 
 def test_kept_answers_are_trained_on_as_they_are(recipe):

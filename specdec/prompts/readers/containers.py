@@ -30,6 +30,7 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys((".zst", ".zstd"), partial(_arrow_codec, "zstd")),
 }
 ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 UNREADABLE = (RuntimeError, ValueError, LookupError, AttributeError)
 """What an archive's readers raise for a password, an unknown method, a broken link or a damaged index."""
 
@@ -83,7 +84,7 @@ def members(archive: File) -> Iterator[list[File]]:
 
 @contextmanager
 def explaining_damage(path: PurePath, *more: type[Exception]) -> Iterator[None]:
-    damage = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, *more)
+    damage: tuple[type[Exception], ...] = (*DAMAGE, *more)
     try:
         yield
     except SpecdecError:

@@ -183,9 +183,17 @@ def _is_data(header: Header, top: list[str]) -> bool:
         return True  # It is inside a quoted cell.
     if len(names) == 1:
         return len(before) > 1 and all(line.strip() for line in before[-2:])
-    above = (_names(line, header.delimiter) for line in before)
-    if names[0].isdecimal() or any(len(cells) >= len(names) and sum(map(bool, cells)) > 1 for cells in above):
+    if names[0].isdecimal():
         return True
+    adjacent = True
+    for line in reversed(before):
+        cells = _names(line, header.delimiter)
+        adjacent &= any(cells)
+        # A title may have commas too, but with spaces after them.
+        prose = f"{header.delimiter} " in line and f"{header.delimiter} " not in top[header.line - 1]
+        is_row = len(cells) >= len(names) and sum(map(bool, cells)) > 1 and not prose
+        if is_row and (adjacent or all(map(str.isidentifier, filter(None, cells)))):
+            return True
     # In a column of labels the word comes again, or only single words stand below it and a sentence beside it.
     column = next(index for index, name in enumerate(names) if name in COLUMNS)
     below = (_names(line, header.delimiter) for line in top[header.line :])
