@@ -182,7 +182,8 @@ class Run:
         """`auto` keeps the type that the run began in, wherever it resumes."""
         name, path, device = self.recipe.target.dtype, self.recipe.output / "run.json", self.dist.device
         if name == "auto" and path.exists():
-            name = RUN_FORMAT.read(path)["dtype"]
+            if not isinstance(name := RUN_FORMAT.read(path).get("dtype", 0), str):
+                raise SpecdecError(f"{path} is damaged. Set target.dtype to the type that the run began in.")
             if name == "bfloat16" and not has_native_bfloat16(device):
                 log.warning("This run began in bfloat16, which is slow here. To change it, set target.dtype.")
         return pick_dtype(name, device)

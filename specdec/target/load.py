@@ -48,9 +48,8 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     else:
         reference = record_reference(model, info)
     tokenizer = None
-    with suppress(
-        SpecdecError
-    ):  # Token ids can be decoded without one. Whatever needs text has said that it is missing.
+    # Token ids can be decoded without a tokenizer. Whatever needs text has already said that it is missing.
+    with suppress(SpecdecError):
         tokenizer = load_chat_files(info).tokenizer
     target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference)
     require_exact(target)
@@ -79,9 +78,8 @@ def _load_hf_model(
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
     config = copy.deepcopy(info.whole_config)
     if info.quantization in DEQUANTIZED:
-        (getattr(config, "quantization_config", None) or config.get_text_config().quantization_config)["dequantize"] = (
-            True
-        )
+        settings = getattr(config, "quantization_config", None) or config.get_text_config().quantization_config
+        settings["dequantize"] = True
         log.info(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)
         )

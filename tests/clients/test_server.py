@@ -1,4 +1,4 @@
-"""`eval --server`, against stand-ins that speak as the engines do. tests/engines has the real ones."""
+"""`eval --server`, against stand-ins that speak as the engines do. tests/serving_engines has the real ones."""
 
 import json
 import socket

@@ -20,7 +20,11 @@ def used(*calls, content=None, result="High at 9.", **more):
 
 SYSTEM, DEVELOPER = said("system", "Be brief."), said("developer", "Answer in French.")
 USER, REPLY, AGAIN = said("user", "When is high tide?"), said("assistant", "At nine."), said("user", "And tomorrow?")
-SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "Its name."}}, "required": ["port"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {"port": {"type": "string", "description": "Its name."}},
+    "required": ["port"],
+}
 TIDE = {"parameters": SCHEMA, "strict": True, "name": "tide", "unknown": 1, "description": "Tides é."}
 TOOLS = {"tools": [{"function": TIDE, "type": "function"}]}
 BREST = '{"port": "Brest"}'

@@ -50,7 +50,9 @@ def test_every_request_has_the_ids_that_vllm_gives_it(tmp_path):
                 ours = str(error)
             rendered += isinstance(theirs[name], list)
             if ours != theirs[name] and not (isinstance(ours, str) and isinstance(theirs[name], str)):
-                shown = [each if isinstance(each, str) else chat.tokenizer.decode(each) for each in (ours, theirs[name])]
+                shown = [
+                    each if isinstance(each, str) else chat.tokenizer.decode(each) for each in (ours, theirs[name])
+                ]
                 same = max(0, len(os.path.commonprefix(shown)) - 30)
                 differences.append(f"{Path(folder).name}, {name}: {[each[same : same + 130] for each in shown]}")
     print(f"vLLM rendered {rendered} of {len(folders)} x {len(REQUESTS)} requests.", *differences, sep="\n")

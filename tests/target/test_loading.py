@@ -1,11 +1,15 @@
 import json
 
+import httpx
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
+from specdec.heads.io import find_head
+from specdec.prompts.sources import read_prompts
+from specdec.support import hub
 from specdec.target import info
 from tests.tiny import open_target, save_target
 
@@ -50,3 +54,22 @@ def test_remote_code_is_not_run(tmp_path):
     with pytest.raises(SpecdecError, match="needs code from its repository"):
         open_target(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (httpx.ReadError("reset"), "connection to the Hub failed"),
+        (httpx.HTTPStatusError("busy", request=None, response=httpx.Response(503)), r"busy or down \(status 503\)"),
+    ],
+)
+def test_a_failing_hub_is_not_reported_as_a_wrong_name(monkeypatch, error, message):
+    def fail(*args, **kwargs):
+        raise OSError("Cannot load.") from error
+
+    monkeypatch.setattr(info.PreTrainedConfig, "get_config_dict", fail)
+    monkeypatch.setattr(hub, "snapshot_download", fail)
+    monkeypatch.setattr("datasets.load_dataset", fail)
+    for use in (info.inspect_target, find_head, read_prompts):
+        with pytest.raises(SpecdecError, match=message):
+            use("owner/name")

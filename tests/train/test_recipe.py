@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from specdec import SpecdecError
+from specdec.prompts.sources import read_prompts
 from specdec.train.recipe_io import dump_recipe, load_recipe, parse_overrides
+from tests.tiny import write_jsonl
 
 CLEAN = "output: ~/läufe\ntarget:\n  model: a/b\ntrain:\n  lr: 0.0001\n"
 
@@ -61,3 +63,18 @@ def test_overrides_take_numbers_lists_null_and_options_and_leave_names_alone(tmp
 def test_a_mistake_is_named(tmp_path, content, arguments, message):
     with pytest.raises(SpecdecError, match=re.escape(message)):
         load(tmp_path, content, *arguments)
+
+
+def test_values_mean_what_was_typed(tmp_path):
+    text = "output: 2025-01-31\ntarget: {model: a/b, revision: 1.10}\ntrain: {max_steps: 0100}\n"
+    recipe = load(tmp_path, text + "hub: {data_credit: 2024-13-45}\n")
+    assert (recipe.output, recipe.target.revision, recipe.train.max_steps) == (Path("2025-01-31"), "1.10", 100)
+    assert recipe.hub.data_credit == "2024-13-45"
+    with pytest.raises(SpecdecError, match=r"`train\.max_steps` cannot be 'yes'"):
+        load(tmp_path, text.replace("0100", "yes"))
+
+
+def test_a_packaged_recipe_names_its_column_and_other_prompts_may_have_theirs(tmp_path):
+    assert load_recipe("qwen3-8b/eagle3").data.column == ("messages",)
+    path = write_jsonl(tmp_path / "p.jsonl", [{"question": "Why?"}])
+    assert read_prompts(str(path), reading=load_recipe("qwen3-8b/eagle3", {"data.prompts": path}).reading).prompts

@@ -1,26 +1,31 @@
-"""`data.server`, against stand-ins on loopback that answer with the stock model. tests/engines runs real engines."""
+"""`data.server`, against stand-ins on loopback that answer with the stock model. tests/serving_engines has real ones."""
 
 import json
+import signal
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import specdec
-from specdec.clients import answers, connection
+from specdec.clients import connection
 from specdec.train import pipeline
 from tests.processes import free_port
-from tests.tiny import EOS, stock_greedy, stock_model
-from tests.train.runs import count_calls, run, shard_bytes, weights
+from tests.tiny import EOS, ROOT, stock_greedy, stock_model
+from tests.train.runs import command, count_calls, run, shard_bytes, weights
 
 
 class Engine(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, document):
+    def reply(self, status, document, wait=0):
         self.send_response(status)
+        self.send_header("Retry-After", wait)
         self.end_headers()
         self.wfile.write(json.dumps(document).encode())
 
@@ -31,6 +36,7 @@ class Engine(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.asked.set()
         with server.lock:
             server.requests += 1
             fault = server.faults.pop() if server.faults else None
@@ -41,6 +47,7 @@ class Engine(BaseHTTPRequestHandler):
         count = body.get("max_tokens") or body.get("n_predict") or body["sampling_params"]["max_new_tokens"]
         with server.lock:
             tokens = stock_greedy(server.model, body.get("prompt") or body["input_ids"], count, [EOS])
+        tokens = body["prompt"] + tokens if server.echoes else tokens
         replies = {
             "/v1/completions": {"choices": [{"token_ids": tokens if body.get("return_token_ids") else None}]},
             "/completion": {"tokens": tokens if body.get("return_tokens") else []},
@@ -51,12 +58,13 @@ class Engine(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(target_folder, monkeypatch):
-    monkeypatch.setattr(answers, "FIRST_WAIT", 0)
+    monkeypatch.setattr(connection, "FIRST_WAIT", 0)
     monkeypatch.delenv(connection.KEY_VARIABLE, raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Engine) as server:
         server.model, server.card = stock_model(target_folder()), {"id": "alias", "root": str(target_folder())}
         server.lock, server.faults, server.requests = threading.Lock(), [], 0
-        server.authorization = server.together = None
+        server.authorization = server.together = server.echoes = None
+        server.asked = threading.Event()
         url = f"http://127.0.0.1:{server.server_port}/v1"
         server.keys = {"data__server": url, "data__temperature": 0, "data__limit": 4, "data__max_new_tokens": 5}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -90,7 +98,7 @@ def test_passing_faults_are_retried_and_the_key_is_sent_but_never_stored(recipe,
 @pytest.mark.parametrize(
     ("fault", "requests", "message"),
     [
-        ((500, {"error": "engine dead"}), answers.ATTEMPTS, "status 500.*engine dead"),
+        ((500, {"error": "engine dead"}), connection.ATTEMPTS, "status 500.*engine dead"),
         ((400, {"error": "too long"}), 1, "status 400.*too long"),
         ((200, {"choices": [{"text": "words"}]}), 1, "lacks the token ids"),
         ((200, {"choices": [{"token_ids": [10**6]}]}), 1, "Check that it serves that model"),
@@ -111,3 +119,40 @@ def test_another_model_or_no_server_is_an_error(recipe, server):
     with pytest.raises(specdec.SpecdecError, match="Check the URL, and that the server is up"):
         run(recipe, **server.keys | {"data__server": f"http://127.0.0.1:{free_port()}"})
     assert shard_bytes(run(recipe, stage="sample", data__server_model="llama", **server.keys))
+
+
+def test_an_unfinished_reply_is_asked_for_again_after_the_wait_that_the_server_names(recipe, server, monkeypatch):
+    waits, keys = [], server.keys | {"data__limit": 1}
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
+    server.faults = [(429, {}, 7), (200, {"choices": [{"token_ids": [5], "finish_reason": "abort"}]})]
+    local = run(recipe, "local", "sample", **keys | {"data__server": None})
+    assert shard_bytes(run(recipe, stage="sample", **keys)) == shard_bytes(local)
+    assert waits == [0, 7]
+
+
+def test_a_reply_that_echoes_the_prompt_is_never_stored(recipe, server):
+    server.echoes = True
+    with pytest.raises(specdec.SpecdecError, match="echoes the prompt"):
+        run(recipe, stage="sample", **server.keys)
+    assert not shard_bytes(recipe.parent / "run")
+
+
+def test_a_password_in_the_url_is_sent_and_neither_shown_nor_stored(recipe, server, cli):
+    server.authorization, server.faults = "Basic bWU6aHVudGVyMg==", [(400, {"error": "bad hunter2"})]
+    keys = server.keys | {"data__server": server.keys["data__server"].replace("//", "//me:hunter2@")}
+    failed, passed = (cli(*command(recipe, **keys)) for _ in range(2))
+    assert (failed[0], passed[0]) == (2, 0)
+    assert "hunter2" not in "".join(failed[1:] + passed[1:])
+    assert not any(b"hunter2" in path.read_bytes() for path in recipe.parent.rglob("*") if path.is_file())
+
+
+def test_ctrl_c_ends_a_run_whose_server_has_stalled(recipe, server):
+    with server.lock:
+        arguments = [sys.executable, "-m", "specdec", *map(str, command(recipe, **server.keys)), "--stage=sample"]
+        process = subprocess.Popen(arguments, cwd=ROOT, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        try:
+            assert server.asked.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()

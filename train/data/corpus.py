@@ -12,12 +12,13 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from specdec.errors import SpecdecError
 from specdec.prompts.keys import KEYS_FILE, prompt_key
 from specdec.support.formats import Format, replacing
-from specdec.support.tensor_files import read_tensors, write_tensors
+from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
 from specdec.train.data import manifest
 from specdec.train.data.shards import Sample, Shard, digest, write_samples
 
 FORMAT = Format("specdec-samples", 1)
 INDEX = "index.safetensors"
+RESTORE = "Restore it from a copy, or start a new run with another --output."
 
 
 class Entry(NamedTuple):
@@ -53,10 +54,8 @@ class Corpus:
         try:
             Manifest.model_validate(self.fields, strict=True)
         except ValidationError as error:
-            raise SpecdecError(
-                f"{self.folder / manifest.NAME} is damaged at {'.'.join(map(str, error.errors()[0]['loc']))}. Restore "
-                "it from a copy, or start a new run with another --output."
-            ) from error
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise SpecdecError(f"{self.folder / manifest.NAME} is damaged at {place}. {RESTORE}") from error
         self.shards = [Shard(self.folder, number, **each) for number, each in enumerate(self.fields["shards"])]
 
     def wanted(self) -> list[Shard]:
@@ -81,6 +80,8 @@ class Corpus:
                 "request": np.empty(0, np.uint64),
                 "held_out": np.empty(0, bool),
             }
+        if not is_intact(self.folder / INDEX):
+            raise SpecdecError(f"{self.folder / INDEX} is damaged or missing. {RESTORE}")
         count = sum(shard.count for shard in self.shards)
         index = {name: tensor[:count].numpy().copy() for name, tensor in read_tensors(self.folder / INDEX).items()}
         return {"request": np.zeros(count, np.uint64)} | index  # The first release stored no such keys.
