@@ -46,7 +46,7 @@ def user_turns(value: list[Any]) -> list[Any] | None:
     if all(isinstance(turn, Mapping) and turn.keys() == {"content"} for turn in value):
         value = [turn["content"] for turn in value]
     if all(isinstance(turn, str) for turn in value):
-        return value
+        return None if all(turn.startswith("{") and SPEAKER_KEY.search(turn) for turn in value) else value
     if all(isinstance(turn, list) and all(isinstance(each, Mapping) for each in turn) for turn in value):
         later = (read_message(each) for turn in value[1:] for each in turn)
         return [value[0], *(each["content"] for each in later if each["role"] == "user")]

@@ -34,6 +34,17 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     metadata = metadata or {}
     with replacing(path) as scratch:
         save_file(tensors, scratch, metadata | {CHECKSUM: _checksum(sorted(tensors), tensors.__getitem__, metadata)})
+        _sort_metadata(scratch)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes the keys in a random order, so equal tensors would give files that differ."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(size))
 
 
 def is_intact(path: Path) -> bool:

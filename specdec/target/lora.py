@@ -60,7 +60,9 @@ def load_adapter(model: PreTrainedModel, adapter: Adapter) -> Any:
             warnings.filterwarnings("error", ".*missing adapter keys")
             adapted = PeftModel.from_pretrained(model, str(adapter.folder), config=config)
         # Only this call tells of the tensors that found no place.
-        if unused := adapted.load_adapter(str(adapter.folder), adapted.active_adapter).unexpected_keys:
+        unexpected = adapted.load_adapter(str(adapter.folder), adapted.active_adapter).unexpected_keys
+        # When the vocabulary grew, peft saves a table that was trained whole a second time, under its wrapper's name.
+        if unused := [key for key in unexpected if not {"modules_to_save", "original_module"} & set(key.split("."))]:
             raise ValueError(f"nothing uses its tensors {', '.join(sorted(unused)[:3])}")
     except (ValueError, TypeError, RuntimeError, UserWarning) as error:
         raise SpecdecError(

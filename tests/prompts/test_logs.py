@@ -31,7 +31,8 @@ SHAPES = {
     "Glaive": (
         {
             "system": "SYSTEM: Be brief.\n",
-            "chat": f"USER: {TEXT}\n\n\nASSISTANT: Hello. <|endoftext|>\n\n\nFUNCTION RESPONSE: high\n\n\nASSISTANT: So.",
+            "chat": f"USER: {TEXT}\n\n\nASSISTANT: Hello. <|endoftext|>\n\n\n"
+            "FUNCTION RESPONSE: high\n\n\nASSISTANT: So.",
         },
         [SYSTEM, USER, REPLY, RESULT],
         None,

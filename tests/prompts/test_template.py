@@ -79,7 +79,8 @@ def test_tools_have_the_keys_and_the_order_of_vllm_and_a_known_developer_stays(c
             True,
         ),
         (
-            "{% macro f(x) %}{% for p in x %}{% endfor %}{% endmacro %}{% for m in messages %}{{ f(m.content) }}{% endfor %}",
+            "{% macro f(x) %}{% for p in x %}{% endfor %}{% endmacro %}"
+            "{% for m in messages %}{{ f(m.content) }}{% endfor %}",
             True,
         ),
         ("{% macro f(content) %}{% for p in content %}{% endfor %}{% endmacro %}{{ f(tools) }}", False),

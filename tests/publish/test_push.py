@@ -82,7 +82,7 @@ def test_the_published_head_is_what_vllm_is_tested_on(cli, bare, tmp_path):
 
 
 def test_the_card_has_the_figures_and_keeps_text_as_text(cli, run, tmp_path):
-    credit = "Data: <script>*ours*</script> [x](y)\n# heading"
+    credit = "Data: <script>*ours*</script> [x](y)\n# heading\x1b[2J"
     options = ["--base-model=ada/target", "--license=mit", "--data-credit", credit, "--dry-run", "--out"]
     status, output, _ = cli("push", run / "head", REPO, *options, tmp_path / "out")
     assert status == 0
@@ -101,6 +101,7 @@ def test_the_card_has_the_figures_and_keeps_text_as_text(cli, run, tmp_path):
     expected += ["vllm serve ada/target", "sglang.launch_server", "trtllm-serve", "llama.cpp cannot", "max_steps: 200"]
     expected += ["(acceptance.png)", r"Data: \<script\>\*ours\*\</script\> \[x\](y) \# heading"]
     assert [text for text in expected if text not in card.text] == []
+    assert "\x1b" not in card.text
     assert (tmp_path / "out" / "acceptance.png").read_bytes().startswith(b"\x89PNG")
     assert load_recipe(tmp_path / "out" / "recipe.yaml").train == load_recipe(run / "recipe.yaml").train
 

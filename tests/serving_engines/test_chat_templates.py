@@ -6,6 +6,7 @@ CHAT_TEMPLATES lists folders of .jinja files, such as llama.cpp's models/templat
 import json
 import os
 import subprocess
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ def test_every_request_has_the_ids_that_vllm_gives_it(tmp_path):
                 shown = [
                     each if isinstance(each, str) else chat.tokenizer.decode(each) for each in (ours, theirs[name])
                 ]
-                same = max(0, len(os.path.commonprefix(shown)) - 30)
+                agreeing = takewhile(lambda pair: pair[0] == pair[1], zip(*shown, strict=False))
+                same = max(0, len(list(agreeing)) - 30)
                 differences.append(f"{Path(folder).name}, {name}: {[each[same : same + 130] for each in shown]}")
     print(f"vLLM rendered {rendered} of {len(folders)} x {len(REQUESTS)} requests.", *differences, sep="\n")
     assert rendered > len(folders) * len(REQUESTS) / 2

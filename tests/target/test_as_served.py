@@ -48,7 +48,7 @@ def test_a_template_is_found_in_the_processors_file(tmp_path):
     ("name", "used"),
     [
         ("model.layers.0.mlp.up_proj.weight_scale", False),
-        ("model.layers.4.mlp.up_proj.weight", False),
+        ("model.layers.8.mlp.up_proj.weight", False),
         ("model.layers.0.self_attn.rotary_emb.inv_freq", True),
         ("mtp.fc.weight", True),
         ("vision_tower.patch.weight", True),
@@ -58,7 +58,7 @@ def test_a_tensor_that_nothing_uses_is_an_error_unless_it_is_spare(tmp_path, nam
     path = save_target("llama", tmp_path) / "model.safetensors"
     save_file({key: tensor.clone() for key, tensor in load_file(path).items()} | {name: torch.ones(2)}, path)
     if used:
-        assert open_target(tmp_path).info.layers == 4
+        assert open_target(tmp_path).info.layers == 8
     else:
         with pytest.raises(specdec.SpecdecError, match=f"leaves unused, such as {name}"):
             open_target(tmp_path)

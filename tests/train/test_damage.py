@@ -8,6 +8,7 @@ import torch
 
 from specdec import SpecdecError
 from specdec.prompts.template import Template
+from specdec.support.tensor_files import is_intact, write_tensors
 from tests.tiny import PROMPTS, ROOT, write_jsonl
 from tests.train.runs import count_calls, report, run, shard_bytes, weights
 
@@ -109,3 +110,12 @@ def test_a_run_of_the_first_release_resumes_under_other_rendering(tmp_path, monk
     folder = run(tmp_path / "recipe.yaml", train__max_steps=steps + 1)
     assert (shard_bytes(folder), report(folder)["training"]["resumed_from_step"]) == (before, steps)
     assert "1 usable prompts stand where this run skipped rows" in caplog.text
+
+
+def test_equal_tensors_give_equal_files(tmp_path):
+    files = set()
+    for _ in range(8):
+        write_tensors(tmp_path / "file", {"π": torch.ones(3)}, {"format": "pt", "note": 'a "b"\n\x1b é'})
+        files.add((tmp_path / "file").read_bytes())
+    assert len(files) == 1
+    assert is_intact(tmp_path / "file")

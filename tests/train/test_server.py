@@ -1,4 +1,4 @@
-"""`data.server`, against stand-ins on loopback that answer with the stock model. tests/serving_engines has real ones."""
+"""`data.server`, against stand-ins on loopback that answer with the stock model. The engine tests have real ones."""
 
 import json
 import signal

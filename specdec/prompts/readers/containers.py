@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path, PurePath
-from tempfile import TemporaryFile
+from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError, first_line
@@ -58,7 +58,7 @@ class File(NamedTuple):
             if decompress := COMPRESSIONS.get(self.path.suffix.lower()):
                 file = stack.enter_context(decompress(file))
             if seekable and (decompress or self.slow_to_seek):
-                shutil.copyfileobj(file, copy := stack.enter_context(TemporaryFile()))
+                shutil.copyfileobj(file, copy := stack.enter_context(NamedTemporaryFile()))
                 copy.seek(0)
                 file = copy
             yield file
@@ -79,7 +79,9 @@ def members(archive: File) -> Iterator[list[File]]:
         with explaining_damage(archive.path, *UNREADABLE):
             system = fsspec.filesystem(ARCHIVES[archive.extension], fo=file, skip_instance_cache=True)
             names = sorted(system.find(""))
-        yield [File(archive.path / name.lstrip("/"), partial(open_member, name), True) for name in names]
+        # pandas gives the table in `prompts.csv.tar.gz` that same name.
+        shown = {archive.path.name: archive.path.name.partition(".tar.")[0]}
+        yield [File(archive.path / shown.get(n, n).lstrip("/"), partial(open_member, n), True) for n in names]
 
 
 @contextmanager
