@@ -4,6 +4,7 @@ Costs do not depend on the weights' values. Random weights say nothing about acc
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.figures import record
-from benchmarks.shapes import config_of
+from benchmarks.shapes import config_of, linear_shapes
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
@@ -85,7 +86,7 @@ def time_decoding(subject: Subject) -> None:
         return call.decode_seconds / len(answer.rounds)
 
     step = statistics.median(seconds(plain) for _ in range(REPEATS))
-    read = sum(weight.nbytes for weight in target.hf_model.parameters()) - target.embedding.nbytes
+    read = target.dtype.itemsize * sum(map(math.prod, linear_shapes(target)))
     record("a plain step", step * 1e3, "ms")
     record("its reading of the weights", read / step / 1e9, "GB/s")
     drafting = Engine(target, subject.drafter(recipe), greedy_graphs=True)
@@ -107,7 +108,7 @@ def time_training(subject: Subject) -> None:
 def time_answers(subject: Subject) -> None:
     prompts, length = subject.prompts * 4, PROMPT + subject.new_tokens
     tokens = min(load_recipe(RECIPE).data.batch_tokens, len(prompts) * (length + BLOCK_SIZE))
-    engine = Engine(subject.target, cache_tokens=tokens, time_kernels=False)
+    engine = Engine(subject.target, cache_tokens=tokens)
     settings = Settings(subject.new_tokens, sampling=Sampling(1.0), batch_size=len(prompts), stop_tokens=())
     _, call = clock(engine, prompts, settings)
     speed = len(prompts) * subject.new_tokens / (call.prefill_seconds + call.decode_seconds)

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from benchmarks.baseline import stock_model
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.support.hardware import keep_freed_memory
 from specdec.target.model import Target
@@ -61,7 +62,7 @@ def hybrid_lk(logits: Tensor, p: Tensor) -> Tensor:
 def start_from_target(head: Eagle3Head, target: Target) -> None:
     """The head reads the embedding beside the state, so the target's weights fill the state's half."""
     own = head.layers[0].state_dict()
-    for name, tensor in target.hf_model.get_decoder().layers[-1].state_dict().items():
+    for name, tensor in stock_model(target).get_decoder().layers[-1].state_dict().items():
         own[name.replace("input_layernorm", "hidden_norm")][..., -tensor.shape[-1] :] = tensor
 
 

@@ -10,6 +10,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from specdec.support.hub import INDEX
+from specdec.target.model import Target
 from tests.tiny import EOS, tokenizer
 
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
@@ -78,3 +79,9 @@ def _qwen_mtp(tensors: dict[str, torch.Tensor], config: PreTrainedConfig) -> dic
     norms = {f"{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     every = {**shapes, **norms, "fc.weight": (width, 2 * width)}
     return {f"mtp.{name}": torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in every.items()}
+
+
+def linear_shapes(target: Target) -> list[tuple[int, int]]:
+    """The outputs and the inputs of every matrix that a step reads."""
+    modules: list[Any] = [*target.body.modules(), target.output.linear]
+    return [(each.out_features, each.in_features) for each in modules if hasattr(each, "in_features")]

@@ -10,13 +10,16 @@ import torch
 from filelock import FileLock
 
 from specdec.cli import main
-from tests.tiny import PROMPTS, save_target, write_jsonl, write_recipe
+from specdec.engine.adaptive import kept_costs
+from specdec.support.user_cache import cache_path
+from tests.tiny import PROMPTS, ROOT, save_target, write_jsonl, write_recipe
 
 
 def pytest_configure():
     # Tiny models are fastest on one thread, here and in the processes that tests start.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["SPECDEC_CACHE"] = str(ROOT / ".pytest_cache" / "specdec")
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +34,14 @@ def fresh_accelerate():
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(autouse=True)
+def own_costs(tmp_path_factory, monkeypatch):
+    """No test sees the draft costs that another has timed, or made up. Returns the folder of its own."""
+    folder = tmp_path_factory.mktemp("costs")
+    monkeypatch.setattr(kept_costs, "cache_path", lambda *key: folder / cache_path(*key).name)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -120,7 +120,7 @@ class Run:
             dist.barrier()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing prompts", TO_ANSWER):
-                    self.prompts.write(lambda: Engine(self.target, time_kernels=False), dist)
+                    self.prompts.write(lambda: Engine(self.target), dist)
             self._prepare()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
@@ -142,6 +142,7 @@ class Run:
     def target(self) -> Target:
         with explaining_memory("loading the target", TO_LOAD):
             target = load_target(self.info, dtype_name(self.dtype), self.devices)
+        target.exact_drafters = self.recipe.target.dtype == "float32"
         log.info("Loaded %s on %s in %s.", self.info.name, self.devices, dtype_name(self.dtype))
         return target
 

@@ -66,6 +66,7 @@ class BlockDrafter(HeadDrafter):
     """Slots see those after them, so a short draft still runs the whole block that the head was trained on."""
 
     head: DFlashHead
+    fuses_blocks = False
 
     @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:

@@ -7,7 +7,8 @@ from torch import nn
 from specdec.drafters.expansion import SteppedDrafter
 from specdec.drafters.interface import DraftParams, History, Verified
 from specdec.heads.base import Head
-from specdec.ops.cpu_linear import pack_linears
+from specdec.heads.layers import fuse_for_drafting
+from specdec.ops.cpu_linear import pack_linears, round_linears
 from specdec.ops.kv_cache import KVCache, new_cache
 from specdec.ops.packed_attention import PackedAttention, Segment, set_lengths
 from specdec.renamed import takes_old_keywords
@@ -15,7 +16,10 @@ from specdec.target.model import Target, experts_host_read
 
 
 class HeadDrafter(SteppedDrafter):
-    """Takes over `head`: moves it to the target's device and type, and packs it if the target is tuned."""
+    """Takes over `head`: moves it to the target's device and type, and fuses it if the target is tuned."""
+
+    fuses_blocks = True
+    """False where the blocks read a context, for which a fused layer has no place."""
 
     def __init__(self, head: Head, target: Target) -> None:
         self.head = head.cast(target.dtype).to(target.device).eval().requires_grad_(False)
@@ -25,7 +29,10 @@ class HeadDrafter(SteppedDrafter):
         self.host_read = experts_host_read(head, target.device, target.dtype)
         self.ids, self.vocab_size = self.head.target_ids(), head.config.vocab_size
         if target.tuned:
-            pack_linears(self.head)
+            fuse_for_drafting(self.head, target.backend, self.fuses_blocks)
+            pack_linears(self.head, target.backend)
+            if not target.exact_drafters:
+                round_linears(self.head)
 
     @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:

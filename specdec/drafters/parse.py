@@ -11,6 +11,7 @@ from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
 from specdec.limits import LONGEST_NGRAM
+from specdec.ops.cpu_linear import round_linears
 from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.layer_skip import require_skippable
@@ -78,7 +79,10 @@ def _model(words: list[str], info: TargetInfo) -> Build:
 
     def build(target: Target) -> Part:
         mode = "tuned" if target.tuned else "eager"
-        return ModelDrafter(load_target(draft, dtype_name(target.dtype), str(target.device), mode), tokens)
+        model = load_target(draft, dtype_name(target.dtype), str(target.device), mode)
+        if not target.exact_drafters:
+            round_linears(model)
+        return ModelDrafter(model, tokens)
 
     return build
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from time import perf_counter
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.adaptive.controller import DraftController
 from specdec.engine.adaptive.costs import Costs, coarse_lengths, costs_at, measure_costs
+from specdec.engine.adaptive.kept_costs import kept_costs
 from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
 from specdec.engine.forecast import UsageForecast
@@ -20,7 +22,6 @@ from specdec.engine.runner import GraphModelRunner, ModelRunner
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
-from specdec.ops.cpu_linear import tune_linears
 from specdec.ops.kv_cache import blocks_for
 from specdec.ops.sampling import EVERY_TOKEN, Sampling
 from specdec.support.hardware import Stopwatch, synchronize
@@ -39,8 +40,6 @@ class EngineOptions(NamedTuple):
     """The size of the KV cache. With None it grows whenever the running requests need more."""
     keep_taps: tuple[int, ...] | None = None
     """Finished answers then carry the target's features at these taps, and its final states."""
-    time_kernels: bool = True
-    """False skips choosing CPU kernels by timing them, so that two runs agree to the last bit."""
     greedy_graphs: bool = False
     """Whether batches that are all greedy get CUDA graphs of their own."""
 
@@ -85,7 +84,6 @@ class EngineCore:
         self._arrivals = False
         self._policies: dict[DraftPlan, DraftPolicy] = {}
         self._costs: dict[tuple[DraftPlan, int], dict[int, Costs]] = defaultdict(dict)
-        self._tuned: set[tuple[int, int]] = set()
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append((request, plan_for(request.settings, self.parts)))
@@ -122,12 +120,6 @@ class EngineCore:
             shape = RoundShape.of(plan, runner.drafters, longest, mixed=len(self.parts) > 1)
             scheduler.set_up(plan, self._rows, shape.scratch)
             runner.set_up(shape, self._rows, self._length, plan.probe)
-        if self.options.time_kernels and (rows, runner.shape.widest) not in self._tuned:
-            self._tuned.add((rows, runner.shape.widest))
-            for size in coarse_lengths(runner.shape.widest):
-                tune_linears(self.target, rows * (size + 1))
-            for drafter in runner.drafters.values():
-                tune_linears(drafter.network, rows)
 
     def _prepare(self) -> None:
         """Make room for the waiting requests that can join the running ones, and time their costs if `auto` must."""
@@ -142,11 +134,14 @@ class EngineCore:
         if plan.draft_tokens or not self.parts:
             return
         length = sum(len(each.prompt_ids) + min(each.limit(context) // 2, TIMED_ANSWER) for each in coming)
+        length //= len(coming)
         for sampling in dict.fromkeys(each.settings.sampling for each in coming):
-            measured = self._costs[plan, self._sampler_level([sampling])]
+            level = self._sampler_level([sampling])
+            measured = self._costs[plan, level]
             for count in (1, rows):
                 if not any(1 / NEAR_ROWS < count / timed < NEAR_ROWS for timed in measured):
-                    measured[count] = self._measure_costs(count, length // len(coming), sampling)
+                    measure = partial(self._measure_costs, count, length, sampling)
+                    measured[count] = kept_costs(self.runner, (plan, level, count, length.bit_length()), measure)
 
     def _sampler_level(self, samplings: Sequence[Sampling]) -> int:
         """How much a batch's sampling costs, from 0 for greedy to 3 for a sort. Its costliest request decides."""

@@ -38,7 +38,7 @@ class Engine:
         self.parts = list(drafter) if isinstance(drafter, Sequence) else [] if drafter is None else [drafter]
         self.timing = Timing()
         """The time of all steps since a caller last replaced it."""
-        self.graphs = target.attention_backend == "triton"
+        self.graphs = target.backend == "triton"
         reasons = [target.host_read, *(part.host_read for part in self.parts if not isinstance(part, Lookup))]
         if self.graphs and any(reasons):
             log.warning("Decoding without CUDA graphs, which is slower: %s.", next(filter(None, reasons)))

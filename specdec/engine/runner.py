@@ -181,7 +181,9 @@ class GraphModelRunner(ModelRunner):
     ) -> None:
         super().__init__(target, drafters, storage)
         self._greedy_graphs = greedy_graphs
-        self.drafting, self.verifying = GraphRunner(run_drafter, target.device), GraphRunner(run_target, target.device)
+        # Fused layers have kernels of their own. Stock ones are made of small operators, which the compiler fuses.
+        self.drafting = GraphRunner(run_drafter, target.device, compile=not target.fused)
+        self.verifying = GraphRunner(run_target, target.device, compile=not target.fused)
         self._inputs: dict[tuple[Any, ...], Draft] = {}
 
     @property
@@ -206,7 +208,7 @@ class GraphModelRunner(ModelRunner):
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
         if self._greedy_graphs and all(each.greedy for each in samplings):
             return SamplingWork.of([Sampling()])
-        return SamplingWork(True, True, True, EVERY_TOKEN, search=self.target.attention_backend == "triton")
+        return SamplingWork(True, True, True, EVERY_TOKEN, search=self.target.backend == "triton")
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
         params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)

@@ -33,7 +33,7 @@ class BlockStorage:
             keys, values = ({n: self._zeros(x) for n, x in own.items()} for own in (cache.keys, cache.values))
             self._layers[name] = keys, values
         keys, values = self._layers[name]
-        return cache._replace(keys=keys, values=values, table=table, backend=self._target.attention_backend)
+        return cache._replace(keys=keys, values=values, table=table, backend=self._target.backend)
 
     def grow(self, blocks: int) -> None:
         """Replace the tensors by larger ones, one at a time, so that little more than the new size is ever needed."""

@@ -102,7 +102,7 @@ class DFlashHead(TappedHead):
         self.layers = nn.ModuleList(Block(config, index, False) for index in range(config.num_hidden_layers))
 
     def project(self, features: Tensor) -> Tensor:
-        return self.hidden_norm(self.fc(features.to(self.fc.weight.dtype)))
+        return self.hidden_norm(self.fc(features.to(self.norm.weight.dtype)))
 
     def context(self, states: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each layer's keys and values of a context that no block reads yet, such as a prompt."""

@@ -61,7 +61,7 @@ class Eagle3Head(TappedHead):
         if self.fc_norm is not None:
             taps = features.chunk(len(self.fc_norm), -1)
             features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], -1)
-        return self.fc(features.to(self.fc.weight.dtype))
+        return self.fc(features.to(self.norm.weight.dtype))
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None

@@ -1,5 +1,7 @@
 """The Llama block that heads are made of, under the tensor names that engines expect."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,8 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from specdec.heads.config import HeadConfig
 from specdec.ops.attention import Attend, Scoring
+from specdec.ops.fused_layer import FusedLayer, FusedNorm, GatedMLP, LayerNorms
+from specdec.ops.fused_stack import LayerCall, run_layers
 from specdec.ops.rope import Rotation, rotate, rotation
 
 
@@ -102,6 +106,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = Norm(config)
         self.mlp = MLP(config)
         self.norm_before_residual = config.norm_before_residual
+        self.fused: FusedLayer | None = None
 
     def forward(
         self,
@@ -112,6 +117,9 @@ class Block(nn.Module):
         embeddings: Tensor | None = None,
         context: Tensor | None = None,
     ) -> Tensor:
+        if self.fused is not None and keep is None and context is None:
+            call = LayerCall(self.fused, cos_sin, self.self_attn.scoring.window)
+            return run_layers([call], x, attend, embeddings=embeddings)[1]
         if self.hidden_norm is None:
             inputs = self.input_layernorm(x)
         else:
@@ -123,3 +131,28 @@ class Block(nn.Module):
         else:
             x = x + self.self_attn(torch.cat([context, inputs], 1), cos_sin, attend, slice(context.shape[1], None))
         return x + self.mlp(self.post_attention_layernorm(x))
+
+
+def fuse_for_drafting(head: nn.Module, backend: str, blocks: bool) -> None:
+    """Run a frozen head's norms, and its `blocks` if asked, on the operators that targets use.
+
+    A block in which a plug-in has put parts of its own stays as it is.
+    """
+    stock = {Block, Attention, MLP, SwiGLU, Norm, nn.Linear, nn.Identity}
+    plain = [each for each in head.modules() if type(each) is Block and set(map(type, each.modules())) <= stock]
+    for parent in list(head.modules()):
+        for name, child in parent.named_children():
+            if type(child) is Norm and child.eps is not None:
+                setattr(parent, name, FusedNorm(child.weight, child.eps, backend))
+    for block in plain if blocks else ():
+        block.fused = _fused(block, backend)
+
+
+def _fused(block: Any, backend: str) -> FusedLayer:
+    attention, reads_tokens = block.self_attn, block.hidden_norm is not None
+    norms = LayerNorms(block.hidden_norm if reads_tokens else block.input_layernorm, block.post_attention_layernorm)
+    if isinstance(attention.q_norm, FusedNorm):
+        norms = norms._replace(query=attention.q_norm, key=attention.k_norm)
+    if reads_tokens:
+        norms = norms._replace(token=block.input_layernorm, before_residual=block.norm_before_residual)
+    return FusedLayer(attention.index, attention, GatedMLP(block.mlp, backend), norms, attention.scoring)

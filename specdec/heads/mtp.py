@@ -69,7 +69,7 @@ class MtpHead(Head):
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
-        embeddings, dtype = self.embed(tokens), self.join.weight.dtype
+        embeddings, dtype = self.embed(tokens), self.final_norm().weight.dtype
         if self.layout == MIMO:
             embeddings = embeddings * (positions > 0)[..., None]  # As engines do for this layout.
         parts = [self.token_norm(embeddings.to(dtype)), self.state_norm(states.to(dtype))]

@@ -26,17 +26,23 @@ class CachedAttention:
         self.positions = self._node_positions[:, first:]
         self.written = locate(cache.table, start + torch.arange(first, total, device=slots.device))
         """The slots [B, T] of the new tokens."""
-        self._cache = cache
+        self.cache = cache
         self._metadata = AttentionMetadata(cache.table, cache.length, tree_mask[:, first:], None, slots.shape[0])
         self._backends: dict[int | None, AttentionBackend] = {}
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        cache = self._cache
-        cache.write(layer, self.written, k.transpose(1, 2), v.transpose(1, 2))
-        if scoring.window not in self._backends:
-            self._backends[scoring.window] = new_backend(cache.backend, self._within(scoring.window))
-        return self._backends[scoring.window](q, cache.keys[layer], cache.values[layer], scoring)
+        self.cache.write(layer, self.written, k.transpose(1, 2), v.transpose(1, 2))
+        return self.over_stored(layer, q, scoring)
+
+    def over_stored(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
+        """Attend, once the new tokens' keys and values are in the cache."""
+        return self.backend_for(scoring.window)(q, self.cache.keys[layer], self.cache.values[layer], scoring)
+
+    def backend_for(self, window: int | None) -> AttentionBackend:
+        if window not in self._backends:
+            self._backends[window] = new_backend(self.cache.backend, self._within(window))
+        return self._backends[window]
 
     def _within(self, window: int | None) -> AttentionMetadata:
         """What the new tokens see through a sliding window."""
@@ -48,14 +54,14 @@ class CachedAttention:
         return AttentionMetadata(table, lengths, tree_mask, oldest.clamp(min=0).minimum(lengths[:, None]), span)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        state = self._cache.recurrent[layer]
+        state = self.cache.recurrent[layer]
         output, after = recurrence.scan(state, inputs, None)
         self._scans.append((state, recurrence, inputs, after if inputs[0].shape[1] == 1 else []))
         return output
 
     def commit(self, count: Tensor, path: Tensor | None = None) -> None:
         """Keep the first `count` [B] new tokens of each row, or of its `path` [B, T] through a tree."""
-        cache = self._cache
+        cache = self.cache
         if path is not None:
             assert not self._scans, "a recurrence cannot follow a tree"
             cache.move(locate(cache.table, cache.length[:, None] + path), self.written)

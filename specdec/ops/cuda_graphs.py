@@ -1,4 +1,4 @@
-"""Compile a fixed-shape function, and replay it as CUDA graphs."""
+"""Replay a fixed-shape function as CUDA graphs, compiled or as it is."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -13,8 +13,8 @@ Output = TypeVar("Output")
 class GraphRunner(Generic[Output]):
     """Calls with equal keys must pass the same buffers. An output lasts until the next call."""
 
-    def __init__(self, function: Callable[..., Output], device: torch.device) -> None:
-        self._function = compiled(function)
+    def __init__(self, function: Callable[..., Output], device: torch.device, compile: bool) -> None:
+        self._function = compiled(function) if compile else function
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self.captures = 0

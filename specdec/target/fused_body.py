@@ -1,5 +1,6 @@
-"""A lean twin of the Llama-like decoders: four matrix products a layer, over the stock model's own weights."""
+"""The commonest families as FusedLayers, which take over the stock model's weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,94 +9,85 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from specdec.ops.attention import Attend, Scoring
-from specdec.ops.rope import Rotation, rotate, rotation
+from specdec.ops.cpu_linear import pack_linears
+from specdec.ops.fused_layer import FusedLayer, FusedNorm, GatedMLP, LayerNorms
+from specdec.ops.fused_stack import LayerCall, run_layers
+from specdec.ops.rope import rotation
 from specdec.target.hf_body import Windows
 from specdec.target.info import TargetInfo
 
-FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+LLAMAS, GEMMAS = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"}, {"gemma2", "gemma3_text"}
 
 
 def can_fuse(info: TargetInfo) -> bool:
-    return info.config.model_type in FAMILIES and info.config.hidden_act == "silu"
-
-
-class FusedNorm:
-    """An RMS norm. On a CPU torch's takes ten small operations or more, where five do."""
-
-    def __init__(self, weight: Tensor, eps: float) -> None:
-        self.weight, self.eps = weight.detach(), eps
-        self.gain = self.weight.float() * len(weight) ** 0.5
-        self.floor = self.gain.new_tensor(len(weight) * eps).sqrt()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not x.is_cpu:
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
-        wide = x.float()
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).hypot_(self.floor)
-        return (wide / length).mul_(self.gain).to(x.dtype)
+    config = info.config
+    if config.model_type in GEMMAS:
+        return config.hidden_activation == "gelu_pytorch_tanh"
+    return config.model_type in LLAMAS and config.hidden_act == "silu"
 
 
 class FusedBody(nn.Module):
-    def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
+    def __init__(self, model: PreTrainedModel, info: TargetInfo, backend: str) -> None:
         super().__init__()
-        decoder = model.get_decoder()
+        decoder, gemma = model.get_decoder(), info.config.model_type in GEMMAS
         self.embedding = decoder.embed_tokens.weight.detach()
-        self.frequencies = decoder.rotary_emb.inv_freq.float()
-        self.rope_scale = float(decoder.rotary_emb.attention_scaling)
-        self.layers = nn.ModuleList()
-        for layer in decoder.layers:
-            self.layers.append(FusedLayer(layer, info.config))
+        self.embedding_scale = decoder.embed_tokens.embed_scale.to(self.embedding).clone() if gemma else None
+        # Gemma 3 has a RoPE for each type of layer.
+        rope = decoder.rotary_emb
+        self.rope_names = ["" if hasattr(rope, "inv_freq") else f"{kind}_" for kind in info.layer_types]
+        self.ropes = {
+            name: (getattr(rope, f"{name}inv_freq").float(), float(getattr(rope, f"{name}attention_scaling")))
+            for name in dict.fromkeys(self.rope_names)
+        }
+        norm = partial(_norm, eps=info.config.rms_norm_eps, backend=backend, offset=gemma)
+        self.norm = norm(decoder, "norm")
+        self.layers: Any = nn.ModuleList()
+        for index in range(info.layers):
+            # Each stock layer is let go at once, so that its weights are never held twice for long.
+            self.layers.append(_fused(index, decoder.layers.pop(0), norm, gemma, backend))
+            pack_linears(self.layers[-1], backend)
             torch.cuda.empty_cache()  # The weights that were joined leave holes that are too small for the next.
-        self.norm = FusedNorm(decoder.norm.weight, info.config.rms_norm_eps)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
     ) -> tuple[list[Tensor], Tensor]:
         x = F.embedding(tokens, self.embedding)
-        cos_sin = rotation(positions, self.frequencies, self.rope_scale, x.dtype)
-        inputs = {}
-        for index, layer in enumerate(self.layers):
-            if index in taps:
-                inputs[index] = x
-            x = layer(x, cos_sin, attend, index, Scoring(window=windows[index]))
-        return [inputs[tap] for tap in taps], self.norm(x)
+        if self.embedding_scale is not None:
+            x = x * self.embedding_scale
+        rotations = {name: rotation(positions, *rope, x.dtype) for name, rope in self.ropes.items()}
+        calls = [LayerCall(each, rotations[self.rope_names[each.index]], windows[each.index]) for each in self.layers]
+        tapped, final = run_layers(calls, x, attend, self.norm, taps)
+        return [tapped[tap] for tap in taps], final
 
 
-class FusedLayer(nn.Module):
-    def __init__(self, layer: Any, config: Any) -> None:
+def _norm(parent: nn.Module, name: str, eps: float, backend: str, offset: float) -> Any:
+    return FusedNorm(getattr(parent, name).weight, eps, backend, offset) if hasattr(parent, name) else None
+
+
+def _fused(index: int, layer: Any, norm: Any, gemma: bool, backend: str) -> FusedLayer:
+    attention = layer.self_attn
+    norms = LayerNorms(
+        attention=norm(layer, "input_layernorm"),
+        mlp=norm(layer, "pre_feedforward_layernorm" if gemma else "post_attention_layernorm"),
+        query=norm(attention, "q_norm"),
+        key=norm(attention, "k_norm"),
+        attention_out=norm(layer, "post_attention_layernorm") if gemma else None,
+        mlp_out=norm(layer, "post_feedforward_layernorm"),
+    )
+    mlp = _Routed(layer.mlp) if hasattr(layer.mlp, "experts") else GatedMLP(layer.mlp, backend, gelu=gemma)
+    # Gemma 3 has the attribute too, and never applies it.
+    softcap = attention.attn_logit_softcapping if attention.config.model_type == "gemma2" else None
+    scoring = Scoring(attention.scaling, None, softcap, getattr(attention, "sinks", None))
+    return FusedLayer(index, attention, mlp, norms, scoring)
+
+
+class _Routed(nn.Module):
+    """The family's own router and experts."""
+
+    def __init__(self, block: nn.Module) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_dim, self.eps = attention.head_dim, config.rms_norm_eps
-        self.attention_norm = FusedNorm(layer.input_layernorm.weight, self.eps)
-        self.mlp_norm = FusedNorm(layer.post_attention_layernorm.weight, self.eps)
-        self.qkv = _join(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.out = attention.o_proj
-        self.gate_up = _join(mlp.gate_proj, mlp.up_proj)
-        self.down = mlp.down_proj
-        self.qk_norm: Tensor | None = None
-        if hasattr(attention, "q_norm"):
-            weights = attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)
-            self.qk_norm = torch.cat(weights).detach()
+        self.block = block
 
-    def forward(self, x: Tensor, cos_sin: Rotation, attend: Attend, index: int, scoring: Scoring) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x))
-        qk, v = qkv.unflatten(-1, (-1, self.head_dim)).split([self.heads + self.kv_heads, self.kv_heads], 2)
-        if self.qk_norm is not None:
-            qk = F.rms_norm(qk, [self.head_dim], None, self.eps) * self.qk_norm
-        q, k = rotate(qk, cos_sin).transpose(1, 2).split([self.heads, self.kv_heads], 1)
-        x = x + self.out(attend(index, q, k, v.transpose(1, 2), scoring).flatten(2))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
-        return x + self.down(F.silu(gate).mul_(up))
-
-
-def _join(*parts: nn.Linear) -> nn.Linear:
-    """One layer for several that read the same input. They become views of it, so memory does not grow."""
-    sizes = [part.out_features for part in parts]
-    joined = nn.Linear(parts[0].in_features, sum(sizes), bias=False, device="meta")
-    joined.weight = nn.Parameter(torch.cat([part.weight for part in parts]), requires_grad=False)
-    if parts[0].bias is not None:
-        joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
-    for part, rows in zip(parts, joined.weight.detach().split(sizes), strict=True):
-        part.weight = nn.Parameter(rows, requires_grad=False)
-    return joined
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.block(x)
+        return output[0] if isinstance(output, tuple) else output

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from specdec.errors import SpecdecError
+from specdec.target.fused_body import FusedBody
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
@@ -27,7 +28,9 @@ def _twin(module: Any, layers: int, skipped: Sequence[int]) -> Any:
     twin = copy.copy(module)
     twin._modules = dict(module._modules)
     for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList) and len(child) == layers:
+        if isinstance(module, FusedBody) and child is module.layers:
+            twin._modules[name] = nn.ModuleList(layer for n, layer in enumerate(child) if n not in skipped)
+        elif isinstance(child, nn.ModuleList) and len(child) == layers:
             twin._modules[name] = nn.ModuleList(_Bypass() if n in skipped else layer for n, layer in enumerate(child))
         elif name in ("body", "decoder"):
             twin._modules[name] = _twin(child, layers, skipped)

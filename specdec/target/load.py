@@ -52,6 +52,7 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     with suppress(SpecdecError):
         tokenizer = load_chat_files(info).tokenizer
     target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference)
+    target.exact_drafters = dtype == "float32"
     require_exact(target)
     return target
 

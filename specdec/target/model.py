@@ -1,7 +1,7 @@
 """The target as the decoder and the trainer see it: tokens in; features, final states and logits out."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 
 from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
 from specdec.ops.backends import choose_backend
-from specdec.ops.cpu_linear import pack_linears
+from specdec.ops.cpu_linear import pack_linears, packed
 from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
 from specdec.target.device_map import AttendAt, is_spread
+from specdec.target.experts import has_grouped_products, use_our_experts
 from specdec.target.fused_body import FusedBody, can_fuse
 from specdec.target.hf_body import ContextDropped, HFBody
 from specdec.target.info import TargetInfo
@@ -33,9 +34,10 @@ class States(NamedTuple):
 class OutputLayer(nn.Module):
     """Final states to logits, with whatever the family does after its linear layer."""
 
-    def __init__(self, linear: nn.Linear, info: TargetInfo) -> None:
+    def __init__(self, linear: nn.Linear, info: TargetInfo, backend: str = "gather") -> None:
         super().__init__()
-        self.linear = linear
+        self.linear: Any = packed(linear, backend, keep_weight=True)
+        self._backend = backend
         self.scale = (getattr(info.config, "logit_scale", None) or 1) / (getattr(info.config, "logits_scaling", 0) or 1)
         self.softcap = getattr(info.config, "final_logit_softcapping", None)
 
@@ -58,9 +60,7 @@ class OutputLayer(nn.Module):
         linear.weight = nn.Parameter(self.linear.weight[ids], requires_grad=False)
         if self.linear.bias is not None:
             linear.bias = nn.Parameter(self.linear.bias[ids], requires_grad=False)
-        layer = copy.deepcopy(self, {id(self.linear): linear})
-        pack_linears(layer)
-        return layer
+        return copy.deepcopy(self, {id(self.linear): packed(linear, self._backend, keep_weight=True)})
 
 
 class Target(nn.Module):
@@ -76,24 +76,25 @@ class Target(nn.Module):
     ) -> None:
         super().__init__()
         self.stop_tokens, self.reference = stop_tokens, reference
-        self.hf_model = model.eval().requires_grad_(False)
+        model.eval().requires_grad_(False)
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
         self.device: torch.device = model.get_input_embeddings().weight.device
-        self.attention_backend = choose_backend(self.device, self.tuned)
-        self.spread = is_spread(model)
         self.dtype: torch.dtype = model.dtype
+        self.backend = choose_backend(self.device, self.dtype, self.tuned)
+        self.exact_drafters = self.dtype == torch.float32
+        """Whether drafters must keep their weights. If not, they may be rounded to 8 bits."""
+        self.spread, self.quantized = is_spread(model), has_quantized_layers(model)
         self.context, self.windows = info.context, info.windows
-        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         if type(model.get_output_embeddings()) is not nn.Linear:
             raise info.refusal("its output layer is quantised or adapted, and heads need that layer's weights")
-        self.output = OutputLayer(model.get_output_embeddings(), info)
-        self.quantized = has_quantized_layers(model)
-        repack = self.tuned and not self.quantized and not self.spread
-        self.body = FusedBody(model, info) if repack and can_fuse(info) else HFBody(model, info)
-        if repack:
-            pack_linears(self.body)
-            pack_linears(self.output)
+        backend = "gather" if self.quantized or self.spread else self.backend
+        self.output = OutputLayer(model.get_output_embeddings(), info, backend)
+        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
+        self._routes_on_device = backend == "triton" and use_our_experts(model)
+        self.fused = self.tuned and not self.quantized and not self.spread and can_fuse(info)
+        self.body = FusedBody(model, info, backend) if self.fused else HFBody(model, info)
+        pack_linears(self.body, backend)
         self.shapes = self._probe_shapes()
         self.hybrid = not all(isinstance(shape, LayerShape) for shape in self.shapes.values())
 
@@ -113,7 +114,7 @@ class Target(nn.Module):
         return self.output(final)
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.attention_backend)
+        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.backend)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -124,13 +125,13 @@ class Target(nn.Module):
     @property
     def host_read(self) -> str | None:
         """What in this target reads the device from the host, and so rules out CUDA graphs; None if nothing."""
-        if isinstance(self.body, HFBody) and self.info.rope_varies:
+        if not self.fused and self.info.rope_varies:
             return "its RoPE branches on the sequence length"
         if self.spread:
             return "it is spread over several GPUs"
         if self.quantized:
             return "its layers run a quantisation library's kernels"
-        return experts_host_read(self.body, self.device, self.dtype)
+        return None if self._routes_on_device else experts_host_read(self.body, self.device, self.dtype)
 
     @torch.no_grad()
     def _probe_shapes(self) -> dict[int, LayerShape | list[Tensor]]:
@@ -166,9 +167,6 @@ def has_quantized_layers(model: PreTrainedModel) -> bool:
 
 def experts_host_read(module: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
     """Grouped products stay on the device only where torch has a native kernel for them."""
-    native = (
-        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) and dtype == torch.bfloat16
-    )
-    if not native and any(name.endswith(".experts") for name, _ in module.named_modules()):
+    if not has_grouped_products(device, dtype) and any(name.endswith(".experts") for name, _ in module.named_modules()):
         return "its experts need bfloat16 on a Hopper or Blackwell data-centre GPU to route on the device"
     return None

@@ -14,6 +14,6 @@ def engine_for(target_folder):
         folder = target_folder(family)
         target = targets.get(family) or targets.setdefault(family, open_target(folder))
         (source,) = Setup.of(folder, [name.replace("TARGET", str(folder))]).drafters
-        return Engine(target, source.build(target), time_kernels=False)
+        return Engine(target, source.build(target))
 
     return build

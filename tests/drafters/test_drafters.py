@@ -77,7 +77,8 @@ def test_skipping_layers_that_do_nothing_loses_nothing(engine_for):
     engine = engine_for("skip:1,2", "mistral")
     with torch.no_grad():
         for layer in (engine.target.body.layers[number] for number in (1, 2)):
-            layer.out.forward = layer.down.forward = lambda x: torch.zeros(())
+            layer.out.stored.zero_()
+            layer.mlp.down.stored.zero_()
     assert accept_length(engine.generate(PROMPTS, Settings(13, 3, batch_size=2, stop_tokens=()))) == 4
 
 

@@ -57,7 +57,7 @@ def test_every_family_answers_in_a_full_cache_as_it_does_alone(target_folder, mo
     reference = open_target(target_folder(family), "eager")
     expected = [answer.token_ids for answer in alone(lambda: Engine(reference), requests)]
     assert expected[0] == stock_greedy(stock_model(target_folder(family)), requests[0].prompt_ids, 30, (0,))
-    engine = Engine(target, drafter_for(random_head(target), target), cache_tokens=CACHE_TOKENS, time_kernels=False)
+    engine = Engine(target, drafter_for(random_head(target), target), cache_tokens=CACHE_TOKENS)
     assert [answer.token_ids for answer in crowded(engine, requests, monkeypatch)] == expected
 
 
@@ -72,8 +72,8 @@ def test_every_drafter_drafts_in_a_full_cache_as_it_does_alone(
     (source,) = Setup.of(target_folder(), [name.replace("HYBRID", str(target_folder(min(HYBRIDS))))]).drafters
     target, requests = open_target(target_folder()), mixed_requests(draft_tokens=3, **drafting)
     parts = source.build(target)
-    expected = alone(lambda: Engine(target, parts, time_kernels=False), requests)
-    engine = Engine(target, parts, cache_tokens=CACHE_TOKENS, time_kernels=False)
+    expected = alone(lambda: Engine(target, parts), requests)
+    engine = Engine(target, parts, cache_tokens=CACHE_TOKENS)
     answers = crowded(engine, requests, monkeypatch)
     assert [answer.token_ids for answer in answers] == [answer.token_ids for answer in expected]
     assert answers == expected, "the rounds agree too, so the drafter's cache and features came back whole"

@@ -26,7 +26,7 @@ HOST_READS = ("_local_scalar_dense", "nonzero", "aten.item", "masked_select", "u
 class Traced:
     """Stands in for `GraphRunner`: the same whole-graph compilation, without the capture."""
 
-    def __init__(self, function, device):
+    def __init__(self, function, device, compile):
         self.graphs, self.captures = [], 0
         self.function = compiled(function, backend=self.record)
 
@@ -45,7 +45,7 @@ class Traced:
 class Replayed:
     """Stands in for `GraphRunner`: records the operators once a key, and replays them on the recorded buffers."""
 
-    def __init__(self, function, device):
+    def __init__(self, function, device, compile):
         self.function, self.graphs, self.captures = function, {}, 0
 
     def clear(self):
@@ -73,7 +73,6 @@ class Replayed:
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Builds engines with the GPU's plain linear layers and bucketed shapes."""
-    monkeypatch.setattr("specdec.ops.cpu_linear.can_pack", lambda weight: False)
     monkeypatch.setattr("specdec.target.model.choose_backend", lambda *_: "gather")
     torch._dynamo.reset()
 

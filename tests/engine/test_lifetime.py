@@ -62,7 +62,7 @@ def test_a_timed_call_gains_nothing_from_the_one_before(model):
 def test_another_temperature_builds_and_times_nothing(model, monkeypatch):
     for temperature in (0, 0.7):
         model.generate(PROMPTS[0], max_new_tokens=3, temperature=temperature)
-    for module, name in ((core, "measure_costs"), (runner, "Rows"), (core, "DraftPolicy"), (core, "tune_linears")):
+    for module, name in ((core, "kept_costs"), (runner, "Rows"), (core, "DraftPolicy")):
         monkeypatch.setattr(module, name, None)
     for prompt, temperature in zip(PROMPTS, (0, 0.8, 0, 1.1), strict=False):
         assert len(model.generate(prompt * 9, max_new_tokens=5, temperature=temperature, stop_tokens=[]).token_ids) == 5
@@ -124,7 +124,7 @@ def test_an_engine_works_again_after_a_step_has_failed(model, error):
     options = {"max_new_tokens": 30, "draft_tokens": 3, "stop_tokens": []}
     expected, bystander = model.generate(PROMPTS[0], **options), model.stream(PROMPTS[1], **options)
     next(bystander)
-    with model.engine.target.body.layers[3].register_forward_hook(fail), pytest.raises(error):
+    with model.engine.target.body.register_forward_hook(fail), pytest.raises(error):
         model.generate(PROMPTS[0], **options)
     with pytest.raises((torch.OutOfMemoryError, specdec.SpecdecError)):
         list(bystander)

@@ -15,7 +15,7 @@ def test_a_round_allocates_no_more_when_more_positions_are_reserved(target_folde
     prompts, settings = random_prompts([5]), Settings(6, draft_tokens=2, stop_tokens=())
 
     def allocated(reserved):
-        engine = Engine(target, drafter_for(random_head(target), target), time_kernels=False)
+        engine = Engine(target, drafter_for(random_head(target), target))
         engine.reserve([5], Settings(reserved, draft_tokens=2))
         updates = engine.stream(prompts, settings)
         next(updates)

@@ -10,8 +10,7 @@ from specdec.ops.attention import Scoring
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.kv_cache import BLOCK_SIZE, LayerShape, locate, new_cache
 from specdec.ops.verify import Draft
-from specdec.target.check import compare_with_hf
-from tests.tiny import FAMILIES, open_target
+from tests.tiny import open_target
 
 LENGTHS, CAPACITY = [0, 31, 70, 95], 4 * BLOCK_SIZE
 CASES = {
@@ -76,22 +75,28 @@ def test_a_backend_gives_plain_attention(backend, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_the_native_backend_gives_plain_attention(native_kernels, case):
+    half = {"dtype": torch.bfloat16} if "dtype" in CASES[case] else {}
+    assert_right("native", torch.device("cpu"), **CASES[case] | half)
+
+
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("programs", [1, 24])
 def test_the_triton_backend_gives_plain_attention_whole_or_split(triton_device, monkeypatch, programs, case):
     monkeypatch.setattr("specdec.ops.kernels.paged_attention.PROGRAMS", programs)
     assert_right("triton", triton_device, **CASES[case])
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith(("gemma", "gpt_oss", "deepseek"))])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v3"])
 def test_the_triton_backend_passes_the_load_check(triton_device, target_folder, monkeypatch, family):
-    target = open_target(target_folder(family), device=triton_device.type)
     monkeypatch.setattr("specdec.ops.kernels.paged_attention.MOST_SPLITS", 2)
-    target.attention_backend = "triton"
-    assert all(check.passed for check in compare_with_hf(target))
+    monkeypatch.setattr("specdec.target.model.choose_backend", lambda *_: "triton")
+    target = open_target(target_folder(family), device=triton_device.type)
+    assert (target.backend, target.host_read) == ("triton", None)
 
 
 def test_a_gpu_without_triton_is_told_of_the_slower_backend(monkeypatch, caplog):
     monkeypatch.setattr(backends, "find_spec", lambda name: None)
     monkeypatch.setattr(backends, "load_triton_kernels", backends.load_triton_kernels.__wrapped__)
-    assert backends.choose_backend(torch.device("cuda"), tuned=True) == "gather"
+    assert backends.choose_backend(torch.device("cuda"), torch.float16, tuned=True) == "gather"
     assert "Triton is not installed" in caplog.text

@@ -45,6 +45,7 @@ def test_llama_like_targets_are_fused_unless_eager_is_asked_for(target_folder):
 
 @pytest.mark.parametrize(("family", "feature"), [("phi3", "window"), ("gemma2", "softcap"), ("gpt_oss", "sinks")])
 def test_loading_refuses_a_target_whose_attention_we_get_wrong(target_folder, family, feature, monkeypatch):
+    monkeypatch.setattr("specdec.target.model.can_fuse", lambda info: False)
     monkeypatch.setattr(hf_body, "Scoring", lambda *values: Scoring(*values)._replace(**{feature: None}))
     with pytest.raises(SpecdecError, match=rf"\({family}\) is not supported: our logits differ"):
         open_target(target_folder(family))

@@ -49,7 +49,7 @@ def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], tap
     """One engine, with one cache and one set of graphs, for all the `shards`. With `taps`, answers carry states."""
     prompts, longest = max(shard.count for shard in shards), max(shard.longest for shard in shards)
     tokens, rows = answering_size(recipe, prompts, longest, target.context, target.hybrid)
-    engine = Engine(target, cache_tokens=tokens, keep_taps=taps, time_kernels=False, greedy_graphs=True)
+    engine = Engine(target, cache_tokens=tokens, keep_taps=taps, greedy_graphs=True)
     engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
 
     def answer(prompts: Sequence[Tensor], settings: Settings) -> Iterator[tuple[int, Answer]]:

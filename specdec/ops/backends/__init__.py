@@ -5,19 +5,24 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from specdec.ops.backends.cpu import CpuAttention
 from specdec.ops.backends.gather import GatherAttention
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
+from specdec.ops.backends.native import NativeAttention
 from specdec.ops.backends.triton import TritonAttention
+from specdec.ops.native.build import load_kernels
+from specdec.ops.native.library import MODEL_TYPES
 
 log = logging.getLogger(__name__)
 
 BACKENDS: dict[str, Callable[[AttentionMetadata], AttentionBackend]] = {
     "gather": GatherAttention,
     "cpu": CpuAttention,
+    "native": NativeAttention,
     "triton": TritonAttention,
 }
 
@@ -26,10 +31,12 @@ def new_backend(name: str, metadata: AttentionMetadata) -> AttentionBackend:
     return BACKENDS[name](metadata)
 
 
-def choose_backend(device: torch.device, tuned: bool) -> str:
+def choose_backend(device: torch.device, dtype: torch.dtype, tuned: bool) -> str:
     """The fastest backend for the device if `tuned`, and otherwise the reference."""
     if tuned and device.type == "cpu":
-        return "cpu"
+        if dtype not in MODEL_TYPES:
+            log.warning("specdec's CPU kernels take float32 and bfloat16, so this type decodes more slowly.")
+        return "native" if dtype in MODEL_TYPES and load_kernels() else "cpu"
     return "triton" if tuned and device.type == "cuda" and load_triton_kernels() else "gather"
 
 
@@ -39,6 +46,11 @@ def load_triton_kernels() -> bool:
     if find_spec("triton") is None:
         log.warning("Triton is not installed, so attention copies the KV cache in every layer, which is slower.")
         return False
-    for name in ("paged_attention", "sampling_cutoffs"):
-        import_module(f"specdec.ops.kernels.{name}")
+    for name in ("paged_attention", "sampling_cutoffs", "experts"):
+        triton_kernels(name)
     return True
+
+
+def triton_kernels(name: str) -> Any:
+    """A module of `specdec.ops.kernels`. These import Triton, which a CPU build of torch lacks."""
+    return import_module(f"specdec.ops.kernels.{name}")

@@ -1,0 +1,82 @@
+"""A plain CPU step beside the floor in floor.c, and a round of drafts beside a plain step. All three take turns."""
+
+import argparse
+import ctypes
+import statistics
+import subprocess
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+import specdec
+from benchmarks.baseline import builtin_ids
+from benchmarks.drafters import MIXED, REFERENCE
+from benchmarks.shapes import linear_shapes
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Settings
+from specdec.evaluation.timing import clock
+from specdec.report.model import describe_environment
+from specdec.report.text import environment_line
+from specdec.support.hardware import keep_freed_memory
+from specdec.target.model import Target
+
+FLOOR_PASSES = 15
+
+
+class Floor:
+    """Matrices of the shapes of the target's, with 16 bits to a weight."""
+
+    def __init__(self, target: Target) -> None:
+        with TemporaryDirectory() as folder:
+            source, built = Path(__file__).with_name("floor.c"), Path(folder, "floor.so")
+            subprocess.run(
+                ["cc", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", source, "-o", built], check=True
+            )
+            self._step = ctypes.CDLL(str(built)).step
+        self._step.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p
+        self._shapes = torch.tensor(linear_shapes(target))
+        self._weights = torch.empty(int(self._shapes.prod(1).sum()), dtype=torch.float16).normal_(std=0.02)
+        self._x, self._y = torch.full((2, int(self._shapes.max())), 0.01)
+
+    def seconds(self) -> float:
+        weights, shapes, x, y = (each.data_ptr() for each in (self._weights, self._shapes, self._x, self._y))
+        start = time.perf_counter()
+        for _ in range(FLOOR_PASSES):
+            self._step(weights, shapes, len(self._shapes), x, y)
+        return (time.perf_counter() - start) / FLOOR_PASSES
+
+
+def round_seconds(engine: Engine, prompt: list[int], settings: Settings) -> tuple[float, float]:
+    """The time of a round, and of its drafting."""
+    (answer,), call = clock(engine, [prompt], settings)
+    return call.decode_seconds / len(answer.rounds), call.draft_seconds / len(answer.rounds)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--head", default=REFERENCE)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--draft-tokens", type=int, default=4)
+    parser.add_argument("--limit", type=int, default=15)
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    given = parser.parse_args(argv)
+    keep_freed_memory()
+    model = specdec.load(drafter=given.head, dtype=given.dtype, device="cpu")
+    floor, engines = Floor(model.engine.target), (Engine(model.engine.target), model.engine)
+    settings = Settings(given.max_new_tokens, given.draft_tokens, stop_tokens=())
+    prompts = builtin_ids(model.chat, MIXED, given.limit)
+    turns = []
+    for prompt in [prompts[0], *prompts]:
+        least = floor.seconds()
+        (step, _), (whole, drafting) = (round_seconds(engine, prompt, settings) for engine in engines)
+        turns.append((1e3 * least, 1e3 * step, step / least, whole / step, drafting / step))
+    least, step, over_floor, whole, drafting = map(statistics.median, zip(*turns[1:], strict=True))
+    print(f"{model.engine.target.info.name} on {environment_line(describe_environment(model.engine))}")
+    print(f"A plain step takes {step:.1f} ms, and the floor {least:.1f}: {over_floor:.2f}x")
+    print(f"A round of {given.draft_tokens} drafts takes {whole:.2f} plain steps, {drafting:.2f} of them in drafting")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+// What Python calls; library.py declares the same. `type` is the model's, FLOAT32 or BFLOAT16. Each function returns
+// false if it has run out of memory.
+#if defined(__AMX_BF16__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#include "layers.h"
+
+// Calls `work` with a null pointer to the model's type.
+template <class Work>
+static bool with_type(Index type, Work work) {
+    return type == BFLOAT16 ? work(static_cast<BFloat16*>(nullptr)) : work(static_cast<float*>(nullptr));
+}
+
+#define EXPORTED extern "C" __attribute__((visibility("default"))) bool
+
+// Whether the system lets this process use the instructions that were compiled in.
+EXPORTED start() {
+#if defined(__AMX_BF16__)
+    constexpr int SET_PERMISSION = 0x1023, TILE_DATA = 18;
+    return syscall(SYS_arch_prctl, SET_PERMISSION, TILE_DATA) == 0;
+#else
+    return true;
+#endif
+}
+
+EXPORTED linear(Index type, const Matrix* matrix, void* x, Index tokens, void* y, Index threads) {
+    return with_type(type, [&](auto* null) {
+        using T = std::remove_pointer_t<decltype(null)>;
+        return in_parallel(threads, product_shared_bytes(matrix->columns), PRODUCT_OWN_BYTES, [&](const Thread& thread) {
+            [[maybe_unused]] ProductScope scope;
+            product<T>(*matrix, static_cast<T*>(x), tokens, static_cast<T*>(y), thread);
+        });
+    });
+}
+
+EXPORTED attention(Index type, void* q, void* keys, void* values, const Visibility* seen, const Heads* heads, void* out,
+                   Index threads) {
+    return with_type(type, [&](auto* null) {
+        using Tensor = decltype(null);
+        std::atomic<Index> taken{0};
+        return in_parallel(threads, 0, attention_own_bytes(*seen, *heads), [&](const Thread& thread) {
+            attend(Tensor(q), heads->count * heads->key_dim, Tensor(keys), Tensor(values), *seen, *heads, Tensor(out),
+                   taken, thread);
+        });
+    });
+}
+
+EXPORTED layers(Index type, const LayerCall* calls, Index count, void* x, void* embeddings, const float* final_norm,
+                void* y, Index threads) {
+    return with_type(type, [&](auto* null) {
+        using Tensor = decltype(null);
+        return run_layers(calls, count, Tensor(x), Tensor(embeddings), final_norm, Tensor(y), threads);
+    });
+}
+
+// An RMS norm of each of the `rows` of `x`.
+EXPORTED norm(Index type, void* x, const float* gain, double eps, Index rows, Index size, void* y, Index threads) {
+    return with_type(type, [&](auto* null) {
+        using Tensor = decltype(null);
+        return in_parallel(threads, 0, size * sizeof(float), [&](const Thread& thread) {
+            float* normed = reinterpret_cast<float*>(thread.own);
+            auto [begin, end] = thread.share(rows);
+            for (Index row = begin; row < end; row++) {
+                normalise(Tensor(x) + row * size, gain, eps, size, normed);
+                convert(normed, Tensor(y) + row * size, size);
+            }
+        });
+    });
+}
