@@ -8,6 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ PREFIX, PROMPT, ANSWER = 32, 128, 384
 REPEATS = 5
 RECIPE = "llama-3.1-8b/eagle3"
 DRAFTING_LAYERS = 8
-"""Drafting costs the same however deep the target is, and a shallow one compiles sooner."""
+"""Drafting costs the same however deep the target is."""
 
 
 class Subject(NamedTuple):
@@ -49,6 +50,7 @@ class Subject(NamedTuple):
     samples: list[Sample]
     """As many as a training step takes. They share a prefix, as those under one chat template do."""
     new_tokens: int
+    contexts: list[int]
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -81,21 +83,23 @@ def time_decoding(subject: Subject) -> None:
     target, recipe = subject.target, load_recipe(RECIPE)
     size, plain = recipe.eval.draft_tokens[0], Engine(target, greedy_graphs=True)
 
-    def seconds(engine: Engine) -> float:
-        (answer,), call = clock(engine, subject.prompts[:1], Settings(subject.new_tokens, size, stop_tokens=()))
+    def seconds(engine: Engine, context: int = subject.contexts[0]) -> float:
+        prompt = list(islice(cycle(subject.prompts[0]), context))
+        (answer,), call = clock(engine, [prompt], Settings(subject.new_tokens, size, stop_tokens=()))
         return call.decode_seconds / len(answer.rounds)
 
-    step = statistics.median(seconds(plain) for _ in range(REPEATS))
+    steps = [statistics.median(seconds(plain, context) for _ in range(REPEATS)) for context in subject.contexts]
     read = target.dtype.itemsize * sum(map(math.prod, linear_shapes(target)))
-    record("a plain step", step * 1e3, "ms")
-    record("its reading of the weights", read / step / 1e9, "GB/s")
+    for context, step in zip(subject.contexts, steps, strict=True):
+        record(f"plain decoding after {context} tokens", 1 / step, "tokens/s")
+    record("reading of the weights, at the shorter context", read / steps[0] / 1e9, "GB/s")
     drafting = Engine(target, subject.drafter(recipe), greedy_graphs=True)
     ratio = statistics.median(seconds(drafting) / seconds(plain) for _ in range(REPEATS))
     record(f"a round of {size} drafts", ratio, "plain steps")
 
 
 def time_training(subject: Subject) -> None:
-    (target, samples, _), recipe = subject, load_recipe(RECIPE)
+    (target, samples, *_), recipe = subject, load_recipe(RECIPE)
     plan, tokens = HeadPlan(recipe, target.info), sum(len(sample.tokens) for sample in samples)
     reader = StateReader(target, plan.config.taps, samples, recipe.train.pack_rows)
     record("the target's states", tokens / median_seconds(lambda: reader(samples), target.device), "tokens/s")
@@ -137,6 +141,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--shape", choices=("llama-3.1-8b", "tiny"), default="llama-3.1-8b")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--new-tokens", type=int, default=256, help="in each timed answer")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[1024, 32768], help="of plain decoding")
     parser.add_argument("--tokens", type=int, default=load_recipe(RECIPE).train.batch_tokens, help="in a training step")
     given, length = parser.parse_args(argv), PROMPT + ANSWER
     torch.manual_seed(0)
@@ -146,7 +151,7 @@ def main(argv: list[str] | None = None) -> None:
     texts[1:, :PREFIX] = texts[0, :PREFIX]
     samples = [new_sample(text[:PROMPT], text[PROMPT:]) for text in texts.tolist()]
     record("hardware", environment_line(describe_environment(Engine(target))))
-    COSTS[given.cost](Subject(target, samples, given.new_tokens))
+    COSTS[given.cost](Subject(target, samples, given.new_tokens, given.contexts))
     if device.type == "cuda":
         record("peak memory", torch.cuda.max_memory_allocated() / 1e9, "GB")
 

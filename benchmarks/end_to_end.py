@@ -67,7 +67,7 @@ def train_target(texts: list[str], size: Size, device: torch.device, folder: Pat
     while spent < 1:
         optimizer.param_groups[0]["lr"] = PEAK_LR * min(0.01 + spent / 0.1, 1 - spent)
         batch = windows[torch.randint(len(windows), (64 if on_gpu else 2,), device=device)]
-        with varying_shapes(), torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+        with varying_shapes(device), torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
             loss = model(batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -26,13 +26,14 @@ RESULTS, LOG = "results.jsonl", "log.txt"
 class Part(NamedTuple):
     module: str
     """With its arguments."""
-    rehearsal: str = "--shape=tiny --device=cpu --tokens=2048 --new-tokens=4"
+    rehearsal: str = "--shape=tiny --device=cpu --tokens=2048 --new-tokens=4 --contexts 40 200"
     """The further arguments that make it quick on a CPU."""
 
 
 PARTS = {
     "end-to-end": Part("benchmarks.end_to_end", "--tiny"),
     "decoding": Part("benchmarks.costs decoding"),
+    "kernels": Part("benchmarks.kernels", "--tiny"),
     "training": Part("benchmarks.costs training"),
     "tests": Part(
         "pytest --verbose --maxprocesses=8 -m gpu tests/test_gpu.py tests/ops tests/target",

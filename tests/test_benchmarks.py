@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds, long_lived
+from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds, long_lived, start, step
 from specdec.heads.io import find_head
+from specdec.ops.native.build import instruction_sets
 from tests.tiny import KINDS
 from tests.train.runs import run
 
@@ -30,6 +31,17 @@ def test_every_drafter_is_timed(trained, capsys):
 def test_a_long_lived_model_is_measured(trained, capsys):
     long_lived.main([f"--head={trained / 'head'}", "--scale=0.02"])
     assert len(capsys.readouterr().out.splitlines()) == 1 + len(long_lived.CASES)
+
+
+@pytest.mark.skipif("avx2" not in instruction_sets(), reason="the floor needs AVX2")
+def test_a_step_is_timed_beside_the_floor(trained, capsys):
+    step.main([f"--head={trained / 'head'}", "--limit=1", "--max-new-tokens=4"])
+    assert "plain steps" in capsys.readouterr().out
+
+
+def test_a_start_is_timed(target_folder, capsys):
+    start.main([f"--target={target_folder()}"])
+    assert "one token takes" in capsys.readouterr().out
 
 
 def test_acceptance_is_given_with_and_without_loops(trained, capsys):

@@ -61,7 +61,7 @@ def test_captured_mixes_auto_and_trees_give_the_stock_tokens(trained, target_fol
 def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
     settings, answers = Settings(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
     for mode in ("eager", "tuned"):
-        target = open_target(target_folder("gemma2"), mode, device="cuda")
+        target = open_target(target_folder("phi3"), mode, device="cuda")
         engine = Engine(target, drafter_for(random_head(target), target))
         answers.append(engine.generate(random_prompts([9]), settings))
     assert engine.mode == "cuda-graphs"

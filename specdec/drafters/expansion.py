@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.drafters.interface import DraftContext, DraftParams
+from specdec.ops.attention import chain_mask
 from specdec.ops.indexing import take
-from specdec.ops.sampling import best, draw
+from specdec.ops.sampling import draw
 from specdec.ops.verify import Draft
 from specdec.renamed import takes_old_keywords
 
@@ -71,20 +72,23 @@ class SteppedDrafter(ABC):
 
     def _chain(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
         level, tokens, drawn_from, confidences = self.first(state, context, params), [], [], []
-        tree_mask = torch.ones(1, params.size, params.size, dtype=torch.bool, device=context.slots.device).tril()
+        tree_mask, origin = (
+            chain_mask(params.size, context.slots.device),
+            torch.zeros_like(context.cache.length[:, None]),
+        )
         for depth in range(1, params.size + 1):
             if params.draw:
                 drawn_from.append(params.sampling.probs(level.logits))
                 tokens.append(self.ids[draw(drawn_from[-1], context.noise[:, depth - 1, None])])
             else:
-                tokens.append(self.ids[best(level.logits)])
+                tokens.append(self.ids[params.sampling.best(level.logits)])
             if params.rated:
                 # Ending a draft by the drawn token's own probability would bias the output, so the best one's is used.
                 own = level.confidence
                 confidences.append(_log_probs(level, params).amax(-1).exp() if own is None else own.float())
             if depth == params.size or (params.go_on is not None and not params.go_on(confidences[-1][:, 0])):
                 break
-            frontier = Frontier(depth, tokens[-1], torch.zeros_like(tokens[-1]), tree_mask[:, :depth, :depth])
+            frontier = Frontier(depth, tokens[-1], origin, tree_mask[:, :depth, :depth])
             level = self.deeper(state, context, level.carry, frontier)
         probs = None
         if params.draw:

@@ -143,15 +143,15 @@ class ModelRunner:
     def verify(self, draft: Draft) -> Tensor:
         """Run the target's half of a round, and return what `run_target` does."""
         rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
-        with varying_shapes():
+        with varying_shapes(self.target.device):
             return run_target(self.target, draft, rows.batch, slots, rows.sampling, self._probe)
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
-        return SamplingWork.of(samplings)
+        return SamplingWork.of(samplings, self.target.backend)
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
         slots = self._slots(self.shape.scratch)
-        with varying_shapes():
+        with varying_shapes(self.target.device):
             return run_drafter(self.drafters[part], rows.drafters[part], rows.batch, slots, params)
 
     def _round_rows(self) -> RowTensors:
@@ -208,7 +208,7 @@ class GraphModelRunner(ModelRunner):
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
         if self._greedy_graphs and all(each.greedy for each in samplings):
             return SamplingWork.of([Sampling()])
-        return SamplingWork(True, True, True, EVERY_TOKEN, search=self.target.backend == "triton")
+        return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend)
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
         params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)

@@ -12,7 +12,7 @@ from specdec.heads.config import HeadConfig
 from specdec.ops.attention import Attend, Scoring
 from specdec.ops.fused_layer import FusedLayer, FusedNorm, GatedMLP, LayerNorms
 from specdec.ops.fused_stack import LayerCall, run_layers
-from specdec.ops.rope import Rotation, rotate, rotation
+from specdec.ops.rope import Rotation, rotate, rotation, signed
 
 
 class Norm(nn.RMSNorm):
@@ -26,6 +26,7 @@ class Norm(nn.RMSNorm):
 
 class Rotary(nn.Module):
     frequencies: Tensor
+    _signed: Tensor
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
@@ -37,10 +38,11 @@ class Rotary(nn.Module):
             )
         )
         self.register_buffer("frequencies", stock.inv_freq.detach().float(), persistent=False)
+        self.register_buffer("_signed", signed(self.frequencies), persistent=False)
         self.scale = float(stock.attention_scaling)
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        return rotation(positions, self.frequencies, self.scale, dtype)
+        return rotation(positions, self._signed, self.scale, dtype)
 
 
 class Attention(nn.Module):

@@ -57,7 +57,8 @@ class MtpHead(Head):
         self.layout = LAYOUTS[config.specdec.native or "mimo"]
         self.body = HFLayer(target) if self.layout.family_block else LlamaBody(config)
         # The family's own norm class: Qwen's scales by one plus its weight.
-        self.token_norm, self.state_norm = copy.deepcopy(self.body.norm), copy.deepcopy(self.body.norm)
+        self.token_norm: Any = copy.deepcopy(self.body.norm)
+        self.state_norm: Any = copy.deepcopy(self.body.norm)
         self.join = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
         self._target_layers, self._stacked_experts = target.info.layers, False
         # A bound method, so that the target's layer does not become one of the head's.
@@ -69,7 +70,7 @@ class MtpHead(Head):
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
     ) -> Tensor:
-        embeddings, dtype = self.embed(tokens), self.final_norm().weight.dtype
+        embeddings, dtype = self.embed(tokens), self.state_norm.weight.dtype
         if self.layout == MIMO:
             embeddings = embeddings * (positions > 0)[..., None]  # As engines do for this layout.
         parts = [self.token_norm(embeddings.to(dtype)), self.state_norm(states.to(dtype))]

@@ -5,7 +5,7 @@ Shapes: B rows, T queries, S keys, D head size. Queries, keys and values are [B,
 """
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -49,8 +49,10 @@ class Attend(Protocol):
         """Run a recurrent layer, from the state that belongs to each sequence."""
 
 
-def varying_shapes() -> AbstractContextManager[object]:
+def varying_shapes(device: torch.device) -> AbstractContextManager[object]:
     """For attention whose lengths keep changing. cuDNN, which some GPUs prefer, builds a new plan for each length."""
+    if device.type != "cuda":
+        return nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -87,8 +89,7 @@ def attention_weights(products: Tensor, dim: int, bias: Tensor, scoring: Scoring
 
 def chain_mask(count: int, device: torch.device) -> Tensor:
     """The tree mask [1, count, count] of a chain, in which each token sees itself and those before it."""
-    nodes = torch.arange(count, device=device)
-    return (nodes <= nodes[:, None])[None]
+    return torch.ones(1, count, count, dtype=torch.bool, device=device).tril_()
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from specdec.ops.attention import PLAIN, Recurrence, Scoring
 from specdec.ops.backends import new_backend
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
-from specdec.ops.kv_cache import KVCache, locate
+from specdec.ops.kv_cache import KVCache, Slots, locate
 from specdec.renamed import takes_old_keywords
 
 
@@ -21,15 +21,24 @@ class CachedAttention:
     @takes_old_keywords
     def __init__(self, cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None = None) -> None:
         total = tree_mask.shape[1]
-        first, start = total - (fresh or total), cache.length[:, None]
-        self._node_positions = start + (tree_mask.sum(-1) - 1)
-        self.positions = self._node_positions[:, first:]
-        self.written = locate(cache.table, start + torch.arange(first, total, device=slots.device))
-        """The slots [B, T] of the new tokens."""
+        self._first = first = total - (fresh or total)
+        self._node_positions = tree_mask.sum(-1) + (cache.length - 1).unsqueeze(1)
+        self.positions = self._node_positions[:, first:] if first else self._node_positions
+        self._written: Slots | None = None
         self.cache = cache
-        self._metadata = AttentionMetadata(cache.table, cache.length, tree_mask[:, first:], None, slots.shape[0])
+        sees = tree_mask[:, first:] if first else tree_mask
+        self._metadata = AttentionMetadata(cache.table, cache.length, sees, None, slots.shape[0])
         self._backends: dict[int | None, AttentionBackend] = {}
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
+
+    @property
+    def written(self) -> Slots:
+        """The slots [B, T] of the new tokens. The compiled CPU layers find these themselves, and never ask."""
+        if self._written is None:
+            table, length = self.cache.table, self.cache.length
+            nodes = torch.arange(self._first, self._node_positions.shape[1], device=length.device)
+            self._written = locate(table, length[:, None] + nodes)
+        return self._written
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
         self.cache.write(layer, self.written, k.transpose(1, 2), v.transpose(1, 2))

@@ -9,6 +9,8 @@ def take(source: Tensor, index: Tensor) -> Tensor:
 
     `take_along_dim` does the same, but ties a graph to the sizes that it was first given.
     """
+    if source.shape[-2] == 1 == index.shape[-1]:
+        return source
     return source.gather(-2, index[..., None].expand(*index.shape, source.shape[-1]))
 
 

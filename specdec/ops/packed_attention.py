@@ -74,7 +74,7 @@ class PackedAttention:
             self._past_blocks = cache.table[rows_and_positions(spans, device)]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        with varying_shapes():
+        with varying_shapes(q.device):
             return self._attend(layer, q, k, v, scoring)
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:

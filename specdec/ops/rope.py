@@ -6,11 +6,16 @@ from torch import Tensor
 Rotation = tuple[Tensor, Tensor]
 
 
+def signed(frequencies: Tensor) -> Tensor:
+    """A frequency for each element of a head, [D]. The first half is negative, which gives `rotate` its signs."""
+    return torch.cat([-frequencies, frequencies]).detach().float()
+
+
 def rotation(positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype) -> Rotation:
-    """Cosines and signed sines, [B, T, 1, D], for `positions` [B, T] and float32 `frequencies` [D / 2]."""
-    angles = positions[..., None, None].float() * frequencies
-    cos, sin = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    """Cosines and sines, [B, T, 1, D], for `positions` [B, T] and `signed` frequencies."""
+    angles = positions.view(*positions.shape, 1, 1) * frequencies
+    cos, sin = (angles.cos(), angles.sin()) if scale == 1 else (angles.cos() * scale, angles.sin() * scale)
+    return cos.to(dtype), sin.to(dtype)
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.ops.indexing import take
+from specdec.ops.native.library import MODEL_TYPES, kernel
 
 BLOCK = 256
 COLDEST, HOTTEST = 1e-5, 1e30
@@ -66,17 +67,18 @@ class SamplingWork(NamedTuple):
     some_top_p: bool
     ranked: int
     """The largest `Sampling.ranked`."""
-    search: bool = False
-    """Whether a Triton kernel finds the cutoffs of top-k and top-p. It skips the rows that have neither."""
+    backend: str = "gather"
+    """`triton` has a kernel that finds the cutoffs of top-k and top-p, and `native` one that finds the best token."""
 
     @classmethod
-    def of(cls, samplings: Collection[Sampling]) -> "SamplingWork":
+    def of(cls, samplings: Collection[Sampling], backend: str = "gather") -> "SamplingWork":
         greedy = [each.greedy for each in samplings]
         return cls(
             any(greedy),
             not all(greedy),
             any(each.nucleus for each in samplings),
             max(each.ranked for each in samplings),
+            backend,
         )
 
 
@@ -114,20 +116,28 @@ class BatchSampling(NamedTuple):
         probs = self._filtered(logits).softmax(-1)
         if not self.work.some_greedy:
             return probs
-        is_best = torch.arange(logits.shape[-1], device=logits.device) == best(logits)[..., None]
+        is_best = torch.arange(logits.shape[-1], device=logits.device) == self.best(logits)[..., None]
         return probs.where(self.temperature[:, None, None] > 0, is_best.float())
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
         """One token for each position of `logits` [B, T, V]. `noise` [B, T] is uniform on [0, 1)."""
         if self.greedy:
-            return best(logits)
+            return self.best(logits)
         drawn = draw(self._filtered(logits).softmax(-1), noise)
-        return drawn.where(self.temperature[:, None] > 0, best(logits)) if self.work.some_greedy else drawn
+        return drawn.where(self.temperature[:, None] > 0, self.best(logits)) if self.work.some_greedy else drawn
+
+    def best(self, logits: Tensor) -> Tensor:
+        """`argmax` over the last axis."""
+        if self.work.backend != "native" or logits.dtype not in MODEL_TYPES:
+            return best(logits)
+        logits, tokens = logits.contiguous(), torch.empty(logits.shape[:-1], dtype=torch.long)
+        kernel("best")(logits.dtype, logits.data_ptr(), tokens.numel(), logits.shape[-1], tokens.data_ptr())
+        return tokens
 
     def _filtered(self, logits: Tensor) -> Tensor:
         """The scaled logits, with minus infinity for the tokens that top-k and top-p leave out."""
         scores = self.scaled(logits)
-        if self.work.search:
+        if self.work.backend == "triton":
             cutoffs = torch.ops.specdec.sampling_cutoffs(logits, self.temperature, self.top_k, self.top_p)
             return scores.masked_fill(logits < cutoffs[..., None], -math.inf)
         if not self.work.ranked:

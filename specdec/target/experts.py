@@ -18,7 +18,7 @@ def use_our_experts(model: PreTrainedModel) -> bool:
     usable = (getattr(each, "has_gate", False) and not getattr(each, "has_post_expert_norm", False) for each in found)
     if not (found and all(usable)):
         return False
-    ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _experts)
+    ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, our_experts)
     for each in found:
         each.config._experts_implementation = IMPLEMENTATION
     return True
@@ -29,7 +29,7 @@ def has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) and dtype == torch.bfloat16
 
 
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def our_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """`hidden_states` is [tokens, H], and each token's experts and their weights are [tokens, K]."""
     x, count = hidden_states, len(module.down_proj)
     # A compiled round must not branch on its rows.

@@ -12,7 +12,7 @@ from specdec.ops.attention import Attend, Scoring
 from specdec.ops.cpu_linear import pack_linears
 from specdec.ops.fused_layer import FusedLayer, FusedNorm, GatedMLP, LayerNorms
 from specdec.ops.fused_stack import LayerCall, run_layers
-from specdec.ops.rope import rotation
+from specdec.ops.rope import rotation, signed
 from specdec.target.hf_body import Windows
 from specdec.target.info import TargetInfo
 
@@ -36,7 +36,7 @@ class FusedBody(nn.Module):
         rope = decoder.rotary_emb
         self.rope_names = ["" if hasattr(rope, "inv_freq") else f"{kind}_" for kind in info.layer_types]
         self.ropes = {
-            name: (getattr(rope, f"{name}inv_freq").float(), float(getattr(rope, f"{name}attention_scaling")))
+            name: (signed(getattr(rope, f"{name}inv_freq")), float(getattr(rope, f"{name}attention_scaling")))
             for name in dict.fromkeys(self.rope_names)
         }
         norm = partial(_norm, eps=info.config.rms_norm_eps, backend=backend, offset=gemma)
@@ -87,6 +87,8 @@ class _Routed(nn.Module):
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = block
+        for module in block.modules():
+            module._forward_hooks.clear()  # Transformers hooked the routers when it recorded the reference.
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.block(x)

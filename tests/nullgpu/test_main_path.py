@@ -24,15 +24,16 @@ def test_the_null_gpu_runs_out_of_memory_and_refuses_a_sync_in_a_capture():
         weights[0].item()
 
 
-def test_no_batch_size_or_length_compiles_a_round_again(shallow):
-    target = open_target(shallow(), dtype="bfloat16", device="cuda")
+@pytest.mark.parametrize(("family", "first"), [("llama", 0), ("phi3", 2)])
+def test_fused_layers_compile_nothing_and_stock_ones_compile_each_half_once(shallow, family, first):
+    target = open_target(shallow(family), dtype="bfloat16", device="cuda")
     engine, compiles = Engine(target, drafter_for(random_head(target), target)), []
     for lengths in ([20] * 6, [300, 5], [600] * 9, [20] * 70, [9]):
         with count() as counts:
             engine.generate(random_prompts(lengths), Settings(8, 3, Sampling(0.7), batch_size=len(lengths)))
         assert counts.replays
         compiles.append(counts.compiles)
-    assert compiles == [2, 0, 0, 0, 0], "drafting and verifying, once each"
+    assert compiles == [first, 0, 0, 0, 0]
 
 
 def test_no_sampling_setting_compiles_or_captures_anything(shallow):
@@ -44,7 +45,7 @@ def test_no_sampling_setting_compiles_or_captures_anything(shallow):
         with count() as counts:
             engine.generate(random_prompts([20 + 150 * seed] * 2, seed), Settings(8, 3, sampling, seed, batch_size=2))
         found.append((counts.compiles, counts.captures, counts.replays > 0))
-    assert found == [(2, 2, True)] + [(0, 0, True)] * 4
+    assert found == [(0, 2, True)] + [(0, 0, True)] * 4
 
 
 def test_a_step_waits_for_the_gpu_no_more_when_rows_come_and_go(shallow):
@@ -77,7 +78,7 @@ def test_reading_states_takes_as_many_launches_for_many_samples_as_for_few(shall
 def test_a_recipe_goes_through_every_stage(shallow, tmp_path):
     parts = tiny_run(tmp_path, shallow(), "llama-3.1-8b/eagle3", every_stage=True)
     (trial,), (answers,), steps = parts["trial"], parts["answers"], parts["step"]
-    assert (answers.compiles, len(steps)) == (1, 3)
+    assert (answers.compiles, len(steps)) == (0, 3)
     assert not any(each.compiles for each in steps + parts["validation"])
     assert all(step.syncs <= 2 and step.peak_bytes <= trial.peak_bytes for step in steps)
     assert parts["eval"][0].replays

@@ -30,10 +30,13 @@ def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow
         ("llama", "peagle", {"draft_tokens": 3, "tree_nodes": 6}),
         ("qwen3_5_text", "eagle3", {"draft_tokens": 2}),
         ("qwen3_moe", "eagle3", {"draft_tokens": 2}),
+        ("gpt_oss", "eagle3", {"draft_tokens": 2}),
+        ("gemma3_text", "dflash", {"draft_tokens": 2}),
     ],
 )
 def test_rounds_are_captured_and_a_new_batch_size_compiles_nothing(shallow, family, kind, options):
     layers = {"layer_types": ["linear_attention", "full_attention"]} if family == "qwen3_5_text" else {}
+    layers |= {"num_hidden_layers": 4} if family == "gemma3_text" else {}
     target = open_target(shallow(family, **layers), dtype="bfloat16", device="cuda")
     engine = Engine(target, drafter_for(random_head(target, kind=kind), target))
     for lengths in ([20] * 3, [300] * 20):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specdec.ops.backends import load_triton_kernels
-from specdec.ops.native import build
+from specdec.ops.native import build, library
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,7 +20,9 @@ def triton_device(request):
 def native_kernels(request, monkeypatch):
     """Each build of the CPU kernels that this machine can run, on three threads, which share no work evenly."""
     monkeypatch.setenv(build.VARIABLE, request.param)
-    assert build.load_kernels(), "the tests need a C++ compiler"
+    assert library.load(), "the tests need a C++ compiler"
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(1)
+    monkeypatch.undo()
+    library.load()

@@ -15,6 +15,7 @@ from specdec.heads.io import find_head
 from specdec.ops.fused_layer import FusedLayer, FusedNorm
 from specdec.ops.native import build
 from specdec.ops.native.linear import NativeLinear
+from specdec.ops.sampling import BatchSampling, Sampling, SamplingWork
 from specdec.support.user_cache import VARIABLE as CACHE_VARIABLE
 from tests.tiny import (
     open_target,
@@ -60,6 +61,15 @@ def test_weights_that_get_huge_pages_keep_their_values():
 def test_a_norm_equals_torchs(native_kernels, dtype):
     weight, x = torch.randn(75).to(dtype), torch.randn(2, 5, 75).to(dtype)
     torch.testing.assert_close(FusedNorm(weight, 1e-5, "native")(x), F.rms_norm(x, [75], weight, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, HALF])
+@pytest.mark.parametrize("size", [1, 7, 264, 5003])
+def test_the_best_token_is_torchs_even_in_a_tie(native_kernels, dtype, size):
+    logits = torch.randn(7, 3, size).mul(2).round().sub(20).to(dtype)
+    logits[0, 0], logits[1, 0, -1], logits[2, 0] = -torch.inf, 0, torch.nan
+    sampling = BatchSampling.of([Sampling()])._replace(work=SamplingWork.of([Sampling()], "native"))
+    assert torch.equal(sampling.best(logits), logits.argmax(-1))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text"])

@@ -50,7 +50,7 @@ def test_tokens_that_tie_with_the_kth_count_towards_top_p():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_triton_search_finds_the_same_cutoffs(triton_device, monkeypatch, dtype):
     monkeypatch.setattr("specdec.ops.kernels.sampling_cutoffs.TILE", 256)
-    assert_rows_follow_their_own_settings(MIXED, dtype, triton_device, search=True)
+    assert_rows_follow_their_own_settings(MIXED, dtype, triton_device, backend="triton")
 
 
 def test_a_sweep_of_noise_hits_each_token_in_proportion():

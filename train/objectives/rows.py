@@ -48,7 +48,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: 
     dtype = q.dtype
     if q.is_cpu:  # Its backward pass is slower in bfloat16.
         q, k, v = q.float(), k.float(), v.float()
-    with varying_shapes(), torch.autocast(q.device.type, enabled=False):
+    with varying_shapes(q.device), torch.autocast(q.device.type, enabled=False):
         return biased_attention(q, k, v, bias_from(visible[None], q, k), scoring).to(dtype)
 
 

@@ -14,8 +14,7 @@ from specdec.ops.backends.gather import GatherAttention
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
 from specdec.ops.backends.native import NativeAttention
 from specdec.ops.backends.triton import TritonAttention
-from specdec.ops.native.build import load_kernels
-from specdec.ops.native.library import MODEL_TYPES
+from specdec.ops.native import library
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,9 @@ def new_backend(name: str, metadata: AttentionMetadata) -> AttentionBackend:
 def choose_backend(device: torch.device, dtype: torch.dtype, tuned: bool) -> str:
     """The fastest backend for the device if `tuned`, and otherwise the reference."""
     if tuned and device.type == "cpu":
-        if dtype not in MODEL_TYPES:
+        if dtype not in library.MODEL_TYPES:
             log.warning("specdec's CPU kernels take float32 and bfloat16, so this type decodes more slowly.")
-        return "native" if dtype in MODEL_TYPES and load_kernels() else "cpu"
+        return "native" if dtype in library.MODEL_TYPES and library.load() else "cpu"
     return "triton" if tuned and device.type == "cuda" and load_triton_kernels() else "gather"
 
 

@@ -69,3 +69,26 @@ EXPORTED norm(Index type, void* x, const float* gain, double eps, Index rows, In
         });
     });
 }
+
+// The place of the first largest number in each of the `rows` of `x`.
+EXPORTED best(Index type, void* x, Index rows, Index size, Index* places, Index threads) {
+    constexpr Index PIECE = 256;
+    return with_type(type, [&](auto* null) {
+        return in_parallel(rows > 8 ? threads : 1, 0, 1, [&](const Thread& thread) {
+            auto [begin, end] = thread.share(rows);
+            for (Index row = begin; row < end; row++) {
+                const auto* scores = decltype(null)(x) + row * size;
+                float top = -INFINITY;
+                places[row] = 0;
+                for (Index first = 0; first < size; first += PIECE) {
+                    Index last = std::min(first + PIECE, size);
+                    int higher = 0;
+#pragma omp simd reduction(| : higher)
+                    for (Index i = first; i < last; i++) higher |= widen(scores[i]) > top;
+                    for (Index i = first; higher && i < last; i++)
+                        if (widen(scores[i]) > top) top = widen(scores[i]), places[row] = i;
+                }
+            }
+        });
+    });
+}

@@ -18,7 +18,7 @@ struct LayerCall {
     const Layer* layer;
     void *keys, *values;
     const Visibility* seen;
-    const void *cos, *sin;  // [tokens, head size], with the sines signed as in `rotation`.
+    const void *cos, *sin;  // [tokens, head size], as `rotation` gives them.
     void* tap;              // Where to copy the layer's input, or null.
 };
 

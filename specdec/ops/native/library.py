@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from ctypes import CDLL, Structure, c_bool, c_double, c_int64, c_void_p
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,9 +15,11 @@ SIGNATURES = {
     "linear": (c_void_p, c_void_p, c_int64, c_void_p),
     "attention": (c_void_p,) * 6,
     "layers": (c_void_p, c_int64, *(c_void_p,) * 4),
+    "best": (c_void_p, c_int64, c_int64, c_void_p),
     "norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
 }
 """The arguments between the type, which comes first, and the number of threads."""
+_functions: dict[str, Callable[..., None]] = {}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -59,12 +60,18 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def load() -> bool:
+    """Bind the functions of the kernels that the environment asks for. Returns whether there are any."""
+    if kernels := load_kernels():
+        _functions.update({name: _bound(kernels, name) for name in SIGNATURES})
+    return kernels is not None
+
+
 def kernel(name: str) -> Callable[..., None]:
     """A function of the model's dtype, and of the arguments in `SIGNATURES`. It runs on torch's threads."""
-    return _bound(load_kernels(), name)
+    return _functions[name]
 
 
-@cache
 def _bound(kernels: CDLL, name: str) -> Callable[..., None]:
     function = getattr(kernels, name)
     function.argtypes, function.restype = (c_int64, *SIGNATURES[name], c_int64), c_bool
