@@ -1,4 +1,4 @@
-"""How long a new process takes until it can answer. Run it twice: the first start on a machine also builds kernels.
+"""How long a new process takes until it can answer. The first start on a machine also builds kernels.
 
 With `--null-gpu` it gives the processor time until a round has been captured, for a hollow target of Llama-3.1-8B's
 shape and a random head, with empty compiler caches. That is the host's work alone.
@@ -16,9 +16,11 @@ from benchmarks.shapes import save_hollow
 from tests.nullgpu import launch
 from tests.tiny import ROOT
 
+STARTS = 4
 ANSWER = """
-import sys, specdec
+import os, sys, specdec
 specdec.load(sys.argv[1], sys.argv[2] or None).generate("Hello", max_new_tokens=1)
+os._exit(0)
 """
 CAPTURE = """
 import os, sys
@@ -48,8 +50,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--null-gpu", action="store_true")
     given = parser.parse_args(argv)
     if not given.null_gpu:
-        whole, _ = seconds([sys.executable, "-c", ANSWER, given.target, given.drafter])
-        print(f"A process that answers with one token takes {whole:.1f} s")
+        first, *later = (seconds([sys.executable, "-c", ANSWER, given.target, given.drafter])[0] for _ in range(STARTS))
+        times = ", ".join(f"{each:.1f}" for each in later)
+        print(f"The first token comes after {first:.1f} s, and in later starts after {times}")
         return
     if reason := launch.unavailable():
         parser.error(reason)

@@ -1,5 +1,6 @@
 """Train speculative-decoding draft heads for Hugging Face models, and measure them."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -52,4 +53,11 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `specdec --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'specdec' has no attribute '{name}'")
-    return getattr(import_module(f"specdec.{_HOMES.get(name, 'api')}"), name)
+    # Torch and transformers make many lasting objects. Searching those for cycles would add a second.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(import_module(f"specdec.{_HOMES.get(name, 'api')}"), name)
+    finally:
+        if collecting:
+            gc.enable()

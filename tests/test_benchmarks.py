@@ -39,9 +39,10 @@ def test_a_step_is_timed_beside_the_floor(trained, capsys):
     assert "plain steps" in capsys.readouterr().out
 
 
-def test_a_start_is_timed(target_folder, capsys):
+def test_a_start_is_timed(target_folder, capsys, monkeypatch):
+    monkeypatch.setattr(start, "STARTS", 1)
     start.main([f"--target={target_folder()}"])
-    assert "one token takes" in capsys.readouterr().out
+    assert "first token comes after" in capsys.readouterr().out
 
 
 def test_acceptance_is_given_with_and_without_loops(trained, capsys):

@@ -16,7 +16,7 @@ from specdec.ops.attention import Attend, Scoring
 from specdec.ops.backends import triton_kernels
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.native import library
-from specdec.ops.native.linear import NativeLinear
+from specdec.ops.native.linear import NativeLinear, new_weights
 from specdec.ops.rope import Rotation, rotate
 
 
@@ -160,7 +160,10 @@ def join_linears(parent: nn.Module, *names: str) -> nn.Linear:
     parts = [getattr(parent, name) for name in names]
     ends = list(accumulate(part.out_features for part in parts))
     joined = nn.Linear(parts[0].in_features, ends[-1], bias=False, device="meta")
-    joined.weight = nn.Parameter(torch.cat([part.weight for part in parts]), requires_grad=False)
+    weights = [part.weight.detach() for part in parts]
+    # On a CPU the rows go straight to where the kernel wants them, which saves a start one copy of them.
+    room = new_weights(joined.weight.shape, weights[0].dtype) if weights[0].is_cpu else None
+    joined.weight = nn.Parameter(torch.cat(weights, out=room), requires_grad=False)
     if parts[0].bias is not None:
         joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
     for name, part, end in zip(names, parts, ends, strict=True):

@@ -1,5 +1,6 @@
 """Compare our packed, cached, continued and branched calls, and our taps, with transformers' own forward."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,14 +36,15 @@ def compare_with_hf(target: Target) -> list[Check]:
     prompt = tokens.shape[1] - TAIL
     with _short_windows(target):
         packed, taps = _packed(target, tokens)
+        prefilled = _Prefilled(target, tokens[:, :-TAIL])
         errors = {
-            "cached calls": _distance(_cached(target, tokens), expected[:, prompt:]),
+            "cached calls": _distance(_cached(prefilled.copy(), tokens), expected[:, prompt:]),
             "packed calls": _distance(packed, expected.flatten(0, 1)),
-            "continued calls": _distance(_continued(target, tokens), expected[:, prompt:].flatten(0, 1)),
+            "continued calls": _distance(_continued(prefilled.copy(), tokens), expected[:, prompt:].flatten(0, 1)),
         }
         if not target.hybrid:
             both = torch.cat([expected[0, prompt:-1], expected[1, prompt + 1 :]])
-            errors["branched calls"] = _distance(_branched(target, tokens), both)
+            errors["branched calls"] = _distance(_branched(prefilled, tokens), both)
     errors["taps"] = _worst_tap(taps, target.reference.layer_inputs)
     # Quantised layers may compute in half precision whatever the target's type.
     tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
@@ -97,6 +99,9 @@ class _Prefilled:
         target(prompts.reshape(1, -1), attend.positions, attend)
         self.cache.length.fill_(length)
 
+    def copy(self) -> "_Prefilled":
+        return copy.deepcopy(self, {id(self.target): self.target})
+
     def read(self, tokens: Tensor, kept: int, parents: Tensor | None = None, path: Tensor | None = None) -> Tensor:
         attend = CachedAttention(self.cache, self.slots, Draft(tokens[:, 1:], parents=parents).tree_mask())
         logits = _logits(self.target, tokens, attend)
@@ -104,23 +109,22 @@ class _Prefilled:
         return logits
 
 
-def _cached(target: Target, tokens: Tensor) -> Tensor:
+def _cached(rows: _Prefilled, tokens: Tensor) -> Tensor:
     """A chain whose last two tokens are rejected, then single steps."""
-    rows = _Prefilled(target, tokens[:, :-TAIL])
     chain = rows.read(torch.cat([tokens[:, -TAIL:-2], tokens[:, :2]], 1), BRANCH)[:, :BRANCH]
     return torch.cat([chain, rows.read(tokens[:, -2:-1], 1), rows.read(tokens[:, -1:], 1)], 1)
 
 
-def _continued(target: Target, tokens: Tensor) -> Tensor:
+def _continued(rows: _Prefilled, tokens: Tensor) -> Tensor:
     """One packed call goes on from both cached prompts, as it does from a cached prefix."""
     segments = [Segment(TAIL, row, tokens.shape[1] - TAIL) for row in range(len(tokens))]
-    attend = PackedAttention(segments, target.device, _Prefilled(target, tokens[:, :-TAIL]).cache)
-    return _logits(target, tokens[:, -TAIL:].reshape(1, -1), attend)[0]
+    attend = PackedAttention(segments, tokens.device, rows.cache)
+    return _logits(rows.target, tokens[:, -TAIL:].reshape(1, -1), attend)[0]
 
 
-def _branched(target: Target, tokens: Tensor) -> Tensor:
+def _branched(row: _Prefilled, tokens: Tensor) -> Tensor:
     """Both branches as one tree; then the second is committed and continued."""
-    row = _Prefilled(target, tokens[:1, :-TAIL])
+    row.cache = row.cache._replace(length=row.cache.length[:1], table=row.cache.table[:1])
     tree = torch.cat([tokens[0, -TAIL:-1], tokens[1, 1 - TAIL : -1]])[None]
     parents, path = tokens.new_tensor([[0, 1, 0, 3]]), tokens.new_tensor([[0, 3, 4, 1, 2]])
     return torch.cat([row.read(tree, BRANCH + 1, parents, path), row.read(tokens[1:, -1:], 1)], 1)[0]

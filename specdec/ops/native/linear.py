@@ -1,5 +1,6 @@
 """A frozen linear layer on our CPU kernel, with its weight in the narrowest type that holds it exactly."""
 
+import math
 import mmap
 from contextlib import suppress
 from ctypes import addressof
@@ -43,7 +44,7 @@ class NativeLinear(nn.Module):
     def round_to_int8(self) -> None:
         """Keep 8 bits of each weight, with a scale for each row. This is for drafters, which the target verifies."""
         if self._scales is None:
-            rounded, scales = _new_weights(self.stored.shape, torch.int8), torch.empty(self.out_features)
+            rounded, scales = new_weights(self.stored.shape, torch.int8), torch.empty(self.out_features)
             for rows, to, scale in zip(*(x.split(ROUNDED_ROWS) for x in (self.stored, rounded, scales)), strict=True):
                 scale.copy_(rows.abs().amax(1)).div_(127).clamp_(min=1e-30)
                 to.copy_((rows / scale[:, None]).round_())
@@ -64,18 +65,20 @@ class NativeLinear(nn.Module):
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """An aligned copy."""
+    """In memory from `new_weights`."""
     for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
-        stored = _new_weights(weight.shape, dtype)
+        stored = new_weights(weight.shape, dtype)
         pieces = zip(weight.split(ROUNDED_ROWS), stored.split(ROUNDED_ROWS), strict=True)
         if all(torch.equal(to.copy_(rows).float(), rows) for rows, to in pieces):
             return stored
-    return _new_weights(weight.shape, weight.dtype).copy_(weight)
+    if weight.data_ptr() % HUGE_PAGE == 0 and weight.is_contiguous():
+        return weight
+    return new_weights(weight.shape, weight.dtype).copy_(weight)
 
 
-def _new_weights(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def new_weights(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Memory in huge pages where the system has them, since a step that walks small ones keeps missing the TLB."""
-    size = shape.numel() * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype)
     pages = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
