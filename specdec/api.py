@@ -1,24 +1,22 @@
 """The Python interface: load a target with a drafter, generate text, and evaluate."""
 
-import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.drafters.load import DrafterSource, part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of
 from specdec.engine.engine import Engine
-from specdec.engine.requests import AUTO, Answer, Settings, Update, require_room
+from specdec.engine.options import make_settings
+from specdec.engine.requests import Answer, Settings, Update, require_room
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
-from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
-from specdec.prompts.detokenizer import Detokenizer
 from specdec.prompts.messages import Message, Unusable, is_message
 from specdec.prompts.rows import read_row
 from specdec.report.metrics import Acceptance
+from specdec.support.detokenizer import Detokenizer
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
 from specdec.target.serving_files import warn_of_generation_settings
@@ -78,9 +76,9 @@ class Setup(NamedTuple):
         return Model(Engine(target, drafter, cache_tokens=cache_tokens), chat)
 
 
-def encode_conversation(chat: Chat, conversation: Conversation, context: int) -> list[int]:
+def encode_conversation(chat: Chat, conversation: Conversation, context: int, tools: Any = None) -> list[int]:
     try:
-        ids = chat.encode(read_row({"prompt": conversation}))
+        ids = chat.encode(read_row({"prompt": conversation, "tools": tools}))
     except Unusable as reason:
         raise SpecdecError(
             f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's."
@@ -89,45 +87,8 @@ def encode_conversation(chat: Chat, conversation: Conversation, context: int) ->
     return ids
 
 
-def make_settings(
-    max_new_tokens: int = 256,
-    draft_tokens: int | str | None = AUTO,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int | None = 0,
-    stop_tokens: Sequence[int] | None = None,
-    batch_size: int = 1,
-    draft_rule: str | None = None,
-    tree_nodes: int | None = None,
-    **unknown: Any,
-) -> Settings:
-    """Check a call's options. A `seed` of None is a new random one."""
-    if unknown:
-        known = ", ".join(list(signature(make_settings).parameters)[:-1])
-        raise SpecdecError(f"There is no option '{min(unknown)}'. The options are: {known}.")
-    stops = as_python(stop_tokens)
-    if stops is not None and (isinstance(stops, str) or not isinstance(stops, Iterable)):
-        raise SpecdecError(f"stop_tokens is {stops!r}. Give a list of token ids, which are whole numbers.")
-    return Settings(
-        as_python(max_new_tokens),
-        None if draft_tokens == AUTO else as_python(draft_tokens),
-        Sampling(as_python(temperature), as_python(top_k), as_python(top_p)),
-        secrets.randbits(63) if seed is None else as_python(seed),
-        as_python(batch_size),
-        None if stops is None else tuple(map(as_python, stops)),
-        draft_rule,
-        as_python(tree_nodes),
-    )
-
-
-def as_python(value: Any) -> Any:
-    """A NumPy or torch value as Python's own."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 class Model:
-    """A loaded target, with or without a drafter, that threads may share. `options` are those of `make_settings`."""
+    """A loaded target, with or without a drafter, that threads may share. `options` are those of a request."""
 
     def __init__(self, engine: Engine, chat: Chat) -> None:
         self.engine, self.chat = engine, chat
@@ -138,18 +99,21 @@ class Model:
     def generate_batch(self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any) -> list[Completion]:
         if isinstance(prompts, str | Mapping) or any(map(is_message, prompts := list(prompts))):
             raise SpecdecError("generate_batch takes a list of prompts. Put this one in a list, or use generate.")
-        ids = [encode_conversation(self.chat, prompt, self.engine.target.context) for prompt in prompts]
+        tools = options.pop("tools", None)
+        ids = [encode_conversation(self.chat, prompt, self.engine.target.context, tools) for prompt in prompts]
         answers = self.engine.generate(ids, make_settings(batch_size=batch_size, **options))
         return [self.completion(answer) for answer in answers]
 
     def stream(self, prompt: Conversation, **options: Any) -> Iterator[Piece]:
         """The answer's text as it is verified. The pieces add up to the text that `generate` returns."""
-        ids = encode_conversation(self.chat, prompt, self.engine.target.context)
+        ids = encode_conversation(self.chat, prompt, self.engine.target.context, options.pop("tools", None))
         return (piece for _, pieces in self.stream_ids(ids, make_settings(**options)) for piece in pieces)
 
     def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Update, list[Piece]]]:
         """Yield each of the engine's updates with its text."""
-        return self._with_text(self.engine.stream([ids], settings), Detokenizer(self.chat.tokenizer, ids))
+        return self._with_text(
+            self.engine.stream([ids], settings), Detokenizer(self.chat.tokenizer, ids, settings.stop)
+        )
 
     def _with_text(self, updates: Iterator[Update], detokenizer: Detokenizer) -> Iterator[tuple[Update, list[Piece]]]:
         for update in updates:
@@ -162,6 +126,7 @@ class Model:
 
     def completion(self, answer: Answer) -> Completion:
         text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
+        text = text.partition(answer.stop_string)[0] if answer.stop_string else text
         return Completion(text, answer.token_ids, str(answer.finish), Acceptance.of(answer.rounds, 0).length)
 
 

@@ -15,6 +15,7 @@ from specdec.engine.adaptive.costs import Costs, coarse_lengths, costs_at, measu
 from specdec.engine.adaptive.kept_costs import kept_costs
 from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
+from specdec.engine.constrained import constrained
 from specdec.engine.forecast import UsageForecast
 from specdec.engine.requests import DraftPlan, Request, Round, Settings, Update
 from specdec.engine.rows import RoundShape
@@ -24,6 +25,7 @@ from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
 from specdec.ops.kv_cache import blocks_for
 from specdec.ops.sampling import EVERY_TOKEN, Sampling
+from specdec.support.detokenizer import Detokenizer
 from specdec.support.hardware import Stopwatch, synchronize
 from specdec.target.model import STATES_DTYPE, Target
 
@@ -86,7 +88,13 @@ class EngineCore:
         self._costs: dict[tuple[DraftPlan, int], dict[int, Costs]] = defaultdict(dict)
 
     def add(self, request: Request) -> None:
-        self.scheduler.waiting.append((request, plan_for(request.settings, self.parts)))
+        settings = request.settings
+        # A request that waited through another's failed step comes again, and keeps its place in its text.
+        if settings.schema and request.matcher is None:
+            request.matcher = self.target.grammars.matcher(settings.schema)
+        if settings.stop and request.text is None:
+            request.text = Detokenizer(self.target.tokenizer, request.prompt_ids, settings.stop)
+        self.scheduler.waiting.append((request, plan_for(settings, self.parts)))
         self._arrivals = True
 
     def forget(self) -> None:
@@ -188,7 +196,9 @@ class EngineCore:
         with Stopwatch(self.target.device) as drafting:
             controller = DraftController(runner, self.lookups, self._policy(plan), self._round_costs(plan))
             draft = controller.draft()
-        # With one drafter and a fixed length, this is the round's only host read.
+        if any(each.request.matcher for each in runner.running):
+            draft = constrained(draft, [each.request for each in runner.running], self._room_for_forced(plan))
+        # With one drafter, a fixed length and no grammar, this is the round's only host read.
         outcomes = runner.verify(draft).tolist()[: len(runner.running)]
         captured = runner.captures > captures
         emitted = [tokens[: 1 if plan.probe else accepted + 1] for _, accepted, *tokens in outcomes]
@@ -205,6 +215,12 @@ class EngineCore:
         timing.draft_seconds += drafting.seconds
         timing.decode_seconds += perf_counter() - start
         return list(updates.values())
+
+    def _room_for_forced(self, plan: DraftPlan) -> int:
+        """How long forced tokens may make a draft. A graph keeps its shape, and under `auto` other rows would pay."""
+        if self.graphs or not (plan.draft_tokens or len(self.runner.running) == 1):
+            return 0
+        return plan.draft_tokens or self.runner.shape.widest
 
     def _policy(self, plan: DraftPlan) -> DraftPolicy:
         if plan not in self._policies:
@@ -223,16 +239,14 @@ class EngineCore:
         return costs_at(self._costs[plan, level], len(self.runner.running))
 
     def _extend(self, running: RunningRequest, tokens: list[int], now: float) -> Update:
-        """Append accepted drafts and then the bonus token to an answer, up to a stop token or its limit."""
+        """Append accepted drafts and then the bonus token to an answer, until it ends."""
         request, answer = running.request, running.request.answer
-        stops = self.target.stop_tokens if request.settings.stop_set is None else request.settings.stop_set
-        start, limit = len(answer.token_ids), request.limit(self.target.context)
+        start = len(answer.token_ids)
         for count, token in enumerate(tokens, 1):
-            answer.token_ids.append(token)
+            request.append(token, self.target.stop_tokens, self.target.context)
             answer.arrivals.append(now - request.start)
             answer.from_draft.append(count < len(tokens))
-            if token in stops or len(answer.token_ids) == limit:
-                answer.finish = "stop" if token in stops else "length"
+            if answer.finish:
                 break
         return Update(request, start, len(answer.token_ids), answer.finish)
 

@@ -14,7 +14,7 @@ import torch
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
-from specdec.engine.requests import Answer, Request, Settings, Update, require_room
+from specdec.engine.requests import Answer, Request, Settings, Update, require_known_tokens, require_room
 from specdec.engine.scheduler import REFILL_SHARE
 from specdec.errors import SpecdecError
 from specdec.ops.kv_cache import blocks_for
@@ -83,15 +83,19 @@ class Engine:
         with self._turn():
             return self._step()
 
-    def generate(self, prompts: Sequence[Sequence[int]], settings: Settings) -> list[Answer]:
+    def generate(self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]) -> list[Answer]:
         answers = {update.request.number: update.answer for update in self.stream(prompts, settings)}
         return [answers[number] for number in range(len(prompts))]
 
-    def stream(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[Update]:
-        """Yield an update whenever an answer grows. Closing or dropping the iterator aborts what is unfinished."""
-        for prompt in prompts:
-            self._require_servable(prompt, settings)
-        return self._stream(prompts, settings)
+    def stream(self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]) -> Iterator[Update]:
+        """Yield an update whenever an answer grows. Closing or dropping the iterator aborts what is unfinished.
+
+        Each prompt may have settings of its own. The batch size is then the first one's.
+        """
+        each = [settings] * len(prompts) if isinstance(settings, Settings) else settings
+        for prompt, own in zip(prompts, each, strict=True):
+            self._require_servable(prompt, own)
+        return self._stream(prompts, each)
 
     def reserve(self, lengths: Sequence[int], settings: Settings) -> None:
         """Make room for any call on prompts of these lengths, so that later calls keep their buffers and graphs."""
@@ -126,10 +130,11 @@ class Engine:
                 f"A prompt has token ids outside the target's vocabulary of {target.info.vocab_size}. "
                 "Encode it with the target's own tokenizer."
             )
-        if max(settings.stop_set or [0]) >= target.info.vocab_size:
-            raise SpecdecError(
-                f"A stop token is outside the target's vocabulary. Use ids below {target.info.vocab_size}."
-            )
+        require_known_tokens(settings, target.info.vocab_size)
+        if settings.stop and target.tokenizer is None:
+            raise SpecdecError("Stop strings need the target's tokenizer. Save it beside the weights.")
+        if settings.schema:
+            target.grammars.matcher(settings.schema)  # So that a fault in it fails this request alone.
         if target.hybrid and plan_for(settings, self.parts).tree_nodes:
             raise SpecdecError("A target with recurrent layers cannot verify a tree. Leave out --tree-nodes.")
         if cache_tokens and (length := min(len(prompt) + settings.max_new_tokens, target.context)) > cache_tokens:
@@ -138,15 +143,15 @@ class Engine:
                 "Raise cache_tokens, or lower max_new_tokens."
             )
 
-    def _stream(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[Update]:
+    def _stream(self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings]) -> Iterator[Update]:
         start, outbox = time.perf_counter(), deque[Update | BaseException]()
-        coming = (Request(list(prompt), settings, number, start, outbox) for number, prompt in enumerate(prompts))
+        coming = (Request(list(ids), settings[number], number, start, outbox) for number, ids in enumerate(prompts))
         unfinished, left = set[Request](), len(prompts)
         try:
             while unfinished or left:
                 # A prefill reads all the weights, so a large batch lets a few rows fall free first.
-                free = settings.batch_size - len(unfinished)
-                if left and not outbox and free >= min(max(1, settings.batch_size // REFILL_SHARE), left):
+                free = settings[0].batch_size - len(unfinished)
+                if left and not outbox and free >= min(max(1, settings[0].batch_size // REFILL_SHARE), left):
                     requests = list(islice(coming, free))
                     unfinished.update(requests)
                     self._added.extend(requests)

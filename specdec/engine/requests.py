@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -11,8 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.limits import DEEPEST_TREE, MOST_DRAFT_TOKENS, MOST_TREE_NODES
+from specdec.limits import DEEPEST_TREE, LONGEST_STOP_STRING, MOST_DRAFT_TOKENS, MOST_STOP_STRINGS, MOST_TREE_NODES
+from specdec.ops.adjustments import Adjustments
 from specdec.ops.sampling import Sampling
+from specdec.support.detokenizer import Detokenizer
+from specdec.target.grammar import Matcher
 
 AUTO = "auto"
 """How users and reports write a draft length of None."""
@@ -37,6 +41,13 @@ class Settings:
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
     """Emit one token a round, so that the rounds record what a draft from every position would have gained."""
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    stop: tuple[str, ...] = ()
+    """The answer ends with the token that completes one of these, and its text ends before the string."""
+    schema: str | None = None
+    """A JSON schema that the answer follows, as JSON text."""
+    drafts_forced: bool = True
+    """Whether the tokens that the schema forces go into the draft, as they do in no serving engine."""
 
     def __post_init__(self) -> None:
         most = {"draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS, "tree_nodes": MOST_TREE_NODES}
@@ -48,6 +59,13 @@ class Settings:
         if not all(type(token) is int and token >= 0 for token in self.stop_tokens or ()):
             raise SpecdecError(
                 f"stop_tokens is {self.stop_tokens!r}. Give a list of token ids, which are whole numbers."
+            )
+        if len(self.stop) > MOST_STOP_STRINGS or not all(
+            isinstance(each, str) and 0 < len(each) <= LONGEST_STOP_STRING for each in self.stop
+        ):
+            raise SpecdecError(
+                f"stop is {repr(self.stop)[:80]}. Give up to {MOST_STOP_STRINGS} strings, of 1 to "
+                f"{LONGEST_STOP_STRING} characters each."
             )
         if self.draft_rule not in (None, "sample", "best"):
             raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample or best.")
@@ -97,6 +115,8 @@ class Answer:
     """`stop` or `length`, once it has ended."""
     states: Tensor | None = field(default=None, repr=False, compare=False)
     """If the engine keeps them: [tokens, (taps + 1) * H] on the CPU, for every position but the last."""
+    stop_string: str | None = None
+    """The one that ended it, if one did."""
 
 
 @dataclass(eq=False)
@@ -113,6 +133,25 @@ class Request:
 
     def __post_init__(self) -> None:
         self.answer = Answer(self.prompt_ids)
+        self.matcher: Matcher | None = None
+        self.text: Detokenizer | None = None
+        """The engine gives it these, if it has a schema or stop strings. They outlast a preemption."""
+
+    def append(self, token: int, stop_tokens: Collection[int], context: int) -> None:
+        """Add a token to the answer, and end that if a stop token, a stop string or the limit says so."""
+        answer, matcher = self.answer, self.matcher
+        answer.token_ids.append(token)
+        full = len(answer.token_ids) == self.limit(context)
+        stops = token in (stop_tokens if self.settings.stop_set is None else self.settings.stop_set)
+        # Nothing can follow a stop token in a grammar, even if this request does not count it as one.
+        stops = stops or (matcher is not None and token in matcher.stops)
+        if self.text is not None:
+            self.text.add([token], last=stops or full)
+            answer.stop_string = self.text.stopped_by
+        if stops or answer.stop_string or full:
+            answer.finish = "stop" if stops or answer.stop_string else "length"
+        elif matcher is not None:
+            matcher.advance(token)
 
     def limit(self, context: int) -> int:
         """The most tokens that its answer can have."""
@@ -149,3 +188,10 @@ def require_room(prompt_length: int, context: int) -> None:
             f"The prompt has {prompt_length} tokens, which leaves no room for an answer in the target's context of "
             f"{context}. Shorten the prompt, or use a target with a longer context."
         )
+
+
+def require_known_tokens(settings: Settings, vocab_size: int) -> None:
+    biased = [token for token, _ in settings.adjustments.logit_bias]
+    for what, tokens in (("stop token", settings.stop_tokens), ("token of logit-bias", biased)):
+        if max(tokens or [0]) >= vocab_size:
+            raise SpecdecError(f"A {what} is outside the target's vocabulary. Use ids below {vocab_size}.")

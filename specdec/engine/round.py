@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.interface import DraftContext, Drafter, DraftParams, History, store_features
+from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
@@ -35,7 +36,13 @@ def run_drafter(drafter: Drafter[Any], state: Any, batch: BatchState, slots: Ten
 
 
 def run_target(
-    target: Target, draft: Draft, batch: BatchState, slots: Tensor, sampling: BatchSampling, probe: bool
+    target: Target,
+    draft: Draft,
+    batch: BatchState,
+    slots: Tensor,
+    sampling: BatchSampling,
+    adjustments: BatchAdjustments | None,
+    probe: bool,
 ) -> Tensor:
     """Read the root and the draft, verify, and commit. A `probe` commits one token, however many passed.
 
@@ -44,10 +51,14 @@ def run_target(
     """
     history, start, size = batch.history, batch.cache.length[:, None], draft.tokens.shape[1]
     nodes = torch.cat([history.tokens.gather(1, start), draft.tokens], 1)
-    attend = CachedAttention(batch.cache, slots, draft.tree_mask())
+    attend = CachedAttention(batch.cache, slots, tree_mask := draft.tree_mask())
     features, final = target(nodes, attend.positions, attend, tuple(history.features))
     noise = batch.uniforms.gather(1, attend.positions + 1) if draft.probs is None else batch.noise[:, 1, : size + 1]
-    accepted, bonus, path = verify(draft, target.logits(final), sampling, noise)
+    logits = target.logits(final) if draft.allowed is None else masked(target.logits(final), draft.allowed)
+    if adjustments is not None:
+        before = Preceding.of_draft(history.tokens, batch.cache.length, slots, draft.tokens, tree_mask)
+        logits = adjustments.apply(logits, before)
+    accepted, bonus, path = verify(draft, logits, sampling, noise)
     if path is not None:
         nodes, features = nodes.gather(1, path), take(features, path)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], bonus[:, None])

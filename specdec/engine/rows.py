@@ -14,6 +14,7 @@ from specdec.engine.requests import DraftPlan
 from specdec.engine.round import BatchState
 from specdec.engine.running import RunningRequest
 from specdec.engine.storage import BlockStorage
+from specdec.ops.adjustments import Adjustments, BatchAdjustments
 from specdec.ops.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache, blocks_for
 from specdec.ops.packed_attention import Segment, rows_and_positions
 from specdec.ops.sampling import BatchSampling, Sampling
@@ -49,6 +50,7 @@ class RoundShape(NamedTuple):
 class RowTensors(NamedTuple):
     batch: BatchState
     sampling: BatchSampling
+    adjustments: BatchAdjustments
     drafters: dict[int, Any]
     """The state of each drafter on the device."""
 
@@ -100,8 +102,9 @@ class Rows:
             lambda tensor: tensor,
             lambda cache: storage.attach(next(numbers), cache, table),
         )
-        sampling = map_state(BatchSampling.of([Sampling()] * rows), lambda tensor: send(tensor, device))
-        self.all = RowTensors(batch, sampling, states)
+        settings = BatchSampling.of([Sampling()] * rows), BatchAdjustments.of([Adjustments()] * rows, [0] * rows)
+        sampling, adjustments = map_state(settings, lambda tensor: send(tensor, device))
+        self.all = RowTensors(batch, sampling, adjustments, states)
         self._tensors: dict[int, Tensor] = {}
         map_state(self.all, lambda tensor: self._tensors.setdefault(id(tensor), tensor))
         self._views: dict[int, RowTensors] = {}
@@ -167,6 +170,14 @@ class Rows:
             spans = [Segment(each.limit(context), row, len(each.prompt_ids)) for row, each in sampled.items()]
             uniforms = np.concatenate([each.uniforms(each.limit(context)) for each in sampled.values()])
             batch.uniforms[rows_and_positions(spans, device)] = send(torch.from_numpy(uniforms), device)
-            rows, given = self.indices(list(sampled)), BatchSampling.of([r.settings.sampling for r in sampled.values()])
-            for name in ("temperature", "top_k", "top_p"):
-                getattr(self.all.sampling, name)[rows] = send(getattr(given, name), device)
+            given = BatchSampling.of([each.settings.sampling for each in sampled.values()])
+            self._write(list(sampled), self.all.sampling, given)
+        if adjusted := {row: each.request for row, each in new.items() if each.request.settings.adjustments.active}:
+            own, lengths = zip(*((r.settings.adjustments, len(r.prompt_ids)) for r in adjusted.values()), strict=True)
+            self._write(list(adjusted), self.all.adjustments, BatchAdjustments.of(own, lengths))
+
+    def _write(self, rows: list[int], buffers: tuple[Any, ...], values: tuple[Any, ...]) -> None:
+        index = self.indices(rows)
+        for buffer, given in zip(buffers, values, strict=True):
+            if isinstance(buffer, Tensor):
+                buffer[index] = send(given, self._target.device)

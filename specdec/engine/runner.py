@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.interface import Drafter, DraftParams, store_features
+from specdec.engine.constrained import constrained
 from specdec.engine.round import run_drafter, run_target
 from specdec.engine.rows import RoundShape, Rows, RowTensors, map_state
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill
 from specdec.engine.storage import BlockStorage
+from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
 from specdec.ops.attention import varying_shapes
 from specdec.ops.cuda_graphs import GraphRunner
 from specdec.ops.kv_cache import KVCache, locate
@@ -92,12 +94,19 @@ class ModelRunner:
 
     def _first_tokens(self, answering: Sequence[RunningRequest]) -> Tensor:
         """Choose each prompt's first token from its last final state, which may have come from the prefix cache."""
-        batch, sampling, _ = self.rows.all
+        batch, requests = self.rows.all.batch, [each.request for each in answering]
         rows, ends = self.rows.indices([(each.row, each.length) for each in answering]).T
-        final = batch.history.features[FINAL][locate(batch.cache.table, ends - 1, rows)]
-        work = SamplingWork.of([each.request.settings.sampling for each in answering])
-        sampling = map_state(sampling, lambda tensor: tensor[rows])._replace(work=work)
-        tokens = sampling.choose(self.target.logits(final[:, None]), batch.uniforms[rows, ends][:, None])[:, 0]
+        sampling, adjustments = map_state((self.rows.all.sampling, self.rows.all.adjustments), lambda own: own[rows])
+        logits = self.target.logits(batch.history.features[FINAL][locate(batch.cache.table, ends - 1, rows)][:, None])
+        empty = Draft(rows[:, None][:, :0])
+        if any(each.matcher for each in requests) and (allowed := constrained(empty, requests, 0).allowed) is not None:
+            logits = masked(logits, allowed)
+        if any(each.settings.adjustments.active for each in requests):
+            slots = torch.arange(max(each.length for each in answering), device=rows.device)
+            before = Preceding.of_draft(batch.history.tokens[rows], ends - 1, slots, empty.tokens, empty.tree_mask())
+            logits = adjustments.apply(logits, before)
+        sampling = sampling._replace(work=SamplingWork.of([each.settings.sampling for each in requests]))
+        tokens = sampling.choose(logits, batch.uniforms[rows, ends][:, None])[:, 0]
         batch.history.tokens[rows, ends] = tokens
         return tokens
 
@@ -144,7 +153,9 @@ class ModelRunner:
         """Run the target's half of a round, and return what `run_target` does."""
         rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
         with varying_shapes(self.target.device):
-            return run_target(self.target, draft, rows.batch, slots, rows.sampling, self._probe)
+            return run_target(
+                self.target, draft, rows.batch, slots, rows.sampling, self._adjustments(rows), self._probe
+            )
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
         return SamplingWork.of(samplings, self.target.backend)
@@ -159,6 +170,10 @@ class ModelRunner:
         work = self.sampling_work([each.request.settings.sampling for each in self.running])
         return rows._replace(sampling=rows.sampling._replace(work=work))
 
+    def _adjustments(self, rows: RowTensors) -> BatchAdjustments | None:
+        """None if no running request has any, so that they cost the other batches nothing."""
+        return rows.adjustments if any(each.request.settings.adjustments.active for each in self.running) else None
+
     def _row_count(self) -> int:
         return len(self.running)
 
@@ -172,8 +187,9 @@ class ModelRunner:
 class GraphModelRunner(ModelRunner):
     """Runs rounds as CUDA graphs, one for each bucket of rows and each form of draft.
 
-    A graph has the whole sampler, so no setting of a request needs another. With `greedy_graphs`, batches that are
-    all greedy get graphs without it, which are a little faster and are compiled apart.
+    A graph has temperature, top-k and top-p, so none of these needs another. Min-p, adjustments and grammars are
+    rarer, and are only in the graphs of batches that use them. With `greedy_graphs`, batches that are all greedy get
+    graphs without the sampler, which are a little faster.
     """
 
     def __init__(
@@ -201,14 +217,15 @@ class GraphModelRunner(ModelRunner):
         for buffer, part in zip(self._inputs[form], draft, strict=True):
             if buffer is not None and part is not None:
                 buffer.copy_(part)
-        batch, sampling, _ = self._round_rows()
-        key = form, sampling.work
-        return self.verifying(key, self.target, self._inputs[form], batch, self._all_slots, sampling, self._probe)
+        rows = self._round_rows()
+        settings = rows.sampling, self._adjustments(rows), self._probe
+        key = form, rows.sampling.work, settings[1] is None
+        return self.verifying(key, self.target, self._inputs[form], rows.batch, self._all_slots, *settings)
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
         if self._greedy_graphs and all(each.greedy for each in samplings):
             return SamplingWork.of([Sampling()])
-        return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend)
+        return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend, SamplingWork.of(samplings).some_min_p)
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
         params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)

@@ -9,7 +9,6 @@ from specdec.drafters.load import DrafterSource
 from specdec.engine.requests import AUTO, Answer
 from specdec.evaluation.timing import Asked, Case, Runs
 from specdec.prompts.chat import Chat
-from specdec.prompts.detokenizer import Detokenizer
 from specdec.report.metrics import (
     Acceptance,
     accept_length_interval,
@@ -20,6 +19,7 @@ from specdec.report.metrics import (
     speedup_interval,
 )
 from specdec.report.model import Comparison, Group, Result, Sample
+from specdec.support.detokenizer import Detokenizer
 
 SHORTEST_BUCKET = 64
 

@@ -7,9 +7,10 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.api import Name, Setup, as_python, make_settings
+from specdec.api import Name, Setup
 from specdec.drafters.load import DrafterSource
 from specdec.engine.engine import Engine
+from specdec.engine.options import as_python, make_settings
 from specdec.engine.requests import AUTO, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation.diagnosis import Diagnostics

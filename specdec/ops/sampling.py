@@ -26,11 +26,12 @@ EVERY_TOKEN = 2**31 - 1
 
 @dataclass(frozen=True)
 class Sampling:
-    """How one request's tokens are chosen. Temperature 0 is greedy; top-k applies before top-p."""
+    """How one request's tokens are chosen. Temperature 0 is greedy; min-p applies first, then top-k, then top-p."""
 
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float = 0.0
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
@@ -41,6 +42,8 @@ class Sampling:
             )
         if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise SpecdecError(f"top-p is {self.top_p!r}. Use a number above 0 and at most 1.")
+        if not (isinstance(self.min_p, Real) and 0 <= self.min_p <= 1):
+            raise SpecdecError(f"min-p is {self.min_p!r}. Use a number from 0 to 1.")
 
     @property
     def greedy(self) -> bool:
@@ -69,6 +72,7 @@ class SamplingWork(NamedTuple):
     """The largest `Sampling.ranked`."""
     backend: str = "gather"
     """`triton` has a kernel that finds the cutoffs of top-k and top-p, and `native` one that finds the best token."""
+    some_min_p: bool = False
 
     @classmethod
     def of(cls, samplings: Collection[Sampling], backend: str = "gather") -> "SamplingWork":
@@ -79,6 +83,7 @@ class SamplingWork(NamedTuple):
             any(each.nucleus for each in samplings),
             max(each.ranked for each in samplings),
             backend,
+            any(each.min_p and not each.greedy for each in samplings),
         )
 
 
@@ -88,6 +93,7 @@ class BatchSampling(NamedTuple):
     temperature: Tensor
     top_k: Tensor
     top_p: Tensor
+    min_p: Tensor
     work: SamplingWork
 
     @classmethod
@@ -98,7 +104,8 @@ class BatchSampling(NamedTuple):
         )
         top_k = torch.tensor([each.ranked if each.top_k else 0 for each in samplings])
         top_p = torch.tensor([each.nucleus for each in samplings], dtype=torch.float32)
-        return cls(temperature, top_k, top_p, SamplingWork.of(samplings))
+        min_p = torch.tensor([0 if each.greedy else each.min_p for each in samplings], dtype=torch.float32)
+        return cls(temperature, top_k, top_p, min_p, SamplingWork.of(samplings))
 
     @property
     def greedy(self) -> bool:
@@ -135,7 +142,11 @@ class BatchSampling(NamedTuple):
         return tokens
 
     def _filtered(self, logits: Tensor) -> Tensor:
-        """The scaled logits, with minus infinity for the tokens that top-k and top-p leave out."""
+        """The scaled logits, with minus infinity for the tokens that min-p, top-k and top-p leave out."""
+        if self.work.some_min_p:
+            scores = self.scaled(logits)
+            least = scores.amax(-1, keepdim=True) + self.min_p.log()[:, None, None]
+            logits = logits.masked_fill(scores < least, -math.inf)
         scores = self.scaled(logits)
         if self.work.backend == "triton":
             cutoffs = torch.ops.specdec.sampling_cutoffs(logits, self.temperature, self.top_k, self.top_p)

@@ -27,6 +27,8 @@ class Draft(NamedTuple):
     """[B, N]: whether each token of a chain passes, whatever the target says. Only a synthetic drafter gives it."""
     confidence: Tensor | None = None
     """[B, depths]: the drafter's estimate that each depth passes if those before it do. The verifier ignores it."""
+    allowed: Tensor | None = None
+    """[B, N + 1, V / 8 or more]: a bit for each token that a grammar allows after each node. The engine sets it."""
 
     def cut(self, length: int) -> "Draft":
         """A chain's first tokens. A tree is kept whole, or dropped."""

@@ -9,13 +9,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
-from specdec.prompts.detokenizer import decode
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import REASONING, Message, Unusable
 from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
 from specdec.prompts.screening import NO_ANSWER
 from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
+from specdec.support.detokenizer import decode
 from specdec.support.terminal import counted
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files, stop_tokens

@@ -51,7 +51,7 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     # Token ids can be decoded without a tokenizer. Whatever needs text has already said that it is missing.
     with suppress(SpecdecError):
         tokenizer = load_chat_files(info).tokenizer
-    target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference)
+    target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference, tokenizer)
     target.exact_drafters = dtype == "float32"
     require_exact(target)
     return target

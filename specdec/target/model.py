@@ -1,6 +1,7 @@
 """The target as the decoder and the trainer see it: tokens in; features, final states and logits out."""
 
 import copy
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
 from specdec.target.device_map import AttendAt, is_spread
 from specdec.target.experts import has_grouped_products, use_our_experts
 from specdec.target.fused_body import FusedBody, can_fuse
+from specdec.target.grammar import Grammars
 from specdec.target.hf_body import ContextDropped, HFBody
 from specdec.target.info import TargetInfo
 from specdec.target.reference import Reference
@@ -73,9 +75,10 @@ class Target(nn.Module):
         tuned: bool = True,
         stop_tokens: tuple[int, ...] = (),
         reference: Reference | None = None,
+        tokenizer: Any = None,
     ) -> None:
         super().__init__()
-        self.stop_tokens, self.reference = stop_tokens, reference
+        self.stop_tokens, self.reference, self.tokenizer = stop_tokens, reference, tokenizer
         model.eval().requires_grad_(False)
         self.info = info
         self.tuned = tuned and model.device.type != "mps"
@@ -115,6 +118,10 @@ class Target(nn.Module):
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.backend)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.info.vocab_size, self.stop_tokens)
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -16,15 +16,10 @@ from specdec.engine.requests import Request, Settings
 from specdec.ops import verify
 from specdec.ops.sampling import Sampling, draw
 from tests.oracle import set_costs
-from tests.tiny import KINDS, open_target, random_head, save_target, stock_greedy, stock_model
+from tests.tiny import KINDS, open_target, random_head, stock_greedy, stock_model
 
 VOCAB, LENGTH, SAMPLES, PROMPT = 5, 4, 4000, [3, 2, 4]
 SETTINGS = [Sampling(1.0), Sampling(1.5, top_k=3), Sampling(0.8, top_p=0.85)]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_target("llama", tmp_path_factory.mktemp("five"), vocab_size=VOCAB, num_hidden_layers=3)
 
 
 @torch.no_grad()
@@ -52,8 +47,12 @@ def p_value(folder, sampling, kind="eagle3"):
 
 
 def fit(answers, folder, sampling):
+    return fit_to(answers, stock_probs(folder, sampling))
+
+
+def fit_to(answers, probs):
     numbers = torch.tensor([answer.token_ids for answer in answers]) @ VOCAB ** torch.arange(LENGTH - 1, -1, -1)
-    counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), stock_probs(folder, sampling) * SAMPLES
+    counts, expected = numbers.bincount(minlength=VOCAB**LENGTH).double(), probs / probs.sum() * SAMPLES
     if counts[expected == 0].any():
         return 0.0
     # Answers too rare for the test share a bin with the most likely one.

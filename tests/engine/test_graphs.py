@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
+from specdec.engine.options import make_settings
 from specdec.engine.requests import Settings
 from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
@@ -169,6 +170,18 @@ def test_no_setting_of_a_request_needs_a_graph_of_its_own(target_folder, as_on_a
         settings = Settings(4 + seed, 2, sampling, seed, batch_size=2, stop_tokens=(seed,))
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert [half.captures for half in halves(engine)] == [1 + greedy_graphs] * 2
+
+
+@pytest.mark.parametrize("runner", [Traced, Replayed])
+def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(target_folder, as_on_a_gpu, runner):
+    target, prompts = open_target(target_folder("qwen3")), random_prompts([4, 40])
+    drafter, schema = drafter_for(random_head(target), target), {"type": "json_object"}
+    engine, shared = as_on_a_gpu(runner, target, drafter), {"temperature": 0.9, "draft_tokens": 2, "batch_size": 2}
+    every = {"min_p": 0.1, "presence_penalty": 2, "logit_bias": {7: 3}, "response_format": schema}
+    for options in ({}, every, every | {"repetition_penalty": 1.5, "min_p": 0.3}):
+        settings = make_settings(6, stop_tokens=(), **shared, **options)
+        assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
+    assert halves(engine)[1].captures == 2
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])

@@ -6,9 +6,9 @@ import pytest
 
 from specdec.prompts.chat import Chat
 from specdec.prompts.content_format import takes_parts
-from specdec.prompts.detokenizer import Detokenizer, decode
 from specdec.prompts.rows import read_row
 from specdec.prompts.sources import PromptSet
+from specdec.support.detokenizer import Detokenizer, decode
 from specdec.target.info import inspect_target
 from tests.prompts.samples import CALL, RESULT
 from tests.serving_engines.chat_requests import REQUESTS

@@ -7,10 +7,11 @@ REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    """The pieces that `add` returns make up the text that `decode` gives for the whole answer."""
+    """The pieces that `add` returns make up the text that `decode` gives for the whole answer, up to a `stop`."""
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self._tokenizer, self._stop, self._held = tokenizer, stop, ""
+        self.stopped_by: str | None = None
         # A token's text depends on the one before it, so each is decoded together with the last that were shown.
         self._shown = list(prompt_ids[-1:])
         self._pending: list[int] = []
@@ -21,9 +22,20 @@ class Detokenizer:
         text = _added_text(self._tokenizer, self._pending, self._shown)
         # A character may span several tokens, and its first bytes decode as the replacement character.
         if not text or (text.endswith(REPLACEMENT) and not last):
-            return ""
-        self._shown, self._pending = self._pending, []
-        return text
+            text = ""
+        else:
+            self._shown, self._pending = self._pending, []
+        return self._before_stop(self._held + text, last) if self._stop else text
+
+    def _before_stop(self, text: str, last: bool) -> str:
+        """The stop string that ends first wins. Text that may be the start of one is held back."""
+        if found := [each for each in self._stop if each in text]:
+            self.stopped_by, self._held = min(found, key=lambda each: text.index(each) + len(each)), ""
+            return text.partition(self.stopped_by)[0]
+        starts = range(0 if last else len(text))
+        cut = next((at for at in starts if any(each.startswith(text[at:]) for each in self._stop)), len(text))
+        self._held = text[cut:]
+        return text[:cut]
 
 
 def decode(tokenizer: Any, ids: Sequence[int], after: Sequence[int] = ()) -> str:
