@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
-from specdec.api import make_settings
+from specdec.engine.options import make_settings
 from specdec.engine.requests import Answer
 from specdec.report.metrics import Acceptance, accept_length_interval
 from specdec.support.hardware import keep_freed_memory
@@ -25,7 +25,8 @@ def loops(tokens: Sequence[int]) -> bool:
 
 def figure(answers: Sequence[Answer]) -> str:
     length = Acceptance.of((each for answer in answers for each in answer.rounds), DRAFTS).length
-    low, high = accept_length_interval(answers) or (length, length)
+    counts = {str(n): [len(each.rounds), sum(r.accepted for r in each.rounds)] for n, each in enumerate(answers)}
+    low, high = accept_length_interval(counts) or (length, length)
     return f"{length:.2f} ({low:.2f} to {high:.2f}; {len(answers)} answers)"
 
 
@@ -44,7 +45,9 @@ def main(argv: list[str] | None = None) -> None:
         count = min(arguments.limit, len(every))
         prompts = [every[index * len(every) // count] for index in range(count)]
         for temperature in arguments.temperatures:
-            settings = make_settings(arguments.max_new_tokens, DRAFTS, temperature, batch_size=15)
+            settings = make_settings(
+                arguments.max_new_tokens, draft_tokens=DRAFTS, temperature=temperature, batch_size=15
+            )
             answers = model.engine.generate(prompts, settings)
             plain = [answer for answer in answers if not loops(answer.token_ids)]
             print(f"{source} at {temperature:g}: {figure(answers)}; without loops {figure(plain)}", flush=True)

@@ -19,7 +19,6 @@ from benchmarks.drafters import MIXED, REFERENCE
 from specdec.clients.timed import Server
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
-from specdec.ops.sampling import Sampling
 from specdec.report.metrics import Clocked, decode_speed
 from specdec.support.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
@@ -59,10 +58,10 @@ def contenders(arguments: argparse.Namespace) -> Iterator[tuple[str, list[str]]]
 
 def timer(server: Server, engine: Engine, prompts: list[list[int]], settings: Settings) -> tuple[float, float]:
     theirs, ours = [], []
-    server.answer({"prompt": prompts[0][-8:]}, 8, Sampling(), 0, "warm-up")
+    server.answer({"prompt": prompts[0][-8:]}, Settings(8), "warm-up")
     engine.forget()
     for ids in prompts:
-        reply = server.answer({"prompt": ids}, settings.max_new_tokens, Sampling(), 0, "timed")
+        reply = server.answer({"prompt": ids}, settings, "timed")
         theirs.append(Clocked(1, reply.tokens - 1, reply.first_seconds, reply.seconds - reply.first_seconds))
         ours.append(clock_ours(engine, settings, ids)[1])
     return decode_speed(theirs), decode_speed(ours)

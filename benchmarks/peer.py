@@ -58,7 +58,7 @@ class Peer:
         for numbers in bin_by_tokens(batch, self.packer.lengths.tolist(), self.pack):
             rows, samples = [], {number: self.packer.samples[number] for number in numbers}
             for number, states in self.packer.fetch(samples, torch.device("cpu")).items():
-                tokens, mask = (part[:-1] for part in samples[number])
+                tokens, mask = (part[:-1] for part in samples[number][:2])
                 row = {"hidden_states": states[:, :-width], "verifier_last_hidden_states": states[:, -width:]}
                 row |= {"input_ids": tokens.long(), "loss_mask": mask, "lengths": torch.tensor([len(tokens)])}
                 rows.append(row | {"position_ids": torch.arange(len(tokens))})

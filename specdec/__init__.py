@@ -9,7 +9,7 @@ from specdec.renamed import serve_old_modules
 if TYPE_CHECKING:
     from specdec.api import Completion, Model, Piece, load
     from specdec.errors import SpecdecError
-    from specdec.evaluation.run import evaluate
+    from specdec.evaluation.api import evaluate
     from specdec.prompts.reading import Reading
     from specdec.publish.export import export_head
     from specdec.publish.push import push_head
@@ -36,7 +36,7 @@ __all__ = [
 
 _HOMES = {
     "SpecdecError": "errors",
-    "evaluate": "evaluation.run",
+    "evaluate": "evaluation.api",
     "Reading": "prompts.reading",
     "export_head": "publish.export",
     "push_head": "publish.push",

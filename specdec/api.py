@@ -57,7 +57,6 @@ class Setup(NamedTuple):
         if target is None:
             raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
         info = inspect_target(target, adapter=adapter)
-        warn_of_generation_settings(info)
         if NATIVE in parts:
             if (native := find_native_head(info)) is None:
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
@@ -65,12 +64,13 @@ class Setup(NamedTuple):
         heads = {part: head.fitted(info) for part, head in heads.items()}
         return cls(info, [DrafterSource.of(str(name), heads, info) for name in drafters])
 
-    def chat(self, options: Mapping[str, Any] | None) -> Chat:
+    def chat(self, options: Mapping[str, Any] | None, tools: Any = None) -> Chat:
         """Prompts are rendered as the first head's were in training, except where `options` differ."""
         trained_with = next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
-        return Chat(self.info, trained_with | dict(options or {}))
+        return Chat(self.info, trained_with | dict(options or {})).with_tools(tools)
 
     def model(self, chat: Chat, dtype: str, device: str, mode: str, cache_tokens: int | None = None) -> "Model":
+        warn_of_generation_settings(self.info)
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
         return Model(Engine(target, drafter, cache_tokens=cache_tokens), chat)

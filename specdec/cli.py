@@ -2,10 +2,7 @@
 
 import argparse
 import io
-import os
-import signal
 import sys
-import threading
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -14,25 +11,16 @@ from specdec import __version__
 from specdec.commands import COMMANDS, train
 from specdec.errors import SpecdecError
 from specdec.support import terminal
+from specdec.support.interrupts import INTERRUPTED, leave_promptly_when_interrupted
 from specdec.support.plugins import import_plugin
 
-USER_ERROR, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
-GRACE_SECONDS = 2
+USER_ERROR, PIPE_CLOSED = 2, 141
 
 
 def run(*first: str) -> NoReturn:
     """The process's entry point. `first` are arguments that go before the command line's own."""
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt)
+    leave_promptly_when_interrupted()
     sys.exit(main([*first, *sys.argv[1:]]))
-
-
-def _interrupt(*_: object) -> NoReturn:
-    """Unwind as usual, but leave all the same if a library then waits for threads that are stuck in a download."""
-    timer = threading.Timer(GRACE_SECONDS, os._exit, [INTERRUPTED])
-    timer.daemon = True
-    timer.start()
-    raise KeyboardInterrupt
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-        if name not in ("train", "prompts"):  # A recipe names its own plugins.
+        if name not in ("train", "prompts", "compare"):  # A recipe names its own plugins.
             text = "import this module, which defines the head's kind; repeatable"
             command.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=text)
     return parser

@@ -15,7 +15,7 @@ from tests.tiny import ROOT
 CAPPED = """
 import json, resource, sys
 from specdec.cli import main
-import specdec.evaluation.run, specdec.train.pipeline
+import specdec.evaluation.api, specdec.train.pipeline
 pages = int(open("/proc/self/statm").read().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 600 * 2**20,) * 2)
 used = resource.getrusage(resource.RUSAGE_SELF)

@@ -1,53 +1,81 @@
 """The end of a run: measure the head, write the report, and publish."""
 
+import json
 import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
 
 from specdec.drafters.load import DrafterSource
-from specdec.engine.requests import Settings
-from specdec.evaluation.run import Evaluation
+from specdec.engine.options import make_settings
+from specdec.engine.requests import require_known_tokens
+from specdec.evaluation.run import Evaluation, Plan
 from specdec.evaluation.sweep import Sweep
+from specdec.evaluation.workload import HELD_OUT, Workload
 from specdec.heads.config import HeadConfig
-from specdec.heads.io import find_head
-from specdec.ops.sampling import Sampling
-from specdec.prompts.chat import Chat
+from specdec.heads.io import HeadSource, find_head
+from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.rows import Prompt
+from specdec.prompts.served import Serving
 from specdec.publish.push import push_head, require_write_access
 from specdec.report.model import Report
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
+from specdec.train.data.corpus import Corpus
+from specdec.train.data.shards import Sample, Samples
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress
 from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
+HELD_OUT_PROMPTS = 64
+"""The most that are timed, unless `eval.limit` says otherwise."""
+
 
 class FinalEvaluation:
     """The constructor reads the evaluation's prompts, so that a mistake in them surfaces at the start of the run."""
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
-        self.recipe, keys = recipe, recipe.eval
-        self.evaluation = Evaluation(
-            info,
-            chat,
-            keys.prompts,
-            Settings(keys.max_new_tokens, sampling=Sampling(keys.temperature)),
-            keys.limit,
-            keys.repeats,
-            sweep=Sweep(keys.batch_size, keys.draft_tokens),
-            reading=recipe.reading,
-            engines=recipe.head.engines,
-            samples=keys.samples,
-        )
+        self.recipe, keys, as_served = recipe, recipe.eval, recipe.evaluates_as_served
+        options = keys.request_options(as_served)
+        settings = make_settings(**{"max_new_tokens": keys.max_new_tokens} | options)
+        require_known_tokens(settings, info.vocab_size)
+        every = Sweep(keys.batch_size, keys.draft_tokens).settings(settings)
+        self.plan = Plan(every, keys.repeats, recipe.head.engines, samples=keys.samples, newest_first=True)
+        serving = Serving(info, keys.stated(options), as_served, "eval.as_served: true")
+        self.workload = Workload(info, chat.with_tools(keys.tools), keys.prompts, keys.limit, recipe.reading, serving)
+        self.workload.warn_if_fewer(every[-1].batch_size)
 
     def require_hub_access(self, config: HeadConfig) -> None:
         if self.recipe.hub.repo:
             require_write_access(self.recipe.hub.repo, self.recipe.hub.private, config)
 
-    def run(self, target: Target, progress: Progress, dist: Distributed) -> Report | None:
+    def add_held_out(self, corpora: Sequence[Corpus]) -> None:
+        """Judge the head on the user's own prompts too: on some that it was not trained on, spread over all."""
+        own = [corpus for corpus in corpora if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()]
+        flags = np.concatenate([np.empty(0, bool), *(corpus.held_out() for corpus in own)])
+        if len(numbers := np.flatnonzero(flags)):
+            samples, count = Samples([s for corpus in own for s in corpus.wanted()]), self.recipe.eval.limit
+            parts = np.array_split(numbers, min(len(numbers), count or HELD_OUT_PROMPTS))
+            self.workload.add(HELD_OUT, [self._prompt_of(samples[int(part[0])]) for part in parts])
+
+    def _prompt_of(self, sample: Sample) -> Encoded:
+        ids, serving = sample.tokens[~sample.loss_mask].tolist(), self.workload.serving
+        options = serving.options({}) | json.loads(sample.options or "{}") if serving.as_served else {}
+        prompt = Prompt([{"role": "user", "content": self.workload.chat.tokenizer.decode(ids)}], raw=True)
+        return Encoded(ids, None, 0, None, prompt, {k: v for k, v in options.items() if k not in serving.explicit})
+
+    def run(self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed) -> Report | None:
+        """`start` is the head that the run continued."""
         output, hub = self.recipe.output, self.recipe.hub
         dist.barrier()
         # The head is read back from disk, so that the figures are those of the files.
-        report = self.evaluation.run(target, [DrafterSource.of_head(find_head(output / "head"))], dist)
+        heads = [find_head(output / "head")]
+        if start is not None and Path(start.name).expanduser().resolve() != (output / "head").resolve():
+            heads.append(start)
+        report = Evaluation(self.workload, self.plan, target, list(map(DrafterSource.of_head, heads)), dist).run()
         if not dist.is_main:
             return None
         report.training = {

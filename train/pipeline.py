@@ -23,7 +23,6 @@ from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import STATES_DTYPE, Target
-from specdec.target.serving_files import warn_of_generation_settings
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
 from specdec.train.checks.oom_probe import probe_memory
@@ -40,7 +39,7 @@ from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
 from specdec.train.final_eval import FinalEvaluation
 from specdec.train.fit.checkpoint import StateFile
-from specdec.train.fit.head_init import HeadPlan
+from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.fit.loop import Trainer
 from specdec.train.guards import explaining_compilation, explaining_memory, sole_use
 from specdec.train.objectives import objective_class
@@ -72,15 +71,14 @@ class Run:
 
     def __init__(self, recipe: Recipe, stages: Sequence[str] = STAGES) -> None:
         self.reused = open_reused(recipe)
-        self.recipe = recipe = adopt(recipe, self.reused)
+        self.recipe = recipe = inherit(adopt(recipe, self.reused))
         self.stages, data = stages, recipe.data
         self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
         self.devices = dist.target_devices(recipe.target.gpus)
         self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
-        warn_of_generation_settings(self.info)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
-        warn_about_engines(self.head_plan.config, self.info, recipe.head.engines)
+        warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, bool(self.head_plan.start))
         chat = Chat(self.info, data.chat_options)
         require_same_target(self.reused, self.info, chat)
         self.final_eval = FinalEvaluation(recipe, self.info, chat)
@@ -108,7 +106,15 @@ class Run:
         return footprint(self.recipe, shapes, stats, self._limits(stats), self.dist)
 
     def estimate(self) -> list[str]:
-        stats = self.stats()
+        """For `--dry-run`. It refuses what `execute` would before its long work, and changes no file."""
+        self._require_earlier_work()
+        self._require_sound_files(dry=True)
+        stored, stats = self._stored_stats() if self.shards() else PromptStats(0, 0, 0), self.stats()
+        if self.recipe.data.server and (stats != stored or any(each.unanswered() for each in self._corpora())):
+            log.info("%s answers as %s.", self.server.url, self.server.model)
+        if self.store and self.stages != ("eval",):
+            new = stats.tokens - stored.tokens + (stats.prompts - stored.prompts) * self.recipe.data.max_new_tokens
+            self.store.require_room(self.store.bytes_needed(self.shards()) + new * self.store.own.row_bytes)
         return estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
 
     def execute(self) -> Report | None:
@@ -135,8 +141,9 @@ class Run:
                 self._free_memory()
             if "eval" not in stages:
                 return None
+            self.final_eval.add_held_out(self._corpora())
             with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
-                return self.final_eval.run(self.target, self.state.progress(), dist)
+                return self.final_eval.run(self.target, self.head_plan.start, self.state.progress(), dist)
 
     @cached_property
     def target(self) -> Target:
@@ -200,14 +207,18 @@ class Run:
         if "eval" in stages and self.dist.is_main:
             self.final_eval.require_hub_access(self.head_plan.config)
 
-    def _begin(self) -> None:
-        recipe = self.recipe
+    def _require_sound_files(self, dry: bool) -> None:
         if "fit" in self.stages:
             self.state.require_intact()
+            if shards := self.shards():
+                self.state.require_shards([shard.digest for shard in shards])
         if self.stages != ("eval",):
-            repair_samples(
-                Corpus(recipe.output) if self.prompts else None, self.reused, answering="sample" in self.stages
-            )
+            own = Corpus(self.recipe.output) if self.prompts else None
+            repair_samples(own, self.reused, "sample" in self.stages, dry)
+
+    def _begin(self) -> None:
+        recipe = self.recipe
+        self._require_sound_files(dry=False)
         if self.prompts is None:
             write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.reused])
         elif "sample" in self.stages:

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from specdec import limits
+from specdec.engine.options import SHAPING
 from specdec.heads.kinds import chosen_kind
 from specdec.prompts.reading import Reading
 from specdec.support.urls import without_secrets
@@ -43,6 +44,40 @@ class Section(BaseModel):
     )
 
 
+class RequestKeys(Section):
+    """The options of a request that writing answers and evaluating share."""
+
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens."""
+    top_p: TopP | None = None
+    """Sample from the likeliest tokens that hold this share of the probability."""
+    min_p: float | None = None
+    """Leave out the tokens below this share of the likeliest one's probability."""
+    repetition_penalty: float | None = None
+    """As in vLLM; 1 is none."""
+    presence_penalty: float | None = None
+    """From -2 to 2; 0 is none."""
+    frequency_penalty: float | None = None
+    """From -2 to 2; 0 is none."""
+    logit_bias: dict[str, float] | None = None
+    """Token ids, each with what is added to its logit."""
+    stop: Annotated[tuple[str, ...], Listed] | None = None
+    """Strings that end an answer."""
+    response_format: dict[str, JsonValue] | None = None
+    """As in OpenAI's chat API: `json_object` or `json_schema`. Needs llguidance."""
+    tools: tuple[dict[str, JsonValue], ...] | None = None
+    """As in OpenAI's chat API. They take the place of each row's own."""
+
+    def request_options(self, as_served: bool) -> dict[str, Any]:
+        """Those that have a value. As served, a default has no say, and neither has a packaged recipe."""
+        options = self.model_dump(mode="json", include=set(SHAPING), exclude_none=True)
+        return self.stated(options) if as_served else options
+
+    def stated(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Those that the user has set."""
+        return {name: value for name, value in options.items() if name in self.model_fields_set}
+
+
 class TargetKeys(Section):
     model: Name
     """A Hub id or a folder."""
@@ -58,7 +93,7 @@ class TargetKeys(Section):
     """How many GPUs each process spreads its copy of the target over."""
 
 
-class DataKeys(Section):
+class DataKeys(RequestKeys):
     prompts: Sources = ("self",)
     """One prompt source or a list of them."""
     limit: PositiveInt | None = None
@@ -94,10 +129,9 @@ class DataKeys(Section):
     """The longest answer."""
     temperature: NonNegativeFloat = 1.0
     """Of the answers; 0 is greedy."""
-    top_k: PositiveInt | None = None
-    """Of the answers."""
-    top_p: TopP | None = None
-    """Of the answers."""
+    as_served: bool = False
+    """Answer and label each prompt under the settings of its row, or else of the target's generation config. Keys
+    that you set win, but `max_new_tokens` only caps a row's own limit."""
     chat_options: dict[str, JsonValue] = {}
     """Passed to the chat template, as in `{enable_thinking: false}`. The head remembers them."""
     validation: Share = 0.02
@@ -149,7 +183,8 @@ class HeadKeys(Section):
     markov_rank: Annotated[PositiveInt, Field(le=limits.HIGHEST_MARKOV_RANK)] | None = None
     """The width of DSpark's table of previous tokens. Null is a sixteenth of the target's, from 64 to 256."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of the saved weights; `auto` is the target's. In half precision a head also drafts faster on a float32 CPU."""
+    """Of the saved weights; `auto` is the target's, or that of `init`. In half precision a head also drafts faster on
+    a float32 CPU."""
     options: dict[str, JsonValue] = {}
     """Values for the config fields that a kind of your own adds."""
 
@@ -162,7 +197,8 @@ class TrainKeys(Section):
     max_minutes: PositiveFloat | None = None
     """Stop after this much training time. The learning rate follows the clock."""
     depth: Annotated[PositiveInt, Field(le=limits.DEEPEST_TRAINING)] = 3
-    """How many draft tokens the head is trained for. It sets the block of DFlash and DSpark."""
+    """How many draft tokens the head is trained for. It sets the block of DFlash and DSpark. A continued head
+    keeps its own, unless you set this."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""
     keep_ratio: TopP = 1.0
@@ -214,7 +250,7 @@ class TrainKeys(Section):
         return device_type == "cuda" if self.compile is None else self.compile
 
 
-class EvalKeys(Section):
+class EvalKeys(RequestKeys):
     prompts: Sources = ("builtin",)
     """One prompt source or a list of them; each gets its own result."""
     limit: PositiveInt | None = None
@@ -225,6 +261,9 @@ class EvalKeys(Section):
     """The length of each draft, or a list of lengths to compare."""
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
+    as_served: bool | None = None
+    """Evaluate each prompt under the settings of its row, or else of the generation config. Null is
+    `data.as_served`."""
     batch_size: Counts = (1,)
     """Prompts decoded together, or a list of such counts."""
     repeats: PositiveInt = 1
@@ -269,10 +308,20 @@ class Recipe(Section):
 
     @property
     def greedy_weight(self) -> float:
-        """Greedy answers stand for greedy serving, where only the best token counts, however narrowly it wins."""
+        return self.greedy_weight_of(None)
+
+    def greedy_weight_of(self, greedy: bool | None) -> float:
+        """Greedy answers stand for greedy serving, where only the best token counts, however narrowly it wins.
+
+        `greedy` is None for a sample that has no temperature of its own.
+        """
         if self.train.greedy_weight is None:
-            return 0.5 if self.data.temperature == 0 else 0.0
+            return 0.5 if (self.data.temperature == 0 if greedy is None else greedy) else 0.0
         return self.train.greedy_weight
+
+    @property
+    def evaluates_as_served(self) -> bool:
+        return self.data.as_served if self.eval.as_served is None else self.eval.as_served
 
     @property
     def reading(self) -> Reading:

@@ -15,8 +15,15 @@ from specdec.prompts.reading import ANY_COLUMN
 from specdec.support.yaml_text import MOST_CHARACTERS, parse_yaml
 from specdec.train.recipe import Recipe, Section
 
-FREE_FORM = ("data.chat_options", "head.options")
+FREE_FORM = (
+    "data.chat_options",
+    "head.options",
+    *(f"{s}.{k}" for s in ("data", "eval") for k in ("response_format", "tools")),
+)
 """No schema says what their values are, so YAML's own reading of numbers and truth values holds there."""
+SERVED = ("data.temperature", "data.top_k", "data.top_p", "eval.temperature", "eval.max_new_tokens")
+YIELDING = (*SERVED, "train.depth", "head.dtype")
+"""Unless the user sets them, these give way: to each request's own settings, or to the head that a run continues."""
 
 
 def recipe_keys() -> dict[str, FieldInfo]:
@@ -60,9 +67,16 @@ def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         # The recipe's column is that of its own data set, and other prompts may have theirs elsewhere.
         values["data"]["column"] = [values["data"]["column"], ANY_COLUMN]
     try:
-        return Recipe.model_validate(values)
+        recipe = Recipe.model_validate(values)
     except ValidationError as error:
         raise SpecdecError(" ".join(_explain(fault) for fault in error.errors())) from error
+    stated: dict[str, Any] = {} if path in packaged.values() else values
+    for key, value in (overrides or {}).items():
+        _assign(stated, key, value)
+    for section, _, key in (name.partition(".") for name in YIELDING):
+        if key not in stated.get(section, ()):
+            getattr(recipe, section).model_fields_set.discard(key)
+    return recipe
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -82,7 +96,15 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Every key, except those that would overrule the requests' own settings if they were written out."""
+    values, as_served = (
+        recipe.model_dump(mode="json"),
+        {"data": recipe.data.as_served, "eval": recipe.evaluates_as_served},
+    )
+    for section, _, key in (name.partition(".") for name in SERVED):
+        if as_served[section] and key not in getattr(recipe, section).model_fields_set:
+            del values[section][key]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def _parse_yaml(text: str | bytes, what: str, *above: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from specdec.clients.connection import Connection, Unfinished, concurrently
+from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.target.info import TargetInfo
@@ -18,11 +19,11 @@ FINISHED = ("stop", "length", "eos", "limit", "word")
 
 
 class Dialect(NamedTuple):
-    """Where an engine takes and gives token ids. Every sampler is named, as engines have defaults of their own."""
+    """Where an engine takes and gives token ids."""
 
     path: str
     body: Callable[[list[int], int, dict[str, Any]], dict[str, Any]]
-    """Given the prompt, the most new tokens, and `temperature`, `top_k`, `top_p`, `min_p` and `seed`."""
+    """Given the prompt, the most new tokens, and the `request_keys`."""
     tokens: Callable[[Any], Any]
     finish: Callable[[Any], Any]
     """Why the answer ended."""
@@ -30,33 +31,20 @@ class Dialect(NamedTuple):
 
 OPENAI = Dialect(
     "v1/completions",
-    lambda ids, count, keys: {
-        "prompt": ids,
-        "max_tokens": count,
-        "repetition_penalty": 1,
-        "return_token_ids": True,
-        **keys,
-    },
+    lambda ids, count, keys: {"prompt": ids, "max_tokens": count, "return_token_ids": True, **keys},
     lambda reply: reply["choices"][0]["token_ids"],
     lambda reply: reply["choices"][0].get("finish_reason", "stop"),
 )
 DIALECTS = {
     "llamacpp": Dialect(
         "completion",
-        lambda ids, count, keys: {
-            **keys,
-            **{"prompt": ids, "n_predict": count, "return_tokens": True, "samplers": ["temperature", "top_k", "top_p"]},
-        },
+        lambda ids, count, keys: {"prompt": ids, "n_predict": count, "return_tokens": True, **keys},
         lambda reply: reply["tokens"],
         lambda reply: "truncated" if reply.get("truncated") else reply.get("stop_type", "eos"),
     ),
     "sglang": Dialect(
         "generate",
-        lambda ids, count, keys: {
-            "input_ids": ids,
-            "sampling_params": {name: keys[name] for name in ("temperature", "top_k", "top_p", "min_p")}
-            | {"max_new_tokens": count, "repetition_penalty": 1},
-        },
+        lambda ids, count, keys: {"input_ids": ids, "sampling_params": {"max_new_tokens": count, **keys}},
         lambda reply: reply["output_ids"][-reply["meta_info"]["completion_tokens"] :],
         lambda reply: (reply["meta_info"].get("finish_reason", {"type": "stop"}) or {}).get("type"),
     ),
@@ -78,23 +66,24 @@ class AnswerServer:
                 f"The server {self.url} serves {', '.join(served) or 'no model'}, not {model or info.name}. Serve the "
                 "target; if it has another name there, give that as data.server_model."
             )
-        self.model, self.dialect = found[0], DIALECTS.get(served[found[0]].get("owned_by", ""), OPENAI)
+        self.model, self._owner = found[0], served[found[0]].get("owned_by", "")
+        self.dialect = DIALECTS.get(self._owner, OPENAI)
 
-    def answer(self, prompts: Sequence[Any], settings: Settings) -> Iterator[tuple[int, Answer]]:
+    def answer(self, prompts: Sequence[Any], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
         """Each prompt's index and answer, as they finish."""
-        luck = random.Random(settings.seed)
+        luck = random.Random(settings[0].seed)
         seeds = [luck.getrandbits(31) for _ in prompts]
         with closing(Connection(self._address, REPLY_SECONDS)) as connection:
 
             def ask(index: int) -> Answer:
-                return self._ask(connection, list(map(int, prompts[index])), settings, seeds[index])
+                return self._ask(connection, list(map(int, prompts[index])), settings[index], seeds[index])
 
             yield from concurrently(ask, len(prompts), self.concurrency)
 
     def _ask(self, connection: Connection, prompt: list[int], settings: Settings, seed: int) -> Answer:
-        sampling, count = settings.sampling, min(settings.max_new_tokens, self.info.context - len(prompt))
-        keys = {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p or 1.0}
-        body = self.dialect.body(prompt, count, keys | {"min_p": 0, "seed": seed, "model": self.model})
+        count = min(settings.max_new_tokens, self.info.context - len(prompt))
+        body = self.dialect.body(prompt, count, request_keys(settings, self._owner, native=True))
+        body |= {} if self._owner == "sglang" else {"seed": seed, "model": self.model}
 
         def attempt() -> list[Any]:
             reply = connection.http.post(self.dialect.path, json=body).raise_for_status().json()

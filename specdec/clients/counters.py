@@ -1,4 +1,7 @@
-"""An engine's acceptance counters, from its Prometheus page. vLLM and llama-server name them alike."""
+"""An engine's acceptance counters, from its Prometheus page. vLLM and llama-server name them alike.
+
+SGLang counts only its verifying passes and its tokens, from which the accepted drafts follow.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ NAMES = {
     "spec_decode_num_drafts_total": "rounds",
     "spec_decode_num_draft_tokens_total": "drafted",
     "spec_decode_num_accepted_tokens_total": "accepted",
+    "spec_verify_calls_total": "passes",
     "generation_tokens_total": "generated",
     "tokens_predicted_total": "generated",
 }
@@ -32,6 +36,13 @@ class Counters:
             elif name == BY_POSITION:
                 counters.by_position[int(sample.labels["position"])] += int(sample.value)
         return counters
+
+    def with_drafts(self, answers: int) -> "Counters":
+        """SGLang's as the others have them. Each answer's first token comes from its prefill."""
+        if passes := self.totals["passes"]:
+            accepted = max(0, self.totals["generated"] - answers - passes)
+            return Counters(self.totals + Counter(rounds=passes, accepted=accepted), self.by_position)
+        return self
 
     def since(self, start: "Counters") -> "Counters":
         totals, by_position = self.totals.copy(), self.by_position.copy()

@@ -5,28 +5,45 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
+from statistics import mode
+from typing import Any, NamedTuple
 
 import numpy as np
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
+from specdec.clients.arrivals import Load
 from specdec.clients.connection import concurrently
 from specdec.clients.counters import Counters
 from specdec.clients.timed import Reply, Server
+from specdec.engine.options import with_options
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
-from specdec.limits import MOST_CONCURRENT_REQUESTS
 from specdec.report.metrics import Clocked, decode_speed, speedup_interval
 from specdec.support.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
 WARM_UP_TOKENS = 8
+MOST_IN_FLIGHT = 512
+"""At a rate or on timestamps. A request that must wait for one of these counts the wait."""
 SETTLING_SECONDS = 3
 """An engine may count a request a moment after it has answered."""
 
-Request = Mapping[str, Any]
+
+class Request(NamedTuple):
+    prompt: Mapping[str, Any]
+    """Holds `prompt` or `messages`."""
+    options: Mapping[str, Any]
+    """What it adds to the replay's settings."""
+    time: Any
+
+
+class _Send(NamedTuple):
+    due: float
+    prompt: Mapping[str, Any]
+    settings: Settings
 
 
 @dataclass
@@ -48,27 +65,39 @@ class _Record:
 @dataclass(frozen=True)
 class Replay:
     settings: Settings
-    concurrency: int = 1
+    load: Load
     repeats: int = 1
+    as_served: bool = False
 
     def __post_init__(self) -> None:
-        if self.concurrency < 1 or self.repeats < 1 or self.settings.max_new_tokens < 2:
-            raise SpecdecError("Use a concurrency and repeats of 1 or more, and max-new-tokens of 2 or more.")
-        if self.concurrency > MOST_CONCURRENT_REQUESTS:
-            raise SpecdecError(f"The concurrency is {self.concurrency}. Use at most {MOST_CONCURRENT_REQUESTS}.")
+        if self.repeats < 1 or self.settings.max_new_tokens < 2:
+            raise SpecdecError("Use repeats of 1 or more, and max-new-tokens of 2 or more.")
+
+    def due(self, source: str, requests: Sequence[Request]) -> list[float]:
+        return self.load.due(source, [each.time for each in requests], self.settings.seed)
 
     def compare(
         self, source: str, requests: Sequence[Request], server: Server, baseline: Server | None
     ) -> dict[str, Any]:
         """An entry of a report's `served` list."""
-        records = [_Record(each) for each in (server, baseline) if each]
+        records, due = [_Record(each) for each in (server, baseline) if each], self.due(source, requests)
+        sends = sorted(
+            (
+                _Send(moment, request.prompt, replace(with_options(self.settings, request.options), seed=seed % 2**31))
+                for seed, (moment, request) in enumerate(
+                    zip(due, requests, strict=True), self.settings.seed * 1_000_003
+                )
+            ),
+            key=lambda send: send.due,
+        )
+        warm_up = [_Send(0, each.prompt, replace(each.settings, max_new_tokens=WARM_UP_TOKENS)) for each in sends]
         for record in records:
-            self._send(_Record(record.server), requests[: self.concurrency], WARM_UP_TOKENS)
+            self._send(_Record(record.server), warm_up[: self.load.concurrency or 1])
         with progress_bar(total=self.repeats * len(records) * len(requests), desc="Replaying", unit="prompt") as bar:
             for repeat in range(self.repeats):
                 # One server at a time, as they may share a machine; and not always the same one first.
                 for record in records[:: -1 if repeat % 2 else 1]:
-                    self._send(record, requests, self.settings.max_new_tokens, bar)
+                    self._send(record, sends, bar)
         figures = [_figures(record) for record in records]
         if figures[0]["accept_length"] is None:
             log.warning("%s counted no drafts. Start it with the command that `specdec export` prints.", server.url)
@@ -76,22 +105,32 @@ class Replay:
             log.warning("The baseline %s drafts too, so the speedup is not over plain decoding.", baseline.url)
         sampling = self.settings.sampling
         return {
-            **{"prompts": source, "prompt_count": len(requests), "concurrency": self.concurrency},
-            **{"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p},
+            **{"prompts": source, "prompt_count": len(requests), "as_served": self.as_served},
+            **asdict(self.load),
+            **{
+                "temperature": mode(send.settings.sampling.temperature for send in sends),
+                "top_k": sampling.top_k,
+                "top_p": sampling.top_p,
+            },
             **{"max_new_tokens": self.settings.max_new_tokens, "repeats": self.repeats},
             **{"server": figures[0], "baseline": figures[1] if baseline else None},
-            **self._gain(*records),
+            **_gain([send.settings.sampling.greedy for send in sends] * self.repeats, *records),
         }
 
-    def _send(self, record: _Record, requests: Sequence[Request], max_tokens: int, bar: Any = None) -> None:
+    def _send(self, record: _Record, sends: Sequence[_Send], bar: Any = None) -> None:
         server, salt, replies = record.server, uuid.uuid4().hex, dict[int, Reply]()
 
         def ask(index: int) -> Reply:
-            seed = (self.settings.seed * 1_000_003 + index) % 2**31
-            return server.answer(requests[index], max_tokens, self.settings.sampling, seed, salt)
+            due, prompt, settings = sends[index]
+            if self.load.concurrency:
+                return server.answer(prompt, settings, salt)
+            time.sleep(max(0, start + due - time.perf_counter()))
+            # Its user has waited since it was due, even if this process was late in sending it.
+            late, reply = max(0, time.perf_counter() - start - due), server.answer(prompt, settings, salt)
+            return reply._replace(first_seconds=reply.first_seconds + late, seconds=reply.seconds + late)
 
         before, start, retries = server.counters(), time.perf_counter(), server.retries
-        for index, reply in concurrently(ask, len(requests), self.concurrency):
+        for index, reply in concurrently(ask, len(sends), self.load.concurrency or MOST_IN_FLIGHT):
             replies[index] = reply
             if bar is not None:
                 bar.update()
@@ -99,20 +138,23 @@ class Replay:
             log.warning("%s made us ask again, and the waits count against its throughput.", server.url)
         record.seconds += time.perf_counter() - start
         counted = _counted_since(server, before, sum(reply.tokens for reply in replies.values()))
+        counted = counted.with_drafts(len(replies))
         record.replies += [replies[index] for index in sorted(replies)]
         record.totals.update(counted.totals)
         record.by_position.update(counted.by_position)
 
-    def _gain(self, record: _Record, plain: _Record | None = None) -> dict[str, Any]:
-        if plain is None:
-            return dict.fromkeys(("speedup", "speedup_interval", "throughput_speedup", "identical_outputs"))
-        same = [ours.text == base.text for ours, base in zip(record.replies, plain.replies, strict=True)]
-        return {
-            "speedup": decode_speed(record.calls) / decode_speed(plain.calls),
-            "speedup_interval": speedup_interval(record.calls, plain.calls),
-            "throughput_speedup": _throughput(record) / _throughput(plain),
-            "identical_outputs": sum(same) / len(same) if self.settings.sampling.greedy else None,
-        }
+
+def _gain(greedy: Sequence[bool], record: _Record, plain: _Record | None = None) -> dict[str, Any]:
+    if plain is None:
+        return dict.fromkeys(("speedup", "speedup_interval", "throughput_speedup", "identical_outputs"))
+    pairs = compress(zip(record.replies, plain.replies, strict=True), greedy)
+    same = [ours.text == base.text for ours, base in pairs]
+    return {
+        "speedup": decode_speed(record.calls) / decode_speed(plain.calls),
+        "speedup_interval": speedup_interval(record.calls, plain.calls),
+        "throughput_speedup": _throughput(record) / _throughput(plain),
+        "identical_outputs": sum(same) / len(same) if same else None,
+    }
 
 
 def _counted_since(server: Server, before: Counters, tokens: int) -> Counters:

@@ -1,4 +1,4 @@
-"""A running vLLM or llama-server: timed answers through its OpenAI interface, and its counters."""
+"""A running vLLM, SGLang or llama-server: timed answers through its OpenAI interface, and its counters."""
 
 import json
 import time
@@ -10,12 +10,13 @@ import httpx
 
 from specdec.clients.connection import Connection, Unfinished
 from specdec.clients.counters import Counters
+from specdec.clients.request_keys import request_keys
+from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
-from specdec.ops.sampling import Sampling
 from specdec.prompts.rows import Message, Prompt
 
 REPLY_SECONDS = 600
-TITLES = {"vllm": "vLLM", "llamacpp": "llama.cpp"}
+TITLES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
 """By the `owned_by` of the served model."""
 
 
@@ -39,30 +40,30 @@ class Server:
             raise SpecdecError(f"{self.url} serves {served}. Name a model that it serves with --server-model.")
         if owners[self.model] not in TITLES:
             raise SpecdecError(
-                f"{self.url} is {owners[self.model]}, whose counters are unknown. Use vLLM or llama-server."
+                f"{self.url} is {owners[self.model]}, whose counters are unknown. Use vLLM, SGLang or llama-server."
             )
-        self.engine = TITLES[owners[self.model]]
+        self._owner, self.engine = owners[self.model], TITLES[owners[self.model]]
 
     def close(self) -> None:
         self._connection.close()
 
     def counters(self) -> Counters:
-        remedy = "Start llama-server with --metrics, and vLLM without --disable-log-stats."
+        remedy = (
+            "Start llama-server with --metrics, SGLang with --enable-metrics, and vLLM without --disable-log-stats."
+        )
         return self._connection.get("metrics", "counters", lambda reply: Counters.parse(reply.text), remedy)
 
     @property
     def retries(self) -> int:
         return self._connection.retries
 
-    def answer(self, prompt: Mapping[str, Any], max_tokens: int, sampling: Sampling, seed: int, salt: str) -> Reply:
+    def answer(self, prompt: Mapping[str, Any], settings: Settings, salt: str) -> Reply:
         """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
         body = {
             **prompt,
-            **{"model": self.model, "max_tokens": max_tokens, "seed": seed},
+            **{"model": self.model, "max_tokens": settings.max_new_tokens, "seed": settings.seed},
             **{"stream": True, "stream_options": {"include_usage": True}},
-            # Every sampler is named, as each engine has defaults of its own. Each ignores the other's keys.
-            **{"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1},
-            **{"min_p": 0, "repetition_penalty": 1, "samplers": ["temperature", "top_k", "top_p"]},
+            **request_keys(settings, self._owner),
             **{"cache_salt": salt, "cache_prompt": False},
         }
         path = "v1/chat/completions" if "messages" in prompt else "v1/completions"

@@ -17,10 +17,12 @@ def run(arguments: Namespace) -> None:
     from specdec.report.text import environment_line
     from specdec.target.check import compare_with_hf
     from specdec.target.load import load_target
+    from specdec.target.serving_files import warn_of_generation_settings
 
     setup = Setup.of(
         arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
     )
+    warn_of_generation_settings(setup.info)
     target = load_target(setup.info, arguments.dtype, arguments.device, arguments.mode)
     info = setup.info
     lines = [

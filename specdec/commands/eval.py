@@ -1,29 +1,22 @@
 """Measure accept length and speedup against plain decoding, and say what to serve."""
 
 import math
-from argparse import Action, ArgumentError, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from specdec.commands import eval_server
-from specdec.commands.options import SOURCES, add_decoding, add_model, decoding, require_writable
+from specdec.commands.options import SOURCES, Values, add_decoding, add_model, decoding, require_writable
 from specdec.commands.prompts import add_reading, reading
 from specdec.errors import SpecdecError
 from specdec.support import terminal
+from specdec.support.interrupts import saving, sigterm_as_interrupt
+
+if TYPE_CHECKING:
+    from specdec.report.model import Report
+    from specdec.report.stored import StoredReport
 
 MINIMUM_MISSED = 1
-
-
-class _Values(Action):
-    """A list, written with spaces, commas or the flag again. `const` reads one value."""
-
-    def __call__(self, parser: ArgumentParser, namespace: Namespace, words: Any, flag: str | None = None) -> None:
-        earlier = getattr(namespace, self.dest)
-        try:
-            values = [self.const(value) for value in " ".join(words).replace(",", " ").split() or [""]]
-        except ValueError as error:
-            raise ArgumentError(self, f"'{' '.join(words)}' is not a list of {self.metavar}; see --help") from error
-        setattr(namespace, self.dest, values if earlier is self.default else earlier + values)
 
 
 def _length(text: str) -> int | None:
@@ -37,15 +30,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_decoding(parser, max_new_tokens=128, draft_tokens="4")
     add("--limit", metavar="N", type=int, help="prompts of each source (default: all)")
     add("--repeats", metavar="N", type=int, default=1, help="timings of each prompt (default 1)")
+    add("--as-served", action="store_true", help="take each request's settings from its row, or the generation config")
+    add("--acceptance-only", action="store_true", help="a quick answer: large batches, no baseline and no timings")
     sweep = parser.add_argument_group("sweeps", "Every combination is measured.", conflict_handler="resolve")
     for flag, metavar, read, default, meaning in (
         ("--batch-size", "N", int, 1, "prompts decoded together"),
         ("--draft-tokens", "N|auto", _length, 4, "the draft's length; auto chooses it for each round"),
         ("--temperature", "X", float, 0.0, "0 is greedy"),
     ):
-        meaning += f" (default {default:g})"
         sweep.add_argument(
-            flag, metavar=metavar, nargs="+", action=_Values, const=read, default=[default], help=meaning
+            flag, metavar=metavar, nargs="+", action=Values, const=read, help=f"{meaning} (default {default:g})"
         )
     sweep.add_argument("--oracle", action="store_true", help="bound the gain of the best drafter and length each round")
     add = parser.add_argument_group("the report").add_argument
@@ -64,35 +58,47 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     _check(arguments)
-    from specdec.evaluation.run import evaluate
-    from specdec.report.drift import drift, missed_minimums
+    from specdec.evaluation.api import evaluate
     from specdec.report.stored import read_old_report
-    from specdec.report.text import report_lines
 
     old = read_old_report(arguments.compare) if arguments.compare else None
-    served = eval_server.measure(arguments)
-    if not arguments.drafter:
+    names = ("adapter", "allow_pickle", "limit", "repeats", "dtype", "device", "mode", "engine", "oracle", "samples")
+    keys = {name: getattr(arguments, name) for name in (*names, "as_served", "acceptance_only", "tools")}
+    keys |= {"chat_options": dict(arguments.chat_option), "reading": reading(arguments), **decoding(arguments)}
+    served: eval_server.Served = []
+    try:
+        with sigterm_as_interrupt():
+            eval_server.measure(arguments, served)
+            report = None
+            if arguments.drafter:
+                report = evaluate(arguments.target, arguments.drafter, arguments.prompts or "builtin", **keys)
+    except BaseException as error:
+        with saving():
+            _hand_out(arguments, getattr(error, "report", None), old, served)
+        raise
+    return _hand_out(arguments, report, old, served)
+
+
+def _hand_out(
+    arguments: Namespace, report: "Report | None", old: "StoredReport | None", served: eval_server.Served
+) -> int:
+    """Save and print whatever was measured. Returns the exit status."""
+    from specdec.report.drift import drift, missed_minimums
+    from specdec.report.stored import StoredReport
+    from specdec.report.text import report_lines
+
+    if report is None:
         eval_server.report_alone(arguments, served)
         return 0
-    names = ("adapter", "allow_pickle", "limit", "repeats", "batch_size", "dtype", "device", "mode", "engine")
-    report = evaluate(
-        arguments.target,
-        arguments.drafter,
-        arguments.prompts or "builtin",
-        chat_options=dict(arguments.chat_option),
-        reading=reading(arguments),
-        **{name: getattr(arguments, name) for name in (*names, "oracle", "samples")},
-        **decoding(arguments),
-    )
-    report.drift, report.served = drift(report, old) if old else None, served or None
+    report.drift = drift(StoredReport.model_validate(report.fields()), old) if old else None
+    report.served = served or None
     if arguments.json:
         report.save(arguments.json, arguments.save_outputs)
     if arguments.html:
         report.save_page(arguments.html)
     missed = missed_minimums(report, arguments.min_accept_length, arguments.min_speedup)
-    terminal.show_lines(
-        [*report_lines(report), *eval_server.lines(served, report.results), *([""] if missed else []), *missed]
-    )
+    compared = eval_server.lines(served, [*report.results, *report.acceptance])
+    terminal.show_lines([*report_lines(report), *compared, *([""] if missed else []), *missed])
     return MINIMUM_MISSED if missed else 0
 
 
@@ -102,6 +108,8 @@ def _check(arguments: Namespace) -> None:
     minimums = [least for least in (arguments.min_accept_length, arguments.min_speedup) if least is not None]
     if not arguments.drafter and (minimums or arguments.compare or arguments.oracle):
         raise SpecdecError("--compare, --oracle and the minimums apply to specdec's own decoder. Give --drafter too.")
+    if arguments.acceptance_only and (arguments.html or arguments.min_speedup is not None):
+        raise SpecdecError("--html and --min-speedup need timings. Leave them out, or --acceptance-only.")
     if not all(map(math.isfinite, minimums)):
         raise SpecdecError("A minimum is not a finite number. Give one such as 1.5.")
     taken = {Path(name).expanduser().resolve() for name in arguments.prompts or ()}

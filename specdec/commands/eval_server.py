@@ -1,92 +1,126 @@
 """The part of `eval` that measures a running server."""
 
+import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specdec.commands.options import Values, decoding
 from specdec.commands.prompts import reading
 from specdec.errors import SpecdecError
 from specdec.support import terminal
 
 if TYPE_CHECKING:
-    from specdec.report.model import Result
+    from specdec.clients.replay import Request
+    from specdec.report.model import AcceptanceResult
+
+log = logging.getLogger(__name__)
 
 Served = list[dict[str, Any]]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("measuring a deployment").add_argument
-    add("--server", metavar="URL", help="replay the prompts against this vLLM or llama-server; --drafter is optional")
+    add("--server", metavar="URL", help="replay the prompts against this vLLM, SGLang or llama-server")
     add("--baseline-server", metavar="URL", help="the same engine and target without a head, for the speedup")
-    add("--concurrency", metavar="N", type=int, help="requests in flight at once (default 1)")
+    listed: dict[str, Any] = {"nargs": "+", "action": Values}
+    add("--concurrency", metavar="N", const=int, help="requests in flight at once (default 1); a list sweeps", **listed)
+    add("--rate", metavar="X", const=float, help="send X requests a second, at random moments; a list sweeps", **listed)
+    timestamps = "send each request when its row's timestamp says, SPEED times as fast (default 1)"
+    add("--replay-timestamps", metavar="SPEED", type=float, nargs="?", const=1.0, help=timestamps)
     add("--server-model", metavar="NAME", help="the served model to ask (default: the first)")
 
 
-def measure(arguments: Namespace) -> Served:
-    """An entry for each prompt source and temperature; none without a server."""
+def measure(arguments: Namespace, served: Served) -> None:
+    """Add an entry to `served` for each prompt source, temperature and load, as soon as it is measured."""
+    loads = [{"concurrency": each} for each in arguments.concurrency or ()]
+    loads += [{"rate": each} for each in arguments.rate or ()]
+    loads += [] if arguments.replay_timestamps is None else [{"replay_speed": arguments.replay_timestamps}]
     if arguments.server is None:
-        if arguments.baseline_server or arguments.server_model or arguments.concurrency is not None:
-            raise SpecdecError(
-                "--baseline-server, --concurrency and --server-model go with --server URL. Give that too."
-            )
+        if arguments.baseline_server or arguments.server_model or loads:
+            raise SpecdecError("The options for measuring a deployment go with --server URL. Give that too.")
         if not arguments.drafter:
             raise SpecdecError("There is nothing to evaluate. Give --drafter, --server, or both.")
-        return []
+        return
     if not arguments.drafter and (getattr(arguments, "html", None) or arguments.save_outputs):
         raise SpecdecError("--html and --save-outputs report on a drafter. Give --drafter too, or use --json alone.")
-    from specdec.api import make_settings
+    from specdec.clients.arrivals import Load
     from specdec.clients.replay import Replay
     from specdec.clients.timed import Server
+    from specdec.engine.options import SHAPING, make_settings
+    from specdec.evaluation.api import LENGTH
 
-    keys = {name: getattr(arguments, name) for name in ("max_new_tokens", "top_k", "top_p", "seed")}
-    concurrency = 1 if arguments.concurrency is None else arguments.concurrency
-    temperatures = arguments.temperature if isinstance(arguments.temperature, list) else [arguments.temperature]
-    replays = [Replay(make_settings(temperature=each, **keys), concurrency, arguments.repeats) for each in temperatures]
+    explicit = {name: value for name, value in decoding(arguments).items() if name in SHAPING}
+    options = {"max_new_tokens": int(LENGTH), "seed": arguments.seed, **explicit}
+    replays = [
+        Replay(make_settings(**options | {"temperature": each}), Load(**load), arguments.repeats, arguments.as_served)
+        for each in arguments.temperature or [0.0]
+        for load in loads or [{"concurrency": 1}]
+    ]
     with ExitStack() as stack:
         server, baseline = (
             None if url is None else stack.enter_context(closing(Server(url, arguments.server_model)))
             for url in (arguments.server, arguments.baseline_server)
         )
         assert server is not None
-        sources = _requests(arguments)
-        return [
-            replay.compare(name, requests, server, baseline) for name, requests in sources.items() for replay in replays
-        ]
+        work = list(product(_requests(arguments, explicit).items(), replays))
+        for (name, requests), replay in work:
+            replay.due(name, requests)  # A row without a timestamp is refused before anything is sent.
+        for (name, requests), replay in work:
+            served.append(replay.compare(name, requests, server, baseline))
 
 
-def _requests(arguments: Namespace) -> dict[str, list[dict[str, Any]]]:
+def _requests(arguments: Namespace, explicit: dict[str, Any]) -> dict[str, list["Request"]]:
     """With a known target the server gets the very tokens that our decoder does; otherwise it renders the chats."""
     from specdec.api import Setup
+    from specdec.clients.replay import Request
     from specdec.clients.timed import chat_request
+    from specdec.evaluation.workload import Workload
+    from specdec.prompts.served import Serving
     from specdec.prompts.sources import SELF, PromptStream
 
-    names = dict.fromkeys(arguments.prompts or ["builtin"])
+    names = list(dict.fromkeys(arguments.prompts or ["builtin"]))
     if SELF in names:
         raise SpecdecError("A server cannot write its own prompts here. Give a file, a data set or builtin.")
-    streams = {name: PromptStream(name, arguments.limit, reading=reading(arguments)) for name in names}
-    options = dict(arguments.chat_option)
+    options, limit, as_served = dict(arguments.chat_option), arguments.limit, arguments.as_served
     if arguments.target or arguments.drafter:
         setup = Setup.of(arguments.target, arguments.drafter or [], arguments.adapter, arguments.allow_pickle)
-        chat, room, remedy = setup.chat(options), setup.info.context - 2, "Give prompts that fit the target's context."
+        serving, chat = Serving(setup.info, explicit, as_served, "--as-served"), setup.chat(options, arguments.tools)
         return {
-            name: [{"prompt": each.ids} for each in chat.encode_all(stream, room, remedy)]
-            for name, stream in streams.items()
+            name: [Request({"prompt": each.ids}, each.options, each.prompt.time) for each in prompts]
+            for name, prompts in Workload(setup.info, chat, names, limit, reading(arguments), serving).prompts.items()
         }
-    return {name: [chat_request(prompt, options) for prompt in stream] for name, stream in streams.items()}
+    if as_served:
+        log.warning("Without --target, a setting that a row lacks is the API's default, not the generation config's.")
+    serving, requests = Serving(None, explicit, as_served, "--as-served"), {}
+    tools = {} if arguments.tools is None else {"tools": arguments.tools}
+    for name in names:
+        converted = PromptStream(name, limit, reading=reading(arguments)).converted(
+            lambda prompt: Request(chat_request(prompt, options) | tools, serving.options(prompt.served), prompt.time)
+        )
+        requests[name] = list(converted)
+        serving.warn_of_rows(name)
+        if not requests[name]:
+            raise SpecdecError(f"{name} has no usable prompt. Mend the settings of its rows, or leave out --as-served.")
+    return requests
 
 
-def lines(served: Served, results: Sequence["Result"]) -> list[str]:
-    from specdec.clients.text import served_lines
+def lines(served: Served, results: Sequence["AcceptanceResult"]) -> list[str]:
+    from specdec.clients.text import served_lines, sweep_lines
 
-    return [line for entry in served for line in ("", *served_lines(entry, results))]
+    blocks = [*(served_lines(entry, results) for entry in served), sweep_lines(served)]
+    return [line for block in blocks if block for line in ("", *block)]
 
 
 def report_alone(arguments: Namespace, served: Served) -> None:
     """Without a drafter, nothing ran on this machine, so the report has no results of our own."""
     from specdec.report.model import FORMAT
 
+    if not served:
+        return
     if arguments.json:
         fields = {"target": served[0]["server"]["model"], "environment": {}, "results": [], "served": served}
         FORMAT.write(Path(arguments.json).expanduser(), fields)

@@ -16,14 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from specdec.api import Setup, encode_conversation, make_settings
+    from specdec.api import Setup, encode_conversation
+    from specdec.engine.options import make_settings
 
     settings = make_settings(**decoding(arguments))
     setup = Setup.of(
         arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
     )
     chat = setup.chat(dict(arguments.chat_option))
-    ids = encode_conversation(chat, arguments.prompt, setup.info.context)
+    ids = encode_conversation(chat, arguments.prompt, setup.info.context, arguments.tools)
     model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
     for update, pieces in model.stream_ids(ids, settings):
         terminal.show_pieces(pieces, last=update.finish is not None)

@@ -1,15 +1,28 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, first_line
 
 SOURCES = "a file (JSON, CSV, Parquet, text and more), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
 DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip or synthetic:RATE; A+B mixes two"
+
+
+class Values(argparse.Action):
+    """A list, written with spaces, commas or the flag again. `const` reads one value."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Namespace, words: Any, flag: Any = None) -> None:
+        try:
+            values = [self.const(value) for value in " ".join(words).replace(",", " ").split() or [""]]
+        except ValueError as error:
+            fault = f"'{' '.join(words)}' is not a list of {self.metavar}; see --help"
+            raise argparse.ArgumentError(self, fault) from error
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + values)
 
 
 def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
@@ -25,7 +38,7 @@ def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
 
 def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tokens: str) -> None:
     add = parser.add_argument
-    add("--max-new-tokens", metavar="N", type=int, default=max_new_tokens, help="default %(default)s")
+    add("--max-new-tokens", metavar="N", type=int, help=f"default {max_new_tokens}")
     add(
         "--draft-tokens",
         metavar="N|auto",
@@ -33,9 +46,20 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         default=draft_tokens,
         help="the draft's length; auto chooses it for each round (default %(default)s)",
     )
-    add("--temperature", metavar="X", type=float, default=0.0, help="default 0, which is greedy")
+    add("--temperature", metavar="X", type=float, help="default 0, which is greedy")
     add("--top-p", metavar="X", type=float, help="default: none")
     add("--top-k", metavar="N", type=int, help="default: none")
+    add("--min-p", metavar="X", type=float, help="leave out tokens below this share of the likeliest one's chance")
+    add("--repetition-penalty", metavar="X", type=float, help="as in vLLM; 1 is none")
+    add("--presence-penalty", metavar="X", type=float, help="from -2 to 2; 0 is none")
+    add("--frequency-penalty", metavar="X", type=float, help="from -2 to 2; 0 is none")
+    add("--stop", metavar="TEXT", action="append", help="end the answer before this string; repeatable")
+    for flag, example in (
+        ("--logit-bias", '{"42": -5}'),
+        ("--response-format", '{"type": "json_object"}'),
+        ("--tools", '[{"type": "function", ...}]'),
+    ):
+        add(flag, metavar="JSON|FILE", type=_json, help=f"as in OpenAI's chat API, such as {example}")
     add(
         "--draft-rule",
         choices=["sample", "best"],
@@ -53,10 +77,17 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
     )
 
 
-def _draft_tokens(text: str) -> int | None:
+def _draft_tokens(text: str) -> int | str:
     if text != "auto" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a length; use a whole number or auto")
-    return None if text == "auto" else int(text)
+    return text if text == "auto" else int(text)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text if text.lstrip().startswith(("{", "[")) else Path(text).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{first_line(error)}; give JSON, or a file that holds it") from error
 
 
 def _chat_option(text: str) -> tuple[str, Any]:
@@ -73,8 +104,10 @@ def _chat_option(text: str) -> tuple[str, Any]:
 
 
 def decoding(arguments: Namespace) -> dict[str, Any]:
-    names = ("max_new_tokens", "draft_tokens", "temperature", "top_k", "top_p", "seed", "draft_rule", "tree_nodes")
-    return {name: getattr(arguments, name) for name in names}
+    """The options of a request that were given, or have a default on the command line."""
+    from specdec.engine.options import OPTIONS
+
+    return {name: value for name in OPTIONS if (value := getattr(arguments, name, None)) is not None}
 
 
 def require_writable(name: str | None) -> None:

@@ -26,10 +26,10 @@ def run(arguments: Namespace) -> None:
     recipe = load_recipe(arguments.recipe, overrides)
     from specdec.report.text import report_lines
     from specdec.support.hardware import keep_freed_memory
-    from specdec.train.pipeline import Run, run_recipe
+    from specdec.train.pipeline import STAGES, Run, run_recipe
 
     if arguments.dry_run:
-        terminal.show_lines(Run(recipe).estimate())
+        terminal.show_lines(Run(recipe, (arguments.stage,) if arguments.stage else STAGES).estimate())
         return
     keep_freed_memory()
     report = run_recipe(arguments.recipe, overrides, arguments.stage)

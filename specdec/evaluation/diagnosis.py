@@ -12,6 +12,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError, first_line
 from specdec.evaluation.timing import Case, Runs
+from specdec.evaluation.workload import HELD_OUT
 from specdec.heads.config import origin_for
 from specdec.heads.io import HeadSource
 from specdec.prompts.chat import Chat
@@ -49,7 +50,7 @@ class Diagnostics:
             "length": self._length(runs),
             "chat_options": self._chat_options(runs),
             "target": self._target(),
-            "overlap": self._overlap(runs),
+            "overlap": () if source == HELD_OUT else self._overlap(runs),
         }
         return [Finding(self.head.name, source, kind, *texts) for kind, found in checks.items() for texts in found]
 

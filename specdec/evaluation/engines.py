@@ -1,34 +1,88 @@
-"""Which serving engines can run a drafter at a setting."""
+"""Which serving engines can run a drafter at a setting, and with which command."""
 
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from specdec.drafters.expansion import tree_width
 from specdec.drafters.load import DrafterSource
-from specdec.drafters.parse import kind_of
+from specdec.drafters.parse import Part, kind_of
 from specdec.engine.requests import Settings
-from specdec.publish.engines import ENGINES, engine_support
+from specdec.errors import SpecdecError
+from specdec.heads.io import HeadSource
+from specdec.publish import launch_free
+from specdec.publish.engines import ENGINES
+from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, writing_trtllm_options
+from specdec.publish.source import deployment_of
 from specdec.target.info import TargetInfo
 
-TRAINING_FREE = {
-    "ngram": ("vllm", "sglang", "trtllm", "gguf"),
-    "model": ("vllm", "sglang", "trtllm", "gguf"),
-    "suffix": ("vllm",),
-}
-"""The engines that have a drafter of this kind."""
 TREES = ("sglang", "trtllm")
+EXPORTED = "served-head"
+"""Where a command exports a head to."""
 
 
-def engines_for(drafter: DrafterSource, settings: Settings, info: TargetInfo) -> dict[str, str | None]:
+class Support(NamedTuple):
+    engines: dict[str, str | None]
     """Each engine's title, with None if it can, and otherwise why not."""
-    head = drafter.heads[0].config if drafter.heads else None
-    support, kind = engine_support(head, info) if head else {}, kind_of(drafter.name)
+    commands: dict[str, str]
+    """For a shell, for each engine that can."""
 
-    def fault(name: str) -> str | None:
-        if len(drafter.parts) > 1:
-            return "It does not mix drafters round by round."
-        if head is None and name not in TRAINING_FREE.get(kind, ()):
-            return f"It has no {kind} drafter."
-        if settings.draft_tokens is None:
-            return "It does not choose each round's length as `auto` does."
-        if settings.tree_nodes and not (name in TREES and head and head.specdec.kind == "eagle3"):
-            return "It does not draft trees with this drafter."
-        return support.get(ENGINES[name].title)
 
-    return {engine.title: fault(name) for name, engine in ENGINES.items()}
+def support_for(drafter: DrafterSource, parts: Sequence[Part], each: Sequence[Settings], info: TargetInfo) -> Support:
+    """`each` has every request's settings, which agree on how drafts are made."""
+    support = Support({}, {})
+    for name, engine in ENGINES.items():
+        try:
+            _require_settings(name, each)
+            support.commands[engine.title] = _command(name, drafter, parts, each[0], info)
+            support.engines[engine.title] = None
+        except SpecdecError as fault:
+            support.engines[engine.title] = str(fault)
+    return support
+
+
+def _require_settings(name: str, each: Sequence[Settings]) -> None:
+    if each[0].draft_tokens is None:
+        raise SpecdecError("It does not choose each round's length as `auto` does.")
+    if name == "vllm" and any(own.sampling.min_p or own.adjustments.logit_bias for own in each):
+        raise SpecdecError("While it speculates, it refuses requests with min_p or logit_bias.")
+
+
+def _command(name: str, drafter: DrafterSource, parts: Sequence[Part], settings: Settings, info: TargetInfo) -> str:
+    heads = {head.name: head for head in drafter.heads}
+    free = {label: part for label, part in zip(drafter.parts, parts, strict=True) if label not in heads}
+    lookups = [label for label in free if kind_of(label) in ("ngram", "suffix")]
+    if len(parts) > 1 and name != "gguf":
+        raise SpecdecError("It does not mix drafters round by round.")
+    if len(parts) - len(lookups) > 1:
+        raise SpecdecError("It mixes lookups with one head or draft model, and no more.")
+    head = next(iter(heads.values()), None)
+    plan = deployment_of(info, f"{EXPORTED}.gguf" if name == "gguf" else EXPORTED, settings.draft_tokens or 1)
+    if nodes := settings.tree_nodes:
+        if not (name in TREES and head and head.config.specdec.kind == "eagle3"):
+            raise SpecdecError("It does not draft trees with this drafter.")
+        plan = plan._replace(tree=Tree(nodes, tree_width(nodes)))
+    plan = plan._replace(target=TARGET_GGUF) if name == "gguf" else plan
+    if name != "gguf" and head is None:
+        return launch_free.command(name, *next(iter(free.items())), plan)
+    flags = [word for label, part in free.items() for word in launch_free.llama_flags(label, part, plan)]
+    if head is None:
+        return shlex.join(["llama-server", "-m", plan.target, *flags, "--metrics"])
+    return _with_head(name, head, info, plan._replace(taps=head.config.taps), flags)
+
+
+def _with_head(name: str, head: HeadSource, info: TargetInfo, plan: Deployment, flags: list[str]) -> str:
+    engine, origin = ENGINES[name], head.config.specdec
+    if faults := engine.faults(head.config, info, plan.draft_tokens):
+        raise SpecdecError(" ".join(map(str, faults)))
+    route, steps = engine.route(head.config, info), list[str]()
+    if head.is_in_target:
+        plan = plan._replace(head=plan.target)
+    else:
+        target = [] if origin.target == info.name else ["--target", info.name]
+        export = ["specdec", "export", head.name, plan.head, "--format", name, *target]
+        steps.append(shlex.join([*export, "--draft-tokens", str(plan.draft_tokens)]))
+    if route.options and (plan.tree or head.is_in_target):
+        steps.append(writing_trtllm_options(route.options(plan)))
+        return " && ".join([*steps, shlex.join(["trtllm-serve", route.command(plan)[1], "--config", TRTLLM_OPTIONS])])
+    return " && ".join([*steps, shlex.join([*route.command(plan), *flags])])

@@ -12,7 +12,7 @@ from specdec.drafters.load import DrafterSource
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Round, Settings
 from specdec.errors import SpecdecError
-from specdec.evaluation.timing import Case, ProcessGroup, Runs
+from specdec.evaluation.timing import Case, ProcessGroup, Runs, own_settings
 from specdec.report.model import Oracle
 from specdec.support.terminal import progress_bar
 
@@ -49,15 +49,18 @@ class OracleBound:
 
     def probe(self, dist: ProcessGroup) -> Oracle:
         _, longest, plain = max(self._cases, key=lambda case: case.settings.draft_tokens or 0)
-        engines, settings = [engine for _, engine in self.drafters.values()], replace(longest, probe=True)
+        engines, settings = (
+            [engine for _, engine in self.drafters.values()],
+            replace(longest, probe=True, draft_rule="best"),
+        )
         tables = [{size: fmean(costs[size]) for size in sorted(costs) if size} for costs in self._costs.values()]
         for engine in engines:
             engine.forget()
         paths = []
-        for base in progress_bar(
-            dist.shard(plain.answers), desc="Probing every position", unit="prompt", disable=not dist.is_main
+        for asked in progress_bar(
+            dist.shard(plain.asked), desc="Probing every position", unit="prompt", disable=not dist.is_main
         ):
-            answers = [engine.generate([base.prompt_ids], settings)[0] for engine in engines]
+            answers = [engine.generate([asked.encoded.ids], own_settings([asked], settings))[0] for engine in engines]
             # In half precision a near-tie may part the answers, and their positions then have nothing in common.
             if len({tuple(answer.token_ids) for answer in answers}) == 1:
                 paths.append((len(answers[0].rounds), cheapest_path([answer.rounds for answer in answers], tables)))

@@ -1,41 +1,39 @@
 """Measure drafters against plain decoding: the same engine, prompts and mode, timed side by side."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations, product
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.api import Name, Setup
 from specdec.drafters.load import DrafterSource
 from specdec.engine.engine import Engine
-from specdec.engine.options import as_python, make_settings
-from specdec.engine.requests import AUTO, Settings
+from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
+from specdec.evaluation import untimed
 from specdec.evaluation.diagnosis import Diagnostics
-from specdec.evaluation.engines import engines_for
+from specdec.evaluation.engines import support_for
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
-from specdec.evaluation.results import comparison_of, result_of, samples_of
-from specdec.evaluation.sweep import Sweep
-from specdec.evaluation.timing import Case, PairedTimer, ProcessGroup, Runs, SingleProcess
-from specdec.prompts.chat import Chat, Encoded
-from specdec.prompts.reading import Reading
-from specdec.prompts.self_prompts import write_prompts
-from specdec.prompts.sources import SELF, PromptSet, PromptStream
+from specdec.evaluation.results import acceptance_fields, comparison_of, samples_of, timing_fields
+from specdec.evaluation.timing import (
+    Asked,
+    Case,
+    NoRounds,
+    PairedTimer,
+    ProcessGroup,
+    Runs,
+    SingleProcess,
+    own_settings,
+)
+from specdec.evaluation.workload import HELD_OUT, Workload
 from specdec.publish.engines import ENGINES
-from specdec.report.model import OWN_DECODER, Finding, Report, Result, describe_environment
+from specdec.report.metrics import Acceptance
+from specdec.report.model import OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
-from specdec.target.info import TargetInfo
-from specdec.target.load import load_target
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
-
-SELF_PROMPTS = 60
-SELF_SEED = 2**32
-"""Above every recipe's `data.seed`, so that these prompts are not the ones a head was trained on."""
 
 
 class _Candidate(NamedTuple):
@@ -45,108 +43,177 @@ class _Candidate(NamedTuple):
     """One for each head in it."""
 
 
-class Evaluation:
-    """The constructor reads the prompts, so that a mistake in them surfaces before any weights load.
+@dataclass
+class Plan:
+    """What to measure. The constructor checks it."""
 
-    `engines` are those that the user can serve with, by default any; `samples` is how many answers the page shows.
-    """
+    settings: list[Settings]
+    repeats: int = 1
+    engines: Sequence[str] = ()
+    """Those that the user can serve with; by default, any."""
+    oracle: bool = False
+    samples: int = 3
+    """How many answers the page shows."""
+    timed: bool = True
+    newest_first: bool = False
+    """A comparison is of a later drafter against an earlier one, or with this the other way round."""
+
+    def __post_init__(self) -> None:
+        if self.repeats < 1:
+            raise SpecdecError(f"Repeats is {self.repeats}. It must be 1 or more.")
+        if self.settings[0].max_new_tokens < 2:
+            raise SpecdecError("An answer's first token is never drafted. Set max-new-tokens to 2 or more.")
+        if self.samples < 0:
+            raise SpecdecError(f"The number of samples is {self.samples}. Use 0 for none, or more.")
+        if not self.timed and (self.oracle or not all(each.draft_tokens for each in self.settings)):
+            raise SpecdecError("--oracle and `auto` rest on timings. Leave them out, or --acceptance-only.")
+        if self.oracle:
+            require_oracle_setting(self.settings)
+        self.engines = [_engine_title(name) for name in self.engines]
+
+
+class Evaluation:
+    """With `dist`, every process runs one, times its own batches and gets the whole report."""
 
     def __init__(
         self,
-        info: TargetInfo,
-        chat: Chat,
-        sources: Sequence[str],
-        settings: Settings,
-        limit: int | None,
-        repeats: int,
-        *,
-        sweep: Sweep | None = None,
-        reading: Reading | None = None,
-        engines: Sequence[str] = (),
-        oracle: bool = False,
-        samples: int = 3,
+        workload: Workload,
+        plan: Plan,
+        target: Target,
+        drafters: Sequence[DrafterSource],
+        dist: ProcessGroup | None = None,
     ) -> None:
-        if repeats < 1 or (limit is not None and limit < 1):
-            raise SpecdecError(f"The limit is {limit} and repeats is {repeats}. Each must be 1 or more.")
-        if settings.max_new_tokens < 2:
-            raise SpecdecError("An answer's first token is never drafted. Set max-new-tokens to 2 or more.")
-        if samples < 0:
-            raise SpecdecError(f"The number of samples is {samples}. Use 0 for none, or more.")
-        self.info, self.chat, self.sources = info, chat, list(dict.fromkeys(sources))
-        self.settings, self.limit, self.repeats = (sweep or Sweep()).settings(settings), limit, repeats
-        self.serving_engines, self.oracle, self.samples = [_engine_title(name) for name in engines], oracle, samples
-        if oracle:
-            require_oracle_setting(self.settings)
-        reading = replace(reading or Reading(), weights=(), keep_answers=False)
-        self.counts: dict[str, dict[str, dict[str, int]]] = {}
-        self.prompts = {
-            name: self._encode(name, PromptStream(name, limit, reading=reading))
-            for name in self.sources
-            if name != SELF
-        }
-
-    def _encode(self, source: str, found: PromptSet) -> list[Encoded]:
-        prompts = self.chat.encode_all(found, self.info.context - 2, "Give prompts that fit the target's context.")
-        self.counts[source] = {"skipped": dict(found.skipped), "cut": dict(found.cut)}
-        if len(prompts) < (largest := self.settings[-1].batch_size):
-            log.warning(
-                "%s has %d prompts, which cannot fill a batch of %d. Give more to measure it.",
-                *(source, len(prompts), largest),
-            )
-        return prompts
-
-    def run(self, target: Target, drafters: Sequence[DrafterSource], dist: ProcessGroup | None = None) -> Report:
-        """With `dist`, every process calls this, times its own batches and gets the whole report."""
-        dist, memory, baseline = dist or SingleProcess(), Memory(target.device), Engine(target, greedy_graphs=True)
-        if SELF in self.sources:
-            count, seed = self.limit or SELF_PROMPTS, SELF_SEED + self.settings[0].seed
-            written = dist.all_gather([write_prompts(Engine(target), self.chat, count, seed)] if dist.is_main else [])
-            self.prompts[SELF] = self._encode(SELF, written[0])
-        candidates: list[_Candidate] = []
-        for drafter in drafters:
-            with memory.watching(len(candidates) + 1):
+        self.workload, self.plan, self.dist = workload, plan, dist or SingleProcess()
+        self._memory, self._baseline = Memory(target.device), Engine(target, greedy_graphs=True)
+        workload.write_own(target, plan.settings[0].seed, self.dist)
+        self._candidates: list[_Candidate] = []
+        for number, drafter in enumerate(drafters, 1):
+            with self._memory.watching(number):
                 engine = Engine(target, drafter.build(target), greedy_graphs=True)
-            candidates.append(
-                _Candidate(drafter, engine, [Diagnostics(head, target, self.chat) for head in drafter.heads])
-            )
-        timer = PairedTimer([baseline, *(each.engine for each in candidates)], self.chat, memory, dist, self.repeats)
-        report = Report(self.info.name, describe_environment(baseline), [], self.serving_engines, self.counts)
-        contestants = [(each.drafter, each.engine) for each in candidates]
-        bounds = {source: OracleBound(source, contestants) for source in self.sources if self.oracle}
-        # Sources are the inner loop, since an engine keeps the buffers of its largest batch so far.
-        for step, (settings, source) in enumerate(product(self.settings, self.sources), 1):
-            label = f"Evaluating {step}/{len(self.settings) * len(self.sources)}"
-            plain, *records = timer.run(self.prompts[source], settings, label)
-            case = Case(source, settings, plain)
-            finished = list(zip(candidates, records, strict=True))
-            report.results += [self._result(candidate, runs, case) for candidate, runs in finished]
-            for (first, other), (second, ours) in combinations(finished, 2):
-                report.comparisons.append(comparison_of(second.drafter.name, ours, first.drafter.name, other, case))
-            if settings is self.settings[0]:
-                report.findings += self._findings(finished, case)
-            if self.oracle:
-                bounds[source].observe(records, case)
-        report.oracle = [bound.probe(dist) for bound in bounds.values()]
-        report.results.sort(key=lambda result: self.sources.index(result.prompts))
-        report.verdicts = decide(report.results, self.serving_engines)
+            diagnostics = [Diagnostics(head, target, workload.chat) for head in drafter.heads]
+            self._candidates.append(_Candidate(drafter, engine, diagnostics))
+        environment = describe_environment(self._baseline)
+        self.report = Report(target.info.name, environment, [], list(plan.engines), workload.counts)
+
+    def run(self) -> Report:
+        """An exception that ends it early has what was measured until then as its `report`, if anything was."""
+        report = self.report
+        try:
+            self._time() if self.plan.timed else self._count()
+        except BaseException as error:
+            report.interrupted = True
+            vars(error)["report"] = report if report.results or report.acceptance else None
+            raise
+        finally:
+            for results in (report.results, report.acceptance):
+                results.sort(key=lambda result: self.workload.sources.index(result.prompts))
+            report.verdicts = decide(report.results, report.engines)
         return report
 
-    def _result(self, candidate: _Candidate, runs: Runs, case: Case) -> Result:
-        drafter, engine, diagnostics = candidate
-        if unasked := sum(1 + len(each.prompt.follow_ups) for each in self.prompts[case.source]) - len(runs.asked):
-            self.counts[case.source]["cut"]["later turns that outgrew the context"] = unasked
-        return result_of(
-            *(drafter, engine.draft_size(case.settings), runs, case),
-            engines=engines_for(drafter, case.settings, self.info),
-            vocabulary_coverage=diagnostics[0].coverage(case.plain) if diagnostics else None,
-            samples=samples_of(runs, drafter, self.chat, self.samples),
-        )
+    def _time(self) -> None:
+        plan, workload, engines = self.plan, self.workload, [each.engine for each in self._candidates]
+        timer = PairedTimer([self._baseline, *engines], workload.chat, self._memory, self.dist, plan.repeats)
+        contestants = [(each.drafter, each.engine) for each in self._candidates]
+        bounds = {source: OracleBound(source, contestants) for source in workload.sources if plan.oracle}
+        # Sources are the inner loop, since an engine keeps the buffers of its largest batch so far.
+        for step, (settings, source) in enumerate(product(plan.settings, workload.sources), 1):
+            label = f"Evaluating {step}/{len(plan.settings) * len(workload.sources)}"
+            try:
+                plain, *records = timer.run(workload.prompts[source], settings, label)
+                pairs = zip(engines, records, strict=True)
+                plainer = [untimed.as_an_engine_drafts(*pair, settings, self.dist) for pair in pairs]
+            except NoRounds:
+                if source != HELD_OUT:
+                    raise
+                log.warning("The answers to the held-out prompts all ended at once, so they have no result.")
+                continue
+            except BaseException:
+                if finished := timer.finished_batches():
+                    self._add_timed(Case(source, settings, finished[0]), finished[1:], [None] * len(engines), timer)
+                raise
+            self._add_timed(case := Case(source, settings, plain), records, plainer, timer)
+            if plan.oracle:
+                bounds[source].observe(records, case)
+        self.report.oracle = [bound.probe(self.dist) for bound in bounds.values()]
 
-    def _findings(self, finished: list[tuple[_Candidate, Runs]], case: Case) -> list[Finding]:
-        """A head that runs both alone and in a mix is examined once, where it first runs."""
-        heads = {
-            each.head.name: (each, runs) for candidate, runs in reversed(finished) for each in candidate.diagnostics
+    def _add_timed(
+        self, case: Case, records: list[Runs], plainer: Sequence[list[Answer] | None], timer: PairedTimer
+    ) -> None:
+        machine: dict[str, Any] = {"cpu_share": timer.watch.cpu_share, "speed_drift": timer.watch.speed_drift}
+        shown, results = 0 if case.source == HELD_OUT else self.plan.samples, []
+        for candidate, runs, answers in zip(self._candidates, records, plainer, strict=True):
+            samples = samples_of(runs, candidate.drafter, self.workload.chat, shown)
+            fields = self._fields(candidate, runs, case, answers) | timing_fields(runs, case) | machine
+            results.append(Result(**fields, samples=samples))
+        self.report.results += results
+        self._compare(list(zip(results, records, strict=True)))
+        if case.settings is self.plan.settings[0]:
+            self.report.findings += self._findings(records, case)
+        turns = sum(1 + len(each.prompt.follow_ups) for each in self.workload.prompts[case.source])
+        if timer.complete and (unasked := turns - len(case.plain.asked)):
+            self.workload.counts[case.source]["cut"]["later turns that outgrew the context"] = unasked
+
+    def _count(self) -> None:
+        """Settings that differ only in their draft length are taken together, since one pass may give them all."""
+        lengths: dict[Settings, list[int]] = {}
+        for each in self.plan.settings:
+            lengths.setdefault(replace(each, draft_tokens=1), []).append(each.draft_tokens or 0)
+        for number, ((settings, asked_for), source) in enumerate(product(lengths.items(), self.workload.sources)):
+            found: dict[int, list[tuple[AcceptanceResult, Runs]]] = {}
+            for candidate in self._candidates:
+                for length, (runs, plainer) in self._passes(candidate, source, settings, asked_for).items():
+                    case = Case(source, replace(settings, draft_tokens=length), runs)
+                    self.report.acceptance.append(AcceptanceResult(**self._fields(candidate, runs, case, plainer)))
+                    found.setdefault(length, []).append((self.report.acceptance[-1], runs))
+            for length in dict.fromkeys(asked_for):
+                self._compare(found[length])
+            if number < len(self.workload.sources):
+                records = [runs for _, runs in found[max(asked_for)]]
+                self.report.findings += self._findings(records, Case(source, settings, records[0]))
+
+    def _passes(
+        self, candidate: _Candidate, source: str, settings: Settings, lengths: list[int]
+    ) -> dict[int, tuple[Runs, list[Answer] | None]]:
+        """For each length: the runs, and the answers that an engine's way of drafting gives, where that differs."""
+        engine, prompts = candidate.engine, self.workload.prompts[source]
+
+        def run(own: Settings) -> tuple[Runs, list[Answer] | None]:
+            runs = untimed.converse(engine, self.workload.chat, prompts, own, f"{candidate.drafter.name} on {source}")
+            if not any(answer.rounds for answer in runs.answers):
+                raise NoRounds
+            return runs, untimed.as_an_engine_drafts(engine, runs, own, self.dist)
+
+        at_once = untimed.one_pass_gives_every_length(engine, Asked.first_turns(prompts), settings)
+        if not (at_once and candidate.drafter.exact):
+            return {length: run(replace(settings, draft_tokens=length)) for length in lengths}
+        probed, plainer = run(replace(settings, draft_tokens=max(lengths), probe=True))
+        return {
+            length: (
+                replace(probed, answers=[untimed.at_length(each, length) for each in probed.answers]),
+                plainer and [untimed.at_length(each, length) for each in plainer],
+            )
+            for length in range(1, max(lengths) + 1)
         }
+
+    def _fields(self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[Answer] | None) -> dict[str, Any]:
+        drafter, engine, diagnostics = candidate
+        support = support_for(drafter, engine.parts, own_settings(runs.asked, case.settings), self.workload.info)
+        return {
+            **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, self.workload.serving.as_served),
+            **support._asdict(),
+            "vocabulary_coverage": diagnostics[0].coverage(case.plain) if diagnostics else None,
+            "engine_accept_length": plainer and Acceptance.of((r for a in plainer for r in a.rounds), 0).length,
+        }
+
+    def _compare(self, finished: Sequence[tuple[AcceptanceResult, Runs]]) -> None:
+        for earlier, later in combinations(finished, 2):
+            pair = (earlier, later) if self.plan.newest_first else (later, earlier)
+            self.report.comparisons.append(comparison_of(*pair[0], *pair[1]))
+
+    def _findings(self, records: list[Runs], case: Case) -> list[Finding]:
+        """A head that runs both alone and in a mix is examined once, where it first runs."""
+        finished = reversed(list(zip(self._candidates, records, strict=True)))
+        heads = {each.head.name: (each, runs) for candidate, runs in finished for each in candidate.diagnostics}
         return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
 
 
@@ -156,53 +223,3 @@ def _engine_title(name: str) -> str:
         if name.lower() in (key, title.lower()):
             return title
     raise SpecdecError(f"There is no engine '{name}'. Use one of: {', '.join(titles)}.")
-
-
-def evaluate(
-    target: Name | None = None,
-    drafter: Name | Sequence[Name] = (),
-    prompts: Name | Sequence[Name] = "builtin",
-    *,
-    limit: int | None = None,
-    repeats: int = 1,
-    max_new_tokens: int = 128,
-    draft_tokens: int | str | Sequence[int | str | None] | None = 4,
-    batch_size: int | Sequence[int] = 1,
-    temperature: float | Sequence[float] = 0.0,
-    dtype: str = "auto",
-    device: str = "auto",
-    mode: str = "tuned",
-    adapter: Name | None = None,
-    allow_pickle: bool = False,
-    chat_options: Mapping[str, Any] | None = None,
-    reading: Reading | None = None,
-    engine: str | Sequence[str] = (),
-    oracle: bool = False,
-    samples: int = 3,
-    **options: Any,
-) -> Report:
-    """Measure each drafter on each prompt source, against plain decoding, at every combination of `draft_tokens`,
-    `batch_size` and `temperature`. `options` are as for `Model`."""
-    names = list(map(str, _listed(drafter)))
-    if not names:
-        raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id, or ngram.")
-    lengths = [None if length == AUTO else length for length in _listed(draft_tokens)]
-    sweep, settings = (
-        Sweep(_listed(batch_size), lengths, _listed(temperature)),
-        make_settings(max_new_tokens, **options),
-    )
-    setup = Setup.of(target, names, adapter, allow_pickle)
-    evaluation = Evaluation(
-        *(setup.info, setup.chat(chat_options), list(map(str, _listed(prompts))), settings, limit, repeats),
-        sweep=sweep,
-        reading=reading,
-        engines=_listed(engine),
-        oracle=oracle,
-        samples=samples,
-    )
-    return evaluation.run(load_target(setup.info, dtype, device, mode), setup.drafters)
-
-
-def _listed(given: Any) -> list[Any]:
-    given = as_python(given)
-    return list(map(as_python, given)) if isinstance(given, Sequence) and not isinstance(given, str | Path) else [given]

@@ -6,10 +6,13 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
+from specdec.engine.options import with_options
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
+from specdec.evaluation.machine import MachineWatch
 from specdec.evaluation.memory import Memory
 from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.keys import request_key
 from specdec.report.metrics import Clocked
 from specdec.support.terminal import progress_bar
 
@@ -45,6 +48,34 @@ class Asked(NamedTuple):
     number: int
     turn: int
     encoded: Encoded
+    key: str
+    """Of its first turn, the same in every report."""
+
+    @classmethod
+    def first_turns(cls, prompts: Sequence[Encoded]) -> list["Asked"]:
+        return [cls(n, 0, each, f"{request_key(each.prompt, False):016x}") for n, each in enumerate(prompts)]
+
+
+class NoRounds(SpecdecError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Every answer ended at its first token, so there is nothing to measure. "
+            "Use prompts that call for longer answers."
+        )
+
+
+def own_settings(asked: Sequence[Asked], settings: Settings) -> list[Settings]:
+    return [with_options(settings, each.encoded.options) if each.encoded.options else settings for each in asked]
+
+
+def later_turns(chat: Chat, batch: Sequence[Asked], answers: Sequence[Answer], context: int) -> list[Asked]:
+    """The next turn of each prompt that has one, if it fits."""
+    later = [
+        each._replace(turn=each.turn + 1, encoded=chat.followed(each.encoded, answer.token_ids))
+        for each, answer in zip(batch, answers, strict=True)
+        if each.encoded.prompt.follow_ups
+    ]
+    return [each for each in later if len(each.encoded.ids) <= context - 2]
 
 
 class _Call(NamedTuple):
@@ -68,7 +99,7 @@ class Runs:
     timed: list[tuple[Asked, Answer]]
     """Of every repeat."""
     calls: list[Clocked]
-    """The units that an interval resamples."""
+    """The units of an interval."""
     peak: int | None
 
     @classmethod
@@ -96,7 +127,9 @@ def _joined(calls: list[Clocked]) -> Clocked:
     return Clocked._make(map(sum, zip(*calls, strict=True)))
 
 
-def clock(engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings) -> tuple[list[Answer], Clocked]:
+def clock(
+    engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]
+) -> tuple[list[Answer], Clocked]:
     """Decode and time, from an empty prefix cache, so that no call gains from an earlier one.
 
     A call that had to capture a graph is run again.
@@ -118,32 +151,44 @@ class PairedTimer:
     def __init__(self, engines: list[Engine], chat: Chat, memory: Memory, dist: ProcessGroup, repeats: int) -> None:
         self.engines, self.chat, self.memory, self.dist, self.repeats = engines, chat, memory, dist, repeats
         self._order = list(range(len(engines)))
+        self.watch, self.complete = MachineWatch(engines[0].target), False
+        """Both are of the latest run."""
+        self._calls: list[_Call] = []
 
     def run(self, prompts: list[Encoded], settings: Settings, label: str) -> list[Runs]:
-        asked, size = [Asked(number, 0, each) for number, each in enumerate(prompts)], settings.batch_size
+        asked, size = Asked.first_turns(prompts), settings.batch_size
+        self.watch, self.complete, self._calls = MachineWatch(self.engines[0].target), False, []
+        longest = replace(settings, max_new_tokens=max(each.max_new_tokens for each in own_settings(asked, settings)))
         batches = self.dist.shard(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
         self._order.sort()
         for number, engine in enumerate(self.engines if batches else []):
             with self.memory.watching(number):
-                engine.reserve([len(each.ids) for each in prompts], settings)
-                warm_up = replace(settings, max_new_tokens=WARM_UP_ROUNDS + 1)
+                engine.reserve([len(each.ids) for each in prompts], longest)
+                warm_up = [replace(s, max_new_tokens=WARM_UP_ROUNDS + 1) for s in own_settings(batches[0][1], settings)]
                 engine.generate([each.encoded.ids for each in batches[0][1]], warm_up)
-        calls: list[_Call] = []
         total = self.repeats * sum(len(batch) for _, batch in batches)
         with progress_bar(total=total, desc=label, unit="prompt", disable=not self.dist.is_main) as bar:
             for repeat in range(self.repeats):
                 for engine in self.engines:
                     engine.forget()
                 for index, batch in batches:
-                    calls += self._converse(index, repeat, batch, settings)
+                    with self.watch.timing():
+                        self._calls += self._converse(index, repeat, batch, settings)
                     bar.update(len(batch))
-        calls = sorted(self.dist.all_gather(calls), key=lambda call: call[:4])
+        records, self.complete = self._records(self.dist.all_gather(self._calls)), True
+        if not records:
+            raise NoRounds
+        return records
+
+    def finished_batches(self) -> list[Runs]:
+        """After a run was cut short: each engine's record of the batches that this process had them all answer."""
+        return self._records(self._calls)
+
+    def _records(self, calls: list[_Call]) -> list[Runs]:
+        calls = sorted(calls, key=lambda call: call[:4])
         decoded = {call.engine for call in calls if call.clocked.decoded_tokens}
         if len(decoded) < len(self.engines):
-            raise SpecdecError(
-                "Every answer ended at its first token, so there is nothing to measure. "
-                "Use prompts that call for longer answers."
-            )
+            return []
         return [Runs.of([call for call in calls if call.engine == number]) for number in sorted(decoded)]
 
     def _converse(self, index: int, repeat: int, batch: list[Asked], settings: Settings) -> list[_Call]:
@@ -151,16 +196,12 @@ class PairedTimer:
         while batch:
             turn, ids, answers = batch[0].turn, [each.encoded.ids for each in batch], {}
             seeded = replace(settings, seed=(settings.seed * 1_000_003 + index + (turn << 40)) % 2**63)
+            each_own = own_settings(batch, seeded)
             for number in self._order:
                 with self.memory.watching(number):
-                    answers[number], clocked = clock(self.engines[number], ids, seeded)
+                    answers[number], clocked = clock(self.engines[number], ids, each_own)
                 calls.append(_Call(index, turn, repeat, number, batch, answers[number], clocked, self.memory.peak))
             # Rotated, so that no engine always runs first while the machine's speed drifts.
             self._order = self._order[1:] + self._order[:1]
-            later = [
-                Asked(each.number, turn + 1, self.chat.followed(each.encoded, answer.token_ids))
-                for each, answer in zip(batch, answers[0], strict=True)
-                if each.encoded.prompt.follow_ups
-            ]
-            batch = [each for each in later if len(each.encoded.ids) <= self.engines[0].target.context - 2]
+            batch = later_turns(self.chat, batch, answers[0], self.engines[0].target.context)
         return calls

@@ -19,7 +19,7 @@ from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_kind
 from specdec.support.formats import Format
 from specdec.support.hardware import dtype_name
-from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
+from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files, weights_digest
 from specdec.support.tensor_files import read_tensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -37,6 +37,9 @@ class HeadSource:
     name: str
     config: HeadConfig
     read: Callable[[], dict[str, Tensor]]
+    digest: str | None = None
+    """Of its safetensors files, by which a report knows the head that it measured."""
+    is_in_target: bool = False
 
     def fitted(self, info: TargetInfo) -> "HeadSource":
         return replace(self, config=self.config.fitted(info, self.name))
@@ -94,7 +97,7 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
     config = _read_config(folder / CONFIG, str(name))
     folder = fetch(name, [WEIGHTS, INDEX, "model-*.safetensors"], "head")
     if files := sorted(set(weight_files(folder).values())):
-        return HeadSource(str(name), config, lambda: {k: t for f in files for k, t in read_tensors(folder / f).items()})
+        return HeadSource(str(name), config, partial(_read_files, folder, files), weights_digest(folder))
     if allow_pickle and (path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
         return HeadSource(str(name), config, partial(_read_pickle, path))
     raise SpecdecError(
@@ -106,7 +109,7 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
 def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:
     """The target's own head of this kind, if it ships one."""
     shipped = saved_kind(kind).shipped(info)
-    return None if shipped is None else HeadSource(kind, *shipped)
+    return None if shipped is None else HeadSource(kind, *shipped, is_in_target=True)
 
 
 def _read_config(path: Path, name: str) -> HeadConfig:
@@ -123,6 +126,10 @@ def _read_config(path: Path, name: str) -> HeadConfig:
     if "mask_token" in kind.recipe_keys and config.mask_token_id is None:
         raise SpecdecError(f"{path} lacks the mask_token_id that a {kind.title} head needs. Restore it from a copy.")
     return config
+
+
+def _read_files(folder: Path, files: list[str]) -> dict[str, Tensor]:
+    return {name: tensor for file in files for name, tensor in read_tensors(folder / file).items()}
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:

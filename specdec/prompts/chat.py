@@ -1,5 +1,6 @@
 """Conversations to token ids and back, through the target's own tokenizer and chat template."""
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
 from specdec.prompts.keys import conversation_key
-from specdec.prompts.messages import REASONING, Message, Unusable
+from specdec.prompts.messages import REASONING, Message, Unusable, read_tools
 from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
 from specdec.prompts.screening import NO_ANSWER
+from specdec.prompts.served import Serving
 from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
 from specdec.support.detokenizer import decode
@@ -35,17 +37,31 @@ class Encoded(NamedTuple):
     answer: list[int] | None
     """With `keep_answers`: as the target would have written it, the end-of-turn token included."""
     prompt: Prompt
+    options: dict[str, Any]
+    """What its row and the target's generation config add to the settings, when it is answered as served."""
 
 
 class Chat:
     """`options` go to the template, as `enable_thinking` does. A target without a template gets the plain text."""
 
     def __init__(self, info: TargetInfo, options: Mapping[str, Any] | None = None) -> None:
+        self._tools: list[dict[str, Any]] | None = None
         self._info, self.files = info, load_chat_files(info)
         self.tokenizer = self.files.tokenizer
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
         self._template = Template(info, self.files, self.options)
+
+    def with_tools(self, tools: Any) -> "Chat":
+        """A chat in which these, unless they are None, take the place of the tools of every prompt of a source."""
+        other = copy.copy(self)
+        try:
+            other._tools = (
+                None if tools is None else read_tools(list(tools) if isinstance(tools, tuple) else tools) or []
+            )
+        except Unusable as reason:
+            raise SpecdecError(f"The {reason}. Give them as OpenAI's chat API takes them.") from reason
+        return other
 
     def render(
         self,
@@ -92,35 +108,45 @@ class Chat:
     def _dropped(self, prompt: Prompt) -> list[str]:
         return [] if prompt.raw else self._template.dropped(prompt)
 
-    def encode_all(self, found: PromptSet, max_length: int, remedy: str) -> list[Encoded]:
-        return list(self.stream(found, max_length, remedy))
+    def encode_all(
+        self, found: PromptSet, max_length: int, remedy: str, serving: Serving | None = None
+    ) -> list[Encoded]:
+        return list(self.stream(found, max_length, remedy, serving=serving))
 
     def stream(
-        self, found: PromptSet, max_length: int, remedy: str, max_answer: int | None = None
+        self,
+        found: PromptSet,
+        max_length: int,
+        remedy: str,
+        max_answer: int | None = None,
+        serving: Serving | None = None,
     ) -> Iterator[Encoded]:
         """Skip and count what is longer than `max_length` tokens, or cannot be rendered. Kept answers are cut to
         `max_answer`. A `PromptStream`'s limit counts only the prompts that are left."""
         keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
         special = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        count = 0
+        count, too_long, if_too_long = 0, f"longer than {max_length} tokens", remedy
 
         def convert(prompt: Prompt) -> Encoded:
             nonlocal remedy
+            prompt = prompt if self._tools is None else replace(prompt, tools=self._tools or None)
             if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"], special):
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:
                 text = self.text(prompt)
                 hopeless = len(text) > max_length * LONGEST_TOKEN and "truncate_prompt_tokens" not in prompt.request
                 if hopeless or len(ids := self._ids(prompt, text)) > max_length:
-                    raise Unusable(f"longer than {max_length} tokens")
+                    raise Unusable(too_long)
                 answer = self._answer_ids(prompt, text, ids) if keep_answers else None
             except SpecdecError as error:
                 remedy = str(error)
                 raise Unusable("refused by the chat template or tokenizer") from error
+            options = serving.options(prompt.served) if serving else {}
             found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
             if answer and max_answer and len(answer) > max_answer:
                 found.cut[f"answer longer than {max_answer} tokens"] += 1
-            return Encoded(ids, prompt.category, conversation_key(prompt), answer and answer[:max_answer], prompt)
+            answer = answer and answer[:max_answer]
+            return Encoded(ids, prompt.category, conversation_key(prompt), answer, prompt, options)
 
         for count, encoded in enumerate(found.converted(convert, self._info.is_named), 1):
             if count == 1:
@@ -129,10 +155,17 @@ class Chat:
                 read_as = f", read as {'; '.join(found.formats)}" if isinstance(found, PromptStream) else ""
                 log.info("%s%s, begins: %r", found.name, read_as, shown)
             yield encoded
+        if serving:
+            serving.warn_of_rows(found.name)
         if not (count := count + found.resumed):
             remedy = found.remedy() or remedy
             raise SpecdecError(f"{found.name} has no usable prompt; skipped: {found.skipped_text()}. {remedy}")
         log.info("%s: %s; skipped: %s.", found.name, counted(count, "prompt"), found.skipped_text())
+        if skipped := found.skipped[too_long]:
+            log.warning(
+                "%d of %d prompts in %s are %s, and were left out. %s",
+                *(skipped, count + skipped, found.name, too_long, if_too_long),
+            )
 
     def _is_rendered(self, text: str, special: tuple[str, ...]) -> bool:
         return text.startswith(special) and bool(self._opening) and self._opening in text

@@ -20,12 +20,14 @@ from specdec.prompts.messages import Message, Unusable, column_name, fields_of, 
 from specdec.prompts.readers.values import structured
 from specdec.prompts.reading import ANY_COLUMN, Reading, option
 from specdec.prompts.request_fields import read_request_fields
+from specdec.prompts.served_fields import read_served_fields
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 TEXTS = ("prompt", "question", "instruction", "query", "problem", "input")
 ENVELOPES = ("body", "request", "request_body", "params")
 COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
 SYSTEMS = ("system", "system_prompt", "instructions")
+TIMES = ("timestamp", "@timestamp", "time", "ts", "created", "created_at", "start_time", "arrival_time")
 LAST_RESORTS = ("text", "chat", "chosen")
 MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)")
 LAST_TURN_ONLY = ("add_generation_prompt", "continue_final_message")
@@ -65,6 +67,10 @@ class Prompt:
     """The request's other fields that change its tokens, such as `continue_final_message`."""
     origin: Origin = UNKNOWN_ORIGIN
     """What the row says about its answer. It is read only for answers that are to be kept."""
+    served: dict[str, Any] = field(default_factory=dict)
+    """The request's fields that say how to answer it, such as `temperature`."""
+    time: Any = None
+    """When it was sent, as the row has that."""
 
 
 def read_row(row: Any) -> Prompt:
@@ -102,8 +108,11 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip() or None
     tools = _tools(fields, column, messages)
     earlier = {key: each for key, each in request.items() if key not in LAST_TURN_ONLY} if request else request
+    sent = read_served_fields(fields), next((outer[key] for key in TIMES if key in outer), None)
     return [
-        Prompt(asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin)
+        Prompt(
+            asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin, *sent
+        )
         for (asked, answer), origin in zip(exchanges, origins, strict=True)
         for last in [asked is exchanges[-1][0]]
     ]

@@ -82,12 +82,14 @@ class PromptStream(PromptSet):
         reading: Reading | None = None,
         mixed: bool = False,
         earlier: Earlier | None = None,
+        as_served: bool = False,
     ) -> None:
         self.sources = [sources] if isinstance(sources, str) else list(sources)
         super().__init__(", ".join(self.sources), ())
         self.limit, self.unique, self.reading = limit, unique, reading or Reading()
         self.mixed = mixed or limit is not None or bool(self.reading.weights)
-        self.earlier = earlier
+        self.earlier, self.as_served = earlier, as_served
+        """As served, equal prompts with other settings are no repeats."""
         self.formats: dict[str, None] = {}
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
@@ -117,7 +119,8 @@ class PromptStream(PromptSet):
                 if not resumed:
                     screen.check(prompt)
                 if self.unique:
-                    new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [_digest(prompt)]).rowcount
+                    digest = _digest(prompt, self.as_served)
+                    new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
                     if not new:
                         raise Unusable("repeated")
                 if earlier and resumed:
@@ -217,8 +220,15 @@ def _in_turns(streams: Iterable[Iterator[Item]]) -> Iterator[Item]:
                 yield item
 
 
-def _digest(prompt: Prompt) -> bytes:
-    request = [prompt.messages, prompt.tools, prompt.options, prompt.follow_ups, prompt.request]
+def _digest(prompt: Prompt, as_served: bool) -> bytes:
+    request = [
+        prompt.messages,
+        prompt.tools,
+        prompt.options,
+        prompt.follow_ups,
+        prompt.request,
+        as_served and prompt.served,
+    ]
     return blake2b(ascii(request).encode(), digest_size=16).digest()
 
 

@@ -15,7 +15,7 @@ from specdec.heads.io import save_head
 from specdec.publish import redact
 from specdec.publish.card import PLOT, Card, draw_plot
 from specdec.publish.engines import ENGINES
-from specdec.publish.records import RECIPE, REPORT, read_records
+from specdec.publish.records import RECIPE, REPORT, read_records, results_of
 from specdec.publish.source import ExportSource, is_local
 from specdec.report.model import FORMAT as REPORT_FORMAT
 from specdec.support.formats import write_text
@@ -63,11 +63,15 @@ class Bundle:
             hub = {key: value for key, value in keys.items() if value}
             recipe = redact.public_recipe(recipe, origin) | ({"hub": hub} if hub else {})
             write_text(folder / RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
-        if report := report and redact.public_report(report, origin, self.repo):
+        results = results_of(report, found.source) if report else []
+        if report := redact.public_report(report, results, origin, self.repo) if report and results else None:
             REPORT_FORMAT.write(folder / REPORT, report)
             draw_plot(report["results"], folder / PLOT)
         else:
-            log.warning("There is no %s with the head, so the card says that it has not been measured.", REPORT)
+            log.warning(
+                "No %s with the head has figures of these weights, so the card says that it has not been measured.",
+                REPORT,
+            )
         found = replace(found, source=replace(found.source, config=head.config))
         license_ = {"license": keys["license"]} if keys["license"] else _target_license(found.info.name, base_model)
         card = Card(self.repo, found, self.draft_tokens, recipe, report, license_, keys["data_credit"])

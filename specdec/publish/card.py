@@ -133,6 +133,7 @@ def _source_title(name: str) -> str:
 
 def _setting(result: Mapping[str, Any]) -> str:
     sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
+    sampling = "as served" if result.get("as_served") else ", ".join([sampling, *result.get("options", ())])
     return f"{counted(result['draft_tokens'], 'draft')}, {sampling}, batch {result['batch_size']}"
 
 

@@ -140,11 +140,14 @@ def engine_support(config: HeadConfig, info: TargetInfo, draft_tokens: int | Non
     return {engine.title: _joined(engine.faults(config, info, draft_tokens)) or None for engine in ENGINES.values()}
 
 
-def warn_about_engines(config: HeadConfig, info: TargetInfo, names: Iterable[str]) -> None:
+def warn_about_engines(config: HeadConfig, info: TargetInfo, names: Iterable[str], continued: bool = False) -> None:
     """Before training: say which of the engines in `head.engines` will refuse this head."""
     for engine in (ENGINES[name] for name in names):
         if faults := engine.faults(config, info):
-            log.warning("head.engines asks for %s, which will not run this head. %s", engine.title, _joined(faults))
+            advice = _joined(faults)
+            if continued and "head." in advice and rules.FROM_SCRATCH not in advice:
+                advice += f" A continued head keeps its shape, whatever those keys say. {rules.FROM_SCRATCH} too."
+            log.warning("head.engines asks for %s, which will not run this head. %s", engine.title, advice)
 
 
 def _joined(faults: list[Fault]) -> str:

@@ -1,6 +1,7 @@
 """The command that serves a head, for each engine."""
 
 import json
+import shlex
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -9,6 +10,11 @@ from specdec.errors import SpecdecError
 TRTLLM_OPTIONS, TARGET_GGUF = "trtllm.yaml", "TARGET.gguf"
 METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
 """vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
+
+
+class Tree(NamedTuple):
+    nodes: int
+    width: int
 
 
 class Deployment(NamedTuple):
@@ -21,6 +27,8 @@ class Deployment(NamedTuple):
     draft_tokens: int
     dtype: str
     """The target's type, for engines that would otherwise run the head in another."""
+    tree: Tree | None = None
+    """With this, `draft_tokens` is its depth."""
 
 
 def vllm_eagle3(plan: Deployment) -> list[str]:
@@ -52,7 +60,11 @@ def vllm_native(plan: Deployment) -> list[str]:
 
 
 def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
-    settings = {"method": method, "model": plan.head, "num_speculative_tokens": plan.draft_tokens, **more}
+    return vllm(plan, {"method": method, "model": plan.head}, **more)
+
+
+def vllm(plan: Deployment, drafter: dict[str, Any], **more: Any) -> list[str]:
+    settings = {**drafter, "num_speculative_tokens": plan.draft_tokens, **more}
     revision = ["--revision", plan.revision] if plan.revision else []
     return ["vllm", "serve", plan.target, *revision, "--speculative-config", json.dumps(settings, ensure_ascii=False)]
 
@@ -82,19 +94,20 @@ def sglang_dspark(plan: Deployment) -> list[str]:
 
 
 def sglang_native(plan: Deployment) -> list[str]:
-    return _sglang(plan.head, "EAGLE", plan.draft_tokens)
+    return sglang(plan.head, "EAGLE", plan)
 
 
 def _sglang_with_head(plan: Deployment, algorithm: str, chain: bool = True) -> list[str]:
     # Left alone, the head's revision would be the target's.
     revision = ["--revision", plan.revision, "--speculative-draft-model-revision", "main"] if plan.revision else []
     head = ["--speculative-draft-model-path", plan.head, "--dtype", plan.dtype]
-    return [*_sglang(plan.target, algorithm, plan.draft_tokens, chain), *head, *revision]
+    return [*sglang(plan.target, algorithm, plan, chain), *head, *revision]
 
 
-def _sglang(model: str, algorithm: str, size: int, chain: bool = True) -> list[str]:
-    """The count of draft tokens includes the root. A head that drafts step by step is told to keep one branch."""
-    steps = {"num-steps": size, "eagle-topk": 1} if chain else {}
+def sglang(model: str, algorithm: str, plan: Deployment, chain: bool = True) -> list[str]:
+    """The count of draft tokens includes the root. A head that drafts step by step is told how wide to branch."""
+    size, width = plan.tree or (plan.draft_tokens, 1)
+    steps = {"num-steps": plan.draft_tokens, "eagle-topk": width} if chain else {}
     flags = {"algorithm": algorithm, **steps, "num-draft-tokens": size + 1}
     words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
     return ["python", "-m", "sglang.launch_server", "--model-path", model, *words]
@@ -109,8 +122,10 @@ def trtllm_native(plan: Deployment) -> list[str]:
 
 
 def trtllm_eagle3_options(plan: Deployment) -> dict[str, Any]:
+    keys = ("max_total_draft_tokens", "dynamic_tree_max_topK")
     return {
         "decoding_type": "Eagle3",
+        **({"use_dynamic_tree": True, **dict(zip(keys, plan.tree, strict=True))} if plan.tree else {}),
         "max_draft_len": plan.draft_tokens,
         "speculative_model": plan.head,
         # TensorRT-LLM reads no taps from the head's config, and counts layer outputs.
@@ -120,6 +135,11 @@ def trtllm_eagle3_options(plan: Deployment) -> dict[str, Any]:
 
 def trtllm_native_options(plan: Deployment) -> dict[str, Any]:
     return {"decoding_type": "MTP", "max_draft_len": plan.draft_tokens}
+
+
+def writing_trtllm_options(options: dict[str, Any]) -> str:
+    """A shell command that writes them. JSON is YAML too."""
+    return f"{shlex.join(['printf', '%s', json.dumps({'speculative_config': options})])} > {TRTLLM_OPTIONS}"
 
 
 def llama_eagle3(plan: Deployment) -> list[str]:

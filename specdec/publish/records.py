@@ -5,7 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from specdec.drafters.load import part_names
+from specdec.drafters.parse import TRAINING_FREE, kind_of
 from specdec.errors import SpecdecError
+from specdec.heads.io import HeadSource
 from specdec.report.model import FORMAT
 from specdec.report.stored import CardReport, validated
 from specdec.support.hub import fetch
@@ -38,6 +41,19 @@ def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any
     if folder.name == "head" and not any((folder / name).is_file() for name in (RECIPE, REPORT)):
         folder = folder.parent
     return _read(folder / RECIPE, _Recipe), _read(folder / REPORT, CardReport)
+
+
+def results_of(report: dict[str, Any], head: HeadSource) -> list[dict[str, Any]]:
+    """The results that measured this head alone. A report that has no digests is judged by its drafters' names."""
+    results = report["results"]
+    if any(result.get("head_digest") for result in results):
+        return [result for result in results if result.get("head_digest") == head.digest]
+    names = {result["drafter"] for result in results if kind_of(result["drafter"]) not in TRAINING_FREE}
+    heads = [name for name in names if len(part_names(name)) == 1]
+    own = [name for name in heads if Path(name).expanduser().resolve() == Path(head.name).expanduser().resolve()]
+    # A lone head of another name is this one, moved or published, unless that other one is still there.
+    own = own or (heads if len(heads) == 1 and not Path(heads[0]).exists() else [])
+    return [result for result in results if result["drafter"] in own]
 
 
 def _read(path: Path, shape: type[BaseModel]) -> dict[str, Any] | None:

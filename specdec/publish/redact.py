@@ -5,7 +5,7 @@ added later cannot leak a path, a prompt or a token.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from specdec.publish.source import is_local
 from specdec.support.plugins import PLUGIN
 
 SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
+OPTION = re.compile(r"[a-z_]{1,20}( [0-9.e+-]{1,12})?")
 KEY = re.compile(r"[\w +-]{1,40}")
 PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
@@ -51,6 +52,8 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
         if sources := recipe.get(section, {}).get("prompts"):
             names = [sources] if isinstance(sources, str) else sources
             kept[section]["prompts"] = [public_source(name) for name in names]
+        for key in ("stop", "response_format", "tools"):  # These are the user's text, however short.
+            kept.get(section, {}).pop(key, None)
     # Left out, these would fall back to their defaults, and the recipe would train something else.
     if PLUGIN.fullmatch(origin.kind):
         kept.setdefault("head", {})["kind"] = origin.kind
@@ -63,9 +66,8 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
     return kept
 
 
-def public_report(report: Mapping[str, Any], origin: Origin, repo: str) -> dict[str, Any]:
-    """The figures of the report's first drafter, which is the head."""
-    results = [result for result in report["results"] if result["drafter"] == report["results"][0]["drafter"]]
+def public_report(report: Mapping[str, Any], results: Sequence[Any], origin: Origin, repo: str) -> dict[str, Any]:
+    """`results` are those of the report that measured this head."""
     kept = {
         "target": origin.target or OWN_TARGET,
         "environment": {key: value for key, value in report["environment"].items() if key in ENVIRONMENT},
@@ -80,8 +82,10 @@ def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
     flat: dict[str, Any] = {
         key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()
     }
-    flat.pop("engines", None)  # The card says that, and in full.
-    return _settings(flat) | {"drafter": repo, "prompts": source}
+    # The card lists the engines in full, and a prompt's key would confirm a guess at its text.
+    flat = {key: value for key, value in flat.items() if key not in ("engines", "commands", "by_prompt")}
+    options = [name for name in result.get("options", ()) if OPTION.fullmatch(str(name))]
+    return _settings(flat) | {"drafter": repo, "prompts": source, "options": options}
 
 
 def _settings(values: Mapping[str, Any]) -> dict[str, Any]:

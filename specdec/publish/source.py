@@ -62,17 +62,25 @@ class ExportSource:
 
     @property
     def serving_dtype(self) -> torch.dtype:
-        """What a GPU engine runs the target in."""
-        return torch.float16 if self.target_dtype == torch.float16 else torch.bfloat16
+        return _serving_dtype(self.info)
 
     def deployment(self, head: str, draft_tokens: int | None) -> Deployment:
         """`draft_tokens` defaults to the trained depth."""
         if draft_tokens is not None and draft_tokens < 1:
             raise SpecdecError(f"draft-tokens is {draft_tokens}. Use a whole number, 1 or more.")
-        info, size = self.info, draft_tokens or self.config.specdec.depth
-        revision = None if info.adapter or is_local(info.name) else info.revision
-        target = MERGED_TARGET if info.adapter else info.name
-        return Deployment(target, revision, head, self.config.taps, size, dtype_name(self.serving_dtype))
+        plan = deployment_of(self.info, head, draft_tokens or self.config.specdec.depth)
+        return plan._replace(taps=self.config.taps)
+
+
+def deployment_of(info: TargetInfo, head: str, draft_tokens: int) -> Deployment:
+    revision = None if info.adapter or is_local(info.name) else info.revision
+    target = MERGED_TARGET if info.adapter else info.name
+    return Deployment(target, revision, head, (), draft_tokens, dtype_name(_serving_dtype(info)))
+
+
+def _serving_dtype(info: TargetInfo) -> torch.dtype:
+    """What a GPU engine runs the target in."""
+    return torch.float16 if info.whole_config.dtype == torch.float16 else torch.bfloat16
 
 
 def is_local(name: str) -> bool:

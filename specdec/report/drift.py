@@ -2,52 +2,74 @@
 
 from typing import Any
 
-from specdec.report.model import Drift, Report, Result
+from specdec.report.intervals import NORMAL, Estimate
+from specdec.report.metrics import accept_length_estimate
+from specdec.report.model import Drift, Report
+from specdec.report.pairing import Gain, change, paired_gain
 from specdec.report.stored import StoredReport, StoredResult
 
-SETTING = ("batch_size", "draft_tokens", "temperature")
-CONDITIONS = ("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "draft_rule", "tree_nodes")
+SETTING = ("batch_size", "draft_tokens", "as_served")
+CONDITIONS = (
+    *("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "options"),
+    *("draft_rule", "tree_nodes"),
+)
 
 
-def drift(report: Report, old: StoredReport) -> list[Drift]:
-    before, now = old.environment | {"target": old.target}, report.environment | {"target": report.target}
+def drift(new: StoredReport, old: StoredReport) -> list[Drift]:
+    before, now = (each.environment | {"target": each.target} for each in (old, new))
     shared = _differences(before, now, ("target", "hardware", "threads", "dtype", "decode_mode"))
-    return [_drift(result, _counterpart(result, report, old), shared) for result in report.results]
+    return [_drift(result, _counterpart(result, new, old), shared) for result in new.every]
 
 
-def _counterpart(result: Result, report: Report, old: StoredReport) -> StoredResult | None:
+def _counterpart(result: StoredResult, new: StoredReport, old: StoredReport) -> StoredResult | None:
     """Fresh traffic or a retrained head has a new name, so one name that is gone stands for one that is new."""
 
     def matches(before: StoredResult, key: str) -> bool:
-        then, now = ({getattr(each, key) for each in results} for results in (old.results, report.results))
+        then, now = ({getattr(each, key) for each in report.every} for report in (old, new))
         names = getattr(before, key), getattr(result, key)
         return names[0] == names[1] or (then - now, now - then) == ({names[0]}, {names[1]})
 
-    alike = (each for each in old.results if all(getattr(each, key) == getattr(result, key) for key in SETTING))
-    return next((each for each in alike if matches(each, "drafter") and matches(each, "prompts")), None)
+    alike = [each for each in old.every if all(getattr(each, key) == getattr(result, key) for key in SETTING)]
+    alike = [each for each in alike if matches(each, "drafter") and matches(each, "prompts")]
+    # As served, the temperature is only the commonest of the requests', which may change with the traffic.
+    lone = alike[0] if result.as_served and len(alike) == 1 else None
+    return next((each for each in alike if each.temperature == result.temperature), lone)
 
 
 def _differences(before: dict[str, Any], now: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
-    return [f"{key} was {before[key]}" for key in keys if key in before and before[key] != now[key]]
+    return [f"{key} was {before[key]}" for key in keys if key in before and key in now and before[key] != now[key]]
 
 
-def _drift(result: Result, old: StoredResult | None, shared: list[str]) -> Drift:
+def _drift(result: StoredResult, old: StoredResult | None, shared: list[str]) -> Drift:
     names = result.drafter, result.prompts, result.batch_size, result.draft_tokens, result.temperature
     if old is None:
         return Drift(*names, "not in the old report")
-    change = "of unknown significance"
-    if old.accept_length_interval and result.accept_length_interval:
-        (old_low, old_high), (low, high) = old.accept_length_interval, result.accept_length_interval
-        change = "lower" if high < old_low else "higher" if low > old_high else "within the noise"
-    before, now = old.accept_length_by_category, result.accept_length_by_category
+    gain, before, now = _gain(result, old), old.accept_length_by_category, result.accept_length_by_category
     return Drift(
         *names,
-        change,
+        change(gain.accept_length_gain_interval),
         (old.accept_length, result.accept_length),
-        (old.speedup, result.speedup),
+        None if old.speedup is None or result.speedup is None else (old.speedup, result.speedup),
         {name: (before[name], value) for name, value in now.items() if name in before},
-        _differences(old.model_dump(), vars(result), CONDITIONS) + shared,
+        _differences(old.model_dump(), result.model_dump(), CONDITIONS) + shared,
+        **gain._asdict(),
     )
+
+
+def _gain(new: StoredResult, old: StoredResult) -> Gain:
+    """Paired, if the two share at least half of the fewer prompts. Otherwise they count as independent."""
+    paired = paired_gain(new.by_prompt, old.by_prompt)
+    if 2 * paired.paired_prompts >= max(1, min(len(new.by_prompt), len(old.by_prompt))):
+        return paired
+    ours, theirs = _estimate(new), _estimate(old)
+    return Gain(new.accept_length - old.accept_length, ours.less(theirs).interval if ours and theirs else None)
+
+
+def _estimate(result: StoredResult) -> Estimate | None:
+    if result.by_prompt or not result.accept_length_interval:
+        return accept_length_estimate(result.by_prompt)
+    low, high = result.accept_length_interval  # The first release kept only a bootstrap's interval.
+    return Estimate(result.accept_length, (high - low) / (2 * NORMAL), max(1, result.prompt_count - 1))
 
 
 def missed_minimums(report: Report, accept_length: float | None, speedup: float | None) -> list[str]:
@@ -55,10 +77,10 @@ def missed_minimums(report: Report, accept_length: float | None, speedup: float 
     return [
         f"Missed: the {name} of {result.drafter} on {result.prompts} ({result.drafts}, {result.sampling}, batch "
         f"{result.batch_size}) is {value:.3f}, and the minimum is {minimum:g}."
-        for result in report.results
+        for result in (*report.results, *report.acceptance)
         for name, value, minimum in (
             ("accept length", result.accept_length, accept_length),
-            ("speedup", result.speedup, speedup),
+            ("speedup", getattr(result, "speedup", None), speedup),
         )
-        if minimum is not None and value < minimum
+        if minimum is not None and value is not None and value < minimum
     ]

@@ -1,14 +1,14 @@
 """The definitions behind every reported figure."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from specdec.engine.requests import Answer, Round
-
-RESAMPLES = 2000
+from specdec.report.intervals import Estimate, jackknife
+from specdec.report.pairing import ByPrompt
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def draft_share(calls: Sequence[Clocked]) -> float:
 def speedup_interval(
     calls: Sequence[Clocked], baseline: Sequence[Clocked], end_to_end: bool = False
 ) -> list[float] | None:
-    """A 95% bootstrap interval for the ratio of speeds. Calls that ran side by side are resampled together."""
+    """A 95% interval for the ratio of speeds. Calls that ran side by side are one unit, so shared drift cancels."""
 
     def work(call: Clocked) -> tuple[int, float]:
         if end_to_end:
@@ -68,23 +68,17 @@ def speedup_interval(
         return call.decoded_tokens, call.decode_seconds
 
     pairs = [(*work(ours), *work(base)) for ours, base in zip(calls, baseline, strict=True)]
-    return _interval([pair for pair in pairs if all(pair)], lambda sums: (sums[0] / sums[1]) / (sums[2] / sums[3]))
+    ratio = jackknife([pair for pair in pairs if all(pair)], lambda sums: np.log(sums[0] / sums[1] * sums[3] / sums[2]))
+    return None if ratio is None else np.exp(ratio.interval).tolist()
 
 
-def accept_length_interval(answers: Sequence[Answer]) -> list[float] | None:
-    """A 95% bootstrap interval, over the answers."""
-    counts = [(sum(each.accepted for each in answer.rounds), len(answer.rounds)) for answer in answers if answer.rounds]
-    return _interval(counts, lambda sums: 1 + sums[0] / sums[1])
+def accept_length_estimate(by_prompt: ByPrompt) -> Estimate | None:
+    return jackknife([counts for counts in by_prompt.values() if counts[0]], lambda sums: 1 + sums[1] / sums[0])
 
 
-def _interval(units: Sequence[Sequence[float]], figure: Callable[[np.ndarray], np.ndarray]) -> list[float] | None:
-    """`figure` takes the sums of each column over each resample of the units."""
-    if len(units) < 2:
-        return None
-    rng, table = np.random.default_rng(0), np.array(units)
-    chances = np.full(len(table), 1 / len(table))
-    sums = np.concatenate([rng.multinomial(len(table), chances, RESAMPLES // 10) @ table for _ in range(10)])
-    return np.quantile(figure(sums.T), [0.025, 0.975]).tolist()
+def accept_length_interval(by_prompt: ByPrompt) -> list[float] | None:
+    estimate = accept_length_estimate(by_prompt)
+    return None if estimate is None else [max(1.0, end) for end in estimate.interval]
 
 
 def latency(answers: Sequence[Answer]) -> dict[str, dict[str, float]]:

@@ -10,6 +10,7 @@ import torch
 
 from specdec import __version__
 from specdec.engine.engine import Engine
+from specdec.errors import SpecdecError
 from specdec.support.formats import Format
 from specdec.support.hardware import dtype_name, hardware_name
 from specdec.support.terminal import counted
@@ -18,7 +19,7 @@ FORMAT = Format("specdec-report", 1)
 OWN_DECODER = "specdec"
 """Stands among the engines for serving with our own decoder, which runs every setting."""
 Interval = list[float] | None
-"""95%, by bootstrap; None if there was only one unit to resample."""
+"""95%, by the jackknife; None if there were too few units."""
 
 
 @dataclass(frozen=True)
@@ -38,41 +39,77 @@ class Sample:
     """The answer's text, each piece with the drafter that proposed it, or None for the target."""
 
 
-@dataclass(frozen=True)
-class Result:
-    """One drafter on one prompt source at one setting. Speeds leave prefill out, unless named end to end."""
+@dataclass(frozen=True, kw_only=True)
+class AcceptanceResult:
+    """One drafter on one prompt source at one setting: all that needs no clock."""
 
     drafter: str
+    head_digest: str | None
+    """Of the weights, if the drafter is one head."""
     prompts: str
     prompt_count: int
     batch_size: int
     largest_batch: int
     """Less than `batch_size` if there were too few prompts to fill it."""
     draft_tokens: int | str
+    as_served: bool
     temperature: float
+    """As served, the commonest among the requests."""
     top_k: int | None
     top_p: float | None
+    options: list[str]
+    """The further settings that every request had, such as `repetition_penalty 1.1`."""
     draft_rule: str
     tree_nodes: int | None
     max_new_tokens: int
-    repeats: int
-    timings: int
-    """How many paired timings the intervals of speed rest on."""
     exact: bool
     """False if the drafter's acceptance was set, so that the output is not the target's."""
     engines: dict[str, str | None]
     """For each engine, None if it can run this drafter and setting, and otherwise why not."""
+    commands: dict[str, str]
+    """For each engine that can, the shell command that serves it."""
     rounds: int
     accept_length: float
     accept_length_interval: Interval
+    engine_accept_length: float | None
+    """Without drawn drafts and forced tokens, which serving engines lack. None if there were none."""
     acceptance_rate: float
     acceptance_by_position: list[float]
     accept_length_by_category: dict[str, float]
     by_category: dict[str, Group]
     by_prompt_length: dict[str, Group]
     by_turn: dict[str, Group]
+    by_setting: dict[str, Group]
+    by_answer_position: dict[str, Group]
+    by_prompt: dict[str, list[int]] = field(repr=False)
+    """A key of each prompt, with its rounds and its accepted drafts, for paired comparisons."""
     rounds_by_proposer: dict[str, float]
     vocabulary_coverage: float | None
+    outputs: list[dict[str, list[int]]] = field(repr=False)
+
+    @property
+    def drafts(self) -> str:
+        if self.tree_nodes:
+            return f"a tree of {self.tree_nodes} to depth {self.draft_tokens}"
+        return counted(self.draft_tokens, "draft")
+
+    @property
+    def sampling(self) -> str:
+        sampling = f"temperature {self.temperature:g}" if self.temperature else "greedy"
+        return ", ".join([f"as served, mostly {sampling}" if self.as_served else sampling, *self.options])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(AcceptanceResult):
+    """With the timings. Speeds leave prefill out, unless named end to end."""
+
+    repeats: int
+    timings: int
+    """How many paired timings the intervals of speed rest on."""
+    cpu_share: float | None
+    """The share of the timed work for which this process had a core."""
+    speed_drift: float | None
+    """How much slower the machine was in the slowest third of the timings than in the fastest."""
     tokens_per_second: float
     baseline_tokens_per_second: float
     speedup: float
@@ -88,25 +125,25 @@ class Result:
     draft_share: float
     verify_share: float
     identical_outputs: float | None
-    """The share of greedy answers that equal the baseline's; None when sampling."""
-    outputs: list[dict[str, list[int]]] = field(repr=False)
+    """The share of greedy answers that equal the baseline's; None if there are none."""
     samples: list[Sample] = field(repr=False)
     """For the page. The JSON form holds no text of a prompt or an answer."""
 
-    @property
-    def drafts(self) -> str:
-        if self.tree_nodes:
-            return f"a tree of {self.tree_nodes} to depth {self.draft_tokens}"
-        return counted(self.draft_tokens, "draft")
 
-    @property
-    def sampling(self) -> str:
-        return f"temperature {self.temperature:g}" if self.temperature else "greedy"
+@dataclass(frozen=True, kw_only=True)
+class Paired:
+    """The difference between two accept lengths. The counts are of prompts, and 0 where those were not paired."""
+
+    accept_length_gain: float | None = None
+    accept_length_gain_interval: Interval = None
+    wins: int = 0
+    losses: int = 0
+    paired_prompts: int = 0
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """`drafter`'s decode speed over `other`'s, on the same batches."""
+class Comparison(Paired):
+    """`drafter` against `other`, on the same batches. The `ratio` is of their decode speeds, if those were timed."""
 
     drafter: str
     other: str
@@ -114,7 +151,7 @@ class Comparison:
     batch_size: int
     draft_tokens: int | str
     temperature: float
-    ratio: float
+    ratio: float | None
     interval: Interval
 
 
@@ -153,10 +190,14 @@ class Verdict:
     end_to_end_speedup: float | None = None
     stops_paying_at: int | None = None
     """The first larger batch size at which that setting is not clearly faster, if one was measured."""
+    commands: dict[str, str] = field(default_factory=dict)
+    """If it pays: for each of the engines that can run it, the shell command."""
+    timings_needed: int | None = None
+    """If it is unclear: about how many more timings would settle it, unless it is too close to call."""
 
 
 @dataclass(frozen=True)
-class Drift:
+class Drift(Paired):
     """A result beside its counterpart in an earlier report. Each pair is the old figure and the new."""
 
     drafter: str
@@ -189,17 +230,25 @@ class Report:
     drift: list[Drift] | None = None
     served: list[dict[str, Any]] | None = None
     training: dict[str, Any] | None = None
+    acceptance: list[AcceptanceResult] = field(default_factory=list)
+    """In place of `results`, where nothing was timed."""
+    interrupted: bool = False
+
+    def fields(self, outputs: bool = False) -> dict[str, Any]:
+        """The JSON form. With `outputs`, it includes the token ids of every prompt and answer."""
+        fields = {key: value for key, value in asdict(self).items() if value is not None}
+        for result in fields["results"] + fields["acceptance"]:
+            for key in ("samples",) if outputs else ("samples", "outputs"):
+                result.pop(key, None)
+        return fields
 
     def save(self, path: str | Path, outputs: bool = False) -> None:
-        """Write JSON. With `outputs`, it includes the token ids of every prompt and answer."""
-        fields = {key: value for key, value in asdict(self).items() if value is not None}
-        for result in fields["results"]:
-            for key in ("samples",) if outputs else ("samples", "outputs"):
-                del result[key]
-        FORMAT.write(Path(path).expanduser(), fields)
+        FORMAT.write(Path(path).expanduser(), self.fields(outputs))
 
     def save_page(self, path: str | Path, metrics: str | Path | None = None) -> None:
         """Write one self-contained HTML page. `metrics` is a run's metrics.jsonl, for the training curves."""
+        if not self.results:
+            raise SpecdecError("The page shows timed results, and this report has none. Save it as JSON.")
         from specdec.report.page import write_page  # Slow to import, and it imports this module.
 
         write_page(self, Path(path).expanduser(), None if metrics is None else Path(metrics).expanduser())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from specdec.errors import SpecdecError
 from specdec.report.model import FORMAT
@@ -22,7 +22,10 @@ class StoredResult(BaseModel):
     draft_tokens: int | Literal["auto"]
     temperature: float
     accept_length: float
-    speedup: float
+    speedup: float | None = None
+    as_served: bool = False
+    prompt_count: int = 0
+    by_prompt: dict[str, Annotated[list[NonNegativeInt], Field(min_length=2, max_length=2)]] = {}
     accept_length_interval: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     accept_length_by_category: dict[str, float] = {}
 
@@ -31,14 +34,20 @@ class StoredReport(BaseModel):
     target: str | None = None
     environment: dict[str, Any] = {}
     results: list[StoredResult]
+    acceptance: list[StoredResult] = []
+
+    @property
+    def every(self) -> list[StoredResult]:
+        return self.results + self.acceptance
 
 
 class _CardResult(StoredResult):
+    speedup: float
     acceptance_rate: float
     acceptance_by_position: list[float]
     tokens_per_second: float
     baseline_tokens_per_second: float
-    exact: Literal[True] = True
+    options: list[str] = []
 
 
 class _CardEnvironment(BaseModel):
@@ -51,7 +60,7 @@ class CardReport(BaseModel):
     """What a model card needs of a report."""
 
     environment: _CardEnvironment
-    results: Annotated[list[_CardResult], Field(min_length=1)]
+    results: list[_CardResult]
     training: dict[str, Any] | None = None
 
 

@@ -1,14 +1,16 @@
 """A report as lines of text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specdec.report.model import Comparison, Drift, Group, Oracle, Report, Result
-from specdec.report.verdict import gain
+from specdec.report.model import AcceptanceResult, Comparison, Drift, Group, Oracle, Paired, Report, Result
+from specdec.report.pairing import change
+from specdec.report.verdict import FEWEST_TIMINGS, LOSES, PAYS, gain, outcome, runners
 from specdec.support.terminal import counted, table_lines
 
 SHORT_RUN_TOKENS = 5_000_000
 NOT_THE_TARGETS = "Synthetic: its acceptance is set, and its output is not the target's."
+INTERRUPTED = "The evaluation was interrupted. These are the figures of the batches that it finished."
 LATENCIES = {"first_token_ms": "first token", "inter_token_ms": "inter-token", "request_ms": "whole answer"}
 DETAILED_RESULTS = 6
 """A longer sweep is printed as a table."""
@@ -23,12 +25,15 @@ def report_lines(report: Report) -> list[str]:
     """The verdict comes last, where a terminal leaves it in view."""
     blocks = [[f"{report.target} on {environment_line(report.environment)}"]]
     if len(report.results) > DETAILED_RESULTS:
-        blocks += [_table([each for each in report.results if each.prompts == name]) for name in report.sources]
+        sources = dict.fromkeys(each.prompts for each in report.results)
+        blocks += [_table([each for each in report.results if each.prompts == name]) for name in sources]
     else:
-        blocks += map(_result_lines, report.results)
+        blocks += [_result_lines(each, report.engines) for each in report.results]
+    blocks += [_acceptance_table(report.acceptance)] if report.acceptance else []
     blocks += [[comparison_line(each) for each in report.comparisons], [oracle_line(each) for each in report.oracle]]
     blocks += [[line for each in report.drift or [] for line in drift_lines(each)], short_run_lines(report)]
     blocks += [[f"{each.drafter} on {each.prompts}: {each.message}", f"  {each.remedy}"] for each in report.findings]
+    blocks.append([INTERRUPTED] * report.interrupted)
     for each in report.verdicts:
         sampling = f" at temperature {each.temperature:g}" if each.temperature else ""
         blocks.append(
@@ -47,15 +52,33 @@ def short_run_lines(report: Report) -> list[str]:
     ]
 
 
-def _result_lines(result: Result) -> list[str]:
-    def lengths(groups: dict[str, Group]) -> str:
-        return ", ".join(f"{name} {group.accept_length:.2f}" for name, group in groups.items())
+def _lengths(groups: dict[str, Group]) -> str:
+    return ", ".join(f"{name} {group.accept_length:.2f}" for name, group in groups.items())
 
-    ours, base = result.latency, result.baseline_latency
+
+def _acceptance_table(results: list[AcceptanceResult]) -> list[str]:
+    rows = [["drafter", "prompts", "sampling", "drafts", "accept length", "95%", "in an engine"]]
+    for each in results:
+        setting = each.drafter + "*" * (not each.exact), each.prompts, each.sampling, str(each.draft_tokens)
+        lengths = each.accept_length, each.engine_accept_length or each.accept_length
+        rows.append([*setting, f"{lengths[0]:.2f}", span(each.accept_length_interval), f"{lengths[1]:.2f}"])
+    longest = {(each.drafter, each.prompts): each for each in results}.values()
+    return [
+        *table_lines(rows),
+        *(f"{r.drafter} on {r.prompts}, {r.drafts}: {_lengths(r.by_setting)}" for r in longest if r.by_setting),
+        *([] if all(each.exact for each in results) else [f"* {NOT_THE_TARGETS}"]),
+        "Nothing was timed, so there is no verdict.",
+    ]
+
+
+def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
+    ours, base, theirs = result.latency, result.baseline_latency, result.engine_accept_length
     rows = {
-        "accept length": f"{result.accept_length:.2f}",
-        "by category": lengths(result.by_category),
-        "by turn": lengths(result.by_turn),
+        "accept length": f"{result.accept_length:.2f}" + (f"; {theirs:.2f} as an engine drafts" if theirs else ""),
+        "by category": _lengths(result.by_category),
+        "by turn": _lengths(result.by_turn),
+        "by setting": _lengths(result.by_setting),
+        "in the answer": _lengths(result.by_answer_position) if len(result.by_answer_position) > 1 else "",
         "by position": " ".join(f"{share:.2f}" for share in result.acceptance_by_position) + " (cumulative)",
         "rounds by": ", ".join(f"{name} {share:.0%}" for name, share in result.rounds_by_proposer.items()),
         "tokens/s": f"{result.tokens_per_second:.1f}, against {result.baseline_tokens_per_second:.1f} plain",
@@ -73,7 +96,7 @@ def _result_lines(result: Result) -> list[str]:
         f"{result.sampling}, batch {batch(result)})",
         *([] if result.exact else [f"  {NOT_THE_TARGETS}"]),
         *(f"  {name:<14} {value}" for name, value in rows.items() if value),
-        f"  {break_even(result)}",
+        f"  {break_even(result, engines)}",
     ]
 
 
@@ -99,22 +122,33 @@ def _table(results: list[Result]) -> list[str]:
     ]
 
 
-def break_even(result: Result) -> str:
-    low, high = result.speedup_interval or (result.speedup, result.speedup)
-    even = f"It breaks even here at an accept length of about {result.accept_length / result.speedup:.2f}."
-    if low > 1:
-        return f"Faster than plain decoding. {even}"
-    if high < 1:
-        return f"Slower than plain decoding. {even}"
-    return f"Not clearly faster or slower than plain decoding. {even}"
+def break_even(result: Result, engines: Sequence[str] = ()) -> str:
+    """Its first sentence says what the verdict says of this setting."""
+    own = outcome(result, engines)
+    if result.timings < FEWEST_TIMINGS:
+        return "Too few timings to compare it with plain decoding."
+    words = {PAYS: "Faster", LOSES: "Slower"}.get(own, "Not clearly faster or slower")
+    where = "" if own != PAYS or runners(result, engines) else ", but only in specdec's decoder"
+    even = result.accept_length / result.end_to_end_speedup
+    return f"{words} than plain decoding{where}. It breaks even here at an accept length of about {even:.2f}."
 
 
 def _where(each: Comparison | Drift) -> str:
     return f"{each.prompts} (drafts {each.draft_tokens}, temperature {each.temperature:g}, batch {each.batch_size})"
 
 
+def _gain_in_words(each: Paired) -> str:
+    """As in: +0.42 (95% interval 0.21 to 0.65), higher; better on 10 of 12 prompts, worse on 1."""
+    interval = each.accept_length_gain_interval
+    spread = f" (95% interval {interval[0]:+.2f} to {interval[1]:+.2f})" if interval else ""
+    counts = f"better on {each.wins} of {counted(each.paired_prompts, 'prompt')}, worse on {each.losses}"
+    counts = counts if each.paired_prompts else "not paired, since the reports do not list the same prompts"
+    return f"{each.accept_length_gain or 0:+.2f}{spread}, {change(interval)}; {counts}"
+
+
 def comparison_line(each: Comparison) -> str:
-    return f"{each.drafter} against {each.other} on {_where(each)}: {gain(each.ratio, each.interval)}"
+    speed = "" if each.ratio is None else f" Speed {gain(each.ratio, each.interval)}."
+    return f"{each.drafter} against {each.other} on {_where(each)}: accept length {_gain_in_words(each)}.{speed}"
 
 
 def oracle_line(each: Oracle) -> str:
@@ -132,13 +166,13 @@ def oracle_line(each: Oracle) -> str:
 
 def drift_lines(each: Drift) -> list[str]:
     start = f"Drift of {each.drafter} on {_where(each)}:"
-    if each.accept_length is None or each.speedup is None:
+    if each.accept_length is None:
         return [f"{start} {each.change}."]
-    (before, now), (was, speedup) = each.accept_length, each.speedup
+    before, now = each.accept_length
+    speedups = f" Speedup {each.speedup[0]:.2f}x -> {each.speedup[1]:.2f}x." if each.speedup else ""
     categories = ", ".join(f"{name} {old:.2f} -> {new:.2f}" for name, (old, new) in each.by_category.items())
     return [
-        f"{start} accept length {before:.2f} -> {now:.2f} ({now - before:+.2f}, {each.change}); "
-        f"speedup {was:.2f}x -> {speedup:.2f}x.",
+        f"{start} accept length {before:.2f} -> {now:.2f}: {_gain_in_words(each)}.{speedups}",
         *([f"  By category: {categories}."] if categories else []),
         *([f"  Also changed: {'; '.join(each.differences)}."] if each.differences else []),
     ]

@@ -1,6 +1,7 @@
 """The tokenizer, chat template and stop tokens of a target, from every file that transformers, peft and vLLM read."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,9 +93,9 @@ def stop_tokens(info: TargetInfo, tokenizer: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in every if token is not None))
 
 
-def warn_of_generation_settings(info: TargetInfo) -> None:
+def warn_of_generation_settings(info: TargetInfo, but: Collection[str] = ()) -> None:
     config = generation_config(info)
-    given = {name: getattr(config, name, None) for name in NEUTRAL}
+    given = {name: getattr(config, name, None) for name in NEUTRAL if name not in but}
     if left_out := [f"{name} {value}" for name, value in given.items() if value and value != NEUTRAL[name]]:
         log.warning(
             "The generation config of %s sets %s. specdec leaves that out, so its answers differ from those of an "

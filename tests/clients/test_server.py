@@ -15,6 +15,7 @@ from tests.tiny import PROMPTS, training_prompts, write_jsonl
 ROUNDS = [3, 0, 1, 2]
 """Accepted drafts out of 3, in every answer: an accept length of 2.5."""
 GENERATED = {"vllm": "generation_tokens_total", "llamacpp": "tokens_predicted_total"}
+ALL_GENERATED = GENERATED | {"sglang": "generation_tokens_total"}
 
 
 class Engine(ThreadingHTTPServer):
@@ -27,6 +28,9 @@ class Engine(ThreadingHTTPServer):
         self.counts = Counter({"spec_decode_num_drafts_total{": 500, "spec_decode_num_draft_tokens_total{": 1500})
 
     def count(self, accepted):
+        if self.name == "sglang":
+            self.counts["spec_verify_calls_total{"] += 1
+            return
         names = [f'spec_decode_num_accepted_tokens_per_pos_total{{position="{n}",' for n in range(accepted)]
         names += ["spec_decode_num_drafts_total{", *["spec_decode_num_draft_tokens_total{"] * 3]
         self.counts.update(names + ["spec_decode_num_accepted_tokens_total{"] * accepted)
@@ -55,13 +59,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         engine, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        engine.requests.append(body)
+        engine.requests.append(body | {"arrived": time.perf_counter()})
         engine.barrier.wait()
         if engine.fault == "too long":
             return self.reply(400, '{"error": "the prompt is too long"}')
         sizes = [1, *(accepted + 1 for accepted in engine.rounds)] if engine.rounds else [1] * 11
         with engine.lock:
-            engine.counts[GENERATED[engine.name] + "{"] += sum(sizes) * (2 if engine.fault == "busy" else 1)
+            engine.counts[ALL_GENERATED[engine.name] + "{"] += sum(sizes) * (2 if engine.fault == "busy" else 1)
             for accepted in engine.rounds:
                 engine.count(accepted)
         self.reply(200)
@@ -173,3 +177,48 @@ def test_a_key_is_sent_and_a_server_that_is_down_is_named(cli, start, monkeypatc
         assert "that the server is up" in cli("eval", f"--server=http://127.0.0.1:{deaf.getsockname()[1]}")[2]
     assert "Give --drafter, --server, or both" in cli("eval")[2]
     assert "go with --server" in cli("eval", "--drafter=x", "--concurrency=2")[2]
+
+
+def served(cli, server, tmp_path, *options):
+    status, output, error = cli("eval", "--server", server.url, "--json", tmp_path / "r.json", *options)
+    assert status == 0, error
+    return json.loads((tmp_path / "r.json").read_text())["served"], output
+
+
+def test_sglangs_accept_length_follows_from_its_passes_and_concurrency_is_swept(cli, start, tmp_path):
+    server = start("sglang")
+    entries, output = served(cli, server, tmp_path, "--limit=4", "--concurrency", "1,4")
+    assert [(each["concurrency"], each["server"]["accept_length"]) for each in entries] == [(1, 2.5), (4, 2.5)]
+    assert (output.count("concurrency 4"), server.requests[0]["top_k"]) == (2, -1)
+
+
+def test_a_rate_is_kept_although_answers_are_slow(cli, start, tmp_path):
+    server = start(pause=0.2)
+    (entry,), _ = served(cli, server, tmp_path, "--limit=20", "--rate=40")
+    times = [each["arrived"] for each in server.requests[1:]]
+    assert (entry["rate"], entry["concurrency"], len(times)) == (40, None, 20)
+    assert 0.2 < times[-1] - times[0] < 5, "one after another, they would take 20 seconds"
+
+
+@pytest.mark.parametrize(
+    "times",
+    [[8, 0, 4], [1.7e12 + 8000, 1.7e12, 1.7e12 + 4000], [f"2026-03-01T10:00:0{n}Z" for n in (8, 0, 4)]],
+    ids=["seconds", "milliseconds", "dates"],
+)
+def test_a_log_is_replayed_on_its_timestamps_with_its_own_settings(cli, start, tmp_path, times):
+    rows = [{"timestamp": at, "body": {"prompt": text, "top_p": 0.5}} for at, text in zip(times, "cab", strict=True)]
+    rows[0]["body"] |= {"temperature": 0, "max_tokens": 9, "stop": "x", "response_format": {"type": "json_object"}}
+    server, log = start(), write_jsonl(tmp_path / "log.jsonl", rows)
+    served(cli, server, tmp_path, "--prompts", log, "--replay-timestamps=10", "--as-served", "--top-p=0.9")
+    first, _, last = sent = server.requests[1:]
+    assert [each["messages"][0]["content"] for each in sent] == ["a", "b", "c"]
+    assert 0.6 < last["arrived"] - first["arrived"] < 4
+    keys = ("temperature", "top_p", "max_tokens", "stop")
+    assert [[each.get(key) for key in keys] for each in (first, last)] == [[1, 0.9, 128, None], [0, 0.9, 9, ["x"]]]
+    assert last["response_format"]["json_schema"]["schema"] == {"type": "object"}
+
+
+def test_rows_without_timestamps_are_refused_before_anything_is_sent(cli, start):
+    server = start()
+    status, _, error = cli("eval", "--server", server.url, "--concurrency=1", "--replay-timestamps")
+    assert (status, "has no timestamp" in error, server.requests) == (2, True, [])

@@ -7,7 +7,10 @@ import pytest
 import specdec
 from specdec.api import Setup
 from specdec.engine.requests import Settings
+from specdec.evaluation import api
 from specdec.evaluation import run as evaluation
+from specdec.evaluation.workload import Workload
+from specdec.prompts.served import Serving
 from specdec.report.text import break_even
 from tests.tiny import PROMPTS, open_target, stock_greedy, stock_model, tokenizer, write_jsonl
 
@@ -123,8 +126,9 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
             return [item for rank in (2, 1, 0) for item in brought[rank]]
 
     def run(dist, target):
-        made = evaluation.Evaluation(setup.info, chat, ["builtin"], Settings(4, 2, batch_size=2), 3, 1)
-        return made.run(target, setup.drafters, dist).results[0]
+        workload = Workload(setup.info, chat, ["builtin"], 3, None, Serving(setup.info, {}, False, ""))
+        plan = evaluation.Plan([Settings(4, 2, batch_size=2)])
+        return evaluation.Evaluation(workload, plan, target, setup.drafters, dist).run().results[0]
 
     chat, members = setup.chat(None), [Member(rank) for rank in range(3)]
     alone = run(None, members[0].target)
@@ -154,6 +158,9 @@ def test_minimums_set_the_exit_status_and_a_comparison_shows_drift(cli, trained,
         ("--compare {tmp}/cut.json", "results: Field required"),
         ("--oracle --temperature 1", "greedy chains at batch 1"),
         ("--engine vlm", "no engine 'vlm'"),
+        ("--acceptance-only --draft-tokens auto", "rest on timings"),
+        ("--acceptance-only --min-speedup 1", "need timings"),
+        ("--presence-penalty 3", "presence-penalty is 3"),
         ("--batch-size 1 0", "batch-size is 0"),
         ("--min-speedup nan", "not a finite number"),
         ("--prompts {tmp}/cut.json --html {tmp}/cut.json", "would be lost"),
@@ -161,7 +168,7 @@ def test_minimums_set_the_exit_status_and_a_comparison_shows_drift(cli, trained,
 )
 def test_a_mistake_is_found_before_any_weights_load(cli, trained, tmp_path, monkeypatch, flags, message):
     (tmp_path / "cut.json").write_text('{"format": "specdec-report", "version": 1}')
-    monkeypatch.setattr(evaluation, "load_target", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(api, "load_target", lambda *_: pytest.fail("weights were loaded"))
     status, _, error = cli("eval", "--drafter", trained / "head", *flags.format(tmp=tmp_path).split())
     assert (status, message in error) == (2, True)
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import specdec
 from specdec import SpecdecError
 from specdec.heads.io import find_head
 from specdec.publish.push import require_write_access
 from specdec.publish.redact import public_recipe, public_source
+from specdec.report.model import FORMAT
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
 from tests.publish.hub import READER, WRITER, Repo
@@ -235,3 +236,24 @@ def test_a_recipe_pushes_its_head_and_finds_a_bad_token_before_it_trains(cli, hu
     repo = hub.repos[REPO]
     assert (repo.private, repo.commits, repo.files.keys()) == (True, 1, FILES)
     assert b"license: mit" in repo.files["README.md"]
+
+
+@pytest.mark.parametrize("digests", [True, False])
+def test_a_card_takes_only_the_figures_of_its_own_head(cli, trained, tmp_path, digests):
+    run, other = shutil.copytree(trained, tmp_path / "run"), shutil.copytree(trained / "head", tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    save_file(tensors | {"fc.weight": -tensors["fc.weight"]}, other / "model.safetensors", {"format": "pt"})
+
+    def card_after(*drafters):
+        prompts, out = trained.parent / "prompts.jsonl", tmp_path / f"out{len(drafters)}"
+        fields = specdec.evaluate(None, drafters, prompts, limit=2, max_new_tokens=12, device="cpu").fields()
+        fields["results"] = [each if digests else each | {"head_digest": None} for each in fields["results"]]
+        FORMAT.write(run / "report.json", fields)
+        assert cli("push", run / "head", REPO, "--dry-run", "--out", out)[0] == 0
+        return fields["results"], out
+
+    results, out = card_after("ngram", other, run / "head")
+    (published,) = json.loads((out / "report.json").read_text())["results"]
+    assert published["accept_length"] == results[2]["accept_length"] > results[1]["accept_length"]
+    assert "by_prompt" not in published
+    assert "has not been measured" in (card_after(other)[1] / "README.md").read_text()

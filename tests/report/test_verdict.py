@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from specdec.report.text import break_even
 from specdec.report.verdict import decide
 
 VLLM = {"vLLM": None, "SGLang": "It cannot."}
+QUIET = {"cpu_share": 1.0, "speed_drift": 0.0}
 NOWHERE = {"vLLM": "It cannot.", "SGLang": "It cannot."}
 
 
@@ -13,7 +15,7 @@ def result(measured):
     def make(drafter, drafts, batch, speedup, engines=VLLM, **more):
         setting = {"drafter": drafter, "draft_tokens": drafts, "batch_size": batch, "largest_batch": batch}
         figures = {"end_to_end_speedup": speedup, "end_to_end_interval": [speedup - 0.05, speedup + 0.05], "speedup": 9}
-        return replace(measured.results[0], **setting | figures | {"engines": engines, "timings": 20} | more)
+        return replace(measured.results[0], **setting | figures | {"engines": engines, "timings": 20} | QUIET | more)
 
     return make
 
@@ -42,6 +44,12 @@ def test_the_verdict_is_the_best_setting_that_the_engine_runs_and_where_it_stops
         (0.9, {}, "does not pay", "does not pay here"),
         (1.02, {}, "unclear", "No clear gain"),
         (1.5, {"end_to_end_interval": None, "timings": 1}, "unclear", "rests on 1 timing."),
+        (0.6, {"timings": 2}, "unclear", "About 2 more would settle it"),
+        (1.0, {}, "unclear", "too close to call"),
+        (1.5, {"cpu_share": 0.5}, "pays", "had a core for only 50%"),
+        (1.5, {"speed_drift": 0.4}, "pays", "drifted by 40%"),
+        (1.5, {"accept_length": 3, "engine_accept_length": 2}, "unclear", "would make it about 1.00x"),
+        (1.5, {}, "pays", "vLLM: specdec export "),
         (1.5, {}, "pays", "No batch above 1 was measured"),
     ],
 )
@@ -49,3 +57,17 @@ def test_only_a_clear_end_to_end_gain_pays(result, speedup, more, outcome, words
     (verdict,) = decide([result("head", 4, 1, speedup, **more)], [])
     assert (verdict.outcome, verdict.stops_paying_at) == (outcome, None)
     assert words in " ".join([verdict.headline, *verdict.details])
+    said = {"pays": "Faster", "does not pay": "Slower", "unclear": ("Not clearly", "Too few")}[outcome]
+    assert break_even(result("head", 4, 1, speedup, **more)).startswith(said)
+    assert bool(verdict.commands) == (outcome == "pays")
+
+
+def test_a_loss_is_not_the_headline_while_another_setting_is_open(result):
+    results = [result("head", 2, 1, 0.9), result("head", 4, 1, 0.85, end_to_end_interval=[0.6, 1.2])]
+    assert decide(results, [])[0].outcome == "unclear"
+
+
+def test_the_timings_asked_for_are_those_that_narrow_the_interval_enough(result):
+    # Twice the distance from 1 on either side takes about four times the timings.
+    (verdict,) = decide([result("head", 4, 1, 1.1, end_to_end_interval=[1.1 / 1.21, 1.1 * 1.21])], [])
+    assert 50 < verdict.timings_needed < 60

@@ -12,6 +12,11 @@ from specdec.train.fit.schedule import Schedule
 from specdec.train.recipe import Recipe
 
 SELF_PROMPT_TOKENS = 64
+FEW_STEPS = 100
+TOO_FEW = (
+    f" That is too few: a head learns little in under {FEW_STEPS}. Give more prompts, raise train.epochs or "
+    "train.max_steps, or lower train.batch_tokens."
+)
 
 
 def estimate_lines(
@@ -31,7 +36,7 @@ def estimate_lines(
     return [
         f"Tokens: {stats.prompts:,} prompts with {stats.tokens:,} tokens, the longest {stats.longest:,}; "
         f"up to {answers:,} answer tokens.",
-        f"Steps: up to {steps:,.0f}."
+        f"Steps: up to {steps:,.0f}.{TOO_FEW * (steps < FEW_STEPS)}"
         if steps < float("inf")
         else f"Steps: as many as fit in {keys.max_minutes:g} minutes.",
         f"Disk: up to {_size(sum(disk.values()))} in {recipe.output}: "

@@ -11,6 +11,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from specdec.errors import SpecdecError
 from specdec.prompts.keys import KEYS_FILE, prompt_key
+from specdec.prompts.sources import SELF
 from specdec.support.formats import Format, replacing
 from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
 from specdec.train.data import manifest
@@ -62,6 +63,11 @@ class Corpus:
         """All shards, except those that the clock left out."""
         left_out = set(self.fields.get("left_out", ()))
         return [shard for shard in self.shards if shard.number not in left_out]
+
+    @property
+    def holds_own_prompts(self) -> bool:
+        """Whether they are the user's, and neither written by the target nor packaged."""
+        return self.fields.get("own_prompts", self.fields["settings"].get("data.prompts") != SELF)
 
     def unanswered(self) -> list[Shard]:
         return [shard for shard in self.wanted() if not shard.path.exists()]

@@ -1,5 +1,6 @@
 """The target answers its prompts, shard by shard: in our engine, or behind a server."""
 
+import json
 import logging
 import math
 import random
@@ -13,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from specdec.engine.engine import Engine
+from specdec.engine.options import with_options
 from specdec.engine.requests import Answer, Settings
 from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 from specdec.ops.sampling import Sampling
@@ -27,8 +29,8 @@ from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-Answerer = Callable[[Sequence[Tensor], Settings], Iterator[tuple[int, Answer]]]
-"""Prompts to their indices and finished answers, in any order."""
+Answerer = Callable[[Sequence[Tensor], Sequence[Settings]], Iterator[tuple[int, Answer]]]
+"""Prompts, each with its settings, to their indices and finished answers, in any order."""
 MOST_ROWS = 4
 """How many times more rows may run than would fit if every answer reached its limit."""
 
@@ -52,9 +54,10 @@ def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], tap
     engine = Engine(target, cache_tokens=tokens, keep_taps=taps, greedy_graphs=True)
     engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
 
-    def answer(prompts: Sequence[Tensor], settings: Settings) -> Iterator[tuple[int, Answer]]:
+    def answer(prompts: Sequence[Tensor], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
         engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
-        for update in engine.stream([prompt.tolist() for prompt in prompts], replace(settings, batch_size=rows)):
+        batched = [replace(each, batch_size=rows) for each in settings]
+        for update in engine.stream([prompt.tolist() for prompt in prompts], batched):
             if update.finish:
                 yield update.request.number, update.answer
 
@@ -108,16 +111,19 @@ def _answer_shard(
     data = recipe.data
     # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
     seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
-    settings = Settings(data.max_new_tokens, None, Sampling(data.temperature, data.top_k, data.top_p), seed)
+    sampling = Sampling() if data.as_served else Sampling(data.temperature, data.top_k, data.top_p)
+    shared = Settings(data.max_new_tokens, None, sampling, seed)
     samples = dict(enumerate(read_samples(shard.prompts_path)))
     asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]
     bar.update(len(samples) - len(asked))
+    settings = [with_options(shared, json.loads(samples[index].options or "{}")) for index in asked]
+    settings = [replace(each, max_new_tokens=min(each.max_new_tokens, data.max_new_tokens)) for each in settings]
     answers = answerer()([samples[index].tokens for index in asked], settings) if asked else ()
     start = time.perf_counter()
     # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
     with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
         for index, answer in answers:
-            samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids)
+            samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids, samples[asked[index]].options)
             if put and answer.states is not None:
                 put(index, answer.states)
             bar.update()

@@ -68,6 +68,8 @@ class Pack:
     """[A], ascending."""
     anchor_counts: list[int]
     reach: Tensor
+    samples: Sequence[Sample] = ()
+    """Each chunk's."""
 
 
 def whole_chunk(number: int, sample: Sample, depth: int) -> Chunk:
@@ -119,7 +121,8 @@ def make_pack(
         [chunk.anchors + start for chunk, start in zip(chunks, accumulate(lengths, initial=0), strict=False)]
     )
     counts, reach = [len(chunk.anchors) for chunk in chunks], torch.cat([chunk.reach for chunk in chunks])
-    return Pack(lengths, send(tokens.long(), device), joined[:, :-width], joined[:, -width:], anchors, counts, reach)
+    tensors = send(tokens.long(), device), joined[:, :-width], joined[:, -width:]
+    return Pack(lengths, *tensors, anchors, counts, reach, [samples[chunk.sample] for chunk in chunks])
 
 
 class Packer:

@@ -1,5 +1,6 @@
 """Bring a recipe's prompts into its run folder: read from sources, or written by the target."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,18 +8,21 @@ from itertools import chain, islice
 from typing import Any
 
 from specdec.engine.engine import Engine
+from specdec.engine.options import ADJUSTMENTS, make_settings
+from specdec.engine.requests import require_known_tokens
 from specdec.errors import SpecdecError
-from specdec.prompts.chat import Chat
+from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_prompts import write_prompts
-from specdec.prompts.sources import SELF, PromptStream
+from specdec.prompts.served import Serving
+from specdec.prompts.sources import BUILTIN, SELF, PromptStream
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, Entry
 from specdec.train.data.manifest import require_same, served_as
 from specdec.train.data.shards import new_sample
 from specdec.train.data.stored_prompts import OtherPrompts, StoredPrompts
 from specdec.train.distributed import Distributed
-from specdec.train.recipe import Recipe
+from specdec.train.recipe import DataKeys, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,8 @@ SHORTEST_ANSWER = 2
 """The first token of an answer is never drafted, so an answer of one token teaches nothing."""
 READ_AHEAD = 4096
 ANSWER_KEYS = ("max_length", "max_new_tokens", "temperature", "top_k", "top_p", "validation", "seed")
+LATER_KEYS = ("as_served", "min_p", *ADJUSTMENTS, "stop", "response_format", "tools")
+"""A run whose manifest lacks these had their defaults."""
 TOO_LONG = "Raise data.max_length, or give shorter prompts."
 
 
@@ -36,21 +42,35 @@ class PromptPlan:
     """The constructor compares the settings with the run folder, and reads the first prompts. It writes nothing."""
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat, reading: bool) -> None:
-        self.recipe, self.data, self.chat = recipe, recipe.data, chat
+        self.recipe, self.data, self.chat = recipe, recipe.data, chat.with_tools(recipe.data.tools)
         self.context = info.context
         self.max_length = min(self.data.max_length, info.context - SHORTEST_ANSWER)
         if self.data.max_new_tokens < SHORTEST_ANSWER:
             raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
         self.written = self.data.prompts == (SELF,)
         """Whether the target writes the prompts."""
+        options = self.data.request_options(self.data.as_served)
+        require_known_tokens(make_settings(**options), info.vocab_size)
+        stated = {name: value for name, value in self.data.stated(options).items() if name != "max_new_tokens"}
+        # Without `as_served`, a row's limit is left out like its other settings. With it, the limit is capped.
+        self.serving = Serving(info, stated, self.data.as_served, "data.as_served: true")
+        self.serving.warn_of_config()
+        self._shared = {k: v for k, v in stated.items() if self.data.as_served or k not in ANSWER_KEYS}
         # Other sources are compared by their prompts, so that files may move.
         self.settings: dict[str, Any] = {
             **served_as(info, chat),
             "data.prompts": SELF if self.written else "not self",
             **{f"data.{key}": getattr(self.data, key) for key in ANSWER_KEYS},
+            **{
+                f"data.{key}": value
+                for key, value in self.data.model_dump(mode="json", include=set(LATER_KEYS)).items()
+            },
         }
+        if self.data.as_served:
+            self.settings |= {f"data.{key}": stated.get(key, "as served") for key in ("temperature", "top_k", "top_p")}
         corpus = Corpus(recipe.output)
-        require_same(corpus.fields.get("settings", {}), self.settings, corpus.folder)
+        unset = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS if corpus.begun}
+        require_same(unset | corpus.fields.get("settings", {}), self.settings, corpus.folder)
         self.self_count = self.data.limit or SELF_PROMPTS
         if (before := corpus.fields.get("asked", 0)) > self.self_count:
             require_same({"data.limit": before}, {"data.limit": self.self_count}, corpus.folder)
@@ -63,13 +83,14 @@ class PromptPlan:
         """The prompts that the run does not hold yet. The others are recognised without being rendered."""
         reading = self.recipe.reading
         stored = StoredPrompts(corpus, reading.keep_answers) if corpus.shards else None
-        found = PromptStream(self.data.prompts, self.data.limit, True, reading, mixed=True, earlier=stored)
+        found = PromptStream(self.data.prompts, self.data.limit, True, reading, True, stored, self.data.as_served)
         follow_ups = 0
         try:
-            for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens):
+            for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens, self.serving):
                 follow_ups += bool(prompt.prompt.follow_ups)
                 # An answer ends with the target's context, as a written one would.
-                sample = new_sample(prompt.ids, (prompt.answer or [])[: self.context - len(prompt.ids)])
+                answer = (prompt.answer or [])[: self.context - len(prompt.ids)]
+                sample = new_sample(prompt.ids, answer, self._options(prompt))
                 yield Entry(sample, prompt.conversation, request_key(prompt.prompt, reading.keep_answers))
             if stored:
                 stored.finish()
@@ -78,6 +99,10 @@ class PromptPlan:
         self.skipped = found.skipped
         if follow_ups:
             log.info("%d prompts have later user turns, which only an evaluation asks.", follow_ups)
+
+    def _options(self, prompt: Encoded) -> str:
+        options = self._shared | prompt.options
+        return json.dumps(options) if options else ""
 
     def store(self) -> None:
         """Append the prompts that are new, as after a rise in `data.limit`."""
@@ -99,12 +124,13 @@ class PromptPlan:
             for start in dist.shard(wave):
                 count = min(SELF_CHUNK, self.self_count - start)
                 found = write_prompts(engine(), self.chat, count, data.seed + (start << 40), data.batch_tokens)
-                prompts = [prompt.ids for prompt in self.chat.encode_all(found, self.max_length, TOO_LONG)]
+                encoded = self.chat.encode_all(found, self.max_length, TOO_LONG, self.serving)
+                prompts = [(each.ids, self._options(each)) for each in encoded]
                 chunks.append((start + count, prompts, found.skipped))
             for asked, prompts, skipped in dist.all_gather(chunks):
                 if dist.is_main:
                     known = set(corpus.index()["prompt"].tolist())
-                    new = [Entry(new_sample(ids)) for ids in prompts if prompt_key(ids) not in known]
+                    new = [Entry(new_sample(ids, (), own)) for ids, own in prompts if prompt_key(ids) not in known]
                     self.skipped += skipped + Counter(repeated=len(prompts) - len(new))
                     self._append(corpus, iter(new), {"asked": asked})
         dist.barrier()
@@ -113,4 +139,5 @@ class PromptPlan:
         before, data = len(corpus.shards), self.data
         corpus.append(entries, data.shard_size, data.validation, data.seed)
         if changes or len(corpus.shards) > before:
-            corpus.save(changes | {"settings": self.settings, "skipped": dict(self.skipped)})
+            own = any(name.partition(":")[0] not in (SELF, BUILTIN) for name in data.prompts)
+            corpus.save(changes | {"own_prompts": own, "settings": self.settings, "skipped": dict(self.skipped)})

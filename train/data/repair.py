@@ -10,7 +10,7 @@ from specdec.train.data.corpus import Corpus
 log = logging.getLogger(__name__)
 
 
-def repair_samples(own: Corpus | None, reused: Sequence[Corpus], answering: bool) -> None:
+def repair_samples(own: Corpus | None, reused: Sequence[Corpus], answering: bool, dry: bool = False) -> None:
     """Damaged answers are written again if this run is `answering`. Another run's files are never touched."""
     for corpus in [own] if own else reused:
         for shard in corpus.wanted():
@@ -21,7 +21,8 @@ def repair_samples(own: Corpus | None, reused: Sequence[Corpus], answering: bool
                         "writes it again."
                     )
                 log.warning("%s is damaged, so its answers are written again.", shard.path)
-                shard.path.unlink()
+                if not dry:
+                    shard.path.unlink()
             if not shard.path.exists() and not is_intact(shard.prompts_path):
                 raise SpecdecError(
                     f"{shard.prompts_path} is missing or damaged. Restore it from a copy, or start a new run with "

@@ -29,7 +29,8 @@ def adopt(recipe: Recipe, corpora: list[Corpus]) -> Recipe:
     made_with = corpora[0].fields["settings"]
     options = recipe.data.chat_options or made_with["data.chat_options"]
     longest = max(corpus.fields["settings"]["data.max_new_tokens"] for corpus in corpora)
-    changes = {"temperature": made_with["data.temperature"], "chat_options": options, "max_new_tokens": longest}
+    changes = {"chat_options": options, "max_new_tokens": longest, "as_served": made_with.get("data.as_served", False)}
+    changes |= {} if changes["as_served"] else {"temperature": made_with["data.temperature"]}
     data = recipe.data.model_copy(update=changes)
     return recipe.model_copy(update={"data": data})
 

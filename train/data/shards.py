@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +22,20 @@ class Sample(NamedTuple):
     """[T]: prompt ids, then the sampled ids. Never re-tokenised."""
     loss_mask: Tensor
     """[T]: true on the answer's tokens."""
+    options: str = ""
+    """The options of its request that the recipe's temperature, top-k and top-p do not give, as JSON text."""
 
 
-def new_sample(prompt: Sequence[int], answer: Sequence[int] = ()) -> Sample:
+def new_sample(prompt: Sequence[int], answer: Sequence[int] = (), options: str = "") -> Sample:
     tokens = torch.tensor([*prompt, *answer], dtype=torch.int32)
-    return Sample(tokens, torch.arange(len(tokens)) >= len(prompt))
+    return Sample(tokens, torch.arange(len(tokens)) >= len(prompt), options)
 
 
 def digest(samples: Sequence[Sample]) -> str:
     hasher = hashlib.sha256()
     for sample in samples:
         hasher.update(len(sample.tokens).to_bytes(8, "little") + sample.tokens.numpy().tobytes())
+        hasher.update(sample.options.encode())
     return hasher.hexdigest()[:16]
 
 
@@ -42,13 +45,27 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
         "loss_mask": torch.cat([sample.loss_mask for sample in samples]),
         "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
     }
+    if any(texts := [sample.options.encode() for sample in samples]):
+        tensors["options"] = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8)
+        tensors["option_offsets"] = torch.tensor([0, *accumulate(map(len, texts))])
     write_tensors(path, tensors)
 
 
 def read_samples(path: Path) -> list[Sample]:
     with opened(path, REMEDY) as file:
-        tokens, mask, offsets = (file.get_tensor(name) for name in ("tokens", "loss_mask", "offsets"))
-    return [Sample(tokens[start:end], mask[start:end]) for start, end in pairwise(offsets.tolist())]
+        return _read(file, 0, None)
+
+
+def _read(file: Any, first: int, last: int | None) -> list[Sample]:
+    """The samples from `first` up to `last`, as views of the file."""
+
+    def parts(name: str, offsets: str) -> list[Tensor]:
+        whole, ends = file.get_tensor(name), file.get_tensor(offsets)[first : last and last + 1].tolist()
+        return [whole[start:end] for start, end in pairwise(ends)]
+
+    tokens, names = parts("tokens", "offsets"), file.keys()
+    options = [x.numpy().tobytes().decode() for x in parts("options", "option_offsets")] if "options" in names else []
+    return list(map(Sample, tokens, parts("loss_mask", "offsets"), options or repeat("")))
 
 
 @dataclass(frozen=True)
@@ -105,5 +122,5 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, number: Any) -> Any:
         shard, index = self.place(number)
         with opened(self.shards[shard].path, REMEDY) as file:
-            start, end = file.get_tensor("offsets")[index : index + 2].tolist()
-            return Sample(*(file.get_tensor(name)[start:end].clone() for name in Sample._fields))
+            ((tokens, loss_mask, options),) = _read(file, index, index + 1)
+            return Sample(tokens.clone(), loss_mask.clone(), options)

@@ -135,15 +135,18 @@ class FeatureStore:
         for leftover in folder.glob(".*.partial"):
             leftover.unlink()
         self._drop_damaged(shards)
-        size, free = self.bytes_needed(shards), shutil.disk_usage(folder.parent).free
-        if size > free:
+        self.require_room(size := self.bytes_needed(shards))
+        if size:
+            log.info("Hidden states will take up to %.2f GB in %s.", size / 1e9, folder)
+            FORMAT.write(folder / manifest.NAME, {"settings": self.settings})
+
+    def require_room(self, size: int) -> None:
+        folder = self.own.folder
+        if size > (free := shutil.disk_usage(next(filter(Path.exists, folder.resolve().parents))).free):
             raise SpecdecError(
                 f"Storing hidden states needs up to {size / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is free. "
                 "Free some space, halve it with data.store_dtype: fp8, or set data.features to online."
             )
-        if size:
-            log.info("Hidden states will take up to %.2f GB in %s.", size / 1e9, folder)
-            FORMAT.write(folder / manifest.NAME, {"settings": self.settings})
 
     def _drop_damaged(self, shards: Sequence[Shard]) -> None:
         """Read the whole store once, and delete what fails its checksum, so that `collect` computes it again."""

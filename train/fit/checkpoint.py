@@ -64,6 +64,14 @@ class StateFile:
         require_same(stored, self.settings, self.path.parent)
         return Progress(**fields["progress"])
 
+    def stored_settings(self) -> dict[str, Any]:
+        return self._fields()["settings"] if self.path.exists() else {}
+
+    def require_shards(self, digests: Sequence[str]) -> None:
+        """Refuses data that lacks some of what the state was trained on."""
+        if lost := set(self.progress().shards) - set(digests):
+            require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.path.parent)
+
     def require_intact(self) -> None:
         if self.path.exists() and not is_intact(self.path):
             raise SpecdecError(f"{self.path} is damaged: it fails its checksum. {REMEDY}, or restore a copy.")

@@ -12,8 +12,10 @@ from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig, Origin, choose_taps, origin_for
 from specdec.heads.io import find_head, find_native_head, new_head
 from specdec.heads.kinds import chosen_kind
+from specdec.support.hardware import DTYPES, dtype_name
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
+from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.draft_vocab import choose_vocabulary, unused_token
 from specdec.train.recipe import RANDOM, HeadKeys, Recipe
 
@@ -29,6 +31,21 @@ FIELDS = {
     **{key: key for key in ("intermediate_size", "fc_norm", "norm_output", "markov_rank")},
 }
 """The config field that each recipe key sets."""
+
+
+def inherit(recipe: Recipe) -> Recipe:
+    """A continued head keeps its depth and its type, unless the user sets them. A run that has begun keeps its own."""
+    keys = recipe.head
+    if keys.init in (None, RANDOM):
+        return recipe
+    start, begun = find_head(str(keys.init), keys.allow_pickle), StateFile(recipe).stored_settings()
+    train = recipe.train
+    if "depth" not in train.model_fields_set:
+        train = train.model_copy(update={"depth": begun.get("train.depth", start.config.specdec.depth)})
+    if keys.dtype == "auto" or "dtype" not in keys.model_fields_set:
+        saved = next((dtype_name(t.dtype) for t in start.read().values() if t.ndim == 2), None)
+        keys = keys.model_copy(update={"dtype": begun.get("head.dtype", saved if saved in DTYPES else "auto")})
+    return recipe.model_copy(update={"head": keys, "train": train})
 
 
 class HeadPlan:

@@ -15,7 +15,6 @@ from specdec.support.hub import WEIGHTS
 from specdec.support.tensor_files import is_intact
 from specdec.support.terminal import progress_bar
 from specdec.target.model import Target
-from specdec.train.data.manifest import require_same
 from specdec.train.data.packing import Packer
 from specdec.train.data.sampler import BatchSampler
 from specdec.train.distributed import Distributed
@@ -44,8 +43,7 @@ class Trainer:
         self.recipe, self.keys, self.dist, self.plan, self.packer = recipe, recipe.train, dist, plan, packer
         self.state = StateFile(recipe)
         self.progress = progress = self.state.progress()
-        if lost := set(progress.shards) - set(shards):
-            require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.state.path.parent)
+        self.state.require_shards(shards)
         resized = self.state.resized()
         self.changed = resized or (bool(progress.step) and len(shards) > len(progress.shards))
         progress.shards = list(shards)

@@ -16,6 +16,7 @@ from specdec.target.model import Target
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.loss import chunked_loss, chunks, compiled_kl_loss, divergence, label_probs, named_loss
 from specdec.train.objectives.rows import Rows
+from specdec.train.objectives.served_labels import ServedLabels
 from specdec.train.recipe import Recipe
 
 
@@ -46,7 +47,8 @@ class Objective(nn.Module, ABC):
         teacher = target.output.restricted(vocabulary.to(target.device))
         # Bound methods and a plain tensor, so that the frozen target does not become a submodule to broadcast.
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
-        self._shared_rows = teacher.linear.weight.detach()
+        self._shared_rows, self._loss_ids = teacher.linear.weight.detach(), vocabulary.to(target.device)
+        self._grammars, self._greedy_weight_of = lambda: target.grammars, recipe.greedy_weight_of
 
     @staticmethod
     def block_rows(config: HeadConfig) -> int | None:
@@ -61,7 +63,7 @@ class Objective(nn.Module, ABC):
         """Named loss terms, each summed over the anchors. The loop adds them and divides by the step's anchors."""
         states, rows = self.unroll(pack)
         decay, device = self.keys.depth_decay ** torch.arange(self.keys.depth), states.device
-        order, labels = self._by_label(pack, rows, lambda final: label_probs(self.teacher(final), self.greedy_weight))
+        order, labels = self._by_label(pack, rows, self.teacher, self._loss_ids, self._label)
         states, weights = states[send(order, device)], send((decay / decay.sum())[rows.depth[order]], device)
         matrix, confidence = self.head.output_weights() or [self._shared_rows], self.head.confidence(states)
         if confidence is None:
@@ -82,7 +84,8 @@ class Objective(nn.Module, ABC):
     def score(self, pack: Pack) -> Scores:
         """How well the head drafts, given the right tokens so far."""
         states, rows = self.unroll(pack)
-        order, labels = self._by_label(pack, rows, self.target_logits)
+        every = torch.arange(self.head.config.vocab_size, device=states.device)
+        order, labels = self._by_label(pack, rows, self.target_logits, every, lambda logits, _: logits)
         states, ids = states[send(order, states.device)], self.head.target_ids()
         draftable, parts = self._draftable(), []
         for chunk in chunks(len(states), self.head.config.vocab_size, states.device):
@@ -102,20 +105,34 @@ class Objective(nn.Module, ABC):
         ids = self.head.target_ids()
         return ids.new_zeros(self.head.config.vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
 
-    def _by_label(
-        self, pack: Pack, rows: Rows, read: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Callable[[slice], Tensor]]:
-        """The rows in the order of their labels, and `read` of the target's final state for a range of them.
+    def _label(self, logits: Tensor, greedy: bool | None) -> Tensor:
+        return label_probs(logits, self.greedy_weight if greedy is None else self._greedy_weight_of(greedy))
 
+    def _by_label(
+        self,
+        pack: Pack,
+        rows: Rows,
+        read: Callable[[Tensor], Tensor],
+        ids: Tensor,
+        finish: Callable[[Tensor, bool | None], Tensor],
+    ) -> tuple[Tensor, Callable[[slice], Tensor]]:
+        """The rows in the order of their labels, and the labels of a range of them.
+
+        `read` takes final states to the logits of the tokens `ids`, and `finish` takes those to labels.
         Rows of several depths share a label, which in this order is computed once for all of them.
         """
         slots, order = rows.label.sort(stable=True)
         slots, label = slots.unique_consecutive(return_inverse=True)
         final = pack.final[send(slots, pack.final.device)].to(self.target_dtype)
-        on_device = send(label, pack.final.device)
+        on_device, served = send(label, pack.final.device), None
+        if any(sample.options for sample in pack.samples):
+            served = ServedLabels(pack, self._grammars, self.head.config.vocab_size)
 
         def labels(chunk: slice) -> Tensor:
             first, last = int(label[chunk][0]), int(label[chunk][-1])
-            return read(final[first : last + 1])[on_device[chunk] - first]
+            logits, at = read(final[first : last + 1]), on_device[chunk] - first
+            if served is None:
+                return finish(logits, None)[at]
+            return torch.cat([finish(*piece) for piece in served.pieces(logits, slots[first : last + 1], ids)])[at]
 
         return order, labels

@@ -1,0 +1,75 @@
+"""Acceptance alone: answers in large batches, with no baseline and no clock."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from specdec.drafters.lookup import Lookup, latest
+from specdec.engine.engine import Engine
+from specdec.engine.requests import Answer, Round, Settings
+from specdec.evaluation.timing import Asked, ProcessGroup, Runs, later_turns, own_settings
+from specdec.prompts.chat import Chat, Encoded
+from specdec.support.terminal import progress_bar
+
+BATCH_SIZE = 64
+
+
+def answer_all(engine: Engine, asked: Sequence[Asked], settings: Settings, label: str | None = None) -> list[Answer]:
+    engine.forget()
+    answers: dict[int, Answer] = {}
+    with progress_bar(total=len(asked), desc=label, unit="prompt", disable=label is None) as bar:
+        for update in engine.stream([each.encoded.ids for each in asked], own_settings(asked, settings)):
+            if update.finish:
+                answers[update.request.number] = update.answer
+                bar.update()
+    return [answers[number] for number in range(len(asked))]
+
+
+def converse(engine: Engine, chat: Chat, prompts: Sequence[Encoded], settings: Settings, label: str) -> Runs:
+    """Every turn of every prompt. A later turn follows this engine's own answer."""
+    batch, pairs = Asked.first_turns(prompts), list[tuple[Asked, Answer]]()
+    while batch:
+        seeded = replace(settings, seed=(settings.seed + (batch[0].turn << 40)) % 2**63)
+        answers = answer_all(engine, batch, seeded, label)
+        pairs += zip(batch, answers, strict=True)
+        batch = later_turns(chat, batch, answers, engine.target.context)
+    pairs.sort(key=lambda pair: pair[0][:2])
+    return Runs([asked for asked, _ in pairs], [answer for _, answer in pairs], [], [], None)
+
+
+def draws_drafts(engine: Engine, asked: Sequence[Asked], settings: Settings) -> bool:
+    on_device = not all(isinstance(part, Lookup) for part in engine.parts)
+    sampled = not all(each.sampling.greedy for each in own_settings(asked, settings))
+    return on_device and sampled and settings.rule(len(engine.parts)) == "sample"
+
+
+def as_an_engine_drafts(engine: Engine, runs: Runs, settings: Settings, dist: ProcessGroup) -> list[Answer] | None:
+    """Serving engines draft their likeliest tokens, and none that a schema forces. None if we drafted just so."""
+    constrained = any(each.schema for each in own_settings(runs.asked, settings))
+    if not (constrained or draws_drafts(engine, runs.asked, settings)):
+        return None
+    plainer = replace(settings, draft_rule="best", drafts_forced=False)
+    return dist.all_gather(answer_all(engine, dist.shard(runs.asked), plainer))
+
+
+def one_pass_gives_every_length(engine: Engine, asked: Sequence[Asked], settings: Settings) -> bool:
+    """It does if a shorter draft is the start of a longer one, and depends on nothing but the text before it."""
+    part, *others = engine.parts
+    steady = not isinstance(part, Lookup) or part.rule is latest
+    chain = settings.draft_tokens is not None and not settings.tree_nodes
+    return steady and chain and not others and not draws_drafts(engine, asked, settings)
+
+
+def at_length(probed: Answer, length: int) -> Answer:
+    """The answer with the rounds that drafts of this length make, given one with a round from every position."""
+    return replace(probed, rounds=list(_rounds(probed, length)))
+
+
+def _rounds(probed: Answer, length: int) -> Iterator[Round]:
+    position, count = 0, len(probed.rounds)
+    while position < count:
+        drafted, accepted, proposer = probed.rounds[position]
+        accepted = min(accepted, length)
+        # As in a real round, drafts past a stop do not count, and those past the length limit do.
+        kept = min(accepted, count - position) if probed.finish == "stop" else accepted
+        yield Round(min(drafted, length), kept, proposer)
+        position += accepted + 1

@@ -1,0 +1,65 @@
+"""The commands that serve training-free drafters. Each engine has its own version of them, with its own limits."""
+
+import shlex
+from typing import Any
+
+from specdec.drafters.lookup import Lookup
+from specdec.drafters.parse import Part, kind_of
+from specdec.errors import SpecdecError
+from specdec.publish.launch import TRTLLM_OPTIONS, Deployment, sglang, vllm, writing_trtllm_options
+
+DRAFT_GGUF = "DRAFT.gguf"
+SHARED_NGRAMS = ("longest", "simple")
+"""The other variants are llama.cpp's alone."""
+
+
+def _words(name: str) -> list[str]:
+    return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
+
+
+def _variant(name: str) -> str:
+    return next((word for word in _words(name) if "=" not in word), "longest")
+
+
+def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
+    """For vLLM, SGLang or TensorRT-LLM. Raises a `SpecdecError` that says why, if it has no such drafter."""
+    kind, size = kind_of(name), plan.draft_tokens
+    options: dict[str, Any]
+    if kind == "suffix" and engine == "vllm":
+        return shlex.join(vllm(plan, {"method": "suffix"}))
+    if kind == "ngram" and isinstance(part, Lookup) and _variant(name) in SHARED_NGRAMS:
+        own = {"method": "ngram", "prompt_lookup_max": part.n, "prompt_lookup_min": min(part.orders)}
+        breadth = [word for end in ("min", "max") for word in (f"--speculative-ngram-{end}-bfs-breadth", "1")]
+        in_sglang = [*sglang(plan.target, "NGRAM", plan, chain=False), *breadth]
+        options = {"decoding_type": "NGram", "max_matching_ngram_size": part.n}
+    elif kind == "model":
+        model, *cross = _words(name)
+        if cross and engine != "vllm":
+            raise SpecdecError("It has no draft models of another vocabulary.")
+        own = {"method": "draft_model", "model": model} | ({"use_heterogeneous_vocab": True} if cross else {})
+        in_sglang = [*sglang(plan.target, "STANDALONE", plan), "--speculative-draft-model-path", model]
+        options = {"decoding_type": "DraftTarget", "speculative_model": model}
+    else:
+        raise SpecdecError(f"It has no {f'ngram:{_variant(name)}' if kind == 'ngram' else kind} drafter.")
+    if engine != "trtllm":
+        return shlex.join(vllm(plan, own) if engine == "vllm" else in_sglang)
+    serve = shlex.join(["trtllm-serve", plan.target, "--config", TRTLLM_OPTIONS])
+    return f"{writing_trtllm_options(options | {'max_draft_len': size})} && {serve}"
+
+
+def llama_flags(name: str, part: Part, plan: Deployment) -> list[str]:
+    """llama-server takes those of several drafters together, and tries its lookups first."""
+    kind, size = kind_of(name), str(plan.draft_tokens)
+    if kind == "model" and len(_words(name)) == 1:
+        return ["-md", DRAFT_GGUF, "--spec-type", "draft-simple", "--spec-draft-n-max", size]
+    if kind == "model":
+        raise SpecdecError("It has no draft models of another vocabulary.")
+    if kind != "ngram" or not isinstance(part, Lookup):
+        raise SpecdecError(f"It has no {kind} drafter.")
+    # Its nearest to `longest` has keys of one length, and drafts nothing shorter than its key.
+    variant = "simple" if _variant(name) == "longest" else _variant(name)
+    key = str(min(part.orders) if _variant(name) == "longest" else part.n)
+    values = {"size-n": key, "size-m": size}
+    values = {"mod": {"n-match": key, "n-min": "1", "n-max": size}, "cache": {}}.get(variant, values)
+    flags = [word for flag, value in values.items() for word in (f"--spec-ngram-{variant}-{flag}", value)]
+    return ["--spec-type", f"ngram-{variant}", *flags]
