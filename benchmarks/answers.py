@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> None:
     theirs = tokens / (time.perf_counter() - start)
     print(f"{arguments.target} on {environment_line(describe_environment(model.engine))}")
     print(f"Answer tokens a second, with prefill: specdec {ours:.0f}, generate {theirs:.0f}")
-    print(f"Ratio {ours / theirs:.2f}x; the goal is 2x")
+    print(f"Ratio {ours / theirs:.2f}x; the goal is 3x")
 
 
 if __name__ == "__main__":

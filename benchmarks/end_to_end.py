@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
         }
         report = specdec.run_recipe("llama-3.1-8b/eagle3", keys)
     assert report is not None and report.training is not None
-    (result,) = report.results
+    result = report.results[0]
     record("hardware", environment_line(report.environment))
     record("the head's training", report.training["steps"], "steps")
     record("accept length at 5 drafts", result.accept_length)

@@ -11,7 +11,7 @@ from specdec import __version__
 from specdec.commands import COMMANDS, train
 from specdec.errors import SpecdecError
 from specdec.support import terminal
-from specdec.support.interrupts import INTERRUPTED, leave_promptly_when_interrupted
+from specdec.support.interrupts import INTERRUPTED, interrupts_unmasked, leave_promptly_when_interrupted
 from specdec.support.plugins import import_plugin
 
 USER_ERROR, PIPE_CLOSED = 2, 141
@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with terminal.progress_messages():
             for module in getattr(arguments, "plugin", ()):
                 import_plugin(module)
-            return arguments.run(arguments) or 0
+            with interrupts_unmasked():
+                return arguments.run(arguments) or 0
     except BrokenPipeError:
         sys.stdout = None  # Otherwise the flush at exit fails again.
         return PIPE_CLOSED

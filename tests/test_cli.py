@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -67,7 +68,18 @@ def test_generate_prints_only_the_answer_and_colours_drafts_on_a_terminal(cli, t
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    assert "\x1b[32m" in cli(*arguments, PROMPTS[0])[1]
+    assert "\x1b[32m" in cli(*arguments, "--draft-tokens=3", PROMPTS[0])[1]
+
+
+def test_an_interrupt_that_breaks_a_librarys_cleanup_is_still_an_interrupt(cli, monkeypatch):
+    def run(arguments):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            threading.Lock().release()
+
+    monkeypatch.setattr("specdec.commands.prompts.run", run)
+    assert cli("prompts", "builtin")[0] == 130
 
 
 def test_check_reports_each_kind_of_call_and_the_head(cli, trained):

@@ -126,7 +126,7 @@ def break_even(result: Result, engines: Sequence[str] = ()) -> str:
     """Its first sentence says what the verdict says of this setting."""
     own = outcome(result, engines)
     if result.timings < FEWEST_TIMINGS:
-        return "Too few timings to compare it with plain decoding."
+        return "Too few timings to call it faster or slower than plain decoding."
     words = {PAYS: "Faster", LOSES: "Slower"}.get(own, "Not clearly faster or slower")
     where = "" if own != PAYS or runners(result, engines) else ", but only in specdec's decoder"
     even = result.accept_length / result.end_to_end_speedup

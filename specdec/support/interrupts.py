@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from specdec.errors import SpecdecError
+
 INTERRUPTED = 130
 GRACE_SECONDS = 2
 _saving = threading.Lock()
@@ -28,6 +30,20 @@ def _interrupt(*_: object) -> NoReturn:
 def _leave() -> None:
     with _saving:
         os._exit(INTERRUPTED)
+
+
+@contextmanager
+def interrupts_unmasked() -> Iterator[None]:
+    """An interrupt can land where cleaning up then fails, as between two steps of a lock. It is still an interrupt."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while isinstance(cause, Exception) and not isinstance(cause, SpecdecError | OSError):
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise
 
 
 @contextmanager

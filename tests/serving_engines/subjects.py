@@ -77,12 +77,12 @@ class Subject:
         drafter.propose = recording
         for prompt in self.prompts:
             drafts.append([])
-            answers += self.model.engine.generate([prompt], make_settings(LENGTH, DRAFTS))
+            answers += self.model.engine.generate([prompt], make_settings(LENGTH, draft_tokens=DRAFTS))
         del drafter.propose
         return _outcome(answers, drafts)
 
     def sampled(self, rule, repeats):
-        settings = make_settings(LENGTH, DRAFTS, temperature=0.7, draft_rule=rule, batch_size=16)
+        settings = make_settings(LENGTH, draft_tokens=DRAFTS, temperature=0.7, draft_rule=rule, batch_size=16)
         with torch.inference_mode():
             return _outcome(self.model.engine.generate(self.prompts * repeats, settings), [])
 

@@ -6,11 +6,14 @@ import re
 import shlex
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import pytest
 
+from benchmarks.options import BY_SCHEMA, SCHEMA, json_prompts
+from specdec.engine.options import make_settings
 from specdec.errors import SpecdecError
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
@@ -115,6 +118,30 @@ def test_a_fault_would_show(vllm, subject, tmp_path, name, config, flag):
     print(f"\n{name}, broken: {theirs['accept_length']:.3f} for {ours.accept_length:.3f}, {same:.1%} equal drafts")
     assert theirs["tokens"] == ours.tokens
     assert same < 0.9
+
+
+@pytest.mark.skipif(not GIVEN, reason="needs a real head")
+@pytest.mark.parametrize(
+    "options",
+    [{"repetition_penalty": 1.1}, {"presence_penalty": 0.5, "frequency_penalty": 0.3}, BY_SCHEMA],
+    ids=["repetition", "presence and frequency", "schema"],
+)
+def test_penalties_and_schemas_give_our_tokens_and_accept_length(vllm, subject, tmp_path_factory, options):
+    head, constrained = subject("given"), options is BY_SCHEMA
+    command = export_head(head.head, tmp_path_factory.mktemp("out"), "vllm", draft_tokens=DRAFTS)
+    prompts = json_prompts(head.model) if constrained else head.prompts
+    run = GREEDY | ({"schema": SCHEMA} if constrained else options)
+    (theirs,) = vllm(f"{command} --structured-outputs-config.backend guidance", prompts, run)
+    settings = make_settings(LENGTH, draft_tokens=DRAFTS, batch_size=16, **options)
+    answers = head.model.engine.generate(prompts, replace(settings, drafts_forced=False))
+    rounds = [each.accepted for answer in answers for each in answer.rounds]
+    # vLLM counts no round whose whole draft the grammar refused, so its rounds are worked out from its tokens.
+    decoded = sum(len(tokens) - 1 for tokens in theirs["tokens"])
+    ours, in_vllm = 1 + sum(rounds) / len(rounds), theirs["accept_length"]
+    in_vllm = decoded / (decoded - theirs["accepted"]) if constrained else in_vllm
+    print(f"\n{list(options)}: {in_vllm:.3f} in vLLM, which reports {theirs['accept_length']:.3f}; {ours:.3f} ours")
+    assert theirs["tokens"] == [answer.token_ids for answer in answers]
+    assert in_vllm == pytest.approx(ours, rel=0.03)
 
 
 def test_probabilistic_drafting_is_our_rule_sample(vllm, subject, tmp_path_factory):

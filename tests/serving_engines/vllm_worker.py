@@ -20,6 +20,7 @@ if V2:
 import torch  # noqa: E402
 from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model  # noqa: E402
+from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 from vllm.v1.sample import rejection_sampler  # noqa: E402
 
@@ -71,6 +72,8 @@ def work(job):
     drafts, results = record_drafts(engine), []
     for run in job["runs"]:
         before, prompts = counters(engine), [{"prompt_token_ids": ids} for ids in job["prompts"]] * run.pop("repeats")
+        if "schema" in run:
+            run["structured_outputs"] = StructuredOutputsParams(json=run.pop("schema"))
         answers = engine.generate(prompts, SamplingParams(**run), use_tqdm=False)
         counts = {name: value - before[name] for name, value in counters(engine).items()}
         results.append(
@@ -78,6 +81,7 @@ def work(job):
                 "tokens": [list(answer.outputs[0].token_ids) for answer in answers],
                 "drafts": [drafts.get(int(answer.request_id), []) for answer in answers],
                 "accept_length": 1 + counts["accepted_tokens"] / counts["drafts"],
+                "accepted": counts["accepted_tokens"],
             }
         )
     Path(job["output"]).write_text(json.dumps(results))

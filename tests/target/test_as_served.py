@@ -32,7 +32,7 @@ def test_answers_stop_at_the_tokenizers_end_and_at_the_generation_configs(tmp_pa
 
 def test_a_penalty_that_is_left_out_is_named(tmp_path, caplog):
     GenerationConfig(repetition_penalty=1.1).save_pretrained(save_target("llama", tmp_path))
-    specdec.api.Setup.of(tmp_path, [])
+    specdec.load(tmp_path)
     assert "repetition_penalty 1.1" in caplog.text
 
 

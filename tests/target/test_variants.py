@@ -54,8 +54,8 @@ def test_a_multimodal_checkpoint_trains_and_decodes_text(tmp_path, family):
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     model.save_pretrained(tmp_path / "target")
     tokenizer().save_pretrained(tmp_path / "target")
-    (result,) = specdec.run_recipe(write_recipe(tmp_path, tmp_path / "target")).results
-    for output in result.outputs:
+    packaged, held_out = specdec.run_recipe(write_recipe(tmp_path, tmp_path / "target")).results
+    for output in packaged.outputs + held_out.outputs:
         assert output["token_ids"] == stock_greedy(model, output["prompt_ids"], 6, (1,))
 
 
@@ -144,8 +144,8 @@ def save_quantized(source, folder, settings, tensors):
 def test_the_whole_recipe_runs_on_a_quantised_target(tmp_path, target_folder, trained, caplog, method, save):
     model = save(target_folder(), tmp_path / "target")
     tokenizer().save_pretrained(tmp_path / "target")
-    (result,) = specdec.run_recipe(write_recipe(tmp_path, tmp_path / "target")).results
-    for output in result.outputs:
+    packaged, held_out = specdec.run_recipe(write_recipe(tmp_path, tmp_path / "target")).results
+    for output in packaged.outputs + held_out.outputs:
         assert output["token_ids"] == stock_greedy(model, output["prompt_ids"], 6, (1,))
     assert find_head(tmp_path / "run" / "head").config.specdec.quantization == method
     assert "fewer drafts" not in caplog.text

@@ -99,7 +99,7 @@ def test_a_signal_to_one_process_stops_both_and_a_sharded_state_resumes_anywhere
 def test_the_packaged_launch_settings_work(recipe):
     launcher = ["-m", "accelerate.commands.launch", "--config_file", "recipes/launch/fsdp2.yaml", "--num_processes", 2]
     finished = run_python(*launcher, "--main_process_port", free_port(), "-m", "specdec.train", *command(recipe)[1:])
-    assert finished.stdout.count("accept length  ") == 1
+    assert finished.stdout.count("Verdict for builtin") == 1
     assert "2 processes with FSDP2" in finished.stderr
     subprocess.run(["bash", "-n", ROOT / "recipes" / "launch" / "slurm.sbatch"], check=True)
 

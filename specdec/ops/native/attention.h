@@ -41,7 +41,8 @@ void add_products(Index rows, const float* a, Index a_stride, const T* b, Index 
     Index column = 0;
     for (; column + 2 * WIDTH <= columns; column += 2 * WIDTH) {
         Floats sum[ROWS][2];
-        UNROLLED for (int r = 0; r < 2 * ROWS; r++) sum[r / 2][r % 2] = load(c + r / 2 * c_stride + column + r % 2 * WIDTH);
+        UNROLLED for (int r = 0; r < 2 * ROWS; r++)
+            sum[r / 2][r % 2] = load(c + r / 2 * c_stride + column + r % 2 * WIDTH);
         for (Index i = 0; i < depth; i++) {
             ahead.touch<divide_up(2 * WIDTH * sizeof(T), CACHE_LINE)>();
             Floats left = load(b + i * columns + column), right = load(b + i * columns + column + WIDTH);
@@ -50,12 +51,14 @@ void add_products(Index rows, const float* a, Index a_stride, const T* b, Index 
                 sum[r][1] += a[r * a_stride + i] * right;
             }
         }
-        UNROLLED for (int r = 0; r < 2 * ROWS; r++) store(sum[r / 2][r % 2], c + r / 2 * c_stride + column + r % 2 * WIDTH);
+        UNROLLED for (int r = 0; r < 2 * ROWS; r++)
+            store(sum[r / 2][r % 2], c + r / 2 * c_stride + column + r % 2 * WIDTH);
     }
     prefetcher = ahead;
     for (Index r = 0; column < columns && r < ROWS; r++)
         for (Index i = 0; i < depth; i++)
-            for (Index j = column; j < columns; j++) c[r * c_stride + j] += a[r * a_stride + i] * widen(b[i * columns + j]);
+            for (Index j = column; j < columns; j++)
+                c[r * c_stride + j] += a[r * a_stride + i] * widen(b[i * columns + j]);
 }
 
 // The same for any number of rows, while the `next` page is fetched.
@@ -123,14 +126,15 @@ void attend(const Q* q, Index q_stride, const T* keys, const T* values, const Vi
         }
         for (Index block = 0; block < blocks; block++) {
             const T* next = block + 1 < blocks ? page(keys, block + 1, key_dim) : page(values, 0, value_dim);
-            add_page(count, queries, key_dim, page(keys, block, key_dim), next, key_dim, BLOCK, scores + block * BLOCK, span);
+            add_page(count, queries, key_dim, page(keys, block, key_dim), next, key_dim, BLOCK,
+                     scores + block * BLOCK, span);
         }
         for (Index i = 0; i < count; i++)
             sums[i] = weigh(scores + i * span, first * BLOCK, span, seen, heads, row, query_of(i), head_of(i));
         for (Index block = 0; block < blocks; block++) {
             Index used = std::min(BLOCK, end - (first + block) * BLOCK);
-            add_page(count, scores + block * BLOCK, span, page(values, block, value_dim), page(values, block + 1, value_dim),
-                     used, value_dim, mixed, value_dim);
+            add_page(count, scores + block * BLOCK, span, page(values, block, value_dim),
+                     page(values, block + 1, value_dim), used, value_dim, mixed, value_dim);
         }
         for (Index i = 0; i < count; i++) {
             for (Index d = 0; d < value_dim; d++) mixed[i * value_dim + d] /= sums[i];

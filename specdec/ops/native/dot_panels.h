@@ -77,7 +77,7 @@ private:
         constexpr int ROWS = REGISTERS < 32 && TOKENS > 3 ? 2 : 4;
         constexpr int LINES = divide_up(ROWS * STEP * sizeof(W), CACHE_LINE);
         Prefetcher prefetcher(ahead.start, ahead.bytes, PANEL / ROWS * (columns / STEP) * LINES);
-        // The rows that are read together lie far apart. Several streams in one page would mislead the CPU's prefetcher.
+        // Rows that are read together lie far apart. Several streams in one page would mislead the CPU's prefetcher.
         constexpr int GAP = PANEL / ROWS;
         for (Index row = 0; row < GAP; row++, weights += columns) {
             Floats sum[round_up(TOKENS * ROWS, 4)];

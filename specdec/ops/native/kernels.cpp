@@ -28,7 +28,8 @@ EXPORTED start() {
 EXPORTED linear(Index type, const Matrix* matrix, void* x, Index tokens, void* y, Index threads) {
     return with_type(type, [&](auto* null) {
         using T = std::remove_pointer_t<decltype(null)>;
-        return in_parallel(threads, product_shared_bytes(matrix->columns), PRODUCT_OWN_BYTES, [&](const Thread& thread) {
+        Index shared_bytes = product_shared_bytes(matrix->columns);
+        return in_parallel(threads, shared_bytes, PRODUCT_OWN_BYTES, [&](const Thread& thread) {
             [[maybe_unused]] ProductScope scope;
             product<T>(*matrix, static_cast<T*>(x), tokens, static_cast<T*>(y), thread);
         });

@@ -110,7 +110,9 @@ bool run_layers(const LayerCall* calls, Index count, const T* x, const T* embedd
                 if (layer.norm_before_residual) convert(normed, state, width);
             });
             product<T>(*layer.qkv, inputs, tokens, outputs, thread);
-            for_each_token([&](Index token, float*) { rotate_and_store<T>(outputs + token * layer.qkv->rows, *call, token); });
+            for_each_token([&](Index token, float*) {
+                rotate_and_store<T>(outputs + token * layer.qkv->rows, *call, token);
+            });
             attend(outputs, layer.qkv->rows, static_cast<const T*>(call->keys), static_cast<const T*>(call->values),
                    *call->seen, layer.heads, inputs, taken, thread);
             thread.wait_for_all();
@@ -121,7 +123,9 @@ bool run_layers(const LayerCall* calls, Index count, const T* x, const T* embedd
             });
             product<T>(*layer.gate_up, inputs, tokens, outputs, thread);
             Index size = layer.down->columns;
-            for_each_token([&](Index token, float*) { gate(outputs + 2 * token * size, size, layer.gelu, inputs + token * size); });
+            for_each_token([&](Index token, float*) {
+                gate(outputs + 2 * token * size, size, layer.gelu, inputs + token * size);
+            });
             product<T>(*layer.down, inputs, tokens, outputs, thread);
             for_each_token([&](Index token, float* state) { add_output(token, state, layer.mlp_out_norm, layer.eps); });
         }
