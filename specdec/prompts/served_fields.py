@@ -1,5 +1,6 @@
 """The fields of a logged request that say how it is to be answered, in the APIs that logs come from."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -24,15 +25,23 @@ NESTS = ("options", "parameters", "sampling_params")
 """Ollama's, TGI's and SGLang's."""
 KNOWN = (*OPTION_OF, *UNSUPPORTED)
 ALL = {*KNOWN, *NESTS, "extra_body", "text", "format"}
+TITLES = {name.replace("_", gap): name for name in KNOWN for gap in " -" if "_" in name}
+"""As a spreadsheet's header has them."""
+EMPTY: tuple[Any, ...] = ("", [], {})
+ABSENT = (*EMPTY, "NaN", "nan", "NA", "N/A", "n/a", "null", "NULL", "None")
+"""Tables mark a gap with these. As a stop string, they are meant."""
+GROUPED = re.compile(r"[1-9]\d{0,2}([, .\u00a0\u202f]\d{3})+")
 
 
 def read_served_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """As the row has them. They are only converted and checked if they are to be used."""
+    if not TITLES.keys().isdisjoint(fields):
+        fields = {TITLES.get(key, key): value for key, value in fields.items()}
     if ALL.isdisjoint(fields):
         return {}
     for nest in (*(fields.get(key) for key in NESTS), object_fields(fields.get("extra_body"))):
         fields = fields | fields_of(nest) if isinstance(nest, Mapping) else fields
-    found = {key: fields[key] for key in KNOWN if fields.get(key, "") not in ("", [], {})}
+    found = {key: fields[key] for key in KNOWN if fields.get(key, "") not in (EMPTY if "stop" in key else ABSENT)}
     if found.get("tool_choice") in ("auto", "none"):
         del found["tool_choice"]
     outputs = found.get("structured_outputs")
@@ -50,8 +59,7 @@ def option_value(name: str, value: Any) -> Any:
     option = OPTION_OF[name]
     if option in (*NUMBERS, "max_new_tokens"):
         with suppress(TypeError, ValueError, OverflowError):
-            number = float(value)
-            return int(number) if option in ("top_k", "max_new_tokens") and number.is_integer() else number
+            return _number(value, whole=option in ("top_k", "max_new_tokens"))
         return value
     if option == "ignore_eos":
         return column_name(value) in ("true", "1", "1.0", "yes")
@@ -62,3 +70,12 @@ def option_value(name: str, value: Any) -> Any:
         with suppress(TypeError, ValueError):
             return {str(token): bias for token, bias in dict(value).items() if bias is not None}
     return {"type": "json_schema", "schema": value} if name in ("guided_json", "json_schema") else value
+
+
+def _number(value: Any, whole: bool) -> float:
+    """A count has no decimals, and no other setting reaches a thousand, so a comma in either is never in doubt."""
+    if isinstance(value, str):
+        grouped = whole and GROUPED.fullmatch(value.strip())
+        value = re.sub(r"\D", "", value) if grouped else value.replace(",", ".")
+    number = float(value)
+    return int(number) if whole and number.is_integer() else number

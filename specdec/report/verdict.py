@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from specdec.report.intervals import t_quantile
+from specdec.report.intervals import NORMAL, t_quantile
 from specdec.report.model import OWN_DECODER, Result, Verdict
 from specdec.support.terminal import counted
 
 PAYS, UNCLEAR, LOSES, NOTHING = "pays", "unclear", "does not pay", "nothing to serve"
-FEWEST_TIMINGS, MOST_TIMINGS = 4, 2000
-"""Fewer settle nothing, and a difference that would take more is too small to matter."""
-CLOSE = "It is too close to call: any gain or loss is too small to matter."
+FEWEST_TIMINGS = 4
+NEGLIGIBLE = 0.05
+"""A gain or a loss of less than this share does not matter."""
+CLOSE = f"It is too close to call: any gain or loss is under {NEGLIGIBLE:.0%}."
 BUSY_SHARE, DRIFTING = 0.85, 0.25
 
 
@@ -38,15 +39,21 @@ def _engine_share(result: Result, engines: Sequence[str]) -> float:
 
 
 def timings_needed(result: Result, engines: Sequence[str]) -> int | None:
-    """How many more would settle an unclear result, if they came out alike."""
+    """How many more would show a gain, a loss, or that either is negligible. None if the last is shown already."""
     count, least = result.timings, max(FEWEST_TIMINGS, result.timings + 1)
     if result.end_to_end_interval is None or count < 2:
         return least - count
     (low, high), speedup = result.end_to_end_interval, result.end_to_end_speedup
-    spread = math.log(high / low) / 2 / t_quantile(count - 1) * math.sqrt(count)
-    distance = max(math.log(speedup * _engine_share(result, engines)), -math.log(speedup))
-    enough = (n for n in range(least, count + MOST_TIMINGS) if t_quantile(n - 1) * spread / math.sqrt(n) < distance)
-    return next((total - count for total in enough), None)
+    margin, served = math.log(high / low) / 2, math.log(speedup * _engine_share(result, engines))
+    room = math.log1p(NEGLIGIBLE) - abs(served)
+    if margin < room and count >= FEWEST_TIMINGS:
+        return None
+    spread = margin / t_quantile(count - 1) * math.sqrt(count)
+    enough = max(abs(served), room)
+    total = max(least, math.ceil((NORMAL * spread / enough) ** 2))
+    while t_quantile(total - 1) * spread / math.sqrt(total) >= enough:
+        total += 1
+    return total - count
 
 
 def machine_notes(results: Sequence[Result]) -> list[str]:

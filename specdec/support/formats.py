@@ -30,7 +30,9 @@ class Format:
         if not isinstance(fields, dict) or fields.pop("format", None) != self.name:
             raise SpecdecError(f"{path} is not in the {self.name} format. Give a path that `specdec train` wrote.")
         version = fields.pop("version", None)
-        if not isinstance(version, int) or version > self.version:
+        if not isinstance(version, int):
+            raise SpecdecError(f"{path} has {version!r} as its version, which is no integer. Restore it from a copy.")
+        if version > self.version:
             raise SpecdecError(
                 f"{path} has {self.name} version {version}, and this release reads up to {self.version}. "
                 "Upgrade specdec."

@@ -9,6 +9,7 @@ import specdec
 from specdec.prompts.messages import Unusable
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import Serving
+from specdec.prompts.sources import PromptStream
 from specdec.target.info import inspect_target
 from tests.engine.test_schemas import SCHEMA, response_format
 from tests.tiny import PROMPTS, write_jsonl
@@ -104,3 +105,12 @@ def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(
     serving.warn_of_rows("log")
     assert "3 rows of log were skipped for their settings. In the first: The temperature is 'warm'" in caplog.text
     assert "set guided_regex (1). specdec cannot apply" in caplog.text
+
+
+def test_a_spreadsheets_settings_read_as_the_logs_own(tmp_path):
+    (tmp_path / "log.csv").write_text("Prompt;Temperature;Max Tokens;Top P\nWhy?;0,7;1.200;n/a\nHow?;NaN;64,0;0,950\n")
+    serving = Serving(None, {}, True, "")
+    assert list(PromptStream(str(tmp_path / "log.csv")).converted(lambda prompt: serving.options(prompt.served))) == [
+        {"temperature": 0.7, "max_new_tokens": 1200},
+        {"temperature": 1.0, "max_new_tokens": 64, "top_p": 0.95},
+    ]

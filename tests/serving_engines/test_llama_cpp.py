@@ -1,11 +1,13 @@
 """The command that `export` prints, in a real llama-server. LLAMA_CPP is a checkout with build/bin/llama-server."""
 
+import json
 import os
 import shlex
 from pathlib import Path
 
 import pytest
 
+import specdec
 from specdec.publish.export import export_head
 from specdec.support.hub import fetch
 from tests.serving_engines.conftest import evaluate_server
@@ -51,3 +53,16 @@ def test_llama_server_accepts_as_much_as_we_do(cli, plain, tmp_path, quantizatio
     assert ours["accept_length"] > 1.5
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
     assert served["identical_outputs"] > 0.7
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "ngram:mod,n=2", "ngram:cache", "model:{}", "model:{}+ngram:map-k,n=2"])
+def test_the_reports_command_for_a_training_free_drafter_drafts(cli, plain, tmp_path, drafter):
+    head, target, _ = plain
+    setting = {"limit": 2, "max_new_tokens": 4, "acceptance_only": True}
+    command = specdec.evaluate(head.target, drafter.format(head.target), **setting).acceptance[-1].commands["llama.cpp"]
+    program, *words = (target if word.endswith(".gguf") else word for word in shlex.split(command))
+    with serving([Path(CHECKOUT, "build/bin", program), *words, *ON_A_CPU], tmp_path / "log") as url:
+        options = ["--limit=6", "--max-new-tokens=96", "--presence-penalty=-1", "--rate=20", "--json", tmp_path / "r"]
+        status, _, error = cli("eval", "--target", head.target, "--server", url, *options)
+    assert status == 0, error
+    assert json.loads((tmp_path / "r").read_text())["served"][0]["server"]["accept_length"] > 1

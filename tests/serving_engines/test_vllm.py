@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import specdec
 from benchmarks.options import BY_SCHEMA, SCHEMA, json_prompts
 from specdec.engine.options import make_settings
 from specdec.errors import SpecdecError
@@ -153,6 +154,15 @@ def test_probabilistic_drafting_is_our_rule_sample(vllm, subject, tmp_path_facto
     ours = head.sampled("sample", REPEATS)
     print(f"\nprobabilistic: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ± {ours.error:.3f} ours")
     assert theirs["accept_length"] == pytest.approx(ours.accept_length, abs=3 * 2**0.5 * ours.error)
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "model:{}"])
+def test_the_reports_command_for_a_training_free_drafter_drafts(vllm, made_once, drafter):
+    target = made_once("learnable", save_learnable_target)
+    report = specdec.evaluate(target, drafter.format(target), limit=2, max_new_tokens=4, acceptance_only=True)
+    prompts = [output["prompt_ids"] for output in report.acceptance[-1].outputs]
+    (theirs,) = vllm(report.acceptance[-1].commands["vLLM"], prompts, GREEDY)
+    assert theirs["accept_length"] > 1
 
 
 def test_the_published_folder_serves_by_its_cards_command_and_eval_measures_it(cli, subject, tmp_path_factory):
