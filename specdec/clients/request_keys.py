@@ -7,6 +7,8 @@ from specdec.engine.requests import Settings
 
 LLAMA_SAMPLERS = ["penalties", "temperature", "min_p", "top_k", "top_p"]
 """In vLLM's order."""
+LLAMA_PENALTY_WINDOW = 2**17
+"""llama.cpp penalises only so many of the latest tokens, keeps a buffer of this size, and has no value for all."""
 
 
 def request_keys(settings: Settings, owner: str, native: bool = False) -> dict[str, Any]:
@@ -21,7 +23,8 @@ def request_keys(settings: Settings, owner: str, native: bool = False) -> dict[s
         "frequency_penalty": adjustments.frequency_penalty,
     }
     if owner == "llamacpp":
-        keys |= {"repeat_penalty": adjustments.repetition_penalty, "repeat_last_n": -1, "samplers": LLAMA_SAMPLERS}
+        keys |= {"repeat_penalty": adjustments.repetition_penalty, "samplers": LLAMA_SAMPLERS}
+        keys["repeat_last_n"] = LLAMA_PENALTY_WINDOW
     else:
         keys["repetition_penalty"] = adjustments.repetition_penalty
     if adjustments.logit_bias:

@@ -1,12 +1,16 @@
 """The quick set: the main job's CUDA path, and what the null GPU itself must notice."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
+from specdec.engine.options import make_settings
 from specdec.engine.requests import Request, Settings
 from specdec.ops.sampling import Sampling
+from specdec.target.grammar import Matcher
 from specdec.train.data.features import StateReader
 from specdec.train.data.shards import new_sample
 from tests.nullgpu.counters import count
@@ -46,6 +50,25 @@ def test_no_sampling_setting_compiles_or_captures_anything(shallow):
             engine.generate(random_prompts([20 + 150 * seed] * 2, seed), Settings(8, 3, sampling, seed, batch_size=2))
         found.append((counts.compiles, counts.captures, counts.replays > 0))
     assert found == [(0, 2, True)] + [(0, 0, True)] * 4
+
+
+def test_penalties_and_schemas_each_capture_once_whatever_their_values(shallow):
+    target = open_target(shallow(), dtype="bfloat16", device="cuda")
+    engine, found = Engine(target, drafter_for(random_head(target), target)), []
+    # Every token reads as 0 here, so the schema is only followed for its masks.
+    target.grammars = SimpleNamespace(matcher=lambda schema: Matcher(AllowsAll(target.info.vocab_size), frozenset()))
+    by_schema = {"response_format": {"type": "json_object"}}
+    for options in ({}, {"repetition_penalty": 1.1}, {"logit_bias": {7: 2}, "min_p": 0.1}, by_schema, by_schema, {}):
+        with count() as counts:
+            engine.generate(random_prompts([20] * 2), make_settings(8, draft_tokens=3, batch_size=2, **options))
+        found.append((counts.compiles, counts.captures, counts.replays > 0))
+    assert found == [(0, captures, True) for captures in (2, 1, 0, 1, 0, 0)]
+
+
+class AllowsAll:
+    def __init__(self, vocab_size):
+        self.compute_bitmask = lambda: b"\xff" * (vocab_size // 8 + 1)
+        self.consume_token = self.rollback = self.is_error = lambda *_: False
 
 
 def test_a_step_waits_for_the_gpu_no_more_when_rows_come_and_go(shallow):

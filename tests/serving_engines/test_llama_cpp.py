@@ -18,7 +18,8 @@ from tests.tiny import run_python
 CHECKOUT = os.environ.get("LLAMA_CPP")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not CHECKOUT, reason="needs LLAMA_CPP")]
 
-ON_A_CPU = shlex.split("--ctx-size 1024 --parallel 1 --threads 1 --offline")
+# Built with gcc 12, llama.cpp's AMX kernel for repacked Q8_0 weights stops at an illegal instruction.
+ON_A_CPU = shlex.split("--ctx-size 1024 --parallel 1 --threads 1 --offline --no-repack")
 # llama.cpp's converter knows tokenizers by their hashes, so it is told how to treat the tiny target's.
 CONVERT_TINY = """
 import runpy, sys
