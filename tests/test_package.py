@@ -28,6 +28,7 @@ LAYERS = [
     "train.fit",
     "train.checks train.final_eval",
     "train.pipeline",
+    "train.auto",
     "commands",
     "cli",
     "__main__ train.__main__",

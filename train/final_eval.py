@@ -55,7 +55,7 @@ class FinalEvaluation:
     def add_held_out(self, corpora: Sequence[Corpus]) -> None:
         """Judge the head on the user's own prompts too: on some that it was not trained on, spread over all."""
         own = [corpus for corpus in corpora if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()]
-        flags = np.concatenate([np.empty(0, bool), *(corpus.held_out() for corpus in own)])
+        flags = np.concatenate([np.empty(0, bool), *(corpus.held_out(own=True) for corpus in own)])
         if len(numbers := np.flatnonzero(flags)):
             samples, count = Samples([s for corpus in own for s in corpus.wanted()]), self.recipe.eval.limit
             parts = np.array_split(numbers, min(len(numbers), count or HELD_OUT_PROMPTS))

@@ -12,6 +12,10 @@ from filelock import FileLock, Timeout
 
 from specdec.errors import SpecdecError, first_line
 
+TO_LOAD = "Spread the target with target.gpus, or use a quantised one"
+TO_ANSWER = "Lower data.batch_tokens"
+TO_TRAIN = "Lower train.pack_rows, or set train.checkpoint_activations"
+
 
 @contextmanager
 def sole_use(folder: Path) -> Iterator[None]:

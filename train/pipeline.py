@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ from specdec.train.final_eval import FinalEvaluation
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.fit.loop import Trainer
-from specdec.train.guards import explaining_compilation, explaining_memory, sole_use
+from specdec.train.guards import TO_ANSWER, TO_LOAD, TO_TRAIN, explaining_compilation, explaining_memory, sole_use
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.loss import named_loss
 from specdec.train.recipe import Recipe
@@ -52,9 +53,6 @@ log = logging.getLogger(__name__)
 STAGES = ("sample", "collect", "fit", "eval")
 RUN_FORMAT = Format("specdec-run", 1)
 MEMORY_BYTES = 2 * 10**9
-TO_LOAD = "Spread the target with target.gpus, or use a quantised one"
-TO_ANSWER = "Lower data.batch_tokens"
-TO_TRAIN = "Lower train.pack_rows, or set train.checkpoint_activations"
 
 
 def run_recipe(
@@ -89,17 +87,17 @@ class Run:
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
+        self.notes: dict[str, Any] = {}
+        """Further fields of run.json."""
 
     def stats(self) -> PromptStats:
         """Of the prompts, which need not be stored yet. It uses them up, so the run cannot be executed afterwards."""
         if self.prompts is None:
             return self._stored_stats()
-        if self.prompts.written:
-            return PromptStats(
-                self.prompts.self_count, self.prompts.self_count * SELF_PROMPT_TOKENS, SELF_PROMPT_TOKENS
-            )
         new = (len(entry.sample.tokens) for entry in self.prompts.entries)
-        return PromptStats.of(new, after=self._stored_stats() if self.shards() else None)
+        stats = PromptStats.of(new, after=self._stored_stats() if self.shards() else None)
+        missing = max(0, self.prompts.wanted - stats.prompts) if self.prompts.written else 0
+        return PromptStats.of(repeat(SELF_PROMPT_TOKENS, missing), after=stats)
 
     def memory(self, stats: PromptStats) -> Footprint:
         shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices)
@@ -107,7 +105,7 @@ class Run:
 
     def estimate(self) -> list[str]:
         """For `--dry-run`. It refuses what `execute` would before its long work, and changes no file."""
-        self._require_earlier_work()
+        self.require_earlier_work()
         self._require_sound_files(dry=True)
         stored, stats = self._stored_stats() if self.shards() else PromptStats(0, 0, 0), self.stats()
         if self.recipe.data.server and (stats != stored or any(each.unanswered() for each in self._corpora())):
@@ -119,7 +117,7 @@ class Run:
 
     def execute(self) -> Report | None:
         recipe, dist, stages = self.recipe, self.dist, self.stages
-        self._require_earlier_work()
+        self.require_earlier_work()
         with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working():
             if dist.is_main:
                 self._begin()
@@ -196,7 +194,7 @@ class Run:
                 log.warning("This run began in bfloat16, which is slow here. To change it, set target.dtype.")
         return pick_dtype(name, device)
 
-    def _require_earlier_work(self) -> None:
+    def require_earlier_work(self) -> None:
         output, stages = self.recipe.output, self.stages
         if "sample" not in stages and any(not corpus.begun or corpus.unanswered() for corpus in self._corpora()):
             raise SpecdecError(f"{output} lacks its answers. Run --stage sample first, or every stage.")
@@ -225,7 +223,7 @@ class Run:
             self.prompts.store()
             reopen(Corpus(recipe.output), recipe)
         write_text(recipe.output / "recipe.yaml", dump_recipe(recipe))
-        RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype)})
+        RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype), **self.notes})
 
     def _prepare(self) -> None:
         """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""

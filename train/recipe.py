@@ -95,9 +95,9 @@ class TargetKeys(Section):
 
 class DataKeys(RequestKeys):
     prompts: Sources = ("self",)
-    """One prompt source or a list of them."""
+    """One prompt source or a list of them. Among others, `self` fills them out to `limit`."""
     limit: PositiveInt | None = None
-    """How many prompts to take. Null takes them all, or 1,000 of `self`. Raising it continues a run."""
+    """How many prompts to take. Null takes them all, or 1,000 with `self`. Raising it continues a run."""
     samples: Folders | None = None
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
     server: Annotated[str, PlainSerializer(without_secrets)] | None = None
@@ -172,6 +172,8 @@ class HeadKeys(Section):
     five spread evenly from 2 to L-2."""
     intermediate_size: Annotated[PositiveInt, Field(le=limits.WIDEST_MLP)] | None = None
     """The width of the head's MLP. Null is the target's."""
+    sliding_window: PositiveInt | None = None
+    """EAGLE-3 and P-EAGLE attend to only this many of the latest positions. Null is all. Only vLLM serves a window."""
     fc_norm: bool = True
     """EAGLE 3.1: normalise each tap before fusing them."""
     norm_output: bool = True

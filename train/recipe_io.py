@@ -42,23 +42,40 @@ def packaged_recipes() -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
+def no_recipe(source: str | Path) -> str:
+    return f"There is no recipe {source}. Give a YAML file, or one of: {', '.join(packaged_recipes())}."
+
+
+def names_a_recipe(source: str) -> bool:
+    """Whether it is meant as one, even if misspelt. Anything else is a target."""
+    path, packaged = Path(source).expanduser(), packaged_recipes()
+    if source in packaged or path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    return not path.is_dir() and source.partition("/")[0] in {name.partition("/")[0] for name in packaged}
+
+
 def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """`source` is a YAML file or a packaged recipe's name. `overrides` maps dotted keys to values."""
     path, packaged = Path(source).expanduser(), packaged_recipes()
     if not path.is_file():
         if str(source) not in packaged:
-            raise SpecdecError(f"There is no recipe {source}. Give a YAML file, or one of: {', '.join(packaged)}.")
+            raise SpecdecError(no_recipe(source))
         path = packaged[str(source)]
     with path.open("rb") as file:
         document = _parse_yaml(file.read(MOST_CHARACTERS + 1), f"The recipe {path}")
     if not isinstance(document, dict):
         raise SpecdecError(f"The recipe {path} holds no keys. It needs at least `output` and `target.model`.")
+    return build_recipe(document, overrides, packaged=path in packaged.values())
+
+
+def build_recipe(document: Mapping[str, Any], overrides: Mapping[str, Any] | None, packaged: bool = False) -> Recipe:
+    """The keys of a `packaged` recipe do not count as set by the user."""
     values: dict[str, Any] = {}
     # A section heading with nothing under it reads as null.
     for key, value in [*(item for item in document.items() if item[1] is not None), *(overrides or {}).items()]:
         _assign(values, str(key), value)
     values.setdefault("target", {})
-    changed = set(overrides or ()) if path in packaged.values() else set()
+    changed = set(overrides or ()) if packaged else set()
     if (
         changed & {"data.prompts", "eval.prompts"}
         and "data.column" not in changed
@@ -70,7 +87,7 @@ def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) 
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
         raise SpecdecError(" ".join(_explain(fault) for fault in error.errors())) from error
-    stated: dict[str, Any] = {} if path in packaged.values() else values
+    stated: dict[str, Any] = {} if packaged else values
     for key, value in (overrides or {}).items():
         _assign(stated, key, value)
     for section, _, key in (name.partition(".") for name in YIELDING):

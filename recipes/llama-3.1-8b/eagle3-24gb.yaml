@@ -14,7 +14,7 @@ data:
   max_new_tokens: 512
   temperature: 1.0
   validation: 0.01
-  batch_tokens: 24576  # A cache of 3.4 GB.
+  batch_tokens: 18432  # A cache of 2.6 GB.
 
 head:
   kind: eagle3

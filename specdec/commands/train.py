@@ -1,11 +1,14 @@
 """Write answers, train a head and measure it. A rerun resumes."""
 
 from argparse import ArgumentParser, Namespace
+from time import perf_counter
 from typing import Any
 
+from specdec.errors import SpecdecError
 from specdec.support import terminal
 
 FLAGS: dict[str, dict[str, Any]] = {
+    "--minutes": {"type": float, "metavar": "N", "help": "with a model: the time for the whole run (default 30)"},
     "--stage": {"choices": ["sample", "collect", "fit", "eval"], "help": "run this stage alone"},
     "--dry-run": {"action": "store_true", "help": "print the tokens, disk and memory needed, and stop"},
 }
@@ -14,24 +17,29 @@ FLAGS: dict[str, dict[str, Any]] = {
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = "Override any recipe key as --section.key VALUE, such as --train.max_minutes 30 or --output runs/a."
-    parser.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a packaged recipe such as quickstart")
+    named = "a target's Hub id or folder; or a recipe: a YAML file, or a packaged one such as quickstart"
+    parser.add_argument("recipe", metavar="MODEL|RECIPE", help=named)
     for flag, options in FLAGS.items():
         parser.add_argument(flag, **options)
 
 
 def run(arguments: Namespace) -> None:
-    from specdec.train.recipe_io import load_recipe, parse_overrides
+    started = perf_counter()
+    from specdec.train.recipe_io import load_recipe, names_a_recipe, parse_overrides
 
-    overrides = parse_overrides(arguments.overrides)
-    recipe = load_recipe(arguments.recipe, overrides)
+    overrides, stage = parse_overrides(arguments.overrides), arguments.stage
+    recipe = load_recipe(arguments.recipe, overrides) if names_a_recipe(arguments.recipe) else None
+    if recipe and arguments.minutes is not None:
+        raise SpecdecError("--minutes goes with a model. In a recipe, set data.max_minutes and train.max_minutes.")
     from specdec.report.text import report_lines
     from specdec.support.hardware import keep_freed_memory
-    from specdec.train.pipeline import STAGES, Run, run_recipe
+    from specdec.train.auto.timed_run import ModelJob
+    from specdec.train.pipeline import STAGES, Run
 
-    if arguments.dry_run:
-        terminal.show_lines(Run(recipe, (arguments.stage,) if arguments.stage else STAGES).estimate())
-        return
     keep_freed_memory()
-    report = run_recipe(arguments.recipe, overrides, arguments.stage)
-    if report is not None:
+    stages = (stage,) if stage else STAGES
+    job = Run(recipe, stages) if recipe else ModelJob(arguments.recipe, arguments.minutes, overrides, stages, started)
+    if arguments.dry_run:
+        terminal.show_lines(job.estimate())
+    elif (report := job.execute()) is not None:
         terminal.show_lines(report_lines(report))

@@ -21,7 +21,7 @@ class Eagle3Head(TappedHead):
     title = "EAGLE-3"
     vocabulary_tensors = ("d2t", "t2d", OUTPUT)
     drafter, objective = "sequential", "unrolled"
-    recipe_keys = (*TappedHead.recipe_keys, "fc_norm", "norm_output")
+    recipe_keys = (*TappedHead.recipe_keys, "fc_norm", "norm_output", "sliding_window")
 
     @classmethod
     def claims(cls, keys: Mapping[str, Any]) -> bool:

@@ -42,7 +42,7 @@ def lacks(field: str, what: str, remedy: str = FROM_SCRATCH) -> Rule:
 
 PLAIN_BLOCK = (
     lacks("qk_norm", "query and key norms in a head"),
-    lacks("sliding_window", "sliding window in a head's config"),
+    lacks("sliding_window", "sliding window in a head's config", "Train a new head, with head.sliding_window null"),
 )
 PLAIN_RESIDUAL = lacks("norm_before_residual", "norm before the residual")
 FIRST_SLOT_IS_ROOT = lacks("sample_from_anchor", "DFlash whose root drafts too")

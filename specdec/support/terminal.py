@@ -64,3 +64,15 @@ def show_pieces(pieces: Iterable[tuple[str, bool]], last: bool) -> None:
         console.out(printable(text), style="green" if from_draft else None, highlight=False, end="")
     if last:
         console.out()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a trial of work that is then done in earnest, and would say everything twice."""
+    logger = logging.getLogger("specdec")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
@@ -107,3 +108,14 @@ def test_a_row_that_is_reused_moved_or_restored_drafts_as_a_fresh_one_does(targe
         engine.generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
         assert drafts == alone
     assert max(map(len, rows.values())) > 1, "a request moved to another row"
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "peagle"])
+def test_a_window_is_trained_as_it_drafts_and_is_saved_for_engines(recipe, kind):
+    keys = {"head.kind": kind, "head.layers": 2, "head.sliding_window": 5}
+    assert specdec.check_parity(recipe, keys) < 1e-3
+    specdec.run_recipe(recipe, keys)
+    config = json.loads((recipe.parent / "run" / "head" / "config.json").read_text())
+    assert (config["sliding_window"], config["layer_types"]) == (5, ["sliding_attention"] * 2)
+    with pytest.raises(specdec.SpecdecError, match=r"head\.sliding_window" if kind == "eagle3" else r"head\.kind"):
+        specdec.export_head(recipe.parent / "run" / "head", recipe.parent / "out", "sglang")

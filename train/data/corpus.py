@@ -72,9 +72,11 @@ class Corpus:
     def unanswered(self) -> list[Shard]:
         return [shard for shard in self.wanted() if not shard.path.exists()]
 
-    def held_out(self) -> np.ndarray:
-        """For each sample of the wanted shards, whether it is for validation."""
-        flags = np.split(self.index()["held_out"], np.cumsum([shard.count for shard in self.shards]))
+    def held_out(self, own: bool = False) -> np.ndarray:
+        """For each sample of the wanted shards, whether it is for validation. With `own`, none of `self` counts."""
+        index = self.index()
+        every = index["held_out"] & (index["request"] != 0) if own and "asked" in self.fields else index["held_out"]
+        flags = np.split(every, np.cumsum([shard.count for shard in self.shards]))
         return np.concatenate([flags[shard.number] for shard in self.wanted()])
 
     def index(self) -> dict[str, np.ndarray]:

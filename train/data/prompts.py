@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from specdec.engine.engine import Engine
 from specdec.engine.options import ADJUSTMENTS, make_settings
 from specdec.engine.requests import require_known_tokens
@@ -35,6 +37,7 @@ READ_AHEAD = 4096
 ANSWER_KEYS = ("max_length", "max_new_tokens", "temperature", "top_k", "top_p", "validation", "seed")
 LATER_KEYS = ("as_served", "min_p", *ADJUSTMENTS, "stop", "response_format", "tools")
 """A run whose manifest lacks these had their defaults."""
+FILLED = "others, and then self"
 TOO_LONG = "Raise data.max_length, or give shorter prompts."
 
 
@@ -47,8 +50,12 @@ class PromptPlan:
         self.max_length = min(self.data.max_length, info.context - SHORTEST_ANSWER)
         if self.data.max_new_tokens < SHORTEST_ANSWER:
             raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
-        self.written = self.data.prompts == (SELF,)
-        """Whether the target writes the prompts."""
+        self.written = SELF in self.data.prompts
+        """Whether the target writes prompts: as many as the other `sources` leave to `wanted`."""
+        self.sources = [name for name in self.data.prompts if name != SELF]
+        self.wanted = self.data.limit or SELF_PROMPTS
+        if self.written and self.data.keep_answers and self.sources:
+            raise SpecdecError("`self` prompts have no answers to keep. Leave out `self`, or data.keep_answers.")
         options = self.data.request_options(self.data.as_served)
         require_known_tokens(make_settings(**options), info.vocab_size)
         stated = {name: value for name, value in self.data.stated(options).items() if name != "max_new_tokens"}
@@ -59,7 +66,7 @@ class PromptPlan:
         # Other sources are compared by their prompts, so that files may move.
         self.settings: dict[str, Any] = {
             **served_as(info, chat),
-            "data.prompts": SELF if self.written else "not self",
+            "data.prompts": (FILLED if self.sources else SELF) if self.written else "not self",
             **{f"data.{key}": getattr(self.data, key) for key in ANSWER_KEYS},
             **{
                 f"data.{key}": value
@@ -71,19 +78,18 @@ class PromptPlan:
         corpus = Corpus(recipe.output)
         unset = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS if corpus.begun}
         require_same(unset | corpus.fields.get("settings", {}), self.settings, corpus.folder)
-        self.self_count = self.data.limit or SELF_PROMPTS
-        if (before := corpus.fields.get("asked", 0)) > self.self_count:
-            require_same({"data.limit": before}, {"data.limit": self.self_count}, corpus.folder)
+        if (before := corpus.fields.get("asked", 0)) > self.wanted:
+            require_same({"data.limit": before}, {"data.limit": self.wanted}, corpus.folder)
         self.skipped: Counter[str] = Counter()
         self._shards_at_start = len(corpus.shards)
-        entries = self._read(corpus) if reading and not self.written else iter(())
+        entries = self._read(corpus) if reading and self.sources else iter(())
         self.entries = chain(list(islice(entries, READ_AHEAD)), entries)
 
     def _read(self, corpus: Corpus) -> Iterator[Entry]:
         """The prompts that the run does not hold yet. The others are recognised without being rendered."""
         reading = self.recipe.reading
-        stored = StoredPrompts(corpus, reading.keep_answers) if corpus.shards else None
-        found = PromptStream(self.data.prompts, self.data.limit, True, reading, True, stored, self.data.as_served)
+        stored = StoredPrompts(corpus, reading.keep_answers, self.written) if corpus.shards else None
+        found = PromptStream(self.sources, self.data.limit, True, reading, True, stored, self.data.as_served)
         follow_ups = 0
         try:
             for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens, self.serving):
@@ -117,12 +123,13 @@ class PromptPlan:
             return
         corpus, data = Corpus(self.recipe.output), self.data
         self.skipped = Counter(corpus.fields["skipped"])
-        starts = range(corpus.fields.get("asked", 0), self.self_count, SELF_CHUNK)
+        wanted = self.wanted - int(np.count_nonzero(corpus.index()["request"]))
+        starts = range(corpus.fields.get("asked", 0), wanted, SELF_CHUNK)
         dist.barrier()
         for wave in (starts[first : first + dist.world_size] for first in range(0, len(starts), dist.world_size)):
             chunks = []
             for start in dist.shard(wave):
-                count = min(SELF_CHUNK, self.self_count - start)
+                count = min(SELF_CHUNK, wanted - start)
                 found = write_prompts(engine(), self.chat, count, data.seed + (start << 40), data.batch_tokens)
                 encoded = self.chat.encode_all(found, self.max_length, TOO_LONG, self.serving)
                 prompts = [(each.ids, self._options(each)) for each in encoded]
@@ -140,4 +147,6 @@ class PromptPlan:
         corpus.append(entries, data.shard_size, data.validation, data.seed)
         if changes or len(corpus.shards) > before:
             own = any(name.partition(":")[0] not in (SELF, BUILTIN) for name in data.prompts)
+            if self.written and not changes:  # The counts by reason will also hold those of `self`.
+                changes = {"skipped_rows": self.skipped.total()}
             corpus.save(changes | {"own_prompts": own, "settings": self.settings, "skipped": dict(self.skipped)})

@@ -17,11 +17,13 @@ class OtherPrompts(Exception):
 class StoredPrompts:
     """Follows the sources through the stored prompts, in order."""
 
-    def __init__(self, corpus: Corpus, with_answers: bool) -> None:
+    def __init__(self, corpus: Corpus, with_answers: bool, filled: bool) -> None:
+        """A run that `self` has `filled` out also holds prompts of no source, which have no request key."""
         index = corpus.index()
+        index = {name: values[index["request"] != 0] for name, values in index.items()} if filled else index
         self._folder, self._with_answers = corpus.folder, with_answers
         self._requests, self._conversations = index["request"], index["conversation"]
-        self._skipped_then = sum(corpus.fields["skipped"].values())
+        self._skipped_then = corpus.fields.get("skipped_rows", sum(corpus.fields["skipped"].values()))
         self._next = self._left_out = 0
 
     def is_next(self, prompt: Prompt) -> bool:

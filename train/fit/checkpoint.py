@@ -61,7 +61,7 @@ class StateFile:
             return Progress()
         fields = self._fields()
         stored = fields["settings"] | ({VOCABULARY: self.settings[VOCABULARY]} if self._resizable else {})
-        require_same(stored, self.settings, self.path.parent)
+        require_same({"head.sliding_window": None} | stored, self.settings, self.path.parent)
         return Progress(**fields["progress"])
 
     def stored_settings(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ FIELDS = {
     "taps": "eagle_aux_hidden_state_layer_ids",
     "draft_vocab": "draft_vocab_size",
     "mask_token": "mask_token_id",
-    **{key: key for key in ("intermediate_size", "fc_norm", "norm_output", "markov_rank")},
+    **{key: key for key in ("intermediate_size", "fc_norm", "norm_output", "markov_rank", "sliding_window")},
 }
 """The config field that each recipe key sets."""
 
@@ -127,6 +127,8 @@ def _new_config(kind: type[Head], keys: HeadKeys, info: TargetInfo, origin: Orig
         "mask_token": keys.mask_token or 0,
     }
     given = {field: values[key] for key, field in FIELDS.items() if key in kind.recipe_keys and values[key] is not None}
+    if "sliding_window" in given:
+        given["layer_types"] = ("sliding_attention",) * keys.layers
     try:
         return kind.config_class.model_validate({**kind.shape(info), **given, **keys.options, "specdec": origin})
     except ValidationError as error:

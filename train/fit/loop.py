@@ -20,6 +20,7 @@ from specdec.train.data.sampler import BatchSampler
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress, StateFile
 from specdec.train.fit.draft_vocab import count_tokens, keep_unused_token
+from specdec.train.fit.forecast import forecast, in_words
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.schedule import Schedule
 from specdec.train.fit.step import TrainStep
@@ -59,6 +60,7 @@ class Trainer:
             self.state.restore(self.train_step.head, self.train_step.optimizers)
         self.sampler = BatchSampler(packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed)
         self.schedule = Schedule.of(self.keys, self.sampler.steps_per_epoch)
+        self.curve: list[tuple[int, float]] = []
 
     def run(self) -> Progress:
         progress, main = self.progress, self.dist.is_main
@@ -127,6 +129,10 @@ class Trainer:
                 " ".join(f"{value:.2f}" for name, value in result.items() if name.startswith("accuracy")),
                 100 * result["vocabulary_coverage"],
             )
+            self.curve.append((progress.step, result["accept_length"]))
+            spent = self.schedule.spent(progress.step, progress.seconds)
+            if expected := forecast(self.curve, spent):
+                log.info("%s", in_words(expected, finished=spent >= 1))
             if progress.best and result["accept_length"] < progress.best["accept_length"]:
                 return
             progress.best = {"step": progress.step, **result}

@@ -46,7 +46,7 @@ def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
     if name.partition(":")[0] == BUILTIN:
         return [Part(name, "the packaged prompts", "row", enumerate(_builtin_rows(name.partition(":")[2]), 1))]
     if name == SELF:
-        raise SpecdecError("`self` prompts are written by a target. Give `self` alone, to `train` or `eval`.")
+        raise SpecdecError("`self` prompts are written by a target. Give `self` to `train` or `eval`.")
     path = Path(name).expanduser()
     if path.exists():
         return _path_parts(path, reading, stack)

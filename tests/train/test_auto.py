@@ -1,0 +1,146 @@
+"""`specdec train MODEL`: what it chooses, and that its run is an ordinary one."""
+
+import json
+
+import pytest
+import yaml
+
+from specdec.train.auto import probe
+from specdec.train.auto.budget import Split, Work
+from specdec.train.auto.memory import gpus_for, memory_keys
+from specdec.train.auto.survey import Prompts
+from specdec.train.checks.footprint import Footprint
+from specdec.train.data.corpus import Corpus
+from specdec.train.fit.forecast import forecast
+from tests.heads.test_mtp import ship_mtp
+from tests.processes import free_port
+from tests.tiny import PROMPTS, run_python, write_jsonl
+from tests.train.runs import report, run, shard_bytes, weights
+
+SMALL = ["--target.device=cpu", "--data.max_new_tokens=8", "--eval.limit=2", "--eval.max_new_tokens=4"]
+QUICK = [*SMALL, "--train.max_steps=3", "--data.limit=20"]
+WORK = Work(Prompts(100, 60, 20, 200), 100, probe.Answering(4000, 1000), trained=25, processes=1)
+
+
+@pytest.fixture
+def log(tmp_path):
+    return write_jsonl(tmp_path / "log.jsonl", [{"prompt": text, "temperature": 0} for text in PROMPTS])
+
+
+def saved(folder):
+    return yaml.safe_load((folder / "recipe.yaml").read_text())
+
+
+def test_a_small_log_is_filled_out_and_the_saved_recipe_gives_the_same_head(cli, target_folder, log, tmp_path):
+    arguments = ["train", target_folder(), "--minutes=5", f"--data.prompts={log}", *QUICK]
+    status, output, error = cli(*arguments, "--output", folder := tmp_path / "a")
+    assert (status, "Verdict for held-out" in output, "train.lr: " in error) == (0, True, True), error
+    keys, index = saved(folder), Corpus(folder).index()
+    assert (keys["data"]["prompts"], keys["data"]["as_served"], keys["train"]["max_steps"]) == (
+        [str(log), "self"],
+        True,
+        3,
+    )
+    assert (index["request"] != 0).tolist() == [True] * len(PROMPTS) + [False] * (20 - len(PROMPTS))
+    assert report(folder)["results"][1]["prompt_count"] == index["held_out"][: len(PROMPTS)].sum()
+    assert cli("train", folder / "recipe.yaml", "--output", tmp_path / "b")[0] == 0
+    assert all(tensor.equal(weights(tmp_path / "b")[name]) for name, tensor in weights(folder).items())
+    answers = shard_bytes(folder)
+    status, _, error = cli(*arguments, "--output", folder)
+    assert (status, "Training finished at step 3" in error, shard_bytes(folder)) == (0, True, answers)
+
+
+def test_a_filled_run_takes_a_longer_log_and_a_higher_limit(recipe, log):
+    keys = {"data__prompts": [log, "self"], "stage": "sample"}
+    answers = shard_bytes(run(recipe, data__limit=16, **keys))
+    write_jsonl(log, [{"prompt": text, "temperature": 0} for text in [*PROMPTS, "And now?"]])
+    folder = run(recipe, data__limit=20, **keys)
+    own = Corpus(folder).index()["request"] != 0
+    assert (len(own), own.sum(), own[16]) == (20, len(PROMPTS) + 1, True)
+    assert shard_bytes(folder)[: len(answers)] == answers
+
+
+def test_more_minutes_continue_a_run_and_fewer_are_refused(cli, target_folder, tmp_path, monkeypatch):
+    # So slow a target gets the fewest prompts, whatever this machine's speed is.
+    monkeypatch.setattr(probe, "time_answering", lambda target: probe.Answering(500, 500))
+    arguments = ["train", target_folder(), *SMALL, "--output", tmp_path / "run"]
+    status, _, error = cli(*arguments, "--minutes=0.02")
+    assert (status, "too small to pay" in error or "too little data" in error) == (0, True), error
+    before, steps = saved(tmp_path / "run"), report(tmp_path / "run")["training"]["steps"]
+    status, _, error = cli(*arguments, "--minutes=0.01")
+    assert (status, "was planned for 0.02 minutes" in error) == (2, True)
+    assert cli(*arguments, "--minutes=0.07")[0] == 0
+    after = saved(tmp_path / "run")
+    assert after["data"]["limit"] > before["data"]["limit"]
+    added = sum(after[name]["max_minutes"] - before[name]["max_minutes"] for name in ("data", "train"))
+    assert added == pytest.approx(0.05, abs=0.011)
+    assert report(tmp_path / "run")["training"]["resumed_from_step"] == steps
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["minutes"] == 0.07
+
+
+def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tmp_path):
+    ship_mtp("qwen3_5_text", tmp_path / "target")
+    config = tmp_path / "target" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8192}))
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "x" * 3000}, {"prompt": "Why?"}])
+    keys = [f"--data.prompts={log}", "--data.limit=2", "--output", tmp_path / "run", "--dry-run"]
+    status, output, error = cli("train", tmp_path / "target", *SMALL, *keys)
+    assert status == 0, error
+    assert all(line in output for line in ("head.kind: mtp", "data.max_length: 4096", "Time: about", "Memory for"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_every_process_follows_one_plan(target_folder, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    arguments = [target_folder(), "--minutes=0.1", *SMALL, "--data.limit=20", f"--output={tmp_path / 'run'}"]
+    finished = run_python(*launcher, f"--master_port={free_port()}", "-m", "specdec.train", *arguments)
+    assert (finished.stderr.count("The plan for"), finished.stdout.count("Verdict for")) == (1, 1)
+    assert saved(tmp_path / "run")["train"]["batch_tokens"] >= 2048
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["quickstart", "--minutes=5"], "goes with a model"),
+        (["qwen3-8b/eagel3"], "qwen3-8b/eagle3"),
+        (["quikstart"], "There is no recipe quikstart"),
+        (["gpt2", "--minutes=0"], "more than 0"),
+        (["gpt2", "--minutes=nan"], "more than 0"),
+        (["gpt2", "--target.model=other"], "named twice"),
+    ],
+)
+def test_a_mistake_names_its_remedy(cli, arguments, words):
+    status, _, error = cli("train", *arguments)
+    assert (status, words in error) == (2, True), error
+
+
+@pytest.mark.parametrize("seconds", [600, 36000])
+def test_the_parts_add_up_to_the_budget(seconds):
+    split = Split.of(seconds, WORK, stored=True, fills=True, limit=None)
+    assert split.prompting + split.answering + split.training == pytest.approx(seconds)
+    # An answer takes 40 / 4,000 + 100 / 1,000 seconds, and a pass over it 1 / 25.
+    assert (split.own, split.answering) == (100, pytest.approx(0.11 * split.count))
+    assert split.passes * split.count / 25 == pytest.approx(split.training)
+    assert 3 < split.passes < 6
+    assert Split.of(seconds, WORK, stored=True, fills=False, limit=None).count == 100
+
+
+def test_memory_keys_are_the_largest_that_fit():
+    def estimate(keys):
+        rows = keys.get("train.pack_rows", 0) * (1 if keys.get("train.checkpoint_activations") else 2)
+        return Footprint(1000, keys.get("data.batch_tokens", 0), rows, 0, None)
+
+    assert memory_keys(estimate, 40000, 2**19, 64) == {"data.batch_tokens": 32768, "train.pack_rows": 16384}
+    tight = {"data.batch_tokens": 4096, "train.pack_rows": 4096, "train.checkpoint_activations": True}
+    assert memory_keys(estimate, 6000, 2**19, 64) == tight
+    assert [gpus_for(size, 68, 8) for size in (16, 54, 140)] == [1, 1, 4]
+
+
+def test_the_forecast_holds_the_reference_heads_run():
+    """Its validations are in docs/reference.md. After 3.51 million tokens it reached 2.62."""
+    curve = [(410, 1.95), (820, 2.20), (1640, 2.42)]
+    for count in (2, 3):
+        expected = forecast(curve[:count], curve[count - 1][0] / 3510)
+        assert expected.low < 2.62 < expected.high
+    assert expected.doubling == pytest.approx(2.62 - 2.42, abs=0.03)
+    assert forecast([(0, 2.0), (410, 1.95)], 0.1) is None
