@@ -1,6 +1,7 @@
 """`specdec train MODEL`: what it chooses, and that its run is an ordinary one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -114,7 +115,7 @@ def test_a_mistake_names_its_remedy(cli, arguments, words):
     assert (status, words in error) == (2, True), error
 
 
-@pytest.mark.parametrize("seconds", [600, 36000])
+@pytest.mark.parametrize("seconds", [600, 6000])
 def test_the_parts_add_up_to_the_budget(seconds):
     split = Split.of(seconds, WORK, stored=True, fills=True, limit=None)
     assert split.prompting + split.answering + split.training == pytest.approx(seconds)
@@ -123,6 +124,10 @@ def test_the_parts_add_up_to_the_budget(seconds):
     assert split.passes * split.count / 25 == pytest.approx(split.training)
     assert 3 < split.passes < 6
     assert Split.of(seconds, WORK, stored=True, fills=False, limit=None).count == 100
+
+
+def test_no_more_is_answered_than_slow_training_gets_through_twice():
+    assert Split.of(6000, replace(WORK, trained=0.5), stored=True, fills=True, limit=None).passes >= 1.9
 
 
 def test_memory_keys_are_the_largest_that_fit():

@@ -7,17 +7,18 @@ from typing import Any
 from specdec.train.auto.probe import Answering, Rounds
 from specdec.train.auto.survey import SELF_TOKENS, Prompts
 
-PASSES = 4
+PASSES, FEWEST_PASSES = 4, 2
 """Over each answer. Writing a token costs several times as much as training on it, and repeats still help."""
 ANSWERING_SHARES = (0.25, 0.45)
-"""The least and the most of the time, unless the prompts run out."""
+"""The least and the most of the time, unless the prompts run out or training could not get through them."""
 STEPS, BATCH_TOKENS = 1200, (1024, 131072)
 """Batches are sized to give so many steps, within these bounds."""
 VALIDATIONS, HELD_OUT_SAMPLES = 6, 40
 SHARDS = 8
 """For each process. The clock is read between shards."""
 EVALUATION_SHARE = 0.04
-FEWEST_PROMPTS = 16
+FEWEST_PROMPTS, MOST_WRITTEN = 16, 100_000
+"""More `self` prompts than that would only repeat their openings."""
 
 
 def clamp(value: float, least: float, most: float) -> float:
@@ -97,9 +98,10 @@ class Split:
     def of(cls, seconds: float, work: Work, stored: bool, fills: bool, limit: int | None) -> "Split":
         """`fills` says whether `self` may add prompts, and `limit` is a count that the user has set."""
         each = work.training(stored)
-        spend = seconds * clamp(work.answering / (work.answering + PASSES * each), *ANSWERING_SHARES)
+        usual, most = (work.answering / (work.answering + passes * each) for passes in (PASSES, FEWEST_PASSES))
+        spend = seconds * min(clamp(usual, *ANSWERING_SHARES), most)
         own = int(min(work.prompts.own, limit or max(FEWEST_PROMPTS, spend / work.answering)))
-        affordable = int((spend - own * work.answering) / (work.answering + work.prompting))
+        affordable = min(MOST_WRITTEN, int((spend - own * work.answering) / (work.answering + work.prompting)))
         written = max(0, limit - own if limit else max(affordable, FEWEST_PROMPTS - own)) if fills else 0
         prompting, answering = written * work.prompting, (own + written) * work.answering
         training = max(seconds - prompting - answering, (1 - ANSWERING_SHARES[1]) * seconds)

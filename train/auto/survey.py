@@ -20,7 +20,7 @@ from specdec.train.recipe import Recipe
 SURVEYED = 4096
 SELF_TOKENS = 24
 """What the target writes of a `self` prompt, on average."""
-USABLE_SHARE = {"cuda": 0.85, "other": 0.6}
+USABLE_SHARE = {"cuda": 0.82, "other": 0.6}
 """Of the memory. A GPU's allocator holds some in reserve, and a CPU shares its own with the system."""
 
 
