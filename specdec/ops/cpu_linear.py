@@ -1,6 +1,7 @@
 """Frozen linear layers on a CPU: on our own kernel, or else packed once for the libraries inside torch."""
 
 import logging
+from collections.abc import Callable
 from functools import cache, cached_property
 from weakref import WeakKeyDictionary
 
@@ -66,6 +67,16 @@ def can_halve(weight: Tensor) -> bool:
     return bool(lost <= torch.finfo(weight.dtype).eps * weight.norm())
 
 
+def in_few_shapes(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply a product that treats each row of `x` apart, with zero rows added so that oneDNN meets few sizes."""
+    rows = x.numel() // x.shape[-1]
+    step = max(EXACT_ROWS, 1 << max(0, rows.bit_length() - 4))
+    if rows <= EXACT_ROWS or rows % step == 0:
+        return product(x)
+    padded = F.pad(x.reshape(rows, -1), (0, 0, 0, -rows % step))
+    return product(padded)[:rows].view(*x.shape[:-1], -1)
+
+
 class PackedLinear(nn.Module):
     """Holds its weight in one blocked layout. That is FBGEMM's if it can be halved, which halves a step's reading."""
 
@@ -90,12 +101,7 @@ class PackedLinear(nn.Module):
         if self.halved:
             # `op` skips a search of the arguments for tracing stand-ins, which takes as long as a small product.
             return torch.ops.quantized.linear_dynamic_fp16.default.op(x, self.packed)
-        rows = x.numel() // x.shape[-1]
-        if rows <= EXACT_ROWS:
-            return self._product(x)
-        step = max(EXACT_ROWS, 1 << max(0, rows.bit_length() - 4))
-        padded = F.pad(x.reshape(rows, -1), (0, 0, 0, -rows % step))
-        return self._product(padded)[:rows].view(*x.shape[:-1], -1)
+        return in_few_shapes(self._product, x)
 
     def _product(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")

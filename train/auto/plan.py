@@ -112,7 +112,7 @@ class Planner:
         self._fit_memory()
         keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
         lines, warnings = self._forecast(split, answer, rounds, closing, bool(plan.start))
-        return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole / 2)
+        return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
 
     def _choose_head(self, given: Recipe) -> None:
         self.keys |= {"data.as_served": True, "eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFTS}

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.layers import SwiGLU, swiglu
+from specdec.ops.cpu_linear import in_few_shapes
 from specdec.support.compiling import compiled, varying
 
 
@@ -33,6 +34,23 @@ class Checkpointed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return checkpoint(self._run, x, use_reentrant=False)
+
+
+class PaddedLinear(nn.Linear):
+    """For bfloat16 on a CPU. Every pack has other sizes, and building a kernel for each took a third of a step."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return in_few_shapes(super().forward, x)
+
+
+def apply_padding(head: nn.Module) -> None:
+    for name, module in list(head.named_modules()):
+        if type(module) is nn.Linear:
+            head.set_submodule(name, PaddedLinear(module))
 
 
 def apply_compile(head: nn.Module) -> None:

@@ -16,7 +16,7 @@ from specdec.target.model import Target
 from specdec.train.data.packing import Chunk, Loaded, Pack, Packer
 from specdec.train.data.sampler import share_of
 from specdec.train.distributed import Distributed
-from specdec.train.fit.compile import apply_activation_checkpointing, apply_compile
+from specdec.train.fit.compile import apply_activation_checkpointing, apply_compile, apply_padding
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.optimizer import new_optimizers
 from specdec.train.fit.parallel import Parallel, whole
@@ -40,6 +40,8 @@ class TrainStep:
         self.objective = objective_class(head)(self.head, vocabulary, target, recipe)
         if self.keys.compiles_on(dist.device.type):
             apply_compile(self.head)
+        if self.mixed and dist.device.type == "cpu":
+            apply_padding(self.head)
         if self.keys.checkpoint_activations:
             apply_activation_checkpointing(self.head)
         self.parallel = Parallel(self.objective, dist)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.ops.cpu_linear import in_few_shapes
 from specdec.ops.sampling import best
 from specdec.support.compiling import compiled, varying
 from specdec.support.plugins import PLUGIN, load_plugin
@@ -101,6 +101,10 @@ def chunked_loss(
     return _ChunkedLoss.apply(states, teacher, weights, loss, *output_weights)
 
 
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    return in_few_shapes(lambda rows: rows @ matrix, x) if x.is_cpu and x.dtype == torch.bfloat16 else x @ matrix
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Each chunk's gradient is taken at once, so its logits are neither kept nor computed twice."""
 
@@ -114,9 +118,9 @@ class _ChunkedLoss(torch.autograd.Function):
         part_grads = [torch.zeros_like(part) if part.requires_grad else None for part in parts]
         for chunk in chunks(len(states), len(matrix), device):
             inputs = states[chunk].to(dtype)
-            value, logit_grad = loss(F.linear(inputs, matrix), teacher(chunk), weights[chunk])
+            value, logit_grad = loss(_product(inputs, matrix.T), teacher(chunk), weights[chunk])
             total += value
-            state_grad[chunk] = logit_grad @ matrix
+            state_grad[chunk] = _product(logit_grad, matrix)
             for grad, read in zip(part_grads, inputs.split([part.shape[1] for part in parts], 1), strict=True):
                 if grad is not None:
                     grad += logit_grad.T @ read
