@@ -17,6 +17,14 @@ def test_help_imports_nothing_heavy():
     assert "--section.key" in finished.stdout
 
 
+def test_reading_prompts_imports_no_model_code(tmp_path):
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Why?", "temperature": 0.7}])
+    finished = run_python("-X", "importtime", "-m", "specdec", "prompts", log, "--json", tmp_path / "out.json")
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "specdec.prompts.sources" in imported
+    assert not imported & {"torch", "transformers", "datasets"}
+
+
 MISTAKES = [
     ("train {recipe} --train.max_step 5", "Unknown recipe key `train.max_step`. Did you mean `train.max_steps`"),
     ("train --bogus.key 1 {recipe}", "Unknown recipe key `bogus`"),

@@ -12,7 +12,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, Qwen2Config
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.hub import require_hub_up, weights_digest
+from specdec.support.hub import weights_digest
+from specdec.support.hub_errors import require_hub_up
 from specdec.target.lora import Adapter, find_adapter
 from specdec.target.recurrent import MIXERS
 

@@ -14,7 +14,7 @@ from specdec.prompts.readers.containers import ARCHIVES, COMPRESSIONS, File, mem
 from specdec.prompts.readers.files import BINARY, EXTENSIONS, file_rows
 from specdec.prompts.readers.typed_tables import saved_rows, without_nulls
 from specdec.prompts.reading import Reading, option
-from specdec.support.hub import require_hub_up
+from specdec.support.hub_errors import require_hub_up
 
 log = logging.getLogger(__name__)
 
