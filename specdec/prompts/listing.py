@@ -25,7 +25,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
         scratch.open("w", encoding="utf-8") as file,
         TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options,
     ):
-        separator, encode = "\n", json.JSONEncoder(default=str).encode
+        separator, encode = "\n", json.JSONEncoder(default=str, check_circular=False).encode
 
         def write(prompt: Prompt) -> None:
             nonlocal separator
@@ -39,7 +39,8 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
                 "answer": stream.reading.keep_answers and prompt.answer,
             }
             file.write(separator + encode(prompt.messages))
-            options.write(separator + encode({key: value for key, value in extras.items() if value}))
+            given = any(extras.values()) and {key: value for key, value in extras.items() if value}
+            options.write(separator + (encode(given) if given else "{}"))
             separator = ",\n"
 
         file.write(json.dumps(FORMAT.stamp({})).removesuffix("}") + ', "conversations": [')

@@ -47,7 +47,7 @@ class Origin(NamedTuple):
 UNKNOWN_ORIGIN = Origin()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Prompt:
     messages: list[Message]
     """What the target is asked: it ends with a user turn or a tool result, and any instructions after that."""
@@ -105,10 +105,12 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
         logged = logged_answer({key: each for key, each in (fields | outer).items() if key != column})
         exchanges[-1] = (exchanges[-1][0], exchanges[-1][1] or logged.message)
         origins = _origins(logged, fields.get("model", outer.get("model")), len(exchanges))
-    category = unicodedata.normalize("NFKC", str(fields.get("category", outer.get("category", "")))).strip() or None
+    category = fields.get("category", outer.get("category"))
+    category = None if category is None else unicodedata.normalize("NFKC", str(category)).strip() or None
     tools = _tools(fields, column, messages)
     earlier = {key: each for key, each in request.items() if key not in LAST_TURN_ONLY} if request else request
-    sent = read_served_fields(fields), next((outer[key] for key in TIMES if key in outer), None)
+    time = None if outer.keys().isdisjoint(TIMES) else next(outer[key] for key in TIMES if key in outer)
+    sent = read_served_fields(fields), time
     return [
         Prompt(
             asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin, *sent
@@ -156,7 +158,7 @@ def raw_or_not() -> str:
 
 def _request(outer: dict[str, Any], columns: tuple[str, ...]) -> tuple[dict[str, Any], str, Any]:
     """The request's fields, the name of its prompt column, and what that holds."""
-    fields = outer if outer.keys() & map(column_name, columns) else _opened(outer)
+    fields = outer if columns and outer.keys() & map(column_name, columns) else _opened(outer)
     column, value = _named(outer | fields, columns) if columns else _found(fields)
     if column in CONVERSATIONS:
         value = structured(value)
@@ -176,7 +178,8 @@ def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list
         messages = read_messages(value)
     else:
         raise Unusable("neither text nor a list of messages")
-    system = next((fields[key] for key in SYSTEMS if key in fields and key != column and _is_filled(fields[key])), None)
+    systems = () if fields.keys().isdisjoint(SYSTEMS) else [key for key in SYSTEMS if key in fields and key != column]
+    system = next(filter(_is_filled, map(fields.get, systems)), None)
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": read_content(system)})
         if column == "chat":  # Glaive's sets.
@@ -192,6 +195,8 @@ def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list
 
 def _exchanges(messages: list[Message], every_turn: bool, whole: bool) -> list[tuple[list[Message], Message | None]]:
     """Each request, with its history, and the answer that followed it. With `whole`, all messages are the last."""
+    if len(messages) == 1 and messages[0]["role"] == "user" and _is_filled(messages[0]["content"]):
+        return [(messages, None)]
     turns, exchanges = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")], []
     for index in turns if every_turn else turns[-1:]:
         message, end = messages[index], len(messages) if whole and index == turns[-1] else index + 1
@@ -237,6 +242,8 @@ def _named(fields: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, Any]:
 
 
 def _found(fields: dict[str, Any]) -> tuple[str, Any]:
+    if len(fields) == 1 and (only := next(iter(fields))) in TEXTS:
+        return only, fields[only]
     # Alpaca's `input` belongs to its instruction, and `text` is often the prompt and the answer together.
     present = [
         key for key in (*CONVERSATIONS, *TEXTS) if key in fields and (key != "input" or "instruction" not in fields)
@@ -271,8 +278,9 @@ def _letters(text: str) -> str:
 
 def _history(fields: dict[str, Any]) -> list[Message]:
     """Alpaca's earlier turns, as pairs of a request and its answer, or as messages."""
-    history = structured(fields.get("history"))
-    messages = []
+    if "history" not in fields:
+        return []
+    history, messages = structured(fields["history"]), []
     for turn in history if isinstance(history, list) else []:
         if isinstance(turn, list) and len(turn) == 2:
             messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
