@@ -91,6 +91,13 @@ def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tm
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("keys", [["--head.kind=dspark"], ["--head.init={}"], ["--data.keep_answers=true"]])
+def test_the_users_own_keys_are_planned_around(cli, target_folder, trained, tmp_path, keys):
+    keys = [key.format(trained / "head") for key in keys]
+    status, _, error = cli("train", target_folder(), *QUICK, *keys, "--output", tmp_path / "run")
+    assert (status, report(tmp_path / "run")["training"]["steps"]) == (0, 3), error
+
+
 def test_every_process_follows_one_plan(target_folder, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     arguments = [target_folder(), "--minutes=0.1", *SMALL, "--data.limit=20", f"--output={tmp_path / 'run'}"]
@@ -138,6 +145,8 @@ def test_memory_keys_are_the_largest_that_fit():
     assert memory_keys(estimate, 40000, 2**19, 64) == {"data.batch_tokens": 32768, "train.pack_rows": 16384}
     tight = {"data.batch_tokens": 4096, "train.pack_rows": 4096, "train.checkpoint_activations": True}
     assert memory_keys(estimate, 6000, 2**19, 64) == tight
+    assert memory_keys(estimate, 10, 2**19, 64)["head.intermediate_size"] == 64
+    assert "head.intermediate_size" not in memory_keys(estimate, 10, 2**19, None)
     assert [gpus_for(size, 68, 8) for size in (16, 54, 140)] == [1, 1, 4]
 
 

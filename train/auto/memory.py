@@ -22,11 +22,13 @@ def gpus_for(weights: int, memory: float, available: int) -> int:
     return 1 if weights <= SPREAD_FROM * memory else min(available, int(weights / (SPREAD_TO * memory)) + 1)
 
 
-def memory_keys(estimate: Estimate, memory: float, most_cache: int, width: int) -> dict[str, Any]:
-    """The largest of each that fits, or else the smallest, whose failure the run's own trial then explains."""
+def memory_keys(estimate: Estimate, memory: float, most_cache: int, narrowest: int | None) -> dict[str, Any]:
+    """The largest of each that fits, or else the smallest, whose failure the run's own trial then explains.
+
+    The last resort is an MLP of the `narrowest` width, for a head that may have one.
+    """
     caches = [{"data.batch_tokens": tokens} for tokens in CACHE_TOKENS if tokens <= most_cache]
-    # The last resort is a narrower head.
-    packs = [*PACKS, PACKS[-1] | {"head.intermediate_size": 3 * width // 2}]
+    packs = [*PACKS, PACKS[-1] | {"head.intermediate_size": narrowest}] if narrowest else PACKS
 
     def answers(keys: dict[str, Any]) -> bool:
         return (needed := estimate(keys)).target + needed.answering <= memory

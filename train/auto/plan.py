@@ -129,7 +129,7 @@ class Planner:
 
     def _split(self, seconds: float, work: Work, recipe: Recipe, row_bytes: int) -> Split:
         data = recipe.data
-        fills = not (data.keep_answers or data.weights)
+        fills = not (self.prompts.own and (data.keep_answers or data.weights))
         split = Split.of(seconds, work, data.features != "online", fills, data.limit)
         # A store saves reading every sample again in each pass.
         stored = split.count * (self.prompts.mean + data.max_new_tokens) * row_bytes < self.room.disk / 2
@@ -143,7 +143,9 @@ class Planner:
 
     def _fit_memory(self) -> None:
         most = CPU_CACHE_TOKENS if self.on_cpu else 2**19
-        self.keys |= memory_keys(self._footprint, self.room.memory, most, self.info.width)
+        plan = self._head_plan(self.recipe())
+        narrows = plan.start is None and "intermediate_size" in plan.kind.recipe_keys
+        self.keys |= memory_keys(self._footprint, self.room.memory, most, 3 * self.info.width // 2 if narrows else None)
 
     def _footprint(self, more: Mapping[str, Any]) -> Footprint:
         recipe, prompts = self.recipe(more), self.prompts
