@@ -3,6 +3,7 @@
 import json
 import resource
 import signal
+import threading
 from functools import partial
 
 import pytest
@@ -205,3 +206,10 @@ def test_wandb_gets_the_metrics_and_resumes_as_the_same_run(recipe, monkeypatch)
     assert len({identity for identity, _, _ in logged}) == 1
     assert json.loads((folder / "run.json").read_text())["dtype"] == "float32"
     assert list(folder.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_the_loaders_thread_leaves_a_steps_cast_weights_alone(recipe, monkeypatch):
+    threads = []
+    monkeypatch.setattr("torch.clear_autocast_cache", lambda: threads.append(threading.current_thread()))
+    run(recipe, data__features="store")
+    assert set(threads) == {threading.current_thread()}

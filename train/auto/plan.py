@@ -168,7 +168,7 @@ class Planner:
         ]
         needed = PAYING_TOKENS * self.info.width * 2 ** (min(rounds.cost - 1.5, 3) / GAIN_OF_DOUBLING)
         warnings = []
-        if tokens < needed and not continued:
+        if tokens < needed and not continued and split.passes <= MANY_PASSES:
             enough = math.ceil((asking + split.training) / 60 * needed / tokens) + 1
             warnings.append(
                 f"This budget is probably too small to pay: by a rule of thumb, a head for this target needs "

@@ -212,8 +212,10 @@ class Packer:
         """The states of these numbered samples."""
         if not samples:
             return {}
+        if not isinstance(self.states, StateReader):
+            # The loader's thread gets here. Leaving an autocast block there would clear the weights that the step has
+            # cast, at a random moment, and so change how their gradients round.
+            return dict(zip(samples, self.states(list(samples)), strict=True))
         # Validation iterates under autocast, which is for the head alone.
         with torch.autocast(device.type, enabled=False):
-            if isinstance(self.states, StateReader):
-                return dict(zip(samples, self.states(list(samples.values())), strict=True))
-            return dict(zip(samples, self.states(list(samples)), strict=True))
+            return dict(zip(samples, self.states(list(samples.values())), strict=True))
