@@ -62,8 +62,9 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         add(flag, metavar="JSON|FILE", type=_json, help=f"as in OpenAI's chat API, such as {example}")
     add(
         "--draft-rule",
-        choices=["sample", "best"],
-        help="when sampling, a draft token is drawn (a fixed chain's default) or is the drafter's best; both are exact",
+        choices=["sample", "block", "best"],
+        help="when sampling, drafts are drawn and verified one by one (a fixed chain's default) or as a block, "
+        "or are the drafter's best; all are exact",
     )
     add("--tree-nodes", metavar="N", type=int, help="draft a tree of N tokens, as deep as --draft-tokens")
     add("--seed", metavar="N", type=int, default=0, help="default 0")

@@ -48,6 +48,11 @@ class _Row:
         return masks, legal
 
 
+def _fills(draft: Draft, request: Request) -> bool:
+    """Block verification weighs later tokens by the chance of earlier ones, so each must be the one that was drawn."""
+    return request.settings.drafts_forced and (draft.probs is None or request.settings.draft_rule != "block")
+
+
 def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draft:
     """The draft with its `allowed` masks. Forced tokens may lengthen a chain that was not drawn to `longest` tokens."""
     (count, size), device = draft.tokens.shape, draft.tokens.device
@@ -60,7 +65,7 @@ def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draf
         for tokens, flags, own in zip(draft.tokens.tolist(), valid, parents, strict=True)
     ]
     followed = {
-        row: rows[row].follow(request.matcher, request.settings.drafts_forced)
+        row: rows[row].follow(request.matcher, _fills(draft, request))
         for row, request in enumerate(requests)
         if request.matcher is not None
     }

@@ -17,7 +17,7 @@ from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
 from specdec.engine.constrained import constrained
 from specdec.engine.forecast import UsageForecast
-from specdec.engine.requests import DraftPlan, Request, Round, Settings, Update
+from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, Round, Settings, Update
 from specdec.engine.rows import RoundShape
 from specdec.engine.runner import GraphModelRunner, ModelRunner
 from specdec.engine.running import RunningRequest
@@ -59,9 +59,9 @@ class Timing:
 def plan_for(settings: Settings, parts: Sequence[Part]) -> DraftPlan:
     """The settings that shape a round, without those that these drafters ignore."""
     on_device = not all(isinstance(part, Lookup) for part in parts)
-    draws = on_device and settings.rule(len(parts)) == "sample"
+    draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
     length, nodes = settings.draft_tokens if parts else None, settings.tree_nodes if on_device else None
-    return DraftPlan(length, nodes, draws, settings.probe)
+    return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block")
 
 
 class EngineCore:

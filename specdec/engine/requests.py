@@ -20,6 +20,8 @@ from specdec.target.grammar import Matcher
 
 AUTO = "auto"
 """How users and reports write a draft length of None."""
+DRAWING_RULES = ("sample", "block")
+DRAFT_RULES = (*DRAWING_RULES, "best")
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Settings:
     stop_tokens: tuple[int, ...] | None = None
     """None stops where the target's generation config does."""
     draft_rule: str | None = None
-    """When sampling: `sample` draws each draft token, and `best` takes the drafter's likeliest. Both are exact. None
-    is `sample` for one drafter's fixed chain. Otherwise it is `best`, under which an answer follows its seed whatever
-    is drafted."""
+    """When sampling: `sample` draws each draft token, `block` also verifies them jointly, and `best` takes the
+    drafter's likeliest. All are exact. None is `sample` for one drafter's fixed chain. Otherwise it is `best`, under
+    which an answer follows its seed whatever is drafted."""
     tree_nodes: int | None = None
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
@@ -67,9 +69,9 @@ class Settings:
                 f"stop is {repr(self.stop)[:80]}. Give up to {MOST_STOP_STRINGS} strings, of 1 to "
                 f"{LONGEST_STOP_STRING} characters each."
             )
-        if self.draft_rule not in (None, "sample", "best"):
-            raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample or best.")
-        if self.draft_rule == "sample" and self.tree_nodes:
+        if self.draft_rule not in (None, *DRAFT_RULES):
+            raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample, block or best.")
+        if self.draft_rule in DRAWING_RULES and self.tree_nodes:
             raise SpecdecError("A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule.")
         if not (type(self.seed) is int and 0 <= self.seed < 2**63):
             raise SpecdecError(f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1.")
@@ -92,6 +94,8 @@ class DraftPlan(NamedTuple):
     draws: bool = False
     """Whether draft tokens are drawn."""
     probe: bool = False
+    as_block: bool = False
+    """Whether drawn tokens are verified as a block."""
 
 
 class Round(NamedTuple):

@@ -43,6 +43,7 @@ def run_target(
     sampling: BatchSampling,
     adjustments: BatchAdjustments | None,
     probe: bool,
+    as_block: bool,
 ) -> Tensor:
     """Read the root and the draft, verify, and commit. A `probe` commits one token, however many passed.
 
@@ -58,7 +59,7 @@ def run_target(
     if adjustments is not None:
         before = Preceding.of_draft(history.tokens, batch.cache.length, slots, draft.tokens, tree_mask)
         logits = adjustments.apply(logits, before)
-    accepted, bonus, path = verify(draft, logits, sampling, noise)
+    accepted, bonus, path = verify(draft, logits, sampling, noise, as_block)
     if path is not None:
         nodes, features = nodes.gather(1, path), take(features, path)
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], bonus[:, None])

@@ -32,6 +32,8 @@ class RoundShape(NamedTuple):
     """The largest draft of each drafter on the device."""
     scratch: int
     """The most slots past a row's length that a round writes."""
+    as_block: bool
+    """Whether a drawn chain is verified as a block."""
 
     @classmethod
     def of(cls, plan: DraftPlan, drafters: Mapping[int, Drafter[Any]], longest: int, mixed: bool) -> "RoundShape":
@@ -44,7 +46,7 @@ class RoundShape(NamedTuple):
         widest = max(longest, plan.tree_nodes or 0)
         # A drafter reads its backlog, and then stores a tree, or a block that may be longer than the draft.
         stored = [max(own.size * tree_width(own.nodes), drafters[part].longest) + 1 for part, own in params.items()]
-        return cls(widest, params, 1 + widest + max(stored, default=0))
+        return cls(widest, params, 1 + widest + max(stored, default=0), plan.as_block)
 
 
 class RowTensors(NamedTuple):

@@ -152,10 +152,9 @@ class ModelRunner:
     def verify(self, draft: Draft) -> Tensor:
         """Run the target's half of a round, and return what `run_target` does."""
         rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
+        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block
         with varying_shapes(self.target.device):
-            return run_target(
-                self.target, draft, rows.batch, slots, rows.sampling, self._adjustments(rows), self._probe
-            )
+            return run_target(self.target, draft, rows.batch, slots, *settings)
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
         return SamplingWork.of(samplings, self.target.backend)
@@ -218,7 +217,7 @@ class GraphModelRunner(ModelRunner):
             if buffer is not None and part is not None:
                 buffer.copy_(part)
         rows = self._round_rows()
-        settings = rows.sampling, self._adjustments(rows), self._probe
+        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block
         key = form, rows.sampling.work, settings[1] is None
         return self.verifying(key, self.target, self._inputs[form], rows.batch, self._all_slots, *settings)
 

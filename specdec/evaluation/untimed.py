@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from specdec.drafters.lookup import Lookup, latest
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Answer, Round, Settings
+from specdec.engine.requests import DRAWING_RULES, Answer, Round, Settings
 from specdec.evaluation.timing import Asked, ProcessGroup, Runs, later_turns, own_settings
 from specdec.prompts.chat import Chat, Encoded
 from specdec.support.terminal import progress_bar
@@ -39,7 +39,7 @@ def converse(engine: Engine, chat: Chat, prompts: Sequence[Encoded], settings: S
 def draws_drafts(engine: Engine, asked: Sequence[Asked], settings: Settings) -> bool:
     on_device = not all(isinstance(part, Lookup) for part in engine.parts)
     sampled = not all(each.sampling.greedy for each in own_settings(asked, settings))
-    return on_device and sampled and settings.rule(len(engine.parts)) == "sample"
+    return on_device and sampled and settings.rule(len(engine.parts)) in DRAWING_RULES
 
 
 def as_an_engine_drafts(engine: Engine, runs: Runs, settings: Settings, dist: ProcessGroup) -> list[Answer] | None:

@@ -57,11 +57,16 @@ class Verification(NamedTuple):
     """[B, N + 1]: the root and the accepted nodes in order, then filler. None for a chain, whose path is 0, 1, 2..."""
 
 
-def verify(draft: Draft, logits: Tensor, sampling: BatchSampling, noise: Tensor) -> Verification:
-    """Judge a draft by the target's `logits` [B, N + 1, V] at every node. `noise` [B, N + 1] is uniform on [0, 1)."""
+def verify(
+    draft: Draft, logits: Tensor, sampling: BatchSampling, noise: Tensor, as_block: bool = False
+) -> Verification:
+    """Judge a draft by the target's `logits` [B, N + 1, V] at every node. `noise` [B, N + 1] is uniform on [0, 1).
+
+    A drawn chain is judged token by token, or `as_block`.
+    """
     if draft.probs is None or draft.parents is not None or sampling.greedy:
         return _follow_matches(draft, sampling.choose(logits, noise))
-    return _reject(draft, draft.probs, sampling.probs(logits), noise)
+    return (_reject_as_block if as_block else _reject)(draft, draft.probs, sampling.probs(logits), noise)
 
 
 def _follow_matches(draft: Draft, choices: Tensor) -> Verification:
@@ -88,10 +93,35 @@ def _reject(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
     if draft.valid is not None:
         passes, q = passes & draft.valid, q * draft.valid[..., None]
     accepted = passes.long().cumprod(1).sum(1)
+    return Verification(accepted, _draw_residual(p, q, accepted, 1.0, noise[:, -1]))
+
+
+def _reject_as_block(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
+    """Block verification (Sun et al., 2024): test every prefix of the chain, and keep the longest that passes.
+
+    A token that the target likes more than the drafter does can then make up for one before it that it likes less.
+    """
+    tokens = draft.tokens[..., None]
+    ratios = p[:, :-1].gather(2, tokens)[..., 0] / q.gather(2, tokens)[..., 0].clamp(min=torch.finfo(q.dtype).tiny)
+    if draft.valid is not None:
+        ratios, q = ratios * draft.valid, q * draft.valid[..., None]
+    # The chance that each prefix is kept, from the empty one on.
+    chances = [torch.ones_like(noise[:, 0])]
+    for ratio in ratios.unbind(1):
+        chances.append((chances[-1] * ratio).clamp(max=1))
+    kept = torch.stack(chances, 1)
+    # How much of the target's next token each prefix must supply, because no longer prefix will.
+    left = torch.cat([(kept[:, 1:-1, None] * p[:, 1:-1] - q[:, 1:]).clamp(min=0).sum(-1), kept[:, -1:]], 1)
+    passes = (noise[:, :-1] * (left + 1 - kept[:, 1:]) < left) | (kept[:, 1:] == 1)
+    accepted = (passes * torch.arange(1, kept.shape[1], device=p.device)).amax(1)
+    return Verification(accepted, _draw_residual(p, q, accepted, kept.gather(1, accepted[:, None]), noise[:, -1]))
+
+
+def _draw_residual(p: Tensor, q: Tensor, accepted: Tensor, share: Tensor | float, noise: Tensor) -> Tensor:
+    """The bonus token: from the positive part of `share` * p - q after the accepted tokens."""
     rows, size = torch.arange(p.shape[0], device=p.device), q.shape[1]
     p_next = p[rows, accepted]
     q_next = q[rows, accepted.clamp(max=size - 1)] * (accepted < size)[:, None]
-    residual = (p_next - q_next).clamp(min=0)
+    residual = (share * p_next - q_next).clamp(min=0)
     # Rounding can refuse a token although p equals q, which leaves no residual.
-    residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, p_next)
-    return Verification(accepted, draw(residual, noise[:, -1]))
+    return draw(torch.where(residual.sum(-1, keepdim=True) > 0, residual, p_next), noise)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -108,12 +109,27 @@ def test_drafts_that_are_not_drawn_leave_every_seed_its_answer(folder, monkeypat
 
 
 @pytest.mark.parametrize(("name", "length"), [("model", 2), ("skip", None), ("mix", None)])
-def test_drawn_drafts_follow_the_stock_model_in_mixes_and_under_auto(folder, monkeypatch, name, length):
+@pytest.mark.parametrize("rule", ["sample", "block"])
+def test_drawn_drafts_follow_the_stock_model_in_mixes_and_under_auto(folder, monkeypatch, name, length, rule):
     set_costs(monkeypatch, 0.15)
-    target, settings = open_target(folder), Settings(LENGTH, length, SETTINGS[0], 0, 250, (), "sample")
+    target, settings = open_target(folder), Settings(LENGTH, length, SETTINGS[0], 0, 250, (), rule)
     answers = Engine(target, DRAFTERS[name](target)).generate([PROMPT] * SAMPLES, settings)
     assert any(each.accepted for answer in answers for each in answer.rounds)
     assert fit(answers, folder, SETTINGS[0]) > 0.001
+
+
+def test_block_verification_accepts_more_and_leaves_greedy_rows_their_text(folder):
+    target, accepted = open_target(folder), {}
+    engine = Engine(target, DRAFTERS["model"](target))
+    for rule in ("sample", "block"):
+        sampled = Settings(24, 4, Sampling(1.0), 0, 250, (), rule)
+        greedy = replace(sampled, sampling=Sampling())
+        updates = engine.stream([PROMPT] * 500, [greedy, *[sampled] * 499])
+        answers = {each.request.number: each.answer for each in updates}
+        assert answers.pop(0).token_ids == Engine(target).generate([PROMPT], greedy)[0].token_ids
+        rounds = [each.accepted for answer in answers.values() for each in answer.rounds]
+        accepted[rule] = sum(rounds) / len(rounds)
+    assert accepted["block"] > 1.05 * accepted["sample"]
 
 
 def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():

@@ -79,9 +79,11 @@ def test_forced_tokens_are_drafted_for_free(engine_for, name):
     assert lengths[0] > 1.8 > 1.3 > lengths[1]
 
 
-def test_drawn_drafts_keep_the_constrained_distribution(engine_for):
+@pytest.mark.parametrize("rule", ["sample", "block"])
+def test_drawn_drafts_keep_the_constrained_distribution(engine_for, rule):
     schema = {"enum": ["axxb", "axxc", "dyb", "dyc", "e"]}
     settings = make_settings(9, draft_tokens=4, temperature=2, batch_size=500, response_format=response_format(schema))
+    settings = replace(settings, draft_rule=rule)
     counts = [
         Counter(
             tuple(each.token_ids) for each in engine_for(name).generate([[5, 6]] * 1500, replace(settings, seed=seed))

@@ -18,6 +18,11 @@ def sampled_chain(root, valid=None):
     return Draft(tokens, torch.stack([DRAFTER[root], DRAFTER[first]], 1), valid=valid)
 
 
+def ended_chain(root):
+    draft = sampled_chain(root)
+    return draft._replace(valid=torch.stack([root >= 0, draft.tokens[:, 0] != 0], 1))
+
+
 def fixed_tree(root):
     return Draft(
         torch.tensor([[1, 0, 2, 1, 0]]).expand(ROWS, -1), parents=torch.tensor([[0, 0, 1, 1, 2]]).expand(ROWS, -1)
@@ -27,19 +32,20 @@ def fixed_tree(root):
 DRAFTS = {
     "sampled chain": sampled_chain,
     "ragged sampled chain": lambda root: sampled_chain(root, torch.arange(2) < torch.randint(3, (ROWS, 1))),
+    "chain that ends after some tokens": ended_chain,
     "fixed chain": lambda root: Draft(torch.stack([root, 2 - root], 1)),
     "tree": fixed_tree,
 }
 
 
-def p_value(propose):
+def p_value(propose, as_block=False):
     """Of the first three emitted tokens, against the target's own probs."""
     torch.manual_seed(0)
     root, length, text = torch.zeros(ROWS).long(), torch.zeros(ROWS, 1).long(), torch.zeros(ROWS, 20).long()
     for _ in range(3):
         draft = propose(root)
         nodes = torch.cat([root[:, None], draft.tokens], 1)
-        accepted, root, path = verify(draft, TARGET[nodes].log(), SAMPLED, torch.rand(nodes.shape))
+        accepted, root, path = verify(draft, TARGET[nodes].log(), SAMPLED, torch.rand(nodes.shape), as_block)
         emitted = (
             (nodes if path is None else nodes.gather(1, path)).roll(-1, 1).scatter(1, accepted[:, None], root[:, None])
         )
@@ -55,6 +61,20 @@ def p_value(propose):
 @pytest.mark.parametrize("kind", DRAFTS)
 def test_the_emitted_text_has_the_targets_distribution(kind):
     assert p_value(DRAFTS[kind]) > 0.001
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DRAFTS if kind not in ("fixed chain", "tree")])
+def test_so_it_has_under_block_verification(kind):
+    assert p_value(DRAFTS[kind], as_block=True) > 0.001
+
+
+@pytest.mark.parametrize(("as_block", "expected"), [(False, 10 / 9), (True, 11 / 9)])
+def test_the_example_of_block_verifications_paper_accepts_as_many_as_it_says(as_block, expected):
+    """Sun et al. (2024), section 2: two tokens, which the drafter likes the other way round."""
+    torch.manual_seed(0)
+    q, logits = torch.tensor([2 / 3, 1 / 3]).expand(ROWS, 2, 2), torch.tensor([1 / 3, 2 / 3]).log().expand(ROWS, 3, 2)
+    verdict = verify(Draft(draw(q, torch.rand(ROWS, 2)), q), logits, SAMPLED, torch.rand(ROWS, 3), as_block)
+    assert verdict.accepted.float().mean().item() == pytest.approx(expected, abs=0.015)
 
 
 def test_the_same_test_rejects_a_draft_that_misstates_its_distribution():
