@@ -4,7 +4,20 @@ import json
 
 import pytest
 
-from benchmarks import acceptance, answers, baseline, defaults, drafters, gpu, kinds, long_lived, options, start, step
+from benchmarks import (
+    acceptance,
+    answers,
+    baseline,
+    defaults,
+    drafters,
+    gpu,
+    kinds,
+    long_lived,
+    long_prompts,
+    options,
+    start,
+    step,
+)
 from specdec.heads.io import find_head
 from specdec.ops.native.build import instruction_sets
 from tests.tiny import KINDS
@@ -50,6 +63,11 @@ def test_acceptance_is_given_with_and_without_loops(trained, capsys):
     assert capsys.readouterr().out.count("2 answers") == 4
     assert acceptance.loops([*range(40), *[7, 8, 9] * 12])
     assert not acceptance.loops([*range(40), *range(12)])
+
+
+def test_a_head_is_measured_after_each_length_of_system_prompt(trained, capsys):
+    long_prompts.main([str(trained / "head"), "--limit=2", "--max-new-tokens=4", "--lengths", "0", "40"])
+    assert capsys.readouterr().out.count("2 answers") == 4
 
 
 def test_each_penalty_and_format_gets_an_accept_length(trained, capsys):

@@ -89,7 +89,7 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_bias": True},
 }
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2")
-KINDS = ("eagle3", "peagle", "mtp", "dflash", "dspark")
+KINDS = ("eagle3", "peagle", "mtp", "dflash", "dspark", "dflash2")
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'developer' %}{{ raise_exception('No developers') }}"
     "{% endif %}<turn>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
@@ -161,8 +161,10 @@ def random_head(target, depth=3, seed=0, **keys):
         for name, parameter in head.named_parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
-            elif "markov_w2" in name:
-                parameter.normal_(std=0.1)  # It starts at zero.
+            elif any(part in name for part in ("markov_w2", "kernel_projection", "hidden_projection")):
+                parameter.normal_(std=0.1)  # These start at zero.
+            elif "base_kernel" in name:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
             elif "q_proj" in name:
                 parameter.mul_(4)  # Sharp attention, so that positions matter.
     return head.requires_grad_()

@@ -98,6 +98,8 @@ class DataKeys(RequestKeys):
     """One prompt source or a list of them. Among others, `self` fills them out to `limit`."""
     limit: PositiveInt | None = None
     """How many prompts to take. Null takes them all, or 1,000 with `self`. Raising it continues a run."""
+    conversations: Annotated[float, Field(ge=0, le=1)] = 0
+    """This share of the `self` prompts become conversations of up to `max_length` tokens."""
     samples: Folders | None = None
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
     server: Annotated[str, PlainSerializer(without_secrets)] | None = None
@@ -154,7 +156,7 @@ class DataKeys(RequestKeys):
 
 class HeadKeys(Section):
     kind: str = "eagle3"
-    """`eagle3`, `peagle`, `mtp`, `dflash` or `dspark`, or your own class as `module:Name`."""
+    """`eagle3`, `peagle`, `mtp`, `dflash`, `dflash2` or `dspark`, or your own class as `module:Name`."""
     engines: Annotated[tuple[Literal["vllm", "sglang", "trtllm", "gguf"], ...], Listed] = ()
     """The engines that the head is meant for. A run warns at once if one of them could not run it."""
     init: Name | None = None
@@ -168,7 +170,7 @@ class HeadKeys(Section):
     """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary.
     MTP always drafts every token, so there it narrows only the loss."""
     taps: tuple[NonNegativeInt, ...] | None = None
-    """The target layers whose inputs the head reads. For L layers, null is 2, L/2 and L-3; for DFlash and DSpark,
+    """The target layers whose inputs the head reads. For L layers, null is 2, L/2 and L-3; for block heads,
     five spread evenly from 2 to L-2."""
     intermediate_size: Annotated[PositiveInt, Field(le=limits.WIDEST_MLP)] | None = None
     """The width of the head's MLP. Null is the target's."""
@@ -181,14 +183,14 @@ class HeadKeys(Section):
     train_output: bool = False
     """Train the output layer too. It starts as the target's rows either way."""
     mask_token: NonNegativeInt | None = None
-    """The placeholder of P-EAGLE, DFlash and DSpark. Null is the highest token that the samples lack."""
+    """The placeholder of P-EAGLE and the block heads. Null is the highest token that the samples lack."""
     markov_rank: Annotated[PositiveInt, Field(le=limits.HIGHEST_MARKOV_RANK)] | None = None
     """The width of DSpark's table of previous tokens. Null is a sixteenth of the target's, from 64 to 256."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of the saved weights; `auto` is the target's, or that of `init`. In half precision a head also drafts faster on
     a float32 CPU."""
     options: dict[str, JsonValue] = {}
-    """Values for the config fields that a kind of your own adds."""
+    """Values for the config fields that DFlash 2, or a kind of your own, adds."""
 
 
 class TrainKeys(Section):
@@ -199,7 +201,7 @@ class TrainKeys(Section):
     max_minutes: PositiveFloat | None = None
     """Stop after this much training time. The learning rate follows the clock."""
     depth: Annotated[PositiveInt, Field(le=limits.DEEPEST_TRAINING)] = 3
-    """How many draft tokens the head is trained for. It sets the block of DFlash and DSpark. A continued head
+    """How many draft tokens the head is trained for. It sets a block head's block. A continued head
     keeps its own, unless you set this."""
     depth_decay: TopP = 0.8
     """Each depth's loss weighs this much of the one before."""

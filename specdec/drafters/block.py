@@ -1,4 +1,4 @@
-"""Draft with DFlash or DSpark: one pass takes in the newly verified positions and runs a block at the root."""
+"""Draft with a block head: one pass takes in the newly verified positions and runs a block at the root."""
 
 import logging
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class CachedBlockAttention:
     """
 
     def __init__(self, cache: KVCache, config: DFlashConfig, known: Tensor, count: int, size: int, span: int) -> None:
-        self._cache, self._config, self._size, self._span = cache, config, size, span
+        self._cache, self._config, self.block_size, self._span = cache, config, size, span
         self._root = cache.length + known
         context = cache.length[:, None] + torch.arange(count, device=known.device)
         block = self._root[:, None] + torch.arange(size, device=known.device)
@@ -37,7 +37,7 @@ class CachedBlockAttention:
         self.positions = torch.cat([context, block], 1)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        cache, size, k, v = self._cache, self._size, k.transpose(1, 2), v.transpose(1, 2)
+        cache, size, k, v = self._cache, self.block_size, k.transpose(1, 2), v.transpose(1, 2)
         cache.write(layer, self._context_slots, k[:, :-size], v[:, :-size])
         cache.write(layer, self._block_slots, k[:, -size:], v[:, -size:])
         window, causal = pattern = self._config.pattern(layer)
@@ -58,7 +58,7 @@ class BlockPass(NamedTuple):
 
     outputs: Tensor
     logits: Tensor
-    """Before any bias from the token before."""
+    """Before the token before has any say."""
     params: DraftParams
 
 
@@ -104,7 +104,7 @@ class BlockDrafter(HeadDrafter):
 
     def _level(self, slots: BlockPass, depth: int, previous: Tensor) -> Level:
         output, logits = (each[:, depth, None].expand(-1, previous.shape[1], -1) for each in slots[:2])
-        logits = self.head.biased(logits, previous)
+        logits = self.head.rescored(logits, output, previous)
         confidence = self.head.confidence(self.head.readout(output, previous)) if slots.params.rated else None
         if confidence is None:
             return Level(logits, slots)

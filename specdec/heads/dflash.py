@@ -4,9 +4,10 @@ A block is the root followed by mask tokens. Its slots see each other, and the c
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.heads.config import HeadConfig
@@ -19,7 +20,7 @@ from specdec.target.model import Target
 TAP_COUNT = 5
 VARIANTS = (
     *("use_swa", "swa_window_size", "conv_kernel_size", "selector_rank", "projector_type"),
-    *("attention_sink_bias", "attention_value_scale", "final_logit_softcapping"),
+    *("attention_sink_bias", "attention_value_scale", "final_logit_softcapping", "mtp_t1_residual"),
 )
 """Config keys of later variants, which compute something else."""
 
@@ -43,6 +44,17 @@ class DFlashConfig(HeadConfig):
         """How many positions before the root the layer sees, and whether it is causal within a block."""
         window = self.window(layer)
         return window, window is not None if self.is_causal is None else self.is_causal
+
+
+class BlockAttend(Attend, Protocol):
+    block_size: int
+    """Its queries are whole blocks of so many slots, end to end."""
+
+
+def table_like(rows: Tensor, rank: int) -> Tensor:
+    """A random projection of `rows` [V, H] to [V, rank], centred and of unit scale, in which like tokens are alike."""
+    table = (rows @ torch.randn(rows.shape[1], rank).to(rows)).float()
+    return F.rms_norm(table - table.mean(0), (rank,))
 
 
 def sees_context(behind: Tensor, window: int | None) -> Tensor:
@@ -99,7 +111,10 @@ class DFlashHead(TappedHead):
         super().__init__(config, target)
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
         self.hidden_norm, self.rotary = Norm(config), Rotary(config)
-        self.layers = nn.ModuleList(Block(config, index, False) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(map(self.new_layer, range(config.num_hidden_layers)))
+
+    def new_layer(self, index: int) -> nn.Module:
+        return Block(self.config, index, False)
 
     def project(self, features: Tensor) -> Tensor:
         return self.hidden_norm(self.fc(features.to(self.norm.weight.dtype)))
@@ -111,7 +126,7 @@ class DFlashHead(TappedHead):
 
     def blocks(self, roots: Tensor, size: int) -> Tensor:
         """The tokens of a block of `size` slots for each of `roots` [...], as [..., size]."""
-        return nn.functional.pad(roots[..., None], (0, size - 1), value=self.config.mask_token_id)
+        return F.pad(roots[..., None], (0, size - 1), value=self.config.mask_token_id)
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
@@ -125,8 +140,12 @@ class DFlashHead(TappedHead):
             x = block(x, cos_sin, attend, None, context=states)
         return self.norm(x if keep is None else x[:, keep])
 
-    def biased(self, logits: Tensor, previous: Tensor) -> Tensor:
+    def rescored(self, logits: Tensor, output: Tensor, previous: Tensor) -> Tensor:
         """What `output_layer` gives, from a slot's `lm_head` logits and the token before. Drafting runs it stepwise."""
+        return self.biased(logits, previous)
+
+    def biased(self, logits: Tensor, previous: Tensor) -> Tensor:
+        """`rescored`, for a head that has no further use for the slot's output."""
         return logits
 
     def engine_keys(self) -> dict[str, Any]:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, FiniteFloat, PositiveInt
 from torch import Tensor, nn
 
-from specdec.heads.dflash import DFlashConfig, DFlashHead
+from specdec.heads.dflash import DFlashConfig, DFlashHead, table_like
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
@@ -77,9 +76,7 @@ class DSparkHead(DFlashHead):
     def begin(self, ids: Tensor) -> None:
         """No bias at first. The table is a projection of the target's embedding, so like tokens start alike."""
         super().begin(ids)
-        table = self.markov_head.markov_w1.weight
-        rows = (self.embedding @ torch.randn(self.config.hidden_size, table.shape[1]).to(self.embedding)).float()
-        table.copy_(F.rms_norm(rows - rows.mean(0), table.shape[1:]))
+        self.markov_head.markov_w1.weight.copy_(table_like(self.embedding, self.config.markov_rank))
         self.markov_head.markov_w2.weight.zero_()
 
     def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:

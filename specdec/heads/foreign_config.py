@@ -28,7 +28,7 @@ def translate_config(document: Mapping[str, Any], name: str) -> dict[str, Any]:
         own = KINDS[kind].published_fields(keys)
     except NotImplementedError as fault:
         raise SpecdecError(
-            f"The head {name} cannot be used: {fault}. Give an EAGLE-3, P-EAGLE, DFlash or DSpark head."
+            f"The head {name} cannot be used: {fault}. Give an EAGLE-3, P-EAGLE, DFlash, DFlash 2 or DSpark head."
         ) from fault
     heads, served = keys.get("num_attention_heads") or 1, keys.get("speculators_config") or {}
     proposed = (served.get("proposal_methods") or [{}])[0].get("speculative_tokens")

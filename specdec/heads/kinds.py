@@ -6,6 +6,7 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.heads.dflash import DFlashHead
+from specdec.heads.dflash2 import DFlash2Head
 from specdec.heads.dspark import DSparkHead
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.mtp import MtpHead
@@ -18,6 +19,7 @@ KINDS: dict[str, type[Head]] = {
     "mtp": MtpHead,
     "dflash": DFlashHead,
     "dspark": DSparkHead,
+    "dflash2": DFlash2Head,
 }
 
 

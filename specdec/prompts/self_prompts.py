@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from importlib.resources import files
 from itertools import cycle, islice
+from typing import Any
 
 import yaml
 
@@ -72,14 +73,18 @@ def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_token
     return found
 
 
+def read_openings() -> dict[str, Any]:
+    return yaml.safe_load(files(__package__).joinpath("openings.yaml").read_bytes())
+
+
 def _openings(rng: random.Random) -> Iterator[tuple[str, str]]:
     """Endless (category, opening) pairs, the categories in turn."""
-    grammar = yaml.safe_load(files(__package__).joinpath("openings.yaml").read_bytes())
+    grammar = read_openings()
     for category in cycle(grammar["openings"]):
-        yield category, _fill(rng.choice(grammar["openings"][category]), grammar["words"], rng)
+        yield category, fill_slots(rng.choice(grammar["openings"][category]), grammar["words"], rng)
 
 
-def _fill(template: str, words: dict[str, str], rng: random.Random) -> str:
+def fill_slots(template: str, words: dict[str, str], rng: random.Random) -> str:
     """Replace each <slot>. One with a digit, such as <name1>, keeps its value wherever it recurs."""
     chosen: dict[str, str] = {}
 

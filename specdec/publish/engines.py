@@ -83,6 +83,9 @@ ENGINES = {
             "mtp": Route(launch.vllm_mtp, (_DENSE_ATTENTION, rules.target_shaped_block)),
             "dflash": Route(launch.vllm_dflash, (_VLLM_TAPS, rules.FIRST_SLOT_IS_ROOT), whole_block=True),
             "dspark": Route(launch.vllm_dspark, (_VLLM_TAPS,), whole_block=True),
+            "dflash2": Route(
+                launch.vllm_dflash, (_VLLM_TAPS, rules.FIRST_SLOT_IS_ROOT, rules.whole_vocabulary), whole_block=True
+            ),
             NATIVE: Route(launch.vllm_native, (_NATIVE_OR_MIMO,)),
         },
     ),
@@ -93,6 +96,7 @@ ENGINES = {
             "mtp": Route(launch.sglang_mtp, (_DENSE_ATTENTION,)),
             "dflash": Route(launch.sglang_dflash, (*_SGLANG_BLOCK, rules.FIRST_SLOT_IS_ROOT), whole_block=True),
             "dspark": Route(launch.sglang_dspark, _SGLANG_BLOCK, whole_block=True),
+            "dflash2": Route(launch.sglang_dflash, (*_SGLANG_BLOCK, rules.FIRST_SLOT_IS_ROOT), whole_block=True),
             NATIVE: Route(launch.sglang_native, (_NATIVE_OR_MIMO,)),
         },
     ),

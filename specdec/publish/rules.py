@@ -62,6 +62,12 @@ def shared_embedding(config: HeadConfig, info: TargetInfo) -> Fault | None:
     return Fault("It would swap the head's own embedding table for the target's", FROM_SCRATCH) if own else None
 
 
+def whole_vocabulary(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    if config.draft_vocab_size == config.vocab_size:
+        return None
+    return Fault("Its selector reads the target's whole vocabulary", "Set head.draft_vocab to null")
+
+
 def shared_output(config: HeadConfig, info: TargetInfo) -> Fault | None:
     reason = "It reads a block head's logits from the target's whole output layer"
     if config.draft_vocab_size != config.vocab_size:

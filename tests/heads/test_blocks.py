@@ -1,4 +1,4 @@
-"""DFlash and DSpark. What they share with the other kinds is in test_kinds.py."""
+"""DFlash, DFlash 2 and DSpark. What they share with the other kinds is in test_kinds.py."""
 
 import copy
 import json
@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from specdec import SpecdecError
+from specdec import SpecdecError, export_head
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
@@ -27,7 +27,7 @@ from tests.oracle import set_costs
 from tests.tiny import open_target, random_head, random_prompts, recipe_for, training_prompts
 from tests.train.runs import report, run
 
-BLOCK_KINDS = ("dflash", "dspark")
+BLOCK_KINDS = ("dflash", "dspark", "dflash2")
 
 
 @pytest.fixture(scope="module")
@@ -60,14 +60,16 @@ def test_a_block_sees_no_state_at_or_after_its_root_and_every_state_before(targe
         return logits_of(head, target, sample, other)[:, anchor]
 
     assert torch.equal(changed(slice(root, None)), before)
-    assert all((changed(position) - before).abs().amax(-1).min() > 1e-4 for position in range(root))
+    assert all((changed(position) - before).nan_to_num().abs().amax(-1).min() > 1e-4 for position in range(root))
 
 
-@pytest.mark.parametrize(("kind", "moved"), [("dflash", [False] * 3), ("dspark", [False, True, False])])
-def test_only_dspark_reads_a_drafted_token_and_only_for_the_next_draft(target, kind, moved):
+@pytest.mark.parametrize(
+    ("kind", "moved"), [("dflash", [False] * 3), ("dspark", [False, True, False]), ("dflash2", [False, True, False])]
+)
+def test_a_drafted_token_is_read_for_the_next_draft_at_most(target, kind, moved):
     head, samples = random_head(target, kind=kind), [new_sample([3, 4], [5, token, 7, 8]) for token in (6, 9)]
     one, other = (logits_of(head, target, sample)[:, 0] for sample in samples)
-    assert ((one - other).abs().amax(-1) > 1e-4).tolist() == moved
+    assert ((one - other).nan_to_num().abs().amax(-1) > 1e-4).tolist() == moved
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,7 @@ def test_only_dspark_reads_a_drafted_token_and_only_for_the_next_draft(target, k
         ("dflash", {"sliding_window": 3, "layer_types": ("sliding_attention", "full_attention")}),
         ("dflash", {"is_causal": True, "sample_from_anchor": True, "attention_bias": True}),
         ("dspark", {"sample_from_anchor": False, "confidence_head_with_markov": False}),
+        ("dflash2", {"conv_kernel_size": 6, "conv_group_size": 1, "selector_top_k": 3}),
     ],
 )
 def test_every_published_option_trains_as_it_drafts_and_survives_saving(target, tmp_path, kind, options):
@@ -94,8 +97,9 @@ def test_a_short_draft_is_the_start_of_the_trained_block_and_a_long_one_warns(ta
     assert "trained for 6 draft tokens, not 9" in caplog.text
 
 
-def test_anchors_are_sampled_anew_and_their_gradient_survives_partitioning(target):
-    head, samples = random_head(target, kind="dspark"), [new_sample(*random_prompts([9, 60]))]
+@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_anchors_are_sampled_anew_and_their_gradient_survives_partitioning(target, kind):
+    head, samples = random_head(target, kind=kind), [new_sample(*random_prompts([9, 60]))]
     recipe, states, results = recipe_for(target), compute_states(target, samples, head.config.taps), []
     for pack_rows, recompute in ((10**6, False), (20, True)):
         objective = objective_class(head)(head, head.target_ids(), target, recipe)
@@ -112,6 +116,29 @@ def test_anchors_are_sampled_anew_and_their_gradient_survives_partitioning(targe
     assert all(gradient.any() for gradient in whole)
     first, second, every = (torch.cat([p.anchors for ps in packer.plan([0], n) for p in ps]) for n in (3, 4, None))
     assert (torch.equal(first, second), len(every)) == (False, 59)
+
+
+def test_the_selector_learns_what_follows_the_token_before(target):
+    """Two rows have the same output, so only the selector can tell their labels apart."""
+    head, previous = random_head(target, kind="dflash2"), torch.tensor([5, 6])
+    objective = objective_class(head)(head, head.target_ids(), target, recipe_for(target))
+    outputs = torch.randn(1, 64).expand(2, -1)
+    wanted = head.lm_head(outputs[0]).topk(16).indices[[9, 15]]
+    labels, optimizer = torch.eye(100)[wanted], torch.optim.Adam(head.candidate_selector.parameters(), 0.02)
+    for _ in range(30):
+        optimizer.zero_grad()
+        terms = objective.terms(head.readout(outputs, previous), labels.__getitem__, torch.ones(2), previous)
+        terms["selector"].backward()
+        optimizer.step()
+    logits = head.output_layer(head.readout(outputs, previous))
+    assert (logits.argmax(-1).tolist(), logits.isfinite().sum(-1).tolist()) == (wanted.tolist(), [16, 16])
+
+
+def test_a_new_dflash2_head_keeps_the_whole_vocabulary_that_engines_need(recipe, target):
+    assert recipe_for(target, kind="dflash2").head.draft_vocab is None
+    save_head(random_head(target, kind="dflash2"), recipe.parent, torch.float32)
+    with pytest.raises(SpecdecError, match=r"Set head\.draft_vocab to null"):
+        export_head(recipe.parent, recipe.parent / "out", "vllm")
 
 
 def test_the_l1_loss_is_mostly_twice_the_chance_of_rejection():
@@ -167,7 +194,12 @@ def test_auto_gets_the_calibrated_confidence_of_training(target, monkeypatch):
 QWEN3 = BLOCK | {"model_type": "qwen3", "num_hidden_layers": 2}
 OUTPUTS = {"mask_token_id": 9, "target_layer_ids": [0, 2, 5]}
 MARKOV = {"markov_rank": 8, "enable_confidence_head": True, "confidence_head_with_markov": True}
+SELECTOR = OUTPUTS | {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 64, "selector_top_k": 16}
 LAYOUTS = {
+    "z-lab 2": (
+        "dflash2",
+        QWEN3 | {"architectures": ["DFlash2DraftModel"], "block_size": 4, "dflash_config": SELECTOR},
+    ),
     "z-lab": ("dflash", QWEN3 | {"architectures": ["DFlashDraftModel"], "block_size": 4, "dflash_config": OUTPUTS}),
     "DeepSpec": ("dspark", QWEN3 | OUTPUTS | MARKOV | {"architectures": ["Qwen3DSparkModel"], "block_size": 3}),
 }
@@ -195,7 +227,10 @@ def test_each_published_layout_computes_as_the_head_that_it_holds(tmp_path, targ
     [
         ("DeepSpec", {"markov_head_type": "rnn"}, "of type rnn"),
         ("DeepSpec", {"mask_token_id": None}, "lacks the mask_token_id"),
-        ("z-lab", {"dflash_config": OUTPUTS | {"selector_rank": 4}}, "it sets selector_rank"),
+        ("z-lab", {"dflash_config": OUTPUTS | {"selector_rank": 4}}, "lacks conv_kernel_size"),
+        ("z-lab", {"dflash_config": OUTPUTS | {"conv_kernel_size": 2}}, "it sets conv_kernel_size"),
+        ("z-lab 2", {"dflash_config": SELECTOR | {"output_multiplier": 0.2}}, "it sets output_multiplier"),
+        ("z-lab 2", {"dflash_config": SELECTOR | {"conv_group_size": 48}}, "must divide the width"),
         ("z-lab", {"block_size": None}, "lacks target_layer_ids or block_size"),
     ],
 )

@@ -26,6 +26,7 @@ VARIANTS = [
     {"kind": "mtp"},
     {"kind": "dflash"},
     {"kind": "dspark"},
+    {"kind": "dflash2"},
 ]
 
 

@@ -119,7 +119,7 @@ def test_a_head_comes_from_the_hub_without_its_pickles(tmp_path, target, monkeyp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"speculators_model_type": "dflash2"}, "it is of kind dflash2"),
+        ({"speculators_model_type": "xpress"}, "it is of kind xpress"),
         ({"draft_vocab_size": None}, "not that of a draft head"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 8]}, "the input of layer 8"),

@@ -6,13 +6,16 @@ import torch
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
+from specdec.ops.sampling import Sampling
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
 from tests.nullgpu.stages import tiny_run
 from tests.tiny import open_target, random_head, random_prompts
 
 
-@pytest.mark.parametrize(("kind", "dist"), [("peagle", "ddp"), ("mtp", None), ("dflash", "fsdp2"), ("dspark", "ddp")])
+@pytest.mark.parametrize(
+    ("kind", "dist"), [("peagle", "ddp"), ("mtp", None), ("dflash", "fsdp2"), ("dspark", "ddp"), ("dflash2", "fsdp2")]
+)
 def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow, tmp_path, kind, dist):
     if dist:
         pretend_peers(2, sharded=dist == "fsdp2")
@@ -27,6 +30,7 @@ def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow
     [
         ("llama", "mtp", {}),
         ("llama", "dspark", {}),
+        ("llama", "dflash2", {"draft_tokens": 3, "draft_rule": "block", "sampling": Sampling(1.0)}),
         ("llama", "peagle", {"draft_tokens": 3, "tree_nodes": 6}),
         ("qwen3_5_text", "eagle3", {"draft_tokens": 2}),
         ("qwen3_moe", "eagle3", {"draft_tokens": 2}),

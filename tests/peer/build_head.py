@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from speculators.losses import resolve_loss_config
 from speculators.models.dflash import DFlashDraftModel
+from speculators.models.dflash2 import DFlash2DraftModel
 from speculators.models.dspark import DSparkDraftModel
 from speculators.models.eagle3 import Eagle3DraftModel, shift_batch
 from speculators.models.peagle import PEagleDraftModel
@@ -24,6 +25,7 @@ MODELS = {
     "peagle": PEagleDraftModel,
     "dflash": DFlashDraftModel,
     "dspark": DSparkDraftModel,
+    "dflash2": DFlash2DraftModel,
 }
 
 
@@ -32,10 +34,11 @@ def build(target, out, kind, options):
     model = AutoModelForCausalLM.from_pretrained(target)
     vocab, width = model.config.vocab_size, model.config.hidden_size
     block = create_transformer_layer_config(target, hidden_act="silu", **options.pop("block"))
-    ids = torch.randperm(vocab)[:100].sort().values
-    maps = {"d2t": ids - torch.arange(100), "t2d": torch.isin(torch.arange(vocab), ids)}
+    size = vocab if kind == "dflash2" else 100
+    ids = torch.randperm(vocab)[:size].sort().values
+    maps = {} if size == vocab else {"d2t": ids - torch.arange(size), "t2d": torch.isin(torch.arange(vocab), ids)}
     head = MODELS[kind].from_training_args(
-        block, **maps, **options, verifier_name_or_path=target, draft_vocab_size=100, target_layer_ids=TAPS,
+        block, **maps, **options, verifier_name_or_path=target, draft_vocab_size=size, target_layer_ids=TAPS,
         ttt_steps=DEPTH, num_depths=DEPTH, draft_attn_impl="sdpa",
     )  # fmt: skip
     for name, parameter in head.named_parameters():
@@ -69,7 +72,13 @@ def block_logits(head, kind, sample, width):
     size, first = head.block_size, int(not head.config.sample_from_anchor)
     trained, slots = (each.view(-1, size) for each in seen["backbone"][3:])
     real = trained.any(1) & (slots[:, 0] > 0)
-    outputs = {"logits": seen["scored"][0]} | ({"confidence": seen["scored"][2]} if kind == "dspark" else {})
+    if kind == "dflash2":
+        hidden, unary = seen["backbone"][:2]
+        previous = head._predecessor_ids(batch["input_ids"], seen["backbone"][4]).view(1, -1)
+        candidates, scores = head.candidate_selector.select(unary, hidden, previous)
+        outputs = {"logits": torch.full_like(unary, -torch.inf).scatter(-1, candidates, scores)}
+    else:
+        outputs = {"logits": seen["scored"][0]} | ({"confidence": seen["scored"][2]} if kind == "dspark" else {})
     tables = {}
     for name, output in outputs.items():
         blocks = output.view(len(slots), size, -1)[real, first:]

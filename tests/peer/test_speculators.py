@@ -28,6 +28,8 @@ CASES = [
     ("peagle", {"block": block(3, "llama"), "norm_before_residual": False, "fc_norm": True, "mask_token_id": 9}),
     ("dflash", {"block": block(3, "qwen3", window=6, full=[1]), "block_size": 5, "mask_token_id": 9}),
     ("dspark", {"block": block(2, "qwen3", full=[0, 1]), "block_size": 4, "mask_token_id": 9, "markov_rank": 8}),
+    ("dflash2", {"block": block(2, "qwen3", window=6, full=[1]), "block_size": 5, "mask_token_id": 9}),
+    ("dflash2", {"block": block(1, "qwen3", full=[0]), "block_size": 5, "mask_token_id": 9, "conv_kernel_size": 3}),
 ]
 
 
@@ -47,5 +49,5 @@ def test_its_head_gives_its_logits_at_every_depth(target_folder, tmp_path, kind,
         theirs = expected[name][:, : ours.shape[1]].expand_as(ours)
         shared = ~(ours + theirs).isnan().any(-1)
         assert shared.sum(1).min() >= 15
-        print(f"{kind} {name}: largest difference {(ours - theirs)[shared].abs().max():.1e}")
+        print(f"{kind} {name}: largest difference {(ours - theirs)[shared].nan_to_num().abs().max():.1e}")
         torch.testing.assert_close(ours[shared], theirs[shared], atol=1e-3, rtol=1e-4)

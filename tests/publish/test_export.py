@@ -143,7 +143,8 @@ def test_peagle_goes_out_with_its_flag_and_its_trained_mask_row(export, target):
 
 @pytest.mark.parametrize("format", ["vllm", "sglang"])
 @pytest.mark.parametrize(
-    ("kind", "architecture", "size"), [("dflash", "DFlashDraftModel", 4), ("dspark", "Qwen3DSparkModel", 3)]
+    ("kind", "architecture", "size"),
+    [("dflash", "DFlashDraftModel", 4), ("dspark", "Qwen3DSparkModel", 3), ("dflash2", "DFlash2DraftModel", 4)],
 )
 def test_a_block_head_has_every_tensor_and_key_that_the_loaders_read(export, target, format, kind, architecture, size):
     head = random_head(target, kind=kind, layers=1, taps=[1, 3, 6], draft_vocab=None, mask_token=9)
@@ -158,9 +159,17 @@ def test_a_block_head_has_every_tensor_and_key_that_the_loaders_read(export, tar
             "vanilla",
             True,
         )
+    keys = {"block_size": size, "mask_token_id": 9, "target_layer_ids": [0, 2, 5]}
+    if kind == "dflash2":
+        for conv in ("layers.0.attention_conv", "layers.0.mlp_conv"):
+            expected |= {f"{conv}.base_kernel": (2, 2, 64), f"{conv}.kernel_projection": (16, 64)}
+        expected |= {f"candidate_selector.{side}_codebook": (VOCAB, 64) for side in ("predecessor", "successor")}
+        expected |= {"candidate_selector.hidden_projection": (64, 64)}
+        assert "candidate_selector.successor_codebook" in tensors
+        keys |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 64, "selector_top_k": 16}
     assert shapes(tensors) == expected
     assert all(torch.equal(tensors[name], tensor) for name, tensor in head.to_files().items())
-    keys = {"block_size": size, "mask_token_id": 9, "target_layer_ids": [0, 2, 5]}
+    kind = kind.removesuffix("2")
     assert {key: config[key] for key in keys} == config["dflash_config"] == keys
     assert (config["architectures"], config["model_type"]) == ([architecture], "qwen3")
     if format == "vllm":

@@ -14,6 +14,7 @@ RECIPES = {
     "mtp": {"head.kind": "mtp"},
     "dflash": {"head.kind": "dflash", "head.draft_vocab": "null", "train.max_anchors": 24},
     "dspark": {"head.kind": "dspark", "train.max_anchors": 24},
+    "dflash2": {"head.kind": "dflash2", "head.draft_vocab": "null", "train.max_anchors": 24},
     "window": {"head.sliding_window": 6},
     "plain": {"head.fc_norm": False, "head.norm_output": False, "head.taps": "[1,3,6]"},
 }

@@ -86,14 +86,15 @@ def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_
 
 
 @pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
-def test_its_second_runner_gives_our_dspark_drafts(subject, tmp_path):
+@pytest.mark.parametrize("name", ["dspark", "dflash2"])
+def test_its_second_runner_gives_our_drafts(subject, tmp_path, name):
     """Greedy only, as a CPU has to interpret that runner's kernels."""
-    head, interpreted = subject("dspark"), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
+    head, interpreted = subject(name), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
     with engine(tmp_path, VLLM_ENVIRONMENT | interpreted) as vllm:
         (theirs,) = vllm(export_head(head.head, tmp_path / "out", "vllm"), head.prompts, GREEDY)
     ours = head.greedy()
     same = equal_drafts(ours.drafts, theirs["drafts"])
-    print(f"\ndspark: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ours, {same:.1%} equal drafts")
+    print(f"\n{name}: {theirs['accept_length']:.3f} in vLLM, {ours.accept_length:.3f} ours, {same:.1%} equal drafts")
     assert ours.accept_length > 1.5
     assert theirs["tokens"] == ours.tokens
     assert theirs["accept_length"] == pytest.approx(ours.accept_length, rel=0.03)

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from specdec.heads.io import find_head, find_native_head
+from specdec.heads.kinds import chosen_kind
 from specdec.prompts.sources import SELF
 from specdec.support.hardware import dtype_name, pick_dtype
 from specdec.support.terminal import quietly
@@ -92,6 +93,8 @@ class Planner:
         with explaining_memory("timing answers", TO_ANSWER):
             speeds = self._agreed(probe.time_answering(target))
         self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
+        if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
+            del self.keys["head.draft_vocab"]
         self._fit_memory()
         recipe = self.recipe()
         plan, prompt = self._head_plan(recipe), math.ceil(self.prompts.mean)

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from specdec.prompts.chat import Chat
+from specdec.prompts.self_conversations import mean_length
 from specdec.prompts.sources import SELF, PromptStream
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
@@ -41,7 +42,8 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
     data, chat = recipe.data, Chat(info, recipe.data.chat_options).with_tools(recipe.data.tools)
     if not (sources := [name for name in data.prompts if name != SELF]):
         frame = len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
-        return Prompts(0, frame + SELF_TOKENS, frame, frame + 4 * SELF_TOKENS)
+        longest = min(data.max_length, info.context) if data.conversations else frame + 4 * SELF_TOKENS
+        return Prompts(0, frame + SELF_TOKENS + data.conversations * mean_length(longest), frame, longest)
     longest = data.max_length if "max_length" in data.model_fields_set else info.context - SHORTEST_ANSWER
     found = PromptStream(sources, None, True, recipe.reading, True, None, data.as_served)
     # The run reads them again, and says then what there is to say.

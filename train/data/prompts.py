@@ -15,6 +15,7 @@ from specdec.engine.requests import require_known_tokens
 from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.keys import prompt_key, request_key
+from specdec.prompts.self_conversations import with_conversations
 from specdec.prompts.self_prompts import write_prompts
 from specdec.prompts.served import Serving
 from specdec.prompts.sources import BUILTIN, SELF, PromptStream
@@ -35,7 +36,7 @@ SHORTEST_ANSWER = 2
 """The first token of an answer is never drafted, so an answer of one token teaches nothing."""
 READ_AHEAD = 4096
 ANSWER_KEYS = ("max_length", "max_new_tokens", "temperature", "top_k", "top_p", "validation", "seed")
-LATER_KEYS = ("as_served", "min_p", *ADJUSTMENTS, "stop", "response_format", "tools")
+LATER_KEYS = ("as_served", "min_p", *ADJUSTMENTS, "stop", "response_format", "tools", "conversations")
 """A run whose manifest lacks these had their defaults."""
 FILLED = "others, and then self"
 TOO_LONG = "Raise data.max_length, or give shorter prompts."
@@ -56,6 +57,8 @@ class PromptPlan:
         self.wanted = self.data.limit or SELF_PROMPTS
         if self.written and self.data.keep_answers and self.sources:
             raise SpecdecError("`self` prompts have no answers to keep. Leave out `self`, or data.keep_answers.")
+        if self.data.conversations and not self.written:
+            raise SpecdecError("data.conversations is a share of the `self` prompts. Add `self` to data.prompts.")
         options = self.data.request_options(self.data.as_served)
         require_known_tokens(make_settings(**options), info.vocab_size)
         stated = {name: value for name, value in self.data.stated(options).items() if name != "max_new_tokens"}
@@ -130,7 +133,11 @@ class PromptPlan:
             chunks = []
             for start in dist.shard(wave):
                 count = min(SELF_CHUNK, wanted - start)
-                found = write_prompts(engine(), self.chat, count, data.seed + (start << 40), data.batch_tokens)
+                seed = data.seed + (start << 40)
+                found = write_prompts(engine(), self.chat, count, seed, data.batch_tokens)
+                found = with_conversations(
+                    engine(), self.chat, found, data.conversations, self.max_length, seed, data.batch_tokens
+                )
                 encoded = self.chat.encode_all(found, self.max_length, TOO_LONG, self.serving)
                 prompts = [(each.ids, self._options(each)) for each in encoded]
                 chunks.append((start + count, prompts, found.skipped))

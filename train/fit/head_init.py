@@ -133,5 +133,5 @@ def _new_config(kind: type[Head], keys: HeadKeys, info: TargetInfo, origin: Orig
         return kind.config_class.model_validate({**kind.shape(info), **given, **keys.options, "specdec": origin})
     except ValidationError as error:
         fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"]))
+        field = ".".join(map(str, fault["loc"])) or "config"
         raise SpecdecError(f"{kind.title} cannot take its {field}. {fault['msg']}. Set it in head.options.") from error

@@ -3,12 +3,14 @@
 from specdec.heads.base import Head
 from specdec.train.objectives.base import Objective
 from specdec.train.objectives.block import BlockObjective
+from specdec.train.objectives.selector import SelectorObjective
 from specdec.train.objectives.unrolled import ParallelObjective, UnrolledObjective
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "unrolled": UnrolledObjective,
     "parallel": ParallelObjective,
     "block": BlockObjective,
+    "selector": SelectorObjective,
 }
 
 

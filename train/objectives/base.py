@@ -65,6 +65,12 @@ class Objective(nn.Module, ABC):
         decay, device = self.keys.depth_decay ** torch.arange(self.keys.depth), states.device
         order, labels = self._by_label(pack, rows, self.teacher, self._loss_ids, self._label)
         states, weights = states[send(order, device)], send((decay / decay.sum())[rows.depth[order]], device)
+        return self.terms(states, labels, weights, pack.tokens[send(rows.label[order], device)])
+
+    def terms(
+        self, states: Tensor, labels: Callable[[slice], Tensor], weights: Tensor, tokens: Tensor
+    ) -> dict[str, Tensor]:
+        """The loss terms of the rows `states` [R, H], given their `weights` and the answers' `tokens` there, [R]."""
         matrix, confidence = self.head.output_weights() or [self._shared_rows], self.head.confidence(states)
         if confidence is None:
             return {"divergence": chunked_loss(states, matrix, labels, weights, self.loss)}
@@ -76,7 +82,7 @@ class Objective(nn.Module, ABC):
 
         total = chunked_loss(states, matrix, labels, weights, loss)
         # Labels cover only the draft vocabulary. The answer's own token shows how often the target leaves it.
-        covered = self._draftable()[pack.tokens[send(rows.label[order], device)]]
+        covered = self._draftable()[tokens]
         chance = torch.cat(overlaps).clamp(max=1) * covered
         error = F.binary_cross_entropy_with_logits(confidence, chance, weights, reduction="sum")
         return {"divergence": total, "confidence": error}
@@ -92,13 +98,18 @@ class Objective(nn.Module, ABC):
             logits, target_logits = self.head.output_layer(states[chunk]), labels(chunk)
             wanted = best(target_logits)
             matches = ids[best(logits)] == wanted
-            parts.append(torch.stack([matches, divergence(logits, target_logits[:, ids]), draftable[wanted]]))
+            gap = divergence(self.trained_logits(states[chunk], logits), target_logits[:, ids])
+            parts.append(torch.stack([matches, gap, draftable[wanted]]))
         columns, confidence = torch.cat(parts, 1), self.head.confidence(states)
         if confidence is not None:
             columns = torch.cat([columns, confidence[None]])
         table = torch.zeros(len(columns), self.keys.depth, len(pack.anchors))
         table[:, rows.depth[order], rows.anchor[order]] = columns.cpu()
         return Scores(table[0].bool(), table[1], table[2, 0].bool(), None if confidence is None else table[3])
+
+    def trained_logits(self, states: Tensor, logits: Tensor) -> Tensor:
+        """The logits that the divergence is taken of, given those that the head drafts from."""
+        return logits
 
     def _draftable(self) -> Tensor:
         """For each of the target's tokens, whether it is in the draft vocabulary."""

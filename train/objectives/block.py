@@ -24,7 +24,7 @@ class _PackedBlocks:
     """The keys are the pack's slots, and then each anchor's block. Only the blocks are queries."""
 
     def __init__(self, pack: Pack, config: DFlashConfig) -> None:
-        self._config, self._first = config, first_slots(pack)
+        self._config, self._first, self.block_size = config, first_slots(pack), config.block_size
         positions = torch.arange(len(self._first)) - self._first
         blocks = positions[pack.anchors, None] + 1 + torch.arange(config.block_size)
         self.positions = send(torch.cat([positions, blocks.flatten()])[None], pack.tokens.device)

@@ -1,0 +1,37 @@
+# DFlash 2 for Qwen3-8B with thinking off, sized for 80 GB GPUs.
+#   accelerate launch -m specdec.train qwen3-8b/dflash2
+output: checkpoints/qwen3-8b-dflash2
+
+target:
+  model: Qwen/Qwen3-8B
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  column: messages
+  limit: 100000
+  max_length: 2048
+  max_new_tokens: 1024
+  temperature: 1.0
+  chat_options:
+    enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
+  validation: 0.005
+  batch_tokens: 262144  # A cache of 41 GB.
+
+head:
+  kind: dflash2
+  engines: [vllm, sglang]
+  layers: 5
+  draft_vocab: null  # Engines need the whole vocabulary.
+
+train:
+  epochs: 3
+  depth: 15
+  depth_decay: 0.87
+  batch_tokens: 65536
+  pack_rows: 10240
+  lr: 6.0e-4
+
+eval:
+  prompts: builtin
+  max_new_tokens: 256
+  draft_tokens: 15
