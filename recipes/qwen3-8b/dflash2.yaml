@@ -28,7 +28,7 @@ train:
   depth: 15
   depth_decay: 0.87
   batch_tokens: 65536
-  pack_rows: 10240
+  pack_rows: 9216
   lr: 6.0e-4
 
 eval:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.dflash import BlockAttend, DFlashConfig, DFlashHead, table_like
 from specdec.heads.layers import Block
@@ -59,6 +60,12 @@ class Convolutions(nn.Module):
 
     def forward(self, x: Tensor, adjustments: Tensor, side: int) -> Tensor:
         """Side 0 is before the sublayer, and side 1 after it. No slot reads across the start of its block."""
+        if torch.is_grad_enabled():
+            # Every slot has kernels of its own, which are cheap to make again and large to keep.
+            return checkpoint(self._convolve, x, adjustments, side, use_reentrant=False, preserve_rng_state=False)
+        return self._convolve(x, adjustments, side)
+
+    def _convolve(self, x: Tensor, adjustments: Tensor, side: int) -> Tensor:
         size, groups = adjustments.shape[1], adjustments.shape[-1]
         blocks, bases = x.reshape(-1, size, groups, self.group_size), self.base_kernel[side].unflatten(-1, (groups, -1))
         mixed = blocks * (bases[0] + adjustments[:, :, side, 0, :, None])

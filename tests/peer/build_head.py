@@ -42,8 +42,9 @@ def build(target, out, kind, options):
         ttt_steps=DEPTH, num_depths=DEPTH, draft_attn_impl="sdpa",
     )  # fmt: skip
     for name, parameter in head.named_parameters():
-        # A block head's files leave the embedding to the target.
-        if not (isinstance(head, DFlashDraftModel) and "embed_tokens" in name):
+        # A block head's files leave the embedding to the target, and a whole output layer too.
+        shared = "embed_tokens" in name or ("lm_head" in name and size == vocab)
+        if not (isinstance(head, DFlashDraftModel) and shared):
             parameter.add_(torch.randn_like(parameter) * 0.1)
     head.save_pretrained(out)
 

@@ -17,6 +17,14 @@ if V2:
 
     backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False), compiler=None)
 
+    # The interpreter widens a scalar comparison to integers, and then refuses it as a mask.
+    from triton.runtime import interpreter
+
+    native = interpreter._interpreter
+    interpreter._interpreter = SimpleNamespace(**vars(native))
+    interpreter._interpreter.load = lambda at, mask, *rest: native.load(at, mask.astype(bool), *rest)
+    interpreter._interpreter.store = lambda at, value, mask: native.store(at, value, mask.astype(bool))
+
 import torch  # noqa: E402
 from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model  # noqa: E402

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from specdec.heads.config import HeadConfig
+from specdec.heads.dflash2 import DFlash2Config
 from specdec.heads.io import new_head
 from specdec.target.device_map import device_map, empty_model
 from specdec.target.info import RECURRENT_LAYERS, TargetInfo
@@ -122,6 +123,8 @@ def _activations(recipe: Recipe, head: HeadConfig, limits: Limits, half: int, co
         else half * ((3 if compiled else 4) * head.intermediate_size + 2 * width)
     )
     row = 8 * width + half * (3 * width + 2 * queries + keys) + mlp + head.qk_norm * (4 * queries + 2 * keys)
+    if isinstance(head, DFlash2Config):
+        row += 8 * width + 2 * half * width  # What each of its four convolutions reads.
     # Every slot has its states twice, as fetched and as packed, and gives keys and values in each layer.
     slot = 4 * states + (half + 4 * head.fc_norm) * (states - width) + 4 * width
     if limits.block:
