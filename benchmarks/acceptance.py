@@ -5,6 +5,7 @@ A small model repeats itself, which flatters any drafter. No baseline is timed, 
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 
 import specdec
 from benchmarks.baseline import builtin_ids
@@ -37,6 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--limit", type=int, default=30, help="prompts, spread evenly over each source")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0, 1])
+    parser.add_argument("--draft-rule")
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     model = specdec.load(drafter=arguments.head, dtype="float32")
@@ -48,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
             settings = make_settings(
                 arguments.max_new_tokens, draft_tokens=DRAFTS, temperature=temperature, batch_size=15
             )
-            answers = model.engine.generate(prompts, settings)
+            answers = model.engine.generate(prompts, replace(settings, draft_rule=arguments.draft_rule))
             plain = [answer for answer in answers if not loops(answer.token_ids)]
             print(f"{source} at {temperature:g}: {figure(answers)}; without loops {figure(plain)}", flush=True)
 
