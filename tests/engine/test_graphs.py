@@ -1,7 +1,6 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
 from functools import cache
-from itertools import product
 
 import pytest
 import torch
@@ -90,17 +89,21 @@ def halves(engine):
     return engine._core.runner.drafting, engine._core.runner.verifying
 
 
-@pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
-def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family, kind):
-    target = open_target(target_folder(family))
-    drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
-    settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
-    engine = as_on_a_gpu(Traced, target, drafter)
-    assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
+def assert_no_host_read(engine):
     for runner in halves(engine):
         nodes = [node for graph in runner.graphs for node in graph.graph.nodes]
         assert nodes
         assert not [node for node in nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family):
+    target = open_target(target_folder(family))
+    drafter, prompts = drafter_for(random_head(target), target), random_prompts([3, 5])
+    settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
+    engine = as_on_a_gpu(Traced, target, drafter)
+    assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
+    assert_no_host_read(engine)
 
 
 @pytest.mark.parametrize("kind", [None, "peagle"])
@@ -157,6 +160,7 @@ def test_one_graph_of_each_half_serves_every_batch_size_and_length(target_folder
         settings = Settings(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert [each.captures for each in halves(engine)] == [1, 1]
+    assert_no_host_read(engine)
 
 
 @pytest.mark.parametrize("greedy_graphs", [False, True])
