@@ -114,6 +114,13 @@ def test_a_dry_run_refuses_what_the_run_would_and_says_that_steps_are_few(cli, r
     assert refused()
 
 
+def test_a_dry_run_gives_the_time_limits_that_will_hold(cli, recipe):
+    clocks = *command(recipe, data__max_minutes=2, train__max_minutes=3.5), "--dry-run"
+    timed = cli(*clocks, "--train.max_steps=null")[1]
+    assert "Time limits: 2 minutes for the answers, and 3.5 minutes for training.\n" in timed
+    assert "Time limits: none for the answers, and none for training. `specdec train MODEL" in cli(*clocks)[1]
+
+
 def test_prompts_that_are_too_long_are_a_warning_with_the_remedy(cli, recipe):
     _, _, error = cli(*command(recipe, data__max_length=30), "--dry-run")
     (line,) = [line for line in error.splitlines() if line.startswith("Warning")]

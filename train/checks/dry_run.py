@@ -1,10 +1,13 @@
-"""`--dry-run`: the tokens, disk and memory that a recipe needs, from the prompts and configs alone."""
+"""`--dry-run`: the tokens, time, disk and memory that a recipe needs, from the prompts and configs alone."""
+
+import math
 
 import torch
 
 from specdec.heads.config import HeadConfig
 from specdec.target.info import TargetInfo
 from specdec.train.checks.footprint import Footprint
+from specdec.train.data.generate import time_budget
 from specdec.train.data.limits import PromptStats
 from specdec.train.data.sampler import steps_per_epoch
 from specdec.train.data.store import own_layout
@@ -25,7 +28,8 @@ def estimate_lines(
     data, keys = recipe.data, recipe.train
     answers = stats.prompts * data.max_new_tokens
     tokens = stats.tokens + answers
-    steps = Schedule.of(keys, steps_per_epoch(tokens * (1 - data.validation), stats.prompts, keys.batch_tokens)).steps
+    schedule = Schedule.of(keys, steps_per_epoch(tokens * (1 - data.validation), stats.prompts, keys.batch_tokens))
+    steps = schedule.steps
     states = tokens * own_layout(recipe, info, head.taps).row_bytes
     disk = {
         "samples": 0 if data.samples else 5 * (tokens + stats.tokens),
@@ -39,6 +43,7 @@ def estimate_lines(
         f"Steps: up to {steps:,.0f}.{TOO_FEW * (steps < FEW_STEPS)}"
         if steps < float("inf")
         else f"Steps: as many as fit in {keys.max_minutes:g} minutes.",
+        _time_limits(recipe, schedule),
         f"Disk: up to {_size(sum(disk.values()))} in {recipe.output}: "
         + ", ".join(f"{name} {_size(size)}" for name, size in disk.items() if size)
         + ".",
@@ -49,6 +54,15 @@ def estimate_lines(
         f"(train.pack_rows). Training peaks at {_size(memory.training_peak)}"
         + (" on the fullest GPU." if memory.further else "."),
     ]
+
+
+def _time_limits(recipe: Recipe, schedule: Schedule) -> str:
+    """No weights are loaded, so no speed is known, and only the recipe's own clocks say how long it takes."""
+    limits = {} if recipe.data.samples else {"the answers": time_budget(recipe)}
+    limits["training"] = schedule.seconds / 60 if math.isfinite(schedule.seconds) else None
+    parts = [f"{minutes:g} minutes for {name}" if minutes else f"none for {name}" for name, minutes in limits.items()]
+    advice = " `specdec train MODEL --minutes N` times this machine, and plans a run that ends on time."
+    return f"Time limits: {', and '.join(parts)}.{advice * (not all(limits.values()))}"
 
 
 def _size(count: float) -> str:
