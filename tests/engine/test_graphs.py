@@ -1,6 +1,7 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -96,10 +97,10 @@ def assert_no_host_read(engine):
         assert not [node for node in nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family):
+@pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
+def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family, kind):
     target = open_target(target_folder(family))
-    drafter, prompts = drafter_for(random_head(target), target), random_prompts([3, 5])
+    drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
     settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
     engine = as_on_a_gpu(Traced, target, drafter)
     assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
