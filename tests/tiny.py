@@ -83,6 +83,10 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "num_key_value_heads": 4,
     },
+    "llama4_text": {
+        **{"head_dim": 16, "attention_chunk_size": 6, "floor_scale": 4, "attn_scale": 0.5, "no_rope_layer_interval": 2},
+        **{"num_local_experts": 4, "intermediate_size_mlp": 96, "interleave_moe_layer_step": 2},
+    },
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | EXPERTS,
     "qwen3_next": DELTA_NET | EXPERTS,

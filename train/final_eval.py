@@ -2,14 +2,18 @@
 
 import json
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from specdec.drafters.load import DrafterSource
 from specdec.engine.options import make_settings
 from specdec.engine.requests import require_known_tokens
+from specdec.evaluation.engines import EXPORTED
 from specdec.evaluation.run import Evaluation, Plan
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import HELD_OUT, Workload
@@ -18,8 +22,11 @@ from specdec.heads.io import HeadSource, find_head
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.rows import Prompt
 from specdec.prompts.served import Serving
+from specdec.publish.engines import named_engines
+from specdec.publish.launch import vllm_plain
 from specdec.publish.push import push_head, require_write_access
-from specdec.report.model import Report
+from specdec.publish.source import deployment_of
+from specdec.report.model import Replay, Report, describe_machine
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.data.corpus import Corpus
@@ -69,7 +76,7 @@ class FinalEvaluation:
 
     def run(self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed) -> Report | None:
         """`start` is the head that the run continued."""
-        output, hub = self.recipe.output, self.recipe.hub
+        output = self.recipe.output
         dist.barrier()
         # The head is read back from disk, so that the figures are those of the files.
         heads = [find_head(output / "head")]
@@ -78,18 +85,54 @@ class FinalEvaluation:
         report = Evaluation(self.workload, self.plan, target, list(map(DrafterSource.of_head, heads)), dist).run()
         if not dist.is_main:
             return None
-        report.training = {
-            "steps": progress.step,
-            "tokens": progress.tokens,
-            "resumed_from_step": progress.resumed_from_step,
-            "answers": progress.answers,
-            "answer_tokens": progress.answer_tokens,
-            "minutes": progress.seconds / 60,
-            "validation": progress.best,
-        }
+        report.training = _training(progress)
         report.save(output / "report.json")
         report.save_page(output / "report.html", output / "metrics.jsonl")
         log.info("The head is in %s, with report.html and report.json beside it.", output / "head")
-        if hub.repo:
-            log.info("Published as %s.", push_head(output / "head", **hub.model_dump()))
-        return report
+        return _published(report, self.recipe)
+
+
+def replayed_report(
+    recipe: Recipe, info: TargetInfo, dtype: torch.dtype, progress: Progress, dist: Distributed
+) -> Report | None:
+    """Without the target's layers nothing can be decoded or timed. The kept head's validation stands in for that."""
+    dist.barrier()
+    if not dist.is_main:
+        return None
+    folder, depth = recipe.output / "head", recipe.train.depth
+    head, vllm = find_head(folder).config, named_engines(recipe.head.engines)["vllm"]
+    plan = deployment_of(info, EXPORTED, depth)._replace(taps=head.taps)
+    servers = ["--server", "http://127.0.0.1:8000", "--baseline-server", "http://127.0.0.1:8001"]
+    commands = [
+        ["specdec", "export", str(folder), EXPORTED, "--format", "vllm"],
+        [*vllm_plain(plan), "--port", "8001"],
+        ["specdec", "eval", *servers, "--concurrency", "1", "8", "32"],
+    ]
+    if refusal := vllm.refusal(head, info):
+        log.warning("%s will not run this head. %s", vllm.name, refusal)
+    if not (vllm := vllm.able(head, info)).faults(head, info):
+        commands.insert(1, vllm.route(head, info).command(plan))
+    report = Report(info.name, describe_machine(dist.device, dtype, "no"), [], training=_training(progress))
+    length = progress.best["accept_length"] if progress.best else None
+    report.replay = Replay(length, depth, [shlex.join(words) for words in commands])
+    report.save(recipe.output / "report.json")
+    log.info("The head is in %s, with report.json beside it.", folder)
+    return _published(report, recipe)
+
+
+def _training(progress: Progress) -> dict[str, Any]:
+    return {
+        "steps": progress.step,
+        "tokens": progress.tokens,
+        "resumed_from_step": progress.resumed_from_step,
+        "answers": progress.answers,
+        "answer_tokens": progress.answer_tokens,
+        "minutes": progress.seconds / 60,
+        "validation": progress.best,
+    }
+
+
+def _published(report: Report, recipe: Recipe) -> Report:
+    if recipe.hub.repo:
+        log.info("Published as %s.", push_head(recipe.output / "head", **recipe.hub.model_dump()))
+    return report

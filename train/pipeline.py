@@ -3,8 +3,8 @@
 import gc
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from contextlib import ExitStack, nullcontext
+from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.clients.answers import AnswerServer
+from specdec.clients.answers import AnswerServer, answer_all
+from specdec.clients.pool import ServerPool
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
+from specdec.prompts.self_prompts import Served
 from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
-from specdec.target.info import inspect_target
+from specdec.target.info import describe_target, inspect_target
+from specdec.target.layerless import LayerlessTarget
 from specdec.target.load import load_target
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
@@ -35,10 +38,11 @@ from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import adopt, open_reused, require_same_target
+from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
-from specdec.train.final_eval import FinalEvaluation
+from specdec.train.final_eval import FinalEvaluation, replayed_report
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.fit.loop import Trainer
@@ -53,6 +57,7 @@ log = logging.getLogger(__name__)
 STAGES = ("sample", "collect", "fit", "eval")
 RUN_FORMAT = Format("specdec-run", 1)
 MEMORY_BYTES = 2 * 10**9
+SERVER_COMMAND = "This starts the server, with your own flags for its parallelism added"
 
 
 def run_recipe(
@@ -73,20 +78,28 @@ class Run:
         self.stages, data = stages, recipe.data
         self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
         self.devices = dist.target_devices(recipe.target.gpus)
-        self.info = inspect_target(recipe.target.model, recipe.target.revision, recipe.target.adapter)
+        self.remote = data.features == "server"
+        """Whether a server runs the target's layers, so that they are never loaded here."""
+        find = describe_target if self.remote else inspect_target
+        self.info = find(recipe.target.model, recipe.target.revision, recipe.target.adapter)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
+        if self.remote:
+            require_extractable(self.info, self.taps)
+        elif data.stream:
+            raise SpecdecError("data.stream is for data.features: server. To store no states here, set that to online.")
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, bool(self.head_plan.start))
-        chat = Chat(self.info, data.chat_options)
+        self.chat = chat = Chat(self.info, data.chat_options)
         require_same_target(self.reused, self.info, chat)
         self.final_eval = FinalEvaluation(recipe, self.info, chat)
         self.prompts = None if self.reused else PromptPlan(recipe, self.info, chat, reading=dist.is_main)
         reused_runs = [corpus.folder.parent for corpus in self.reused]
-        self.store = FeatureStore(recipe, self.info, self.taps, reused_runs) if data.features == "store" else None
+        self.store = FeatureStore(recipe, self.info, self.taps, reused_runs) if data.stores else None
         named_loss(recipe.train.loss)
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
+        self._closing = ExitStack()
         self.notes: dict[str, Any] = {}
         """Further fields of run.json."""
 
@@ -108,43 +121,51 @@ class Run:
         self.require_earlier_work()
         self._require_sound_files(dry=True)
         stored, stats = self._stored_stats() if self.shards() else PromptStats(0, 0, 0), self.stats()
-        if self.recipe.data.server and (stats != stored or any(each.unanswered() for each in self._corpora())):
-            log.info("%s answers as %s.", self.server.url, self.server.model)
+        unanswered = stats != stored or any(each.unanswered() for each in self._corpora())
+        if self.recipe.data.server and not self.remote and unanswered:
+            _ = self.servers
         if self.store and self.stages != ("eval",):
             new = stats.tokens - stored.tokens + (stats.prompts - stored.prompts) * self.recipe.data.max_new_tokens
             self.store.require_room(self.store.bytes_needed(self.shards()) + new * self.store.own.row_bytes)
-        return estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
+        lines = estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
+        return [*lines, f"{SERVER_COMMAND}:", self._server_command()] if self.remote else lines
 
     def execute(self) -> Report | None:
         recipe, dist, stages = self.recipe, self.dist, self.stages
         self.require_earlier_work()
-        with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working():
+        with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working(), self._closing:
             if dist.is_main:
                 self._begin()
             dist.barrier()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing prompts", TO_ANSWER):
-                    self.prompts.write(lambda: Engine(self.target), dist)
+                    self.prompts.write(self._prompt_writer, dist)
             self._prepare()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
-                    write_answers(recipe, self._answerer, None if recipe.data.server else self.store, dist)
+                    gives_states = self.remote or not recipe.data.server
+                    write_answers(recipe, self._answerer, self.store if gives_states else None, dist)
                 self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
-                    self.store.collect(self.shards(), lambda: self.reader, dist)
+                    self.store.collect(self.shards(), lambda: self.server_states if self.remote else self.reader, dist)
             if "fit" in stages:
                 with explaining_memory("training", TO_TRAIN), explaining_compilation():
                     self.trainer().run()
                 self._free_memory()
             if "eval" not in stages:
                 return None
+            if self.remote:
+                return replayed_report(self.recipe, self.info, self.dtype, self.state.progress(), dist)
             self.final_eval.add_held_out(self._corpora())
             with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
                 return self.final_eval.run(self.target, self.head_plan.start, self.state.progress(), dist)
 
     @cached_property
     def target(self) -> Target:
+        if self.remote:
+            log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
+            return LayerlessTarget(self.info, self.dtype, self.dist.device, self.chat.tokenizer)
         with explaining_memory("loading the target", TO_LOAD):
             target = load_target(self.info, dtype_name(self.dtype), self.devices)
         target.exact_drafters = self.recipe.target.dtype == "float32"
@@ -152,9 +173,38 @@ class Run:
         return target
 
     @cached_property
-    def server(self) -> AnswerServer:
+    def servers(self) -> ServerPool[AnswerServer]:
+        """Those that only write answers."""
         data = self.recipe.data
-        return AnswerServer(str(data.server), self.info, data.server_model, data.server_concurrency)
+        servers = [AnswerServer(url, self.info, data.server_model) for url in data.servers]
+        for server in servers:
+            server.check()
+            log.info("%s answers as %s.", server.url, server.model)
+        return ServerPool(servers, data.server_concurrency)
+
+    @cached_property
+    def server_states(self) -> ServerStates:
+        if not self.recipe.data.server:
+            raise SpecdecError(
+                f"data.features is server, so give its URL as data.server. {SERVER_COMMAND}:\n{self._server_command()}"
+            )
+        assert isinstance(self.target, LayerlessTarget)
+        states = ServerStates(self.recipe, self.target, self.taps, self._longest_request())
+        self._closing.callback(states.pool.close)
+        return states
+
+    def _server_command(self) -> str:
+        return server_command(self.recipe, self.info, self.taps, self._longest_request())
+
+    def _longest_request(self) -> int:
+        data = self.recipe.data
+        prompt = self._stored_stats().longest if self.reused else data.max_length
+        return min(self.info.context, prompt + data.max_new_tokens)
+
+    def _prompt_writer(self) -> Engine | Served:
+        return (
+            Served(self.server_states.answerer(False), self.target.stop_tokens) if self.remote else Engine(self.target)
+        )
 
     @cached_property
     def reader(self) -> StateReader:
@@ -174,8 +224,10 @@ class Run:
         return pack_limits(self.recipe, stats, self.info.context, block, self.dist.world_size)
 
     def _answerer(self) -> Answerer:
+        if self.remote:
+            return self.server_states.answerer(with_states=bool(self.store))
         if self.recipe.data.server:
-            return self.server.answer
+            return partial(answer_all, self.servers)
         return engine_answerer(self.target, self.recipe, self.shards(), self.taps if self.store else None)
 
     def _corpora(self) -> list[Corpus]:
@@ -228,15 +280,17 @@ class Run:
     def _prepare(self) -> None:
         """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""
         shards, waiting = self.shards(), any(corpus.unanswered() for corpus in self._corpora())
-        if waiting and self.recipe.data.server:
-            log.info("%s answers as %s.", self.server.url, self.server.model)
+        if waiting and (self.remote or self.recipe.data.server):
+            _ = self.server_states if self.remote else self.servers
         if self.store and self.dist.is_main and self.stages != ("eval",):
             self.store.reserve(shards)
         if "fit" in self.stages and (waiting or not self.state.progress().step):
             stats = self._stored_stats()
             longest = longest_sample(self.recipe, stats, self.info.context)
             with explaining_memory("trying the worst batch", TO_TRAIN), explaining_compilation():
-                probe_memory(self.recipe, self.dist, self._new_reader(), self.head_plan, self._limits(stats), longest)
+                source = self.target if self.remote else self._new_reader()
+                probe_memory(self.recipe, self.dist, source, self.head_plan, self._limits(stats), longest)
+                del source
             self._free_memory()
         self.dist.barrier()
 
@@ -262,6 +316,8 @@ class Run:
     def _states(self, samples: Samples) -> StateSource | StateReader:
         if self.store:
             return self.store.source(samples)
+        if self.remote:
+            return self.server_states.source(samples)
         size = (
             sum(len(sample.tokens) for sample in samples)
             * (len(self.taps) + 1)

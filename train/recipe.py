@@ -23,6 +23,7 @@ from specdec import limits
 from specdec.engine.options import SHAPING
 from specdec.heads.kinds import chosen_kind
 from specdec.prompts.reading import Reading
+from specdec.publish.engines import known_engine
 from specdec.support.urls import without_secrets
 
 RANDOM = "random"
@@ -32,6 +33,7 @@ Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(val
 Sources = Annotated[tuple[Name, ...], Listed, Field(min_length=1)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Folders = Annotated[tuple[Folder, ...], Listed, Field(min_length=1)]
+Url = Annotated[str, PlainSerializer(without_secrets)]
 Counts = Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -102,8 +104,9 @@ class DataKeys(RequestKeys):
     """This share of the `self` prompts become conversations of up to `max_length` tokens."""
     samples: Folders | None = None
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
-    server: Annotated[str, PlainSerializer(without_secrets)] | None = None
-    """The URL of a vLLM, SGLang or llama-server that writes the answers. Its key is read from `OPENAI_API_KEY`."""
+    server: Url | Annotated[tuple[Url, ...], Field(min_length=1)] | None = None
+    """The URL of a vLLM, SGLang or llama-server that writes the answers, or a list of them that share the work. Their
+    key is read from `OPENAI_API_KEY`."""
     server_model: str | None = None
     """The target's name on that server, or in a log whose answers are kept, if it is not its own."""
     server_concurrency: Annotated[PositiveInt, Field(le=limits.MOST_CONCURRENT_REQUESTS)] = 128
@@ -147,18 +150,30 @@ class DataKeys(RequestKeys):
     max_minutes: PositiveFloat | None = None
     """Start no shard that would end after this much time writing answers, and leave its prompts out.
     `train.max_steps` switches this off."""
-    features: Literal["auto", "online", "store"] = "auto"
+    features: Literal["auto", "online", "store", "server"] = "auto"
     """Where training gets the target's states: `online` recomputes them for each batch, and `store` keeps them in
-    the run folder as the answers are written. `auto` holds up to 2 GB in memory, and is `online` above."""
+    the run folder as the answers are written. `auto` holds up to 2 GB in memory, and is `online` above. `server` stores
+    those of the vLLM at `data.server`, and loads none of the target's layers."""
+    stream: bool = False
+    """With `features: server`, store no states, and ask for each batch's again."""
     store_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
     """Of the stored states. `fp8` takes half the disk."""
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        return (self.server,) if isinstance(self.server, str) and self.server else tuple(self.server or ())
+
+    @property
+    def stores(self) -> bool:
+        return self.features == "store" or (self.features == "server" and not self.stream)
 
 
 class HeadKeys(Section):
     kind: str = "eagle3"
     """`eagle3`, `peagle`, `mtp`, `dflash`, `dflash2` or `dspark`, or your own class as `module:Name`."""
-    engines: Annotated[tuple[Literal["vllm", "sglang", "trtllm", "gguf"], ...], Listed] = ()
-    """The engines that the head is meant for. A run warns at once if one of them could not run it."""
+    engines: Annotated[tuple[Annotated[str, AfterValidator(known_engine)], ...], Listed] = ()
+    """The engines that the head is meant for: `vllm`, `sglang`, `trtllm` or `gguf`. Each is its newest release, unless
+    you name one, as in `vllm==0.33`. A run warns at once if one of them could not run the head."""
     init: Name | None = None
     """A head to continue from, ours or a published one, with its own shape and vocabulary; or `random`. Null is the
     target's own MTP weights for `mtp` where it has them, and otherwise `random`."""

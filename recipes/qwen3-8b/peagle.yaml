@@ -19,7 +19,7 @@ data:
 
 head:
   kind: peagle
-  engines: [vllm]
+  engines: [vllm]  # P-EAGLE needs vLLM up to 0.33, and the run says so.
   draft_vocab: 32000
 
 train:

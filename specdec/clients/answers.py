@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from typing import Any, NamedTuple
 
-from specdec.clients.connection import Connection, Unfinished, concurrently
+from specdec.clients.connection import ATTEMPTS, Connection, Unfinished
+from specdec.clients.pool import ServerPool
 from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
@@ -53,45 +53,45 @@ DIALECTS = {
 
 
 class AnswerServer:
-    """The constructor checks that the server answers, and that it serves the target."""
+    """Call `check` before asking it anything."""
 
-    def __init__(self, url: str, info: TargetInfo, model: str | None, concurrency: int) -> None:
-        self.info, self.concurrency = info, concurrency
-        self._address = url
-        with closing(Connection(url, REPLY_SECONDS)) as connection:
-            self.url, served = connection.url, connection.models()
+    tries_if_down = ATTEMPTS
+
+    def __init__(self, url: str, info: TargetInfo, model: str | None) -> None:
+        self.info, self._wanted, self.connection = info, model, Connection(url, REPLY_SECONDS)
+        self.url, self.model, self.card = self.connection.url, "", dict[str, Any]()
+
+    def check(self) -> None:
+        """The server answers, and it serves the target."""
+        info, model, served = self.info, self._wanted, self.connection.models()
         found = [name for name, card in served.items() if (name == model if model else _is_target(card, info))]
         if not found:
             raise SpecdecError(
                 f"The server {self.url} serves {', '.join(served) or 'no model'}, not {model or info.name}. Serve the "
                 "target; if it has another name there, give that as data.server_model."
             )
-        self.model, self._owner = found[0], served[found[0]].get("owned_by", "")
-        self.dialect = DIALECTS.get(self._owner, OPENAI)
+        self.model, self.card = found[0], served[found[0]]
 
-    def answer(self, prompts: Sequence[Any], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
-        """Each prompt's index and answer, as they finish."""
-        luck = random.Random(settings[0].seed)
-        seeds = [luck.getrandbits(31) for _ in prompts]
-        with closing(Connection(self._address, REPLY_SECONDS)) as connection:
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        return self.connection.http.post(path, json=body).raise_for_status().json()
 
-            def ask(index: int) -> Answer:
-                return self._ask(connection, list(map(int, prompts[index])), settings[index], seeds[index])
+    def answer(self, prompt: list[int], settings: Settings, seed: int) -> Answer:
+        return self.ask(prompt, settings, seed, {})[0]
 
-            yield from concurrently(ask, len(prompts), self.concurrency)
+    def ask(self, prompt: list[int], settings: Settings, seed: int, more: dict[str, Any]) -> tuple[Answer, Any]:
+        """The answer and the whole reply, to a request that has `more` keys."""
+        owner, count = self.card.get("owned_by", ""), min(settings.max_new_tokens, self.info.context - len(prompt))
+        dialect = DIALECTS.get(owner, OPENAI)
+        body = dialect.body(prompt, count, request_keys(settings, owner, native=True)) | more
+        body |= {} if owner == "sglang" else {"seed": seed, "model": self.model}
 
-    def _ask(self, connection: Connection, prompt: list[int], settings: Settings, seed: int) -> Answer:
-        count = min(settings.max_new_tokens, self.info.context - len(prompt))
-        body = self.dialect.body(prompt, count, request_keys(settings, self._owner, native=True))
-        body |= {} if self._owner == "sglang" else {"seed": seed, "model": self.model}
-
-        def attempt() -> list[Any]:
-            reply = connection.http.post(self.dialect.path, json=body).raise_for_status().json()
-            if (reason := self.dialect.finish(reply)) not in FINISHED:
+        def attempt() -> tuple[list[Any], Any]:
+            reply = self.post(dialect.path, body)
+            if (reason := dialect.finish(reply)) not in FINISHED:
                 raise Unfinished(f"it ended with '{reason}'")
-            return list(self.dialect.tokens(reply))
+            return list(dialect.tokens(reply)), reply
 
-        tokens = connection.ask(attempt, "token ids")
+        tokens, reply = self.connection.ask(attempt, "token ids", tries_if_down=self.tries_if_down)
         # An answer may repeat a very short prompt by chance.
         if tokens[: len(prompt)] == prompt and (len(prompt) >= SHORTEST_ECHO or len(tokens) > count):
             raise SpecdecError(
@@ -102,7 +102,20 @@ class AnswerServer:
                 f"The server {self.url} answered with no tokens, or with some that {self.info.name} lacks. "
                 "Check that it serves that model."
             )
-        return Answer(prompt, tokens[:count], finish="length" if len(tokens) >= count else "stop")
+        return Answer(prompt, tokens[:count], finish="length" if len(tokens) >= count else "stop"), reply
+
+
+def answer_all(
+    pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[Settings], **options: Any
+) -> Iterator[tuple[int, Answer]]:
+    """Each prompt's index and answer, as they finish. The `options` are for the servers' `answer`."""
+    luck = random.Random(settings[0].seed)
+    seeds = [luck.getrandbits(31) for _ in prompts]
+
+    def ask(server: AnswerServer, index: int) -> Answer:
+        return server.answer(list(map(int, prompts[index])), settings[index], seeds[index], **options)
+
+    return pool.each(ask, len(prompts))
 
 
 def _is_target(card: dict[str, Any], info: TargetInfo) -> bool:

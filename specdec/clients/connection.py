@@ -4,7 +4,8 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from time import time
 from typing import Any, TypeVar
@@ -17,11 +18,12 @@ from specdec.support.urls import without_secrets
 
 Result = TypeVar("Result")
 KEY_VARIABLE = "OPENAI_API_KEY"
-CONNECT_SECONDS, LIST_SECONDS = 10, 30
+CONNECT_SECONDS, LIST_SECONDS, CANCEL_SECONDS = 10, 30, 0.5
 ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
 LONGEST_RETRY_AFTER = 600
 """A server that asks for a longer wait than this is not waited for."""
 PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
+NOT_UP = {502, 503, 504}
 REMEDIES = {
     **dict.fromkeys((401, 403), f"Set {KEY_VARIABLE} to its key."),
     **dict.fromkeys((429, 503), "It is overloaded or limits its rate. Lower the concurrency, or run again later."),
@@ -30,6 +32,10 @@ REMEDIES = {
 
 class Unfinished(Exception):
     """The server gave up on an answer, which is worth asking for again."""
+
+
+class ServerDown(SpecdecError):
+    """The server cannot be reached, or its proxy says so."""
 
 
 class Connection:
@@ -66,20 +72,26 @@ class Connection:
         """The card of each served model, by its name."""
         return self.get("v1/models", "list of models", lambda reply: {m["id"]: m for m in reply.json()["data"]})
 
-    def get(self, path: str, expected: str, read: Callable[[httpx.Response], Result], remedy: str = "") -> Result:
+    def get(
+        self, path: str, expected: str, read: Callable[[httpx.Response], Result], remedy: str = "", **query: str
+    ) -> Result:
         """Read a small document. A server that is not there at all is tried only twice."""
 
         def attempt() -> Result:
-            return read(self.http.get(path, timeout=LIST_SECONDS).raise_for_status())
+            return read(
+                self.http.get(path, params=self.http.params.merge(query), timeout=LIST_SECONDS).raise_for_status()
+            )
 
-        return self.ask(attempt, expected, remedy, patient=False)
+        return self.ask(attempt, expected, remedy, tries_if_down=2)
 
-    def ask(self, attempt: Callable[[], Result], expected: str, remedy: str = "", patient: bool = True) -> Result:
+    def ask(
+        self, attempt: Callable[[], Result], expected: str, remedy: str = "", tries_if_down: int = ATTEMPTS
+    ) -> Result:
         """Run a request, again after faults that may pass. What is `expected` is named if the reply lacks it."""
 
         def gives_up(state: RetryCallState) -> bool:
             unreachable = state.outcome is not None and isinstance(state.outcome.exception(), httpx.TransportError)
-            return stop_after_attempt(2 if unreachable and not patient else ATTEMPTS)(state)
+            return stop_after_attempt(tries_if_down if unreachable else ATTEMPTS)(state)
 
         retrying = Retrying(retry=retry_if_exception(_may_pass), stop=gives_up, wait=self._wait, reraise=True)
         with self._explaining_errors(expected, remedy):
@@ -92,17 +104,21 @@ class Connection:
 
     @contextmanager
     def _explaining_errors(self, expected: str, remedy: str) -> Iterator[None]:
+        down = False
         try:
             yield
         except httpx.HTTPStatusError as error:
             status, path = error.response.status_code, error.request.url.path
+            down = status in NOT_UP
             remedy = REMEDIES.get(status) or remedy or "Check the server's log, and that the prompts fit its context."
             fault = f"{self.url} answered {path} with status {status}: {self._shown(error.response.text)}. {remedy}"
         except httpx.HTTPError as error:
-            cause = self._shown(first_line(error))
+            cause, down = self._shown(first_line(error)), True
             fault = f"The connection to {self.url} failed: {cause}. Check the URL, and that the server is up."
         except Unfinished as error:
-            fault = f"{self.url} did not finish an answer ({self._shown(str(error))}). Check its log, and run again."
+            fault = f"{self.url} did not finish a request ({self._shown(str(error))}). Check its log, and run again."
+        except SpecdecError:
+            raise
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             fault = (
                 f"The reply of {self.url} lacks the {expected} ({self._shown(first_line(error))}). Check the server's "
@@ -110,7 +126,8 @@ class Connection:
             )
         else:
             return
-        raise SpecdecError(fault) from None  # The cause's own text may hold the URL's query.
+        # The cause's own text may hold the URL's query.
+        raise (ServerDown if down else SpecdecError)(fault) from None
 
     def _shown(self, text: str) -> str:
         """The start of a server's text, which may repeat a secret that it was sent."""
@@ -133,17 +150,22 @@ def _may_pass(error: BaseException) -> bool:
     return isinstance(error, httpx.TransportError | Unfinished)
 
 
-def concurrently(work: Callable[[int], Result], count: int, threads: int) -> Iterator[tuple[int, Result]]:
+def concurrently(
+    work: Callable[[int], Result], count: int, threads: int, cancelled: threading.Event | None = None
+) -> Iterator[tuple[int, Result]]:
     """Yield each number below `count` with its result, as they finish. The first error ends it.
 
+    The threads wait for a slow reader, so that no more results pile up than there are threads.
     A thread pool would be joined at exit, so a stalled server would keep it alive. These threads are not.
     """
     numbers, ended = iter(range(count)), threading.Event()
+    room = threading.Semaphore(threads + 1)
     finished: queue.SimpleQueue[tuple[int, Result] | Exception] = queue.SimpleQueue()
 
     def run() -> None:
         try:
             for number in numbers:
+                room.acquire()
                 if ended.is_set():
                     return
                 finished.put((number, work(number)))
@@ -154,8 +176,16 @@ def concurrently(work: Callable[[int], Result], count: int, threads: int) -> Ite
         for _ in range(min(threads, count)):
             threading.Thread(target=run, daemon=True).start()
         for _ in range(count):
-            if isinstance(outcome := finished.get(), Exception):
+            outcome = None
+            while outcome is None:
+                if cancelled and cancelled.is_set():
+                    raise CancelledError
+                with suppress(queue.Empty):
+                    outcome = finished.get(timeout=CANCEL_SECONDS)
+            if isinstance(outcome, Exception):
                 raise outcome
+            room.release()
             yield outcome
     finally:
         ended.set()
+        room.release(threads)

@@ -1,7 +1,7 @@
 """Which serving engines can run a drafter at a setting, and with which command."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from specdec.drafters.expansion import tree_width
@@ -11,7 +11,7 @@ from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.publish import launch_free
-from specdec.publish.engines import ENGINES
+from specdec.publish.engines import Engine
 from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, writing_trtllm_options
 from specdec.publish.source import deployment_of
 from specdec.target.info import TargetInfo
@@ -26,16 +26,26 @@ class Support(NamedTuple):
     """Each engine's title, with None if it can, and otherwise why not."""
     commands: dict[str, str]
     """For a shell, for each engine that can."""
+    releases: dict[str, str]
+    """For each engine that can only in some releases, which, as in `vLLM up to 0.33`."""
 
 
-def support_for(drafter: DrafterSource, parts: Sequence[Part], each: Sequence[Settings], info: TargetInfo) -> Support:
+def support_for(
+    drafter: DrafterSource,
+    parts: Sequence[Part],
+    each: Sequence[Settings],
+    info: TargetInfo,
+    engines: Mapping[str, Engine],
+) -> Support:
     """`each` has every request's settings, which agree on how drafts are made."""
-    support = Support({}, {})
-    for name, engine in ENGINES.items():
+    support = Support({}, {}, {})
+    for name, engine in engines.items():
         try:
             _require_settings(name, each)
-            support.commands[engine.title] = _command(name, drafter, parts, each[0], info)
+            support.commands[engine.title] = _command(name, engine, drafter, parts, each[0], info)
             support.engines[engine.title] = None
+            if drafter.heads and (needed := engine.needed(drafter.heads[0].config, info, each[0].draft_tokens)):
+                support.releases[engine.title] = needed
         except SpecdecError as fault:
             support.engines[engine.title] = str(fault)
     return support
@@ -48,7 +58,9 @@ def _require_settings(name: str, each: Sequence[Settings]) -> None:
         raise SpecdecError("While it speculates, it refuses requests with min_p or logit_bias.")
 
 
-def _command(name: str, drafter: DrafterSource, parts: Sequence[Part], settings: Settings, info: TargetInfo) -> str:
+def _command(
+    name: str, engine: Engine, drafter: DrafterSource, parts: Sequence[Part], settings: Settings, info: TargetInfo
+) -> str:
     heads = {head.name: head for head in drafter.heads}
     free = {label: part for label, part in zip(drafter.parts, parts, strict=True) if label not in heads}
     lookups = [label for label in free if kind_of(label) in ("ngram", "suffix")]
@@ -68,13 +80,15 @@ def _command(name: str, drafter: DrafterSource, parts: Sequence[Part], settings:
     flags = [word for label, part in free.items() for word in launch_free.llama_flags(label, part, plan)]
     if head is None:
         return shlex.join(["llama-server", "-m", plan.target, *flags, "--metrics"])
-    return _with_head(name, head, info, plan._replace(taps=head.config.taps), flags)
+    return _with_head(name, engine, head, info, plan._replace(taps=head.config.taps), flags)
 
 
-def _with_head(name: str, head: HeadSource, info: TargetInfo, plan: Deployment, flags: list[str]) -> str:
-    engine, origin = ENGINES[name], head.config.specdec
-    if faults := engine.faults(head.config, info, plan.draft_tokens):
-        raise SpecdecError(" ".join(map(str, faults)))
+def _with_head(
+    name: str, engine: Engine, head: HeadSource, info: TargetInfo, plan: Deployment, flags: list[str]
+) -> str:
+    origin = head.config.specdec
+    if refusal := engine.refusal(head.config, info, plan.draft_tokens):
+        raise SpecdecError(refusal)
     route, steps = engine.route(head.config, info), list[str]()
     if head.is_in_target:
         plan = plan._replace(head=plan.target)

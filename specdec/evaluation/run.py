@@ -27,7 +27,7 @@ from specdec.evaluation.timing import (
     own_settings,
 )
 from specdec.evaluation.workload import HELD_OUT, Workload
-from specdec.publish.engines import ENGINES
+from specdec.publish.engines import named_engines, parse_engine, warn_if_unchecked
 from specdec.report.metrics import Acceptance
 from specdec.report.model import OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
@@ -69,7 +69,11 @@ class Plan:
             raise SpecdecError("--oracle and `auto` rest on timings. Leave them out, or --acceptance-only.")
         if self.oracle:
             require_oracle_setting(self.settings)
-        self.engines = [_engine_title(name) for name in self.engines]
+        serving = [name for name in self.engines if name.lower() != OWN_DECODER]
+        self.releases = named_engines(serving)
+        for engine in self.releases.values():
+            warn_if_unchecked(engine)
+        self.engines = [parse_engine(name)[1].title if name in serving else OWN_DECODER for name in self.engines]
 
 
 class Evaluation:
@@ -197,7 +201,8 @@ class Evaluation:
 
     def _fields(self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[Answer] | None) -> dict[str, Any]:
         drafter, engine, diagnostics = candidate
-        support = support_for(drafter, engine.parts, own_settings(runs.asked, case.settings), self.workload.info)
+        each = own_settings(runs.asked, case.settings)
+        support = support_for(drafter, engine.parts, each, self.workload.info, self.plan.releases)
         return {
             **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, self.workload.serving.as_served),
             **support._asdict(),
@@ -215,11 +220,3 @@ class Evaluation:
         finished = reversed(list(zip(self._candidates, records, strict=True)))
         heads = {each.head.name: (each, runs) for candidate, runs in finished for each in candidate.diagnostics}
         return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
-
-
-def _engine_title(name: str) -> str:
-    titles = {key: engine.title for key, engine in ENGINES.items()} | {OWN_DECODER: OWN_DECODER}
-    for key, title in titles.items():
-        if name.lower() in (key, title.lower()):
-            return title
-    raise SpecdecError(f"There is no engine '{name}'. Use one of: {', '.join(titles)}.")

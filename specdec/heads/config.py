@@ -7,12 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from specdec.errors import SpecdecError
 from specdec.limits import MOST_DRAFT_TOKENS, MOST_HEAD_LAYERS, WIDEST_MLP
+from specdec.ops.varlen import WIDEST_HEAD
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL
 
 log = logging.getLogger(__name__)
 
 UNSTATED_DEPTH = 3
+USUAL_HEAD = 128
+"""For a target whose own heads are wider than attention kernels take, such as DeepSeek-V4."""
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
 """Scalings that do not depend on the length, and that turn a whole head."""
 
@@ -162,13 +165,14 @@ def block_like(info: TargetInfo) -> dict[str, Any]:
     heads, rope = config.num_attention_heads, info.rope
     if rope.get("rope_type") not in PORTABLE_ROPE:
         rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+    head_dim = getattr(config, "head_dim", None) or info.width // heads
     return {
         "hidden_size": info.width,
         "intermediate_size": getattr(config, "intermediate_size", None) or 4 * info.width,
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
         "num_key_value_heads": getattr(config, "num_key_value_heads", None) or heads,
-        "head_dim": getattr(config, "head_dim", None) or info.width // heads,
+        "head_dim": head_dim if head_dim <= WIDEST_HEAD else USUAL_HEAD,
         "vocab_size": info.vocab_size,
         "draft_vocab_size": info.vocab_size,
         "max_position_embeddings": config.max_position_embeddings,

@@ -39,11 +39,8 @@ class MtpHead(Head):
 
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
-        """The Qwen2 block that engines build for the MiMo layout: it has biases, and its heads divide the width."""
-        block = block_like(info)
-        divided, remainder = divmod(info.width, 2 * block["num_attention_heads"])
-        # RoPE needs an even size. Where there is none, as in gpt-oss, the head runs only in our decoder.
-        return block | {"qkv_bias": True, "head_dim": block["head_dim"] if remainder else 2 * divided}
+        """The Qwen2 block that engines build for the MiMo layout, which has biases."""
+        return block_like(info) | {"qkv_bias": True}
 
     @classmethod
     def shipped(cls, info: TargetInfo) -> tuple[HeadConfig, Callable[[], dict[str, Tensor]]] | None:

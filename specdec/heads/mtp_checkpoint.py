@@ -10,22 +10,20 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.heads.base import TensorMismatch, require_match
 from specdec.heads.mtp_layouts import LAYOUTS
-from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
+from specdec.support.hub import fetch, weight_files
 from specdec.support.tensor_files import read_metadata, read_tensors
 from specdec.target.info import TargetInfo
+from specdec.target.quantized import like_originals
+from specdec.target.weights import read_plain, read_saved, tensor_files
 
 
 def _prefix(layout: str, info: TargetInfo) -> str:
     return LAYOUTS[layout].prefix.format(layers=info.layers)
 
 
-def _files(info: TargetInfo) -> dict[str, str]:
-    return weight_files(fetch(info.name, [INDEX, WEIGHTS], "target", info.revision))
-
-
 def native_layout(info: TargetInfo) -> str | None:
     """The layout of the target's own MTP module, or None if it neither has one nor claims to."""
-    names = _files(info)
+    names = tensor_files(info)
     found = next((layout for layout in LAYOUTS if any(name.startswith(_prefix(layout, info)) for name in names)), None)
     if found is None and info.promises_mtp:
         raise SpecdecError(
@@ -36,10 +34,11 @@ def native_layout(info: TargetInfo) -> str | None:
 
 
 def read_native(info: TargetInfo, layout: str) -> dict[str, Tensor]:
-    prefix = _prefix(layout, info)
-    files = sorted({file for name, file in _files(info).items() if name.startswith(prefix)})
-    folder = fetch(info.name, files, "target", info.revision)
-    return {name: tensor for file in files for name, tensor in read_tensors(folder / file, prefix).items()}
+    return read_plain(info, _names(info, layout))
+
+
+def _names(info: TargetInfo, layout: str) -> list[str]:
+    return [name for name in tensor_files(info) if name.startswith(_prefix(layout, info))]
 
 
 def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path) -> None:
@@ -49,11 +48,12 @@ def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out
         require_match(tensors, {name: t for name, t in read_native(info, layout).items() if not name.endswith(copies)})
     except TensorMismatch as error:
         raise SpecdecError(f"The head is not the MTP module of {info.name}: {error}. Name its own target.") from error
+    tensors = like_originals(tensors, read_saved(info, _names(info, layout)), info)
     source = fetch(info.name, None, "target", info.revision)
     changed = {file for name, file in weight_files(source).items() if name in tensors}
     for path in source.iterdir():
         if path.name in changed:
-            merged = {name: tensors.get(name, old).to(old.dtype) for name, old in read_tensors(path).items()}
+            merged = {name: tensors.get(name, old) for name, old in read_tensors(path).items()}
             save_file(merged, out / path.name, read_metadata(path))
         elif path.is_file():
             shutil.copyfile(path, out / path.name)

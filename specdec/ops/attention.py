@@ -24,6 +24,8 @@ class Scoring(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    chunked: bool = False
+    """Whether the sequence is cut into fixed chunks of the window's size, and a token sees only its own chunk."""
 
     def scale_for(self, dim: int) -> float:
         return dim**-0.5 if self.scale is None else self.scale
@@ -92,6 +94,11 @@ def chain_mask(count: int, device: torch.device) -> Tensor:
     return torch.ones(1, count, count, dtype=torch.bool, device=device).tril_()
 
 
+def oldest_seen(positions: Tensor, window: int, chunked: bool) -> Tensor:
+    """The first position that a token at each of the `positions` attends to. It may be negative."""
+    return positions - (positions % window if chunked else window - 1)
+
+
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """Causal attention for one sequence, whose queries are its last T positions."""
     total = k.shape[2]
@@ -103,8 +110,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
     outputs = []
     for start in range(past, total, QUERY_BLOCK):
         seen = slice(max(0, start - window + 1), start + QUERY_BLOCK)
-        distance = positions[start : seen.stop, None] - positions[seen]
-        bias = bias_from(((distance >= 0) & (distance < window))[None], q, k)
+        queries, keys = positions[start : seen.stop, None], positions[seen]
+        bias = bias_from(((keys <= queries) & (keys >= oldest_seen(queries, window, scoring.chunked)))[None], q, k)
         block = q[:, :, start - past : seen.stop - past]
         outputs.append(biased_attention(block, k[:, :, seen], v[:, :, seen], bias, scoring))
     return torch.cat(outputs, 1)

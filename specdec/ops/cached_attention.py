@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specdec.ops.attention import PLAIN, Recurrence, Scoring
+from specdec.ops.attention import PLAIN, Recurrence, Scoring, oldest_seen
 from specdec.ops.backends import new_backend
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
 from specdec.ops.kv_cache import KVCache, Slots, locate
@@ -28,7 +28,7 @@ class CachedAttention:
         self.cache = cache
         sees = tree_mask[:, first:] if first else tree_mask
         self._metadata = AttentionMetadata(cache.table, cache.length, sees, None, slots.shape[0])
-        self._backends: dict[int | None, AttentionBackend] = {}
+        self._backends: dict[tuple[int | None, bool], AttentionBackend] = {}
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
 
     @property
@@ -46,19 +46,20 @@ class CachedAttention:
 
     def over_stored(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
         """Attend, once the new tokens' keys and values are in the cache."""
-        return self.backend_for(scoring.window)(q, self.cache.keys[layer], self.cache.values[layer], scoring)
+        backend = self.backend_for(scoring.window, scoring.chunked)
+        return backend(q, self.cache.keys[layer], self.cache.values[layer], scoring)
 
-    def backend_for(self, window: int | None) -> AttentionBackend:
-        if window not in self._backends:
-            self._backends[window] = new_backend(self.cache.backend, self._within(window))
-        return self._backends[window]
+    def backend_for(self, window: int | None, chunked: bool = False) -> AttentionBackend:
+        if (window, chunked) not in self._backends:
+            self._backends[window, chunked] = new_backend(self.cache.backend, self._within(window, chunked))
+        return self._backends[window, chunked]
 
-    def _within(self, window: int | None) -> AttentionMetadata:
-        """What the new tokens see through a sliding window."""
+    def _within(self, window: int | None, chunked: bool) -> AttentionMetadata:
+        """What the new tokens see through a window."""
         table, lengths, tree_mask, _, span = self._metadata
         if window is None:
             return self._metadata
-        oldest = self.positions - (window - 1)
+        oldest = oldest_seen(self.positions, window, chunked)
         tree_mask = tree_mask & (self._node_positions[:, None] >= oldest[..., None])
         return AttentionMetadata(table, lengths, tree_mask, oldest.clamp(min=0).minimum(lengths[:, None]), span)
 

@@ -83,7 +83,10 @@ class PackedAttention:
             self._cache.write(layer, self.slots, k[0].transpose(0, 1), v[0].transpose(0, 1))
         if self._cache is not None and self._past_blocks is not None:
             past = self._cache.read(layer, self._past_blocks)
-        return (self._together if _takes_one_call(q, v, scoring) else self._apart)(q, k, v, past, scoring)
+        # FlashAttention knows only windows that slide. Within the first chunk the two agree.
+        crosses = scoring.chunked and any(each.past + each.length > (scoring.window or 0) for each in self._segments)
+        together = not crosses and _takes_one_call(q, v, scoring)
+        return (self._together if together else self._apart)(q, k, v, past, scoring)
 
     @cached_property
     def _varlen(self) -> varlen.Varlen:

@@ -21,7 +21,7 @@ from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
 from specdec.prompts.messages import Message
 from specdec.prompts.rows import Prompt
-from specdec.prompts.self_prompts import PLACEHOLDER, fill_slots, read_openings
+from specdec.prompts.self_prompts import PLACEHOLDER, Served, fill_slots, read_openings
 from specdec.prompts.sources import PromptSet
 
 SHORTEST = 256
@@ -42,7 +42,7 @@ def mean_length(longest: int) -> float:
 
 
 def with_conversations(
-    engine: Engine, chat: Chat, found: PromptSet, share: float, longest: int, seed: int, batch_tokens: int
+    engine: Engine | Served, chat: Chat, found: PromptSet, share: float, longest: int, seed: int, batch_tokens: int
 ) -> PromptSet:
     """These prompts, of which `share` have become conversations of up to `longest` tokens."""
     rng, prompts = random.Random(seed), list(found.prompts)
@@ -60,7 +60,9 @@ def with_conversations(
     return replace(found, prompts=prompts)
 
 
-def _answer(engine: Engine, chat: Chat, requests: Sequence[str], seed: int, batch_tokens: int) -> list[Exchange]:
+def _answer(
+    engine: Engine | Served, chat: Chat, requests: Sequence[str], seed: int, batch_tokens: int
+) -> list[Exchange]:
     prompts = [chat.encode(Prompt([_said("user", request)])) for request in requests]
     rows = max(1, batch_tokens // (max(map(len, prompts)) + ANSWER_TOKENS))
     answers = engine.generate(prompts, Settings(ANSWER_TOKENS, None, Sampling(0.7, top_k=40), seed, rows))

@@ -3,10 +3,10 @@
 import logging
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -26,7 +26,18 @@ PLACEHOLDER = "SPECDEC-REQUEST"
 SLOT = re.compile(r"<(\w+?)(\d?)>")
 
 
-def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_tokens: int = 16384) -> PromptSet:
+class Served(NamedTuple):
+    """A server, in place of our engine."""
+
+    answer: Callable[[Sequence[Any], Sequence[Settings]], Iterator[tuple[int, Answer]]]
+    stop_tokens: tuple[int, ...]
+
+    def generate(self, prompts: Sequence[list[int]], settings: Settings) -> list[Answer]:
+        answers = dict(self.answer(prompts, [settings] * len(prompts)))
+        return [answers[index] for index in range(len(prompts))]
+
+
+def write_prompts(engine: Engine | Served, chat: Chat, count: int, seed: int, batch_tokens: int = 16384) -> PromptSet:
     """`count` distinct prompts, spread over chat, math and code. None equals a `builtin` prompt."""
     prompts: list[Prompt] = []
     found = PromptSet(SELF, prompts)
@@ -36,7 +47,8 @@ def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_token
     header = chat.render([{"role": "user", "content": PLACEHOLDER}]).partition(PLACEHOLDER)[0]
     # A request ends at its question mark or line break; waiting for the end of the turn mostly buys rambling.
     vocabulary = chat.tokenizer.batch_decode([[token] for token in range(len(chat.tokenizer))])
-    stops = (*engine.target.stop_tokens, *(token for token, text in enumerate(vocabulary) if {"?", "\n"} & set(text)))
+    ends = engine.stop_tokens if isinstance(engine, Served) else engine.target.stop_tokens
+    stops = (*ends, *(token for token, text in enumerate(vocabulary) if {"?", "\n"} & set(text)))
     rough = 0
     with progress_bar(total=count, desc="Writing prompts", unit="prompt") as bar:
         for attempt in range(1, ATTEMPTS + 1):
@@ -45,12 +57,9 @@ def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_token
             starts = [chat.tokenize(header + opening) for _, opening in begun]
             rows = max(1, batch_tokens // (max(map(len, starts)) + MAX_NEW_TOKENS))
             settings = Settings(MAX_NEW_TOKENS, None, Sampling(0.9, top_k=40), rng.getrandbits(62), rows, stops)
-            engine.reserve(list(map(len, starts)), settings)
-            for update in engine.stream(starts, settings):
-                if update.finish is None:
-                    continue
-                category, opening = begun[update.request.number]
-                text, fault = _finish(opening, update.answer, chat)
+            for number, answer in _as_they_finish(engine, starts, settings):
+                category, opening = begun[number]
+                text, fault = _finish(opening, answer, chat)
                 if _fingerprint(text) in seen:
                     found.skipped["repeated"] += 1
                 elif fault and attempt < ATTEMPTS:
@@ -71,6 +80,16 @@ def write_prompts(engine: Engine, chat: Chat, count: int, seed: int, batch_token
     if len(prompts) < count:
         log.warning("The target wrote only %d distinct prompts of the %d asked for.", len(prompts), count)
     return found
+
+
+def _as_they_finish(
+    engine: Engine | Served, starts: list[list[int]], settings: Settings
+) -> Iterator[tuple[int, Answer]]:
+    if isinstance(engine, Served):
+        yield from enumerate(engine.generate(starts, settings))
+        return
+    engine.reserve(list(map(len, starts)), settings)
+    yield from ((update.request.number, update.answer) for update in engine.stream(starts, settings) if update.finish)
 
 
 def read_openings() -> dict[str, Any]:

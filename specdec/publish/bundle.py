@@ -57,8 +57,8 @@ class Bundle:
         if withheld := head.config.specdec.chat_options.keys() - origin.chat_options.keys():
             log.warning("The chat options %s may hold private text, and are left out.", ", ".join(sorted(withheld)))
         head.config = head.config.model_copy(update={"specdec": origin})
-        if faults := ENGINES["vllm"].faults(head.config, found.info):
-            log.warning("vLLM will not run this head, and the card says so. %s", faults[0])
+        if refusal := ENGINES["vllm"].refusal(head.config, found.info):
+            log.warning("%s will not run this head, and the card says so. %s", ENGINES["vllm"].name, refusal)
         if recipe:
             hub = {key: value for key, value in keys.items() if value}
             recipe = redact.public_recipe(recipe, origin) | ({"hub": hub} if hub else {})

@@ -93,6 +93,7 @@ class Card:
 
     def _serving(self, name: str) -> Serving:
         engine, config = ENGINES[name], self.found.config
+        engine = engine.able(config, self.found.info, self.draft_tokens)
         if faults := engine.faults(config, self.found.info, self.draft_tokens):
             return Serving(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
         origin, commands, head = config.specdec, [], self.repo
@@ -106,7 +107,8 @@ class Card:
             revision=origin.revision if target == origin.target else None,
         )
         commands.append(engine.route(config, self.found.info).command(plan))
-        return Serving(engine.title, [shlex.join(words) for words in commands], "")
+        title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
+        return Serving(title, [shlex.join(words) for words in commands], "")
 
 
 def draw_plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:

@@ -9,7 +9,7 @@ import yaml
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_back
-from specdec.publish.engines import ENGINES, NATIVE
+from specdec.publish.engines import ENGINES, NATIVE, Engine, parse_engine, warn_if_unchecked
 from specdec.publish.gguf_file import QUANTIZATIONS, write_gguf
 from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS
 from specdec.publish.source import MERGED_TARGET, ExportSource, new_folder, require_vacant
@@ -30,10 +30,15 @@ def export_head(
     target_gguf: str | None = None,
     allow_pickle: bool = False,
 ) -> str:
-    """Returns the shell command that serves `out`. Nothing is written for an engine that would draft differently."""
-    if format not in FORMATS or quantization not in (None, *QUANTIZATIONS):
+    """Returns the shell command that serves `out`. Nothing is written for an engine that would draft differently.
+
+    A `format` may name a release, as in `vllm==0.33`. Otherwise it is enough that some release runs the head.
+    """
+    if format.partition("==")[0].strip() not in FORMATS or quantization not in (None, *QUANTIZATIONS):
         raise SpecdecError(f"Use a format out of {', '.join(FORMATS)}, and quantization {' or '.join(QUANTIZATIONS)}.")
-    if format != "gguf" and (quantization or target_gguf):
+    key, engine = parse_engine("vllm" if format == NATIVE else format)
+    warn_if_unchecked(engine)
+    if key != "gguf" and (quantization or target_gguf):
         raise SpecdecError("--quantization and --target-gguf are for llama.cpp. Leave them out, or use --format gguf.")
     found, path = ExportSource.find(head, target, allow_pickle), Path(out).expanduser().resolve()
     if format == NATIVE and found.config.specdec.native is None:
@@ -41,13 +46,13 @@ def export_head(
             f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
             "Export it with --format vllm."
         )
-    if format == "gguf":
+    if key == "gguf":
         return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf)
-    return _export_folder(found, path, draft_tokens, "vllm" if format == NATIVE else format)
+    return _export_folder(found, path, draft_tokens, engine.able(found.config, found.info, draft_tokens))
 
 
-def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, format: str) -> str:
-    engine, origin = ENGINES[format], found.config.specdec
+def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: Engine) -> str:
+    origin = found.config.specdec
     plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
     command = shlex.join(route.command(plan))
     with new_folder(out) as folder:
@@ -63,7 +68,10 @@ def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, for
     if found.info.adapter:
         place = f"the checkpoint in {out}" if origin.native else f"the target, and put it in place of {MERGED_TARGET}"
         log.warning("The head was trained with the adapter %s. Merge that into %s.", found.info.adapter.name, place)
-    log.info("Wrote %s. Serve it in %s with:", out, engine.title)
+    needed = engine.needed(found.config, found.info, draft_tokens)
+    if needed and engine.releases[-1] not in engine.running(found.config, found.info, draft_tokens):
+        log.warning("This head needs %s. Its newest release, %s, does not run it.", needed, engine.releases[-1])
+    log.info("Wrote %s. Serve it in %s with:", out, needed or engine.title)
     return command
 
 

@@ -29,6 +29,8 @@ class Deployment(NamedTuple):
     """The target's type, for engines that would otherwise run the head in another."""
     tree: Tree | None = None
     """With this, `draft_tokens` is its depth."""
+    tool_parser: str | None = None
+    """vLLM's name for it, if the target can call tools."""
 
 
 def vllm_eagle3(plan: Deployment) -> list[str]:
@@ -56,7 +58,7 @@ def vllm_mtp(plan: Deployment) -> list[str]:
 def vllm_native(plan: Deployment) -> list[str]:
     require_neutral_name(plan.head)
     settings = {"method": "mtp", "num_speculative_tokens": plan.draft_tokens}
-    return ["vllm", "serve", plan.head, "--speculative-config", json.dumps(settings)]
+    return ["vllm", "serve", plan.head, *_vllm_tools(plan), "--speculative-config", json.dumps(settings)]
 
 
 def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
@@ -65,8 +67,17 @@ def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
 
 def vllm(plan: Deployment, drafter: dict[str, Any], **more: Any) -> list[str]:
     settings = {**drafter, "num_speculative_tokens": plan.draft_tokens, **more}
+    return [*vllm_plain(plan), "--speculative-config", json.dumps(settings, ensure_ascii=False)]
+
+
+def vllm_plain(plan: Deployment) -> list[str]:
+    """The target without a drafter."""
     revision = ["--revision", plan.revision] if plan.revision else []
-    return ["vllm", "serve", plan.target, *revision, "--speculative-config", json.dumps(settings, ensure_ascii=False)]
+    return ["vllm", "serve", plan.target, *revision, *_vllm_tools(plan)]
+
+
+def _vllm_tools(plan: Deployment) -> list[str]:
+    return ["--enable-auto-tool-choice", "--tool-call-parser", plan.tool_parser] if plan.tool_parser else []
 
 
 def require_neutral_name(name: str) -> None:
@@ -110,7 +121,8 @@ def sglang(model: str, algorithm: str, plan: Deployment, chain: bool = True) -> 
     steps = {"num-steps": plan.draft_tokens, "eagle-topk": width} if chain else {}
     flags = {"algorithm": algorithm, **steps, "num-draft-tokens": size + 1}
     words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
-    return ["python", "-m", "sglang.launch_server", "--model-path", model, *words]
+    tools = ["--tool-call-parser", "auto"] if plan.tool_parser else []
+    return ["python", "-m", "sglang.launch_server", "--model-path", model, *tools, *words]
 
 
 def trtllm(plan: Deployment) -> list[str]:

@@ -15,6 +15,7 @@ from specdec.support.plugins import PLUGIN
 
 SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
 OPTION = re.compile(r"[a-z_]{1,20}( [0-9.e+-]{1,12})?")
+ENGINE = re.compile(r"[a-z]{4,6}==[0-9.]{3,9}|[a-z]{4,6}")
 KEY = re.compile(r"[\w +-]{1,40}")
 PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
@@ -61,6 +62,8 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
         kept["train"]["loss"] = OWN_LOSS
     if runs := recipe.get("data", {}).get("samples"):
         kept["data"]["samples"] = [OWN_RUN] * len(runs) if isinstance(runs, list) else OWN_RUN
+    if (engines := recipe.get("head", {}).get("engines")) and all(ENGINE.fullmatch(str(name)) for name in engines):
+        kept["head"]["engines"] = engines
     if recipe.get("head", {}).get("init") not in (None, "random"):
         kept["head"]["init"] = OWN_HEAD
     return kept
@@ -83,7 +86,7 @@ def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
         key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()
     }
     # The card lists the engines in full, and a prompt's key would confirm a guess at its text.
-    flat = {key: value for key, value in flat.items() if key not in ("engines", "commands", "by_prompt")}
+    flat = {key: value for key, value in flat.items() if key not in ("engines", "releases", "commands", "by_prompt")}
     options = [name for name in result.get("options", ()) if OPTION.fullmatch(str(name))]
     return _settings(flat) | {"drafter": repo, "prompts": source, "options": options}
 

@@ -1,4 +1,4 @@
-"""What an engine would compute differently from us. Each rule returns a fault, or None.
+"""What an engine would compute differently from us. Each rule returns None, or a fault with the releases that have it.
 
 Verification hides all of these: the engine would give the right text, and accept fewer drafts than we measured.
 """
@@ -6,17 +6,33 @@ Verification hides all of these: the engine would give the right text, and accep
 from collections.abc import Callable
 from typing import NamedTuple
 
-from specdec.heads.config import HeadConfig
+from specdec.heads.config import HeadConfig, block_like
+from specdec.target.engine_taps import first_release
 from specdec.target.info import TargetInfo
 
 FROM_SCRATCH = "Set head.init to random"
 OTHER_KIND = "Set head.kind to eagle3"
+OTHER_TARGET = "Choose another target.model"
+OWN_HEAD_SIZE_SINCE = "0.35"
+"""From this release on, vLLM gives an MTP block the target's head size. Before, its heads divided the width."""
+
+
+def ordered(release: str) -> tuple[int, ...]:
+    """The major and the minor number. No rule differs between patch releases."""
+    return tuple(map(int, release.split(".")[:2]))
 
 
 class Fault(NamedTuple):
     reason: str
     remedy: str
     """Names the recipe key to change."""
+    since: str = "0.0"
+    """The engine's first release that has this fault."""
+    before: str | None = None
+    """Its first release that no longer has it."""
+
+    def holds_in(self, release: str) -> bool:
+        return ordered(self.since) <= ordered(release) and (not self.before or ordered(release) < ordered(self.before))
 
     def __str__(self) -> str:
         return f"{self.reason}. {self.remedy}."
@@ -25,7 +41,24 @@ class Fault(NamedTuple):
 Rule = Callable[[HeadConfig, TargetInfo], Fault | None]
 
 
-def targets(*families: str, remedy: str = "Choose another target.model") -> Rule:
+def tapped(*interfaces: str) -> Rule:
+    """The engine hands out the target's taps, through one of these interfaces of `engine_taps`."""
+
+    def rule(config: HeadConfig, info: TargetInfo) -> Fault | None:
+        releases = filter(None, (first_release(each, info.architecture) for each in interfaces))
+        reason = f"It has no such drafter for {info.config.model_type} targets"
+        return Fault(reason, OTHER_TARGET, before=min(releases, key=ordered, default=None))
+
+    return rule
+
+
+def never(reason: str, remedy: str, *families: str, since: str = "0.0") -> Rule:
+    """A fault of every head on a route, or of those for targets of these `model_type`s."""
+    fault = Fault(reason, remedy, since)
+    return lambda _, info: fault if not families or info.config.model_type in families else None
+
+
+def targets(*families: str, remedy: str = OTHER_TARGET) -> Rule:
     """The `model_type`s for which the engine can hand a head the states that it reads."""
 
     def rule(config: HeadConfig, info: TargetInfo) -> Fault | None:
@@ -83,6 +116,13 @@ def layer_outputs(config: HeadConfig, info: TargetInfo) -> Fault | None:
     return None
 
 
+def deepseek_first_tap(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    """SGLang's classes for latent attention take the ids for layers' outputs only if the first is 1."""
+    if getattr(info.config, "kv_lora_rank", None) and config.taps[0] != 2:
+        return Fault("It would read each tap of this family one layer early", "Start head.taps at 2")
+    return None
+
+
 def several_taps(config: HeadConfig, info: TargetInfo) -> Fault | None:
     if len(config.taps) == 1:
         return Fault("It skips the fusing layer when there is one tap", "Give head.taps two layers or more")
@@ -110,10 +150,20 @@ def target_shaped_block(config: HeadConfig, info: TargetInfo) -> Fault | None:
         "quantisation": info.quantization is not None,
         "RoPE": info.rope != config.rope_parameters,
         "activation": getattr(info.config, "hidden_act", None) != "silu",
-        "head size": config.head_dim * config.num_attention_heads != info.width,
+        "multimodal config": info.config is not info.whole_config,
         "MLP width": getattr(info.config, "intermediate_size", None) != config.intermediate_size,
     }
     different = [what for what, differs in differences.items() if differs]
     if not different:
         return None
     return Fault(f"It would give the MTP block the target's {' and '.join(different)}, unlike ours", OTHER_KIND)
+
+
+def mtp_head_size(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    divides = config.head_dim * config.num_attention_heads == info.width
+    own = config.head_dim == block_like(info)["head_dim"]
+    reason = "It would give the MTP block another head size than ours"
+    remedy = "Train a new head, with your release of vLLM in head.engines"
+    if divides and own:
+        return None
+    return Fault(reason, remedy, OWN_HEAD_SIZE_SINCE if divides else "0.0", OWN_HEAD_SIZE_SINCE if own else None)

@@ -10,12 +10,13 @@ import torch
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.heads.config import HeadConfig, origin_for
+from specdec.heads.config import PORTABLE_ROPE, HeadConfig, origin_for
 from specdec.heads.io import HeadSource, find_head
 from specdec.publish.launch import Deployment
+from specdec.publish.tool_parsers import tool_parser
 from specdec.support.hardware import dtype_name
-from specdec.target.info import TargetInfo, inspect_target
-from specdec.target.load import load_target
+from specdec.target.info import TargetInfo, describe_target
+from specdec.target.layerless import LayerlessTarget
 from specdec.target.meta import MetaTarget
 
 MERGED_TARGET = "TARGET_WITH_ADAPTER_MERGED"
@@ -32,11 +33,11 @@ class ExportSource:
         source = find_head(head, allow_pickle)
         origin = source.config.specdec
         if target is not None:
-            info = inspect_target(target)
+            info = describe_target(target)
         elif origin.target is None or (is_local(origin.target) and not Path(origin.target).is_dir()):
             raise SpecdecError(f"The target of {head} is not known on this machine. Name it with --target.")
         else:
-            info = inspect_target(origin.target, None if is_local(origin.target) else origin.revision, origin.adapter)
+            info = describe_target(origin.target, None if is_local(origin.target) else origin.revision, origin.adapter)
         return cls(source.fitted(info), info)
 
     @property
@@ -48,17 +49,15 @@ class ExportSource:
         origin = self.config.specdec
         dtype = next((t.dtype for t in self.source.read().values() if t.ndim == 2), torch.float32)
         if origin.target_layers is not None:
-            return self.source.load(MetaTarget(self.info)), dtype
-        # Other trainers leave out tensors that equal the target's, or keep copies of them.
-        head = self.source.load(load_target(self.info, dtype_name(self.target_dtype), "cpu", "eager"))
-        own = head.config.specdec.model_dump(include={"own_embedding", "own_output"})
-        known = origin_for(self.info, origin.kind, origin.depth, **own)
-        head.config = head.config.model_copy(update={"specdec": known})
+            head = self.source.load(MetaTarget(self.info))
+        else:
+            # Other trainers leave out tensors that equal the target's, or keep copies of them.
+            head = self.source.load(LayerlessTarget(self.info, None, torch.device("cpu")))
+            own = head.config.specdec.model_dump(include={"own_embedding", "own_output"})
+            known = origin_for(self.info, origin.kind, origin.depth, **own)
+            head.config = head.config.model_copy(update={"specdec": known})
+        head.config = _reaching_the_context(head.config, self.info)
         return head, dtype
-
-    @property
-    def target_dtype(self) -> torch.dtype:
-        return self.info.whole_config.dtype or torch.float32
 
     @property
     def serving_dtype(self) -> torch.dtype:
@@ -72,15 +71,29 @@ class ExportSource:
         return plan._replace(taps=self.config.taps)
 
 
+def _reaching_the_context(config: HeadConfig, info: TargetInfo) -> HeadConfig:
+    """SGLang does not start if a head states fewer positions than its target has. Many published heads state 2,048."""
+    rope = config.rope_parameters
+    if rope["rope_type"] != "default" and not (rope["rope_type"] in PORTABLE_ROPE and rope.get("factor")):
+        return config  # Its frequencies follow from that number.
+    positions = max(config.max_position_embeddings, info.config.max_position_embeddings)
+    if rope["rope_type"] == "yarn":
+        rope = {"original_max_position_embeddings": config.max_position_embeddings} | rope
+    grown = {"max_position_embeddings": positions, "rope_parameters": rope}
+    return config if positions == config.max_position_embeddings else config.model_copy(update=grown)
+
+
 def deployment_of(info: TargetInfo, head: str, draft_tokens: int) -> Deployment:
     revision = None if info.adapter or is_local(info.name) else info.revision
     target = MERGED_TARGET if info.adapter else info.name
-    return Deployment(target, revision, head, (), draft_tokens, dtype_name(_serving_dtype(info)))
+    return Deployment(
+        target, revision, head, (), draft_tokens, dtype_name(_serving_dtype(info)), None, tool_parser(info)
+    )
 
 
 def _serving_dtype(info: TargetInfo) -> torch.dtype:
     """What a GPU engine runs the target in."""
-    return torch.float16 if info.whole_config.dtype == torch.float16 else torch.bfloat16
+    return torch.float16 if (info.whole_config.dtype or info.config.dtype) == torch.float16 else torch.bfloat16
 
 
 def is_local(name: str) -> bool:

@@ -86,6 +86,8 @@ class AcceptanceResult:
     rounds_by_proposer: dict[str, float]
     vocabulary_coverage: float | None
     outputs: list[dict[str, list[int]]] = field(repr=False)
+    releases: dict[str, str] = field(default_factory=dict)
+    """For each engine that can only in some releases, which ones, as in `vLLM up to 0.33`."""
 
     @property
     def drafts(self) -> str:
@@ -214,6 +216,17 @@ class Drift(Paired):
     """What else changed between the two runs."""
 
 
+@dataclass(frozen=True)
+class Replay:
+    """The outcome of a run whose target only a server ran."""
+
+    accept_length: float | None
+    """Of greedy rounds, replayed on the held-out answers. None if there are none."""
+    draft_tokens: int
+    commands: list[str]
+    """They serve the head, and measure its speedup."""
+
+
 @dataclass
 class Report:
     target: str
@@ -233,6 +246,7 @@ class Report:
     acceptance: list[AcceptanceResult] = field(default_factory=list)
     """In place of `results`, where nothing was timed."""
     interrupted: bool = False
+    replay: Replay | None = None
 
     def fields(self, outputs: bool = False) -> dict[str, Any]:
         """The JSON form. With `outputs`, it includes the token ids of every prompt and answer."""
@@ -255,11 +269,15 @@ class Report:
 
 
 def describe_environment(engine: Engine) -> dict[str, Any]:
+    return describe_machine(engine.target.device, engine.target.dtype, engine.mode)
+
+
+def describe_machine(device: torch.device, dtype: torch.dtype, decode_mode: str) -> dict[str, Any]:
     versions = {"specdec": __version__, "python": platform.python_version()}
     return {
-        "hardware": hardware_name(engine.target.device),
+        "hardware": hardware_name(device),
         "threads": torch.get_num_threads(),
         "versions": versions | {package: version(package) for package in ("torch", "transformers")},
-        "dtype": dtype_name(engine.target.dtype),
-        "decode_mode": engine.mode,
+        "dtype": dtype_name(dtype),
+        "decode_mode": decode_mode,
     }

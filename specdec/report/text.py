@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specdec.report.model import AcceptanceResult, Comparison, Drift, Group, Oracle, Paired, Report, Result
+from specdec.report.model import AcceptanceResult, Comparison, Drift, Group, Oracle, Paired, Replay, Report, Result
 from specdec.report.pairing import change
 from specdec.report.verdict import FEWEST_TIMINGS, LOSES, PAYS, gain, outcome, runners
 from specdec.support.terminal import counted, table_lines
@@ -33,6 +33,7 @@ def report_lines(report: Report) -> list[str]:
     blocks += [[comparison_line(each) for each in report.comparisons], [oracle_line(each) for each in report.oracle]]
     blocks += [[line for each in report.drift or [] for line in drift_lines(each)], short_run_lines(report)]
     blocks += [[f"{each.drafter} on {each.prompts}: {each.message}", f"  {each.remedy}"] for each in report.findings]
+    blocks += [_replay_lines(report.replay)] if report.replay else []
     blocks.append([INTERRUPTED] * report.interrupted)
     for each in report.verdicts:
         sampling = f" at temperature {each.temperature:g}" if each.temperature else ""
@@ -49,6 +50,17 @@ def short_run_lines(report: Report) -> list[str]:
         f"This was a short run: {report.training['tokens']:,} training tokens. A longer one, on more answers "
         "(data.limit) and for more time (train.max_minutes), gets more drafts accepted while a round costs the "
         "same, so the speedup rises in step with the accept length."
+    ]
+
+
+def _replay_lines(replay: Replay) -> list[str]:
+    return [
+        "No answers were held out, so there is no accept length. Set data.validation above 0 in a new run."
+        if replay.accept_length is None
+        else f"Accept length {replay.accept_length:.2f} at {counted(replay.draft_tokens, 'draft')}, replayed greedily "
+        "on the held-out answers.",
+        "Nothing was timed. For the speedup, serve the target with and without the head, and add your --prompts:",
+        *(f"  {command}" for command in replay.commands),
     ]
 
 

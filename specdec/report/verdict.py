@@ -131,8 +131,9 @@ def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
         )
     serving = [title for title in runners(best, engines) if title != OWN_DECODER]
     if serving:
+        names = ", ".join(best.releases.get(title, title) for title in serving)
         details.append(
-            f"{', '.join(serving)} can run this setting. The times are of specdec's decoder, prefill included; "
+            f"{names} can run this setting. The times are of specdec's decoder, prefill included; "
             "--server times an engine."
         )
     commands = {title: best.commands[title] for title in serving if own == PAYS and title in best.commands}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
+from specdec.target.hf_body import decoder_of
 from specdec.target.info import TargetInfo
 
 FILL = 0.85
@@ -20,13 +21,13 @@ FILL = 0.85
 def empty_model(info: TargetInfo) -> PreTrainedModel:
     """The target's shapes, without weights."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(info.whole_config), trust_remote_code=False)
+        return AutoModelForCausalLM.from_config(copy.deepcopy(info.causal_config), trust_remote_code=False)
 
 
 def device_map(info: TargetInfo, dtype: torch.dtype, devices: Sequence[torch.device]) -> dict[str, torch.device]:
     """The further devices share the layers evenly, as far as they fit. That leaves the first to the cache and head."""
     model = empty_model(info)
-    stacks = [c for c in model.get_decoder().children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
+    stacks = [c for c in decoder_of(model).children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
     places: dict[nn.Module, torch.device] = {}
     further = [(device, FILL * _memory(device)) for device in devices[1:]]
     share = -(-info.layers // len(further))

@@ -25,16 +25,25 @@ class ForwardContext:
     attend: Attend
     windows: Windows
     inputs: dict[int, Tensor | None]
+    chunked: bool = False
+    query_scales: Tensor | None = None
+    """[B, 1, T, 1], for the layers that have no RoPE."""
 
 
 class ContextDropped(Exception):
     """The model does not pass keyword arguments down to its attention function."""
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The stack of layers, without the output layer. Llama 4 names itself as its own decoder."""
+    decoder = model.get_decoder()
+    return decoder if decoder.get_output_embeddings() is None else decoder.model
+
+
 class HFBody(nn.Module):
     def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
         super().__init__()
-        self.decoder = model.get_decoder()
+        self.decoder = decoder_of(model)
         stacks = [c for c in self.decoder.children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
         if len(stacks) != 1:
             raise info.refusal("its decoder is not one stack of layers")
@@ -45,11 +54,20 @@ class HFBody(nn.Module):
                 setattr(layer, attribute, mixer(getattr(layer, attribute), index))
             layer.register_forward_pre_hook(partial(_enter_layer, index, recurrent), with_kwargs=True)
         use_our_attention(self.decoder)
+        self._chunked, self._tunes_temperature = info.chunked, getattr(info.config, "attn_temperature_tuning", False)
+        if self._tunes_temperature:
+            # Llama 4 counts these positions from the start of the call, which in ours is not that of the sequence.
+            for layer in stacks[0]:
+                vars(layer.get_submodule("self_attn")).update(attn_temperature_tuning=False)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
     ) -> tuple[list[Tensor | None], Tensor]:
-        context = ForwardContext(attend, windows, dict.fromkeys(taps))
+        context = ForwardContext(attend, windows, dict.fromkeys(taps), self._chunked)
+        if self._tunes_temperature:
+            config = self.decoder.config
+            scales = 1 + config.attn_scale * ((positions + 1) // config.floor_scale).float().log1p()
+            context.query_scales = scales[:, None, :, None]
         output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, specdec_context=context)
         return [context.inputs[tap] for tap in taps], output.last_hidden_state
 
@@ -85,5 +103,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if specdec_context is None:
         raise ContextDropped
-    scoring = Scoring(scaling, specdec_context.windows[module.layer_idx], softcap, s_aux)
+    if specdec_context.query_scales is not None and not module.use_rope:
+        query = (query * specdec_context.query_scales.to(query.device)).to(query.dtype)
+    window = specdec_context.windows[module.layer_idx]
+    scoring = Scoring(scaling, window, softcap, s_aux, specdec_context.chunked and window is not None)
     return specdec_context.attend(module.layer_idx, query, key, value, scoring).contiguous(), None

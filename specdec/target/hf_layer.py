@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from specdec.errors import SpecdecError
 from specdec.ops.attention import Attend
 from specdec.ops.kv_cache import LayerShape
 from specdec.target.hf_body import ForwardContext, use_our_attention
@@ -17,10 +18,17 @@ class HFLayer(nn.Module):
 
     def __init__(self, target: Target) -> None:
         super().__init__()
+        if reason := target.info.obstacle:
+            raise SpecdecError(
+                f"The MTP module of {target.info.name} is a layer of its own family, which specdec cannot run: "
+                f"{reason}. Set head.kind to eagle3."
+            )
         own = copy.deepcopy(target.info.config)
         own.num_hidden_layers, own.vocab_size, own.pad_token_id = 1, 1, None
         if getattr(own, "layer_types", None):
             own.layer_types = ["full_attention"]
+        if getattr(own, "mlp_layer_types", None):
+            own.mlp_layer_types = own.mlp_layer_types[-1:]
         if hasattr(own, "first_k_dense_replace"):
             own.first_k_dense_replace = max(0, own.first_k_dense_replace - target.info.layers)
         self.model = AutoModel.from_config(own, dtype=torch.float32)

@@ -9,16 +9,21 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, Qwen2Config
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hub import weights_digest
 from specdec.support.hub_errors import require_hub_up
+from specdec.target.config_files import SIZES, is_known, read_config
+from specdec.target.engine_taps import first_release
 from specdec.target.lora import Adapter, find_adapter
 from specdec.target.recurrent import MIXERS
 
-ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
+TEXT_ALONE = ("mistral3",)
+"""Multimodal families whose language model is loaded as a family of its own."""
 FILE_DETAILS = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
 MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
@@ -32,6 +37,8 @@ class TargetInfo:
     whole_config: PreTrainedConfig
     adapter: Adapter | None = None
     promises_mtp: bool = False
+    brings_code: bool = False
+    """Whether its repository has classes of its own."""
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -49,10 +56,29 @@ class TargetInfo:
         return f"{self.revision}+{self.adapter.digest}" if self.adapter else str(self.revision)
 
     @property
-    def quantization(self) -> str | None:
+    def causal_config(self) -> PreTrainedConfig:
+        """The config that transformers builds the language model from."""
+        return self.config if self.whole_config.model_type in TEXT_ALONE else self.whole_config
+
+    @property
+    def architecture(self) -> str | None:
+        """The name by which an engine chooses its class for the target."""
+        stated = self.whole_config.architectures
+        return stated[0] if stated else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.whole_config.model_type)
+
+    @property
+    def quantization_settings(self) -> dict[str, Any]:
         configs = self.whole_config, self.config
-        settings = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
-        return settings.get("quant_method", "bitsandbytes") if settings else None
+        return next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {})
+
+    @property
+    def quantization(self) -> str | None:
+        return self.quantization_settings.get("quant_method", "bitsandbytes") if self.quantization_settings else None
+
+    @property
+    def mixes_streams(self) -> bool:
+        """Whether its final state is a learnt mix of several residual streams, as in DeepSeek-V4 and Kimi K3."""
+        return any(getattr(self.config, key, None) for key in ("hc_mult", "attn_res_block_size"))
 
     @property
     def layer_types(self) -> list[str]:
@@ -92,9 +118,16 @@ class TargetInfo:
     @property
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's sliding window. From the config, as some families never pass it to the attention function."""
+        if self.chunked:
+            return tuple(self.config.attention_chunk_size if "chunked" in kind else None for kind in self.layer_types)
         # A stray key in the file means nothing to a family whose config class does not declare it.
         window = self.config.sliding_window or None if hasattr(type(self.config), "sliding_window") else None
         return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)
+
+    @property
+    def chunked(self) -> bool:
+        """Whether the windows are fixed chunks of the sequence, as in Llama 4, and do not slide."""
+        return "chunked_attention" in self.layer_types
 
     def is_named(self, served: str) -> bool:
         """Whether a server's name for a model is this target's. It may hold a local copy, or a GGUF file."""
@@ -102,22 +135,49 @@ class TargetInfo:
         return len({FILE_DETAILS.sub("", name.rstrip("/").rpartition("/")[2].lower()) for name in names}) == 1
 
     def refusal(self, reason: str) -> SpecdecError:
-        return SpecdecError(
-            f"The target {self.name} ({self.whole_config.model_type}) is not supported: {reason}. Choose a target of a "
-            "supported family: Llama, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, gpt-oss, DeepSeek-V3, MiMo, LFM2 "
-            "or GPT-2."
+        """Why our decoder cannot run it, with the way round that."""
+        remedy = (
+            "vLLM hands out its hidden states, so a head can still be trained: set data.features to server, and "
+            "data.server to that vLLM's URL. Measure the head with `specdec eval --server`."
+            if first_release("vllm", self.architecture)
+            else "Choose a target of a supported family: Llama 2 to 4, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, "
+            "gpt-oss, DeepSeek-V3, MiMo, LFM2 or GPT-2."
         )
+        family = self.whole_config.model_type
+        return SpecdecError(f"The target {self.name} ({family}) is not supported: {reason}. {remedy}")
 
-    def require_supported(self) -> None:
-        """Refuse what a short comparison with the stock model could miss, or could not run."""
+    @property
+    def obstacle(self) -> str | None:
+        """What rules our decoder out, of that which a short comparison with the stock model could miss or not run."""
+        config = self.causal_config
+        if not is_known(config):
+            code = "it needs code from its repository, which specdec does not run"
+            return code if self.brings_code else "this release of transformers does not know its family"
         others = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
         if others and not (self.config.model_type in MIXERS and others <= RECURRENT_LAYERS):
-            raise self.refusal(f"it has {' and '.join(sorted(others))} layers")
+            return f"it has {' and '.join(sorted(others))} layers"
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "vision_config", None):
+            return "it is a multimodal model, and transformers cannot load its language model alone"
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            return "it is not a decoder-only language model"
         if not getattr(self.config, "max_position_embeddings", None):
-            raise self.refusal("it is not a transformer with rotary or learned positions")
+            return "it is not a transformer with rotary or learned positions"
+        return None
+
+    def require_supported(self) -> None:
+        if self.obstacle:
+            raise self.refusal(self.obstacle)
 
 
 def inspect_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
+    """A target for our own decoder."""
+    info = describe_target(name, revision, adapter)
+    info.require_supported()
+    return info
+
+
+def describe_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
+    """A target that only an engine may be able to run."""
     folder = Path(name).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else str(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
@@ -126,21 +186,15 @@ def inspect_target(name: str | Path, revision: str | None = None, adapter: str |
         raise SpecdecError(f"The target folder {name} has no config.json. {remedy}.")
     with explaining_load_errors(name):
         document, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
-        if document.get("model_type") == "mimo":
-            # MiMo is Qwen2 with an MTP module beside it, so its repository's code is not needed.
-            config = Qwen2Config.from_dict({k: v for k, v in document.items() if k not in ("model_type", "auto_map")})
-        else:
-            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = read_config(name, revision, document)
+    if "draft_vocab_size" in document:
+        raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
     commit = weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
     promises_mtp = any(part.get(key) for part in (document, document.get("text_config") or {}) for key in MTP_COUNTS)
-    info = TargetInfo(name, commit, config, None if adapter is None else find_adapter(adapter), promises_mtp)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "vision_config", None):
-        raise info.refusal("it is a multimodal model, and transformers cannot load its language model alone")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise info.refusal("it is not a decoder-only language model")
-    if hasattr(config, "draft_vocab_size"):
-        raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
-    info.require_supported()
+    found = None if adapter is None else find_adapter(adapter)
+    info = TargetInfo(name, commit, config, found, promises_mtp, "auto_map" in document)
+    if not all(getattr(info.config, size, None) for size in SIZES):
+        raise info.refusal(info.obstacle or "its config lacks the sizes of a transformer")
     return info
 
 

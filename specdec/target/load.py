@@ -9,23 +9,25 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hardware import dtype_name, pick_device, pick_dtype
 from specdec.target.check import require_exact
 from specdec.target.device_map import device_map
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TEXT_ALONE, TargetInfo, explaining_load_errors
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
+from specdec.target.quantized import RENAMED_SCALES, expanding_settings, is_renamed_fp8, quantization_obstacle
 from specdec.target.reference import record_reference
 from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
 
 MODES = ("tuned", "eager")
-DEQUANTIZED = ("mxfp4", "fp8")
+TEXT_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 SPARE = re.compile(r"(^|\.)(mtp\w*|nextn\w*|visual|\w*(vision|audio)\w*|multi_?modal_projector|mm_projector)\.")
+ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".q_scale", ".prob_scale")
+"""With these an engine rounds activations and its cache to FP8. Expanded weights compute without that rounding."""
 
 
 def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned") -> Target:
@@ -36,7 +38,8 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     if len(places) > 1 and (len(set(places)) < len(places) or any(place.type != "cuda" for place in places)):
         raise SpecdecError(f"A target cannot be spread over {device}. List distinct GPUs, as in cuda:0,cuda:1.")
     kind = pick_dtype(dtype, places[0])
-    _require_known_quantization(info)
+    if reason := quantization_obstacle(info):
+        raise info.refusal(reason)
     model = _load_hf_model(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
     if not model._can_set_attn_implementation():
         raise info.refusal("its attention cannot be replaced")
@@ -57,17 +60,10 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     return target
 
 
-def _require_known_quantization(info: TargetInfo) -> None:
-    """Transformers would only warn, and read the quantised numbers as if they were the weights."""
-    if info.quantization not in (None, "bitsandbytes", *AUTO_QUANTIZER_MAPPING):
-        raise SpecdecError(
-            f"The target {info.name} is quantised with {info.quantization}, which transformers cannot load. "
-            "Use the checkpoint that it was made from, or an FP8, AWQ, GPTQ or bitsandbytes one."
-        )
-
-
 def _is_spare(name: str, info: TargetInfo) -> bool:
     """Whether a tensor belongs to an MTP module or to a tower for images or sound, which the target does without."""
+    if is_renamed_fp8(info) and name.endswith(ACTIVATION_SCALES):
+        return True
     layer = re.match(r"(?:model\.|language_model\.)*layers\.(\d+)\.", name)
     return bool(SPARE.search(name) or (layer and info.promises_mtp and int(layer[1]) >= info.layers))
 
@@ -77,10 +73,14 @@ def _load_hf_model(
 ) -> PreTrainedModel:
     # Kernels from the Hub are remote code, and weights other than safetensors are pickles.
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
-    config = copy.deepcopy(info.whole_config)
-    if info.quantization in DEQUANTIZED:
-        settings = getattr(config, "quantization_config", None) or config.get_text_config().quantization_config
-        settings["dequantize"] = True
+    config, renames = copy.deepcopy(info.causal_config), dict[str, str]()
+    renames |= TEXT_NAMES if info.whole_config.model_type in TEXT_ALONE else {}
+    renames |= RENAMED_SCALES if is_renamed_fp8(info) else {}
+    options |= {"key_mapping": renames} if renames else {}
+    expanding = expanding_settings(info)
+    if info.quantization:
+        config.quantization_config = expanding or copy.deepcopy(info.quantization_settings)
+    if expanding:
         log.info(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)
         )

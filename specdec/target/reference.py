@@ -35,18 +35,20 @@ def record_reference(model: Any, info: TargetInfo) -> Reference:
     tokens = torch.randint(min(info.vocab_size, 2000), (2, prompt + TAIL), generator=generator)
     # An adapter may have changed only the rows of the tokens that it added, which come last.
     tokens[:, 0], tokens[1, 1 : prompt + 1] = info.vocab_size - 1, tokens[0, 1 : prompt + 1]
-    with _short_window(model.get_decoder().config, any(info.windows)):
+    with _short_window(model.get_decoder().config, info):
         output = model.eval()(input_ids=tokens.to(device), use_cache=False, output_hidden_states=True)
     return Reference(tokens, output.logits.cpu(), [state.cpu() for state in (output.hidden_states or ())[:-1]])
 
 
 @contextmanager
-def _short_window(config: Any, windowed: bool) -> Iterator[None]:
-    if not windowed:
+def _short_window(config: Any, info: TargetInfo) -> Iterator[None]:
+    if not any(info.windows):
         yield
         return
-    saved, config.sliding_window = config.sliding_window, WINDOW
+    key = "attention_chunk_size" if info.chunked else "sliding_window"
+    saved = getattr(config, key)
+    setattr(config, key, WINDOW)
     try:
         yield
     finally:
-        config.sliding_window = saved
+        setattr(config, key, saved)

@@ -13,7 +13,7 @@ import specdec
 from specdec.heads.io import find_native_head, save_head
 from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits
-from tests.tiny import open_target, random_head, random_prompts, save_target, stock_model, write_recipe
+from tests.tiny import FAMILIES, open_target, random_head, random_prompts, save_target, stock_model, write_recipe
 
 QWEN = ("mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 DEEPSEEK = tuple(f"model.layers.4.{name}" for name in ("", "enorm", "hnorm", "eh_proj", "shared_head.norm"))
@@ -21,7 +21,7 @@ MIMO = tuple(
     f"model.mtp_layers.0.{name}"
     for name in ("", "token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm")
 )
-NATIVE = {"qwen3_5_text": QWEN, "qwen3_next": QWEN, "deepseek_v3": DEEPSEEK, "qwen2": MIMO}
+NATIVE = {"qwen3_5_text": QWEN, "qwen3_next": QWEN, "deepseek_v3": DEEPSEEK, "glm4_moe_lite": DEEPSEEK, "qwen2": MIMO}
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "first_k_dense_replace": 0}
 
 
@@ -29,8 +29,9 @@ def ship_mtp(family, folder):
     """A target whose second shard holds an MTP module. Returns the one-layer stock model that was its block."""
     block, embedding_norm, state_norm, projection, final_norm = NATIVE[family]
     changes = {"use_sliding_window": False} if family == "qwen2" else {}
-    save_target(family, folder, **changes)
-    donor = save_target(family, folder.parent / "donor", seed=1, **changes | ONE_LAYER)
+    changes, own = (FAMILIES["deepseek_v3"], {"mlp_layer_types": ["sparse"]}) if "glm" in family else (changes, {})
+    save_target(family, folder, **changes | ({"num_nextn_predict_layers": 1} if own else {}))
+    donor = save_target(family, folder.parent / "donor", seed=1, **changes | ONE_LAYER | own)
     weights = {name: tensor.clone() for name, tensor in load_file(donor / "model.safetensors").items()}
     extra = {name.replace("model.layers.0.", block): t for name, t in weights.items() if "layers.0." in name}
     final = weights["model.norm.weight"]
@@ -88,7 +89,7 @@ def test_a_new_head_is_saved_as_the_qwen2_block_that_engines_build(target_folder
     head = random_head(target, kind="mtp")
     save_head(head, tmp_path, torch.float32)
     config, weights = AutoConfig.from_pretrained(tmp_path), load_file(tmp_path / "model.safetensors")
-    assert (config.architectures, config.model_type, config.head_dim) == (["MiMoForCausalLM"], "qwen2", 64 // 4)
+    assert (config.architectures, config.model_type, config.head_dim) == (["MiMoForCausalLM"], "qwen2", 32)
     assert all(name.startswith(MIMO[0]) for name in weights), "the embedding and output layer are the target's"
     block = AutoModelForCausalLM.from_config(config).model.eval()
     block.layers[0].load_state_dict({name: weights[MIMO[0] + name] for name in block.layers[0].state_dict()})
@@ -105,7 +106,7 @@ def test_native_weights_draft_as_their_family_defines_and_as_they_train(tmp_path
     assert_parity(source.load(target), target, random_prompts([7])[0])
 
 
-@pytest.mark.parametrize("family", NATIVE)
+@pytest.mark.parametrize("family", [family for family in NATIVE if "glm" not in family])
 def test_fine_tuned_weights_go_back_under_their_own_names(cli, tmp_path, family):
     ship_mtp(family, tmp_path / "target")
     keys = [

@@ -233,7 +233,7 @@ def test_an_engine_that_would_draft_differently_is_refused_and_warned_of(export,
     with pytest.raises(SpecdecError, match=remedy):
         export(format, **keys)
     caplog.set_level(logging.WARNING, "specdec")
-    warn_about_engines(HeadPlan(recipe_for(target, **keys), target.info).config, target.info, ["vllm", format])
+    warn_about_engines(HeadPlan(recipe_for(target, **keys), target.info).config, target.info, ["vllm==0.33", format])
     (warning,) = caplog.messages
     assert re.search(remedy, warning)
 

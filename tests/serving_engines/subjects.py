@@ -20,11 +20,15 @@ GIVEN = os.environ.get("SPECDEC_HEAD")
 DRAFTS, LENGTH, PROMPT_COUNT = 3, 64, 12
 
 
-def save_learnable_target(folder):
-    """Confident, and simple enough to learn in seconds. It has scaled RoPE, and heads that CPU engines can run."""
-    save_target("llama", folder, hidden_size=128, intermediate_size=128, initializer_range=0.04)
+def save_learnable_target(folder, family="llama"):
+    """Confident, and simple enough to learn in seconds. Its heads are ones that CPU engines can run."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.04}
+    if family == "nemotron_h":
+        sizes |= {"layers_block_type": ["mamba", "attention", "mlp", "attention"], "head_dim": 32, "n_groups": 1}
+        sizes |= {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 16, "chunk_size": 16}
+    save_target(family, folder, **sizes)
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    weights["model.embed_tokens.weight"] *= 10
+    weights[next(name for name in weights if "embed" in name)] *= 10
     weights["lm_head.weight"] *= 12
     weights["lm_head.weight"][:3] = 0  # It never stops early.
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

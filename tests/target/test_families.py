@@ -71,11 +71,19 @@ def test_the_check_exercises_a_window_far_longer_than_itself(tmp_path, monkeypat
         open_target(folder)
 
 
+def test_the_check_exercises_chunks_far_longer_than_itself(tmp_path, monkeypatch):
+    folder = save_target("llama4_text", tmp_path, attention_chunk_size=500)
+    assert open_target(folder).windows == (500, None) * 2
+    monkeypatch.setattr(hf_body, "Scoring", lambda *values: Scoring(*values)._replace(chunked=False))
+    with pytest.raises(SpecdecError, match="our logits differ"):
+        open_target(folder)
+
+
 def test_a_window_that_the_family_ignores_is_ignored(tmp_path):
     assert not any(open_target(save_target("llama", tmp_path, sliding_window=3)).windows)
 
 
-@pytest.mark.parametrize("family", ["jamba", "llama4_text", "mamba", "t5", "vit"])
+@pytest.mark.parametrize("family", ["jamba", "mamba", "t5", "vit"])
 def test_other_architectures_are_refused_by_name_from_their_config(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     with pytest.raises(SpecdecError, match=rf"\({family}\) is not supported: .* Choose a target"):

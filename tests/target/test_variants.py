@@ -22,6 +22,11 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 MULTIMODAL = {
     "gemma3": {"vision_config": VISION | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": VISION | {"num_key_value_heads": 2, "head_dim": 8}, "audio_config": None},
+    "mistral3": {
+        "vision_config": VISION | {"image_size": 8, "patch_size": 4, "model_type": "pixtral"},
+        "tie_word_embeddings": False,
+    },
+    "llama4": {"vision_config": VISION | {"image_size": 8, "patch_size": 4}},
     "qwen3_5": {
         "vision_config": {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
     },
@@ -49,7 +54,8 @@ def test_a_hybrids_refilled_rows_start_afresh_under_a_common_prefix_and_trees_ar
 @pytest.mark.parametrize("family", MULTIMODAL)
 def test_a_multimodal_checkpoint_trains_and_decodes_text(tmp_path, family):
     torch.manual_seed(0)
-    text = SIZES | FAMILIES[f"{family}_text"] | {"pad_token_id": 2}
+    inner = "mistral" if family == "mistral3" else f"{family}_text"
+    text = SIZES | FAMILIES[inner] | {"pad_token_id": 2, "model_type": inner}
     config = AutoConfig.for_model(family, text_config=text, **MULTIMODAL[family])
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
     model.save_pretrained(tmp_path / "target")

@@ -13,9 +13,9 @@ from specdec.prompts.sources import SELF
 from specdec.report.model import Report
 from specdec.support.formats import write_text
 from specdec.support.terminal import quietly
-from specdec.target.info import inspect_target
+from specdec.target.info import describe_target
 from specdec.train.auto.budget import minutes as in_minutes
-from specdec.train.auto.plan import Planner
+from specdec.train.auto.plan import DRAFTS, Planner
 from specdec.train.fit.loop import Trainer
 from specdec.train.pipeline import RUN_FORMAT, STAGES, Run
 from specdec.train.recipe import Recipe
@@ -64,7 +64,7 @@ class ModelJob:
         if self.given.data.samples:
             raise SpecdecError("data.samples leaves no data to plan. Use it with a recipe, such as that run's own.")
         try:
-            self.info = inspect_target(model, target.revision, target.adapter)
+            self.info = describe_target(model, target.revision, target.adapter)
         except SpecdecError as error:
             if Path(model).expanduser().is_dir():
                 raise
@@ -85,12 +85,19 @@ class ModelJob:
         stages, saved = self.stages, self.given.output / "recipe.yaml"
         if saved.exists():
             return self._resumed(saved, stages)
-        minutes, planner = self.minutes or DEFAULT_MINUTES, Planner(self.info, self.base, self.overrides)
+        minutes = self.minutes or DEFAULT_MINUTES
+        deadline = self.started + 60 * minutes
+        follows_clock = stages == STAGES and OWN_BUDGETS.isdisjoint(self.overrides)
+        if self.given.data.features == "server":
+            recipe = build_recipe(self.base | _unprobed_keys(minutes), self.overrides)
+            run = TimedRun(recipe, stages, minutes, deadline if follows_clock else None)
+            return run, [f"A server is not timed beforehand, so its answers get up to a third of {minutes:g} minutes."]
+        self.info.require_supported()
+        planner = Planner(self.info, self.base, self.overrides)
         with quietly():
             Run(planner.recipe(), stages).require_earlier_work()  # So that no mistake waits for the weights.
-        deadline, target = self.started + 60 * minutes, planner.load()
+        target = planner.load()
         choice = planner.choose(target, deadline)
-        follows_clock = stages == STAGES and OWN_BUDGETS.isdisjoint(self.overrides)
         run = TimedRun(choice.recipe, stages, minutes, deadline - choice.closing_seconds if follows_clock else None)
         run.target = target
         for warning in choice.warnings:
@@ -109,6 +116,13 @@ class ModelJob:
             overrides = _longer(earlier, before, self.minutes or 0) | overrides
         run = TimedRun(load_recipe(saved, overrides), stages, self.minutes or before, None)
         return run, [f"Going on with {saved}. For a new plan, give another --output."]
+
+
+def _unprobed_keys(minutes: float) -> dict[str, Any]:
+    """The plan for `data.features: server`, where the clock alone decides how many answers there are."""
+    data = {"as_served": True, "shard_size": 256, "max_minutes": in_minutes(20 * minutes)}
+    train = {"depth": DRAFTS + 1, "max_minutes": in_minutes(40 * minutes)}
+    return {f"{name}.{key}": value for name, keys in (("data", data), ("train", train)) for key, value in keys.items()}
 
 
 def _longer(recipe: Recipe, before: Any, minutes: float) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def estimate_lines(
     states = tokens * own_layout(recipe, info, head.taps).row_bytes
     disk = {
         "samples": 0 if data.samples else 5 * (tokens + stats.tokens),
-        "hidden states": states if data.features == "store" else 0,
+        "hidden states": states if data.stores else 0,
         "training state (twice while it is replaced)": 2 * (4 * memory.head.total + memory.head.moment_bytes),
         "head": dtype.itemsize * memory.head.total,
     }
@@ -49,7 +49,8 @@ def estimate_lines(
         + ".",
         f"Memory for each process, estimated: {_size(memory.target)} for the target"
         + (f" on the first of its {recipe.target.gpus} GPUs" if recipe.target.gpus > 1 else "")
-        + (" if it were not quantised" if info.quantization else "")
+        + (" if it were not quantised" if info.quantization and data.features != "server" else "")
+        + (" without its layers" if data.features == "server" else "")
         + f", plus {_size(memory.answering)} to write answers (data.batch_tokens) or {_size(memory.training)} to train "
         f"(train.pack_rows). Training peaks at {_size(memory.training_peak)}"
         + (" on the fullest GPU." if memory.further else "."),

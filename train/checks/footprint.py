@@ -61,7 +61,9 @@ class Footprint(NamedTuple):
 
 
 def footprint(recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: Limits, dist: Distributed) -> Footprint:
-    first, *others = _weights(shapes)
+    info, served = shapes.info, recipe.data.features == "server"
+    tables = 1 if getattr(info.config, "tie_word_embeddings", False) else 2
+    first, *others = [tables * info.vocab_size * info.width * shapes.dtype.itemsize] if served else _weights(shapes)
     reading = limits.slots * shapes.dtype.itemsize * (3 * shapes.head.intermediate_size + 4 * shapes.info.width)
     further = max(others) + reading if others else 0
     head = HeadSize.of(shapes.head, shapes.info, recipe)
@@ -82,7 +84,7 @@ def _weights(shapes: Shapes) -> list[int]:
 
 def _answering(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
     data, (info, head, dtype, _) = recipe.data, shapes
-    if data.server or data.samples or data.keep_answers:
+    if data.server or data.features == "server" or data.samples or data.keep_answers:
         return 0
     recurrent = sum(kind in RECURRENT_LAYERS for kind in info.layer_types)
     tokens, rows = answering_size(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specdec.target.model import STATES_DTYPE
+from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.features import SHORTEST_PREFIX, StateReader, compute_states
 from specdec.train.data.limits import Limits
 from specdec.train.data.packing import Chunk, Loaded, Packer
@@ -33,27 +33,28 @@ class _Scripted(Packer):
 
 
 def probe_memory(
-    recipe: Recipe, dist: Distributed, reader: StateReader, plan: HeadPlan, limits: Limits, longest: int
+    recipe: Recipe, dist: Distributed, source: StateReader | Target, plan: HeadPlan, limits: Limits, longest: int
 ) -> None:
     """Two steps of a throwaway head. The second ends on a pack with all the slots and all the rows that any may have,
-    made of samples of the `longest` length."""
-    target, keys, data = reader.target, recipe.train, recipe.data
+    made of samples of the `longest` length. The `source` is the bare target if a server computes the states."""
+    reader, target = (source, source.target) if isinstance(source, StateReader) else (None, source)
+    keys, data = recipe.train, recipe.data
     on_gpu, slots = dist.device.type == "cuda", math.ceil(limits.slots * MARGIN)
     lengths = [min(longest, slots - start) for start in range(0, slots, longest)]
     samples = [_sample(length + keys.depth + 1, reader) for length in (1, *lengths)]
     log.info("Trying the worst batch: %d rows, in samples of %d tokens.", limits.rows, longest)
 
     def placeholders(numbers: Sequence[int]) -> list[Tensor]:
-        width = (len(reader.taps) + 1) * target.info.width
+        width = (len(plan.config.taps) + 1) * target.info.width
         return [torch.ones(len(samples[number].tokens) - 1, width, dtype=STATES_DTYPE) for number in numbers]
 
-    online = on_gpu and data.features != "store"
+    online = reader if on_gpu and data.features != "store" else None
     if online:
-        reader.call_tokens = sum(len(sample.tokens) for sample in samples)
-    elif data.features != "store" or data.server or data.samples:
+        online.call_tokens = sum(len(sample.tokens) for sample in samples)
+    elif reader and (data.features != "store" or data.server or data.samples):
         # A CPU would take long to read them all, and reads few at a time anyway.
         compute_states(target, samples[1:] if on_gpu else samples[1:2], reader.taps)
-    packer = _Scripted(samples, False, reader if online else placeholders, keys, limits=limits)
+    packer = _Scripted(samples, False, online or placeholders, keys, limits=limits)
     train_step = TrainStep(recipe, dist, target, plan, packer, torch.zeros(target.info.vocab_size))
     share, small = limits.rows / (limits.block or keys.depth) / limits.slots, [_chunk(0, 1, 1, keys.depth, False)]
     worst = [
@@ -69,10 +70,10 @@ def probe_memory(
         train_step.judge([small, worst])
 
 
-def _sample(length: int, reader: StateReader) -> Sample:
+def _sample(length: int, reader: StateReader | None) -> Sample:
     """It shares as little of a prefix as counts, so that it is read the way that needs the most memory."""
     tokens = torch.zeros(length, dtype=torch.int32)
-    if reader.prefixes:
+    if reader and reader.prefixes:
         start = reader.prefixes[0][: min(length, SHORTEST_PREFIX + 1)]
         tokens[: len(start)] = torch.tensor(start)
     return Sample(tokens, torch.arange(length) > 0)

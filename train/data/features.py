@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +54,11 @@ def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, .
     """[T - 1, (taps + 1) * H] for each sample: features, then final states. The last token is never read."""
     texts = [sample.tokens[:-1] for sample in samples]
     return _read(target, texts, PackedAttention([Segment(len(text)) for text in texts], target.device), taps)
+
+
+class StateStream(Protocol):
+    def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
+        """Each sample's index and states, in any order."""
 
 
 class StateReader:

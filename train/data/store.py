@@ -21,7 +21,7 @@ from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL, STATES_DTYPE
 from specdec.train.data import manifest
-from specdec.train.data.features import StateReader, collecting_bar
+from specdec.train.data.features import StateStream, collecting_bar
 from specdec.train.data.packing import StateSource
 from specdec.train.data.shards import Sample, Samples, Shard, digest, read_samples
 from specdec.train.distributed import Distributed
@@ -94,6 +94,7 @@ class FeatureStore:
     ) -> None:
         self.taps, self.own = taps, own_layout(recipe, info, taps)
         self.max_new_tokens = recipe.data.max_new_tokens
+        self._unstored = "data.stream to true" if recipe.data.features == "server" else "data.features to online"
         self.settings = {
             manifest.WEIGHTS: info.identity,
             "head.taps": list(self.own.layers[:-1]),
@@ -145,7 +146,7 @@ class FeatureStore:
         if size > (free := shutil.disk_usage(next(filter(Path.exists, folder.resolve().parents))).free):
             raise SpecdecError(
                 f"Storing hidden states needs up to {size / 1e9:.1f} GB in {folder}, and {free / 1e9:.1f} GB is free. "
-                "Free some space, halve it with data.store_dtype: fp8, or set data.features to online."
+                f"Free some space, halve it with data.store_dtype: fp8, or set {self._unstored}."
             )
 
     def _drop_damaged(self, shards: Sequence[Shard]) -> None:
@@ -186,7 +187,7 @@ class FeatureStore:
         finally:
             scratch.unlink(missing_ok=True)
 
-    def collect(self, shards: Sequence[Shard], reader: Callable[[], StateReader], dist: Distributed) -> None:
+    def collect(self, shards: Sequence[Shard], reader: Callable[[], StateStream], dist: Distributed) -> None:
         """Compute whatever was not stored while the answers were written."""
         missing = dist.shard(self.missing(shards))
         dist.barrier()  # So that every process has divided the same list.

@@ -67,6 +67,13 @@ class StateFile:
     def stored_settings(self) -> dict[str, Any]:
         return self._fields()["settings"] if self.path.exists() else {}
 
+    def saved_shape(self, name: str) -> list[int] | None:
+        """That of one of the head's tensors, if training has begun."""
+        if not self.path.exists():
+            return None
+        with opened(self.path, REMEDY) as file:
+            return file.get_slice(f"head/{name}").get_shape() if f"head/{name}" in set(file.keys()) else None
+
     def require_shards(self, digests: Sequence[str]) -> None:
         """Refuses data that lacks some of what the state was trained on."""
         if lost := set(self.progress().shards) - set(digests):

@@ -12,6 +12,8 @@ from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig, Origin, choose_taps, origin_for
 from specdec.heads.io import find_head, find_native_head, new_head
 from specdec.heads.kinds import chosen_kind
+from specdec.publish.engines import named_engines
+from specdec.publish.rules import OWN_HEAD_SIZE_SINCE, ordered
 from specdec.support.hardware import DTYPES, dtype_name
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -63,6 +65,8 @@ class HeadPlan:
         origin = origin_for(info, keys.kind, recipe.train.depth, **facts)
         if self.start is None:
             self.config = _new_config(self.kind, keys, info, origin)
+            if keys.kind == "mtp":
+                self.config = self.config.model_copy(update={"head_dim": _mtp_head_size(self.config, recipe)})
             return
         found = self.start.config.specdec
         if found.kind != keys.kind:
@@ -95,6 +99,15 @@ class HeadPlan:
             return head, frequent
         own[0].requires_grad_(keys.train_output)
         return head, head.target_ids()
+
+
+def _mtp_head_size(config: HeadConfig, recipe: Recipe) -> int:
+    """The one that the user's release of vLLM will give the block. A run that has begun keeps its own."""
+    if saved := StateFile(recipe).saved_shape("body.block.self_attn.q_proj.weight"):
+        return saved[0] // config.num_attention_heads
+    half, remainder = divmod(config.hidden_size, 2 * config.num_attention_heads)  # RoPE needs an even size.
+    older = ordered(named_engines(recipe.head.engines)["vllm"].release) < ordered(OWN_HEAD_SIZE_SINCE)
+    return 2 * half if older and not remainder else config.head_dim
 
 
 @torch.no_grad()

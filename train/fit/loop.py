@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from time import perf_counter
 
 import torch
 
+from specdec.clients.connection import ServerDown
 from specdec.heads.io import CONFIG, save_head
 from specdec.support.hardware import DTYPES
 from specdec.support.hub import WEIGHTS
@@ -84,6 +85,7 @@ class Trainer:
                 progress_bar(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main)
             )
             signals = stack.enter_context(deferred_signals())
+            stack.enter_context(self._saving_if_the_server_is_lost())
             if len(self.packer.held_out) and (self.changed or (self.plan.start and not progress.step)):
                 # Shows at once if the weights were misread, and keeps them unless training improves on them. More
                 # held-out answers, or another vocabulary, mean that earlier validations no longer compare.
@@ -114,6 +116,18 @@ class Trainer:
             log.info("Saved at step %d. Run the same command to go on.", progress.step)
             leave_as_signalled(signals[0] if signals else None)
         return progress
+
+    @contextmanager
+    def _saving_if_the_server_is_lost(self) -> Iterator[None]:
+        """States are fetched between steps, so the weights are whole. Under FSDP no process can save them alone."""
+        try:
+            yield
+        except ServerDown:
+            # A state that has spent its budget would count as validated.
+            unfinished = self.schedule.spent(self.progress.step, self.progress.seconds) < 1
+            if self.progress.step and unfinished and not self.dist.sharded:
+                self._save_state()
+            raise
 
     def _keep_if_best(self, track: Track) -> None:
         """With nothing held out, the latest head counts as the best."""

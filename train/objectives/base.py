@@ -19,6 +19,9 @@ from specdec.train.objectives.rows import Rows
 from specdec.train.objectives.served_labels import ServedLabels
 from specdec.train.recipe import Recipe
 
+IMPOSSIBLE = -1e4
+"""A logit whose probability is 0. An infinite one would make the divergence NaN."""
+
 
 class Scores(NamedTuple):
     """For each depth and anchor, on the host. Entries past an anchor's reach are 0."""
@@ -49,6 +52,8 @@ class Objective(nn.Module, ABC):
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
         self._shared_rows, self._loss_ids = teacher.linear.weight.detach(), vocabulary.to(target.device)
         self._grammars, self._greedy_weight_of = lambda: target.grammars, recipe.greedy_weight_of
+        self._tokens_are_labels = target.info.mixes_streams
+        """Whether the target's logits cannot be had from its states, so that each label is the answer's own token."""
 
     @staticmethod
     def block_rows(config: HeadConfig) -> int | None:
@@ -65,7 +70,10 @@ class Objective(nn.Module, ABC):
         decay, device = self.keys.depth_decay ** torch.arange(self.keys.depth), states.device
         order, labels = self._by_label(pack, rows, self.teacher, self._loss_ids, self._label)
         states, weights = states[send(order, device)], send((decay / decay.sum())[rows.depth[order]], device)
-        return self.terms(states, labels, weights, pack.tokens[send(rows.label[order], device)])
+        tokens = pack.tokens[send(rows.label[order], device)]
+        if self._tokens_are_labels:
+            weights = weights * torch.isin(tokens, self._loss_ids)
+        return self.terms(states, labels, weights, tokens)
 
     def terms(
         self, states: Tensor, labels: Callable[[slice], Tensor], weights: Tensor, tokens: Tensor
@@ -140,6 +148,9 @@ class Objective(nn.Module, ABC):
             served = ServedLabels(pack, self._grammars, self.head.config.vocab_size)
 
         def labels(chunk: slice) -> Tensor:
+            if self._tokens_are_labels:
+                tokens = pack.tokens[send(slots[label[chunk]], ids.device)]
+                return finish(torch.where(tokens[:, None] == ids, 0.0, IMPOSSIBLE), None)
             first, last = int(label[chunk][0]), int(label[chunk][-1])
             logits, at = read(final[first : last + 1]), on_device[chunk] - first
             if served is None:

@@ -1,0 +1,30 @@
+# EAGLE-3 for DeepSeek-V3.1, which vLLM runs on GPUs of its own. The trainer is sized for 80 GB GPUs.
+#   specdec train deepseek-v3/eagle3 --dry-run    # Prints the server's command. Add --tensor-parallel-size 8.
+#   accelerate launch -m specdec.train deepseek-v3/eagle3 --data.server http://HOST:8000
+output: checkpoints/deepseek-v3-eagle3
+
+target:
+  model: deepseek-ai/DeepSeek-V3.1
+
+data:
+  prompts: HuggingFaceH4/ultrachat_200k@train_sft
+  column: messages
+  limit: 100000
+  max_length: 2048
+  max_new_tokens: 1024
+  temperature: 0.6
+  validation: 0.005
+  features: server
+  stream: true  # A store would take 57 kB for each token, or several TB.
+
+head:
+  kind: eagle3
+  engines: [vllm, sglang]
+  draft_vocab: 32000
+
+train:
+  epochs: 2
+  depth: 5
+  batch_tokens: 65536
+  pack_rows: 20480
+  lr: 5.0e-4

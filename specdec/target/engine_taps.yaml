@@ -1,0 +1,70 @@
+# Written by `python -m benchmarks.engine_taps`. Each architecture stands under the first release that taps it.
+sglang dflash:
+  '1.0': [BeamForCausalLM, Cosmos3ForConditionalGeneration, DeepseekV2ForCausalLM, DeepseekV32ForCausalLM,
+    DeepseekV3ForCausalLM, ErgoForCausalLM, FlintForCausalLM, Gemma4AssistantForCausalLM, Gemma4ForCausalLM,
+    Gemma4ForConditionalGeneration, Gemma4UnifiedAssistantForCausalLM, Gemma4UnifiedForConditionalGeneration,
+    GigaChat4ForCausalLM, Glm4MoeLiteForCausalLM, Glm5NextForConditionalGeneration, GlmMoeDsaForCausalLM,
+    GptOssForCausalLM, IQuestCoderForCausalLM, InklingForConditionalGeneration, InternLM3ForCausalLM,
+    InternS1ProForConditionalGeneration, InternS2MobiusForConditionalGeneration, InternS2PreviewForConditionalGeneration,
+    KimiK25ForConditionalGeneration, KimiK31ForConditionalGeneration, KimiK3ForConditionalGeneration,
+    KimiK3LinearForCausalLM, LagunaForCausalLM, Lfm2ForCausalLM, Lfm2MoeForCausalLM, Lfm2VlForConditionalGeneration,
+    Llama4ForCausalLM, LlamaForCausalLM, MellumForCausalLM, MiMoV2FlashForCausalLM, MiMoV2ForCausalLM,
+    MiniCPM5ForCausalLM, MiniMaxM3SparseForConditionalGeneration, Ministral3ForCausalLM, MistralForCausalLM,
+    MistralLarge3ForCausalLM, MistralLarge4ForCausalLM, MuseGlimmerForCausalLM, MuseGlimmerForConditionalGeneration,
+    MuseSparkForConditionalGeneration, NanbeigeForCausalLM, NemotronHForCausalLM, NemotronHPuzzleForCausalLM,
+    Phi3ForCausalLM, PixtralForConditionalGeneration, Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3NextForCausalLM,
+    Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration, Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration,
+    Qwen3_5MoeForCausalLM, Qwen3_5MoeForConditionalGeneration, Qwen4ExpForConditionalGeneration, TeleFLMForCausalLM]
+sglang dspark:
+  '1.0': [BailingMoeV3ForCausalLM, BailingMoeV3VLForConditionalGeneration, DeepseekV4ForCausalLM, Ernie5_5_MoeForCausalLM,
+    Inkling2ForConditionalGeneration, Inkling2LoopForConditionalGeneration, KimiK31ForConditionalGeneration,
+    KimiK3ForConditionalGeneration, KimiK3LinearForCausalLM, KimiLinearForCausalLM, MiniCPM5ForCausalLM,
+    MiniMaxM3SparseForConditionalGeneration]
+sglang eagle3:
+  '1.0': [ApertusForCausalLM, BailingMoEForCausalLM, BailingMoeForCausalLM, BailingMoeV2ForCausalLM, Cosmos3ForConditionalGeneration,
+    DeepseekV2ForCausalLM, DeepseekV32ForCausalLM, DeepseekV3ForCausalLM, ExaoneMoEForCausalLM, ExaoneMoeForCausalLM,
+    FlintForCausalLM, Gemma3ForCausalLM, Gemma3ForConditionalGeneration, Gemma4AssistantForCausalLM, Gemma4ForCausalLM,
+    Gemma4ForConditionalGeneration, Gemma4UnifiedAssistantForCausalLM, Gemma4UnifiedForConditionalGeneration,
+    Glm4MoeForCausalLM, Glm4MoeLiteForCausalLM, Glm5NextForConditionalGeneration, GlmMoeDsaForCausalLM,
+    GptOssForCausalLM, IQuestCoderForCausalLM, InternLM3ForCausalLM, InternS1ProForConditionalGeneration,
+    InternS2MobiusForConditionalGeneration, InternS2PreviewForConditionalGeneration, KimiK25ForConditionalGeneration,
+    Llama4ForCausalLM, Llama4ForConditionalGeneration, LlamaForCausalLM, LongcatFlashForCausalLM, MellumForCausalLM,
+    MindSporeForCausalLM, MiniCPM5ForCausalLM, MiniMaxM2ForCausalLM, MiniMaxM3SparseForCausalLM, MiniMaxM3SparseForConditionalGeneration,
+    Ministral3ForCausalLM, MistralForCausalLM, MistralLarge3ForCausalLM, MistralLarge4ForCausalLM, Phi3ForCausalLM,
+    Qwen2ForCausalLM, Qwen2MoeForCausalLM, Qwen2_5_VLForConditionalGeneration, Qwen3ForCausalLM, Qwen3MoeForCausalLM,
+    Qwen3NextForCausalLM, Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration, Qwen3_5ForCausalLM,
+    Qwen3_5ForConditionalGeneration, Qwen3_5MoeForCausalLM, Qwen3_5MoeForConditionalGeneration, Qwen4ExpForConditionalGeneration,
+    SarvamMoEForCausalLM, TeleFLMForCausalLM]
+vllm:
+  '0.32': [AfmoeForCausalLM, ApertusForCausalLM, ArceeForCausalLM, Cohere2MoeForCausalLM, CohereCompassForConditionalGeneration,
+    Cosmos3ForConditionalGeneration, CwmForCausalLM, DeepseekForCausalLM, DeepseekV2ForCausalLM, DeepseekV32ForCausalLM,
+    DeepseekV3ForCausalLM, DeepseekV41ForCausalLM, DeepseekV4ForCausalLM, DeepseekV4ForConditionalGeneration,
+    Emu3ForConditionalGeneration, Ernie4_5ForCausalLM, Exaone4_5_ForConditionalGeneration, FlexOlmoForCausalLM,
+    GPTBigCodeForCausalLM, GPTNeoXForCausalLM, Gemma4ForCausalLM, Gemma4ForConditionalGeneration, Gemma4UnifiedForConditionalGeneration,
+    Glm5NextForCausalLM, Glm5NextForConditionalGeneration, GlmForCausalLM, GlmMoeDsaForCausalLM, GptOssForCausalLM,
+    GraniteForCausalLM, GraniteSWAForCausalLM, HunYuanDenseV1ForCausalLM, HunYuanMoEV1ForCausalLM, HunYuanVLForConditionalGeneration,
+    IQuestCoderForCausalLM, InternLM3ForCausalLM, InternS1ProForConditionalGeneration, InternS2MobiusForConditionalGeneration,
+    InternS2PreviewForConditionalGeneration, Jais2ForCausalLM, K2HorizonForCausalLM, KimiK25ForConditionalGeneration,
+    KimiK3ForConditionalGeneration, KimiLinearForCausalLM, LagunaForCausalLM, LightOnOCRForConditionalGeneration,
+    Llama4ForCausalLM, Llama4ForConditionalGeneration, LlamaForCausalLM, LlavaForConditionalGeneration,
+    MellumForCausalLM, MiMoForCausalLM, MiMoV2FlashForCausalLM, MiMoV2ForCausalLM, MiMoV2OmniForCausalLM,
+    MiniCPM3ForCausalLM, MiniCPMForCausalLM, MiniCPMV4_6ForConditionalGeneration, MiniCPMV4_7ForConditionalGeneration,
+    MiniMaxM2ForCausalLM, MiniMaxM3SparseForCausalLM, MiniMaxM3SparseForConditionalGeneration, Ministral3ForCausalLM,
+    Mistral3ForConditionalGeneration, MistralForCausalLM, MistralLarge3ForCausalLM, MuseGlimmerForCausalLM,
+    MuseGlimmerForConditionalGeneration, NanbeigeForCausalLM, NemotronHForCausalLM, NemotronHPuzzleForCausalLM,
+    Olmo2ForCausalLM, Olmo3ForCausalLM, OlmoForCausalLM, OpenCUAForConditionalGeneration, Phi3ForCausalLM,
+    PhiForCausalLM, PixtralForConditionalGeneration, Plamo3ForCausalLM, Qwen2ForCausalLM, Qwen2_5_VLForConditionalGeneration,
+    Qwen3ASRForConditionalGeneration, Qwen3ForCausalLM, Qwen3MoeForCausalLM, Qwen3NextForCausalLM, Qwen3VLForConditionalGeneration,
+    Qwen3VLMoeForConditionalGeneration, Qwen3_5ForCausalLM, Qwen3_5ForConditionalGeneration, Qwen3_5MoeForCausalLM,
+    Qwen3_5MoeForConditionalGeneration, Qwen4ExpForConditionalGeneration, SarvamMLAForCausalLM, SeedOssForCausalLM,
+    SmolLM3ForCausalLM, Starcoder2ForCausalLM, Step1ForCausalLM, VaultGemmaForCausalLM, VibeVoiceAsrForConditionalGeneration]
+  '0.33': [BeamForCausalLM, GraniteMoeForCausalLM, GraniteMoeSWAForCausalLM, GraniteMoeSharedForCausalLM,
+    Kolibri1ForCausalLM, MiniCPMOcrForConditionalGeneration, MuseSparkForConditionalGeneration, RadioMBartPrefixForCausalLM]
+  '0.34': [AriaForConditionalGeneration, GemmaForCausalLM, KimiK31ForConditionalGeneration, MistralLarge4ForCausalLM,
+    Nemotron3_5TranscribeForConditionalGeneration, OlmoeForCausalLM, RicursiveForCausalLM, StableLmForCausalLM,
+    UnlimitedOCR2TextForCausalLM]
+  '0.35': [AXK1ForCausalLM, ExaoneForCausalLM, GPTJForCausalLM, GraniteDoclingForConditionalGeneration,
+    Inkling2ForConditionalGeneration, Inkling2LoopForConditionalGeneration, Lfm3ForCausalLM, MiniCPM5MoEForCausalLM,
+    ModernBertDecoderForCausalLM, OmniASRForConditionalGeneration, Qwen2MoeForCausalLM, Qwen3OmniMoeThinkerForConditionalGeneration,
+    SarvamMoEForCausalLM, YoutuForCausalLM]
+  '0.36': [ErgoForCausalLM, Param2MoEForCausalLM, Qwen4MoeForConditionalGeneration]
