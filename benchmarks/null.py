@@ -34,6 +34,7 @@ def card(recipe: str) -> tuple[int, float]:
 def prepared(name: str, folder: Path, every_stage: bool) -> Run:
     """The recipe as it ships, on made-up prompts. Unless it writes its answers, it takes ones of mixed lengths."""
     data = load_recipe(name).data
+    every_stage &= data.features != "server"  # There the other stages use no GPU of the trainer's.
     rows = SHARDS * data.shard_size if every_stage else data.shard_size
     changes = {
         "output": folder / "run",

@@ -37,11 +37,12 @@ SHAPES: dict[str, dict[str, Any]] = {
         **{"num_local_experts": 32, "num_experts_per_tok": 4},
         **{"vocab_size": 201088, "max_position_embeddings": 131072},
     },
+    "deepseek-v3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840},
     "tiny": LLAMA
     | {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
     | {"vocab_size": 300},
 }
-"""By the folder of their recipes. `tiny` is for trying a benchmark."""
+"""By the folder of their recipes. transformers' defaults are DeepSeek-V3's sizes. `tiny` is for trying a benchmark."""
 
 
 def config_of(shape: str) -> PreTrainedConfig:
@@ -53,6 +54,8 @@ def save_hollow(shape: str, folder: Path) -> Path:
     config = config_of(shape)
     with torch.device("meta"):
         tensors = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    if shape == "deepseek-v3":  # Only a server reads its layers.
+        tensors = {name: tensor for name, tensor in tensors.items() if ".layers." not in name}
     if "mtp_num_hidden_layers" in SHAPES[shape]:
         tensors |= _qwen_mtp(tensors, config)
     config.save_pretrained(folder)

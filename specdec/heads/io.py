@@ -65,12 +65,11 @@ def new_head(config: HeadConfig, target: Target) -> Head:
 
 
 def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
-    # Floating-point buffers, such as a router's bias, stay as they are: their precision is the family's choice.
-    buffers = {buffer.data_ptr() for buffer in head.buffers()}
-    tensors = {
-        name: tensor.to("cpu", tensor.dtype if tensor.data_ptr() in buffers else dtype, copy=True).contiguous()
-        for name, tensor in head.to_files().items()
-    }
+    # Token maps keep their type. So do buffers such as a router's bias, whose precision is the family's choice.
+    buffers, tensors = {buffer.data_ptr() for buffer in head.buffers()}, {}
+    for name, tensor in head.to_files().items():
+        is_weight = tensor.is_floating_point() and tensor.data_ptr() not in buffers
+        tensors[name] = tensor.to("cpu", dtype if is_weight else tensor.dtype, copy=True).contiguous()
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
     rope = head.config.rope_parameters
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}

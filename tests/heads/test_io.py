@@ -42,6 +42,7 @@ def test_the_folder_has_the_plain_layout(head):
     assert tensors.keys() == {f"{name}.weight" for name in names} | {"d2t", "t2d"}
     ids = torch.arange(250) + tensors["d2t"]
     assert tensors["d2t"].any()
+    assert (tensors["d2t"].dtype, tensors["t2d"].dtype) == (torch.int64, torch.bool)
     assert ids.tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
     assert EOS in ids
 

@@ -5,7 +5,10 @@ import random
 import string
 from collections import defaultdict
 from contextlib import ExitStack
+from typing import NamedTuple
 from unittest.mock import patch
+
+import torch
 
 from specdec.train import pipeline
 from specdec.train.final_eval import FinalEvaluation
@@ -36,6 +39,17 @@ def write_traffic(path, rows, longest_prompt, longest_answer):
     return write_jsonl(path, [{"messages": messages(row == 0)} for row in range(rows)])
 
 
+class AbsentServer(NamedTuple):
+    """Gives states of the right size, for `data.features: server`."""
+
+    width: int
+
+    def source(self, samples):
+        return lambda numbers: [
+            torch.zeros(len(samples[number].tokens) - 1, self.width, dtype=torch.bfloat16) for number in numbers
+        ]
+
+
 def counted_run(run):
     """The `Counts` of each call of: load, trial, answers, step, validation, save and eval."""
     found = defaultdict(list)
@@ -56,6 +70,8 @@ def counted_run(run):
         return made
 
     counted("load", lambda: run.target)()
+    if run.remote:
+        run.server_states = AbsentServer((len(run.taps) + 1) * run.info.width)
     parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "write_answers")}
     parts |= {"save": (StateFile, "save"), "eval": (FinalEvaluation, "run")}
     with ExitStack() as stack:

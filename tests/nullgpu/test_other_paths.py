@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
+from specdec.heads.io import save_head
 from specdec.ops.sampling import Sampling
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
@@ -35,6 +37,7 @@ def test_each_kind_trains_within_its_trial_and_compiles_nothing_after_it(shallow
         ("qwen3_5_text", "eagle3", {"draft_tokens": 2}),
         ("qwen3_moe", "eagle3", {"draft_tokens": 2}),
         ("gpt_oss", "eagle3", {"draft_tokens": 2}),
+        ("llama4_text", "eagle3", {"draft_tokens": 2}),
         ("gemma3_text", "dflash", {"draft_tokens": 2}),
     ],
 )
@@ -60,3 +63,8 @@ def test_a_spread_target_goes_through_every_stage(shallow, tmp_path):
 def test_states_from_the_host_reach_a_step_without_a_sync(shallow, tmp_path, features):
     parts = tiny_run(tmp_path, shallow(), "llama-3.1-8b/eagle3", every_stage=True, data__features=features)
     assert [(step.syncs, step.peak_bytes <= parts["trial"][0].peak_bytes) for step in parts["step"]] == [(2, True)] * 3
+
+
+def test_a_head_on_a_gpu_saves_its_token_map_as_whole_numbers(shallow, tmp_path):
+    save_head(random_head(open_target(shallow(), dtype="bfloat16", device="cuda")).cuda(), tmp_path, torch.bfloat16)
+    assert load_file(tmp_path / "model.safetensors")["d2t"].dtype == torch.int64

@@ -32,8 +32,7 @@ def extracting(recipe, keys, log, dtype="float32", change=("", "")):
     variable, _, *words = shlex.split(printed.replace("ExampleHiddenStatesConnector", "CpuConnector"))
     at = words.index("--kv-transfer-config") + 1
     words[at] = json.dumps(json.loads(words[at]) | {"kv_connector_module_path": "cpu_connector"})
-    paths = [os.environ.get("VLLM_OVERLAY", ""), str(Path(__file__).parent)]
-    environment = VLLM_ENVIRONMENT | dict([variable.split("=")]) | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment = VLLM_ENVIRONMENT | dict([variable.split("=")]) | {"PYTHONPATH": str(Path(__file__).parent)}
     with serving([Path(PYTHON).with_name("vllm"), *words, *ON_A_CPU, "--dtype", dtype], log, environment) as url:
         yield keys | {"data.server": url}
 

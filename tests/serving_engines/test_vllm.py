@@ -32,6 +32,7 @@ ON_A_CPU = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 16 --max-num-batched-tokens 2048 "
     "--distributed-executor-backend uni --no-enable-prefix-caching --no-async-scheduling --generation-config vllm"
 )
+INTERPRETED = {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
 GREEDY = {"temperature": 0, "max_tokens": LENGTH, "repeats": 1}
 SAMPLED = {"temperature": 0.7, "max_tokens": LENGTH, "repeats": REPEATS}
 
@@ -89,8 +90,8 @@ def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_
 @pytest.mark.parametrize("name", ["dspark", "dflash2"])
 def test_its_second_runner_gives_our_drafts(subject, tmp_path, name):
     """Greedy only, as a CPU has to interpret that runner's kernels."""
-    head, interpreted = subject(name), {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
-    with engine(tmp_path, VLLM_ENVIRONMENT | interpreted) as vllm:
+    head = subject(name)
+    with engine(tmp_path, VLLM_ENVIRONMENT | INTERPRETED) as vllm:
         (theirs,) = vllm(export_head(head.head, tmp_path / "out", "vllm"), head.prompts, GREEDY)
     ours = head.greedy()
     same = equal_drafts(ours.drafts, theirs["drafts"])

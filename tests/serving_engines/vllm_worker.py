@@ -30,7 +30,6 @@ from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
-from vllm.v1.sample import rejection_sampler  # noqa: E402
 
 
 def expand_batch_to_tokens(values, ends, count, replace_from=0, replace_to=0):
@@ -73,7 +72,10 @@ def record_drafts(engine):
 
 
 def work(job):
-    rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens
+    if not V2:
+        from vllm.v1.sample import rejection_sampler
+
+        rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens
     DFlashQwen3Model._normalize_context_k = normalize_context_keys
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     engine = LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(["--model", *job["arguments"]])))
