@@ -35,6 +35,7 @@ class StandIns(MetaPathFinder, Loader):
 
 sys.meta_path.append(StandIns())
 
+from sglang.srt.arg_groups import speculative_hook  # noqa: E402
 from sglang.srt.configs.model_config import ModelConfig  # noqa: E402
 from sglang.srt.distributed import parallel_state  # noqa: E402
 from sglang.srt.model_loader.utils import get_model_architecture  # noqa: E402
@@ -43,8 +44,21 @@ from sglang.srt.runtime_context import SpawnRanks, publish  # noqa: E402
 from sglang.srt.server_args import prepare_server_args  # noqa: E402
 
 
+class AsOnGpu:
+    """The settings as the checks of speculation see them. On a CPU those refuse block heads, and look no further."""
+
+    device, view = "cuda", staticmethod(speculative_hook.resolving_view)
+
+    def __init__(self, arguments):
+        self._settings = self.view(arguments)
+
+    def __getattr__(self, name):
+        return getattr(self._settings, name)
+
+
 def load(command, scratch):
     """The class, the parameters that no tensor filled, and the tensors whose values are in no parameter."""
+    speculative_hook.resolving_view = AsOnGpu
     arguments = prepare_server_args([*shlex.split(command)[3:], *ON_A_CPU])
     arguments.resolve_once()
     arguments.check_server_args()

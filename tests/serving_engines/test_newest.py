@@ -24,8 +24,8 @@ CASES = {kind: {"kind": kind, "draft_vocab": None} for kind in KINDS} | {
     "window": {"sliding_window": 6},
     "mtp, wide heads": {"kind": "mtp", "draft_vocab": None, "engines": [f"vllm=={str(VLLM).rpartition('-')[2]}"]},
 }
-SHARED = ("embed_tokens.weight", "lm_head.weight")
-"""An engine takes these from the target once the head has loaded."""
+SHARED = ("embed_tokens.weight", "lm_head.weight", "confidence_head.proj.weight", "confidence_head.proj.bias")
+"""SGLang takes the first two from the target, and builds a confidence head only if it is to vary the draft's length."""
 
 
 @pytest.fixture
@@ -77,5 +77,5 @@ def test_sglang_takes_each_command_and_fills_each_parameter(head, tmp_path_facto
     print(*(f"\n{case}: {result}" for case, result in results.items()))
     assert {"eagle3", "mtp", "dflash", "dspark", "dflash2"} <= results.keys()
     for result in results.values():
-        assert "error" not in result
+        assert "error" not in result, result["error"]
         assert [name for name in result["unfilled"] + result["unused"] if not name.endswith(SHARED)] == []
