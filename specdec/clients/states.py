@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.clients.answers import AnswerServer
-from specdec.clients.connection import ServerDown, Unfinished
+from specdec.clients.connection import Unfinished
 from specdec.clients.state_files import take_states
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 LABEL = re.compile(r"layers-(\d+(?:-\d+)*)")
 """vLLM's files do not name their layers, so our command puts them in the name of their folder."""
-LISTED_IDS = re.compile(r"eagle_aux_hidden_state_layer_ids\W+\[([\d,\s\\n]*)\]")
 CHECK_TEXT = "A small head guesses the next few words, and the large model checks them all in 1 pass: def f(x): x + 1"
 CHECK_TOKENS, COMPARED = 48, 5
 TOLERANCE = 0.02
@@ -122,14 +121,8 @@ class StateServer(AnswerServer):
         return layers
 
     def _require_stated_layers(self, path: Path) -> bool:
-        """Whether they are stated at all: in the settings that development mode shows, or in the folder's name."""
-        try:
-            settings = self.connection.get("server_info", "settings", lambda reply: reply.text, config_format="json")
-        except ServerDown:
-            raise
-        except SpecdecError:
-            settings = ""
-        stated = LISTED_IDS.search(settings) or LABEL.fullmatch(path.parent.name)
+        """Whether the folder's name states them at all. No reply of vLLM's does."""
+        stated = LABEL.fullmatch(path.parent.name)
         if stated and (ids := sorted(map(int, re.findall(r"\d+", stated[1])))) != self._ids:
             raise self._misconfigured(f"hands over the layers {ids}, and this head needs {self._ids}")
         return bool(stated)

@@ -25,14 +25,16 @@ ON_A_CPU = shlex.split("--enforce-eager --max-num-seqs 32 --distributed-executor
 
 
 @contextmanager
-def extracting(recipe, keys, log, dtype="float32", change=("", "")):
+def extracting(recipe, keys, log, dtype="float32", changes=()):
     """Yields the keys with the server's URL."""
     keys = keys | {"data.features": "server"}
-    printed = Run(load_recipe(recipe, keys)).estimate()[-1].replace(*change)
-    variable, _, *words = shlex.split(printed.replace("ExampleHiddenStatesConnector", "CpuConnector"))
+    printed = Run(load_recipe(recipe, keys)).estimate()[-1]
+    for change in changes:
+        printed = printed.replace(*change)
+    _, *words = shlex.split(printed.replace("ExampleHiddenStatesConnector", "CpuConnector"))
     at = words.index("--kv-transfer-config") + 1
     words[at] = json.dumps(json.loads(words[at]) | {"kv_connector_module_path": "cpu_connector"})
-    environment = VLLM_ENVIRONMENT | dict([variable.split("=")]) | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = VLLM_ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parent)}
     with serving([Path(PYTHON).with_name("vllm"), *words, *ON_A_CPU, "--dtype", dtype], log, environment) as url:
         yield keys | {"data.server": url}
 
@@ -64,14 +66,16 @@ def test_a_family_that_our_decoder_refuses_trains_by_the_server_and_drafts_in_vl
 
 
 @pytest.mark.parametrize(
-    ("ids", "message"), [("[2, 3, 5, 8]", r"hands over the layers \[2, 3, 5, 8\]"), ("[2, 4, 5, 7]", "last layer id")]
+    ("changes", "message"),
+    [
+        ([("2, 4, 5", "2, 3, 5"), ("2-4-5", "2-3-5")], r"hands over the layers \[2, 3, 5, 8\]"),
+        ([("5, 8]", "5, 7]")], "last layer id"),
+    ],
 )
-def test_wrong_layer_ids_stop_the_run(recipe, tmp_path, made_once, monkeypatch, ids, message):
+def test_wrong_layer_ids_stop_the_run(recipe, tmp_path, made_once, changes, message):
     keys = {"target.model": made_once("learnable", save_learnable_target)}
-    if "last" in message:  # The logits alone must show it.
-        monkeypatch.setattr("specdec.clients.states.StateServer._require_stated_layers", lambda *_: True)
     with (
-        extracting(recipe, keys, tmp_path / "log", change=("[2, 4, 5, 8]", ids)) as keys,
+        extracting(recipe, keys, tmp_path / "log", changes=changes) as keys,
         pytest.raises(specdec.SpecdecError, match=message),
     ):
         specdec.run_recipe(recipe, keys)

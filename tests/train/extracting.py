@@ -28,10 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/v1/models":
             self.reply(200, {"data": [{"id": server.name, "max_model_len": server.longest}]})
         else:
-            settings = {
-                "vllm_config": f"Config {json.dumps({'eagle_aux_hidden_state_layer_ids': server.ids}, indent=1)}"
-            }
-            self.reply(*((200, settings) if server.shows_settings else (404, {})))
+            self.reply(404, {})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -79,7 +76,7 @@ def extracting(model, name, ids, folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         folder.mkdir(exist_ok=True)
         vars(server).update(model=model, name=str(name), ids=ids, folder=folder, lock=threading.Lock(), longest=1024)
-        vars(server).update(bodies=[], faults={}, down=0, shows_settings=False, path=None)
+        vars(server).update(bodies=[], faults={}, down=0, path=None)
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -85,7 +85,6 @@ def test_the_printed_command_has_the_layers_and_no_secret(cli, recipe):
     [
         ({"ids": [2, 4, 5, 7]}, "its last layer id is not 8"),
         ({"ids": [2, 4, 8]}, "hands over 3 layers"),
-        ({"ids": [2, 3, 5, 8], "shows_settings": True}, r"hands over the layers \[2, 3, 5, 8\]"),
         ({"ids": [2, 3, 5, 8], "folder": "layers-2-3-5-8"}, r"hands over the layers \[2, 3, 5, 8\]"),
         ({"longest": 100}, "takes 100 tokens"),
         ({"path": "/on/another/machine"}, "this machine must see"),

@@ -58,8 +58,7 @@ def server_command(recipe: Recipe, info: TargetInfo, taps: tuple[int, ...], long
         *(["--host", address.hostname or LOOPBACK[0]] if local else []),
         *(["--port", port] if (port := address.netloc.rpartition(":")[2]).isdecimal() else []),
     ]
-    # Development mode lets us read the layer ids back. It also lets any client control the server, so it stays local.
-    return "VLLM_SERVER_DEV_MODE=1 " * local + shlex.join(words)
+    return shlex.join(words)
 
 
 class ServerStates:
