@@ -1,6 +1,6 @@
 """The table of families in docs/targets.md: how a head is trained for each, and which engines then serve it.
 
-It reads the configs in a folder, named OWNER--MODEL_config.json. ModelOpt's OWNER--MODEL_hf_quant_config.json counts too.
+It reads a folder of files named OWNER--MODEL_config.json, and ModelOpt's OWNER--MODEL_hf_quant_config.json.
 """
 
 import argparse

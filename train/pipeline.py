@@ -1,6 +1,7 @@
 """Run a recipe's stages in order: sample, collect, fit, eval. Each reuses whatever an earlier run finished."""
 
 import gc
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -44,6 +45,7 @@ from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
 from specdec.train.final_eval import FinalEvaluation, replayed_report
 from specdec.train.fit.checkpoint import StateFile
+from specdec.train.fit.for_engines import keys_for_engines
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.fit.loop import Trainer
 from specdec.train.guards import TO_ANSWER, TO_LOAD, TO_TRAIN, explaining_compilation, explaining_memory, sole_use
@@ -82,6 +84,9 @@ class Run:
         """Whether a server runs the target's layers, so that they are never loaded here."""
         find = describe_target if self.remote else inspect_target
         self.info = find(recipe.target.model, recipe.target.revision, recipe.target.adapter)
+        if chosen := keys_for_engines(recipe, self.info):
+            log.info("For head.engines: %s.", ", ".join(f"{key} is {json.dumps(each)}" for key, each in chosen.items()))
+            self.recipe = recipe = recipe.choosing(chosen)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
         if self.remote:

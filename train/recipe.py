@@ -1,5 +1,6 @@
 """Every recipe key, with its default and its meaning."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,7 +27,7 @@ from specdec.prompts.reading import Reading
 from specdec.publish.engines import known_engine
 from specdec.support.urls import without_secrets
 
-RANDOM = "random"
+RANDOM, DEFAULT_KIND = "random", "eagle3"
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | int) else value)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
@@ -82,7 +83,7 @@ class RequestKeys(Section):
 
 class TargetKeys(Section):
     model: Name
-    """A Hub id or a folder."""
+    """A Hub id, a folder or a GGUF file."""
     revision: str | None = None
     """A Hub branch, tag or commit."""
     adapter: Name | None = None
@@ -169,11 +170,13 @@ class DataKeys(RequestKeys):
 
 
 class HeadKeys(Section):
-    kind: str = "eagle3"
-    """`eagle3`, `peagle`, `mtp`, `dflash`, `dflash2` or `dspark`, or your own class as `module:Name`."""
+    kind: str = DEFAULT_KIND
+    """`eagle3`, `peagle`, `mtp`, `dflash`, `dflash2`, `dspark` or `eagle1`, or your own class as `module:Name`. Left
+    unset, it follows `init` and `engines`."""
     engines: Annotated[tuple[Annotated[str, AfterValidator(known_engine)], ...], Listed] = ()
-    """The engines that the head is meant for: `vllm`, `sglang`, `trtllm` or `gguf`. Each is its newest release, unless
-    you name one, as in `vllm==0.33`. A run warns at once if one of them could not run the head."""
+    """The engines that the head is meant for: `vllm`, `sglang`, `trtllm`, `gguf`, `ollama` or `lmstudio`. Each is its
+    newest release, unless you name one, as in `vllm==0.33`. A new run chooses the keys that you left unset to suit
+    them, and warns at once if one still could not run the head."""
     init: Name | None = None
     """A head to continue from, ours or a published one, with its own shape and vocabulary; or `random`. Null is the
     target's own MTP weights for `mtp` where it has them, and otherwise `random`."""
@@ -345,6 +348,22 @@ class Recipe(Section):
     @property
     def reading(self) -> Reading:
         return Reading(**{field.name: getattr(self.data, field.name) for field in fields(Reading)})
+
+    def is_set(self, key: str) -> bool:
+        """Whether the user has set this dotted key."""
+        section, _, name = key.partition(".")
+        return name in getattr(self, section).model_fields_set
+
+    def choosing(self, keys: Mapping[str, Any]) -> "Recipe":
+        """With these dotted keys, and the defaults of any kind among them, wherever the user has set none."""
+        kind = chosen_kind(keys["head.kind"]).defaults if "head.kind" in keys else {}
+        sections = {name: getattr(self, name).model_copy() for name in ("head", "train")}
+        for key, value in {**kind, **keys}.items():
+            section, _, name = key.partition(".")
+            if not self.is_set(key):
+                sections[section] = sections[section].model_copy(update={name: value})
+                sections[section].model_fields_set.discard(name)
+        return self.model_copy(update=sections)
 
     def settings(self, section: str, ignore: tuple[str, ...] = ()) -> dict[str, Any]:
         """A section's values under their dotted keys."""

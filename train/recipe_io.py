@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import ANY_COLUMN
 from specdec.support.yaml_text import MOST_CHARACTERS, parse_yaml
+from specdec.target.gguf_target import names_gguf
 from specdec.train.recipe import Recipe, Section
 
 FREE_FORM = (
@@ -22,8 +23,10 @@ FREE_FORM = (
 )
 """No schema says what their values are, so YAML's own reading of numbers and truth values holds there."""
 SERVED = ("data.temperature", "data.top_k", "data.top_p", "eval.temperature", "eval.max_new_tokens")
-YIELDING = (*SERVED, "train.depth", "head.dtype")
-"""Unless the user sets them, these give way: to each request's own settings, or to the head that a run continues."""
+FOR_ENGINES = ("head.kind", "head.fc_norm", "head.norm_output", "head.draft_vocab")
+OF_KINDS = ("head.layers", "train.depth", "train.depth_decay", "train.keep_ratio", "train.max_anchors")
+YIELDING = (*SERVED, *FOR_ENGINES, *OF_KINDS, "head.dtype")
+"""Unless the user sets them, these give way: to each request's settings, a continued head, or `head.engines`."""
 
 
 def recipe_keys() -> dict[str, FieldInfo]:
@@ -49,7 +52,7 @@ def no_recipe(source: str | Path) -> str:
 def names_a_recipe(source: str) -> bool:
     """Whether it is meant as one, even if misspelt. Anything else is a target."""
     path, packaged = Path(source).expanduser(), packaged_recipes()
-    if source in packaged or path.is_file() or path.suffix.lower() in (".yaml", ".yml"):
+    if source in packaged or (path.is_file() and not names_gguf(path)) or path.suffix.lower() in (".yaml", ".yml"):
         return True
     return not path.is_dir() and source.partition("/")[0] in {name.partition("/")[0] for name in packaged}
 

@@ -91,17 +91,20 @@ class Replay:
             key=lambda send: send.due,
         )
         warm_up = [_Send(0, each.prompt, replace(each.settings, max_new_tokens=WARM_UP_TOKENS)) for each in sends]
+        warm_up = warm_up[: self.load.concurrency or 1]
         for record in records:
-            self._send(_Record(record.server), warm_up[: self.load.concurrency or 1])
+            self._send(_Record(record.server), warm_up)
         with progress_bar(total=self.repeats * len(records) * len(requests), desc="Replaying", unit="prompt") as bar:
             for repeat in range(self.repeats):
                 # One server at a time, as they may share a machine; and not always the same one first.
                 for record in records[:: -1 if repeat % 2 else 1]:
+                    if record.server.reloads:
+                        self._send(_Record(record.server), warm_up)
                     self._send(record, sends, bar)
         figures = [_figures(record) for record in records]
-        if figures[0]["accept_length"] is None:
+        if server.counts_rounds and figures[0]["accept_length"] is None:
             log.warning("%s counted no drafts. Start it with the command that `specdec export` prints.", server.url)
-        if baseline and figures[1]["accept_length"] is not None:
+        if baseline and (figures[1]["accept_length"] or figures[1]["acceptance_rate"]):
             log.warning("The baseline %s drafts too, so the speedup is not over plain decoding.", baseline.url)
         sampling = self.settings.sampling
         return {

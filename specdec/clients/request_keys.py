@@ -5,6 +5,8 @@ from typing import Any
 
 from specdec.engine.requests import Settings
 
+LM_STUDIO = "organization_owner"
+"""Its `owned_by`, whatever the model."""
 LLAMA_SAMPLERS = ["penalties", "temperature", "min_p", "top_k", "top_p"]
 """In vLLM's order."""
 LLAMA_PENALTY_WINDOW = 2**17
@@ -26,7 +28,7 @@ def request_keys(settings: Settings, owner: str, native: bool = False) -> dict[s
         keys |= {"repeat_penalty": adjustments.repetition_penalty, "samplers": LLAMA_SAMPLERS}
         keys["repeat_last_n"] = LLAMA_PENALTY_WINDOW
     else:
-        keys["repetition_penalty"] = adjustments.repetition_penalty
+        keys["repeat_penalty" if owner == LM_STUDIO else "repetition_penalty"] = adjustments.repetition_penalty
     if adjustments.logit_bias:
         keys["logit_bias"] = {str(token): bias for token, bias in adjustments.logit_bias}
     if settings.stop:

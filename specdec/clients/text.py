@@ -19,6 +19,7 @@ def _latency(values: Mapping[str, float]) -> str:
 
 ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accept length": ("accept_length", "{:.2f}".format),
+    "acceptance rate": ("acceptance_rate", "{:.2f}".format),
     "by position": ("acceptance_by_position", lambda shares: " ".join(f"{share:.2f}" for share in shares)),
     "tokens/s, each request": ("tokens_per_second", "{:.1f}".format),
     "tokens/s, in all": ("throughput", "{:.1f}".format),
@@ -34,7 +35,7 @@ def served_lines(entry: Figures, results: Sequence[AcceptanceResult]) -> list[st
     ours = _comparable(entry, results)
     columns = {"server": {**server, "speedup": entry["speedup"]}, "baseline": entry["baseline"]}
     if ours:
-        keys = ("accept_length", "acceptance_by_position", "tokens_per_second", "speedup")
+        keys = ("accept_length", "acceptance_rate", "acceptance_by_position", "tokens_per_second", "speedup")
         columns["specdec"] = {key: getattr(ours, key, None) for key in keys}
     shown = {title: figures for title, figures in columns.items() if figures}
     table = [["", *shown]] + [

@@ -30,19 +30,32 @@ class Reply(NamedTuple):
 class Server:
     """The constructor finds out which engine it is. Call `close` when done."""
 
-    def __init__(self, url: str, model: str | None = None) -> None:
-        self._connection = Connection(url, REPLY_SECONDS)
+    prefix = "v1"
+    takes_ids = counts_rounds = True
+    reloads = False
+    """Whether it loads the model anew when drafting is switched on or off."""
+
+    def __init__(self, url: str | Connection, model: str | None = None) -> None:
+        self._connection = Connection(url, REPLY_SECONDS) if isinstance(url, str) else url
         self.url = self._connection.url
         owners = {name: card.get("owned_by", "an engine") for name, card in self._connection.models().items()}
         self.model: str = model or next(iter(owners), "")
         if self.model not in owners:
             served = ", ".join(owners) or "no model"
             raise SpecdecError(f"{self.url} serves {served}. Name a model that it serves with --server-model.")
-        if owners[self.model] not in TITLES:
+        self._owner = owners[self.model]
+        self.engine = self._name_engine()
+
+    def _name_engine(self) -> str:
+        if self._owner not in TITLES:
             raise SpecdecError(
-                f"{self.url} is {owners[self.model]}, whose counters are unknown. Use vLLM, SGLang or llama-server."
+                f"{self.url} is {self._owner}, whose counters are unknown. Use vLLM, SGLang, llama-server, Ollama or "
+                "LM Studio."
             )
-        self._owner, self.engine = owners[self.model], TITLES[owners[self.model]]
+        return TITLES[self._owner]
+
+    def _observe(self, event: Mapping[str, Any]) -> None:
+        """Called with each event of an answer."""
 
     def close(self) -> None:
         self._connection.close()
@@ -66,13 +79,14 @@ class Server:
             **request_keys(settings, self._owner),
             **{"cache_salt": salt, "cache_prompt": False},
         }
-        path = "v1/chat/completions" if "messages" in prompt else "v1/completions"
+        path = f"{self.prefix}/chat/completions" if "messages" in prompt else f"{self.prefix}/completions"
         return self._connection.ask(partial(self._stream, path, body), "whole answer")
 
     def _stream(self, path: str, body: dict[str, Any]) -> Reply:
         pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
         with self._connection.http.stream("POST", path, json=body) as response:
-            for event in _events(response):
+            for event in json_lines(response, b"data:"):
+                self._observe(event)
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
                 for choice in event["choices"]:
                     if (reason := choice.get("finish_reason")) in ("abort", "error"):
@@ -109,7 +123,8 @@ def _as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
+def json_lines(response: httpx.Response, prefix: bytes = b"") -> Iterator[dict[str, Any]]:
+    """The document on each line that has the `prefix`."""
     if not response.is_success:
         response.read()
         response.raise_for_status()
@@ -117,7 +132,7 @@ def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
     # Split as bytes: text lines would also end at the U+2028 that an answer may hold.
     for chunk in response.iter_bytes():
         *lines, pending = (pending + chunk).split(b"\n")
-        for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
+        for data in (line.removeprefix(prefix).strip() for line in lines if line and line.startswith(prefix)):
             event = {"choices": []} if data == b"[DONE]" else json.loads(data.decode(errors="replace"))
             if "error" in event:
                 raise ValueError(event["error"])

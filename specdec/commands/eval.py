@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         )
     sweep.add_argument("--oracle", action="store_true", help="bound the gain of the best drafter and length each round")
     add = parser.add_argument_group("the report").add_argument
-    engines = "the verdict is for vllm, sglang, trtllm, llama.cpp, specdec, or a release like vllm==0.33 (default: any)"
+    engines = "the verdict's: vllm, sglang, trtllm, llama.cpp, ollama, lmstudio, specdec, or vllm==0.33 (default: any)"
     add("--engine", metavar="E", nargs="+", action="extend", default=[], help=engines)
     add("--json", metavar="FILE", help="write the report here")
     add("--save-outputs", action="store_true", help="put every answer's token ids in that report")

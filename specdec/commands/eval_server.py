@@ -24,7 +24,11 @@ Served = list[dict[str, Any]]
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("measuring a deployment").add_argument
-    add("--server", metavar="URL", help="replay the prompts against this vLLM, SGLang or llama-server")
+    add(
+        "--server",
+        metavar="URL",
+        help="replay the prompts on this vLLM, SGLang, llama-server, Ollama or LM Studio",
+    )
     add("--baseline-server", metavar="URL", help="the same engine and target without a head, for the speedup")
     listed: dict[str, Any] = {"nargs": "+", "action": Values}
     add("--concurrency", metavar="N", const=int, help="requests in flight at once (default 1); a list sweeps", **listed)
@@ -48,8 +52,8 @@ def measure(arguments: Namespace, served: Served) -> None:
     if not arguments.drafter and (getattr(arguments, "html", None) or arguments.save_outputs):
         raise SpecdecError("--html and --save-outputs report on a drafter. Give --drafter too, or use --json alone.")
     from specdec.clients.arrivals import Load
+    from specdec.clients.local_runners import open_server
     from specdec.clients.replay import Replay
-    from specdec.clients.timed import Server
     from specdec.engine.options import SHAPING, make_settings
     from specdec.evaluation.api import LENGTH
 
@@ -62,18 +66,19 @@ def measure(arguments: Namespace, served: Served) -> None:
     ]
     with ExitStack() as stack:
         server, baseline = (
-            None if url is None else stack.enter_context(closing(Server(url, arguments.server_model)))
-            for url in (arguments.server, arguments.baseline_server)
+            None if url is None else stack.enter_context(closing(open_server(url, arguments.server_model, plain)))
+            for url, plain in ((arguments.server, False), (arguments.baseline_server, True))
         )
         assert server is not None
-        work = list(product(_requests(arguments, explicit).items(), replays))
+        as_ids = server.takes_ids and (baseline is None or baseline.takes_ids)
+        work = list(product(_requests(arguments, explicit, as_ids).items(), replays))
         for (name, requests), replay in work:
             replay.due(name, requests)  # A row without a timestamp is refused before anything is sent.
         for (name, requests), replay in work:
             served.append(replay.compare(name, requests, server, baseline))
 
 
-def _requests(arguments: Namespace, explicit: dict[str, Any]) -> dict[str, list["Request"]]:
+def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> dict[str, list["Request"]]:
     """With a known target the server gets the very tokens that our decoder does; otherwise it renders the chats."""
     from specdec.api import Setup
     from specdec.clients.replay import Request
@@ -86,7 +91,7 @@ def _requests(arguments: Namespace, explicit: dict[str, Any]) -> dict[str, list[
     if SELF in names:
         raise SpecdecError("A server cannot write its own prompts here. Give a file, a data set or builtin.")
     options, limit, as_served = dict(arguments.chat_option), arguments.limit, arguments.as_served
-    if arguments.target or arguments.drafter:
+    if as_ids and (arguments.target or arguments.drafter):
         setup = Setup.of(arguments.target, arguments.drafter or [], arguments.adapter, arguments.allow_pickle)
         serving, chat = Serving(setup.info, explicit, as_served, "--as-served"), setup.chat(options, arguments.tools)
         return {

@@ -19,12 +19,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("out", metavar="OUT", help="a new folder, or for gguf a new .gguf file")
     formats = (
-        "vllm, sglang, trtllm, gguf (for llama.cpp), or native, which puts fine-tuned MTP weights back in a copy of "
-        "their target; vllm==0.33 names a release"
+        "vllm, sglang, trtllm, gguf (for llama.cpp), ollama, lmstudio, or native, which puts fine-tuned MTP weights "
+        "back in a copy of their target; vllm==0.33 names a release"
     )
     add("--format", metavar="F", required=True, help=formats)
     add("--quantization", type=str.lower, choices=["f16", "q8_0"], help="of a GGUF file (default f16)")
-    add("--target-gguf", metavar="FILE", help="the target's own GGUF file, to name in the llama.cpp command")
+    add("--target-gguf", metavar="FILE", help="the target's own GGUF file, for the command or the Modelfile to name")
 
 
 def run(arguments: Namespace) -> None:

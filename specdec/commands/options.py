@@ -27,7 +27,7 @@ class Values(argparse.Action):
 
 def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
     add = parser.add_argument
-    add("--target", metavar="T", help="a Hub id or a folder (default: the head's own target)")
+    add("--target", metavar="T", help="a Hub id, a folder or a GGUF file (default: the head's own target)")
     add("--drafter", metavar="D", help=DRAFTERS, **drafter)
     add("--adapter", metavar="A", help="a LoRA for the target, as a folder or Hub id")
     add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
@@ -66,6 +66,8 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         help="when sampling, drafts are drawn and verified one by one (a fixed chain's default) or as a block, "
         "or are the drafter's best; all are exact",
     )
+    add("--draft-p-min", metavar="X", type=float, help="end a head's or a model's draft at a token less likely than X")
+    add("--draft-n-min", metavar="N", type=int, help="drop such a draft if it then has fewer than N tokens")
     add("--tree-nodes", metavar="N", type=int, help="draft a tree of N tokens, as deep as --draft-tokens")
     add("--seed", metavar="N", type=int, default=0, help="default 0")
     add(

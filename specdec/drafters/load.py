@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from specdec.drafters.assistant import AssistantDrafter
 from specdec.drafters.block import BlockDrafter
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.parallel import ParallelDrafter
@@ -19,6 +20,7 @@ DRAFTERS: dict[str, type[HeadDrafter]] = {
     "sequential": SequentialDrafter,
     "parallel": ParallelDrafter,
     "block": BlockDrafter,
+    "assistant": AssistantDrafter,
 }
 
 

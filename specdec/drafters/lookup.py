@@ -30,7 +30,21 @@ class Lookup:
 
     def __init__(self, rule: Rule, orders: Sequence[int], m: int, remembers: bool) -> None:
         self.rule, self.orders, self.n, self.longest, self.remembers = rule, orders, max(orders), m, remembers
-        self.earlier: list[NgramIndex] = []
+        self.tuning: dict[str, int] = {}
+        """The options of its rule that the user has set."""
+        self.preloaded: list[NgramIndex] = []
+        self.save: Callable[[list[int]], None] | None = None
+        """Given the remembered answers, whenever they grow."""
+        self._recent: list[NgramIndex] = []
+
+    @property
+    def earlier(self) -> list[NgramIndex]:
+        return self._recent + self.preloaded
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether it starts with more than a request's own text."""
+        return bool(self.preloaded)
 
     def open(self, prompt: Sequence[int]) -> NgramIndex:
         return NgramIndex(self.orders, prompt)
@@ -40,12 +54,15 @@ class Lookup:
 
     def remember(self, answer: Sequence[int]) -> None:
         if self.remembers:
-            if not self.earlier or len(self.earlier[0].tokens) >= REMEMBERED_TOKENS:
-                self.earlier = [NgramIndex(self.orders), *self.earlier[:1]]
-            self.earlier[0].extend([*answer, BREAK])
+            if not self._recent or len(self._recent[0].tokens) >= REMEMBERED_TOKENS:
+                self._recent = [NgramIndex(self.orders), *self._recent[:1]]
+            self._recent[0].extend([*answer, BREAK])
+            if self.save:
+                self.save([token for index in reversed(self._recent) for token in index.tokens])
 
     def forget(self) -> None:
-        self.earlier = []
+        """Back to what it was loaded with. Its file is left alone from here on, so a measurement teaches it nothing."""
+        self._recent, self.save = [], None
 
 
 def _copy(tokens: list[int], matched: int) -> Guess:
@@ -68,7 +85,7 @@ def _whole_runs(lookup: Lookup, text: NgramIndex) -> tuple[list[tuple[int, ...]]
 def map_k(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Copy the latest whole run, but only as far as the run before the key's last use would have been accepted."""
     runs, last = _whole_runs(lookup, text)
-    if not runs:
+    if len(runs) < lookup.tuning.get("min-hits", 1):
         return NOTHING
     before = runs[:-1] if len(last) == lookup.longest else runs
     cap = max(1, agreement(before[-1], last)) if before else size
@@ -79,7 +96,7 @@ def map_k4v(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Of the key's four commonest runs, copy one that is twice as common as the others together."""
     runs, last = _whole_runs(lookup, text)
     counted = Counter(runs).most_common(4)
-    if not counted or counted[0][1] < 2 * sum(count for _, count in counted[1:]):
+    if len(runs) < lookup.tuning.get("min-hits", 1) or counted[0][1] < 2 * sum(count for _, count in counted[1:]):
         return NOTHING
     run = counted[0][0]
     return _copy(list(run[: min(size, max(1, agreement(run, last)))]), lookup.n)
@@ -87,7 +104,7 @@ def map_k4v(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
 
 def mod(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     """Chain the latest next token of each key, from any request. Only a chain that nearly reaches `m` is drafted."""
-    context, needed = text.tokens[-lookup.n :], lookup.longest * 3 // 4
+    context, needed = text.tokens[-lookup.n :], lookup.tuning.get("n-min", lookup.longest * 3 // 4)
     start = len(context)
     while len(context) - start < max(size, needed):
         found = (own.tokens[place] for own in (text, *lookup.earlier) for place in own.places(context, lookup.n)[-1:])
@@ -149,6 +166,8 @@ class Variant(NamedTuple):
     shortest: int | None = None
     """The shortest key, if keys below `n` are tried."""
     remembers: bool = False
+    tuned_by: str | None = None
+    """The further option that its rule reads."""
 
     def build(self, n: int, m: int) -> Lookup:
         """Long keys are indexed only at powers of two, and at `n`."""
@@ -160,8 +179,8 @@ SUFFIX = Variant(suffix, 16, 31, shortest=1, remembers=True)
 NGRAMS = {
     "longest": Variant(latest, 4, 31, shortest=2),
     "simple": Variant(latest, 12, 48),
-    "map-k": Variant(map_k, 12, 48),
-    "map-k4v": Variant(map_k4v, 12, 48),
-    "mod": Variant(mod, 24, 64, remembers=True),
+    "map-k": Variant(map_k, 12, 48, tuned_by="min-hits"),
+    "map-k4v": Variant(map_k4v, 12, 48, tuned_by="min-hits"),
+    "mod": Variant(mod, 24, 64, remembers=True, tuned_by="n-min"),
     "cache": Variant(cache, 4, 8, shortest=1, remembers=True),
 }

@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from specdec.drafters import lookup_files
 from specdec.drafters.draft_model import ModelDrafter, SkipDrafter
 from specdec.drafters.interface import Drafter
 from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, Variant
+from specdec.drafters.ngram_index import KEPT_PLACES
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
@@ -22,6 +27,7 @@ Part = Drafter[Any] | Lookup
 Build = Callable[[Target], Part]
 SKIPPED_SHARE = 0.25
 SYNTHETIC = "synthetic"
+LOOKUP_FILES = ("corpus", "cache")
 
 
 def kind_of(name: str) -> str:
@@ -57,18 +63,37 @@ def _number(word: str) -> float:
         return math.nan
 
 
-def _lookup(variant: Variant, words: list[str]) -> Build:
-    options = _counts(words, n=variant.n, m=variant.m)
-    if max(options.values()) > LONGEST_NGRAM:
-        raise _Misspelt(f"Use an n and an m of at most {LONGEST_NGRAM}.")
-    return lambda _: variant.build(**options)
+def _lookup(variant: Variant, words: list[str], info: TargetInfo) -> Build:
+    given = {key.strip(): value.strip() for key, _, value in (word.partition("=") for word in words)}
+    files = {key: Path(given[key]).expanduser() for key in LOOKUP_FILES if key in given}
+    if files and not variant.remembers:
+        raise _Misspelt("Only suffix, ngram:mod and ngram:cache look beyond a request, so use one of those.")
+    counts = [word for word in words if word.partition("=")[0].strip() not in files]
+    options = _counts(counts, n=variant.n, m=variant.m, **({variant.tuned_by: 1} if variant.tuned_by else {}))
+    if max(options.values()) > LONGEST_NGRAM or options.get("n-min", 0) > options["m"]:
+        raise _Misspelt(f"Use an n and an m of at most {LONGEST_NGRAM}, and no n-min above m.")
+    if options.get("min-hits", 0) > KEPT_PLACES:
+        raise _Misspelt(f"Use a min-hits of at most {KEPT_PLACES}, as so many places of a key are kept.")
+    corpus = lookup_files.read_corpus(files["corpus"]) if "corpus" in files else None
+    saved = lookup_files.read_saved(files["cache"], info) if "cache" in files else []
+
+    def build(target: Target) -> Part:
+        lookup = variant.build(options["n"], options["m"])
+        lookup.tuning = {key: value for key, value in options.items() if key == variant.tuned_by and key in given}
+        if corpus is not None:
+            lookup_files.preload(lookup, target, corpus)
+        if "cache" in files:
+            lookup_files.keep_in(lookup, files["cache"], saved, info)
+        return lookup
+
+    return build
 
 
 def _ngram(words: list[str], info: TargetInfo) -> Build:
     variant, *options = words if words and "=" not in words[0] else ["longest", *words]
     if variant not in NGRAMS:
         raise _Misspelt(f"The variants are {', '.join(NGRAMS)}.")
-    return _lookup(NGRAMS[variant], options)
+    return _lookup(NGRAMS[variant], options, info)
 
 
 def _model(words: list[str], info: TargetInfo) -> Build:
@@ -102,15 +127,22 @@ def _skip(words: list[str], info: TargetInfo) -> Build:
 
 
 def _synthetic(words: list[str], info: TargetInfo) -> Build:
-    if not words or not 0 <= (rate := _number(words[0])) <= 1:
-        raise _Misspelt("Give each token's chance of acceptance, from 0 to 1, as in synthetic:0.7.")
-    options = _counts(words[1:], vocab=32000)
-    return lambda target: SyntheticDrafter(target, rate, **options)
+    lengths = [_number(word.partition("=")[2]) for word in words if word.partition("=")[0].strip() == "length"]
+    rates = [_number(word) for word in words if "=" not in word]
+    falling = all(0 <= later <= earlier for earlier, later in pairwise([1, *rates]))
+    if len(lengths) + bool(rates) != 1 or not falling or not all(1 <= length < math.inf for length in lengths):
+        raise _Misspelt(
+            "Give each token's chance of acceptance, from 0 to 1, as in synthetic:0.7; the falling share of rounds "
+            "that reach each position, as in synthetic:0.8,0.6,0.3; or an accept length, as in synthetic:length=2.5."
+        )
+    options = _counts([word for word in words if "=" in word and not word.startswith("length")], vocab=32000)
+    rate = rates[0] if len(rates) == 1 else rates
+    return lambda target: SyntheticDrafter(target, rate, options["vocab"], *lengths)
 
 
 TRAINING_FREE: dict[str, Callable[[list[str], TargetInfo], Build]] = {
     "ngram": _ngram,
-    "suffix": lambda words, _: _lookup(SUFFIX, words),
+    "suffix": partial(_lookup, SUFFIX),
     "model": _model,
     "skip": _skip,
     SYNTHETIC: _synthetic,

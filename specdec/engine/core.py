@@ -61,7 +61,8 @@ def plan_for(settings: Settings, parts: Sequence[Part]) -> DraftPlan:
     on_device = not all(isinstance(part, Lookup) for part in parts)
     draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
     length, nodes = settings.draft_tokens if parts else None, settings.tree_nodes if on_device else None
-    return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block")
+    thresholds = (settings.draft_p_min, settings.draft_n_min) if on_device else (0.0, 0)
+    return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block", *thresholds)
 
 
 class EngineCore:
@@ -194,7 +195,7 @@ class EngineCore:
             return []
         self._place()
         with Stopwatch(self.target.device) as drafting:
-            controller = DraftController(runner, self.lookups, self._policy(plan), self._round_costs(plan))
+            controller = DraftController(runner, self.lookups, self._policy(plan), self._round_costs(plan), plan)
             draft = controller.draft()
         if any(each.request.matcher for each in runner.running):
             draft = constrained(draft, [each.request for each in runner.running], self._room_for_forced(plan))

@@ -14,7 +14,7 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 ADJUSTMENTS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
 SHAPING = (*SAMPLING, *ADJUSTMENTS, "max_new_tokens", "stop", "stop_tokens", "response_format")
 """The options that decide what an answer is. The others only decide how it is computed."""
-OPTIONS = (*SHAPING, "seed", "draft_tokens", "draft_rule", "tree_nodes", "batch_size")
+OPTIONS = (*SHAPING, "seed", "draft_tokens", "draft_rule", "draft_p_min", "draft_n_min", "tree_nodes", "batch_size")
 STRONGEST_BIAS = 100
 """As in vLLM, a stronger logit bias counts as this."""
 

@@ -50,6 +50,10 @@ class Settings:
     """A JSON schema that the answer follows, as JSON text."""
     drafts_forced: bool = True
     """Whether the tokens that the schema forces go into the draft, as they do in no serving engine."""
+    draft_p_min: float = 0.0
+    """A head's or a model's draft ends before the first token that it gives a smaller chance than this."""
+    draft_n_min: int = 0
+    """Such a draft is dropped if it then has fewer tokens than this."""
 
     def __post_init__(self) -> None:
         most = {"draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS, "tree_nodes": MOST_TREE_NODES}
@@ -73,8 +77,20 @@ class Settings:
             raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample, block or best.")
         if self.draft_rule in DRAWING_RULES and self.tree_nodes:
             raise SpecdecError("A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule.")
+        if not (isinstance(self.draft_p_min, int | float) and 0 <= self.draft_p_min <= 1):
+            raise SpecdecError(f"draft-p-min is {self.draft_p_min!r}. Use a number from 0 to 1.")
+        if not (type(self.draft_n_min) is int and 0 <= self.draft_n_min <= (self.draft_tokens or MOST_DRAFT_TOKENS)):
+            raise SpecdecError(f"draft-n-min is {self.draft_n_min!r}. Use a whole number, up to the draft's length.")
+        if self.cuts_drafts and (self.tree_nodes or self.draft_rule in DRAWING_RULES):
+            raise SpecdecError(
+                "draft-p-min and draft-n-min cut a chain of likeliest tokens. Leave out the tree and the draft rule."
+            )
         if not (type(self.seed) is int and 0 <= self.seed < 2**63):
             raise SpecdecError(f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1.")
+
+    @property
+    def cuts_drafts(self) -> bool:
+        return bool(self.draft_p_min or self.draft_n_min)
 
     @cached_property
     def stop_set(self) -> frozenset[int] | None:
@@ -82,7 +98,7 @@ class Settings:
 
     def rule(self, parts: int) -> str:
         """The draft rule that applies to a drafter of so many parts."""
-        fixed_chain = self.draft_tokens and not self.tree_nodes and parts == 1
+        fixed_chain = self.draft_tokens and parts == 1 and not (self.tree_nodes or self.cuts_drafts)
         return self.draft_rule or ("sample" if fixed_chain else "best")
 
 
@@ -96,6 +112,8 @@ class DraftPlan(NamedTuple):
     probe: bool = False
     as_block: bool = False
     """Whether drawn tokens are verified as a block."""
+    p_min: float = 0.0
+    n_min: int = 0
 
 
 class Round(NamedTuple):

@@ -38,7 +38,7 @@ class RoundShape(NamedTuple):
     @classmethod
     def of(cls, plan: DraftPlan, drafters: Mapping[int, Drafter[Any]], longest: int, mixed: bool) -> "RoundShape":
         """`longest` is the longest chain of any part, and `mixed` says whether there are several parts."""
-        rated, greedy = plan.draft_tokens is None or mixed, BatchSampling.of([Sampling()])
+        rated, greedy = plan.draft_tokens is None or mixed or plan.p_min > 0, BatchSampling.of([Sampling()])
         params = {
             part: DraftParams(plan.draft_tokens or drafter.longest, greedy, plan.draws, plan.tree_nodes, rated)
             for part, drafter in drafters.items()

@@ -26,6 +26,17 @@ ENOUGH_TOKENS = 100
 """A category with fewer is not judged by its coverage."""
 
 
+def line_ending_findings(drafter: str, runs: Runs, source: str, chat: Chat) -> list[Finding]:
+    """For a drafter with a lookup. Models write LF, so what they copy from CRLF text matches only within a line."""
+    affected = sum(chat.tokenizer.decode(answer.prompt_ids).count("\r\n") > 1 for answer in runs.answers)
+    message = (
+        f"{affected} of {len(runs.answers)} prompts have CRLF line endings. Models mostly write LF, so a lookup that "
+        "copies from them misses at every line's end."
+    )
+    remedy = "Replace CRLF with LF in the text that your application sends."
+    return [Finding(drafter, source, "line_endings", message, remedy)] if affected else []
+
+
 class Diagnostics:
     def __init__(self, head: HeadSource, target: Target, chat: Chat) -> None:
         self.head, self.target, self.chat, self.origin = head, target, chat, head.config.specdec

@@ -11,7 +11,7 @@ from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.publish import launch_free
-from specdec.publish.engines import Engine
+from specdec.publish.engines import Engine, exported_name, needs_target_gguf
 from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, writing_trtllm_options
 from specdec.publish.source import deployment_of
 from specdec.target.info import TargetInfo
@@ -54,6 +54,8 @@ def support_for(
 def _require_settings(name: str, each: Sequence[Settings]) -> None:
     if each[0].draft_tokens is None:
         raise SpecdecError("It does not choose each round's length as `auto` does.")
+    if name != "gguf" and each[0].cuts_drafts:
+        raise SpecdecError("It does not cut drafts by draft-p-min or draft-n-min.")
     if name == "vllm" and any(own.sampling.min_p or own.adjustments.logit_bias for own in each):
         raise SpecdecError("While it speculates, it refuses requests with min_p or logit_bias.")
 
@@ -69,15 +71,16 @@ def _command(
     if len(parts) - len(lookups) > 1:
         raise SpecdecError("It mixes lookups with one head or draft model, and no more.")
     head = next(iter(heads.values()), None)
-    plan = deployment_of(info, f"{EXPORTED}.gguf" if name == "gguf" else EXPORTED, settings.draft_tokens or 1)
+    plan = deployment_of(info, exported_name(name, EXPORTED), settings.draft_tokens or 1)
     if nodes := settings.tree_nodes:
-        if not (name in TREES and head and head.config.specdec.kind == "eagle3"):
+        if not (name in TREES and head and head.config.specdec.kind in ("eagle3", "eagle1")):
             raise SpecdecError("It does not draft trees with this drafter.")
         plan = plan._replace(tree=Tree(nodes, tree_width(nodes)))
-    plan = plan._replace(target=TARGET_GGUF) if name == "gguf" else plan
+    plan = plan._replace(target=TARGET_GGUF) if engine.reads_gguf and not info.is_gguf else plan
     if name != "gguf" and head is None:
         return launch_free.command(name, *next(iter(free.items())), plan)
     flags = [word for label, part in free.items() for word in launch_free.llama_flags(label, part, plan)]
+    flags += launch_free.llama_thresholds(settings)
     if head is None:
         return shlex.join(["llama-server", "-m", plan.target, *flags, "--metrics"])
     return _with_head(name, engine, head, info, plan._replace(taps=head.config.taps), flags)
@@ -90,10 +93,13 @@ def _with_head(
     if refusal := engine.refusal(head.config, info, plan.draft_tokens):
         raise SpecdecError(refusal)
     route, steps = engine.route(head.config, info), list[str]()
+    if head.is_in_target and engine.reads_gguf:
+        return launch_free.own_mtp(name, plan, flags)
     if head.is_in_target:
         plan = plan._replace(head=plan.target)
     else:
         target = [] if origin.target == info.name else ["--target", info.name]
+        target += ["--target-gguf", plan.target] if needs_target_gguf(name, head.config) else []
         export = ["specdec", "export", head.name, plan.head, "--format", name, *target]
         steps.append(shlex.join([*export, "--draft-tokens", str(plan.draft_tokens)]))
     if route.options and (plan.tree or head.is_in_target):

@@ -7,11 +7,12 @@ from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from specdec.drafters.load import DrafterSource
+from specdec.drafters.lookup import Lookup
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
-from specdec.evaluation.diagnosis import Diagnostics
+from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings
 from specdec.evaluation.engines import support_for
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
@@ -94,6 +95,7 @@ class Evaluation:
         for number, drafter in enumerate(drafters, 1):
             with self._memory.watching(number):
                 engine = Engine(target, drafter.build(target), greedy_graphs=True)
+            engine.forget()
             diagnostics = [Diagnostics(head, target, workload.chat) for head in drafter.heads]
             self._candidates.append(_Candidate(drafter, engine, diagnostics))
         environment = describe_environment(self._baseline)
@@ -219,4 +221,8 @@ class Evaluation:
         """A head that runs both alone and in a mix is examined once, where it first runs."""
         finished = reversed(list(zip(self._candidates, records, strict=True)))
         heads = {each.head.name: (each, runs) for candidate, runs in finished for each in candidate.diagnostics}
-        return [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
+        findings = [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
+        for (drafter, engine, _), runs in zip(self._candidates, records, strict=True):
+            if any(isinstance(part, Lookup) for part in engine.parts):
+                return findings + line_ending_findings(drafter.name, runs, case.source, self.workload.chat)
+        return findings

@@ -54,8 +54,8 @@ def as_an_engine_drafts(engine: Engine, runs: Runs, settings: Settings, dist: Pr
 def one_pass_gives_every_length(engine: Engine, asked: Sequence[Asked], settings: Settings) -> bool:
     """It does if a shorter draft is the start of a longer one, and depends on nothing but the text before it."""
     part, *others = engine.parts
-    steady = not isinstance(part, Lookup) or part.rule is latest
-    chain = settings.draft_tokens is not None and not settings.tree_nodes
+    steady = part.rule is latest if isinstance(part, Lookup) else not getattr(part, "length", None)
+    chain = settings.draft_tokens is not None and not (settings.tree_nodes or settings.cuts_drafts)
     return steady and chain and not others and not draws_drafts(engine, asked, settings)
 
 

@@ -14,6 +14,8 @@ from specdec.ops.kv_cache import LayerShape
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
+CONFIG = "config.json"
+
 
 class Head(nn.Module, ABC):
     """One `forward` serves training and drafting. Shapes: B rows, T positions, H width.
@@ -60,6 +62,11 @@ class Head(nn.Module, ABC):
         """
         raise NotImplementedError(f"specdec reads only its own {cls.title} heads")
 
+    @classmethod
+    def completed(cls, config: Any, name: str, read: Callable[[], dict[str, Tensor]]) -> HeadConfig:
+        """The config of the head `name`, with whatever only its tensors or its other files say."""
+        return config
+
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__()
         self.config = config
@@ -81,7 +88,7 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def final_norm(self) -> Any:
-        """The norm before the output layer."""
+        """The norm before the output layer, or None."""
 
     @abstractmethod
     def target_ids(self) -> Tensor:
@@ -98,6 +105,18 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def from_files(self, tensors: Mapping[str, Tensor]) -> None:
         """Load saved tensors. Raises `TensorMismatch` unless they are exactly the right ones."""
+
+    def documents(self, dtype: str) -> dict[str, dict[str, Any]]:
+        """The JSON files to save, by name. The type and RoPE are also in the keys that transformers 4 reads."""
+        rope = self.config.rope_parameters
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        fields = {
+            **self.engine_keys(),
+            **self.config.model_dump(mode="json", exclude_none=True),
+            **{"hidden_act": "silu", "tie_word_embeddings": False, "dtype": dtype, "torch_dtype": dtype},
+            **{"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else scaling},
+        }
+        return {CONFIG: fields}
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Rows of the table without a family's scale, which is how engines feed a head."""

@@ -96,7 +96,10 @@ class HeadConfig(BaseModel):
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target layers whose *inputs* the head reads, ascending; or its final state alone."""
+        """The target layers whose *inputs* the head reads, ascending; or its final state alone.
+
+        The number after the last layer's stands for that layer's output, before the final norm.
+        """
         return self.eagle_aux_hidden_state_layer_ids or (FINAL,)
 
     def window(self, layer: int) -> int | None:
@@ -111,8 +114,8 @@ class HeadConfig(BaseModel):
             "layer count": (origin.target_layers or info.layers, info.layers),
         }
         faults = [f"{what} {ours}, not {theirs}" for what, (ours, theirs) in sizes.items() if ours != theirs]
-        if self.taps[-1] >= info.layers:
-            faults.append(f"the input of layer {self.taps[-1]}, and the target's last is {info.layers - 1}")
+        if max(self.taps) > info.layers:
+            faults.append(f"the input of layer {max(self.taps)}, and the target's last is {info.layers - 1}")
         if faults:
             raise SpecdecError(
                 f"The head {name} does not fit the target {info.name}: it needs {'; '.join(faults)}. "
@@ -123,10 +126,12 @@ class HeadConfig(BaseModel):
                 "The head %s was trained for %s. The target is %s, so fewer drafts may be accepted.",
                 *(name, origin.describe_target(), given.describe_target()),
             )
-        # Only another trainer's head leaves its taps to the engines' default.
-        if origin.target_layers or self.eagle_aux_hidden_state_layer_ids:
-            return self
-        return self.model_copy(update={"eagle_aux_hidden_state_layer_ids": choose_taps(info)})
+        return self.model_copy(update=self.left_to_target(info, name))
+
+    def left_to_target(self, info: TargetInfo, name: str) -> dict[str, Any]:
+        """The fields that follow from the target. Only another trainer's head leaves its taps to engines' default."""
+        stated = self.specdec.target_layers or self.eagle_aux_hidden_state_layer_ids
+        return {} if stated else {"eagle_aux_hidden_state_layer_ids": choose_taps(info)}
 
 
 def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> Origin:

@@ -85,11 +85,12 @@ class DFlashHead(TappedHead):
 
     @classmethod
     def claims(cls, keys: Mapping[str, Any]) -> bool:
-        return "dflash_config" in keys or "DFlash" in "".join(keys.get("architectures", ()))
+        architecture = "".join(keys.get("architectures", ()))
+        return "dflash_config" in keys or "DFlash" in architecture or "DSpark" in architecture
 
     @classmethod
     def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
-        if variant := next((key for key in VARIANTS if keys.get(key)), None):
+        if variant := next((key for key in VARIANTS if keys.get(key) and keys[key] != "dspark"), None):
             raise NotImplementedError(f"it sets {variant}")
         if keys.get("model_type", "qwen3") != "qwen3" and "speculators_model_type" not in keys:
             raise NotImplementedError(f"its layers are {keys['model_type']}'s, not Qwen3's")
@@ -97,7 +98,11 @@ class DFlashHead(TappedHead):
         taps = keys.get("aux_hidden_state_layer_ids") or [tap + 1 for tap in keys.get("target_layer_ids", ())]
         if not taps or "block_size" not in keys:
             raise NotImplementedError("its config lacks target_layer_ids or block_size")
-        from_anchor = keys.get("sample_from_anchor", cls.config_class.model_fields["sample_from_anchor"].default)
+        # DeepSpec's DFlash is its DSpark without the Markov head, so there too the root's slot drafts.
+        usual = cls.config_class.model_fields["sample_from_anchor"].default or "DSpark" in str(
+            keys.get("architectures")
+        )
+        from_anchor = keys.get("sample_from_anchor", usual)
         causal = keys.get("is_causal", keys.get("causal", False if keys.get("sliding_window_non_causal") else None))
         return {
             "eagle_aux_hidden_state_layer_ids": sorted(taps),

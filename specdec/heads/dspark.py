@@ -62,7 +62,10 @@ class DSparkHead(DFlashHead):
     def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
         if keys.get("markov_head_type", "vanilla") != "vanilla":
             raise NotImplementedError(f"its Markov head is of type {keys['markov_head_type']}")
-        switches = {key: keys.get(key, False) for key in ("enable_confidence_head", "confidence_head_with_markov")}
+        switches = {
+            "enable_confidence_head": keys.get("enable_confidence_head", keys.get("confidence_head_alpha", 0) > 0),
+            "confidence_head_with_markov": keys.get("confidence_head_with_markov", False),
+        }
         return super().published_fields(keys) | switches | {"markov_rank": keys.get("markov_rank")}
 
     def __init__(self, config: DSparkConfig, target: Target) -> None:
@@ -111,6 +114,10 @@ class DSparkHead(DFlashHead):
 
     def to_files(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in super().to_files().items() if name != CALIBRATION}
+
+    def from_files(self, tensors: Mapping[str, Tensor]) -> None:
+        """SpecForge's earlier files keep the Markov and the confidence head under `logit_head`."""
+        super().from_files({name.removeprefix("logit_head."): tensor for name, tensor in tensors.items()})
 
     def _load_state(self, saved: dict[str, Tensor]) -> None:
         super()._load_state(saved | {CALIBRATION: self.calibration})

@@ -14,6 +14,7 @@ from specdec.ops.attention import Attend
 from specdec.target.model import Target
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
+DEEPSPEC = "Qwen3Eagle3Model"
 NORMS = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 
 
@@ -31,14 +32,19 @@ class Eagle3Head(TappedHead):
     def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
         # A plain config is often the target's own, so its model_type says nothing about the block.
         block_type = keys.get("transformer_layer_config", {}).get("model_type")
+        architecture = "".join(keys.get("architectures", ()))
         fields: dict[str, Any] = {
-            "qk_norm": block_type == "qwen3" or "".join(keys.get("architectures", ())).startswith("Eagle3Qwen3"),
+            "qk_norm": block_type == "qwen3" or architecture.startswith(("Eagle3Qwen3", DEEPSPEC)),
             "norm_before_residual": keys.get("speculators_model_type") == "eagle3",
         }
         if taps := keys.get(TAPS):
             # The nested list counts layer outputs. Engines join the states in ascending order, whatever the list's.
             nested = taps is keys.get("eagle_config", {}).get(TAPS)
             fields[TAPS] = sorted(tap + nested for tap in taps)
+        if architecture == DEEPSPEC:
+            if keys.get("num_hidden_layers") != 1:
+                raise NotImplementedError("each of its several layers reads the token's embedding")
+            fields[TAPS] = sorted(tap + 1 for tap in keys.get("target_layer_ids", ()))
         return fields | {key: keys[key] for key in NORMS if key in keys}
 
     def __init__(self, config: HeadConfig, target: Target) -> None:

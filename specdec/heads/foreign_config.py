@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.heads.assistant import AssistantHead
 from specdec.heads.config import UNSTATED_DEPTH
 from specdec.heads.kinds import KINDS
 
@@ -18,6 +19,8 @@ SHARED_KEYS = (
 
 def translate_config(document: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The fields of a head's config, read as vLLM and SGLang read them."""
+    if AssistantHead.claims(document):
+        return {**document, "specdec": {"kind": "assistant", "depth": UNSTATED_DEPTH}}
     parts = [*(document.get(part) or {} for part in NESTED), document]
     keys = {key: value for part in parts for key, value in part.items() if value is not None}
     if named := [key for key in MASK_TOKEN_KEYS if key in keys]:
@@ -28,11 +31,12 @@ def translate_config(document: Mapping[str, Any], name: str) -> dict[str, Any]:
         own = KINDS[kind].published_fields(keys)
     except NotImplementedError as fault:
         raise SpecdecError(
-            f"The head {name} cannot be used: {fault}. Give an EAGLE-3, P-EAGLE, DFlash, DFlash 2 or DSpark head."
+            f"The head {name} cannot be used: {fault}. Give an EAGLE, P-EAGLE, DFlash, DFlash 2 or DSpark head, or a "
+            "Gemma 4 assistant."
         ) from fault
     heads, served = keys.get("num_attention_heads") or 1, keys.get("speculators_config") or {}
     proposed = (served.get("proposal_methods") or [{}])[0].get("speculative_tokens")
-    depth = own.pop("depth", proposed or keys.get("num_depths") or UNSTATED_DEPTH)
+    depth = own.pop("depth", proposed or keys.get("num_depths") or keys.get("ttt_length") or UNSTATED_DEPTH)
     sliding = "sliding_attention" in keys.get("layer_types", ())
     return {
         "num_key_value_heads": heads,
@@ -72,4 +76,10 @@ def _rope(keys: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 4 wrote `rope_theta` and `rope_scaling`; transformers 5 writes `rope_parameters`."""
     rope = {"rope_theta": keys.get("rope_theta", 10000.0), **keys.get("rope_scaling", {})}
     rope |= keys.get("rope_parameters", {})
-    return {"rope_type": rope.pop("type", "default"), **rope}
+    rope = {"rope_type": rope.pop("type", "default"), **rope}
+    if rope["rope_type"] == "dynamic" and "alpha" in rope:  # Hunyuan's scaling is a fixed change of the base.
+        size = keys.get("head_dim") or keys.get("hidden_size", 0) // (keys.get("num_attention_heads") or 1)
+        return {"rope_type": "default", "rope_theta": rope["rope_theta"] * rope["alpha"] ** (size / (size - 2))}
+    # A head's positions are the same on each of M-RoPE's axes, which makes it the plain kind.
+    plain = {key: value for key, value in rope.items() if "mrope" not in key}
+    return plain | {"rope_type": "default"} if rope["rope_type"] == "mrope" else plain

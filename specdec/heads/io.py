@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
-from specdec.heads.base import Head, TensorMismatch
+from specdec.heads.base import CONFIG, Head, TensorMismatch
 from specdec.heads.config import HeadConfig, Origin
 from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_kind
-from specdec.support.formats import Format
+from specdec.heads.peagle import SPECFORGE
+from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name
 from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files, weights_digest
 from specdec.support.tensor_files import read_tensors, write_tensors
@@ -25,7 +26,7 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 FORMAT = Format("specdec-head", 1)
-CONFIG, PICKLE = "config.json", "pytorch_model.bin"
+PICKLE = "pytorch_model.bin"
 NATIVE = "mtp"
 """The name that stands for the MTP weights in the target's own checkpoint."""
 
@@ -71,20 +72,10 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
         is_weight = tensor.is_floating_point() and tensor.data_ptr() not in buffers
         tensors[name] = tensor.to("cpu", dtype if is_weight else tensor.dtype, copy=True).contiguous()
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
-    rope = head.config.rope_parameters
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    fields = {
-        **head.engine_keys(),
-        **head.config.model_dump(mode="json", exclude_none=True),
-        "hidden_act": "silu",
-        "tie_word_embeddings": False,
-        "dtype": dtype_name(dtype),
-        # Engines built on transformers 4 read the type and RoPE from these keys instead.
-        "torch_dtype": dtype_name(dtype),
-        "rope_theta": rope["rope_theta"],
-        "rope_scaling": None if rope["rope_type"] == "default" else scaling,
-    }
-    FORMAT.write(folder / CONFIG, fields)
+    documents = head.documents(dtype_name(dtype))
+    FORMAT.write(folder / CONFIG, documents.pop(CONFIG))
+    for name, fields in documents.items():
+        write_text(folder / name, json.dumps(fields, indent=2) + "\n")
 
 
 def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
@@ -96,13 +87,15 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
     config = _read_config(folder / CONFIG, str(name))
     folder = fetch(name, [WEIGHTS, INDEX, "model-*.safetensors"], "head")
     if files := sorted(set(weight_files(folder).values())):
-        return HeadSource(str(name), config, partial(_read_files, folder, files), weights_digest(folder))
-    if allow_pickle and (path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
-        return HeadSource(str(name), config, partial(_read_pickle, path))
-    raise SpecdecError(
-        f"The head {name} has no {WEIGHTS}. If it has a {PICKLE} instead, and you trust its author, "
-        "pass --allow-pickle (in a recipe, head.allow_pickle: true)."
-    )
+        read, digest = partial(_read_files, folder, files), weights_digest(folder)
+    elif allow_pickle and (path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
+        read, digest = partial(_read_pickle, path), None
+    else:
+        raise SpecdecError(
+            f"The head {name} has no {WEIGHTS}. If it has a {PICKLE} instead, and you trust its author, "
+            "pass --allow-pickle (in a recipe, head.allow_pickle: true)."
+        )
+    return HeadSource(str(name), saved_kind(config.specdec.kind).completed(config, str(name), read), read, digest)
 
 
 def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:
@@ -122,7 +115,9 @@ def _read_config(path: Path, name: str) -> HeadConfig:
         raise SpecdecError(f"{path} is incomplete or damaged ({faults}). Restore it from a copy.") from error
     except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
         raise SpecdecError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from error
-    if "mask_token" in kind.recipe_keys and config.mask_token_id is None:
+    # SpecForge leaves it out, and `fitted` then finds it as that trainer does.
+    is_specforge = document.get("architectures") == [SPECFORGE]
+    if "mask_token" in kind.recipe_keys and config.mask_token_id is None and not is_specforge:
         raise SpecdecError(f"{path} lacks the mask_token_id that a {kind.title} head needs. Restore it from a copy.")
     return config
 

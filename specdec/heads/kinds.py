@@ -4,10 +4,12 @@ import inspect
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.heads.assistant import AssistantHead
 from specdec.heads.base import Head
 from specdec.heads.dflash import DFlashHead
 from specdec.heads.dflash2 import DFlash2Head
 from specdec.heads.dspark import DSparkHead
+from specdec.heads.eagle1 import Eagle1Head
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.mtp import MtpHead
 from specdec.heads.peagle import PEagleHead
@@ -20,6 +22,8 @@ KINDS: dict[str, type[Head]] = {
     "dflash": DFlashHead,
     "dspark": DSparkHead,
     "dflash2": DFlash2Head,
+    "eagle1": Eagle1Head,
+    "assistant": AssistantHead,
 }
 
 

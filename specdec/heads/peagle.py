@@ -1,5 +1,6 @@
 """P-EAGLE: a deeper EAGLE-3 that drafts every token in one pass, with learned placeholders for what it cannot know."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,30 @@ from torch import Tensor, nn
 from specdec.heads.config import HeadConfig
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.tapped import EMBEDDING
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
+from specdec.target.serving_files import load_chat_files
+
+log = logging.getLogger(__name__)
 
 MASK_EMBEDDING = "mask_embedding"
+SPECFORGE = "PEagleDraftModel"
+
+
+class PEagleConfig(HeadConfig):
+    def left_to_target(self, info: TargetInfo, name: str) -> dict[str, Any]:
+        """SpecForge saves no mask token. Unless told one, it takes the first of these that the tokenizer has."""
+        if self.mask_token_id is not None:
+            return super().left_to_target(info, name)
+        tokenizer = load_chat_files(info).tokenizer
+        usual = tokenizer.mask_token_id, len(tokenizer), tokenizer.pad_token_id, tokenizer.eos_token_id
+        token = next((each for each in usual if each is not None and each < self.vocab_size), 0)
+        log.warning(
+            "%s names no mask token, so it gets SpecForge's default, %d. If it was trained with another, add "
+            "mask_token_id to its config.json.",
+            *(name, token),
+        )
+        return super().left_to_target(info, name) | {"mask_token_id": token}
 
 
 class PEagleHead(Eagle3Head):
@@ -19,6 +41,7 @@ class PEagleHead(Eagle3Head):
 
     title = "P-EAGLE"
     drafter = objective = "parallel"
+    config_class = PEagleConfig
     recipe_keys = (*Eagle3Head.recipe_keys, "mask_token")
     defaults: Mapping[str, Any] = {
         "head.layers": 4,
@@ -30,7 +53,7 @@ class PEagleHead(Eagle3Head):
 
     @classmethod
     def claims(cls, keys: Mapping[str, Any]) -> bool:
-        return "mask_token_id" in keys and super().claims(keys)
+        return SPECFORGE in keys.get("architectures", ()) or ("mask_token_id" in keys and super().claims(keys))
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)

@@ -12,7 +12,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from specdec.heads.kinds import saved_kind
-from specdec.publish.engines import ENGINES, NATIVE, route_name
+from specdec.publish.engines import ENGINES, NATIVE, exported_name, needs_target_gguf, route_name
 from specdec.publish.launch import TARGET_GGUF
 from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
 from specdec.publish.source import MERGED_TARGET, ExportSource
@@ -97,16 +97,18 @@ class Card:
         if faults := engine.faults(config, self.found.info, self.draft_tokens):
             return Serving(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
         origin, commands, head = config.specdec, [], self.repo
-        if not engine.reads_published_folder or route_name(config) == NATIVE:
-            head = "head.gguf" if name == "gguf" else "head"
+        route = engine.route(config, self.found.info)
+        if not engine.reads_published_folder or route_name(config) == NATIVE or route.adapt:
+            head = exported_name(name, "head")
             length = ["--draft-tokens", str(self.draft_tokens)] if self.draft_tokens else []
+            length += ["--target-gguf", TARGET_GGUF] if needs_target_gguf(name, config) else []
             commands.append(["specdec", "export", self.repo, head, "--format", name, *self._target_flag(), *length])
         target = MERGED_TARGET if origin.adapter_digest else origin.target or OWN_TARGET
         plan = self.found.deployment(head, self.draft_tokens)._replace(
-            target=TARGET_GGUF if name == "gguf" else target,
+            target=TARGET_GGUF if engine.reads_gguf else target,
             revision=origin.revision if target == origin.target else None,
         )
-        commands.append(engine.route(config, self.found.info).command(plan))
+        commands.append(route.command(plan))
         title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
         return Serving(title, [shlex.join(words) for words in commands], "")
 

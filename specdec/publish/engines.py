@@ -4,10 +4,12 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.heads.config import HeadConfig
+from specdec.heads.eagle1 import Eagle1Head
 from specdec.publish import launch, rules
 from specdec.publish.launch import Deployment
 from specdec.publish.rules import OTHER_KIND, OTHER_TARGET, Fault, Rule, ordered, targets
@@ -28,6 +30,8 @@ class Route:
     """Speculation settings that the engine takes from a file, and not from its command line."""
     whole_block: bool = False
     """Whether the engine sizes the head's block by the draft length, where we never run less than the trained one."""
+    adapt: Callable[[Any], None] | None = None
+    """Changes the head's layout to this engine's own, which the published folder then does not have."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Engine:
     reads_published_folder: bool = True
     keeps_saved_dtype: bool = False
     """Whether it runs a head in the type of its files, which must then be the target's."""
+    reads_gguf: bool = False
     named: str | None = None
     """The release that the user has, if they say."""
 
@@ -61,7 +66,8 @@ class Engine:
         """Empty if it computes what we do. `draft_tokens` defaults to the trained depth."""
         route, origin = self.routes.get(route_name(config)), config.specdec
         if route is None:
-            return [Fault(f"specdec has no export of {origin.kind} heads of this layout for it", OTHER_KIND)]
+            remedy = OTHER_KIND if "eagle3" in self.routes else "Set head.kind to dspark"
+            return [Fault(f"specdec has no export of {origin.kind} heads of this layout for it", remedy)]
         faults = [fault for rule in route.rules if (fault := rule(config, info)) and fault.holds_in(self.release)]
         if route.whole_block and (draft_tokens or origin.depth) < origin.depth:
             reason = f"It would cut the head's block to {draft_tokens} drafts, which changes each of them"
@@ -124,6 +130,24 @@ _PLAIN_EAGLE3 = (
 _SGLANG_BLOCK = (rules.shared_embedding, rules.shared_output, rules.layer_outputs, *rules.TWO_WAY_BLOCK)
 _SGLANG_DFLASH = (rules.tapped("sglang dflash"), *_SGLANG_BLOCK, rules.FIRST_SLOT_IS_ROOT)
 _SGLANG_DSPARK = (rules.tapped("sglang dspark", "sglang dflash"), *_SGLANG_BLOCK, _SCALED_EMBEDDING)
+_EAGLE1_TARGETS = targets("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", remedy=OTHER_KIND)
+_LLAMA_TAPS = (
+    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "mistral", "gemma4_text", "granite", "lfm2"),
+    *(rules.layer_inputs, rules.NO_BIAS),
+)
+_LLAMA_BLOCK = (*_LLAMA_TAPS, *rules.TWO_WAY_BLOCK)
+_SIDECARS = {
+    "dflash": (*_LLAMA_BLOCK, rules.FIRST_SLOT_IS_ROOT),
+    "dspark": _LLAMA_BLOCK,
+    "dflash2": (*_LLAMA_BLOCK, rules.FIRST_SLOT_IS_ROOT, rules.whole_vocabulary, rules.selector_fits),
+    NATIVE: (targets(*_QWEN_HYBRIDS, remedy="Set head.kind to dspark"),),
+}
+"""The rules of the heads that llama.cpp, and so the runners that are built on it, take from a file of their own."""
+
+
+def _sidecars(command: Callable[[str], Callable[[Deployment], list[str]]], *kinds: str) -> dict[str, Route]:
+    return {kind: Route(command(kind), _SIDECARS[kind], whole_block=kind != NATIVE) for kind in kinds}
+
 
 ENGINES = {
     "vllm": Engine(
@@ -137,6 +161,10 @@ ENGINES = {
             "dflash2": Route(
                 launch.vllm_dflash, (_VLLM_TAPS, rules.FIRST_SLOT_IS_ROOT, rules.whole_vocabulary), whole_block=True
             ),
+            "eagle1": Route(
+                launch.vllm_eagle1, (_EAGLE1_TARGETS, rules.lacks("fc_bias", "bias on EAGLE-1's fc"), rules.NO_QKV_BIAS)
+            ),
+            "assistant": Route(launch.vllm_assistant, ()),
             NATIVE: Route(launch.vllm_native, (_NATIVE_OR_MIMO,)),
         },
         ("0.32", "0.33", "0.34", "0.35", "0.36"),
@@ -145,10 +173,16 @@ ENGINES = {
         "SGLang",
         {
             "eagle3": Route(launch.sglang_eagle3, (*_SGLANG_TAPS, *_PLAIN_EAGLE3, rules.NO_BIAS)),
-            "mtp": Route(launch.sglang_mtp, (_DENSE_ATTENTION,)),
+            "mtp": Route(launch.sglang_eagle, (_DENSE_ATTENTION,)),
             "dflash": Route(launch.sglang_dflash, _SGLANG_DFLASH, whole_block=True),
             "dspark": Route(launch.sglang_dspark, _SGLANG_DSPARK, whole_block=True),
             "dflash2": Route(launch.sglang_dflash, _SGLANG_DFLASH, whole_block=True),
+            "eagle1": Route(
+                launch.sglang_eagle,
+                (_EAGLE1_TARGETS, rules.shared_embedding, rules.NO_QKV_BIAS),
+                adapt=Eagle1Head.add_bias,
+            ),
+            "assistant": Route(launch.sglang_assistant, ()),
             NATIVE: Route(launch.sglang_native, (_NATIVE_OR_MIMO,)),
         },
         ("1.0",),
@@ -170,20 +204,38 @@ ENGINES = {
         "llama.cpp",
         {
             "eagle3": Route(
-                launch.llama_eagle3,
-                (
-                    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "mistral", "gemma4_text", "granite", "lfm2"),
-                    *(*rules.NO_31_NORMS, *rules.PLAIN_BLOCK, rules.NO_BIAS, rules.three_taps, rules.one_layer),
-                ),
+                partial(launch.llama_server, "eagle3"),
+                (*_LLAMA_TAPS, *rules.NO_31_NORMS, *rules.PLAIN_BLOCK, rules.three_taps, rules.one_layer),
             ),
+            **_sidecars(lambda kind: partial(launch.llama_server, "mtp" if kind == NATIVE else kind), *_SIDECARS),
         },
         reads_published_folder=False,
+        reads_gguf=True,
+    ),
+    "ollama": Engine(
+        "Ollama", _sidecars(lambda _: launch.ollama, *_SIDECARS), reads_published_folder=False, reads_gguf=True
+    ),
+    "lmstudio": Engine(
+        "LM Studio",
+        _sidecars(lambda _: launch.lm_studio, "dflash", "dspark", NATIVE),
+        reads_published_folder=False,
+        reads_gguf=True,
     ),
 }
 
 
 def route_name(config: HeadConfig) -> str:
     return NATIVE if config.specdec.native else config.specdec.kind
+
+
+def exported_name(key: str, stem: str) -> str:
+    """What to export a head to, for this engine. Ollama's file has a folder around it."""
+    return f"{stem}.gguf" if ENGINES[key].reads_gguf and key != "ollama" else stem
+
+
+def needs_target_gguf(key: str, config: HeadConfig) -> bool:
+    """Whether the export itself names or reads the target's GGUF file."""
+    return key == "ollama" or (ENGINES[key].reads_gguf and route_name(config) == NATIVE)
 
 
 def require_servable_name(config: HeadConfig, name: str) -> None:
@@ -196,7 +248,8 @@ def parse_engine(text: str) -> tuple[str, Engine]:
     """An engine's key in `ENGINES`, and the engine, given its key or its title and perhaps a release: `vllm==0.33`."""
     found = WITH_RELEASE.fullmatch(text.strip())
     name, release = found.groups() if found else (text.strip(), None)
-    key = next((key for key, engine in ENGINES.items() if name.lower() in (key, engine.title.lower())), None)
+    name = re.sub("[ _-]", "", name.lower())
+    key = next((key for key, each in ENGINES.items() if name in (key, each.title.lower().replace("-", ""))), None)
     if key is None:
         raise SpecdecError(f"There is no engine '{text}'. Use one of {', '.join(ENGINES)}, or as in vllm==0.33.")
     if release and not ENGINES[key].releases:

@@ -10,8 +10,10 @@ from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_back
 from specdec.publish.engines import ENGINES, NATIVE, Engine, parse_engine, warn_if_unchecked
-from specdec.publish.gguf_file import QUANTIZATIONS, write_gguf
-from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS
+from specdec.publish.gguf_file import QUANTIZATIONS
+from specdec.publish.gguf_heads import write_head
+from specdec.publish.gguf_mtp import write_mtp
+from specdec.publish.launch import MODELFILE, TARGET_GGUF, TRTLLM_OPTIONS, modelfile, ollama_name
 from specdec.publish.source import MERGED_TARGET, ExportSource, new_folder, require_vacant
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ def export_head(
         raise SpecdecError(f"Use a format out of {', '.join(FORMATS)}, and quantization {' or '.join(QUANTIZATIONS)}.")
     key, engine = parse_engine("vllm" if format == NATIVE else format)
     warn_if_unchecked(engine)
-    if key != "gguf" and (quantization or target_gguf):
+    if not engine.reads_gguf and (quantization or target_gguf):
         raise SpecdecError("--quantization and --target-gguf are for llama.cpp. Leave them out, or use --format gguf.")
     found, path = ExportSource.find(head, target, allow_pickle), Path(out).expanduser().resolve()
     if format == NATIVE and found.config.specdec.native is None:
@@ -46,8 +48,9 @@ def export_head(
             f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
             "Export it with --format vllm."
         )
-    if key == "gguf":
-        return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf)
+    if engine.reads_gguf:
+        target_gguf = target_gguf or (found.info.name if found.info.is_gguf else None)
+        return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf, key)
     return _export_folder(found, path, draft_tokens, engine.able(found.config, found.info, draft_tokens))
 
 
@@ -61,6 +64,8 @@ def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, eng
         else:
             head, dtype = found.load()
             engine.route(head.config, found.info)  # Only its weights show that a head has its own embedding.
+            if route.adapt:
+                route.adapt(head)
             save_head(head, folder, found.serving_dtype if engine.keeps_saved_dtype else dtype)
         if route.options:
             options = yaml.safe_dump({"speculative_config": route.options(plan)}, sort_keys=False)
@@ -76,17 +81,37 @@ def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, eng
 
 
 def _export_gguf(
-    found: ExportSource, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None
+    found: ExportSource, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None, key: str
 ) -> str:
-    route = ENGINES["gguf"].route(found.config, found.info)
-    if out.suffix != ".gguf":
+    engine, name = ENGINES[key], f"head-{quantization}.gguf"
+    route = engine.route(found.config, found.info, draft_tokens)
+    if key != "ollama" and out.suffix != ".gguf":
         require_vacant(out)
-        out /= f"head-{quantization}.gguf"
-    if out.exists():
+        out /= name
+    if key != "ollama" and out.exists():
         raise SpecdecError(f"{out} already exists. Name a new file.")
+
+    def write(path: Path) -> None:
+        if found.config.specdec.native:
+            write_mtp(found, target_gguf, path, quantization)
+        else:
+            write_head(found.load()[0], found.info, path, quantization)
+
     plan = found.deployment(str(out), draft_tokens)._replace(target=target_gguf or TARGET_GGUF)
-    write_gguf(found.load()[0], out, quantization)
-    if target_gguf is None:
-        log.info("%s stands for a GGUF file of %s.", TARGET_GGUF, found.config.specdec.describe_target())
-    log.info("Wrote %s. Serve it in llama.cpp with:", out)
-    return shlex.join(route.command(plan))
+    commands = [route.command(plan)]
+    if key == "ollama":
+        # Ollama reads a relative path from the Modelfile's folder. Anything that is no file is one of its models.
+        if target_gguf and (file := Path(target_gguf).expanduser()).is_file():
+            plan = plan._replace(target=str(file.absolute()))
+        with new_folder(out) as folder:
+            (folder / MODELFILE).write_text(modelfile(plan, name), encoding="utf-8")
+            write(folder / name)
+        commands.append(["ollama", "run", ollama_name(plan)])
+    else:
+        write(out)
+    if target_gguf is None and key != "lmstudio":
+        place = f" in {out / MODELFILE}" if key == "ollama" else ""
+        log.info("%s%s stands for a GGUF file of %s.", TARGET_GGUF, place, found.config.specdec.describe_target())
+    verb = "Add it to LM Studio, where it is chosen as the target's draft sidecar," if key == "lmstudio" else None
+    log.info("Wrote %s. %s with:", out, verb or f"Serve it in {engine.title}")
+    return " && ".join(map(shlex.join, commands))

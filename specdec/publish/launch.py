@@ -1,13 +1,14 @@
 """The command that serves a head, for each engine."""
 
 import json
+import re
 import shlex
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
 
-TRTLLM_OPTIONS, TARGET_GGUF = "trtllm.yaml", "TARGET.gguf"
+TRTLLM_OPTIONS, TARGET_GGUF, MODELFILE = "trtllm.yaml", "TARGET.gguf", "Modelfile"
 METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
 """vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
 
@@ -40,6 +41,15 @@ def vllm_eagle3(plan: Deployment) -> list[str]:
 def vllm_peagle(plan: Deployment) -> list[str]:
     # Without the flag, vLLM runs the head one token at a time, and only its first draft is right.
     return _vllm(plan, "eagle3", parallel_drafting=True)
+
+
+def vllm_eagle1(plan: Deployment) -> list[str]:
+    return _vllm(plan, "eagle")
+
+
+def vllm_assistant(plan: Deployment) -> list[str]:
+    require_neutral_name(plan.head)
+    return _vllm(plan, "mtp")
 
 
 def vllm_dflash(plan: Deployment) -> list[str]:
@@ -92,8 +102,13 @@ def sglang_eagle3(plan: Deployment) -> list[str]:
     return _sglang_with_head(plan, "EAGLE3")
 
 
-def sglang_mtp(plan: Deployment) -> list[str]:
+def sglang_eagle(plan: Deployment) -> list[str]:
+    """For EAGLE-1, and for MTP."""
     return _sglang_with_head(plan, "EAGLE")
+
+
+def sglang_assistant(plan: Deployment) -> list[str]:
+    return _sglang_with_head(plan, "NEXTN")
 
 
 def sglang_dflash(plan: Deployment) -> list[str]:
@@ -154,6 +169,26 @@ def writing_trtllm_options(options: dict[str, Any]) -> str:
     return f"{shlex.join(['printf', '%s', json.dumps({'speculative_config': options})])} > {TRTLLM_OPTIONS}"
 
 
-def llama_eagle3(plan: Deployment) -> list[str]:
-    drafting = ["--spec-type", "draft-eagle3", "--spec-draft-n-max", str(plan.draft_tokens)]
+def llama_server(drafter: str, plan: Deployment) -> list[str]:
+    drafting = ["--spec-type", f"draft-{drafter}", "--spec-draft-n-max", str(plan.draft_tokens)]
     return ["llama-server", "-m", plan.target, "-md", plan.head, *drafting, "--metrics"]
+
+
+def ollama_name(plan: Deployment) -> str:
+    """The folder's name, as far as Ollama allows its characters in a model's."""
+    return re.sub(r"[^a-z0-9_.-]+", "-", PurePath(plan.head).name.lower()).strip("_.-")[:80] or "drafted"
+
+
+def ollama(plan: Deployment) -> list[str]:
+    return ["ollama", "create", ollama_name(plan), "-f", str(PurePath(plan.head, MODELFILE))]
+
+
+def modelfile(plan: Deployment, head_file: str) -> str:
+    if '"' in plan.target or not plan.target.isprintable():
+        raise SpecdecError(f"A Modelfile cannot name the file {plan.target!r}. Rename it, or give a link to it.")
+    target = f'"{plan.target}"' if " " in plan.target else plan.target
+    return f"FROM {target}\nDRAFT ./{head_file}\nPARAMETER draft_num_predict {plan.draft_tokens}\n"
+
+
+def lm_studio(plan: Deployment) -> list[str]:
+    return ["lms", "import", "--copy", plan.head]

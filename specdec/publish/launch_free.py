@@ -5,8 +5,9 @@ from typing import Any
 
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part, kind_of
+from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
-from specdec.publish.launch import TRTLLM_OPTIONS, Deployment, sglang, vllm, writing_trtllm_options
+from specdec.publish.launch import MODELFILE, TRTLLM_OPTIONS, Deployment, sglang, vllm, writing_trtllm_options
 
 DRAFT_GGUF = "DRAFT.gguf"
 SHARED_NGRAMS = ("longest", "simple")
@@ -22,9 +23,15 @@ def _variant(name: str) -> str:
 
 
 def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
-    """For vLLM, SGLang or TensorRT-LLM. Raises a `SpecdecError` that says why, if it has no such drafter."""
+    """For any engine but llama-server. Raises a `SpecdecError` that says why, if it has no such drafter."""
     kind, size = kind_of(name), plan.draft_tokens
     options: dict[str, Any]
+    if engine == "lmstudio" and kind == "model" and len(_words(name)) == 1:
+        return shlex.join(["lms", "import", "--copy", DRAFT_GGUF])
+    if engine in ("ollama", "lmstudio"):
+        raise SpecdecError(f"It has no {kind} drafter of this sort.")
+    if isinstance(part, Lookup) and (part.tuning or part.has_memory):
+        raise SpecdecError("Its lookups take no such options.")
     if kind == "suffix" and engine == "vllm":
         return shlex.join(vllm(plan, {"method": "suffix"}))
     if kind == "ngram" and isinstance(part, Lookup) and _variant(name) in SHARED_NGRAMS:
@@ -60,6 +67,27 @@ def llama_flags(name: str, part: Part, plan: Deployment) -> list[str]:
     variant = "simple" if _variant(name) == "longest" else _variant(name)
     key = str(min(part.orders) if _variant(name) == "longest" else part.n)
     values = {"size-n": key, "size-m": size}
-    values = {"mod": {"n-match": key, "n-min": "1", "n-max": size}, "cache": {}}.get(variant, values)
+    values |= {"min-hits": str(part.tuning["min-hits"])} if "min-hits" in part.tuning else {}
+    least = str(part.tuning.get("n-min", 1))
+    values = {"mod": {"n-match": key, "n-min": least, "n-max": size}, "cache": {}}.get(variant, values)
+    if part.has_memory:
+        raise SpecdecError("Its lookup caches are files of its own. Make one with llama-lookup-create.")
     flags = [word for flag, value in values.items() for word in (f"--spec-ngram-{variant}-{flag}", value)]
     return ["--spec-type", f"ngram-{variant}", *flags]
+
+
+def llama_thresholds(settings: Settings) -> list[str]:
+    given = {"p-min": settings.draft_p_min, "n-min": settings.draft_n_min}
+    return [word for flag, value in given.items() if value for word in (f"--spec-draft-{flag}", str(value))]
+
+
+def own_mtp(engine: str, plan: Deployment, flags: list[str]) -> str:
+    """A target's GGUF file holds its own MTP module, which only needs switching on."""
+    size = str(plan.draft_tokens)
+    if engine == "lmstudio":
+        return shlex.join(["lms", "import", "--copy", plan.target])
+    if engine == "ollama":
+        lines = shlex.join(["printf", "%s\\n", f"FROM {plan.target}", f"PARAMETER draft_num_predict {size}"])
+        return f"{lines} > {MODELFILE} && ollama create drafted -f {MODELFILE}"
+    drafting = ["--spec-type", "draft-mtp", "--spec-draft-n-max", size, *flags]
+    return shlex.join(["llama-server", "-m", plan.target, *drafting, "--metrics"])

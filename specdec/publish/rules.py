@@ -3,8 +3,9 @@
 Verification hides all of these: the engine would give the right text, and accept fewer drafts than we measured.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from specdec.heads.config import HeadConfig, block_like
 from specdec.target.engine_taps import first_release
@@ -30,6 +31,8 @@ class Fault(NamedTuple):
     """The engine's first release that has this fault."""
     before: str | None = None
     """Its first release that no longer has it."""
+    keys: Mapping[str, Any] = {}
+    """The recipe keys that would spare a new head this fault."""
 
     def holds_in(self, release: str) -> bool:
         return ordered(self.since) <= ordered(release) and (not self.before or ordered(release) < ordered(self.before))
@@ -73,6 +76,12 @@ def lacks(field: str, what: str, remedy: str = FROM_SCRATCH) -> Rule:
     return lambda config, _: Fault(f"It has no {what}", remedy) if getattr(config, field) else None
 
 
+def lacks_switch(key: str, what: str) -> Rule:
+    """The same, for a field that a recipe key switches off."""
+    fault = Fault(f"It has no {what}", f"Set head.{key} to false", keys={f"head.{key}": False})
+    return lambda config, _: fault if getattr(config, key) else None
+
+
 PLAIN_BLOCK = (
     lacks("qk_norm", "query and key norms in a head"),
     lacks("sliding_window", "sliding window in a head's config", "Train a new head, with head.sliding_window null"),
@@ -84,10 +93,9 @@ TWO_WAY_BLOCK = (
     lacks("is_causal", "causal block that is known to match ours"),
 )
 NO_BIAS = lacks("attention_bias", "attention bias in a head")
-NO_31_NORMS = (
-    lacks("fc_norm", "norm for each tap", "Set head.fc_norm to false"),
-    lacks("norm_output", "norm between draft steps", "Set head.norm_output to false"),
-)
+NO_31_NORMS = (lacks_switch("fc_norm", "norm for each tap"), lacks_switch("norm_output", "norm between draft steps"))
+NO_QKV_BIAS = lacks("qkv_bias", "bias on an EAGLE-1 head's queries, keys and values")
+WHOLE_VOCABULARY = {"head.draft_vocab": None}
 
 
 def shared_embedding(config: HeadConfig, info: TargetInfo) -> Fault | None:
@@ -98,13 +106,15 @@ def shared_embedding(config: HeadConfig, info: TargetInfo) -> Fault | None:
 def whole_vocabulary(config: HeadConfig, info: TargetInfo) -> Fault | None:
     if config.draft_vocab_size == config.vocab_size:
         return None
-    return Fault("Its selector reads the target's whole vocabulary", "Set head.draft_vocab to null")
+    return Fault(
+        "Its selector reads the target's whole vocabulary", "Set head.draft_vocab to null", keys=WHOLE_VOCABULARY
+    )
 
 
 def shared_output(config: HeadConfig, info: TargetInfo) -> Fault | None:
     reason = "It reads a block head's logits from the target's whole output layer"
     if config.draft_vocab_size != config.vocab_size:
-        return Fault(reason, "Set head.draft_vocab to null")
+        return Fault(reason, "Set head.draft_vocab to null", keys=WHOLE_VOCABULARY)
     return (
         Fault(reason, "Set head.train_output to false and head.init to random") if config.specdec.own_output else None
     )
@@ -121,6 +131,20 @@ def deepseek_first_tap(config: HeadConfig, info: TargetInfo) -> Fault | None:
     if getattr(info.config, "kv_lora_rank", None) and config.taps[0] != 2:
         return Fault("It would read each tap of this family one layer early", "Start head.taps at 2")
     return None
+
+
+def layer_inputs(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    if info.layers in config.taps:
+        return Fault("It reads layers' inputs, and the head reads the last one's output", FROM_SCRATCH)
+    return None
+
+
+def selector_fits(config: HeadConfig, info: TargetInfo) -> Fault | None:
+    """llama.cpp passes the scores of every pair of candidates in a vector of the head's width."""
+    most = (math.isqrt(4 * config.hidden_size + 1) - 1) // 2
+    if getattr(config, "selector_top_k", 0) <= most:
+        return None
+    return Fault(f"At this width it has room for {most} candidates", f"Set selector_top_k to {most} in head.options")
 
 
 def several_taps(config: HeadConfig, info: TargetInfo) -> Fault | None:

@@ -34,7 +34,7 @@ class ExportSource:
         origin = source.config.specdec
         if target is not None:
             info = describe_target(target)
-        elif origin.target is None or (is_local(origin.target) and not Path(origin.target).is_dir()):
+        elif origin.target is None or (is_local(origin.target) and not Path(origin.target).exists()):
             raise SpecdecError(f"The target of {head} is not known on this machine. Name it with --target.")
         else:
             info = describe_target(origin.target, None if is_local(origin.target) else origin.revision, origin.adapter)
@@ -97,7 +97,7 @@ def _serving_dtype(info: TargetInfo) -> torch.dtype:
 
 
 def is_local(name: str) -> bool:
-    """Of a target's or an adapter's name, which is a Hub id or an absolute folder."""
+    """Of a target's or an adapter's name, which is a Hub id or an absolute path."""
     return Path(name).is_absolute()
 
 

@@ -43,6 +43,8 @@ def tool_parser(info: TargetInfo) -> str | None:
 
 def _template(info: TargetInfo) -> str:
     """All of its templates as one text. A tokenizer would take far longer to load."""
+    if info.is_gguf:
+        return ""
     own = [(str(info.adapter.folder), None)] if info.adapter else []
     for name, revision in (*own, (info.name, info.hub_revision)):
         for file in TEMPLATE_FILES:

@@ -88,6 +88,8 @@ class AcceptanceResult:
     outputs: list[dict[str, list[int]]] = field(repr=False)
     releases: dict[str, str] = field(default_factory=dict)
     """For each engine that can only in some releases, which ones, as in `vLLM up to 0.33`."""
+    draft_p_min: float | None = None
+    draft_n_min: int | None = None
 
     @property
     def drafts(self) -> str:

@@ -41,9 +41,13 @@ def weight_files(folder: Path) -> dict[str, str]:
 
 
 def weights_digest(folder: Path) -> str:
+    return files_digest(sorted(folder.glob("*.safetensors")))
+
+
+def files_digest(paths: list[Path]) -> str:
     """Reads 256 spots of each file: enough to notice other weights under the same path, and instant at any size."""
     digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in paths:
         size = path.stat().st_size
         with path.open("rb") as file:
             for spot in range(256):

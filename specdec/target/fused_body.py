@@ -56,7 +56,11 @@ class FusedBody(nn.Module):
             x = x * self.embedding_scale
         rotations = {name: rotation(positions, *rope, x.dtype) for name, rope in self.ropes.items()}
         calls = [LayerCall(each, rotations[self.rope_names[each.index]], windows[each.index]) for each in self.layers]
-        tapped, final = run_layers(calls, x, attend, self.norm, taps)
+        if len(windows) in taps:
+            tapped, x = run_layers(calls, x, attend, None, taps)
+            tapped, final = tapped | {len(windows): x}, self.norm(x)
+        else:
+            tapped, final = run_layers(calls, x, attend, self.norm, taps)
         return [tapped[tap] for tap in taps], final
 
 

@@ -53,6 +53,7 @@ class HFBody(nn.Module):
                 attribute, mixer = MIXERS[info.config.model_type]
                 setattr(layer, attribute, mixer(getattr(layer, attribute), index))
             layer.register_forward_pre_hook(partial(_enter_layer, index, recurrent), with_kwargs=True)
+        stacks[0][-1].register_forward_hook(partial(_leave_last_layer, info.layers), with_kwargs=True)
         use_our_attention(self.decoder)
         self._chunked, self._tunes_temperature = info.chunked, getattr(info.config, "attn_temperature_tuning", False)
         if self._tunes_temperature:
@@ -87,6 +88,12 @@ def _enter_layer(
         # The mask is the one argument that every family passes on to its recurrent module.
         kwargs = {**kwargs, "attention_mask": context.attend}
     return args, kwargs
+
+
+def _leave_last_layer(tap: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    context = kwargs.get("specdec_context")
+    if context is not None and tap in context.inputs:
+        context.inputs[tap] = output[0] if isinstance(output, tuple) else output
 
 
 def _attention(

@@ -13,10 +13,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.hub import weights_digest
+from specdec.support.hub import files_digest, weights_digest
 from specdec.support.hub_errors import require_hub_up
 from specdec.target.config_files import SIZES, is_known, read_config
 from specdec.target.engine_taps import first_release
+from specdec.target.gguf_target import gguf_location, names_gguf, read_gguf_config
 from specdec.target.lora import Adapter, find_adapter
 from specdec.target.recurrent import MIXERS
 
@@ -31,7 +32,7 @@ MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_laye
 @dataclass(frozen=True)
 class TargetInfo:
     name: str
-    """A Hub id or an absolute folder."""
+    """A Hub id, or the absolute path of a folder or a GGUF file."""
     revision: str | None
     """The Hub commit, or a digest of the folder's weights."""
     whole_config: PreTrainedConfig
@@ -48,7 +49,16 @@ class TargetInfo:
     @property
     def hub_revision(self) -> str | None:
         """What to ask the Hub for. A folder has no revisions."""
-        return None if Path(self.name).is_dir() else self.revision
+        return None if Path(self.name).exists() else self.revision
+
+    @property
+    def is_gguf(self) -> bool:
+        return names_gguf(self.name)
+
+    @property
+    def location(self) -> tuple[str, dict[str, Any]]:
+        """What transformers' `from_pretrained` takes: a name, and its keywords."""
+        return gguf_location(self.name) if self.is_gguf else (self.name, {"revision": self.hub_revision})
 
     @property
     def identity(self) -> str:
@@ -179,6 +189,9 @@ def inspect_target(name: str | Path, revision: str | None = None, adapter: str |
 def describe_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
     """A target that only an engine may be able to run."""
     folder = Path(name).expanduser()
+    if names_gguf(name):
+        config, found = read_gguf_config(folder), None if adapter is None else find_adapter(adapter)
+        return TargetInfo(str(folder.absolute()), files_digest([folder]), config, found)
     name = str(folder.resolve()) if folder.is_dir() else str(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         lora = (folder / "adapter_config.json").is_file()

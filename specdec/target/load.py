@@ -14,6 +14,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.support.hardware import dtype_name, pick_device, pick_dtype
 from specdec.target.check import require_exact
 from specdec.target.device_map import device_map
+from specdec.target.gguf_target import expanding_keywords
 from specdec.target.info import TEXT_ALONE, TargetInfo, explaining_load_errors
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
@@ -80,6 +81,9 @@ def _load_hf_model(
     expanding = expanding_settings(info)
     if info.quantization:
         config.quantization_config = expanding or copy.deepcopy(info.quantization_settings)
+    name, place = info.location
+    if info.is_gguf:
+        options |= {"use_safetensors": None, **expanding_keywords()}
     if expanding:
         log.info(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)
@@ -87,14 +91,14 @@ def _load_hf_model(
     try:
         with explaining_load_errors(info.name):
             model, loading = AutoModelForCausalLM.from_pretrained(
-                info.name,
+                name,
                 config=config,
-                revision=info.hub_revision,
                 dtype=dtype,
                 device_map=device,
                 attn_implementation="eager",
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                **place,
                 **options,
             )
     except SafetensorError as error:

@@ -41,22 +41,21 @@ def load_chat_files(info: TargetInfo) -> ChatFiles:
     own = folder is not None and any((folder / name).is_file() for name in TOKENIZER_FILES)
     base = None
     with suppress(*[SpecdecError] * own):
-        base = _tokenizer(info, info.name, info.hub_revision)
-    tokenizer = _tokenizer(info, str(folder), None) if own else base
+        base = _tokenizer(info, *info.location)
+    tokenizer = _tokenizer(info, str(folder), {}) if own else base
     assert tokenizer is not None
     base_template = base.chat_template if base is not None else None
     adapted = (tokenizer.chat_template if own else None) or (folder and _processor_template(str(folder), None))
     multimodal = info.whole_config is not info.config
-    processor = _processor_template(info.name, info.hub_revision) if multimodal or not base_template else None
+    asks_processor = (multimodal or not base_template) and not info.is_gguf
+    processor = _processor_template(info.name, info.hub_revision) if asks_processor else None
     tokenizer.chat_template = adapted or base_template or processor
     return ChatFiles(tokenizer, adapted or processor or base_template, base_template)
 
 
-def _tokenizer(info: TargetInfo, name: str, revision: str | None) -> Any:
+def _tokenizer(info: TargetInfo, name: str, place: dict[str, Any]) -> Any:
     with explaining_load_errors(name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, config=info.whole_config, trust_remote_code=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(name, **place, config=info.whole_config, trust_remote_code=False)
     # This first use also turns off the tokenizer's own padding and truncation, which two threads cannot do at once.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise SpecdecError(f"{name} has no tokenizer files. Save its tokenizer beside it.")
@@ -75,6 +74,8 @@ def generation_config(info: TargetInfo) -> GenerationConfig:
     name, revision = info.name, info.hub_revision
     if info.adapter and (info.adapter.folder / "generation_config.json").is_file():
         name, revision = str(info.adapter.folder), None
+    elif info.is_gguf:
+        return GenerationConfig.from_model_config(info.whole_config)
     with explaining_load_errors(name):
         found = cached_file(
             name, "generation_config.json", revision=revision, _raise_exceptions_for_missing_entries=False

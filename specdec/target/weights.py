@@ -12,7 +12,7 @@ from specdec.target.quantized import expanded
 
 def tensor_files(info: TargetInfo) -> dict[str, str]:
     """Each tensor's name, and the file that holds it."""
-    return weight_files(fetch(info.name, [INDEX, WEIGHTS], "target", info.revision))
+    return {} if info.is_gguf else weight_files(fetch(info.name, [INDEX, WEIGHTS], "target", info.revision))
 
 
 def read_saved(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:

@@ -92,7 +92,9 @@ def test_a_real_targets_states_are_ours_and_train_as_good_a_head(tmp_path):
         theirs = run.execute().replay.accept_length
     own = keys | {"output": tmp_path / "own", "data.samples": tmp_path / "served", "data.features": "auto"}
     ours = Run(load_recipe("quickstart", own)).trainer().run().best["accept_length"]
-    print(f"\nstates differ by {(gap := worst_layer(run)):.5f}; accept length {theirs:.3f}, and {ours:.3f} from our own")
+    print(
+        f"\nstates differ by {(gap := worst_layer(run)):.5f}; accept length {theirs:.3f}, and {ours:.3f} from our own"
+    )
     assert gap < torch.finfo(torch.bfloat16).eps
     assert theirs == pytest.approx(ours, rel=0.03)
     assert not list((tmp_path / "served" / "handover").glob("*/*"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
+from specdec.heads.dflash import DFlashHead
 from specdec.heads.io import find_head, find_native_head
 from specdec.heads.kinds import chosen_kind
 from specdec.prompts.sources import SELF
@@ -24,6 +25,7 @@ from specdec.train.checks.footprint import Footprint, Shapes, footprint
 from specdec.train.data.limits import PromptStats, pack_limits
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
+from specdec.train.fit.for_engines import engine_faults, keys_for_engines
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.guards import TO_ANSWER, TO_LOAD, TO_TRAIN, explaining_compilation, explaining_memory
 from specdec.train.objectives import objective_class
@@ -39,7 +41,7 @@ SHORTEST_LIMIT = 2048
 FILLED = 0.9
 """The share of its limit that an answer is expected to reach, up to `USUAL_ANSWER` tokens."""
 USUAL_ANSWER = 512
-CPU_CACHE_TOKENS = 32768
+CPU_CACHE_TOKENS, CPU_ANCHORS = 32768, 64
 LOOSE_SHARE = 0.02
 """Of the budget, for the trial, the last validation and saving."""
 PAYING_TOKENS = 200
@@ -68,6 +70,7 @@ class Planner:
         self.dist = Distributed(cpu=given.target.device == "cpu")
         self.on_cpu, self.dtype = self.dist.device.type == "cpu", pick_dtype(given.target.dtype, self.dist.device)
         self.room = self._agreed(survey_room(self.dist.device, given.output))
+        self.for_engines: dict[str, Any] = {}
         self._choose_head(given)
         self.prompts = self._agreed(survey_prompts(self.recipe(), info))
         self.keys["data.max_length"] = max(SHORTEST_LIMIT, 1 << (self.prompts.longest - 1).bit_length())
@@ -95,6 +98,7 @@ class Planner:
         self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
         if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
             del self.keys["head.draft_vocab"]
+        self.keys |= self.for_engines
         self._fit_memory()
         recipe = self.recipe()
         plan, prompt = self._head_plan(recipe), math.ceil(self.prompts.mean)
@@ -123,12 +127,17 @@ class Planner:
             start = find_head(str(given.head.init), given.head.allow_pickle)
             self.keys["head.kind"] = start.config.specdec.kind
             return
-        self.keys["head.kind"] = "mtp" if find_native_head(self.info) else "eagle3"
+        native = given.choosing({"head.kind": "mtp"}) if find_native_head(self.info) else None
+        kind = "mtp" if native and not engine_faults(native, self.info) else "eagle3"
+        self.for_engines = keys_for_engines(given.choosing({"head.kind": kind}), self.info)
+        self.keys |= {"head.kind": kind, **self.for_engines}
         if self.on_cpu:
             self.keys |= {"head.dtype": "bfloat16", "train.muon_steps": 3}
         if self.recipe().head.kind in ("eagle3", "mtp"):
             cheaply = {"train.depth": DRAFTS, "train.keep_ratio": 0.5, "train.keep_floor": 0.1}
             self.keys |= cheaply if self.on_cpu else {"train.depth": DRAFTS + 1}
+        elif self.on_cpu and issubclass(chosen_kind(self.recipe().head.kind), DFlashHead):
+            self.keys["train.max_anchors"] = CPU_ANCHORS
 
     def _split(self, seconds: float, work: Work, recipe: Recipe, row_bytes: int) -> Split:
         data = recipe.data

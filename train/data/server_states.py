@@ -34,6 +34,8 @@ LOOPBACK = ("127.0.0.1", "localhost", "::1")
 def require_extractable(info: TargetInfo, taps: tuple[int, ...]) -> None:
     if info.adapter:
         raise SpecdecError("data.features: server takes no target.adapter. Merge it, and name that as target.model.")
+    if info.layers in taps or (FINAL in taps and len(taps) > 1):
+        raise SpecdecError("A server does not hand over all that this head reads. Set data.features to auto.")
     if FINAL in taps and info.mixes_streams:
         raise SpecdecError(f"vLLM does not hand over the final state of {info.name}. Set head.kind to eagle3.")
     if not first_release("vllm", info.architecture):

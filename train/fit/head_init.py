@@ -19,7 +19,7 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.draft_vocab import choose_vocabulary, unused_token
-from specdec.train.recipe import RANDOM, HeadKeys, Recipe
+from specdec.train.recipe import DEFAULT_KIND, RANDOM, HeadKeys, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,14 @@ FIELDS = {
 
 
 def inherit(recipe: Recipe) -> Recipe:
-    """A continued head keeps its depth and its type, unless the user sets them. A run that has begun keeps its own."""
+    """A continued head keeps its kind, depth and type, unless the user sets them. A begun run keeps its own."""
     keys = recipe.head
     if keys.init in (None, RANDOM):
         return recipe
     start, begun = find_head(str(keys.init), keys.allow_pickle), StateFile(recipe).stored_settings()
-    train = recipe.train
+    if keys.kind == DEFAULT_KIND and not recipe.is_set("head.kind"):
+        recipe = recipe.choosing({"head.kind": start.config.specdec.kind})
+    keys, train = recipe.head, recipe.train
     if "depth" not in train.model_fields_set:
         train = train.model_copy(update={"depth": begun.get("train.depth", start.config.specdec.depth)})
     if keys.dtype == "auto" or "dtype" not in keys.model_fields_set:
@@ -113,6 +115,8 @@ def _mtp_head_size(config: HeadConfig, recipe: Recipe) -> int:
 @torch.no_grad()
 def _calm_logits(head: Head, target: Target, ids: Tensor) -> None:
     """Under long output rows a random head is confidently wrong, and its first steps go into unlearning that."""
+    if head.final_norm() is None:
+        return
     spread = target.output.linear.weight[ids.to(target.device)].float().norm(dim=-1).mean().item()
     head.final_norm().weight.mul_(FIRST_LOGIT_SPREAD / max(spread, FIRST_LOGIT_SPREAD))
 

@@ -1,8 +1,10 @@
 """How heads are trained. The training loop knows a kind only through the objective that it names."""
 
 from specdec.heads.base import Head
+from specdec.train.objectives.assistant import AssistantObjective
 from specdec.train.objectives.base import Objective
 from specdec.train.objectives.block import BlockObjective
+from specdec.train.objectives.features import FeatureObjective
 from specdec.train.objectives.selector import SelectorObjective
 from specdec.train.objectives.unrolled import ParallelObjective, UnrolledObjective
 
@@ -11,6 +13,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "parallel": ParallelObjective,
     "block": BlockObjective,
     "selector": SelectorObjective,
+    "features": FeatureObjective,
+    "assistant": AssistantObjective,
 }
 
 

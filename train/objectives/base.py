@@ -66,10 +66,18 @@ class Objective(nn.Module, ABC):
 
     def forward(self, pack: Pack) -> dict[str, Tensor]:
         """Named loss terms, each summed over the anchors. The loop adds them and divides by the step's anchors."""
-        states, rows = self.unroll(pack)
-        decay, device = self.keys.depth_decay ** torch.arange(self.keys.depth), states.device
+        return self.losses(pack, *self.unroll(pack))
+
+    def depth_weights(self) -> Tensor:
+        """[D], on the host. They add up to 1."""
+        decay = self.keys.depth_decay ** torch.arange(self.keys.depth)
+        return decay / decay.sum()
+
+    def losses(self, pack: Pack, states: Tensor, rows: Rows) -> dict[str, Tensor]:
+        """What `forward` returns, given what `unroll` has."""
+        device = states.device
         order, labels = self._by_label(pack, rows, self.teacher, self._loss_ids, self._label)
-        states, weights = states[send(order, device)], send((decay / decay.sum())[rows.depth[order]], device)
+        states, weights = states[send(order, device)], send(self.depth_weights()[rows.depth[order]], device)
         tokens = pack.tokens[send(rows.label[order], device)]
         if self._tokens_are_labels:
             weights = weights * torch.isin(tokens, self._loss_ids)

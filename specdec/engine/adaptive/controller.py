@@ -7,6 +7,7 @@ from specdec.drafters.lookup import Guess, Lookup
 from specdec.drafters.ngram_index import agreement
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy, EarlyStop
+from specdec.engine.requests import DraftPlan
 from specdec.engine.runner import GraphModelRunner, ModelRunner
 from specdec.ops.verify import Draft
 
@@ -15,9 +16,15 @@ class DraftController:
     """Drafts one round for the runner's requests. `costs` are those of their batch, and only `auto` has them."""
 
     def __init__(
-        self, runner: ModelRunner, lookups: Mapping[int, Lookup], policy: DraftPolicy, costs: Costs | None
+        self,
+        runner: ModelRunner,
+        lookups: Mapping[int, Lookup],
+        policy: DraftPolicy,
+        costs: Costs | None,
+        plan: DraftPlan,
     ) -> None:
         self._runner, self._lookups, self._policy, self._costs = runner, lookups, policy, costs
+        self._p_min, self._n_min = plan.p_min, plan.n_min
         self._graphs = isinstance(runner, GraphModelRunner)
         self._guesses: dict[int, list[Guess]] = {}
         self._early_stop: EarlyStop | None = None
@@ -49,13 +56,21 @@ class DraftController:
             # Its drafting time is then spent wherever it is cut, so that time has no say in the cut.
             costs = costs and costs._replace(draft={choice.part: [0.0] * (params.size + 1)})
         stop = self._early_stop = EarlyStop(self._policy, choice, params.size, costs)
-        params = params._replace(go_on=lambda confidence: stop.see(confidence.tolist()))
+        params = params._replace(go_on=lambda confidence: self._goes_on(stop, confidence.tolist()))
         draft = self._runner.draft(choice.part, params)
         assert draft.confidence is not None
         for confidences in draft.confidence[:rows].T.tolist()[len(stop.seen) :]:
             if not stop.open or not stop.see(confidences):
                 break
-        return draft.cut(stop.length)
+        if not (self._p_min or self._n_min):
+            return draft.cut(stop.length)
+        likely = (draft.confidence[:, : stop.length] >= self._p_min).cumprod(1).bool()
+        valid = likely & (likely.sum(1, keepdim=True) >= self._n_min)
+        length = stop.length if self._graphs else int(valid[:rows].sum(1).max())
+        return draft._replace(valid=valid).cut(length)
+
+    def _goes_on(self, stop: EarlyStop, confidences: list[float]) -> bool:
+        return stop.see(confidences) and max(confidences) >= self._p_min
 
     def learn(self, emitted: Sequence[Sequence[int]], accepted: Sequence[int], timed: bool) -> None:
         """Update the statistics and the lookups' indexes with each row's outcome.

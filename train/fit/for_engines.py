@@ -1,0 +1,42 @@
+"""Choose the keys that the user has left unset, so that the engines in `head.engines` can run a new head."""
+
+from contextlib import suppress
+from typing import Any
+
+from specdec.errors import SpecdecError
+from specdec.publish.engines import parse_engine
+from specdec.publish.rules import Fault
+from specdec.support.terminal import quietly
+from specdec.target.info import TargetInfo
+from specdec.train.fit.checkpoint import StateFile
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.recipe import DEFAULT_KIND, RANDOM, Recipe
+from specdec.train.recipe_io import FOR_ENGINES
+
+OTHER_KINDS = ("dspark", "dflash")
+"""In the order of their accept length. A recipe of any kind but the default was chosen for its kind, and keeps it."""
+
+
+def keys_for_engines(recipe: Recipe, info: TargetInfo) -> dict[str, Any]:
+    """Only those that change. A run that has begun gets what it began with. If nothing would do, none."""
+    if not recipe.head.engines or recipe.head.init not in (None, RANDOM):
+        return {}
+    free, now = [key for key in FOR_ENGINES if not recipe.is_set(key)], recipe.settings("head")
+    if begun := StateFile(recipe).stored_settings():
+        return {key: begun[key] for key in free if begun[key] != now[key]}
+    others = OTHER_KINDS if "head.kind" in free and recipe.head.kind == DEFAULT_KIND else ()
+    for keys in ({}, *({"head.kind": kind} for kind in others)):
+        with suppress(SpecdecError):  # The user has set a key that this kind does not take.
+            faults = engine_faults(recipe.choosing(keys), info)
+            asked = {key: value for fault in faults for key, value in fault.keys.items()}
+            if not engine_faults(recipe.choosing(keys | asked), info):
+                return keys | asked
+    return {}
+
+
+def engine_faults(recipe: Recipe, info: TargetInfo) -> list[Fault]:
+    if not recipe.head.engines:
+        return []
+    with quietly():
+        config = HeadPlan(recipe, info).config
+    return [fault for name in recipe.head.engines for fault in parse_engine(name)[1].faults(config, info)]
