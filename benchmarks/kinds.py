@@ -14,7 +14,7 @@ from specdec.api import Setup
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Round, Settings
 from specdec.evaluation.timing import clock
-from specdec.heads.kinds import KINDS
+from specdec.heads import kinds
 from specdec.prompts.sources import read_prompts
 from specdec.report.metrics import Acceptance, Clocked, decode_speed
 from specdec.report.model import describe_environment
@@ -25,6 +25,9 @@ from specdec.target.load import load_target
 from specdec.target.model import FINAL
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe, parse_overrides
+
+KINDS = [kind for kind in kinds.KINDS if kind != "assistant"]
+"""Those that can be trained from nothing."""
 
 
 def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:

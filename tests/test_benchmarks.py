@@ -131,6 +131,6 @@ def test_the_kinds_are_compared_on_the_same_samples(target_folder, tmp_path, cap
     )
     rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-2 * len(KINDS) :]]
     assert rows == [[kind, size] for kind in KINDS for size in "13"]
-    assert [find_head(tmp_path / kind / "head").config.num_hidden_layers for kind in KINDS[3:]] == [1, 2, 2]
+    assert [find_head(tmp_path / kind / "head").config.num_hidden_layers for kind in KINDS[3:]] == [1, 2, 2, 1]
     assert [path.parts[-3] for path in tmp_path.glob("*/features/*.bin")] == ["answers"]
     assert [path.parts[-3] for path in tmp_path.glob("*/samples/00000.safetensors")] == ["answers"]

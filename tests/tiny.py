@@ -93,7 +93,7 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_bias": True},
 }
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2")
-KINDS = ("eagle3", "peagle", "mtp", "dflash", "dspark", "dflash2")
+KINDS = ("eagle3", "peagle", "mtp", "dflash", "dspark", "dflash2", "eagle1")
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'developer' %}{{ raise_exception('No developers') }}"
     "{% endif %}<turn>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"

@@ -126,6 +126,8 @@ def _table(results: list[Result]) -> list[str]:
             ]
         )
     tree = f", trees of {results[0].tree_nodes}" if results[0].tree_nodes else ""
+    tree += f", drafts cut below {results[0].draft_p_min:g}" if results[0].draft_p_min else ""
+    tree += f", none shorter than {results[0].draft_n_min}" if results[0].draft_n_min else ""
     return [
         f"{results[0].prompts} ({counted(results[0].prompt_count, 'prompt')}{tree}; "
         "times in ms, median / 95th percentile)",

@@ -27,6 +27,7 @@ VARIANTS = [
     {"kind": "dflash"},
     {"kind": "dspark"},
     {"kind": "dflash2"},
+    {"kind": "eagle1", "layers": 2},
 ]
 
 

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 
 import specdec
 from specdec.heads.io import find_head, new_head, save_head
+from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.support import hub
 from tests.heads.parity import assert_parity, drafted_probs
-from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, write_jsonl
+from tests.tiny import LLAMA3_ROPE, PROMPTS, VOCAB, open_target, random_head, stock_model, write_jsonl
 
 BLOCK = {
     "model_type": "llama",
@@ -151,3 +152,50 @@ def test_a_continued_head_is_validated_first_and_kept_if_training_harms_it(cli, 
     assert cli("train", recipe, f"--head.init={trained / 'head'}", "--data.temperature=0", "--train.lr=1")[0] == 0
     validation = json.loads((tmp_path / "run" / "report.json").read_text())["training"]["validation"]
     assert (validation["step"], validation["accept_length"] > 3) == (0, True)
+
+
+QWEN_BLOCKS = BLOCK | {"model_type": "qwen3", "block_size": 7, "mask_token_id": 9, "target_layer_ids": [1, 7]}
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        (
+            QWEN_BLOCKS | {"dflash_config": {"projector_type": "dspark", "markov_rank": 8, "confidence_head_alpha": 1}},
+            {"kind": "dspark", "depth": 7, "enable_confidence_head": True, "taps": (2, 8)},
+        ),
+        (
+            QWEN_BLOCKS | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 0},
+            {"kind": "dflash", "depth": 7, "sample_from_anchor": True},
+        ),
+        (
+            BLOCK | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [1, 3], "ttt_length": 7},
+            {"kind": "eagle3", "depth": 7, "qk_norm": True, "taps": (2, 4)},
+        ),
+        (PLAIN | {"architectures": ["PEagleDraftModel"]}, {"kind": "peagle", "mask_token_id": 259}),
+        (
+            PLAIN | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 500}},
+        ),
+        (
+            PLAIN | {"rope_scaling": {"type": "dynamic", "alpha": 128, "factor": 1}},
+            {"rope_parameters": {"rope_type": "default", "rope_theta": pytest.approx(500 * 256)}},
+        ),
+    ],
+)
+def test_what_each_trainers_config_means(target, tmp_path, document, expected):
+    """tests/peer compares the logits with those trainers' own."""
+    (tmp_path / "config.json").write_text(json.dumps(document))
+    save_file({}, tmp_path / "model.safetensors")
+    config = find_head(tmp_path).fitted(target.info).config
+    assert {key: getattr(config, key, getattr(config.specdec, key, None)) for key in expected} == expected
+
+
+@pytest.mark.parametrize("mode", ["tuned", "eager"])
+def test_the_tap_after_the_last_layer_is_its_output_before_the_norm(target_folder, mode):
+    model, target, tokens = stock_model(target_folder()), open_target(target_folder(), mode), torch.arange(9)[None]
+    model.model.norm, attend = torch.nn.Identity(), PackedAttention([Segment(9)], target.device)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            target(tokens, attend.positions, attend, (8,)).features, model.model(tokens)[0], atol=1e-3, rtol=1e-4
+        )

@@ -15,9 +15,11 @@ RECIPES = {
     "dflash": {"head.kind": "dflash", "head.draft_vocab": "null", "train.max_anchors": 24},
     "dspark": {"head.kind": "dspark", "train.max_anchors": 24},
     "dflash2": {"head.kind": "dflash2", "head.draft_vocab": "null", "train.max_anchors": 24},
+    "eagle1": {"head.kind": "eagle1"},
     "window": {"head.sliding_window": 6},
     "plain": {"head.fc_norm": False, "head.norm_output": False, "head.taps": "[1,3,6]"},
 }
+RECIPES["narrow dflash2"] = RECIPES["dflash2"] | {"head.options.selector_top_k": 8}
 
 
 @pytest.fixture(scope="session")

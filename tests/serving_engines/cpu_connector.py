@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector as stock
+from vllm.v1.sample import rejection_sampler
 
 DONE = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
 
@@ -18,3 +19,11 @@ class CpuConnector(stock.ExampleHiddenStatesConnector):
         tensors = {"hidden_states": states.contiguous(), "token_ids": pending.token_ids.clone()}
         self._req_copy_events[pending.req_id] = DONE
         self._executor.submit(self._write_tensors, tensors, DONE, pending.filename, self._lock_fds.pop(pending.req_id))
+
+
+def _unless_empty(logits, k, p, cut=rejection_sampler.apply_top_k_top_p):
+    """The CPU build's top-k fails on a step that has no drafts."""
+    return cut(logits, k, p) if len(logits) else logits
+
+
+rejection_sampler.apply_top_k_top_p = _unless_empty

@@ -20,18 +20,39 @@ GIVEN = os.environ.get("SPECDEC_HEAD")
 DRAFTS, LENGTH, PROMPT_COUNT = 3, 64, 12
 
 
-def save_learnable_target(folder, family="llama"):
+def save_learnable_target(folder, family="llama", **changes):
     """Confident, and simple enough to learn in seconds. Its heads are ones that CPU engines can run."""
     sizes = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.04}
     if family == "nemotron_h":
         sizes |= {"layers_block_type": ["mamba", "attention", "mlp", "attention"], "head_dim": 32, "n_groups": 1}
         sizes |= {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 16, "chunk_size": 16}
-    save_target(family, folder, **sizes)
+    save_target(family, folder, **sizes | changes)
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     weights[next(name for name in weights if "embed" in name)] *= 10
     weights["lm_head.weight"] *= 12
     weights["lm_head.weight"][:3] = 0  # It never stops early.
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def save_learnable_hybrid(folder, family):
+    """With an MTP module, which starts as a copy of its attention layer."""
+    rope = {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "rope_type": "default"}
+    sizes = {
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": rope,
+    }
+    save_learnable_target(folder, family, **sizes, layer_types=["linear_attention"] * 3 + ["full_attention"])
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    module = {
+        f"mtp.layers.0.{name.partition('.3.')[2]}": t.clone() for name, t in weights.items() if "layers.3." in name
+    }
+    module |= {
+        f"mtp.{name}.weight": torch.zeros(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    module["mtp.fc.weight"] = torch.randn(128, 256) / 16
+    save_file(weights | module, folder / "model.safetensors", {"format": "pt"})
 
 
 def texts(count, seed):

@@ -5,6 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
+import gguf
 import pytest
 
 import specdec
@@ -12,7 +13,7 @@ from specdec.publish.export import export_head
 from specdec.support.hub import fetch
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import serving
-from tests.serving_engines.subjects import DRAFTS, GIVEN
+from tests.serving_engines.subjects import DRAFTS, GIVEN, Subject, save_learnable_hybrid, train
 from tests.tiny import run_python
 
 CHECKOUT = os.environ.get("LLAMA_CPP")
@@ -25,8 +26,10 @@ CONVERT_TINY = """
 import runpy, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
 from conversion.llama import LlamaModel
-LlamaModel.get_vocab_base_pre = lambda *_: "gpt-2"
-LlamaModel.set_vocab = lambda self: (self._set_vocab_gpt2(), self.gguf_writer.add_token_merges(["< s"]))
+from conversion.qwen import Qwen3NextModel
+for model in (LlamaModel, Qwen3NextModel):
+    model.get_vocab_base_pre = lambda *_: "gpt-2"
+    model.set_vocab = lambda self: (self._set_vocab_gpt2(), self.gguf_writer.add_token_merges(["< s"]))
 sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -54,6 +57,42 @@ def test_llama_server_accepts_as_much_as_we_do(cli, plain, tmp_path, quantizatio
     assert ours["accept_length"] > 1.5
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
     assert served["identical_outputs"] > 0.7
+
+
+def as_ollama_starts_it(folder):
+    """The drafting flags that Ollama builds from a Modelfile."""
+    lines = dict(line.split(" ", 1) for line in (folder / "Modelfile").read_text().splitlines())
+    head = folder / lines["DRAFT"]
+    block = gguf.GGUFReader(head).fields["general.architecture"].contents() == "dflash"
+    drafter = ["draft-dflash"] if block else ["draft-mtp", "--spec-draft-backend-sampling"]
+    flags = ["--spec-type", *drafter, "--spec-draft-n-max", lines["PARAMETER"].split()[1], "--spec-draft-model", head]
+    return [Path(CHECKOUT, "build/bin/llama-server"), "--model", lines["FROM"], *flags, "--metrics", *ON_A_CPU]
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@pytest.mark.parametrize("name", ["dflash", "dspark", "narrow dflash2"])
+def test_a_block_head_runs_under_ollamas_flags(cli, subject, plain, tmp_path, name):
+    head, (_, target, baseline) = subject(name), plain
+    export_head(head.head, tmp_path / "out", "ollama", target_gguf=str(target))
+    with serving(as_ollama_starts_it(tmp_path / "out"), tmp_path / "log") as url:
+        served, ours = evaluate_server(cli, head, tmp_path, "--server", url, "--baseline-server", baseline)
+    assert ours["accept_length"] > 1.5
+    assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_fine_tuned_mtp_module_runs_under_ollamas_flags(cli, tmp_path, family):
+    target = tmp_path / "target"
+    save_learnable_hybrid(target, family)
+    train(target, {"head.kind": "mtp", "train.max_steps": 100}, tmp_path)
+    run_python("-c", CONVERT_TINY, CHECKOUT, target, "--outtype", "f32", "--outfile", tmp_path / "target.gguf")
+    head = Subject(tmp_path / "run" / "head")
+    export_head(head.head, tmp_path / "out", "ollama", target_gguf=str(tmp_path / "target.gguf"))
+    with serving(as_ollama_starts_it(tmp_path / "out"), tmp_path / "log") as url:
+        served, ours = evaluate_server(cli, head, tmp_path, "--server", url)
+    assert ours["accept_length"] > 1.3
+    assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
 
 
 @pytest.mark.parametrize("drafter", ["ngram", "ngram:mod,n=2", "ngram:cache", "model:{}", "model:{}+ngram:map-k,n=2"])

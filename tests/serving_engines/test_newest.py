@@ -75,7 +75,7 @@ def test_sglang_takes_each_command_and_fills_each_parameter(head, tmp_path_facto
     subprocess.run([PYTHON, worker, output, *commands], env=environment, check=True, capture_output=True)
     results = dict(zip(subjects, map(json.loads, output.read_text().splitlines()), strict=True))
     print(*(f"\n{case}: {result}" for case, result in results.items()))
-    assert {"eagle3", "mtp", "dflash", "dspark", "dflash2"} <= results.keys()
+    assert {"eagle3", "mtp", "dflash", "dspark", "dflash2", "eagle1"} <= results.keys()
     for result in results.values():
         assert "error" not in result, result["error"]
         assert [name for name in result["unfilled"] + result["unused"] if not name.endswith(SHARED)] == []

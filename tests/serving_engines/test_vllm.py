@@ -26,7 +26,7 @@ from tests.train.runs import run, shard_bytes
 PYTHON = os.environ.get("VLLM_PYTHON")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
 
-NAMES = ["given"] if GIVEN else ["eagle3", "peagle", "mtp", "dflash", "window"]
+NAMES = ["given"] if GIVEN else ["eagle3", "peagle", "mtp", "dflash", "eagle1", "window"]
 REPEATS = 2 if GIVEN else 8
 ON_A_CPU = shlex.split(
     "--dtype float32 --enforce-eager --max-model-len 1024 --max-num-seqs 16 --max-num-batched-tokens 2048 "
