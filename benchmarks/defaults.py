@@ -8,6 +8,7 @@ import argparse
 import json
 import shutil
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -66,6 +67,11 @@ def start_from_target(head: Eagle3Head, target: Target) -> None:
         own[name.replace("input_layernorm", "hidden_norm")][..., -tensor.shape[-1] :] = tensor
 
 
+def on_processor_time() -> AbstractContextManager[object]:
+    """Make training's budget count this process's own time, so that other work on the machine does not."""
+    return mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads())
+
+
 def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
     run = Run(load_recipe("quickstart", keys), ("fit",))
     if run.store:
@@ -78,8 +84,7 @@ def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
         assert isinstance(train_step.head, Eagle3Head)
         start_from_target(train_step.head, run.target)
     held_out, packer.held_out = packer.held_out, packer.held_out[:0]
-    # Processor time, so that other work on the machine does not count.
-    with mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads()):
+    with on_processor_time():
         progress = trainer.run()
     packer.held_out = held_out
     packer.keys = train_step.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})

@@ -1,7 +1,8 @@
 """The kinds of head side by side: the same answers and training time for each, then each draft length.
 
 The answers are the quickstart's, or with `--data.samples RUN` those of a run. Any recipe key applies to every kind, and
-`--KIND.section.key` to one. A rerun keeps the heads in `--output`, and only measures again.
+`--KIND.section.key` to one. Training runs on processor time. A rerun keeps the heads in `--output`, and only measures
+again.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import specdec
+from benchmarks.defaults import on_processor_time
 from specdec.api import Setup
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Round, Settings
@@ -30,12 +32,12 @@ KINDS = [kind for kind in kinds.KINDS if kind != "assistant"]
 """Those that can be trained from nothing."""
 
 
-def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
+def train_all(output: Path, chosen: list[str], overrides: dict[str, Any]) -> list[Path]:
     """All kinds read one run's answers, and its states if it stored their taps."""
     shared = {key: value for key, value in overrides.items() if key.partition(".")[0] not in KINDS}
     shared |= {"target.device": "cpu"}
     runs = {}
-    for kind in KINDS:
+    for kind in chosen:
         own = {key.removeprefix(f"{kind}."): value for key, value in overrides.items() if key.startswith(f"{kind}.")}
         runs[kind] = shared | own | {"output": output / kind, "head.kind": kind}
     if "data.samples" not in shared:
@@ -43,25 +45,27 @@ def train_all(output: Path, overrides: dict[str, Any]) -> list[Path]:
         info = inspect_target(recipes[0].target.model, recipes[0].target.revision, recipes[0].target.adapter)
         taps = sorted({tap for recipe in recipes for tap in HeadPlan(recipe, info).config.taps} - {FINAL})
         specdec.run_recipe("quickstart", shared | {"output": output / "answers", "head.taps": taps}, "sample")
-    for keys in runs.values():
-        specdec.run_recipe("quickstart", {"data.samples": output / "answers"} | keys, "fit")
-    return [output / kind / "head" for kind in KINDS]
+    with on_processor_time():
+        for keys in runs.values():
+            specdec.run_recipe("quickstart", {"data.samples": output / "answers"} | keys, "fit")
+    return [output / kind / "head" for kind in chosen]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags override the recipe.", allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("checkpoints/kinds"))
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--draft-tokens", type=int, nargs="+", default=[1, 2, 3, 4])
     parser.add_argument("--limit", type=int, default=9)
     parser.add_argument("--max-new-tokens", type=int, default=48)
     arguments, overrides = parser.parse_known_args(argv)
     keep_freed_memory()
-    setup = Setup.of(None, train_all(arguments.output, parse_overrides(overrides)))
+    setup = Setup.of(None, train_all(arguments.output, arguments.kinds, parse_overrides(overrides)))
     target, chat = load_target(setup.info, device="cpu"), setup.chat(None)
     prompts = [chat.encode(prompt) for prompt in read_prompts("builtin:chat+math+code", arguments.limit).prompts]
 
     engines = {("plain", 1): Engine(target)}
-    for kind, source in zip(KINDS, setup.drafters, strict=True):
+    for kind, source in zip(arguments.kinds, setup.drafters, strict=True):
         for size in arguments.draft_tokens:
             engines[kind, size] = Engine(target, source.build(target))
     for (_, size), engine in engines.items():

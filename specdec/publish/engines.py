@@ -32,6 +32,8 @@ class Route:
     """Whether the engine sizes the head's block by the draft length, where we never run less than the trained one."""
     adapt: Callable[[Any], None] | None = None
     """Changes the head's layout to this engine's own, which the published folder then does not have."""
+    cautions: tuple[Rule, ...] = ()
+    """Rules that some builds of the engine have and others not, where we cannot tell which the user has."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Engine:
             reason = f"It would cut the head's block to {draft_tokens} drafts, which changes each of them"
             faults.append(Fault(reason, f"Draft {origin.depth} tokens, or set train.depth to {draft_tokens}"))
         return faults
+
+    def cautions(self, config: HeadConfig, info: TargetInfo) -> list[Fault]:
+        route = self.routes.get(route_name(config))
+        return [fault for rule in (route.cautions if route else ()) if (fault := rule(config, info))]
 
     def running(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> list[str]:
         """The releases that run the head."""
@@ -145,8 +151,20 @@ _SIDECARS = {
 """The rules of the heads that llama.cpp, and so the runners that are built on it, take from a file of their own."""
 
 
-def _sidecars(command: Callable[[str], Callable[[Deployment], list[str]]], *kinds: str) -> dict[str, Route]:
-    return {kind: Route(command(kind), _SIDECARS[kind], whole_block=kind != NATIVE) for kind in kinds}
+_AS_DFLASH = rules.never("It runs every block head as plain DFlash", "Set head.kind to dflash")
+_OLD_LLAMA = {"dflash": (rules.shared_output,), "dspark": (_AS_DFLASH,), "dflash2": (_AS_DFLASH,)}
+"""What the llama.cpp of August 2026 lacks, which Ollama 0.33 is built on."""
+
+
+def _sidecars(
+    command: Callable[[str], Callable[[Deployment], list[str]]],
+    *kinds: str,
+    cautions: Mapping[str, tuple[Rule, ...]] = {},
+) -> dict[str, Route]:
+    return {
+        kind: Route(command(kind), _SIDECARS[kind], whole_block=kind != NATIVE, cautions=cautions.get(kind, ()))
+        for kind in kinds
+    }
 
 
 ENGINES = {
@@ -213,7 +231,10 @@ ENGINES = {
         reads_gguf=True,
     ),
     "ollama": Engine(
-        "Ollama", _sidecars(lambda _: launch.ollama, *_SIDECARS), reads_published_folder=False, reads_gguf=True
+        "Ollama",
+        _sidecars(lambda _: launch.ollama, *_SIDECARS, cautions=_OLD_LLAMA),
+        reads_published_folder=False,
+        reads_gguf=True,
     ),
     "lmstudio": Engine(
         "LM Studio",
@@ -272,6 +293,11 @@ def warn_if_unchecked(engine: Engine) -> None:
         log.warning("specdec has no rules for %s, so it goes by those of %s.", engine.name, engine.release)
 
 
+def warn_of_cautions(engine: Engine, config: HeadConfig, info: TargetInfo) -> None:
+    for fault in engine.cautions(config, info):
+        log.warning("This head needs a recent %s. In one that has the llama.cpp of August 2026: %s", engine.title, fault)
+
+
 def engine_support(config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> dict[str, str | None]:
     """Each engine's title, with None if it runs this head, and otherwise why not. `config` is fitted to `info`."""
     return {engine.title: engine.refusal(config, info, draft_tokens) for engine in ENGINES.values()}
@@ -285,6 +311,7 @@ def warn_about_engines(config: HeadConfig, info: TargetInfo, names: Iterable[str
     asked = [engine for _, engine in map(parse_engine, names)]
     for engine in asked or [each for each in ENGINES.values() if each.running(config, info)]:
         warn_if_unchecked(engine)
+        warn_of_cautions(engine, config, info)
         if advice := engine.refusal(config, info):
             if continued and "head." in advice and rules.FROM_SCRATCH not in advice:
                 advice += f" A continued head keeps its shape, whatever those keys say. {rules.FROM_SCRATCH} too."

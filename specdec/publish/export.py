@@ -9,7 +9,7 @@ import yaml
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_back
-from specdec.publish.engines import ENGINES, NATIVE, Engine, parse_engine, warn_if_unchecked
+from specdec.publish.engines import ENGINES, NATIVE, Engine, parse_engine, warn_if_unchecked, warn_of_cautions
 from specdec.publish.gguf_file import QUANTIZATIONS
 from specdec.publish.gguf_heads import write_head
 from specdec.publish.gguf_mtp import write_mtp
@@ -85,6 +85,7 @@ def _export_gguf(
 ) -> str:
     engine, name = ENGINES[key], f"head-{quantization}.gguf"
     route = engine.route(found.config, found.info, draft_tokens)
+    warn_of_cautions(engine, found.config, found.info)
     if key != "ollama" and out.suffix != ".gguf":
         require_vacant(out)
         out /= name

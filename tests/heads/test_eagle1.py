@@ -1,4 +1,4 @@
-"""EAGLE-1 in its authors' layout, against a stock decoder layer. tests/serving_engines compares its drafts with vLLM's."""
+"""EAGLE-1 in its authors' layout, against a stock decoder layer. tests/serving_engines compares it with vLLM."""
 
 import json
 

@@ -121,9 +121,9 @@ def test_a_head_comes_from_the_hub_without_its_pickles(tmp_path, target, monkeyp
     ("change", "message"),
     [
         ({"speculators_model_type": "xpress"}, "it is of kind xpress"),
-        ({"draft_vocab_size": None}, "not that of a draft head"),
+        ({"draft_vocab_size": None}, "is not a draft head"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
-        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 8]}, "the input of layer 8"),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, "the input of layer 9"),
         ({"fc_norm": True}, r"missing tensors fc_norm\.0\.weight"),
     ],
 )
@@ -139,8 +139,8 @@ def test_training_continues_from_a_published_head_and_keeps_its_vocabulary(cli, 
     start = publish(tmp_path / "start", target, layout)
     keys = [f"--head.init={tmp_path / 'start'}", "--head.draft_vocab=50", "--train.lr=null", "--data.validation=0"]
     if start.config.specdec.kind == "peagle":
-        assert "Set head.kind to peagle" in cli("train", recipe, *keys)[2]
-    assert cli("train", recipe, *keys, f"--head.kind={start.config.specdec.kind}")[0] == 0
+        assert "Set head.kind to peagle" in cli("train", recipe, *keys, "--head.kind=eagle3")[2]
+    assert cli("train", recipe, *keys)[0] == 0
     head = find_head(tmp_path / "run" / "head").load(target)
     assert torch.equal(head.target_ids(), start.target_ids())
     assert (head.config.taps, head.config.specdec.target) == (start.config.taps, target.info.name)
@@ -186,7 +186,7 @@ QWEN_BLOCKS = BLOCK | {"model_type": "qwen3", "block_size": 7, "mask_token_id": 
 def test_what_each_trainers_config_means(target, tmp_path, document, expected):
     """tests/peer compares the logits with those trainers' own."""
     (tmp_path / "config.json").write_text(json.dumps(document))
-    save_file({}, tmp_path / "model.safetensors")
+    save_file({"fc.weight": torch.zeros(1)}, tmp_path / "model.safetensors")
     config = find_head(tmp_path).fitted(target.info).config
     assert {key: getattr(config, key, getattr(config.specdec, key, None)) for key in expected} == expected
 

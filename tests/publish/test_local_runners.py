@@ -22,7 +22,8 @@ def test_ollama_gets_a_folder_with_a_modelfile(cli, target_folder, tmp_path, mon
     save_head(head, tmp_path / "head", torch.float32)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my target.gguf").touch()
-    status, output, _ = cli("export", "head", "My Head", "--format=ollama", "--target-gguf=my target.gguf")
+    status, output, error = cli("export", "head", "My Head", "--format=ollama", "--target-gguf=my target.gguf")
+    assert "needs a recent Ollama" in error
     modelfile = tmp_path / "My Head" / "Modelfile"
     assert (status, shlex.split(output)) == (
         0,
@@ -41,7 +42,7 @@ def test_ollama_gets_a_folder_with_a_modelfile(cli, target_folder, tmp_path, mon
 @pytest.mark.parametrize(
     ("keys", "chosen"),
     [
-        ({"head.engines": ["ollama"]}, {"kind": "dspark", "layers": 2}),
+        ({"head.engines": ["ollama"]}, {"kind": "dflash", "draft_vocab": None}),
         ({"head.engines": ["lmstudio", "sglang"]}, {"kind": "dspark", "draft_vocab": None}),
         ({"head.engines": ["gguf"]}, {"kind": "eagle3", "fc_norm": False, "norm_output": False}),
         ({"head.engines": ["gguf"], "head.fc_norm": True, "head.kind": "eagle3"}, {"fc_norm": True, "kind": "eagle3"}),
@@ -54,7 +55,7 @@ def test_head_engines_chooses_only_what_the_user_left_unset(tmp_path, keys, chos
     assert run.recipe.head.model_dump(include=set(chosen)) == chosen
 
 
-@pytest.mark.parametrize(("first", "kind"), [([], "eagle3"), (["ollama"], "dspark")])
+@pytest.mark.parametrize(("first", "kind"), [([], "eagle3"), (["ollama"], "dflash")])
 def test_a_resumed_run_stays_what_it_began_as(recipe, first, kind):
     specdec.run_recipe(recipe, {"head.engines": first}, "sample")
     for engines, steps in ((first, 1), (["ollama"], 2)):

@@ -37,7 +37,7 @@ def learning_rate(width: int, steps: float) -> float:
     return float(f"{1e-3 * (4096 / width) ** 0.75 * clamp((STEPS / steps) ** 0.35, 1, 2):.1e}")
 
 
-def evaluation_size(seconds: float, rounds: Rounds, read_seconds: float, passes: int) -> tuple[int, int, float]:
+def evaluation_size(seconds: float, rounds: Rounds, read_seconds: float, passes: float) -> tuple[int, int, float]:
     """The prompts, the answers' length and the seconds of a closing evaluation that runs a drafter `passes` times."""
 
     def cost(prompts: int, length: int) -> float:

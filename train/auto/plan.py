@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DRAFTS = 4
+DEAR_ROUND = 1.5
+"""In plain steps. Where a round costs more, a draft of half the length often pays better, so that is measured too."""
 SHORTEST_LIMIT = 2048
 FILLED = 0.9
 """The share of its limit that an answer is expected to reach, up to `USUAL_ANSWER` tokens."""
@@ -108,7 +110,9 @@ class Planner:
             rounds = self._agreed(probe.time_rounds(target, plan, recipe.eval.draft_tokens[0]))
             trained = self._agreed(probe.time_training(recipe, self.dist, target, plan, prompt, answer))
         self.dist.accelerator.free_memory()
-        work, passes = Work(self.prompts, answer, speeds, trained, processes), 1 + bool(self.prompts.own)
+        work, passes = Work(self.prompts, answer, speeds, trained, processes), 1.0 + bool(self.prompts.own)
+        if rounds.cost > DEAR_ROUND and plan.kind.drafter == "sequential" and "eval.draft_tokens" not in self.overrides:
+            self.keys["eval.draft_tokens"], passes = [DRAFTS, DRAFTS // 2], 1.5 * passes
         count, length, closing = budget.evaluation_size(
             whole, rounds, prompt / speeds.reading, passes * (1 + bool(plan.start))
         )

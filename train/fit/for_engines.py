@@ -1,6 +1,7 @@
 """Choose the keys that the user has left unset, so that the engines in `head.engines` can run a new head."""
 
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from specdec.errors import SpecdecError
@@ -25,18 +26,21 @@ def keys_for_engines(recipe: Recipe, info: TargetInfo) -> dict[str, Any]:
     if begun := StateFile(recipe).stored_settings():
         return {key: begun[key] for key in free if begun[key] != now[key]}
     others = OTHER_KINDS if "head.kind" in free and recipe.head.kind == DEFAULT_KIND else ()
-    for keys in ({}, *({"head.kind": kind} for kind in others)):
+    for cautious, keys in product((True, False), ({}, *({"head.kind": kind} for kind in others))):
         with suppress(SpecdecError):  # The user has set a key that this kind does not take.
-            faults = engine_faults(recipe.choosing(keys), info)
+            faults = engine_faults(recipe.choosing(keys), info, cautious)
             asked = {key: value for fault in faults for key, value in fault.keys.items()}
-            if not engine_faults(recipe.choosing(keys | asked), info):
+            if not engine_faults(recipe.choosing(keys | asked), info, cautious):
                 return keys | asked
     return {}
 
 
-def engine_faults(recipe: Recipe, info: TargetInfo) -> list[Fault]:
+def engine_faults(recipe: Recipe, info: TargetInfo, cautious: bool = False) -> list[Fault]:
+    """`cautious` adds those that only some builds of an engine have."""
     if not recipe.head.engines:
         return []
     with quietly():
         config = HeadPlan(recipe, info).config
-    return [fault for name in recipe.head.engines for fault in parse_engine(name)[1].faults(config, info)]
+    engines = [parse_engine(name)[1] for name in recipe.head.engines]
+    faults = [fault for engine in engines for fault in engine.faults(config, info)]
+    return faults + [fault for engine in engines if cautious for fault in engine.cautions(config, info)]
