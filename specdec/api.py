@@ -13,6 +13,7 @@ from specdec.engine.requests import Answer, Settings, Update, require_room
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head
 from specdec.prompts.chat import Chat
+from specdec.prompts.images import Access, with_images_read
 from specdec.prompts.messages import Message, Unusable, is_message
 from specdec.prompts.rows import read_row
 from specdec.report.metrics import Acceptance
@@ -78,10 +79,12 @@ class Setup(NamedTuple):
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int, tools: Any = None) -> list[int]:
     try:
-        ids = chat.encode(read_row({"prompt": conversation, "tools": tools}))
+        prompt = read_row({"prompt": conversation, "tools": tools})
+        ids = chat.encode(with_images_read(prompt, [], Access(any_file=True)) if prompt.images else prompt)
     except Unusable as reason:
         raise SpecdecError(
-            f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's."
+            f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's. An image "
+            "is a data: URL or a local file, of up to 20 MiB."
         ) from reason
     require_room(len(ids), context)
     return ids

@@ -14,3 +14,5 @@ LONGEST_SCHEMA = 2**20
 """In characters."""
 LARGEST_CORPUS = 2**22
 """Of a lookup, in bytes."""
+LARGEST_IMAGE, MOST_PIXELS, MOST_IMAGES = 20 * 2**20, 2**26, 64
+"""The bytes and the pixels of one image, and the images in one prompt."""

@@ -20,6 +20,7 @@ from specdec.evaluation.workload import HELD_OUT, Workload
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import HeadSource, find_head
 from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.messages import Parts
 from specdec.prompts.rows import Prompt
 from specdec.prompts.served import Serving
 from specdec.publish.engines import named_engines
@@ -69,9 +70,11 @@ class FinalEvaluation:
             self.workload.add(HELD_OUT, [self._prompt_of(samples[int(part[0])]) for part in parts])
 
     def _prompt_of(self, sample: Sample) -> Encoded:
-        ids, serving = sample.tokens[~sample.loss_mask].tolist(), self.workload.serving
+        ids, serving = sample.prompt(), self.workload.serving
         options = serving.options({}) | json.loads(sample.options or "{}") if serving.as_served else {}
-        prompt = Prompt([{"role": "user", "content": self.workload.chat.tokenizer.decode(ids)}], raw=True)
+        parts = [{"type": "image", "image": each.image} for each in sample.images]
+        content = Parts.of([*parts, {"type": "text", "text": self.workload.chat.tokenizer.decode(ids)}])
+        prompt = Prompt([{"role": "user", "content": content}], raw=True)
         return Encoded(ids, None, 0, None, prompt, {k: v for k, v in options.items() if k not in serving.explicit})
 
     def run(self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed) -> Report | None:

@@ -91,6 +91,8 @@ class Run:
         self.taps = self.head_plan.config.taps
         if self.remote:
             require_extractable(self.info, self.taps)
+            if any(corpus.has_images for corpus in self.reused):
+                raise SpecdecError("A server is sent token ids, which show no image. Set data.features to store.")
         elif data.stream:
             raise SpecdecError("data.stream is for data.features: server. To store no states here, set that to online.")
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, bool(self.head_plan.start))

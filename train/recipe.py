@@ -127,6 +127,10 @@ class DataKeys(RequestKeys):
     """Whether prompts already hold the chat template's markers. Null refuses those that seem to."""
     every_turn: bool = False
     """A logged conversation gives a sample for each assistant turn, not only for the last."""
+    image_folder: Name | None = None
+    """Rows may name image files in this folder too, beside those in their own file's."""
+    remote_images: bool = False
+    """Fetch the images that rows name by a URL."""
     keep_answers: bool = False
     """Train on the answers that the rows hold, and write none. Rows without one are skipped."""
     max_length: PositiveInt = 2048
@@ -139,7 +143,8 @@ class DataKeys(RequestKeys):
     """Answer and label each prompt under the settings of its row, or else of the target's generation config. Keys
     that you set win, but `max_new_tokens` only caps a row's own limit."""
     chat_options: dict[str, JsonValue] = {}
-    """Passed to the chat template, as in `{enable_thinking: false}`. The head remembers them."""
+    """Passed to the chat template, as in `{enable_thinking: false}`, or to the image processor, as in
+    `{do_image_splitting: false}`. The head remembers them."""
     validation: Share = 0.02
     """The share of prompts held out. 0 trains on all of them and keeps the last head."""
     seed: Seed = 0

@@ -13,6 +13,7 @@ from specdec.clients.counters import Counters
 from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
+from specdec.prompts.messages import image_parts
 from specdec.prompts.rows import Message, Prompt
 
 REPLY_SECONDS = 600
@@ -105,8 +106,18 @@ def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
     if prompt.raw:
         return {"prompt": prompt.messages[0]["content"]}
     tools = {"tools": prompt.tools} if prompt.tools else {}
-    messages = [_with_wire_calls(message) for message in prompt.messages]
+    messages = [_with_wire_images(_with_wire_calls(message)) for message in prompt.messages]
     return {"messages": messages, "chat_template_kwargs": {**options, **prompt.options}, **tools, **prompt.request}
+
+
+def _with_wire_images(message: Message) -> Message:
+    if not image_parts(message):
+        return message
+    parts = [
+        {"type": "image_url", "image_url": {"url": part["image"].url()}} if part["type"] == "image" else part
+        for part in message["content"].parts
+    ]
+    return message | {"content": parts}
 
 
 def _with_wire_calls(message: Message) -> Message:

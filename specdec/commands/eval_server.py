@@ -1,5 +1,6 @@
 """The part of `eval` that measures a running server."""
 
+import json
 import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -12,9 +13,11 @@ from specdec.commands.options import Values, decoding
 from specdec.commands.prompts import reading
 from specdec.errors import SpecdecError
 from specdec.support import terminal
+from specdec.support.images import images_of
 
 if TYPE_CHECKING:
     from specdec.clients.replay import Request
+    from specdec.prompts.chat import Encoded
     from specdec.report.model import AcceptanceResult
 
 log = logging.getLogger(__name__)
@@ -94,8 +97,15 @@ def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> d
     if as_ids and (arguments.target or arguments.drafter):
         setup = Setup.of(arguments.target, arguments.drafter or [], arguments.adapter, arguments.allow_pickle)
         serving, chat = Serving(setup.info, explicit, as_served, "--as-served"), setup.chat(options, arguments.tools)
+
+        def body(each: "Encoded") -> dict[str, Any]:
+            if not (images := images_of(each.ids)):
+                return {"prompt": each.ids}
+            # Token ids alone would not show the server the images.
+            return chat_request(each.prompt, chat.options) | {"mm_processor_kwargs": json.loads(images[0].options)}
+
         return {
-            name: [Request({"prompt": each.ids}, each.options, each.prompt.time) for each in prompts]
+            name: [Request(body(each), each.options, each.prompt.time) for each in prompts]
             for name, prompts in Workload(setup.info, chat, names, limit, reading(arguments), serving).prompts.items()
         }
     if as_served:

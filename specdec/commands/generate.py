@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the user's message")
+    parser.add_argument("--image", metavar="FILE", action="append", default=[], help="show it this image; repeatable")
     add_model(parser)
     add_decoding(parser, max_new_tokens=256, draft_tokens="auto")
 
@@ -24,7 +25,9 @@ def run(arguments: Namespace) -> None:
         arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
     )
     chat = setup.chat(dict(arguments.chat_option))
-    ids = encode_conversation(chat, arguments.prompt, setup.info.context, arguments.tools)
+    parts = [*({"type": "image", "image": name} for name in arguments.image), {"text": arguments.prompt}]
+    conversation = [{"role": "user", "content": parts}] if arguments.image else arguments.prompt
+    ids = encode_conversation(chat, conversation, setup.info.context, arguments.tools)
     model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
     for update, pieces in model.stream_ids(ids, settings):
         terminal.show_pieces(pieces, last=update.finish is not None)

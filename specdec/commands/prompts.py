@@ -44,6 +44,8 @@ def add_reading(parser: ArgumentParser) -> None:
     add("--no-quoting", dest="quoting", action="store_false", help="a table's quotation marks are text")
     add("--raw", action=BooleanOptionalAction, help="the text already holds the chat template's markers")
     add("--every-turn", action="store_true", help="a prompt for each assistant turn of a logged conversation")
+    add("--image-folder", metavar="FOLDER", help="rows may name image files in here too, not only beside their file")
+    add("--remote-images", action="store_true", help="fetch the images that rows name by a URL")
 
 
 def reading(arguments: Namespace) -> Reading:
@@ -71,11 +73,12 @@ def run(arguments: Namespace) -> None:
         chat = Chat(info)
         prompts = (each.prompt for each in chat.stream(stream, info.context - 1, "Give prompts that fit its context."))
     example: list[str] = []
-    count = later = answered = 0
+    count = later = answered = seen = 0
     with listing(path, stream) as write:
         for prompt in prompts:
             write(prompt)
             count, later, answered = count + 1, later + len(prompt.follow_ups), answered + bool(prompt.answer)
+            seen += bool(prompt.images)
             if count == 1:
                 turns = [f"  {message['role']}: {message['content']}" for message in prompt.messages]
                 example = [chat.text(prompt)] if chat else turns
@@ -86,6 +89,8 @@ def run(arguments: Namespace) -> None:
     lines = [f"{stream.name}: {counted(count, 'prompt')}; skipped: {stream.skipped_text()}."]
     lines += [f"  The first skipped as '{reason}': {place}." for reason, place in stream.first_skipped.items()]
     lines += [f"Read as {'; '.join(stream.formats)}."]
+    if seen:
+        lines += [f"{seen} have images."]
     if later:
         lines += [f"They have {later} later turns, which `eval` asks after the target's own answers."]
     if answered:

@@ -33,7 +33,7 @@ class _LanguageModelDrafter(SteppedDrafter):
 
     def _guess(self, scratch: KVCache, context: DraftContext, tokens: Tensor, tree_mask: Tensor) -> Tensor:
         attend = CachedAttention(scratch, context.slots, tree_mask, tokens.shape[1])
-        final = self.model(self.read_as[tokens], attend.positions, attend).final
+        final = self.model(self.read_as[tokens], attend.rope_positions, attend).final
         if self.model.hybrid:
             attend.commit(torch.zeros_like(scratch.length))  # Moves only the recurrent states on.
         return final

@@ -18,6 +18,7 @@ from specdec.engine.requests import Answer, Request, Settings, Update, require_k
 from specdec.engine.scheduler import REFILL_SHARE
 from specdec.errors import SpecdecError
 from specdec.ops.kv_cache import blocks_for
+from specdec.support.images import images_of, with_images
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
@@ -130,6 +131,8 @@ class Engine:
                 f"A prompt has token ids outside the target's vocabulary of {target.info.vocab_size}. "
                 "Encode it with the target's own tokenizer."
             )
+        if images_of(prompt) and target.vision is None:
+            raise SpecdecError(f"{target.info.name} reads no images. Use a vision-language target.")
         require_known_tokens(settings, target.info.vocab_size)
         if settings.stop and target.tokenizer is None:
             raise SpecdecError("Stop strings need the target's tokenizer. Save it beside the weights.")
@@ -145,7 +148,8 @@ class Engine:
 
     def _stream(self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings]) -> Iterator[Update]:
         start, outbox = time.perf_counter(), deque[Update | BaseException]()
-        coming = (Request(list(ids), settings[number], number, start, outbox) for number, ids in enumerate(prompts))
+        copies = (with_images(ids, images_of(ids)) for ids in prompts)
+        coming = (Request(ids, settings[number], number, start, outbox) for number, ids in enumerate(copies))
         unfinished, left = set[Request](), len(prompts)
         try:
             while unfinished or left:

@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+import hashlib
 import math
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from specdec.limits import DEEPEST_TREE, LONGEST_STOP_STRING, MOST_DRAFT_TOKENS,
 from specdec.ops.adjustments import Adjustments
 from specdec.ops.sampling import Sampling
 from specdec.support.detokenizer import Detokenizer
+from specdec.support.images import images_of
 from specdec.target.grammar import Matcher
 
 AUTO = "auto"
@@ -154,7 +156,7 @@ class Request:
     """Whichever thread steps the engine leaves this request's updates here, or the error that ended it."""
 
     def __post_init__(self) -> None:
-        self.answer = Answer(self.prompt_ids)
+        self.answer, self.images = Answer(self.prompt_ids), images_of(self.prompt_ids)
         self.matcher: Matcher | None = None
         self.text: Detokenizer | None = None
         """The engine gives it these, if it has a schema or stop strings. They outlast a preemption."""
@@ -174,6 +176,14 @@ class Request:
             answer.finish = "stop" if stops or answer.stop_string else "length"
         elif matcher is not None:
             matcher.advance(token)
+
+    def cache_keys(self) -> list[int]:
+        """Its tokens as the prefix cache knows them. Each of an image's is a negative number that names the image."""
+        keys = self.prompt_ids + self.answer.token_ids
+        for image in self.images:
+            name = int.from_bytes(hashlib.sha256(image.identity.encode()).digest()[:16])
+            keys[image.start : image.end] = [-1 - name] * (image.end - image.start)
+        return keys
 
     def limit(self, context: int) -> int:
         """The most tokens that its answer can have."""

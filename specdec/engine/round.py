@@ -53,7 +53,7 @@ def run_target(
     history, start, size = batch.history, batch.cache.length[:, None], draft.tokens.shape[1]
     nodes = torch.cat([history.tokens.gather(1, start), draft.tokens], 1)
     attend = CachedAttention(batch.cache, slots, tree_mask := draft.tree_mask())
-    features, final = target(nodes, attend.positions, attend, tuple(history.features))
+    features, final = target(nodes, attend.rope_positions, attend, tuple(history.features))
     noise = batch.uniforms.gather(1, attend.positions + 1) if draft.probs is None else batch.noise[:, 1, : size + 1]
     logits = target.logits(final) if draft.allowed is None else masked(target.logits(final), draft.allowed)
     if adjustments is not None:

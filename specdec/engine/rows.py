@@ -62,8 +62,8 @@ def map_state(state: Any, on_tensor: Callable[[Tensor], Any], on_cache: Callable
     if isinstance(state, Tensor):
         return on_tensor(state)
     if isinstance(state, KVCache):
-        recurrent, length, table = map_state((state.recurrent, state.length, state.table), on_tensor)
-        state = state._replace(recurrent=recurrent, length=length, table=table)
+        by_row = {name: getattr(state, name) for name in ("recurrent", "length", "table", "shift")}
+        state = state._replace(**map_state(by_row, on_tensor))
         return on_cache(state) if on_cache else state
     if isinstance(state, History):
         return History(on_tensor(state.tokens), state.features, on_tensor(state.table))

@@ -78,11 +78,14 @@ class ModelRunner:
         if unread := [segment for segment in segments if segment.length]:
             attend = PackedAttention(unread, self.target.device, batch.cache)
             tokens = [token for each, end in prefill.chunks for token in each.tokens()[each.length : end]]
-            features, _ = self.target(indices([tokens]), attend.positions, attend, self.storage.taps)
+            images = [each.request.images for each, end in prefill.chunks if end > each.length]
+            features, _ = self.target.prefill(indices([tokens]), attend, self.storage.taps, images)
             assert attend.slots is not None
             store_features(self.storage.features, attend.slots, features[0])
         rows, ends, live = indices([(each.row, end, end == each.prefill_length) for each, end in prefill.chunks]).T
         batch.cache.length[rows], batch.live[rows] = ends, live.bool()
+        if batch.cache.shift is not None and (vision := self.target.vision):
+            batch.cache.shift[rows] = indices([vision.shift(each.request.images) for each, _ in prefill.chunks])
         for each, end in prefill.chunks:
             each.length = end
         answering = [each for each, end in prefill.chunks if end == each.prefill_length]

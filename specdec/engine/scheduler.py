@@ -88,7 +88,7 @@ class Scheduler:
         """Put what has been computed for a request into the prefix cache."""
         if self._caches_prefixes:
             drafted = min(running.drafted.values(), default=0)
-            self.pool.publish(running.blocks, running.tokens(), running.length, drafted)
+            self.pool.publish(running.blocks, running.request.cache_keys(), running.length, drafted)
 
     def remove(self, request: Request) -> None:
         """Free all that a finished or aborted request holds."""
@@ -134,7 +134,7 @@ class Scheduler:
                     self._await_departures()
                 break
             request = self.waiting[0][0]
-            tokens = request.prompt_ids + request.answer.token_ids[:-1]
+            tokens = request.cache_keys()[: -1 if request.answer.token_ids else None]
             match = self.pool.match(tokens)
             start = hash(tuple(tokens[: match.length + WORTH_WAITING]))
             if self._caches_prefixes and start in coming and len(tokens) - match.length >= WORTH_WAITING:
@@ -168,6 +168,8 @@ class Scheduler:
 
     def _add_chunk(self, prefill: Prefill, running: RunningRequest) -> None:
         end = min(running.prefill_length, running.length + PREFILL_TOKENS)
+        # The tokens of an image may all see each other, so no chunk ends inside one.
+        end = next((image.end for image in running.request.images if image.start < end < image.end), end)
         prefill.chunks.append((running, end))
         self.chunked = running if end < running.prefill_length else None
         if self.chunked is None:

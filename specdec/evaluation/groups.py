@@ -10,6 +10,7 @@ from specdec.evaluation.timing import Asked, Runs
 from specdec.ops.adjustments import Adjustments
 from specdec.report.metrics import Acceptance
 from specdec.report.model import Group
+from specdec.support.images import images_of
 from specdec.target.grammar import ANY_OBJECT
 
 SHORTEST_PROMPTS, FIRST_POSITIONS = 64, 16
@@ -47,11 +48,13 @@ def breakdowns(runs: Runs, plain: Runs | None, settings: Settings, as_served: bo
         return ["greedy" if own.sampling.greedy else f"temperature {own.sampling.temperature:g}", *setting_names(own)]
 
     categories, turns = groups(category), groups(lambda asked: [f"turn {asked.turn + 1}"])
+    modalities = groups(lambda asked: ["image" if images_of(asked.encoded.ids) else "text"])
     lengths = groups(lambda asked: [_bucket(len(asked.encoded.ids), SHORTEST_PROMPTS)])
     return {
         "accept_length_by_category": {name: group.accept_length for name, group in categories.items()},
         "by_category": categories,
         "by_prompt_length": {_span(limit, SHORTEST_PROMPTS): lengths[limit] for limit in sorted(lengths)},
+        "by_modality": modalities if "image" in modalities else {},
         "by_turn": turns if len(turns) > 1 else {},
         "by_setting": dict(sorted(groups(_coarse(named, runs.asked)).items())) if as_served else {},
         "by_answer_position": _by_position(runs.answers),

@@ -130,12 +130,14 @@ def _joined(calls: list[Clocked]) -> Clocked:
 def clock(
     engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]
 ) -> tuple[list[Answer], Clocked]:
-    """Decode and time, from an empty prefix cache, so that no call gains from an earlier one.
+    """Decode and time, from an empty prefix cache, with no image encoded, so that no call gains from an earlier one.
 
     A call that had to capture a graph is run again.
     """
     while True:
         engine.clear_prefix_cache()
+        if engine.target.vision:
+            engine.target.vision.forget()
         timing = engine.timing = Timing()
         answers = engine.generate(prompts, settings)
         if not timing.captured:

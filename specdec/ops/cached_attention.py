@@ -32,6 +32,10 @@ class CachedAttention:
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
 
     @property
+    def rope_positions(self) -> Tensor:
+        return self.positions if self.cache.shift is None else self.positions + self.cache.shift[:, None]
+
+    @property
     def written(self) -> Slots:
         """The slots [B, T] of the new tokens. The compiled CPU layers find these themselves, and never ask."""
         if self._written is None:

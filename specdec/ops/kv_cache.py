@@ -55,6 +55,8 @@ class KVCache(NamedTuple):
     """[B, blocks of a row]. Rows may share the blocks of a common prefix."""
     backend: str
     """The name of the attention backend that reads it."""
+    shift: Tensor | None = None
+    """[B]: how far the RoPE position of a row's next token is from its slot, for a target in which that can differ."""
 
     def write(self, layer: int, slots: Slots, k: Tensor, v: Tensor) -> None:
         """Store `k` and `v` [..., heads, D] in `slots` [...]."""

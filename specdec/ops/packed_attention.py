@@ -59,12 +59,14 @@ class PackedAttention:
     With a cache, each continues its past there, and is stored too. Without `store` the cache is only read.
     """
 
+    all_causal = True
+
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, cache: KVCache | None = None, store: bool = True
     ) -> None:
         rows, positions = rows_and_positions(segments, device)
         self.positions = positions[None]
-        self._segments, self._cache = segments, cache
+        self.segments, self._cache = segments, cache
         self.slots: Slots | None = locate(cache.table, positions, rows) if cache is not None and store else None
         """Where the tokens are stored, if they are."""
         spans = [Segment(blocks_for(past), row) for _, row, past in segments]
@@ -84,13 +86,13 @@ class PackedAttention:
         if self._cache is not None and self._past_blocks is not None:
             past = self._cache.read(layer, self._past_blocks)
         # FlashAttention knows only windows that slide. Within the first chunk the two agree.
-        crosses = scoring.chunked and any(each.past + each.length > (scoring.window or 0) for each in self._segments)
-        together = not crosses and _takes_one_call(q, v, scoring)
+        crosses = scoring.chunked and any(each.past + each.length > (scoring.window or 0) for each in self.segments)
+        together = self.all_causal and not crosses and _takes_one_call(q, v, scoring)
         return (self._together if together else self._apart)(q, k, v, past, scoring)
 
     @cached_property
     def _varlen(self) -> varlen.Varlen:
-        lengths, _, pasts = zip(*self._segments, strict=True)
+        lengths, _, pasts = zip(*self.segments, strict=True)
         return varlen.Varlen(lengths, pasts, self._past_starts, self.positions.device)
 
     def _together(self, q: Tensor, k: Tensor, v: Tensor, past: Sequence[Tensor] | None, scoring: Scoring) -> Tensor:
@@ -100,21 +102,25 @@ class PackedAttention:
         return self._varlen.attend(q, k, v, scoring.scale, scoring.window, scoring.sinks)[None]
 
     def _apart(self, q: Tensor, k: Tensor, v: Tensor, past: Sequence[Tensor] | None, scoring: Scoring) -> Tensor:
-        lengths = [segment.length for segment in self._segments]
+        lengths = [segment.length for segment in self.segments]
         parts = zip(*(x.split(lengths, 2) for x in (q, k, v)), strict=True)
         outputs = []
-        for segment, start, (queries, keys, values) in zip(self._segments, self._past_starts, parts, strict=False):
+        for number, (queries, keys, values) in enumerate(parts):
+            segment, start = self.segments[number], self._past_starts[number]
             if past is not None and segment.past:
                 old_keys, old_values = (x[None, start : start + segment.past].transpose(1, 2) for x in past)
                 keys, values = torch.cat([old_keys, keys], 2), torch.cat([old_values, values], 2)
-            outputs.append(causal_attention(queries, keys, values, scoring))
+            outputs.append(self.within_sequence(number, queries, keys, values, scoring))
         return torch.cat(outputs, 1)
+
+    def within_sequence(self, number: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        return causal_attention(q, k, v, scoring)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         """A segment with a `past` continues from its row's state."""
-        lengths = [segment.length for segment in self._segments]
+        lengths = [segment.length for segment in self.segments]
         outputs = []
-        for segment, *own in zip(self._segments, *(x.split(lengths, 1) for x in inputs), strict=True):
+        for segment, *own in zip(self.segments, *(x.split(lengths, 1) for x in inputs), strict=True):
             state = recurrence.empty_state(own)
             if self._cache is not None and segment.past:
                 state = [part[segment.row, None] for part in self._cache.recurrent[layer]]

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
+from specdec.prompts.image_tokens import image_prompt
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import REASONING, Message, Unusable, read_tools
 from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
@@ -19,6 +20,7 @@ from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
 from specdec.support.detokenizer import decode
 from specdec.support.terminal import counted
+from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files, stop_tokens
 
@@ -51,6 +53,7 @@ class Chat:
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
         self._template = Template(info, self.files, self.options)
+        self._image_processor = ImageProcessor(info)
 
     def with_tools(self, tools: Any) -> "Chat":
         """A chat in which these, unless they are None, take the place of the tools of every prompt of a source."""
@@ -97,7 +100,10 @@ class Chat:
 
     def _ids(self, prompt: Prompt, text: str) -> list[int]:
         request = prompt.request
-        ids = self.tokenize(text, prompt.raw, request.get("add_special_tokens"))
+        tokenize = partial(self.tokenize, raw=prompt.raw, special=request.get("add_special_tokens"))
+        if prompt.images:
+            return image_prompt(prompt, text, self._image_processor, self.options, tokenize)
+        ids = tokenize(text)
         if (most := request.get("truncate_prompt_tokens")) is not None:
             most = most if most >= 0 else self._info.context - 1
             ids = ids[:most] if request.get("truncation_side") == "right" else ids[max(0, len(ids) - most) :]
@@ -124,6 +130,8 @@ class Chat:
         """Skip and count what is longer than `max_length` tokens, or cannot be rendered. Kept answers are cut to
         `max_answer`. A `PromptStream`'s limit counts only the prompts that are left."""
         keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
+        if isinstance(found, PromptStream):
+            found.takes_images = self._info.sees_images
         special = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         count, too_long, if_too_long = 0, f"longer than {max_length} tokens", remedy
 

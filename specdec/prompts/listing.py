@@ -35,6 +35,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
                 "category": prompt.category,
                 "follow_ups": prompt.follow_ups,
                 "raw": prompt.raw,
+                "images": [image.digest for image in prompt.images],
                 "request": prompt.request,
                 "answer": stream.reading.keep_answers and prompt.answer,
             }

@@ -17,6 +17,8 @@ ROLES = {
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TEXT_KEYS = ("text", "refusal", "thinking")
 """Where a part of a content list holds its text."""
+IMAGE_TYPES = ("image", "image_url", "input_image")
+NOT_TEXT = "content is not text"
 
 
 class Unusable(Exception):
@@ -30,9 +32,15 @@ class Parts(str):
 
     @classmethod
     def of(cls, parts: Sequence[Mapping[str, Any]]) -> "Parts":
-        content = cls("\n".join(part["text"] for part in parts))
+        content = cls("\n".join(part["text"] for part in parts if part["type"] == "text"))
         content.parts = parts
         return content
+
+
+def image_parts(message: Message) -> list[Mapping[str, Any]]:
+    """Each has an `image`: what the row says of it, or once that has been read, an `Image`."""
+    content = message["content"]
+    return [part for part in content.parts if part["type"] == "image"] if isinstance(content, Parts) else []
 
 
 def column_name(key: Any) -> str:
@@ -83,15 +91,18 @@ def read_content(content: Any) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | None):
-        raise Unusable("content is not text")
+        raise Unusable(NOT_TEXT)
     return Parts.of([_read_part(part) for part in content or []])
 
 
 def _read_part(part: Any) -> dict[str, Any]:
     fields = part if isinstance(part, Mapping) else {"text": part}
+    if fields.get("type") in IMAGE_TYPES:
+        source = next(filter(None, map(fields.get, ("image_url", "image", "url", "path", "source"))), None)
+        return {"type": "image", "text": "", "image": source}
     text = next((fields[key] for key in TEXT_KEYS if isinstance(fields.get(key), str)), None)
     if text is None:
-        raise Unusable("content is not text")
+        raise Unusable(NOT_TEXT)
     rest = {key: value for key, value in fields.items() if key not in ("type", *TEXT_KEYS)}
     return {"type": "text", "text": text, **rest}
 

@@ -41,6 +41,10 @@ class Reading:
     """One for each source. The mix keeps these proportions, so it ends with the first source to run out."""
     server_model: str | None = None
     """With `keep_answers`: the name under which a log knows the target, if that is not its own."""
+    image_folder: str | None = None
+    """Rows may name image files in this folder too, beside those in their own file's."""
+    remote_images: bool = False
+    """Whether to fetch the images that rows name by a URL."""
 
     def __post_init__(self) -> None:
         if isinstance(self.column, str):
@@ -57,5 +61,6 @@ class Reading:
 
 def option(name: str, value: str | bool) -> str:
     """How to set a field of `Reading`, for a message that commands and recipes both show."""
-    flag = f"--{name} {value}" if isinstance(value, str) else f"--{name}" if value else f"--no-{name}"
+    word = name.replace("_", "-")
+    flag = f"--{word} {value}" if isinstance(value, str) else f"--{word}" if value else f"--no-{word}"
     return f"{flag} (in a recipe, data.{name}: {value if isinstance(value, str) else str(value).lower()})"

@@ -8,6 +8,7 @@ from specdec.prompts.readers.values import structured
 
 SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
 RENDERING = (*SWITCHES, "documents", "truncate_prompt_tokens", "truncation_side", "reasoning_effort", "chat_template")
+RENDERING += ("mm_processor_kwargs",)
 ALL = {*RENDERING, "extra_body", "chat_template_kwargs", "enable_thinking", "reasoning"}
 
 

@@ -16,7 +16,16 @@ from specdec.prompts.dialects import (
     user_turns,
 )
 from specdec.prompts.logged_answers import LoggedAnswer, has_api_response, logged_answer
-from specdec.prompts.messages import Message, Unusable, column_name, fields_of, object_fields, read_content, read_tools
+from specdec.prompts.messages import (
+    Message,
+    Unusable,
+    column_name,
+    fields_of,
+    image_parts,
+    object_fields,
+    read_content,
+    read_tools,
+)
 from specdec.prompts.readers.values import structured
 from specdec.prompts.reading import ANY_COLUMN, Reading, option
 from specdec.prompts.request_fields import read_request_fields
@@ -71,6 +80,12 @@ class Prompt:
     """The request's fields that say how to answer it, such as `temperature`."""
     time: Any = None
     """When it was sent, as the row has that."""
+
+    @property
+    def images(self) -> list[Any]:
+        return [
+            part["image"] for each in self.messages if type(each["content"]) is not str for part in image_parts(each)
+        ]
 
 
 def read_row(row: Any) -> Prompt:
@@ -203,7 +218,8 @@ def _exchanges(messages: list[Message], every_turn: bool, whole: bool) -> list[t
         while end < len(messages) and messages[end]["role"] in ("system", "developer"):
             end += 1
         answer = messages[end] if end < len(messages) and messages[end]["role"] == "assistant" else None
-        if (message["role"] == "tool" or message["content"].strip()) and (answer or index == turns[-1]):
+        asks = message["role"] == "tool" or message["content"].strip() or image_parts(message)
+        if asks and (answer or index == turns[-1]):
             exchanges.append((messages[:end], answer))
     if not exchanges:
         raise Unusable("empty")

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from specdec.prompts.images import MISSING, OUTSIDE, REMOTE
 from specdec.prompts.logged_answers import FAILED, UNFINISHED
 from specdec.prompts.messages import Unusable
-from specdec.prompts.reading import Reading
+from specdec.prompts.reading import Reading, option
 from specdec.prompts.rows import Origin, Prompt
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Screen:
     def check(self, prompt: Prompt) -> None:
         """Raises `Unusable` for a prompt to skip."""
         last = prompt.messages[-1]
-        if last["role"] == "user":
+        if last["role"] == "user" and not prompt.images:
             if len(last["content"]) < 200 and PLACEHOLDERS.fullmatch(last["content"]):
                 raise Unusable(PLACEHOLDER)
             if len(prompt.messages) == 1:
@@ -92,6 +93,10 @@ def remedy_for(reasons: Iterable[str]) -> str | None:
             "If that is the target under another name, give it as --server-model (in a recipe, data.server_model); "
             "otherwise leave out --keep-answers (data.keep_answers)."
         )
+    if REMOTE in reasons:
+        return f"To fetch those, use {option('remote_images', True)}."
+    if {OUTSIDE, MISSING} & set(reasons):
+        return f"Name the folder that has them, with {option('image_folder', 'FOLDER')}."
     if {NO_ANSWER, FAILED, UNFINISHED} & set(reasons):
         return "Give rows that have finished answers, or leave out --keep-answers (data.keep_answers)."
     return "Fetch the real prompts, as that data set's card says." if PLACEHOLDER in reasons else None

@@ -9,10 +9,12 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from specdec.errors import SpecdecError
-from specdec.prompts.messages import Unusable
+from specdec.prompts.images import COLUMNS, Access, column_images, with_images_read
+from specdec.prompts.messages import NOT_TEXT, Unusable
 from specdec.prompts.readers.locate import BUILTIN, SELF, Part, locate
 from specdec.prompts.reading import MAX_ROWS_BEFORE_A_PROMPT, Reading, option
 from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 RESUMED: Any = object()
 """Stands in the order of turns, and against the limit, for a prompt that a run holds already."""
+IMAGE_COLUMNS = {spelling for name in COLUMNS for spelling in (name, name.title(), name.upper())}
 OPEN_FILES = 16
 """A folder's files take turns in groups of this many."""
 
@@ -94,6 +97,8 @@ class PromptStream(PromptSet):
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
         """For each reason, the place of the first row."""
+        self.takes_images = True
+        """If not, a prompt with image parts is skipped, and an image column is left out."""
         if limit is not None and limit < 1:
             raise SpecdecError(f"The limit is {limit}. Use 1 or more, or leave it out to take every prompt.")
         if len(self.reading.weights) not in (0, len(self.sources)):
@@ -187,15 +192,26 @@ class PromptStream(PromptSet):
             usable = True
             if requests[0].cut:
                 self.cut[requests[0].cut] += 1
+            column = column_images(row) if isinstance(row, dict) and not IMAGE_COLUMNS.isdisjoint(row) else []
             for prompt in requests:
                 try:
-                    yield take(prompt)
+                    yield take(self._with_images(prompt, column, part) if column or prompt.images else prompt)
                 except Unusable as reason:
                     self._skip(reason, place)
                 except SpecdecError as error:
                     raise SpecdecError(f"{place}, {error}") from error
         if not usable:
             barren.append(f"{part.label} has no usable prompt: {cause}.")
+
+    def _with_images(self, prompt: Prompt, column: list[Any], part: Part) -> Prompt:
+        if self.takes_images and not prompt.raw:
+            given = self.reading.image_folder
+            folders = tuple(filter(None, (part.folder, given and Path(given).expanduser())))
+            return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
+        if prompt.images:
+            raise Unusable(NOT_TEXT)
+        self.cut["images that the target cannot read"] += 1
+        return prompt
 
     def _skip(self, reason: Unusable, place: str) -> None:
         self.skipped[str(reason)] += 1
@@ -228,6 +244,7 @@ def _digest(prompt: Prompt, as_served: bool) -> bytes:
         prompt.follow_ups,
         prompt.request,
         as_served and prompt.served,
+        prompt.images,
     ]
     return blake2b(ascii(request).encode(), digest_size=16).digest()
 

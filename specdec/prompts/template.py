@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.prompts.content_format import takes_parts
 from specdec.prompts.messages import Message, Parts
 from specdec.prompts.rows import Prompt
+from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import ChatFiles
 
@@ -32,7 +34,12 @@ class Template:
         self._info, self._files, self._options = info, files, options
         self._warned: set[str] = set()
         self._dropped: dict[tuple[Any, ...], list[str]] = {}
-        self._warn_of_unread(options, str(files.plain_template or ""))
+        template = str(files.plain_template or "")
+        unread = {name: value for name, value in options.items() if name not in template}
+        if unread and info.sees_images:
+            with suppress(SpecdecError):  # A checkpoint without a processor's files still serves for text.
+                unread = {name: unread[name] for name in unread.keys() - ImageProcessor(info).options_among(unread)}
+        self._warn_of_unread(unread, template)
 
     def render(self, prompt: Prompt, answer: Message | None = None) -> str:
         """The prompt's text, or with an `answer` that of the finished exchange. Without a template, it is plain."""
@@ -138,6 +145,7 @@ class Template:
 def _message(message: Message, as_parts: bool, harmony: bool) -> Message:
     role, content = message["role"], message["content"]
     parts = list(content.parts) if isinstance(content, Parts) else [{"type": "text", "text": content}]
+    parts = [{"type": "image", "text": ""} if part["type"] == "image" else part for part in parts]
     if role == "system":
         parts = [kept for part in parts if (kept := _without_billing_header(part))]
     texts = [part["text"] for part in parts if as_parts or part["text"]]

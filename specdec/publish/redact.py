@@ -23,7 +23,7 @@ HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
 OWN_PROMPTS, OWN_TARGET, OWN_ADAPTER, OWN_HEAD = "YOUR_PROMPTS", "YOUR_TARGET", "YOUR_ADAPTER", "YOUR_HEAD"
 OWN_LOSS, OWN_RUN = "YOUR_MODULE:YOUR_LOSS", "YOUR_RUN"
 ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
-PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|path|file|name|ids)|name")
+PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|folder|path|file|name|ids)|name")
 
 
 def public_origin(origin: Origin, base_model: str | None) -> Origin:

@@ -90,6 +90,7 @@ class AcceptanceResult:
     """For each engine that can only in some releases, which ones, as in `vLLM up to 0.33`."""
     draft_p_min: float | None = None
     draft_n_min: int | None = None
+    by_modality: dict[str, Group] = field(default_factory=dict)
 
     @property
     def drafts(self) -> str:

@@ -88,6 +88,7 @@ def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
     rows = {
         "accept length": f"{result.accept_length:.2f}" + (f"; {theirs:.2f} as an engine drafts" if theirs else ""),
         "by category": _lengths(result.by_category),
+        "by modality": _lengths(result.by_modality),
         "by turn": _lengths(result.by_turn),
         "by setting": _lengths(result.by_setting),
         "in the answer": _lengths(result.by_answer_position) if len(result.by_answer_position) > 1 else "",

@@ -38,17 +38,20 @@ def compare_with_hf(target: Target) -> list[Check]:
         packed, taps = _packed(target, tokens)
         prefilled = _Prefilled(target, tokens[:, :-TAIL])
         errors = {
-            "cached calls": _distance(_cached(prefilled.copy(), tokens), expected[:, prompt:]),
-            "packed calls": _distance(packed, expected.flatten(0, 1)),
-            "continued calls": _distance(_continued(prefilled.copy(), tokens), expected[:, prompt:].flatten(0, 1)),
+            "cached calls": distance(_cached(prefilled.copy(), tokens), expected[:, prompt:]),
+            "packed calls": distance(packed, expected.flatten(0, 1)),
+            "continued calls": distance(_continued(prefilled.copy(), tokens), expected[:, prompt:].flatten(0, 1)),
         }
         if not target.hybrid:
             both = torch.cat([expected[0, prompt:-1], expected[1, prompt + 1 :]])
-            errors["branched calls"] = _distance(_branched(prefilled, tokens), both)
+            errors["branched calls"] = distance(_branched(prefilled, tokens), both)
     errors["taps"] = _worst_tap(taps, target.reference.layer_inputs)
-    # Quantised layers may compute in half precision whatever the target's type.
-    tolerance = 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
-    return [Check(subject, error, tolerance) for subject, error in errors.items()]
+    return [Check(subject, error, tolerance(target)) for subject, error in errors.items()]
+
+
+def tolerance(target: Target) -> float:
+    """Quantised layers may compute in half precision whatever the target's type."""
+    return 2e-4 if target.dtype.itemsize >= 4 and not target.quantized else 0.15
 
 
 def require_exact(target: Target) -> None:
@@ -84,7 +87,7 @@ def _worst_tap(taps: Tensor, layer_inputs: list[Tensor]) -> float:
         return math.inf
     pairs = zip(taps, layer_inputs, strict=True)
     return float(
-        torch.tensor([_distance(tap.float(), state.to(tap).float().view_as(tap)) for tap, state in pairs]).max()
+        torch.tensor([distance(tap.float(), state.to(tap).float().view_as(tap)) for tap, state in pairs]).max()
     )
 
 
@@ -130,6 +133,6 @@ def _branched(row: _Prefilled, tokens: Tensor) -> Tensor:
     return torch.cat([row.read(tree, BRANCH + 1, parents, path), row.read(tokens[1:, -1:], 1)], 1)[0]
 
 
-def _distance(ours: Tensor, expected: Tensor) -> float:
+def distance(ours: Tensor, expected: Tensor) -> float:
     # Adding a constant to a row of logits changes nothing, and in half precision that constant is most of the error.
     return ((ours - expected).std(-1) / expected.std(-1).clamp(min=1e-12)).mean().item()

@@ -12,11 +12,16 @@ from specdec.ops.attention import Attend, Scoring
 from specdec.ops.cpu_linear import pack_linears
 from specdec.ops.fused_layer import FusedLayer, FusedNorm, GatedMLP, LayerNorms
 from specdec.ops.fused_stack import LayerCall, run_layers
-from specdec.ops.rope import rotation, signed
+from specdec.ops.rope import Rotation, rotation, signed
 from specdec.target.hf_body import Windows
 from specdec.target.info import TargetInfo
+from specdec.target.vision import ImageInputs
 
-LLAMAS, GEMMAS = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"}, {"gemma2", "gemma3_text"}
+LLAMAS = {
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"),
+    *("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"),
+}
+GEMMAS = {"gemma2", "gemma3_text"}
 
 
 def can_fuse(info: TargetInfo) -> bool:
@@ -39,6 +44,7 @@ class FusedBody(nn.Module):
             name: (signed(getattr(rope, f"{name}inv_freq")), float(getattr(rope, f"{name}attention_scaling")))
             for name in dict.fromkeys(self.rope_names)
         }
+        self.stock_rope = rope if info.has_position_axes else None
         norm = partial(_norm, eps=info.config.rms_norm_eps, backend=backend, offset=gemma)
         self.norm = norm(decoder, "norm")
         self.layers: Any = nn.ModuleList()
@@ -49,19 +55,40 @@ class FusedBody(nn.Module):
             torch.cuda.empty_cache()  # The weights that were joined leave holes that are too small for the next.
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        taps: tuple[int, ...],
+        windows: Windows,
+        images: ImageInputs | None,
     ) -> tuple[list[Tensor], Tensor]:
         x = F.embedding(tokens, self.embedding)
         if self.embedding_scale is not None:
             x = x * self.embedding_scale
         rotations = {name: rotation(positions, *rope, x.dtype) for name, rope in self.ropes.items()}
+        if images is not None and images.positions is not None:
+            rotations = {"": self._on_axes(x, images.positions)}
         calls = [LayerCall(each, rotations[self.rope_names[each.index]], windows[each.index]) for each in self.layers]
+        early: dict[int, Tensor] = {}
+        if images is not None:
+            x = x.index_copy(1, images.rows, images.vectors[:1])
+            for addition in images.vectors[1:]:
+                tapped, x = run_layers([calls.pop(0)], x, attend, None, taps)
+                early, x = early | tapped, x.index_add(1, images.rows, addition[None])
         if len(windows) in taps:
             tapped, x = run_layers(calls, x, attend, None, taps)
             tapped, final = tapped | {len(windows): x}, self.norm(x)
         else:
             tapped, final = run_layers(calls, x, attend, self.norm, taps)
+        tapped |= early
         return [tapped[tap] for tap in taps], final
+
+    def _on_axes(self, x: Tensor, positions: Tensor) -> Rotation:
+        """Families differ in which frequencies follow which axis, so the stock module decides."""
+        assert self.stock_rope is not None
+        cos, sin = (part[:, :, None] for part in self.stock_rope(x, positions))
+        return cos, sin * self.ropes[""][0].sign().to(sin)
 
 
 def _norm(parent: nn.Module, name: str, eps: float, backend: str, offset: float) -> Any:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from specdec.ops.attention import Attend, Scoring
 from specdec.target.info import RECURRENT_LAYERS, TargetInfo
 from specdec.target.recurrent import MIXERS
+from specdec.target.vision import ImageInputs
 
 IMPLEMENTATION = "specdec"
 Windows = tuple[int | None, ...]
@@ -62,15 +64,35 @@ class HFBody(nn.Module):
                 vars(layer.get_submodule("self_attn")).update(attn_temperature_tuning=False)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...], windows: Windows
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        taps: tuple[int, ...],
+        windows: Windows,
+        images: ImageInputs | None,
     ) -> tuple[list[Tensor | None], Tensor]:
         context = ForwardContext(attend, windows, dict.fromkeys(taps), self._chunked)
         if self._tunes_temperature:
             config = self.decoder.config
             scales = 1 + config.attn_scale * ((positions + 1) // config.floor_scale).float().log1p()
             context.query_scales = scales[:, None, :, None]
-        output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, specdec_context=context)
+        inputs = {"input_ids": tokens} if images is None else self._with_images(tokens, images)
+        output = self.decoder(**{"position_ids": positions} | inputs, use_cache=False, specdec_context=context)
         return [context.inputs[tap] for tap in taps], output.last_hidden_state
+
+    def _with_images(self, tokens: Tensor, images: ImageInputs) -> dict[str, Any]:
+        """The keywords that the family's multimodal model would give its decoder."""
+        (rows, vectors, positions), config = images, self.decoder.config
+        inputs: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        inputs["inputs_embeds"] = self.decoder.get_input_embeddings()(tokens).index_copy(1, rows, vectors[:1])
+        if getattr(config, "hidden_size_per_layer_input", 0):
+            padded = tokens.index_fill(1, rows, config.pad_token_id)
+            inputs["per_layer_inputs"] = self.decoder.get_per_layer_inputs(padded, None)
+        if len(vectors) > 1:
+            inputs["visual_pos_masks"] = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(1, rows, True)
+            inputs["deepstack_visual_embeds"] = list(vectors[1:])
+        return inputs
 
 
 def use_our_attention(decoder: PreTrainedModel) -> None:

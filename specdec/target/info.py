@@ -25,6 +25,11 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
 TEXT_ALONE = ("mistral3",)
 """Multimodal families whose language model is loaded as a family of its own."""
+SEEING = {
+    *("idefics3", "smolvlm", "gemma3", "gemma4", "mistral3"),
+    *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+}
+"""The families whose images we read."""
 FILE_DETAILS = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
 MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
@@ -113,6 +118,16 @@ class TargetInfo:
         return dict(parameters.get("full_attention", parameters))
 
     @property
+    def sees_images(self) -> bool:
+        config = self.whole_config
+        return config.model_type in SEEING and getattr(config, "vision_config", None) is not None and not self.is_gguf
+
+    @property
+    def has_position_axes(self) -> bool:
+        """Whether an image's tokens have a row and a column as their positions, as in Qwen's M-RoPE."""
+        return self.sees_images and self.whole_config.model_type.startswith("qwen")
+
+    @property
     def rope_varies(self) -> bool:
         """Whether the frequencies change once a sequence outgrows `context`."""
         return self.rope.get("rope_type") in ("dynamic", "longrope")
@@ -151,7 +166,7 @@ class TargetInfo:
             "data.server to that vLLM's URL. Measure the head with `specdec eval --server`."
             if first_release("vllm", self.architecture)
             else "Choose a target of a supported family: Llama 2 to 4, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, "
-            "gpt-oss, DeepSeek-V3, MiMo, LFM2 or GPT-2."
+            "gpt-oss, DeepSeek-V3, MiMo, LFM2, SmolVLM, Qwen-VL or GPT-2."
         )
         family = self.whole_config.model_type
         return SpecdecError(f"The target {self.name} ({family}) is not supported: {reason}. {remedy}")
@@ -166,9 +181,10 @@ class TargetInfo:
         others = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
         if others and not (self.config.model_type in MIXERS and others <= RECURRENT_LAYERS):
             return f"it has {' and '.join(sorted(others))} layers"
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "vision_config", None):
+        loads = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self.sees_images
+        if not loads and getattr(config, "vision_config", None):
             return "it is a multimodal model, and transformers cannot load its language model alone"
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        if not loads or config.is_encoder_decoder:
             return "it is not a decoder-only language model"
         if not getattr(self.config, "max_position_embeddings", None):
             return "it is not a transformer with rotary or learned positions"

@@ -1,6 +1,7 @@
 """The target as the decoder and the trainer see it: tokens in; features, final states and logits out."""
 
 import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
 from specdec.ops.backends import choose_backend
 from specdec.ops.cpu_linear import pack_linears, packed
 from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
+from specdec.ops.packed_attention import PackedAttention
 from specdec.target.device_map import AttendAt, is_spread
 from specdec.target.experts import has_grouped_products, use_our_experts
 from specdec.target.fused_body import FusedBody, can_fuse
@@ -19,6 +21,7 @@ from specdec.target.grammar import Grammars
 from specdec.target.hf_body import ContextDropped, HFBody
 from specdec.target.info import TargetInfo
 from specdec.target.reference import Reference
+from specdec.target.vision import ImageInputs, Images, Vision
 
 FINAL = -1
 """As a tap: the final state, in place of a layer's input."""
@@ -98,26 +101,45 @@ class Target(nn.Module):
         self.fused = self.tuned and not self.quantized and not self.spread and can_fuse(info)
         self.body = FusedBody(model, info, backend) if self.fused else HFBody(model, info)
         pack_linears(self.body, backend)
+        self.vision = Vision(info, self.dtype, self.device) if info.sees_images else None
         self.shapes = self._probe_shapes()
         self.hybrid = not all(isinstance(shape, LayerShape) for shape in self.shapes.values())
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, taps: tuple[int, ...] = ()) -> States:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        taps: tuple[int, ...] = (),
+        images: ImageInputs | None = None,
+    ) -> States:
         """Read `tokens` [B, T] at `positions` [B, T]."""
         layers = tuple(tap for tap in taps if tap != FINAL)
         # A draft may reach past the context. Those tokens are never emitted, but must not index past a table.
         positions = positions.clamp(max=self.context - 1)
         if self.spread:
-            tapped, final = self.body(tokens, positions, AttendAt(attend, self.device), layers, self.windows)
+            tapped, final = self.body(tokens, positions, AttendAt(attend, self.device), layers, self.windows, images)
             tapped = [state.to(self.device) for state in tapped]
         else:
-            tapped, final = self.body(tokens, positions, attend, layers, self.windows)
+            tapped, final = self.body(tokens, positions, attend, layers, self.windows, images)
         return States(torch.cat([*tapped, final if FINAL in taps else final[..., :0]], -1), final)
+
+    def prefill(
+        self, tokens: Tensor, attend: PackedAttention, taps: tuple[int, ...], images: Sequence[Images]
+    ) -> States:
+        """Read packed `tokens` [1, T]. `images` has those of each sequence's prompt."""
+        if not any(images):
+            return self(tokens, attend.positions, attend, taps)
+        assert self.vision is not None
+        inputs = self.vision.inputs(attend.segments, images)
+        return self(tokens, attend.positions, self.vision.attention(attend, images), taps, inputs)
 
     def logits(self, final: Tensor) -> Tensor:
         return self.output(final)
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.backend)
+        cache = new_cache(self.shapes, rows, capacity, self.dtype, self.device, self.backend)
+        return cache._replace(shift=torch.zeros_like(cache.length)) if self.info.has_position_axes else cache
 
     @cached_property
     def grammars(self) -> Grammars:

@@ -41,11 +41,11 @@ def test_layers_behind_accelerates_hooks_give_the_stock_tokens(target_folder, mo
     monkeypatch.setattr(device_map, "_memory", lambda device: 3e5)
     monkeypatch.setattr(model, "is_spread", lambda stock: True)
     stock, places = (
-        load._load_hf_model,
+        load.load_stock,
         device_map.device_map(inspect_target(target_folder(family)), torch.float32, GPUS),
     )
     hooked = lambda *given: dispatch_model(stock(*given), dict.fromkeys(places, "cpu"), force_hooks=True)  # noqa: E731
-    monkeypatch.setattr(load, "_load_hf_model", hooked)
+    monkeypatch.setattr(load, "load_stock", hooked)
     assert_stock_tokens(open_target(target_folder(family)), target_folder(family))
 
 

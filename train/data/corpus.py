@@ -14,10 +14,12 @@ from specdec.prompts.keys import KEYS_FILE, prompt_key
 from specdec.prompts.sources import SELF
 from specdec.support.formats import Format, replacing
 from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
-from specdec.train.data import manifest
+from specdec.train.data import image_files, manifest
 from specdec.train.data.shards import Sample, Shard, digest, write_samples
 
-FORMAT = Format("specdec-samples", 1)
+FORMAT = Format("specdec-samples", 2)
+TEXT_FORMAT = Format(FORMAT.name, 1)
+"""Samples without images are written as that, which earlier releases read too."""
 INDEX = "index.safetensors"
 RESTORE = "Restore it from a copy, or start a new run with another --output."
 
@@ -69,6 +71,10 @@ class Corpus:
         """Whether they are the user's, and neither written by the target nor packaged."""
         return self.fields.get("own_prompts", self.fields["settings"].get("data.prompts") != SELF)
 
+    @property
+    def has_images(self) -> bool:
+        return (self.folder / image_files.FOLDER).is_dir()
+
     def unanswered(self) -> list[Shard]:
         return [shard for shard in self.wanted() if not shard.path.exists()]
 
@@ -108,7 +114,7 @@ class Corpus:
             shard.path.unlink(missing_ok=True)  # Answers from before a lost manifest are to other prompts.
             self.shards.append(shard)
             self.fields["shards"].append(counts)
-            keys = [prompt_key(sample.tokens[~sample.loss_mask].tolist()) for sample in samples]
+            keys = [prompt_key(sample.prompt()) for sample in samples]
             prompts.append(np.array(keys, np.uint64))
             shared = (
                 key if entry.conversation is None else entry.conversation for entry, key in zip(some, keys, strict=True)
@@ -124,7 +130,7 @@ class Corpus:
 
     def save(self, changes: Mapping[str, Any]) -> None:
         self.fields |= changes
-        FORMAT.write(self.folder / manifest.NAME, self.fields)
+        (FORMAT if self.has_images else TEXT_FORMAT).write(self.folder / manifest.NAME, self.fields)
 
 
 def extend_split(conversations: np.ndarray, settled: np.ndarray, share: float, seed: int) -> np.ndarray:

@@ -43,17 +43,23 @@ def common_prefixes(prompts: Sequence[list[int]]) -> list[list[int]]:
 
 
 @torch.no_grad()
-def _read(target: Target, texts: Sequence[Tensor], attend: PackedAttention, taps: tuple[int, ...]) -> list[Tensor]:
-    tokens = send(torch.cat(list(texts)).long(), target.device)
-    states = torch.cat(target(tokens[None], attend.positions, attend, taps), -1)[0]
+def _read(target: Target, samples: Sequence[Sample], attend: PackedAttention, taps: tuple[int, ...]) -> list[Tensor]:
+    texts = [sample.tokens[segment.past : -1] for sample, segment in zip(samples, attend.segments, strict=True)]
+    tokens = send(torch.cat(texts).long(), target.device)
+    states = torch.cat(target.prefill(tokens[None], attend, taps, [sample.images for sample in samples]), -1)[0]
     # Rounded as stored states are, so that where they come from does not change the training.
     return list(states.to(STATES_DTYPE).split([len(text) for text in texts]))
 
 
 def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, ...]) -> list[Tensor]:
     """[T - 1, (taps + 1) * H] for each sample: features, then final states. The last token is never read."""
-    texts = [sample.tokens[:-1] for sample in samples]
-    return _read(target, texts, PackedAttention([Segment(len(text)) for text in texts], target.device), taps)
+    segments = [Segment(len(sample.tokens) - 1) for sample in samples]
+    return _read(target, samples, PackedAttention(segments, target.device), taps)
+
+
+def _before_images(tokens: Tensor, sample: Sample) -> list[int]:
+    """Only text is shared, since different images have the same tokens."""
+    return tokens[: sample.images[0].start if sample.images else None].tolist()
 
 
 class StateStream(Protocol):
@@ -72,7 +78,7 @@ class StateReader:
     ) -> None:
         self.target, self.taps = target, taps
         self.call_tokens = call_tokens if target.device.type == "cuda" else PREFILL_TOKENS
-        prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in examples]
+        prompts = [_before_images(sample.tokens[~sample.loss_mask], sample) for sample in examples]
         # A recurrent state cannot be cut back to the part of a prefix that a sample shares.
         self.prefixes = [] if target.hybrid else common_prefixes(prompts)
 
@@ -89,13 +95,12 @@ class StateReader:
         if not self.prefixes:
             return compute_states(self.target, samples, self.taps)
         pool, storage = self._prefix_cache
-        matches = [pool.match(sample.tokens[:-2].tolist()) for sample in samples]
+        matches = [pool.match(_before_images(sample.tokens[:-2], sample)) for sample in samples]
         tables = [[block.id for block in (*match.shared, match.partial) if block] for match in matches]
         pasts = [match.length if match.length >= SHORTEST_PREFIX else 0 for match in matches]
-        texts = [sample.tokens[past:-1] for sample, past in zip(samples, pasts, strict=True)]
-        segments = [Segment(len(text), row, pasts[row]) for row, text in enumerate(texts)]
+        segments = [Segment(len(sample.tokens) - 1 - pasts[row], row, pasts[row]) for row, sample in enumerate(samples)]
         attend = PackedAttention(segments, self.target.device, self._cache(storage, tables), store=False)
-        rests = _read(self.target, texts, attend, self.taps)
+        rests = _read(self.target, samples, attend, self.taps)
         blocks = [block for table in tables for block in table]
         cached = storage.states(blocks, len(blocks) * BLOCK_SIZE, self.taps).to(STATES_DTYPE)
         starts = cached.split([len(table) * BLOCK_SIZE for table in tables])

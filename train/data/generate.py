@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 
-from torch import Tensor
 from tqdm import tqdm
 
 from specdec.engine.engine import Engine
@@ -29,7 +28,7 @@ from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-Answerer = Callable[[Sequence[Tensor], Sequence[Settings]], Iterator[tuple[int, Answer]]]
+Answerer = Callable[[Sequence[list[int]], Sequence[Settings]], Iterator[tuple[int, Answer]]]
 """Prompts, each with its settings, to their indices and finished answers, in any order."""
 MOST_ROWS = 4
 """How many times more rows may run than would fit if every answer reached its limit."""
@@ -54,10 +53,10 @@ def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], tap
     engine = Engine(target, cache_tokens=tokens, keep_taps=taps, greedy_graphs=True)
     engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
 
-    def answer(prompts: Sequence[Tensor], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
+    def answer(prompts: Sequence[list[int]], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
         engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
         batched = [replace(each, batch_size=rows) for each in settings]
-        for update in engine.stream([prompt.tolist() for prompt in prompts], batched):
+        for update in engine.stream(prompts, batched):
             if update.finish:
                 yield update.request.number, update.answer
 
@@ -118,7 +117,7 @@ def _answer_shard(
     bar.update(len(samples) - len(asked))
     settings = [with_options(shared, json.loads(samples[index].options or "{}")) for index in asked]
     settings = [replace(each, max_new_tokens=min(each.max_new_tokens, data.max_new_tokens)) for each in settings]
-    answers = answerer()([samples[index].tokens for index in asked], settings) if asked else ()
+    answers = answerer()([samples[index].prompt() for index in asked], settings) if asked else ()
     start = time.perf_counter()
     # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
     with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:

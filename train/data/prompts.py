@@ -19,6 +19,7 @@ from specdec.prompts.self_conversations import with_conversations
 from specdec.prompts.self_prompts import Served, write_prompts
 from specdec.prompts.served import Serving
 from specdec.prompts.sources import BUILTIN, SELF, PromptStream
+from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, Entry
 from specdec.train.data.manifest import require_same, served_as
@@ -96,6 +97,8 @@ class PromptPlan:
         follow_ups = 0
         try:
             for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens, self.serving):
+                if self.data.server and images_of(prompt.ids):
+                    raise SpecdecError("A server is sent token ids, which show no image. Leave out data.server.")
                 follow_ups += bool(prompt.prompt.follow_ups)
                 # An answer ends with the target's context, as a written one would.
                 answer = (prompt.answer or [])[: self.context - len(prompt.ids)]

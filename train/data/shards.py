@@ -3,7 +3,7 @@
 import hashlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, repeat
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from specdec.support.images import PlacedImage, images_of, with_images
 from specdec.support.tensor_files import opened, write_tensors
+from specdec.train.data import image_files
 
 REMEDY = "Delete it, and rerun to write it again"
 
@@ -24,18 +26,22 @@ class Sample(NamedTuple):
     """[T]: true on the answer's tokens."""
     options: str = ""
     """The options of its request that the recipe's temperature, top-k and top-p do not give, as JSON text."""
+    images: tuple[PlacedImage, ...] = ()
+
+    def prompt(self) -> list[int]:
+        return with_images(self.tokens[~self.loss_mask].tolist(), self.images)
 
 
 def new_sample(prompt: Sequence[int], answer: Sequence[int] = (), options: str = "") -> Sample:
     tokens = torch.tensor([*prompt, *answer], dtype=torch.int32)
-    return Sample(tokens, torch.arange(len(tokens)) >= len(prompt), options)
+    return Sample(tokens, torch.arange(len(tokens)) >= len(prompt), options, images_of(prompt))
 
 
 def digest(samples: Sequence[Sample]) -> str:
     hasher = hashlib.sha256()
     for sample in samples:
         hasher.update(len(sample.tokens).to_bytes(8, "little") + sample.tokens.numpy().tobytes())
-        hasher.update(sample.options.encode())
+        hasher.update((sample.options + "".join(image.identity for image in sample.images)).encode())
     return hasher.hexdigest()[:16]
 
 
@@ -45,27 +51,33 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
         "loss_mask": torch.cat([sample.loss_mask for sample in samples]),
         "offsets": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
     }
-    if any(texts := [sample.options.encode() for sample in samples]):
-        tensors["options"] = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8)
-        tensors["option_offsets"] = torch.tensor([0, *accumulate(map(len, texts))])
+    images = [image_files.stored(sample.images, path) for sample in samples]
+    for name, strings in (("option", [sample.options for sample in samples]), ("image", images)):
+        if any(texts := [each.encode() for each in strings]):
+            tensors[f"{name}s"] = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8)
+            tensors[f"{name}_offsets"] = torch.tensor([0, *accumulate(map(len, texts))])
     write_tensors(path, tensors)
 
 
 def read_samples(path: Path) -> list[Sample]:
     with opened(path, REMEDY) as file:
-        return _read(file, 0, None)
+        return _read(file, path, 0, None)
 
 
-def _read(file: Any, first: int, last: int | None) -> list[Sample]:
+def _read(file: Any, path: Path, first: int, last: int | None) -> list[Sample]:
     """The samples from `first` up to `last`, as views of the file."""
 
     def parts(name: str, offsets: str) -> list[Tensor]:
         whole, ends = file.get_tensor(name), file.get_tensor(offsets)[first : last and last + 1].tolist()
         return [whole[start:end] for start, end in pairwise(ends)]
 
-    tokens, names = parts("tokens", "offsets"), file.keys()
-    options = [x.numpy().tobytes().decode() for x in parts("options", "option_offsets")] if "options" in names else []
-    return list(map(Sample, tokens, parts("loss_mask", "offsets"), options or repeat("")))
+    def texts(name: str) -> Iterable[str]:
+        if f"{name}s" not in file.keys():  # noqa: SIM118
+            return repeat("")
+        return (each.numpy().tobytes().decode() for each in parts(f"{name}s", f"{name}_offsets"))
+
+    images = (image_files.found(text, path) for text in texts("image"))
+    return list(map(Sample, parts("tokens", "offsets"), parts("loss_mask", "offsets"), texts("option"), images))
 
 
 @dataclass(frozen=True)
@@ -121,6 +133,6 @@ class Samples(Sequence[Sample]):
 
     def __getitem__(self, number: Any) -> Any:
         shard, index = self.place(number)
-        with opened(self.shards[shard].path, REMEDY) as file:
-            ((tokens, loss_mask, options),) = _read(file, index, index + 1)
-            return Sample(tokens.clone(), loss_mask.clone(), options)
+        with opened(path := self.shards[shard].path, REMEDY) as file:
+            (sample,) = _read(file, path, index, index + 1)
+            return sample._replace(tokens=sample.tokens.clone(), loss_mask=sample.loss_mask.clone())

@@ -39,6 +39,8 @@ class Part(NamedTuple):
     unit: str
     """What the number beside each row counts."""
     rows: Iterable[tuple[int, Any]]
+    folder: Path | None = None
+    """The one that it lies in, if it is on disk."""
 
 
 def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
@@ -66,7 +68,7 @@ def _path_parts(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
             raise SpecdecError(f"{path} has the splits {', '.join(splits)}. Give the folder of one of them.")
         path /= split
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
-        return [Part(str(path), "a saved data set", "row", saved_rows(path))]
+        return [Part(str(path), "a saved data set", "row", saved_rows(path), path)]
     found = [File.on_disk(path)]
     if path.is_dir():
         below = [File.on_disk(each) for each in sorted(path.rglob("*")) if each.is_file()]
@@ -77,7 +79,7 @@ def _path_parts(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
             inside = [each for each in stack.enter_context(members(file)) if each.extension not in ARCHIVES]
             parts += [_file_part(each, reading) for each in _prompt_files(file.path, inside, reading)]
         else:
-            parts.append(_file_part(file, reading))
+            parts.append(_file_part(file, reading)._replace(folder=Path(file.path).parent))
     return parts
 
 

@@ -1,0 +1,65 @@
+"""A vision-language target's own processor, for images alone: the text that stands for one, and its pixels."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+from transformers import PROCESSOR_MAPPING, AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from specdec.errors import SpecdecError, first_line
+from specdec.support.images import Image
+from specdec.target.info import TargetInfo, explaining_load_errors
+
+REMEMBERED_TEXTS = 4096
+
+
+class ImageProcessor:
+    """`options` are the stock processor's keywords, such as `do_image_splitting`, as JSON text."""
+
+    def __init__(self, info: TargetInfo) -> None:
+        self.info, self.token = info, getattr(info.whole_config, "image_token_id", None)
+        self._texts = lru_cache(REMEMBERED_TEXTS)(lambda digest, options: [])
+
+    @cached_property
+    def stock(self) -> Any:
+        """Built without its parts for video and sound, which would need torchvision."""
+        (name, place), whole = self.info.location, PROCESSOR_MAPPING[type(self.info.whole_config)]
+        with explaining_load_errors(self.info.name):
+            fields, _ = whole.get_processor_dict(name, **place)
+            parts = {
+                "image_processor": AutoImageProcessor.from_pretrained(name, **place, backend="pil"),
+                "tokenizer": AutoTokenizer.from_pretrained(name, **place, trust_remote_code=False),
+            }
+        own = {key: fields[key] for key in inspect.signature(whole).parameters if key in fields}
+        lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+        return lenient(**own | dict.fromkeys(whole.get_attributes()) | parts)
+
+    @property
+    def placeholder(self) -> str:
+        """What the chat template writes for an image."""
+        return str(self.stock.image_token)
+
+    def options_among(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        known = self.stock.image_processor.valid_kwargs.__annotations__
+        return {name: options[name] for name in sorted(options) if name in known and name != "return_tensors"}
+
+    def inputs(self, image: Image, options: str, text: str | None = None) -> dict[str, Any]:
+        """What the stock model takes for a prompt of this image alone, or for a `text` with its placeholder."""
+        texts, pictures = [text or self.placeholder], [[image.decoded()]]
+        try:
+            keywords = {"add_special_tokens": False, "return_tensors": "pt", **json.loads(options)}
+            return dict(self.stock(text=texts, images=pictures, **keywords))
+        except (ValueError, TypeError, ArithmeticError) as error:
+            raise SpecdecError(
+                f"The processor of {self.info.name} refuses an image: {first_line(error)}. Change its size or options."
+            ) from error
+
+    def expansion(self, image: Image, options: str) -> tuple[str, int]:
+        """The text that takes the placeholder's place, and how many image tokens are in it."""
+        if not (known := self._texts(image.digest, options)):  # By digest, so that no image's bytes are kept.
+            ids = self.inputs(image, options)["input_ids"][0].tolist()
+            known.append((self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids.count(self.token)))
+        return known[0]
