@@ -12,6 +12,7 @@ from filelock import FileLock
 from specdec.cli import main
 from specdec.engine.adaptive import kept_costs
 from specdec.support.user_cache import cache_path
+from tests.images.tiny import save_seeing
 from tests.tiny import PROMPTS, ROOT, save_target, write_jsonl, write_recipe
 
 
@@ -65,6 +66,12 @@ def made_once(tmp_path_factory):
 def target_folder(made_once):
     """Family name to the folder of a tiny model of it."""
     return lambda family="llama": made_once(family, partial(save_target, family))
+
+
+@pytest.fixture(scope="session")
+def seeing(made_once):
+    """The same, for the vision-language families."""
+    return lambda family: made_once(f"seeing-{family}", partial(save_seeing, family))
 
 
 @pytest.fixture

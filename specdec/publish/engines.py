@@ -295,9 +295,7 @@ def warn_if_unchecked(engine: Engine) -> None:
 
 def warn_of_cautions(engine: Engine, config: HeadConfig, info: TargetInfo) -> None:
     for fault in engine.cautions(config, info):
-        log.warning(
-            "This head needs a recent %s. In one that has the llama.cpp of August 2026: %s", engine.title, fault
-        )
+        log.warning("This head needs a recent %s. With the llama.cpp of August 2026: %s", engine.title, fault)
 
 
 def engine_support(config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> dict[str, str | None]:

@@ -2,8 +2,11 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from transformers import PROCESSOR_MAPPING, AutoTokenizer
@@ -16,6 +19,15 @@ from specdec.target.info import TargetInfo, explaining_load_errors
 REMEMBERED_TEXTS = 4096
 
 
+def _processor_class(info: TargetInfo) -> Any:
+    if info.whole_config.model_type != "mistral3" or find_spec("torchvision"):
+        return PROCESSOR_MAPPING[type(info.whole_config)]
+    # Pixtral's needs torchvision only to import one function, which the module for Pillow has too.
+    module = "transformers.models.pixtral.{}_pixtral"
+    sys.modules.setdefault(module.format("image_processing"), import_module(module.format("image_processing_pil")))
+    return import_module(module.format("processing")).PixtralProcessor
+
+
 class ImageProcessor:
     """`options` are the stock processor's keywords, such as `do_image_splitting`, as JSON text."""
 
@@ -26,7 +38,7 @@ class ImageProcessor:
     @cached_property
     def stock(self) -> Any:
         """Built without its parts for video and sound, which would need torchvision."""
-        (name, place), whole = self.info.location, PROCESSOR_MAPPING[type(self.info.whole_config)]
+        (name, place), whole = self.info.location, _processor_class(self.info)
         with explaining_load_errors(self.info.name):
             fields, _ = whole.get_processor_dict(name, **place)
             parts = {

@@ -16,7 +16,7 @@ from specdec.target.model import OutputLayer
 from specdec.target.serving_files import stop_tokens
 from specdec.target.weights import read_plain, tensor_files
 
-DECODER = r"((model|language_model|transformer|backbone|gpt_neox)\.)*"
+DECODER = r"((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*"
 MODULES = {
     "embedding": "embed_tokens|embeddings?|tok_embeddings|embed_in|embed|wte",
     "final norm": "norm|norm_f|ln_f|final_norm|final_layer_?norm|embedding_norm",

@@ -23,6 +23,7 @@ PARTIAL_AXES = {"rope_parameters": AXES["rope_parameters"] | {"partial_rotary_fa
 QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
 QWEN_PIXELS |= {"size": {"shortest_edge": 64, "longest_edge": 1024}}
 GEMMA = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+SOUND = {"pad_token": "<turn>", "boa_token": "<boa>", "eoa_token": "<eoa>", "audio_token": "<audio>"}
 QWEN = {"vision_start_token": "<start>", "vision_end_token": "<stop>", "image_token": "<pad>", "video_token": "<vid>"}
 QWEN_MARK = "<start><pad><stop>"
 # For each family: its text and its tower, its processor's two configs, its tokens, and the template's mark of an image.
@@ -57,8 +58,8 @@ SEEING = {
     ),
     "gemma4": (
         FAMILIES["gemma4_text"] | {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 272},
-        {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 1}},
-        *({"patch_size": 4, "pooling_kernel_size": 1, "max_soft_tokens": 70}, {}, GEMMA, "<soft>"),
+        {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}},
+        *({"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}, {}, GEMMA | SOUND, "<soft>"),
     ),
     "mistral3": (
         {"model_type": "mistral"},

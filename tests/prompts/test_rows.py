@@ -62,7 +62,7 @@ def test_the_request_is_found_and_its_answer_left_out(row, messages):
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        ({"messages": [USER | {"content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "content is not text"),
+        ({"messages": [USER | {"content": [{"type": "video_url", "video_url": {"url": "x"}}]}]}, "content is not text"),
         ({"conversations": shared(("narrator", "x"))}, "unknown role"),
         ({"conversations": []}, "empty"),
         ({"messages": [SYSTEM, REPLY]}, "empty"),

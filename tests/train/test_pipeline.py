@@ -13,6 +13,7 @@ from specdec.train.data.shards import Samples, read_samples
 from specdec.train.fit import step
 from specdec.train.recipe_io import load_recipe, packaged_recipes
 from tests.heads.test_mtp import ship_mtp
+from tests.images.tiny import SEEING
 from tests.tiny import KINDS, PROMPTS, stock_model, write_jsonl
 from tests.train.runs import metrics, report, run, weights
 
@@ -21,15 +22,18 @@ CLASSES = {
     "meta-llama/Llama-3.1-8B-Instruct": "llama",
     "meta-llama/Llama-3.3-70B-Instruct": "llama",
     "Qwen/Qwen3-8B": "qwen3",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3",
+    "Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl",
     "Qwen/Qwen3.6-27B": "qwen3_5_text",
     "openai/gpt-oss-20b": "gpt_oss",
 }
 
 
 @pytest.mark.parametrize(("name", "kind"), [*product(packaged_recipes(), [None]), *product(["quickstart"], KINDS[1:])])
-def test_each_packaged_recipe_runs_on_a_tiny_model_of_its_class(cli, name, kind, target_folder, tmp_path):
+def test_each_packaged_recipe_runs_on_a_tiny_model_of_its_class(cli, name, kind, target_folder, seeing, tmp_path):
     family = CLASSES[load_recipe(name).target.model]
-    keys = {"target.model": target_folder(family), "target.device": "cpu", "target.gpus": 1, "output": tmp_path / "run"}
+    target = (seeing if family in SEEING else target_folder)(family)
+    keys = {"target.model": target, "target.device": "cpu", "target.gpus": 1, "output": tmp_path / "run"}
     if family == "qwen3_5_text":
         keys["target.model"] = tmp_path / "target"
         ship_mtp(family, tmp_path / "target")

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import torch
+
+import specdec
+from specdec.publish.push import preview
+from specdec.train.data.shards import Samples
+from specdec.train.pipeline import Run
+from specdec.train.recipe_io import load_recipe
+from tests.images.tiny import Stock, asking, png
+from tests.tiny import write_jsonl, write_recipe
+
+START = "One long instruction that every prompt has. "
+ASKED = [(START, png(0), "Why?"), (START, png(1), "Why?"), (START, png(0), "How?"), (START, "No image.")]
+
+
+def recipe_with_images(folder, target, asked=ASKED):
+    recipe = write_recipe(folder, target)
+    write_jsonl(folder / "prompts.jsonl", [{"messages": asking(*parts)} for parts in asked])
+    return recipe
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_stored_and_recomputed_states_are_the_stock_models(seeing, tmp_path, family):
+    keys = {"data.features": "store", "data.temperature": 0, "head.taps": [1, 3], "data.max_new_tokens": 2}
+    run = Run(load_recipe(recipe_with_images(tmp_path, seeing(family)), keys), ("sample",))
+    run.execute()
+    samples, stock = Samples(run.shards()), Stock(seeing(family))
+    stored, fresh = run.store.source(samples)(range(4)), run.reader(list(samples))
+    assert run.reader.prefixes
+    for parts, own, again in zip(ASKED, stored, fresh, strict=True):
+        inputs = []
+        layers = [stock.model.get_decoder().layers[tap] for tap in (1, 3)]
+        hooks = [layer.register_forward_pre_hook(lambda _, x, to=inputs: to.append(x[0][0])) for layer in layers]
+        stock.model(**stock.inputs(parts))
+        for hook in hooks:
+            hook.remove()
+        torch.testing.assert_close(own, again, atol=0.02, rtol=0.02)
+        torch.testing.assert_close(own[: len(inputs[0]), :128].float(), torch.cat(inputs, -1), atol=0.02, rtol=0.02)
+
+
+def test_a_head_learns_each_images_answer_and_no_image_is_pushed(seeing, tmp_path):
+    recipe, run = recipe_with_images(tmp_path, seeing("qwen2_5_vl")), tmp_path / "run"
+    keys = {"data.temperature": 0, "data.validation": 0, "data.max_new_tokens": 13, "train.max_steps": 80}
+    keys |= {"train.batch_tokens": 4096, "train.lr": 2e-2, "train.greedy_weight": 1, "eval.limit": 4}
+    keys |= {"eval.prompts": tmp_path / "prompts.jsonl", "eval.max_new_tokens": 13, "eval.draft_tokens": 3}
+    report = specdec.run_recipe(recipe, keys)
+    groups = report.results[0].by_modality
+    assert {name: group.prompt_count for name, group in groups.items()} == {"image": 3, "text": 1}
+    assert groups["image"].accept_length >= 3.5
+    assert len(list((run / "samples" / "images").iterdir())) == 2
+    assert json.loads((run / "samples" / "manifest.json").read_text())["version"] == 2
+
+    other = write_jsonl(tmp_path / "other.jsonl", [{"messages": asking(START, png(5), "Why?")}])
+    unseen = specdec.evaluate(drafter=run / "head", prompts=other, max_new_tokens=4, acceptance_only=True)
+    assert ["overlap" in [each.kind for each in own.findings] for own in (report, unseen)] == [True, False]
+    preview(run / "head", "owner/head", out=tmp_path / "out")
+    published = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == published
+
+    recipe_with_images(tmp_path, seeing("qwen2_5_vl"), [(START, png(7), "Why?"), *ASKED[1:]])
+    with pytest.raises(specdec.SpecdecError, match="number 1 differs"):
+        specdec.run_recipe(recipe, keys)
+
+
+def test_held_out_prompts_keep_their_images(seeing, tmp_path):
+    recipe = recipe_with_images(tmp_path, seeing("idefics3"), ASKED[:3])
+    held_out = specdec.run_recipe(recipe, {"head.kind": "dspark", "train.max_steps": 1}).results[1]
+    stock = Stock(seeing("idefics3"))
+    assert held_out.outputs[0]["token_ids"][:3] in [stock.answer(parts, 3) for parts in ASKED[:3]]
+    assert list(held_out.by_modality) == ["image"]
