@@ -49,14 +49,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Take `train`'s recipe keys out, with their values, so that they may stand before or after the recipe."""
-    if argv[:1] != ["train"]:
+    """Take the recipe keys out, with their values, so that they may stand before or after the recipe."""
+    if argv[:1] not in (["train"], ["refresh"]):
         return argv, []
     own: list[str] = []
     overrides: list[str] = []
     takes_value = False
     for word in argv:
-        is_key = word.startswith("--") and word.partition("=")[0] not in (*train.FLAGS, "--help")
+        flag = word.partition("=")[0]
+        is_key = flag.startswith("--") and (flag not in (*train.FLAGS, "--help") if argv[0] == "train" else "." in flag)
         (overrides if is_key or takes_value else own).append(word)
         takes_value = is_key and "=" not in word
     return own, overrides

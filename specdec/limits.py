@@ -16,3 +16,5 @@ LARGEST_CORPUS = 2**22
 """Of a lookup, in bytes."""
 LARGEST_IMAGE, MOST_PIXELS, MOST_IMAGES = 20 * 2**20, 2**26, 64
 """The bytes and the pixels of one image, and the images in one prompt."""
+LARGEST_BODY, MOST_CHOICES = 2**25, 64
+"""Of a request to `specdec serve`: its bytes, and its prompts times its `n`."""

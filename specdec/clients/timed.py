@@ -17,7 +17,7 @@ from specdec.prompts.messages import image_parts
 from specdec.prompts.rows import Message, Prompt
 
 REPLY_SECONDS = 600
-TITLES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
+TITLES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "specdec": "specdec"}
 """By the `owned_by` of the served model."""
 
 

@@ -3,4 +3,4 @@
 Heavy imports sit inside `run`, so that `--help` answers at once and a command loads only what it needs.
 """
 
-COMMANDS = ("train", "generate", "eval", "compare", "prompts", "check", "export", "push")
+COMMANDS = ("train", "generate", "eval", "compare", "prompts", "check", "export", "push", "serve", "refresh")

@@ -39,13 +39,6 @@ def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
 def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tokens: str) -> None:
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=int, help=f"default {max_new_tokens}")
-    add(
-        "--draft-tokens",
-        metavar="N|auto",
-        type=_draft_tokens,
-        default=draft_tokens,
-        help="the draft's length; auto chooses it for each round (default %(default)s)",
-    )
     add("--temperature", metavar="X", type=float, help="default 0, which is greedy")
     add("--top-p", metavar="X", type=float, help="default: none")
     add("--top-k", metavar="N", type=int, help="default: none")
@@ -60,6 +53,20 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         ("--tools", '[{"type": "function", ...}]'),
     ):
         add(flag, metavar="JSON|FILE", type=_json, help=f"as in OpenAI's chat API, such as {example}")
+    add("--seed", metavar="N", type=int, default=0, help="default 0")
+    add_drafting(parser, draft_tokens)
+
+
+def add_drafting(parser: argparse.ArgumentParser, draft_tokens: str) -> None:
+    """The options that a server fixes for all its requests."""
+    add = parser.add_argument
+    add(
+        "--draft-tokens",
+        metavar="N|auto",
+        type=_draft_tokens,
+        default=draft_tokens,
+        help="the draft's length; auto chooses it for each round (default %(default)s)",
+    )
     add(
         "--draft-rule",
         choices=["sample", "block", "best"],
@@ -69,7 +76,6 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
     add("--draft-p-min", metavar="X", type=float, help="end a head's or a model's draft at a token less likely than X")
     add("--draft-n-min", metavar="N", type=int, help="drop such a draft if it then has fewer than N tokens")
     add("--tree-nodes", metavar="N", type=int, help="draft a tree of N tokens, as deep as --draft-tokens")
-    add("--seed", metavar="N", type=int, default=0, help="default 0")
     add(
         "--chat-option",
         metavar="KEY=VALUE",

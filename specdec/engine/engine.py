@@ -36,20 +36,26 @@ class Engine:
 
     def __init__(self, target: Target, drafter: Part | Sequence[Part] | None = None, **options: Any) -> None:
         self.target, self.options = target, EngineOptions(**options)
-        self.parts = list(drafter) if isinstance(drafter, Sequence) else [] if drafter is None else [drafter]
         self.timing = Timing()
         """The time of all steps since a caller last replaced it."""
-        self.graphs = target.backend == "triton"
-        reasons = [target.host_read, *(part.host_read for part in self.parts if not isinstance(part, Lookup))]
-        if self.graphs and any(reasons):
-            log.warning("Decoding without CUDA graphs, which is slower: %s.", next(filter(None, reasons)))
-            self.graphs = False
+        self._use(list(drafter) if isinstance(drafter, Sequence) else [] if drafter is None else [drafter])
         self._core: EngineCore | None = None
         self._open: dict[Request, None] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
         self._changed = threading.Condition()
         self._busy = False
+
+    def _use(self, parts: list[Part]) -> None:
+        self.parts, self.graphs = parts, self.target.backend == "triton"
+        reasons = [self.target.host_read, *(part.host_read for part in parts if not isinstance(part, Lookup))]
+        if self.graphs and any(reasons):
+            log.warning("Decoding without CUDA graphs, which is slower: %s.", next(filter(None, reasons)))
+            self.graphs = False
+
+    @property
+    def idle(self) -> bool:
+        return not (self._open or self._added)
 
     @property
     def mode(self) -> str:
@@ -68,7 +74,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Queue a request for the next step. This never waits for a step to end."""
-        self._require_servable(request.prompt_ids, request.settings)
+        self.require_servable(request.prompt_ids, request.settings)
         self._added.append(request)
 
     def abort(self, request: Request) -> None:
@@ -95,7 +101,7 @@ class Engine:
         """
         each = [settings] * len(prompts) if isinstance(settings, Settings) else settings
         for prompt, own in zip(prompts, each, strict=True):
-            self._require_servable(prompt, own)
+            self.require_servable(prompt, own)
         return self._stream(prompts, each)
 
     def reserve(self, lengths: Sequence[int], settings: Settings) -> None:
@@ -118,12 +124,19 @@ class Engine:
                 if isinstance(part, Lookup):
                     part.forget()
 
+    def replace_parts(self, parts: Sequence[Part]) -> None:
+        """Draft with these from the next step on. Running requests are read again, and go on where they were."""
+        with self._turn():
+            self._use(list(parts))
+            self._added.extendleft(reversed(self._open))
+            self._core, self._open = None, {}
+
     def clear_prefix_cache(self) -> None:
         with self._turn():
             if self._core is not None:
                 self._core.scheduler.pool.clear()
 
-    def _require_servable(self, prompt: Sequence[int], settings: Settings) -> None:
+    def require_servable(self, prompt: Sequence[int], settings: Settings) -> None:
         target, cache_tokens = self.target, self.options.cache_tokens
         require_room(len(prompt), target.context)
         if min(prompt) < 0 or max(prompt) >= target.info.vocab_size:

@@ -154,6 +154,8 @@ class Request:
     start: float = field(default_factory=time.perf_counter)
     outbox: deque["Update | BaseException"] = field(default_factory=deque, repr=False)
     """Whichever thread steps the engine leaves this request's updates here, or the error that ended it."""
+    salt: str = ""
+    """Requests share cached prefixes only if they agree on this."""
 
     def __post_init__(self) -> None:
         self.answer, self.images = Answer(self.prompt_ids), images_of(self.prompt_ids)
@@ -181,8 +183,9 @@ class Request:
         """Its tokens as the prefix cache knows them. Each of an image's is a negative number that names the image."""
         keys = self.prompt_ids + self.answer.token_ids
         for image in self.images:
-            name = int.from_bytes(hashlib.sha256(image.identity.encode()).digest()[:16])
-            keys[image.start : image.end] = [-1 - name] * (image.end - image.start)
+            keys[image.start : image.end] = [_negative(image.identity)] * (image.end - image.start)
+        if self.salt:
+            keys[0] = _negative(f"{keys[0]} {self.salt}")
         return keys
 
     def limit(self, context: int) -> int:
@@ -197,6 +200,10 @@ class Request:
     def noise(self) -> np.random.Generator:
         """The source of the numbers that draw its drafts and judge them."""
         return np.random.default_rng(np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1]))
+
+
+def _negative(text: str) -> int:
+    return -1 - int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16])
 
 
 class Update(NamedTuple):

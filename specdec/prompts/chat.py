@@ -132,13 +132,12 @@ class Chat:
         keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
         if isinstance(found, PromptStream):
             found.takes_images = self._info.sees_images
-        special = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
         count, too_long, if_too_long = 0, f"longer than {max_length} tokens", remedy
 
         def convert(prompt: Prompt) -> Encoded:
             nonlocal remedy
             prompt = prompt if self._tools is None else replace(prompt, tools=self._tools or None)
-            if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"], special):
+            if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"]):
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:
                 text = self.text(prompt)
@@ -175,8 +174,8 @@ class Chat:
                 *(skipped, count + skipped, found.name, too_long, if_too_long),
             )
 
-    def _is_rendered(self, text: str, special: tuple[str, ...]) -> bool:
-        return text.startswith(special) and bool(self._opening) and self._opening in text
+    def _is_rendered(self, text: str) -> bool:
+        return text.startswith(self.special_texts) and bool(self._opening) and self._opening in text
 
     @cached_property
     def _opening(self) -> str:
@@ -187,7 +186,7 @@ class Chat:
         return ""
 
     @cached_property
-    def _stops(self) -> list[int]:
+    def stops(self) -> list[int]:
         return list(stop_tokens(self._info, self.tokenizer))
 
     def _split_raw(self, prompt: Prompt) -> tuple[str, str]:
@@ -195,11 +194,15 @@ class Chat:
         text = prompt.messages[0]["content"]
         if self._opening and self._opening in text:
             before, opening, after = text.rpartition(self._opening)
-            if any(stop in after for stop in self.tokenizer.convert_ids_to_tokens(self._stops)):
+            if any(stop in after for stop in self.tokenizer.convert_ids_to_tokens(self.stops)):
                 return before + opening, after
         return text, ""
 
     def _answer_ids(self, prompt: Prompt, text: str, ids: list[int]) -> list[int]:
+        if logged := prompt.origin.token_ids:
+            if max(logged) >= self._info.vocab_size:
+                raise Unusable("an answer with tokens outside the target's vocabulary")
+            return logged
         if prompt.raw or not self.has_template or prompt.request.get("continue_final_message"):
             written = (prompt.raw and self._split_raw(prompt)[1]) or (prompt.answer or {}).get("content")
             if not written:
@@ -211,8 +214,8 @@ class Chat:
         if whole[: len(ids)] != ids:
             whole = ids + self.tokenizer.encode(written, add_special_tokens=False, verbose=False)
         answer = whole[len(ids) :]
-        end = next((index for index, token in enumerate(answer) if token in self._stops), None)
-        return answer + self._stops[:1] if end is None else answer[: end + 1]
+        end = next((index for index, token in enumerate(answer) if token in self.stops), None)
+        return answer + self.stops[:1] if end is None else answer[: end + 1]
 
     def _answer_text(self, prompt: Prompt, text: str) -> str:
         """What follows `text` when the template renders the conversation with its answer."""
@@ -261,6 +264,10 @@ class Chat:
             return ""
         pieces = [self.decode(list(run)) for is_special, run in groupby(answer, special.__contains__) if not is_special]
         return next((piece for piece in reversed(pieces) if piece.strip()), "")
+
+    @cached_property
+    def special_texts(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
 
     @cached_property
     def _special_ids(self) -> set[int]:

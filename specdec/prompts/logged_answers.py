@@ -25,6 +25,7 @@ class LoggedAnswer(NamedTuple):
     """Why the answer cannot be kept, as the reason that it is counted under."""
     model: str | None = None
     """Who wrote it, if the response says so."""
+    token_ids: list[int] | None = None
 
 
 def has_api_response(fields: Mapping[str, Any]) -> bool:
@@ -47,12 +48,19 @@ def logged_answer(fields: Mapping[str, Any]) -> LoggedAnswer:
             layers.append(answer)
             answer = inner[0] if isinstance(inner, list) else inner
     layers += [answer] if isinstance(answer, Mapping) else []
+    ids = next((layer["token_ids"] for layer in layers[1:] if _are_ids(layer.get("token_ids"))), None)
+    if ids:  # The very tokens are the target's even where a limit cut them, since no ending is added to them.
+        layers = [{key: value for key, value in layer.items() if value != "length"} for layer in layers]
     fault = next(filter(None, map(_fault, layers)), None)
     try:
         message = _message(answer)
     except Unusable as reason:
         message, fault = None, fault or str(reason)
-    return LoggedAnswer(message, fault, model if isinstance(model, str) else None)
+    return LoggedAnswer(message, fault, model if isinstance(model, str) else None, ids)
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int and token >= 0 for token in value)
 
 
 def _parsed(answer: Any) -> Any:

@@ -51,6 +51,8 @@ class Origin(NamedTuple):
     """The model that the response names."""
     asked_of: str | None = None
     """The model that the request or the row names."""
+    token_ids: list[int] | None = None
+    """The answer's, if the log has them."""
 
 
 UNKNOWN_ORIGIN = Origin()
@@ -151,7 +153,7 @@ def _text_of_unstated_kind(text: str, fields: dict[str, Any], outer: dict[str, A
 def _origins(logged: LoggedAnswer, asked_of: Any, count: int) -> list[Origin]:
     """A failure concerns only the last answer, and not those in the request's history."""
     origin = Origin(None, logged.model, asked_of if isinstance(asked_of, str) else None)
-    return [origin] * (count - 1) + [origin._replace(fault=logged.fault)]
+    return [origin] * (count - 1) + [origin._replace(fault=logged.fault, token_ids=logged.token_ids)]
 
 
 def _tools(fields: dict[str, Any], column: str, messages: list[Message]) -> list[dict[str, Any]] | None:

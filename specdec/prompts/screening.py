@@ -46,7 +46,8 @@ class Screen:
             if prompt.origin.fault:
                 raise Unusable(prompt.origin.fault)
             answer = prompt.answer
-            if not (prompt.raw or (answer and (answer["content"].strip() or "tool_calls" in answer))):
+            written = answer and (answer["content"].strip() or "tool_calls" in answer)
+            if not (prompt.raw or written or prompt.origin.token_ids):
                 raise Unusable(NO_ANSWER)
             self._require_author(prompt.origin)
 

@@ -97,6 +97,10 @@ class PromptStream(PromptSet):
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
         """For each reason, the place of the first row."""
+        self.home: Path | None = None
+        """Where the rows' image files are, if the source is a copy of rows from elsewhere."""
+        self.reads_origins = False
+        """Whether to read who answered each row and with which tokens, although no answer is required."""
         self.takes_images = True
         """If not, a prompt with image parts is skipped, and an image column is left out."""
         if limit is not None and limit < 1:
@@ -163,6 +167,7 @@ class PromptStream(PromptSet):
         reading = self.reading
         if name.partition(":")[0] == BUILTIN:
             reading = replace(reading, column=(), raw=False)
+        reading = replace(reading, keep_answers=True) if self.reads_origins else reading
         parts, barren = locate(name, reading, stack), list[str]()
         streams, width = [self._part(part, reading, take, barren) for part in parts], OPEN_FILES if self.mixed else 1
         for start in range(0, len(streams), width):
@@ -206,7 +211,7 @@ class PromptStream(PromptSet):
     def _with_images(self, prompt: Prompt, column: list[Any], part: Part) -> Prompt:
         if self.takes_images and not prompt.raw:
             given = self.reading.image_folder
-            folders = tuple(filter(None, (part.folder, given and Path(given).expanduser())))
+            folders = tuple(filter(None, (self.home or part.folder, given and Path(given).expanduser())))
             return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
         if prompt.images:
             raise Unusable(NOT_TEXT)

@@ -9,8 +9,11 @@ REPLACEMENT = "\ufffd"
 class Detokenizer:
     """The pieces that `add` returns make up the text that `decode` gives for the whole answer, up to a `stop`."""
 
-    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stop, self._held = tokenizer, stop, ""
+    def __init__(
+        self, tokenizer: Any, prompt_ids: Sequence[int], stop: Sequence[str] = (), special: bool = False
+    ) -> None:
+        """`special` keeps the special tokens in the text."""
+        self._tokenizer, self._stop, self._special, self._held = tokenizer, stop, special, ""
         self.stopped_by: str | None = None
         # A token's text depends on the one before it, so each is decoded together with the last that were shown.
         self._shown = list(prompt_ids[-1:])
@@ -19,7 +22,7 @@ class Detokenizer:
     def add(self, tokens: Sequence[int], last: bool) -> str:
         """Return the new text. It is empty while a character is incomplete, unless these tokens are the `last`."""
         self._pending += tokens
-        text = _added_text(self._tokenizer, self._pending, self._shown)
+        text = _added_text(self._tokenizer, self._pending, self._shown, self._special)
         # A character may span several tokens, and its first bytes decode as the replacement character.
         if not text or (text.endswith(REPLACEMENT) and not last):
             text = ""
@@ -48,9 +51,9 @@ def decode(tokenizer: Any, ids: Sequence[int], after: Sequence[int] = ()) -> str
     return "".join(detokenizer.add([token], count == len(ids)) for count, token in enumerate(ids, 1))
 
 
-def _added_text(tokenizer: Any, ids: Sequence[int], after: Sequence[int]) -> str:
+def _added_text(tokenizer: Any, ids: Sequence[int], after: Sequence[int], special: bool = False) -> str:
     before, whole = (
-        tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         for tokens in ([*after], [*after, *ids])
     )
-    return whole[len(before) :] if whole.startswith(before) else _added_text(tokenizer, ids, ())
+    return whole[len(before) :] if whole.startswith(before) else _added_text(tokenizer, ids, (), special)

@@ -52,8 +52,8 @@ class Objective(nn.Module, ABC):
         self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
         self._shared_rows, self._loss_ids = teacher.linear.weight.detach(), vocabulary.to(target.device)
         self._grammars, self._greedy_weight_of = lambda: target.grammars, recipe.greedy_weight_of
-        self._tokens_are_labels = target.info.mixes_streams
-        """Whether the target's logits cannot be had from its states, so that each label is the answer's own token."""
+        self.tokens_are_labels = target.info.mixes_streams
+        """Whether each label is the answer's own token, as it must be where the states do not give the logits."""
 
     @staticmethod
     def block_rows(config: HeadConfig) -> int | None:
@@ -79,7 +79,7 @@ class Objective(nn.Module, ABC):
         order, labels = self._by_label(pack, rows, self.teacher, self._loss_ids, self._label)
         states, weights = states[send(order, device)], send(self.depth_weights()[rows.depth[order]], device)
         tokens = pack.tokens[send(rows.label[order], device)]
-        if self._tokens_are_labels:
+        if self.tokens_are_labels:
             weights = weights * torch.isin(tokens, self._loss_ids)
         return self.terms(states, labels, weights, tokens)
 
@@ -156,7 +156,7 @@ class Objective(nn.Module, ABC):
             served = ServedLabels(pack, self._grammars, self.head.config.vocab_size)
 
         def labels(chunk: slice) -> Tensor:
-            if self._tokens_are_labels:
+            if self.tokens_are_labels:
                 tokens = pack.tokens[send(slots[label[chunk]], ids.device)]
                 return finish(torch.where(tokens[:, None] == ids, 0.0, IMPOSSIBLE), None)
             first, last = int(label[chunk][0]), int(label[chunk][-1])

@@ -1,0 +1,1 @@
+"""`specdec serve`: OpenAI's interface on our own engine."""
