@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specdec.drafters.ahead import Place
 from specdec.drafters.load import DrafterSource, part_names
-from specdec.drafters.parse import TRAINING_FREE, kind_of
+from specdec.drafters.parse import TRAINING_FREE, kind_of, warn_of_small_budget
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_settings
 from specdec.engine.requests import Answer, Settings, Update, require_room
@@ -38,6 +39,8 @@ class Completion:
     finish: str
     """`stop` or `length`."""
     accept_length: float
+    exact: bool = True
+    """False if the text is not the target's."""
 
 
 class Setup(NamedTuple):
@@ -45,11 +48,25 @@ class Setup(NamedTuple):
 
     info: TargetInfo
     drafters: list[DrafterSource]
+    sparse_verify: int = 0
 
     @classmethod
     def of(
-        cls, target: Name | None, drafters: Sequence[Name], adapter: Name | None = None, allow_pickle: bool = False
+        cls,
+        target: Name | None,
+        drafters: Sequence[Name],
+        adapter: Name | None = None,
+        allow_pickle: bool = False,
+        draft_device: str | None = None,
+        sparse_verify: int | None = None,
     ) -> "Setup":
+        if sparse_verify is not None:
+            if type(sparse_verify) is not int or sparse_verify < 1:
+                raise SpecdecError(f"sparse-verify is {sparse_verify!r}. Give the context tokens that a query sees.")
+            warn_of_small_budget(sparse_verify)
+        if draft_device and not drafters:
+            raise SpecdecError("--draft-device is for a draft model. Give --drafter model:ID too.")
+        place, sparse = Place.of(draft_device) if draft_device else None, sparse_verify or 0
         parts = [part for name in drafters for part in part_names(str(name)) if kind_of(part) not in TRAINING_FREE]
         heads = {part: find_head(part, allow_pickle) for part in parts if part != NATIVE}
         origins = [head.config.specdec for head in heads.values() if head.config.specdec.target]
@@ -63,7 +80,7 @@ class Setup(NamedTuple):
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
             heads[NATIVE] = native
         heads = {part: head.fitted(info) for part, head in heads.items()}
-        return cls(info, [DrafterSource.of(str(name), heads, info) for name in drafters])
+        return cls(info, [DrafterSource.of(str(name), heads, info, place, sparse) for name in drafters], sparse)
 
     def chat(self, options: Mapping[str, Any] | None, tools: Any = None) -> Chat:
         """Prompts are rendered as the first head's were in training, except where `options` differ."""
@@ -74,7 +91,8 @@ class Setup(NamedTuple):
         warn_of_generation_settings(self.info)
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
-        return Model(Engine(target, drafter, cache_tokens=cache_tokens), chat)
+        exact = not self.sparse_verify and all(each.exact for each in self.drafters)
+        return Model(Engine(target, drafter, cache_tokens=cache_tokens, sparse_verify=self.sparse_verify), chat, exact)
 
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int, tools: Any = None) -> list[int]:
@@ -93,8 +111,8 @@ def encode_conversation(chat: Chat, conversation: Conversation, context: int, to
 class Model:
     """A loaded target, with or without a drafter, that threads may share. `options` are those of a request."""
 
-    def __init__(self, engine: Engine, chat: Chat) -> None:
-        self.engine, self.chat = engine, chat
+    def __init__(self, engine: Engine, chat: Chat, exact: bool = True) -> None:
+        self.engine, self.chat, self.exact = engine, chat, exact
 
     def generate(self, prompt: Conversation, **options: Any) -> Completion:
         return self.generate_batch([prompt], **options)[0]
@@ -130,7 +148,9 @@ class Model:
     def completion(self, answer: Answer) -> Completion:
         text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
         text = text.partition(answer.stop_string)[0] if answer.stop_string else text
-        return Completion(text, answer.token_ids, str(answer.finish), Acceptance.of(answer.rounds, 0).length)
+        return Completion(
+            text, answer.token_ids, str(answer.finish), Acceptance.of(answer.rounds, 0).length, self.exact
+        )
 
 
 def load(
@@ -144,6 +164,8 @@ def load(
     allow_pickle: bool = False,
     chat_options: Mapping[str, Any] | None = None,
     cache_tokens: int | None = None,
+    draft_device: str | None = None,
+    sparse_verify: int | None = None,
 ) -> Model:
     """Load a target, with a drafter if one is named. With a head, `target` defaults to its own.
 
@@ -151,5 +173,5 @@ def load(
     """
     if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < 1):
         raise SpecdecError(f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out.")
-    setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle)
+    setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle, draft_device, sparse_verify)
     return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens)

@@ -1,6 +1,7 @@
 """The largest sizes that can be asked for. Each is far above real use, and anything past it is refused at once."""
 
 MOST_DRAFT_TOKENS = 256
+MOST_GUESSES = 256
 MOST_TREE_NODES, DEEPEST_TREE = 1024, 64
 LONGEST_NGRAM = 1024
 """For both the key and the draft of a lookup."""

@@ -64,6 +64,7 @@ def run(arguments: Namespace) -> int:
     old = read_old_report(arguments.compare) if arguments.compare else None
     names = ("adapter", "allow_pickle", "limit", "repeats", "dtype", "device", "mode", "engine", "oracle", "samples")
     keys = {name: getattr(arguments, name) for name in (*names, "as_served", "acceptance_only", "tools")}
+    keys |= {"draft_device": arguments.draft_device, "sparse_verify": arguments.sparse_verify}
     keys |= {"chat_options": dict(arguments.chat_option), "reading": reading(arguments), **decoding(arguments)}
     served: eval_server.Served = []
     try:
@@ -106,8 +107,10 @@ def _check(arguments: Namespace) -> None:
     if arguments.save_outputs and not arguments.json:
         raise SpecdecError("--save-outputs adds to the JSON report. Give --json FILE too.")
     minimums = [least for least in (arguments.min_accept_length, arguments.min_speedup) if least is not None]
-    if not arguments.drafter and (minimums or arguments.compare or arguments.oracle):
-        raise SpecdecError("--compare, --oracle and the minimums apply to specdec's own decoder. Give --drafter too.")
+    if not arguments.drafter and (minimums or arguments.compare or arguments.oracle or arguments.sparse_verify):
+        raise SpecdecError(
+            "--compare, --oracle, --sparse-verify and the minimums apply to specdec's own decoder. Give --drafter too."
+        )
     if arguments.acceptance_only and (arguments.html or arguments.min_speedup is not None):
         raise SpecdecError("--html and --min-speedup need timings. Leave them out, or --acceptance-only.")
     if not all(map(math.isfinite, minimums)):

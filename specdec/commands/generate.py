@@ -18,11 +18,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from specdec.api import Setup, encode_conversation
+    from specdec.drafters.ahead import hit_rate
     from specdec.engine.options import make_settings
 
     settings = make_settings(**decoding(arguments))
     setup = Setup.of(
-        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+        arguments.target,
+        [arguments.drafter] if arguments.drafter else [],
+        arguments.adapter,
+        arguments.allow_pickle,
+        arguments.draft_device,
+        arguments.sparse_verify,
     )
     chat = setup.chat(dict(arguments.chat_option))
     parts = [*({"type": "image", "image": name} for name in arguments.image), {"text": arguments.prompt}]
@@ -38,6 +44,9 @@ def run(arguments: Namespace) -> None:
         notes.append(f"{(count - 1) / timing.decode_seconds:.1f} tokens/s")
     if setup.drafters:
         notes.append(f"accept length {model.completion(answer).accept_length:.2f}")
-    if not all(drafter.exact for drafter in setup.drafters):
-        notes.append("this is not the target's output, since acceptance was synthetic")
+    if (hits := hit_rate(model.engine.parts)) is not None:
+        notes.append(f"hit rate {hits:.0%}")
+    if not model.exact:
+        cause = "verification was sparse" if setup.sparse_verify else "acceptance was synthetic"
+        notes.append(f"this is not the target's output, since {cause}")
     log.info("%s.", "; ".join(notes))

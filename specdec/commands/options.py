@@ -10,7 +10,7 @@ from typing import Any
 from specdec.errors import SpecdecError, first_line
 
 SOURCES = "a file (JSON, CSV, Parquet, text and more), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
-DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip or synthetic:RATE; A+B mixes two"
+DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip, sparse:N or synthetic:RATE; A+B mixes two"
 
 
 class Values(argparse.Action):
@@ -54,6 +54,10 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
     ):
         add(flag, metavar="JSON|FILE", type=_json, help=f"as in OpenAI's chat API, such as {example}")
     add("--seed", metavar="N", type=int, default=0, help="default 0")
+    add(
+        "--draft-device", metavar="D", help="run a draft model here while the target verifies: cuda:N, cpu or cpu:CORES"
+    )
+    add("--sparse-verify", metavar="N", type=int, help="verify against N tokens of the context; the text is not exact")
     add_drafting(parser, draft_tokens)
 
 

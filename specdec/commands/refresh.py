@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> None:
     if arguments.rollback:
         with sole_use(output):
             terminal.show_lines([f"{output / 'current'} is {RefreshFolder(output).roll_back()} again."])
-        return _reload(arguments.vllm)
+        return reload_vllm(arguments.vllm)
     find_head(arguments.head)
     keep_freed_memory()
     setup = Setup.of(arguments.target, [arguments.head], overrides.get("target.adapter"))
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
         result = job.run(arguments.minutes, arguments.keep)
         terminal.show_lines(_lines(result, output))
         if result["promoted"]:
-            _reload(arguments.vllm)
+            reload_vllm(arguments.vllm)
         if arguments.watch is None:
             return None
         time.sleep(60 * arguments.watch)
@@ -86,7 +86,7 @@ def _lines(result: dict[str, Any], output: Path) -> list[str]:
     return [*lines, f"{outcome}: {output / 'current'} is head {result['head']}."]
 
 
-def _reload(url: str | None) -> None:
+def reload_vllm(url: str | None) -> None:
     if url is None:
         return
     import httpx

@@ -1,4 +1,4 @@
-"""Draft with a language model: a smaller one, or the target without some of its layers."""
+"""Draft with a language model: a smaller one, or the target without some of its layers or most of its context."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
 from specdec.ops.packed_attention import PackedAttention, Segment, rows_and_positions, set_lengths
+from specdec.ops.sparse_attention import attention_for
 from specdec.target.layer_skip import without_layers
 from specdec.target.model import Target
 
@@ -21,6 +22,8 @@ from specdec.target.model import Target
 class _LanguageModelDrafter(SteppedDrafter):
     taps: tuple[int, ...] = ()
     longest = 12
+    budget = 0
+    """The context tokens that it attends to, or 0 for all."""
 
     def __init__(self, model: Target, tokens: TokenMap) -> None:
         self.model, self.host_read, self.vocab_size = model, model.host_read, len(tokens.read_as)
@@ -32,7 +35,7 @@ class _LanguageModelDrafter(SteppedDrafter):
         return self._level(self._guess(carry, context, frontier.tokens, frontier.tree_mask), carry)
 
     def _guess(self, scratch: KVCache, context: DraftContext, tokens: Tensor, tree_mask: Tensor) -> Tensor:
-        attend = CachedAttention(scratch, context.slots, tree_mask, tokens.shape[1])
+        attend = attention_for(scratch, context.slots, tree_mask, tokens.shape[1], self.budget)
         final = self.model(self.read_as[tokens], attend.rope_positions, attend).final
         if self.model.hybrid:
             attend.commit(torch.zeros_like(scratch.length))  # Moves only the recurrent states on.
@@ -94,3 +97,11 @@ class SkipDrafter(_LanguageModelDrafter):
         scratch, root = _scratch(context.cache), context.history.tokens.gather(1, context.cache.length[:, None])
         final = self._guess(scratch, context, root, chain_mask(1, root.device))
         return self._level(final, scratch._replace(length=scratch.length + 1))
+
+
+class SparseDrafter(SkipDrafter):
+    """The whole target, which attends to `budget` tokens of its cache."""
+
+    def __init__(self, target: Target, budget: int) -> None:
+        super().__init__(target, ())
+        self.budget = budget

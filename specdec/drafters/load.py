@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from specdec.drafters.ahead import Place
 from specdec.drafters.assistant import AssistantDrafter
 from specdec.drafters.block import BlockDrafter
 from specdec.drafters.head import HeadDrafter
@@ -48,13 +49,25 @@ class DrafterSource:
     parts: dict[str, Build]
     heads: tuple[HeadSource, ...] = ()
     """The trained heads in it."""
+    ahead: bool = False
+    """Whether it drafts while the target verifies."""
+    sparse_verify: int = 0
 
     @classmethod
-    def of(cls, name: str, heads: Mapping[str, HeadSource], info: TargetInfo) -> "DrafterSource":
+    def of(
+        cls,
+        name: str,
+        heads: Mapping[str, HeadSource],
+        info: TargetInfo,
+        place: Place | None = None,
+        sparse_verify: int = 0,
+    ) -> "DrafterSource":
         """`heads` holds each part that is a head, fitted to the target."""
         names = part_names(name)
-        parts = {part: _loader(heads[part]) if part in heads else training_free(part, info) for part in names}
-        return cls(name, parts, tuple(heads[part] for part in parts if part in heads))
+        if place and list(map(kind_of, names)) != ["model"]:
+            raise SpecdecError(f"--draft-device is for a draft model, which '{name}' is not. Give --drafter model:ID.")
+        parts = {part: _loader(heads[part]) if part in heads else training_free(part, info, place) for part in names}
+        return cls(name, parts, tuple(heads[part] for part in parts if part in heads), bool(place), sparse_verify)
 
     @classmethod
     def of_head(cls, head: HeadSource) -> "DrafterSource":
@@ -63,7 +76,7 @@ class DrafterSource:
     @property
     def exact(self) -> bool:
         """False if its output is not the target's."""
-        return all(kind_of(part) != SYNTHETIC for part in self.parts)
+        return not self.sparse_verify and all(kind_of(part) != SYNTHETIC for part in self.parts)
 
     def build(self, target: Target) -> list[Part]:
         return [build(target) for build in self.parts.values()]

@@ -1,5 +1,6 @@
 """The names of training-free drafters, such as `ngram:map-k,n=8`, checked before any weights load."""
 
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,36 +9,42 @@ from pathlib import Path
 from typing import Any
 
 from specdec.drafters import lookup_files
-from specdec.drafters.draft_model import ModelDrafter, SkipDrafter
+from specdec.drafters.ahead import AheadDrafter, Place
+from specdec.drafters.draft_model import ModelDrafter, SkipDrafter, SparseDrafter
 from specdec.drafters.interface import Drafter
 from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, Variant
 from specdec.drafters.ngram_index import KEPT_PLACES
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
-from specdec.limits import LONGEST_NGRAM
+from specdec.limits import LONGEST_NGRAM, MOST_GUESSES
 from specdec.ops.cpu_linear import round_linears
+from specdec.ops.sparse_attention import LEAST_BUDGET
 from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.layer_skip import require_skippable
 from specdec.target.load import load_target
 from specdec.target.model import Target
 
+log = logging.getLogger(__name__)
+
 Part = Drafter[Any] | Lookup
 Build = Callable[[Target], Part]
 SKIPPED_SHARE = 0.25
 SYNTHETIC = "synthetic"
 LOOKUP_FILES = ("corpus", "cache")
+AHEAD = ("guesses", "saguaro")
 
 
 def kind_of(name: str) -> str:
     return name.partition(":")[0]
 
 
-def training_free(name: str, info: TargetInfo) -> Build:
+def training_free(name: str, info: TargetInfo, place: Place | None = None) -> Build:
+    """With a `place`, it is a draft model that drafts there while the target verifies."""
     words = [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
     try:
-        return TRAINING_FREE[kind_of(name)](words, info)
+        return _model(words, info, place) if place else TRAINING_FREE[kind_of(name)](words, info)
     except _Misspelt as remedy:
         raise SpecdecError(f"The drafter '{name}' cannot be read. {remedy}") from None
 
@@ -96,7 +103,12 @@ def _ngram(words: list[str], info: TargetInfo) -> Build:
     return _lookup(NGRAMS[variant], options, info)
 
 
-def _model(words: list[str], info: TargetInfo) -> Build:
+def _model(words: list[str], info: TargetInfo, place: Place | None = None) -> Build:
+    ahead = {key: _number(value) for key, _, value in (word.partition("=") for word in words[1:]) if key in AHEAD}
+    words = words[:1] + [word for word in words[1:] if word.partition("=")[0] not in AHEAD]
+    guesses, saguaro = ahead.get("guesses"), ahead.get("saguaro", 1)
+    if (ahead and not place) or not 0 < saguaro <= 1 or guesses not in (None, *range(1, MOST_GUESSES + 1)):
+        raise _Misspelt(f"With --draft-device, it takes guesses from 1 to {MOST_GUESSES}, and saguaro above 0 up to 1.")
     if not words or words[1:] not in ([], ["cross"]):
         raise _Misspelt("Write model:ID with a Hub id or a folder, or model:ID,cross for another vocabulary.")
     draft = inspect_target(words[0])
@@ -104,10 +116,19 @@ def _model(words: list[str], info: TargetInfo) -> Build:
 
     def build(target: Target) -> Part:
         mode = "tuned" if target.tuned else "eager"
-        model = load_target(draft, dtype_name(target.dtype), str(target.device), mode)
+        device = place.device if place else target.device
+        if place and device == target.device and device.type != "cpu":
+            raise SpecdecError(f"The target is on {device} too. Give another GPU or cpu as the draft device.")
+        model = load_target(
+            draft, dtype_name(target.dtype) if device.type == target.device.type else "auto", str(device), mode
+        )
         if not target.exact_drafters:
             round_linears(model)
-        return ModelDrafter(model, tokens)
+        if place is None:
+            return ModelDrafter(model, tokens)
+        if model.hybrid:
+            raise SpecdecError("A draft model with recurrent layers cannot branch. Leave out --draft-device.")
+        return AheadDrafter(model, tokens, target.device, place.threads, int(guesses or 0), saguaro)
 
     return build
 
@@ -124,6 +145,20 @@ def _skip(words: list[str], info: TargetInfo) -> Build:
         raise _Misspelt(f"Give a share, as in skip:0.3, or layers from 0 to {layers - 1}, as in skip:1,3.")
     require_skippable(info)
     return lambda target: SkipDrafter(target, skipped)
+
+
+def _sparse(words: list[str], info: TargetInfo) -> Build:
+    if len(words) != 1 or not words[0].isdecimal() or len(words[0]) > 9 or not int(words[0]):
+        raise _Misspelt("Give the tokens of the context that it attends to, as in sparse:1024.")
+    warn_of_small_budget(int(words[0]))
+    return lambda target: SparseDrafter(target, int(words[0]))
+
+
+def warn_of_small_budget(budget: int) -> None:
+    if budget < LEAST_BUDGET:
+        log.warning(
+            "Sparse attention always sees the first block and the latest two, which is %d tokens.", LEAST_BUDGET
+        )
 
 
 def _synthetic(words: list[str], info: TargetInfo) -> Build:
@@ -145,5 +180,6 @@ TRAINING_FREE: dict[str, Callable[[list[str], TargetInfo], Build]] = {
     "suffix": partial(_lookup, SUFFIX),
     "model": _model,
     "skip": _skip,
+    "sparse": _sparse,
     SYNTHETIC: _synthetic,
 }

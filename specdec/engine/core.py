@@ -8,6 +8,8 @@ from itertools import cycle, islice
 from time import perf_counter
 from typing import NamedTuple
 
+from specdec.drafters.ahead import AheadDrafter, threads_beside
+from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.adaptive.controller import DraftController
@@ -25,6 +27,7 @@ from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
 from specdec.ops.kv_cache import blocks_for
 from specdec.ops.sampling import EVERY_TOKEN, Sampling
+from specdec.ops.sparse_attention import require_shallow
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.hardware import Stopwatch, synchronize
 from specdec.target.model import STATES_DTYPE, Target
@@ -44,6 +47,8 @@ class EngineOptions(NamedTuple):
     """Finished answers then carry the target's features at these taps, and its final states."""
     greedy_graphs: bool = False
     """Whether batches that are all greedy get CUDA graphs of their own."""
+    sparse_verify: int = 0
+    """If not 0, verification attends to only so many tokens of the context, and the text is not the target's."""
 
 
 @dataclass
@@ -61,6 +66,7 @@ def plan_for(settings: Settings, parts: Sequence[Part]) -> DraftPlan:
     on_device = not all(isinstance(part, Lookup) for part in parts)
     draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
     length, nodes = settings.draft_tokens if parts else None, settings.tree_nodes if on_device else None
+    length = length or next((part.longest for part in parts if isinstance(part, AheadDrafter)), None)
     thresholds = (settings.draft_p_min, settings.draft_n_min) if on_device else (0.0, 0)
     return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block", *thresholds)
 
@@ -75,11 +81,12 @@ class EngineCore:
         self.lookups = {number: part for number, part in enumerate(parts) if isinstance(part, Lookup)}
         drafters = {number: part for number, part in enumerate(parts) if not isinstance(part, Lookup)}
         taps = [*(options.keep_taps or ()), *(tap for each in drafters.values() for tap in each.taps)]
-        storage = BlockStorage(target, taps, blocks)
+        self._sparse = bool(options.sparse_verify) or any(isinstance(part, SparseDrafter) for part in parts)
+        storage = BlockStorage(target, taps, blocks, self._sparse)
         self.runner = (
-            GraphModelRunner(target, drafters, storage, options.greedy_graphs)
+            GraphModelRunner(target, drafters, storage, options.sparse_verify, options.greedy_graphs)
             if graphs
-            else ModelRunner(target, drafters, storage)
+            else ModelRunner(target, drafters, storage, options.sparse_verify)
         )
         # A recurrent state cannot be cut back to a prefix, so a hybrid's blocks alone would not be enough to go on.
         self.scheduler = Scheduler(BlockPool(blocks), bool(options.cache_tokens), target.context, not target.hybrid)
@@ -126,6 +133,8 @@ class EngineCore:
             self._length = max(self._length, SHORTEST_ROW, 1 << (length - 1).bit_length())
             self._length = min(self._length, self.target.context)
             longest = max((plan.draft_tokens or part.longest for part in self.parts), default=0)
+            if self._sparse:
+                require_shallow(longest)
             shape = RoundShape.of(plan, runner.drafters, longest, mixed=len(self.parts) > 1)
             scheduler.set_up(plan, self._rows, shape.scratch)
             runner.set_up(shape, self._rows, self._length, plan.probe)
@@ -194,13 +203,16 @@ class EngineCore:
         if not self.scheduler.running:
             return []
         self._place()
+        if self._sparse:
+            runner.summarise()
         with Stopwatch(self.target.device) as drafting:
             controller = DraftController(runner, self.lookups, self._policy(plan), self._round_costs(plan), plan)
             draft = controller.draft()
         if any(each.request.matcher for each in runner.running):
             draft = constrained(draft, [each.request for each in runner.running], self._room_for_forced(plan))
         # With one drafter, a fixed length and no grammar, this is the round's only host read.
-        outcomes = runner.verify(draft).tolist()[: len(runner.running)]
+        with threads_beside(self.parts):
+            outcomes = runner.verify(draft).tolist()[: len(runner.running)]
         captured = runner.captures > captures
         emitted = [tokens[: 1 if plan.probe else accepted + 1] for _, accepted, *tokens in outcomes]
         controller.learn(emitted, [outcome[1] for outcome in outcomes], timed=not captured)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from specdec.drafters.ahead import AheadDrafter
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
@@ -121,7 +122,7 @@ class Engine:
             if self._core is not None:
                 self._core.forget()
             for part in self.parts:
-                if isinstance(part, Lookup):
+                if isinstance(part, Lookup | AheadDrafter):
                     part.forget()
 
     def replace_parts(self, parts: Sequence[Part]) -> None:

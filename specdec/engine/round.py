@@ -7,10 +7,10 @@ from torch import Tensor
 
 from specdec.drafters.interface import DraftContext, Drafter, DraftParams, History, store_features
 from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
-from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
 from specdec.ops.sampling import BatchSampling
+from specdec.ops.sparse_attention import attention_for
 from specdec.ops.verify import Draft, verify
 from specdec.target.model import Target
 
@@ -44,6 +44,7 @@ def run_target(
     adjustments: BatchAdjustments | None,
     probe: bool,
     as_block: bool,
+    sparse: int,
 ) -> Tensor:
     """Read the root and the draft, verify, and commit. A `probe` commits one token, however many passed.
 
@@ -52,7 +53,7 @@ def run_target(
     """
     history, start, size = batch.history, batch.cache.length[:, None], draft.tokens.shape[1]
     nodes = torch.cat([history.tokens.gather(1, start), draft.tokens], 1)
-    attend = CachedAttention(batch.cache, slots, tree_mask := draft.tree_mask())
+    attend = attention_for(batch.cache, slots, tree_mask := draft.tree_mask(), None, sparse)
     features, final = target(nodes, attend.rope_positions, attend, tuple(history.features))
     noise = batch.uniforms.gather(1, attend.positions + 1) if draft.probs is None else batch.noise[:, 1, : size + 1]
     logits = target.logits(final) if draft.allowed is None else masked(target.logits(final), draft.allowed)

@@ -92,7 +92,7 @@ class Rows:
         self.capacity = capacity = width * BLOCK_SIZE
         table = torch.zeros(rows, width, dtype=torch.long, device=device)
         batch = BatchState(
-            storage.attach("target", target.new_cache(rows, 0), table),
+            storage.attach("target", target.new_cache(rows, 0), table)._replace(summaries=storage.summaries),
             History(table.new_zeros(rows, capacity), storage.features, table),
             live=torch.zeros(rows, dtype=torch.bool, device=device),
             uniforms=torch.zeros(rows, capacity, device=device),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.drafters.ahead import AheadDrafter
 from specdec.drafters.interface import Drafter, DraftParams, store_features
 from specdec.engine.constrained import constrained
 from specdec.engine.round import run_drafter, run_target
@@ -17,7 +18,7 @@ from specdec.engine.storage import BlockStorage
 from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
 from specdec.ops.attention import varying_shapes
 from specdec.ops.cuda_graphs import GraphRunner
-from specdec.ops.kv_cache import KVCache, locate
+from specdec.ops.kv_cache import BLOCK_SIZE, KVCache, locate
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.sampling import EVERY_TOKEN, Sampling, SamplingWork
 from specdec.ops.verify import Draft
@@ -41,8 +42,11 @@ class ModelRunner:
     rows: Rows
     shape: RoundShape
 
-    def __init__(self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage) -> None:
-        self.target, self.drafters, self.storage = target, drafters, storage
+    def __init__(
+        self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage, sparse: int = 0
+    ) -> None:
+        """With `sparse`, verification attends to only so many tokens of the context."""
+        self.target, self.drafters, self.storage, self.sparse = target, drafters, storage, sparse
         self.running: Sequence[RunningRequest] = ()
         self._probe = False
 
@@ -64,6 +68,15 @@ class ModelRunner:
             self.storage.grow(blocks)
         self.running = running
         self.rows.place(dict(enumerate(running)) | ({} if chunked is None else {self.rows.size: chunked}))
+
+    def summarise(self) -> None:
+        """Before a round with sparse attention: give the blocks that have become whole their summaries."""
+        blocks = []
+        for each in self.running:
+            done, each.summarised = each.summarised, each.length // BLOCK_SIZE
+            blocks += [block.id for block in each.blocks[done : each.summarised]]
+        if blocks:
+            self.rows.all.batch.cache.summarise(self.rows.indices(blocks))
 
     def idle_at(self, length: int) -> None:
         """Give the placed rows a length without reading anything. Rounds then cost what they would at it."""
@@ -155,7 +168,7 @@ class ModelRunner:
     def verify(self, draft: Draft) -> Tensor:
         """Run the target's half of a round, and return what `run_target` does."""
         rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
-        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block
+        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block, self.sparse
         with varying_shapes(self.target.device):
             return run_target(self.target, draft, rows.batch, slots, *settings)
 
@@ -195,9 +208,14 @@ class GraphModelRunner(ModelRunner):
     """
 
     def __init__(
-        self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage, greedy_graphs: bool
+        self,
+        target: Target,
+        drafters: Mapping[int, Drafter[Any]],
+        storage: BlockStorage,
+        sparse: int,
+        greedy_graphs: bool,
     ) -> None:
-        super().__init__(target, drafters, storage)
+        super().__init__(target, drafters, storage, sparse)
         self._greedy_graphs = greedy_graphs
         # Fused layers have kernels of their own. Stock ones are made of small operators, which the compiler fuses.
         self.drafting = GraphRunner(run_drafter, target.device, compile=not target.fused)
@@ -220,7 +238,7 @@ class GraphModelRunner(ModelRunner):
             if buffer is not None and part is not None:
                 buffer.copy_(part)
         rows = self._round_rows()
-        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block
+        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block, self.sparse
         key = form, rows.sampling.work, settings[1] is None
         return self.verifying(key, self.target, self._inputs[form], rows.batch, self._all_slots, *settings)
 
@@ -230,6 +248,8 @@ class GraphModelRunner(ModelRunner):
         return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend, SamplingWork.of(samplings).some_min_p)
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
+        if isinstance(self.drafters[part], AheadDrafter):  # Its work is on another device, and in no graph.
+            return super()._run_drafter(part, rows, params)
         params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)
         key = part, self._row_count(), params.size, rows.sampling.work
         return self.drafting(key, self.drafters[part], rows.drafters[part], rows.batch, self._all_slots, params)

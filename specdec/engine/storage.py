@@ -18,8 +18,12 @@ class BlockStorage:
     Caches and histories hold this object's own dictionaries, and so follow it when it grows.
     """
 
-    def __init__(self, target: Target, taps: Iterable[int], blocks: int) -> None:
+    def __init__(self, target: Target, taps: Iterable[int], blocks: int, summarised: bool = False) -> None:
         self.blocks, self._target = blocks, target
+        self.summaries: dict[int, Tensor] | None = None
+        if summarised:
+            empty = target.new_cache(0, 0).with_summaries().summaries or {}
+            self.summaries = {layer: self._zeros(each) for layer, each in empty.items()}
         self.taps = (*sorted(set(taps) - {FINAL}), FINAL)
         """The final state is always kept, since it gives a repeated prompt its first token."""
         like = torch.empty(0, BLOCK_SIZE, target.info.width, dtype=target.dtype, device=target.device)
@@ -58,7 +62,7 @@ class BlockStorage:
         return torch.cat(parts, -1)
 
     def _dictionaries(self) -> list[dict[Any, Tensor]]:
-        return [self.features, *(stores for pair in self._layers.values() for stores in pair)]
+        return [self.features, self.summaries or {}, *(stores for pair in self._layers.values() for stores in pair)]
 
     def _zeros(self, like: Tensor) -> Tensor:
         """A tensor with a place for every block, and for the null block."""

@@ -55,6 +55,8 @@ def evaluate(
     as_served: bool = False,
     acceptance_only: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
+    draft_device: str | None = None,
+    sparse_verify: int | None = None,
     **options: Any,
 ) -> Report:
     """Measure each drafter on each prompt source, against plain decoding, at every combination of `draft_tokens`,
@@ -74,7 +76,7 @@ def evaluate(
     sweep = Sweep(_listed(batch_size), lengths, _listed(explicit.get("temperature", float(TEMPERATURE))))
     settings = sweep.settings(make_settings(explicit.get("max_new_tokens", int(LENGTH)), **options))
     plan = Plan(settings, repeats, _listed(engine), oracle, samples, timed=not acceptance_only)
-    setup = Setup.of(target, names, adapter, allow_pickle)
+    setup = Setup.of(target, names, adapter, allow_pickle, draft_device, sparse_verify)
     require_known_tokens(settings[0], setup.info.vocab_size)
     serving = Serving(setup.info, explicit, as_served, SWITCH)
     serving.warn_of_config()

@@ -41,6 +41,8 @@ def support_for(
     support = Support({}, {}, {})
     for name, engine in engines.items():
         try:
+            if drafter.ahead or drafter.sparse_verify:
+                raise SpecdecError("It neither drafts while it verifies, nor verifies sparsely.")
             _require_settings(name, each)
             support.commands[engine.title] = _command(name, engine, drafter, parts, each[0], info)
             support.engines[engine.title] = None

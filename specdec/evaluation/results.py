@@ -90,6 +90,7 @@ def timing_fields(runs: Runs, case: Case) -> dict[str, Any]:
         "baseline_peak_memory_bytes": plain.peak,
         "draft_share": share,
         "verify_share": 1 - share,
+        "overlap_bound": 1 / (1 - share),
         "identical_outputs": sum(same) / len(same) if same else None,
     }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
+from specdec.drafters.ahead import hit_rate
 from specdec.drafters.load import DrafterSource
 from specdec.drafters.lookup import Lookup
 from specdec.engine.engine import Engine
@@ -13,6 +14,7 @@ from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
 from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings
+from specdec.evaluation.divergence import sparse_divergence
 from specdec.evaluation.engines import support_for
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
@@ -91,10 +93,11 @@ class Evaluation:
         self.workload, self.plan, self.dist = workload, plan, dist or SingleProcess()
         self._memory, self._baseline = Memory(target.device), Engine(target, greedy_graphs=True)
         workload.write_own(target, plan.settings[0].seed, self.dist)
+        self._hit_rates: dict[Engine, float | None] = {}
         self._candidates: list[_Candidate] = []
         for number, drafter in enumerate(drafters, 1):
             with self._memory.watching(number):
-                engine = Engine(target, drafter.build(target), greedy_graphs=True)
+                engine = Engine(target, drafter.build(target), greedy_graphs=True, sparse_verify=drafter.sparse_verify)
             engine.forget()
             diagnostics = [Diagnostics(head, target, workload.chat) for head in drafter.heads]
             self._candidates.append(_Candidate(drafter, engine, diagnostics))
@@ -126,6 +129,7 @@ class Evaluation:
             label = f"Evaluating {step}/{len(plan.settings) * len(workload.sources)}"
             try:
                 plain, *records = timer.run(workload.prompts[source], settings, label)
+                self._hit_rates = {engine: hit_rate(engine.parts) for engine in engines}
                 pairs = zip(engines, records, strict=True)
                 plainer = [untimed.as_an_engine_drafts(*pair, settings, self.dist) for pair in pairs]
             except NoRounds:
@@ -150,7 +154,7 @@ class Evaluation:
         for candidate, runs, answers in zip(self._candidates, records, plainer, strict=True):
             samples = samples_of(runs, candidate.drafter, self.workload.chat, shown)
             fields = self._fields(candidate, runs, case, answers) | timing_fields(runs, case) | machine
-            results.append(Result(**fields, samples=samples))
+            results.append(Result(**fields, samples=samples, hit_rate=self._hit_rates.get(candidate.engine)))
         self.report.results += results
         self._compare(list(zip(results, records, strict=True)))
         if case.settings is self.plan.settings[0]:
@@ -190,7 +194,7 @@ class Evaluation:
             return runs, untimed.as_an_engine_drafts(engine, runs, own, self.dist)
 
         at_once = untimed.one_pass_gives_every_length(engine, Asked.first_turns(prompts), settings)
-        if not (at_once and candidate.drafter.exact):
+        if not (at_once and candidate.drafter.exact) or candidate.drafter.ahead:
             return {length: run(replace(settings, draft_tokens=length)) for length in lengths}
         probed, plainer = run(replace(settings, draft_tokens=max(lengths), probe=True))
         return {
@@ -208,6 +212,10 @@ class Evaluation:
         return {
             **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, self.workload.serving.as_served),
             **support._asdict(),
+            "sparse_verify": drafter.sparse_verify or None,
+            "divergence": sparse_divergence(engine.target, runs.answers, sparse)
+            if (sparse := drafter.sparse_verify)
+            else None,
             "vocabulary_coverage": diagnostics[0].coverage(case.plain) if diagnostics else None,
             "engine_accept_length": plainer and Acceptance.of((r for a in plainer for r in a.rounds), 0).length,
         }

@@ -60,7 +60,7 @@ class CachedAttention:
 
     def _within(self, window: int | None, chunked: bool) -> AttentionMetadata:
         """What the new tokens see through a window."""
-        table, lengths, tree_mask, _, span = self._metadata
+        table, lengths, tree_mask, _, span, _ = self._metadata
         if window is None:
             return self._metadata
         oldest = oldest_seen(self.positions, window, chunked)

@@ -57,6 +57,8 @@ class KVCache(NamedTuple):
     """The name of the attention backend that reads it."""
     shift: Tensor | None = None
     """[B]: how far the RoPE position of a row's next token is from its slot, for a target in which that can differ."""
+    summaries: dict[int, Tensor] | None = None
+    """[blocks, heads, D] for each attention layer: the mean key of each whole block, if attention is to be sparse."""
 
     def write(self, layer: int, slots: Slots, k: Tensor, v: Tensor) -> None:
         """Store `k` and `v` [..., heads, D] in `slots` [...]."""
@@ -67,6 +69,14 @@ class KVCache(NamedTuple):
         """The keys and the values of whole `blocks` [N], end to end, as [N * BLOCK_SIZE, heads, D] each."""
         k, v = self.keys[layer].index_select(0, blocks), self.values[layer].index_select(0, blocks)
         return k.permute(0, 3, 1, 2).flatten(0, 1).contiguous(), v.transpose(1, 2).flatten(0, 1)
+
+    def summarise(self, blocks: Tensor) -> None:
+        assert self.summaries is not None
+        for layer, keys in self.keys.items():
+            self.summaries[layer][blocks] = keys.index_select(0, blocks).mean(-1)
+
+    def with_summaries(self) -> "KVCache":
+        return self._replace(summaries={layer: keys.new_zeros(keys.shape[:-1]) for layer, keys in self.keys.items()})
 
     def move(self, source: Slots, destination: Slots) -> None:
         """Copy slots in every layer. All are read before any is written, so the two may overlap."""

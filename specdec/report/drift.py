@@ -11,7 +11,7 @@ from specdec.report.stored import StoredReport, StoredResult
 SETTING = ("batch_size", "draft_tokens", "as_served")
 CONDITIONS = (
     *("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "options"),
-    *("draft_rule", "tree_nodes", "draft_p_min", "draft_n_min"),
+    *("draft_rule", "tree_nodes", "draft_p_min", "draft_n_min", "sparse_verify"),
 )
 
 

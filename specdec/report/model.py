@@ -63,7 +63,7 @@ class AcceptanceResult:
     tree_nodes: int | None
     max_new_tokens: int
     exact: bool
-    """False if the drafter's acceptance was set, so that the output is not the target's."""
+    """False if acceptance was set or verification was sparse, so that the output is not the target's."""
     engines: dict[str, str | None]
     """For each engine, None if it can run this drafter and setting, and otherwise why not."""
     commands: dict[str, str]
@@ -91,6 +91,9 @@ class AcceptanceResult:
     draft_p_min: float | None = None
     draft_n_min: int | None = None
     by_modality: dict[str, Group] = field(default_factory=dict)
+    sparse_verify: int | None = None
+    divergence: dict[str, float] | None = None
+    """Under `sparse_verify`, from the dense target: `kl` and `same_best_token`."""
 
     @property
     def drafts(self) -> str:
@@ -133,6 +136,10 @@ class Result(AcceptanceResult):
     """The share of greedy answers that equal the baseline's; None if there are none."""
     samples: list[Sample] = field(repr=False)
     """For the page. The JSON form holds no text of a prompt or an answer."""
+    overlap_bound: float | None = None
+    """The most that drafting during verification could multiply this speed by."""
+    hit_rate: float | None = None
+    """With a draft device, the share of rounds whose draft was made ahead."""
 
 
 @dataclass(frozen=True, kw_only=True)

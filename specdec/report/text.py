@@ -9,7 +9,7 @@ from specdec.report.verdict import FEWEST_TIMINGS, LOSES, PAYS, gain, outcome, r
 from specdec.support.terminal import counted, table_lines
 
 SHORT_RUN_TOKENS = 5_000_000
-NOT_THE_TARGETS = "Synthetic: its acceptance is set, and its output is not the target's."
+NOT_THE_TARGETS = "Synthetic acceptance or sparse verification: its output is not the target's."
 INTERRUPTED = "The evaluation was interrupted. These are the figures of the batches that it finished."
 LATENCIES = {"first_token_ms": "first token", "inter_token_ms": "inter-token", "request_ms": "whole answer"}
 DETAILED_RESULTS = 6
@@ -101,6 +101,8 @@ def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
             for key, title in LATENCIES.items()
         },
         "round time": f"{result.draft_share:.0%} drafting, {result.verify_share:.0%} verifying",
+        "overlap": _overlap(result),
+        "divergence": divergence(result),
         "peak memory": gigabytes(result.peak_memory_bytes) if result.peak_memory_bytes else "",
         "same output": "" if result.identical_outputs is None else f"{result.identical_outputs:.0%} of answers",
     }
@@ -111,6 +113,18 @@ def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
         *(f"  {name:<14} {value}" for name, value in rows.items() if value),
         f"  {break_even(result, engines)}",
     ]
+
+
+def _overlap(result: Result) -> str:
+    if result.hit_rate is not None:
+        return f"hit rate {result.hit_rate:.0%}: the rounds whose draft was made while the target verified"
+    return f"drafting while verifying could gain at most {result.overlap_bound:.2f}x" if result.overlap_bound else ""
+
+
+def divergence(result: AcceptanceResult) -> str:
+    if not (found := result.divergence):
+        return ""
+    return f"{found['kl']:.3g} nats from the dense target; the same best token at {found['same_best_token']:.1%}"
 
 
 def _table(results: list[Result]) -> list[str]:

@@ -101,7 +101,7 @@ def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
     servable = [result for result in real if runners(result, engines)]
     best, ours = _best(servable, engines), _best(real, engines)
     if ours is None:
-        why = "Only a synthetic drafter was measured. Its acceptance is set, and its output is not the target's."
+        why = "Only a synthetic drafter or sparse verification was measured. That output is not the target's."
         return Verdict(*workload, NOTHING, "There is nothing to serve yet.", [why])
     if best is None:
         faults: dict[str | None, list[str]] = {}

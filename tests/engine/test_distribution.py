@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from specdec.drafters.ahead import AheadDrafter, hit_rate
 from specdec.drafters.draft_model import ModelDrafter, SkipDrafter
 from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import NGRAMS, SUFFIX
@@ -16,6 +17,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, Settings
 from specdec.ops import verify
 from specdec.ops.sampling import Sampling, draw
+from specdec.target.layer_skip import without_layers
 from tests.oracle import set_costs
 from tests.tiny import KINDS, open_target, random_head, stock_greedy, stock_model
 
@@ -157,3 +159,14 @@ def test_a_biased_verifier_fails_the_same_test(folder, biased, monkeypatch):
     exact = verify._reject
     monkeypatch.setattr(verify, "_reject", lambda *args: biased(exact, *args))
     assert p_value(folder, SETTINGS[0]) < 1e-6
+
+
+def test_drafting_ahead_with_saguaro_sampling_is_exact_on_hits_and_on_misses(folder, monkeypatch):
+    monkeypatch.setattr(f"{__name__}.SAMPLES", 800)
+    target, sampling = open_target(folder), Sampling(1.0)
+    drafter = AheadDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), target.device, 1, 3, 0.3)
+    answers = Engine(target, drafter).generate(
+        [PROMPT] * SAMPLES, Settings(LENGTH, 1, sampling, batch_size=50, stop_tokens=())
+    )
+    assert 0.2 < hit_rate([drafter]) < 0.9
+    assert fit(answers, folder, sampling) > 0.001

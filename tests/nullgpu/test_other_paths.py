@@ -4,11 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
 from specdec.heads.io import save_head
 from specdec.ops.sampling import Sampling
+from tests.images.tiny import asking, png
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
 from tests.nullgpu.stages import tiny_run
@@ -68,3 +70,23 @@ def test_states_from_the_host_reach_a_step_without_a_sync(shallow, tmp_path, fea
 def test_a_head_on_a_gpu_saves_its_token_map_as_whole_numbers(shallow, tmp_path):
     save_head(random_head(open_target(shallow(), dtype="bfloat16", device="cuda")).cuda(), tmp_path, torch.bfloat16)
     assert load_file(tmp_path / "model.safetensors")["d2t"].dtype == torch.int64
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options"),
+    [("sparse:128", {}), ("ngram", {"sparse_verify": 128}), ("model:{}", {"draft_device": "cuda:1"})],
+)
+def test_sparse_attention_and_a_second_gpu_keep_verification_in_graphs(shallow, drafter, options):
+    engine = specdec.load(shallow(), drafter.format(shallow()), dtype="bfloat16", device="cuda:0", **options).engine
+    with count() as counts:
+        answers = engine.generate(random_prompts([200, 9, 70]), Settings(12, 3, Sampling(0.7), batch_size=3))
+    assert (engine.mode, counts.replays > 0, {len(each.token_ids) for each in answers}) == ("cuda-graphs", True, {12})
+    assert (torch.cuda.max_memory_allocated(1) > 0) == ("draft_device" in options)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_rounds_after_an_image_are_captured(seeing, family):
+    model = specdec.load(seeing(family), "ngram", dtype="bfloat16", device="cuda")
+    with count() as counts:
+        assert len(model.generate(asking(png(0), "Why?"), max_new_tokens=8, draft_tokens=2).token_ids) == 8
+    assert counts.replays

@@ -7,12 +7,12 @@ import torch
 
 from specdec.ops import backends
 from specdec.ops.attention import Scoring
-from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.kv_cache import BLOCK_SIZE, LayerShape, locate, new_cache
+from specdec.ops.sparse_attention import attention_for
 from specdec.ops.verify import Draft
 from tests.tiny import open_target
 
-LENGTHS, CAPACITY = [0, 31, 70, 95], 4 * BLOCK_SIZE
+SHORT, LONG = [0, 31, 70, 95], [0, 190, 221, 255]
 CASES = {
     "a plain step": {"nodes": 1},
     "a chain": {"nodes": 5},
@@ -23,6 +23,8 @@ CASES = {
     "a window of blocks": {"nodes": 3, "window": 40},
     "a soft cap and sinks": {"nodes": 2, "softcap": 1.5, "sinks": True},
     "odd heads": {"nodes": 2, "heads": (3, 3), "dims": (24, 10)},
+    "sparse, in a step": {"nodes": 1, "budget": 128},
+    "sparse, in a tree": {"nodes": 7, "tree": True, "budget": 160},
     "half precision": {"nodes": 3, "dtype": torch.float16},
 }
 
@@ -37,24 +39,33 @@ def plain_attention(q, k, v, positions, scoring):
     return torch.einsum("hs,shd->hd", weights, v) / total[:, None]
 
 
+def kept_by_sparse_attention(q, k, budget):
+    """The keys of one key head that its queries `q` [heads, D] see, as the last of `k` [keys, D]."""
+    blocks = k.split(BLOCK_SIZE)
+    ranked = sorted(range(1, len(blocks) - 2), key=lambda block: -float(q.sum(0) @ blocks[block].mean(0)))
+    kept = torch.tensor([0, *ranked[: budget // BLOCK_SIZE - 3], len(blocks) - 2, len(blocks) - 1])
+    return torch.isin(torch.arange(len(k)) // BLOCK_SIZE, kept)
+
+
 def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), dims=(16, 16), **keys):
     torch.manual_seed(0)
-    rows, dtype, count = len(LENGTHS), keys.get("dtype", torch.float32), fresh or nodes
+    lengths, capacity = (LONG, 9 * BLOCK_SIZE) if (budget := keys.get("budget", 0)) else (SHORT, 4 * BLOCK_SIZE)
+    rows, dtype, count = len(lengths), keys.get("dtype", torch.float32), fresh or nodes
     q = torch.randn(rows, count, heads[0], dims[0]).to(dtype)
-    k, v = (torch.randn(rows, CAPACITY, heads[1], dim).to(dtype) for dim in dims)
+    k, v = (torch.randn(rows, capacity, heads[1], dim).to(dtype) for dim in dims)
     k[3, :64], v[3, :64] = k[2, :64], v[2, :64]
-    cache = new_cache({0: LayerShape(heads[1], *dims)}, rows, CAPACITY, dtype, device, backend)
+    cache = new_cache({0: LayerShape(heads[1], *dims)}, rows, capacity, dtype, device, backend)
     cache.table.copy_(torch.randperm(cache.table.numel()).view_as(cache.table) + 1)
     cache.table[3, :2] = cache.table[2, :2]
     cache.write(
-        0, locate(cache.table, torch.arange(CAPACITY, device=device).expand(rows, -1)), k.to(device), v.to(device)
+        0, locate(cache.table, torch.arange(capacity, device=device).expand(rows, -1)), k.to(device), v.to(device)
     )
-    cache.length.copy_(torch.tensor(LENGTHS))
+    cache.length.copy_(torch.tensor(lengths))
     parents = (torch.rand(rows, nodes - 1) * torch.arange(1, nodes)).long() if tree else None
     mask = Draft(torch.zeros(rows, nodes - 1), parents=parents).tree_mask()
     scoring = Scoring(0.3, keys.get("window"), keys.get("softcap"), torch.randn(heads[0]) if "sinks" in keys else None)
     expected, new = torch.zeros(rows, count, heads[0], dims[1]), [torch.randn_like(x[:, :count]) for x in (k, v)]
-    for row, length in enumerate(LENGTHS):
+    for row, length in enumerate(lengths):
         for whole, own in zip((k, v), new, strict=True):
             whole[row, length + nodes - count : length + nodes] = own[row]
         for query, sees in enumerate(mask.expand(rows, -1, -1)[row, -count:]):
@@ -62,7 +73,13 @@ def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), d
             expected[row, query] = plain_attention(
                 q[row, query], k[row, at], v[row, at], torch.arange(len(at)), scoring
             )
-    attend = CachedAttention(cache, torch.arange(max(LENGTHS) + nodes, device=device), mask.to(device), fresh)
+            for head, own in enumerate(q[row, query].chunk(heads[1]) if budget else ()):
+                seen = at[kept_by_sparse_attention(own, k[row, at, head], budget)]
+                stored = k[row, seen, head, None], v[row, seen, head, None]
+                expected[row, query].chunk(heads[1])[head].copy_(plain_attention(own, *stored, seen, scoring))
+    if budget:
+        (cache := cache.with_summaries()).summarise(cache.table.flatten())
+    attend = attention_for(cache, torch.arange(max(lengths) + nodes, device=device), mask.to(device), fresh, budget)
     scoring = scoring._replace(sinks=None if scoring.sinks is None else scoring.sinks.to(device))
     out = attend(0, *(x.transpose(1, 2).to(device) for x in (q, *new)), scoring)
     torch.testing.assert_close(out.float().cpu(), expected, atol=2e-5 if dtype == torch.float32 else 1e-2, rtol=0)
@@ -100,3 +117,21 @@ def test_a_gpu_without_triton_is_told_of_the_slower_backend(monkeypatch, caplog)
     monkeypatch.setattr(backends, "load_triton_kernels", backends.load_triton_kernels.__wrapped__)
     assert backends.choose_backend(torch.device("cuda"), torch.float16, tuned=True) == "gather"
     assert "Triton is not installed" in caplog.text
+
+
+def assert_unread(backend, device):
+    """A NaN in a block that is read would reach the output, even under a weight of zero."""
+    cache = new_cache({0: LayerShape(1, 16, 16)}, 1, 8 * BLOCK_SIZE, torch.float32, device, backend).with_summaries()
+    cache.length.fill_(7 * BLOCK_SIZE)
+    cache.values[0][cache.table[0, 1:6]] = math.nan
+    x, slots = torch.ones(1, 1, 1, 16, device=device), torch.arange(8 * BLOCK_SIZE, device=device)
+    outputs = [attention_for(cache, slots, x[..., 0].bool(), None, budget)(0, x, x, x) for budget in (96, 128)]
+    assert [bool(each.isnan().any()) for each in outputs] == [False, True]
+
+
+def test_the_native_backend_reads_only_the_chosen_blocks(native_kernels):
+    assert_unread("native", torch.device("cpu"))
+
+
+def test_the_triton_backend_reads_only_the_chosen_blocks(triton_device):
+    assert_unread("triton", triton_device)

@@ -6,6 +6,7 @@ It is loaded in vLLM's own environment. The copy is made at once; the write and 
 from types import SimpleNamespace
 
 import torch
+from cpu_sampler import expand_batch_to_tokens
 from vllm.distributed.kv_transfer.kv_connector.v1 import example_hidden_states_connector as stock
 from vllm.v1.sample import rejection_sampler
 
@@ -27,3 +28,4 @@ def _unless_empty(logits, k, p, cut=rejection_sampler.apply_top_k_top_p):
 
 
 rejection_sampler.apply_top_k_top_p = _unless_empty
+rejection_sampler.expand_batch_to_tokens = expand_batch_to_tokens

@@ -4,16 +4,22 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
 import specdec
 from benchmarks.options import BY_SCHEMA, SCHEMA, json_prompts
+from specdec.clients.counters import Counters
+from specdec.commands.refresh import reload_vllm
 from specdec.engine.options import make_settings
 from specdec.errors import SpecdecError
 from specdec.publish.export import export_head
@@ -21,6 +27,7 @@ from specdec.publish.push import preview
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
 from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target
+from tests.tiny import ROOT
 from tests.train.runs import run, shard_bytes
 
 PYTHON = os.environ.get("VLLM_PYTHON")
@@ -188,3 +195,38 @@ def test_vllm_writes_the_answers_that_our_decoder_does(recipe, made_once, tmp_pa
         with pytest.raises(SpecdecError, match="serves"):
             run(recipe, "other", "sample", data__server=url)
     assert shard_bytes(served) == shard_bytes(run(recipe, "own", "sample", **keys)) != []
+
+
+@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+def test_a_reload_under_load_changes_no_text_and_takes_the_new_head(subject, tmp_path):
+    head, current, old = subject("eagle3"), tmp_path / "current", tmp_path / "old"
+    weights = load_file(shutil.copytree(head.head, old) / "model.safetensors")
+    save_file(weights | {"fc.weight": weights["fc.weight"].flip(0)}, old / "model.safetensors")
+    current.symlink_to(old)
+    command = export_head(head.head, tmp_path / "out", draft_tokens=DRAFTS).replace(str(tmp_path / "out"), str(current))
+    words = [Path(PYTHON).with_name("vllm"), *shlex.split(command)[1:], *ON_A_CPU]
+    words += ["--worker-extension-cls", "vllm_extension.HeadReloader"]
+    (tmp_path / "vllm_extension.py").write_bytes((ROOT / "specdec/publish/vllm_extension.py").read_bytes())
+    environment = VLLM_ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(tmp_path)}
+    with serving(words, tmp_path / "log", environment) as url, ThreadPoolExecutor(4) as pool:
+
+        def ask(prompt):
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": LENGTH, "return_token_ids": True}
+            return httpx.post(f"{url}/v1/completions", json=body, timeout=300).json()["choices"][0]["token_ids"]
+
+        def accept_length():
+            before = Counters.parse(httpx.get(f"{url}/metrics").text)
+            assert list(pool.map(ask, head.prompts)) == ours.tokens
+            totals = Counters.parse(httpx.get(f"{url}/metrics").text).since(before).totals
+            return 1 + totals["accepted"] / totals["rounds"]
+
+        ours = head.greedy()
+        weak, answers = accept_length(), pool.map(ask, head.prompts)
+        first = next(answers)
+        current.unlink()
+        current.symlink_to(head.head)
+        reload_vllm(url)
+        assert [first, *answers] == ours.tokens
+        print(f"\n{weak:.2f} before, {(strong := accept_length()):.2f} after, {ours.accept_length:.2f} ours")
+    assert weak < 0.8 * strong
+    assert strong == pytest.approx(ours.accept_length, rel=0.03)

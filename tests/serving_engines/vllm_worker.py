@@ -26,20 +26,11 @@ if V2:
     interpreter._interpreter.store = lambda at, value, mask: native.store(at, value, mask.astype(bool))
 
 import torch  # noqa: E402
+from cpu_sampler import expand_batch_to_tokens  # noqa: E402
 from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
 from vllm.model_executor.models.qwen3_dflash import DFlashQwen3Model  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
-
-
-def expand_batch_to_tokens(values, ends, count, replace_from=0, replace_to=0):
-    """Each request's value, once for each of its drafts.
-
-    vLLM's CPU kernel for this writes floats into an integer copy and drops it, so drafts would be verified at a
-    temperature read from uninitialised memory. Its GPU kernel does what this does.
-    """
-    lengths = ends.diff(prepend=ends.new_zeros(1))
-    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(lengths, output_size=count)
 
 
 def normalize_context_keys(model, keys):

@@ -51,4 +51,5 @@ def _models(runner: ModelRunner) -> object:
     """Costs depend on the layers' shapes and types, which a module's `repr` lists, and not on their weights."""
     target, shape = runner.target, runner.shape
     drafters = [(part, type(each), each.network, shape.params[part].size) for part, each in runner.drafters.items()]
-    return target.info.config, target, target.dtype, target.backend, drafters, shape.widest
+    budgets = [getattr(each, "budget", 0) for each in runner.drafters.values()]
+    return target.info.config, target, target.dtype, target.backend, drafters, shape.widest, runner.sparse, budgets

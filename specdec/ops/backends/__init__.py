@@ -27,7 +27,8 @@ BACKENDS: dict[str, Callable[[AttentionMetadata], AttentionBackend]] = {
 
 
 def new_backend(name: str, metadata: AttentionMetadata) -> AttentionBackend:
-    return BACKENDS[name](metadata)
+    # The sums of the `cpu` backend are indexed once for all layers, and each layer chooses blocks of its own.
+    return BACKENDS["gather" if name == "cpu" and metadata.chosen is not None else name](metadata)
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype, tuned: bool) -> str:

@@ -22,6 +22,8 @@ class AttentionMetadata(NamedTuple):
     """[B, T]: under a sliding window, the first key of the context that each query sees. At most `lengths`."""
     span: int
     """No row's context and nodes reach past this many keys."""
+    chosen: Tensor | None = None
+    """[B, key heads, T, blocks]: under sparse attention, the blocks of the context that each query sees."""
 
     def visible(self, keys: int) -> Tensor:
         """The same as a dense mask over the first `keys`, [B, T, keys]."""

@@ -11,11 +11,11 @@ from specdec.ops.native.library import Heads, Visibility, address, kernel
 
 class NativeAttention:
     def __init__(self, metadata: AttentionMetadata) -> None:
-        table, lengths, tree_mask, starts, _ = metadata
+        table, lengths, tree_mask, starts, _, chosen = metadata
         # These are held for as long as their addresses are.
-        self._tensors = [x if x is None else x.contiguous() for x in (table, lengths, tree_mask, starts)]
+        self._tensors = [x if x is None else x.contiguous() for x in (table, lengths, tree_mask, starts, chosen)]
         masks, queries, nodes = tree_mask.shape
-        strides = table.shape[1], queries * nodes if masks > 1 else 0
+        strides = table.shape[1], queries * nodes if masks > 1 else 0, 0 if chosen is None else chosen.shape[-1]
         self.visibility = Visibility(*map(address, self._tensors), table.shape[0], queries, nodes, *strides)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:

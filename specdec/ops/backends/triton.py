@@ -12,8 +12,8 @@ class TritonAttention:
         self._metadata = metadata
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        table, lengths, tree_mask, starts, _ = self._metadata
+        table, lengths, tree_mask, starts, _, chosen = self._metadata
         scale, softcap = scoring.scale_for(q.shape[-1]), scoring.softcap or 0.0
         return torch.ops.specdec.paged_attention(
-            q, keys, values, table, lengths, tree_mask, starts, scoring.sinks, scale, softcap
+            q, keys, values, table, lengths, tree_mask, starts, chosen, scoring.sinks, scale, softcap
         )

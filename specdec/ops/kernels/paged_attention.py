@@ -20,7 +20,9 @@ TILE_ELEMENTS = 64 * 128
 """Queries times head size in a tile, so that its sums stay in registers."""
 
 
-@triton.jit(do_not_specialize=["table_stride", "mask_row_stride", "mask_stride", "count", "nodes", "splits"])
+@triton.jit(
+    do_not_specialize=["table_stride", "mask_row_stride", "mask_stride", "chosen_stride", "count", "nodes", "splits"]
+)
 def _attend_split(
     q: tl.tensor,
     keys: tl.tensor,
@@ -29,6 +31,7 @@ def _attend_split(
     lengths: tl.tensor,
     tree_mask: tl.tensor,
     starts: tl.tensor,
+    chosen: tl.tensor,
     sums: tl.tensor,
     log_totals: tl.tensor,
     q_row_stride: int,
@@ -37,12 +40,14 @@ def _attend_split(
     table_stride: int,
     mask_row_stride: int,
     mask_stride: int,
+    chosen_stride: int,
     count: int,
     nodes: int,
     splits: int,
     scale: float,
     SOFTCAP: tl.constexpr,
     WINDOWED: tl.constexpr,
+    SPARSE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -73,22 +78,31 @@ def _attend_split(
     total = tl.zeros([QUERY_TILE], tl.float32)
     mixed = tl.zeros([QUERY_TILE, VALUE_TILE], tl.float32)
     for column in range(first + split * share, tl.minimum(first + (split + 1) * share, end)):
-        page = tl.load(table + row * table_stride + column) * KEY_HEADS + key_head
-        at = page * (KEY_DIM * BLOCK) + key_dims[:, None] * BLOCK + offsets[None, :]
-        k = tl.load(keys + at, (key_dims < KEY_DIM)[:, None], other=0.0)
-        at = page * (BLOCK * VALUE_DIM) + offsets[:, None] * VALUE_DIM + value_dims[None, :]
-        v = tl.load(values + at, (value_dims < VALUE_DIM)[None, :], other=0.0)
-        scores = tl.dot(queries, k, input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # This is tanh.
-        slot = (column * BLOCK + offsets)[None, :]
-        node = slot - length
-        in_tree = tl.load(tree_mask + node, real[:, None] & (node >= 0) & (node < nodes), other=0) != 0
-        scores = tl.where(in_tree | ((node < 0) & (slot >= start[:, None])), scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        read = True
+        if SPARSE:
+            # A block is read once for all these queries, and not at all if none of them has chosen it.
+            own = ((row * KEY_HEADS + key_head) * count + position) * chosen_stride
+            wanted = tl.load(chosen + own + column, real, other=0) != 0
+            read = tl.max(wanted.to(tl.int32)) > 0
+        if read:
+            page = tl.load(table + row * table_stride + column) * KEY_HEADS + key_head
+            at = page * (KEY_DIM * BLOCK) + key_dims[:, None] * BLOCK + offsets[None, :]
+            k = tl.load(keys + at, (key_dims < KEY_DIM)[:, None], other=0.0)
+            at = page * (BLOCK * VALUE_DIM) + offsets[:, None] * VALUE_DIM + value_dims[None, :]
+            v = tl.load(values + at, (value_dims < VALUE_DIM)[None, :], other=0.0)
+            scores = tl.dot(queries, k, input_precision="ieee") * scale
+            if SOFTCAP > 0:
+                scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # This is tanh.
+            slot = (column * BLOCK + offsets)[None, :]
+            node = slot - length
+            in_tree = tl.load(tree_mask + node, real[:, None] & (node >= 0) & (node < nodes), other=0) != 0
+            scores = tl.where(in_tree | ((node < 0) & (slot >= start[:, None])), scores, -float("inf"))
+            if SPARSE:
+                scores = tl.where(wanted[:, None], scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            mixed = mixed * decay[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+            top, total = new_top, total * decay + tl.sum(weights, 1)
 
     total = tl.where(total > 0, total, 1.0)
     at = ((row * count + position) * (KEY_HEADS * GROUP) + head) * splits + split
@@ -137,6 +151,7 @@ def paged_attention(
     lengths: Tensor,
     tree_mask: Tensor,
     starts: Tensor | None,
+    chosen: Tensor | None,
     sinks: Tensor | None,
     scale: float,
     softcap: float,
@@ -161,17 +176,20 @@ def paged_attention(
             lengths.contiguous(),
             tree_mask,
             None if starts is None else starts.contiguous(),
+            None if chosen is None else chosen.contiguous().view(torch.uint8),
             sums,
             log_totals,
             *q.stride()[:3],
             table.stride(0),
             *tree_mask.stride()[:2],
+            0 if chosen is None else chosen.shape[-1],
             count,
             tree_mask.shape[2],
             splits,
             scale,
             SOFTCAP=softcap,
             WINDOWED=starts is not None,
+            SPARSE=chosen is not None,
             KEY_HEADS=key_heads,
             GROUP=group,
             KEY_DIM=key_dim,

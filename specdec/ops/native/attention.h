@@ -12,7 +12,8 @@ struct Visibility {
     const Index *table, *lengths;
     const bool* tree_mask;
     const Index* starts;  // Null without a window.
-    Index rows, queries, nodes, table_stride, mask_row_stride;
+    const bool* chosen;   // Null unless attention is sparse.
+    Index rows, queries, nodes, table_stride, mask_row_stride, chosen_stride;
 
     Index most_blocks() const { return divide_up(*std::max_element(lengths, lengths + rows) + nodes, BLOCK); }
 };
@@ -27,7 +28,8 @@ struct Heads {
 constexpr Index QUERIES_AT_ONCE = 24;
 
 inline Index attention_own_bytes(const Visibility& seen, const Heads& heads) {
-    return QUERIES_AT_ONCE * (seen.most_blocks() * BLOCK + heads.key_dim + heads.value_dim) * sizeof(float);
+    Index floats = QUERIES_AT_ONCE * (seen.most_blocks() * BLOCK + heads.key_dim + heads.value_dim);
+    return round_up(seen.most_blocks() * sizeof(Index), CACHE_LINE) + floats * sizeof(float);
 }
 
 // Adds `a` [ROWS, depth] times `b` [depth, columns] to `c`. Scores and outputs are both such products.
@@ -76,14 +78,18 @@ void add_page(Index rows, const float* a, Index a_stride, const T* page, const T
     }
 }
 
-// Turns one query's scores, which begin at the key `offset`, into unnormalised weights. Returns their total.
-inline float weigh(float* scores, Index offset, Index span, const Visibility& seen, const Heads& heads, Index row,
-                   Index query, Index head) {
+// Turns one query's scores for the `blocks` in `columns` into unnormalised weights. Returns their total.
+// Its nodes are in the last of these blocks, and those follow each other. `chosen` is the query's own, or null.
+inline float weigh(float* scores, const Index* columns, Index blocks, const bool* chosen, const Visibility& seen,
+                   const Heads& heads, Index row, Index query, Index head) {
+    Index span = blocks * BLOCK, offset = (columns[blocks - 1] + 1 - blocks) * BLOCK;
     if (float cap = heads.softcap)
         for (Index s = 0; s < span; s++) scores[s] = cap * (2 * sigmoid(2 * scores[s] / cap) - 1);  // This is tanh.
     Index context = seen.lengths[row] - offset;
     const bool* in_tree = seen.tree_mask + row * seen.mask_row_stride + query * seen.nodes;
     if (seen.starts) std::fill_n(scores, seen.starts[row * seen.queries + query] - offset, -INFINITY);
+    for (Index block = 0; chosen && block < blocks; block++)
+        if (!chosen[columns[block]]) std::fill_n(scores + block * BLOCK, BLOCK, -INFINITY);
     for (Index s = context; s < span; s++)
         if (s - context >= seen.nodes || !in_tree[s - context]) scores[s] = -INFINITY;
     float top = -INFINITY, total = 0;
@@ -112,12 +118,23 @@ void attend(const Q* q, Index q_stride, const T* keys, const T* values, const Vi
 
         const Index* starts = seen.starts ? seen.starts + row * seen.queries : nullptr;
         Index first = starts ? *std::min_element(starts, starts + seen.queries) / BLOCK : 0;
-        Index end = seen.lengths[row] + seen.nodes, blocks = divide_up(end, BLOCK) - first, span = blocks * BLOCK;
+        auto chosen_by = [&](Index i) {
+            Index at = (row * heads.key_heads + key_head) * seen.queries + query_of(i);
+            return seen.chosen ? seen.chosen + at * seen.chosen_stride : nullptr;
+        };
+        // A block is read once for all these queries, and not at all if none of them has chosen it.
+        Index end = seen.lengths[row] + seen.nodes, *columns = reinterpret_cast<Index*>(thread.own), blocks = 0;
+        for (Index column = first; column < divide_up(end, BLOCK); column++) {
+            bool wanted = !seen.chosen;
+            for (Index i = 0; i < count && !wanted; i++) wanted = chosen_by(i)[column];
+            if (wanted) columns[blocks++] = column;
+        }
+        Index span = blocks * BLOCK;
         auto page = [&](const T* store, Index block, Index dim) {
-            Index number = seen.table[row * seen.table_stride + first + std::min(block, blocks - 1)];
+            Index number = seen.table[row * seen.table_stride + columns[std::min(block, blocks - 1)]];
             return store + (number * heads.key_heads + key_head) * BLOCK * dim;
         };
-        float* scores = reinterpret_cast<float*>(thread.own);
+        float* scores = reinterpret_cast<float*>(thread.own + round_up(blocks * sizeof(Index), CACHE_LINE));
         float *mixed = scores + count * span, *queries = mixed + count * value_dim, sums[QUERIES_AT_ONCE];
         std::fill(scores, queries, 0.0f);
         for (Index i = 0; i < count; i++) {
@@ -130,9 +147,9 @@ void attend(const Q* q, Index q_stride, const T* keys, const T* values, const Vi
                      scores + block * BLOCK, span);
         }
         for (Index i = 0; i < count; i++)
-            sums[i] = weigh(scores + i * span, first * BLOCK, span, seen, heads, row, query_of(i), head_of(i));
+            sums[i] = weigh(scores + i * span, columns, blocks, chosen_by(i), seen, heads, row, query_of(i), head_of(i));
         for (Index block = 0; block < blocks; block++) {
-            Index used = std::min(BLOCK, end - (first + block) * BLOCK);
+            Index used = std::min(BLOCK, end - columns[block] * BLOCK);
             add_page(count, scores + block * BLOCK, span, page(values, block, value_dim),
                      page(values, block + 1, value_dim), used, value_dim, mixed, value_dim);
         }

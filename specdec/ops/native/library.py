@@ -32,8 +32,8 @@ class Matrix(Structure):
 
 class Visibility(Structure):
     _fields_ = [
-        *_fields(c_void_p, "table lengths tree_mask starts"),
-        *_fields(c_int64, "rows queries nodes table_stride mask_row_stride"),
+        *_fields(c_void_p, "table lengths tree_mask starts chosen"),
+        *_fields(c_int64, "rows queries nodes table_stride mask_row_stride chosen_stride"),
     ]
 
 
