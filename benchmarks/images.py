@@ -1,7 +1,7 @@
 """A head for SmolVLM that is trained on image prompts, beside one that is trained on text for as long.
 
-The images are drawn here: shapes, bar charts and signs. The questions are model-written. The heads are measured on other
-images and other questions. `--data.prompts` names the text head's prompts, and other flags override the recipe.
+The images are drawn here: shapes, bar charts and signs. The questions are model-written. The heads are measured on
+other images and other questions. `--data.prompts` names the text head's prompts, and other flags override the recipe.
 A rerun keeps the heads in `--output`.
 """
 

@@ -37,9 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     key, local = arguments.api_key or os.environ.get(KEY_VARIABLE), is_loopback(arguments.host)
     if not (local or key or arguments.no_auth):
-        raise SpecdecError(
-            f"Others could reach {arguments.host or 'every address'}. Set {KEY_VARIABLE} or --api-key, or pass --no-auth."
-        )
+        raise SpecdecError(f"Others could reach this address. Set {KEY_VARIABLE} or --api-key, or pass --no-auth.")
     most = MOST_CONCURRENT_REQUESTS
     if not (1 <= arguments.max_running <= most and 0 <= arguments.max_waiting <= most):
         raise SpecdecError(f"Give --max-running from 1, and --max-waiting from 0, each up to {most}.")

@@ -1,4 +1,4 @@
-"""Speculative speculative decoding: while the target verifies, a draft model elsewhere drafts for its likely outcomes."""
+"""Speculative speculative decoding: while the target verifies, another device drafts for likely outcomes."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -59,10 +59,10 @@ class _Row:
 
 
 class AheadDrafter:
-    """Its state on the target's device is only a ticket for each row. All else is its worker's, and is found by that."""
+    """Its state on the target's device is only a ticket for each row, by which its worker finds the rest."""
 
     taps: tuple[int, ...] = ()
-    host_read = None
+    host_read: str | None = None
     longest = 4
     """Guesses are made for one length, so `auto` always gets this one."""
 
@@ -76,7 +76,8 @@ class AheadDrafter:
         self._rows: dict[int, _Row] = {}
         self._numbers, self._worker, own = count(1), ThreadPoolExecutor(1, "drafter"), torch.get_num_threads()
         # Each thread has its own count, which it first takes from whoever set one last.
-        self._later(lambda: torch.get_num_threads() and torch.set_num_threads(threads)).result()
+        self._later(torch.get_num_threads)
+        self._later(torch.set_num_threads, threads).result()
         torch.set_num_threads(own)
         self.forget()
 

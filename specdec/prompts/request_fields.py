@@ -7,8 +7,10 @@ from specdec.prompts.messages import Unusable, column_name, object_fields
 from specdec.prompts.readers.values import structured
 
 SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
-RENDERING = (*SWITCHES, "documents", "truncate_prompt_tokens", "truncation_side", "reasoning_effort", "chat_template")
-RENDERING += ("mm_processor_kwargs",)
+RENDERING = (
+    *(*SWITCHES, "documents", "truncate_prompt_tokens", "truncation_side", "reasoning_effort", "chat_template"),
+    "mm_processor_kwargs",
+)
 ALL = {*RENDERING, "extra_body", "chat_template_kwargs", "enable_thinking", "reasoning"}
 
 

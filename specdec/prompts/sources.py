@@ -211,7 +211,7 @@ class PromptStream(PromptSet):
     def _with_images(self, prompt: Prompt, column: list[Any], part: Part) -> Prompt:
         if self.takes_images and not prompt.raw:
             given = self.reading.image_folder
-            folders = tuple(filter(None, (self.home or part.folder, given and Path(given).expanduser())))
+            folders = tuple(filter(None, (self.home or part.folder, Path(given).expanduser() if given else None)))
             return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
         if prompt.images:
             raise Unusable(NOT_TEXT)

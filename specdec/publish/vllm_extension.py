@@ -1,4 +1,4 @@
-"""A worker extension for vLLM, which reloads its head. It imports nothing of specdec, so a copy of this file will do."""
+"""A worker extension for vLLM, which reloads its head. It imports nothing of specdec, so a copy will do."""
 
 from pathlib import Path
 from typing import Any

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,10 +49,10 @@ class _Outbox(deque[Update | BaseException]):
     """Hands what the engine's thread appends to the event loop."""
 
     def __init__(self, queue: asyncio.Queue[Update | BaseException]) -> None:
-        self._put = partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+        self._loop, self._queue = asyncio.get_running_loop(), queue
 
     def append(self, update: Update | BaseException) -> None:
-        self._put(update)
+        self._loop.call_soon_threadsafe(self._queue.put_nowait, update)
 
 
 class Api:
@@ -142,7 +142,7 @@ class Api:
             await event(reply.usage_chunk())
         await event("[DONE]", more=False)
 
-    async def _updates(self, job: Job) -> AsyncIterator[Update]:
+    async def _updates(self, job: Job) -> AsyncGenerator[Update, None]:
         queue = asyncio.Queue[Update | BaseException]()
         outbox, running, engine = _Outbox(queue), set[Request](), self._model.engine
 

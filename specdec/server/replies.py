@@ -53,7 +53,8 @@ class Choice:
         text = "".join(self._text.add([token], last and n == len(tokens)) for n, token in enumerate(tokens, 1))
         text += self._text.add([], True) if last and not tokens else ""
         delta: dict[str, Any] = {}
-        for key, value in self._parsed(text, last) if self._parser else [("content", text)]:
+        pieces: list[tuple[str, Any]] = list(self._parsed(text, last)) if self._parser else [("content", text)]
+        for key, value in pieces:
             if key == "tool_calls":
                 value = [value | {"index": len(self.message.get(key, ()))}]
             else:  # The parser has seen the special tokens, and plain decoding would not show them.

@@ -4,7 +4,7 @@ import inspect
 import json
 import sys
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -33,7 +33,7 @@ class ImageProcessor:
 
     def __init__(self, info: TargetInfo) -> None:
         self.info, self.token = info, getattr(info.whole_config, "image_token_id", None)
-        self._texts = lru_cache(REMEMBERED_TEXTS)(lambda digest, options: [])
+        self._texts: dict[tuple[str, str], tuple[str, int]] = {}
 
     @cached_property
     def stock(self) -> Any:
@@ -71,7 +71,10 @@ class ImageProcessor:
 
     def expansion(self, image: Image, options: str) -> tuple[str, int]:
         """The text that takes the placeholder's place, and how many image tokens are in it."""
-        if not (known := self._texts(image.digest, options)):  # By digest, so that no image's bytes are kept.
+        if (known := self._texts.get(key := (image.digest, options))) is None:
+            if len(self._texts) >= REMEMBERED_TEXTS:
+                self._texts.clear()
             ids = self.inputs(image, options)["input_ids"][0].tolist()
-            known.append((self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids.count(self.token)))
-        return known[0]
+            text = self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            known = self._texts[key] = text, ids.count(self.token)
+        return known

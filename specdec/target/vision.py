@@ -125,6 +125,7 @@ class Vision:
         positions = torch.arange(max([end, *(each.end for each in images)])).repeat(3, 1)
         for each in images:
             encoding = self._encoding(each)
+            assert encoding.positions is not None
             positions[:, each.start : each.end] = positions[0, each.start] + encoding.positions
             positions[:, each.end :] += encoding.shift
         return positions[:, segment.past : end]
