@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import (
     acceptance,
+    ahead,
     answers,
     baseline,
     defaults,
@@ -15,6 +16,7 @@ from benchmarks import (
     long_lived,
     long_prompts,
     options,
+    sparse,
     start,
     step,
 )
@@ -73,6 +75,12 @@ def test_a_head_is_measured_after_each_length_of_system_prompt(trained, capsys):
 def test_each_penalty_and_format_gets_an_accept_length(trained, capsys):
     options.main([f"--head={trained / 'head'}", "--limit=2", "--max-new-tokens=4"])
     assert len(capsys.readouterr().out.splitlines()) == len(options.PENALTIES) + len(options.FORMATS) + 1
+
+
+def test_drafting_ahead_and_sparse_attention_are_timed(target_folder, capsys):
+    ahead.main([f"--target={target_folder()}", f"--draft={target_folder()}", "--limit=1", "--max-new-tokens=8"])
+    sparse.main([f"--target={target_folder()}", "--context=200", "--budget=128", "--max-new-tokens=3"])
+    assert capsys.readouterr().out.count("tokens/s") == 3 + 6
 
 
 def test_variants_of_the_defaults_train_and_are_judged(recipe, target_folder, tmp_path, capsys):
