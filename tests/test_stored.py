@@ -16,7 +16,7 @@ from specdec.train.data.shards import Samples
 from specdec.train.recipe_io import load_recipe
 from tests.train.runs import count_calls, metrics, report
 
-RELEASES = sorted(path for path in Path(__file__).with_name("stored").iterdir() if path.is_dir())
+RELEASES = sorted(path for path in Path(__file__).with_name("stored").iterdir() if (path / "run").is_dir())
 RUN = Path("run")
 COMPARE = ["eval", "--drafter=run/head", "--prompts=prompts.jsonl", "--max-new-tokens=12", "--draft-tokens=2"]
 COMPARE += ["--dtype=float32", "--device=cpu", "--compare=run/report.json", "--json=new.json"]

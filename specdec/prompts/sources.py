@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from specdec.errors import SpecdecError
+from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.images import COLUMNS, Access, column_images, with_images_read
 from specdec.prompts.messages import NOT_TEXT, Unusable
 from specdec.prompts.readers.locate import BUILTIN, SELF, Part, locate
@@ -97,10 +97,9 @@ class PromptStream(PromptSet):
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
         """For each reason, the place of the first row."""
-        self.home: Path | None = None
-        """Where the rows' image files are, if the source is a copy of rows from elsewhere."""
-        self.reads_origins = False
-        """Whether to read who answered each row and with which tokens, although no answer is required."""
+        self.log_folder: Path | None = None
+        """Set for rows from a live log in this folder. Their images are there, any logged answer is read, and a row
+        that would be an error is skipped, since nobody is at hand to mend it."""
         self.takes_images = True
         """If not, a prompt with image parts is skipped, and an image column is left out."""
         if limit is not None and limit < 1:
@@ -167,7 +166,7 @@ class PromptStream(PromptSet):
         reading = self.reading
         if name.partition(":")[0] == BUILTIN:
             reading = replace(reading, column=(), raw=False)
-        reading = replace(reading, keep_answers=True) if self.reads_origins else reading
+        reading = replace(reading, keep_answers=True) if self.log_folder else reading
         parts, barren = locate(name, reading, stack), list[str]()
         streams, width = [self._part(part, reading, take, barren) for part in parts], OPEN_FILES if self.mixed else 1
         for start in range(0, len(streams), width):
@@ -193,7 +192,8 @@ class PromptStream(PromptSet):
                     ) from reason
                 continue
             except SpecdecError as error:
-                raise SpecdecError(f"{place}, {error}") from error
+                self._refuse(error, place)
+                continue
             usable = True
             if requests[0].cut:
                 self.cut[requests[0].cut] += 1
@@ -204,19 +204,24 @@ class PromptStream(PromptSet):
                 except Unusable as reason:
                     self._skip(reason, place)
                 except SpecdecError as error:
-                    raise SpecdecError(f"{place}, {error}") from error
+                    self._refuse(error, place)
         if not usable:
             barren.append(f"{part.label} has no usable prompt: {cause}.")
 
     def _with_images(self, prompt: Prompt, column: list[Any], part: Part) -> Prompt:
         if self.takes_images and not prompt.raw:
             given = self.reading.image_folder
-            folders = tuple(filter(None, (self.home or part.folder, Path(given).expanduser() if given else None)))
+            folders = tuple(filter(None, (self.log_folder or part.folder, Path(given).expanduser() if given else None)))
             return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
         if prompt.images:
             raise Unusable(NOT_TEXT)
         self.cut["images that the target cannot read"] += 1
         return prompt
+
+    def _refuse(self, error: SpecdecError, place: str) -> None:
+        if self.log_folder is None or isinstance(error, MissingExtra):
+            raise SpecdecError(f"{place}, {error}") from error
+        self._skip(Unusable(f"a row that {str(error).partition('. ')[0][:100]}"), place)
 
     def _skip(self, reason: Unusable, place: str) -> None:
         self.skipped[str(reason)] += 1

@@ -68,7 +68,7 @@ def refresh(cli, made_once, tmp_path):
 def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, refresh, tmp_path, monkeypatch):
     current, learnt, train = tmp_path / "out" / "current", [], trial.Trial.train
     monkeypatch.setattr(trial.Trial, "train", lambda self, reads, s: learnt.append(reads) or train(self, reads, s))
-    waiting = refresh(lines(texts(10, seed=0)))
+    waiting = refresh(lines("?", prompt="This row is ambiguous, and is skipped.") + lines(texts(10, seed=0)))
     assert (waiting["promoted"], find_head(current).digest) == (False, find_head(tmp_path / "head").digest)
 
     first = refresh(lines(newer := texts(50, seed=1)))

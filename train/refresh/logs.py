@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from specdec.errors import SpecdecError
 from specdec.prompts.readers.containers import COMPRESSIONS, DAMAGE, File
 from specdec.prompts.readers.files import EXTENSIONS
+from specdec.prompts.readers.values import parse_json
 from specdec.prompts.reading import MAX_ROW_CHARACTERS, Reading
 from specdec.support.hub import files_digest
 
@@ -106,8 +106,8 @@ def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
 
 def _parsed(line: bytes) -> Any:
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
+        return parse_json(line.decode("utf-8-sig"))
+    except ValueError:
         return None
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from specdec.errors import SpecdecError
+from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import prompt_key
 from specdec.prompts.reading import Reading
@@ -37,7 +37,7 @@ def read_new(
     serving, longest = Serving(info, stated, True, ""), min(data.max_length, info.context - SHORTEST_ANSWER)
     for path, folder in sources:
         found = PromptStream(str(path), reading=reading, as_served=True)
-        found.home, found.reads_origins = folder, True
+        found.log_folder = folder
         try:
             with quietly():
                 for each in chat.stream(found, longest, "Raise --data.max_length.", serving=serving):
@@ -49,8 +49,10 @@ def read_new(
                         Exchange(new_sample(each.ids, answer, json.dumps(stated | each.options)), each.conversation)
                     )
         except SpecdecError as error:
-            # One bad row must not stop every later refresh.
-            log.warning("Not all of a log in %s was read: %s", folder, error)
+            if found.skipped.total() == 0 or isinstance(error.__cause__, MissingExtra):
+                raise
+            # All its new rows were skipped, as a quiet hour's health checks would be.
+            log.warning("A log in %s has nothing new to learn from: %s", folder, error)
         if found.skipped:
             log.info("Skipped in the logs: %s.", found.skipped_text())
     return list(new)
