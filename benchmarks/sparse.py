@@ -73,10 +73,8 @@ def main(argv: list[str] | None = None) -> None:
                 )
             speeds.append(rows * (arguments.max_new_tokens - 1) / timing.decode_seconds)
             length = Acceptance.of([each for answer in answers for each in answer.rounds], 4).length
-            print(
-                f"Batch {rows}, {name}: {speeds[-1]:.2f} tokens/s, {speeds[-1] / speeds[0]:.2f}x; accept length {length:.2f}",
-                flush=True,
-            )
+            speed = f"{speeds[-1]:.2f} tokens/s, {speeds[-1] / speeds[0]:.2f}x"
+            print(f"Batch {rows}, {name}: {speed}; accept length {length:.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from specdec.errors import SpecdecError
 from specdec.limits import MOST_CHOICES
 from specdec.prompts.chat import LONGEST_TOKEN
 from specdec.prompts.images import Access, with_images_read
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import Unusable, object_fields
 from specdec.prompts.readers.values import parse_json
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import Serving
@@ -139,6 +139,10 @@ class JobReader:
                 self._chat.tokenize(self._fitting(x), True, special) if isinstance(x, str) else x for x in texts
             ], None
         prompt = read_row(as_whole(fields))
+        for name, value in object_fields(prompt.request.get("mm_processor_kwargs")).items():
+            # A size of a client's choosing could take all the memory.
+            if not isinstance(value, bool) and value != self._chat.options.get(name):
+                raise SpecdecError(f"A request may only switch the processor's options on or off. Leave out {name}.")
         prompt = with_images_read(prompt, [], Access()) if prompt.images else prompt
         self._fitting("".join(message["content"] for message in prompt.messages))
         return [self._chat.encode(prompt)], prompt.tools

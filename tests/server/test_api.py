@@ -138,6 +138,8 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(serve, targ
 def test_images_come_only_as_data_urls(serve, seeing, tmp_path):
     client, messages = serve(seeing("qwen3_vl")), asking(png(0), "Why?")
     assert text(client, messages, temperature=0) == client.model.generate(messages, max_new_tokens=12).text
+    with pytest.raises(openai.BadRequestError, match="on or off"):
+        ask(client, messages, extra_body={"mm_processor_kwargs": {"size": {"longest_edge": 10**9}}})
     (tmp_path / "a.png").write_bytes(png(0))
     messages[0]["content"][0]["image_url"]["url"] = str(tmp_path / "a.png")
     with pytest.raises(openai.BadRequestError, match="data: URLs"):
