@@ -24,7 +24,7 @@ MISS_EXPONENT = 1.0
 
 
 def split_guesses(total: int, size: int, acceptance: float) -> list[int]:
-    """The guesses for each count of accepted drafts, from 0 to `size`: the geometric split of Kumar et al. (2026)."""
+    """The guesses for each count of accepted drafts, from 0 to `size`: the best split, if misses fall as that power."""
     chances = acceptance ** np.arange(size + 1) * np.append(np.full(size, 1 - acceptance), 1)
     shares = np.cumsum(chances ** (1 / (1 + MISS_EXPONENT)))
     return np.diff(np.round(total * shares / shares[-1]), prepend=0).astype(int).tolist()

@@ -1,7 +1,6 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
-from functools import cache
-from itertools import product
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,13 +12,14 @@ from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_settings
 from specdec.engine.requests import Settings
+from specdec.engine.round import run_drafter
 from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
 from specdec.ops.sampling import Sampling
 from specdec.support.compiling import compiled
 from specdec.train.data.shards import read_samples
 from tests.oracle import set_costs
-from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts, training_prompts
+from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts, save_target, training_prompts
 
 HOST_READS = ("_local_scalar_dense", "nonzero", "aten.item", "masked_select", "unique", "lift_fresh")
 
@@ -90,21 +90,51 @@ def halves(engine):
     return engine._core.runner.drafting, engine._core.runner.verifying
 
 
-def assert_no_host_read(engine):
-    for runner in halves(engine):
+def assert_no_host_read(*runners):
+    for runner in runners:
         nodes = [node for graph in runner.graphs for node in graph.graph.nodes]
         assert nodes
         assert not [node for node in nodes if node.target in ("item", "tolist", "nonzero", "cpu")]
 
 
-@pytest.mark.parametrize(("family", "kind"), [*product(FAMILIES, KINDS[:1]), *product(["qwen3"], KINDS[1:])])
-def test_drafting_and_verifying_each_compile_as_one_graph(target_folder, as_on_a_gpu, family, kind):
-    target = open_target(target_folder(family))
+@pytest.fixture(scope="session")
+def shallow(made_once):
+    """Tracing takes time for each layer, so these targets have only one of each type."""
+
+    def save(family, folder):
+        types = FAMILIES[family].get("layer_types")
+        changes = {"layer_types": list(dict.fromkeys(types))} if types else {}
+        changes |= {"num_hidden_layers": 2} | ({"max_window_layers": 1} if family == "qwen2" else {})
+        save_target(family, folder, **{} if family == "gemma4_text" else changes)
+
+    return lambda family: made_once(f"shallow-{family}", partial(save, family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_verifies_in_one_graph(shallow, as_on_a_gpu, family):
+    """An EAGLE-3 head's own half is the same for every family, so here it runs as it is."""
+    target = open_target(shallow(family))
+    drafter, prompts = drafter_for(random_head(target), target), random_prompts([3, 5])
+    settings = Settings(3, 2, batch_size=2, stop_tokens=())
+
+    def runner(function, device, compile):
+        traced = Traced(function, device, compile)
+        traced.function = function if function is run_drafter else traced.function
+        return traced
+
+    engine = as_on_a_gpu(runner, target, drafter)
+    assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
+    assert_no_host_read(halves(engine)[1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafting_and_verifying_each_compile_as_one_graph(shallow, as_on_a_gpu, kind):
+    target = open_target(shallow("qwen3"))
     drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
-    settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if family == "llama" else Sampling(), batch_size=2, stop_tokens=())
+    settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if kind == "eagle3" else Sampling(), batch_size=2, stop_tokens=())
     engine = as_on_a_gpu(Traced, target, drafter)
     assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
-    assert_no_host_read(engine)
+    assert_no_host_read(*halves(engine))
 
 
 @pytest.mark.parametrize("kind", [None, "peagle"])
@@ -122,8 +152,8 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_k
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text"])
-def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(target_folder, as_on_a_gpu, family):
-    target = open_target(target_folder(family))
+def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(shallow, as_on_a_gpu, family):
+    target = open_target(shallow(family))
     drafter, prompts = drafter_for(random_head(target), target), random_prompts([4])
     settings = Settings(8, 2, Sampling(1.2, 40, 0.9), stop_tokens=())
     replayed = as_on_a_gpu(Replayed, target, drafter).generate(prompts, settings)
@@ -152,8 +182,8 @@ def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monke
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_one_graph_of_each_half_serves_every_batch_size_and_length(target_folder, as_on_a_gpu, kind):
-    target, runner = open_target(target_folder("qwen3")), cache(Traced)  # A new backend would compile again.
+def test_one_graph_of_each_half_serves_every_batch_size_and_length(shallow, as_on_a_gpu, kind):
+    target, runner = open_target(shallow("qwen3")), cache(Traced)  # A new backend would compile again.
     drafter = drafter_for(random_head(target, kind=kind), target)
     engine = as_on_a_gpu(runner, target, drafter)
     for lengths in ([3, 5, 4], [40, 2], [9] * 7):
@@ -161,12 +191,12 @@ def test_one_graph_of_each_half_serves_every_batch_size_and_length(target_folder
         settings = Settings(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert [each.captures for each in halves(engine)] == [1, 1]
-    assert_no_host_read(engine)
+    assert_no_host_read(*halves(engine))
 
 
 @pytest.mark.parametrize("greedy_graphs", [False, True])
-def test_no_setting_of_a_request_needs_a_graph_of_its_own(target_folder, as_on_a_gpu, greedy_graphs):
-    target, prompts = open_target(target_folder("qwen3")), random_prompts([4, 40])
+def test_no_setting_of_a_request_needs_a_graph_of_its_own(shallow, as_on_a_gpu, greedy_graphs):
+    target, prompts = open_target(shallow("qwen3")), random_prompts([4, 40])
     drafter = drafter_for(random_head(target), target)
     engine = as_on_a_gpu(Replayed, target, drafter, greedy_graphs=greedy_graphs)
     for seed, sampling in enumerate(
@@ -178,8 +208,8 @@ def test_no_setting_of_a_request_needs_a_graph_of_its_own(target_folder, as_on_a
 
 
 @pytest.mark.parametrize("runner", [Traced, Replayed])
-def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(target_folder, as_on_a_gpu, runner):
-    target, prompts = open_target(target_folder("qwen3")), random_prompts([4, 40])
+def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(shallow, as_on_a_gpu, runner):
+    target, prompts = open_target(shallow("qwen3")), random_prompts([4, 40])
     drafter, schema = drafter_for(random_head(target), target), {"type": "json_object"}
     engine, shared = as_on_a_gpu(runner, target, drafter), {"temperature": 0.9, "draft_tokens": 2, "batch_size": 2}
     every = {"min_p": 0.1, "presence_penalty": 2, "logit_bias": {7: 3}, "response_format": schema}
@@ -190,11 +220,9 @@ def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(target_folder, a
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_graphs_follow_a_cache_that_grows_and_leave_a_chunked_prompt_alone(
-    target_folder, as_on_a_gpu, monkeypatch, family
-):
+def test_graphs_follow_a_cache_that_grows_and_leave_a_chunked_prompt_alone(shallow, as_on_a_gpu, monkeypatch, family):
     monkeypatch.setattr("specdec.engine.engine.FIRST_CACHE_TOKENS", 32)
     monkeypatch.setattr("specdec.engine.scheduler.PREFILL_TOKENS", 40)
-    target, prompts = open_target(target_folder(family)), random_prompts([28, 100, 3])
+    target, prompts = open_target(shallow(family)), random_prompts([28, 100, 3])
     settings = Settings(8, batch_size=3, stop_tokens=())
     assert as_on_a_gpu(Replayed, target, None).generate(prompts, settings) == Engine(target).generate(prompts, settings)

@@ -12,6 +12,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.options import make_settings
 from specdec.evaluation import machine, timing
 from specdec.evaluation.engines import support_for
+from specdec.publish.engines import ENGINES
 from tests.tiny import ROOT, open_target
 from tests.train.runs import count_calls
 
@@ -106,7 +107,8 @@ def support(trained, target_folder):
     def of(name, **options):
         name = name.replace("HEAD", str(trained / "head")).replace("TARGET", str(target_folder()))
         (source,) = Setup.of(target_folder(), [name]).drafters
-        return support_for(source, source.build(target), [make_settings(draft_tokens=3, **options)], target.info)
+        settings = make_settings(draft_tokens=3, **options)
+        return support_for(source, source.build(target), [settings], target.info, ENGINES)
 
     return of
 
@@ -127,7 +129,7 @@ def support(trained, target_folder):
     ],
 )
 def test_an_engine_has_a_command_just_if_it_can_run_the_setting(support, name, options, able):
-    engines, commands = support(name, **options)
+    engines, commands, _ = support(name, **options)
     assert list(commands) == [title for title, fault in engines.items() if fault is None] == able.split()
 
 
