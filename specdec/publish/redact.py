@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from specdec.heads.config import Origin
+from specdec.publish.engines import ENGINES
 from specdec.publish.source import is_local
 from specdec.support.plugins import PLUGIN
 
 SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
 OPTION = re.compile(r"[a-z_]{1,20}( [0-9.e+-]{1,12})?")
-ENGINE = re.compile(r"[a-z]{4,6}==[0-9.]{3,9}|[a-z]{4,6}")
+ENGINE = re.compile(rf"({'|'.join(ENGINES)})(==[0-9.]{{3,9}})?")
 KEY = re.compile(r"[\w +-]{1,40}")
 PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")

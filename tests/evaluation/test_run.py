@@ -30,7 +30,7 @@ def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(
     monkeypatch.setattr(evaluation.Engine, "generate", timed)
     monkeypatch.setattr(evaluation.Engine, "forget", lambda self: order.append("." if self.parts else ""))
     (result,) = specdec.evaluate(drafter=trained / "head", limit=2, repeats=2, max_new_tokens=6, **CPU).results
-    assert "".join(order) == "bD" + ".bDDb" * 2
+    assert "".join(order) == ".bD" + ".bDDb" * 2
     assert (result.speedup, result.baseline_tokens_per_second, result.prompt_count) == (0.5, 5.0, 2)
     assert break_even(result).startswith("Slower than plain decoding")
 

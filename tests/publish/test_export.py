@@ -221,7 +221,7 @@ def test_a_missing_tensor_which_engines_would_not_notice_stops_the_export(target
         ("sglang", {"kind": "dflash", "draft_vocab": 100}, "Set head.draft_vocab to null"),
         ("sglang", {"kind": "dspark", "draft_vocab": None, "train_output": True}, "Set head.train_output to false"),
         ("trtllm", {"kind": "dflash"}, "Set head.kind to eagle3"),
-        ("gguf", {"kind": "dspark"}, "Set head.kind to eagle3"),
+        ("gguf", {"kind": "eagle1"}, "Set head.kind to eagle3"),
         ("sglang", {"taps": [3]}, "Give head.taps two layers"),
         ("trtllm", {"taps": [0, 3, 5]}, "Start head.taps at 1"),
         ("gguf", {}, "Set head.fc_norm to false.*Set head.norm_output to false"),

@@ -55,7 +55,7 @@ def test_head_engines_chooses_only_what_the_user_left_unset(tmp_path, keys, chos
     assert run.recipe.head.model_dump(include=set(chosen)) == chosen
 
 
-@pytest.mark.parametrize(("first", "kind"), [([], "eagle3"), (["ollama"], "dflash")])
+@pytest.mark.parametrize(("first", "kind"), [([], "eagle3"), (["ollama"], "dspark")])
 def test_a_resumed_run_stays_what_it_began_as(recipe, first, kind):
     specdec.run_recipe(recipe, {"head.engines": first}, "sample")
     for engines, steps in ((first, 1), (["ollama"], 2)):

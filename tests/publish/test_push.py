@@ -152,7 +152,7 @@ def test_no_recipe_key_lets_a_relative_path_out_as_if_it_were_a_setting(bare):
                 recipe = {section: {key: ["secret"] if '"array"' in described else "secret"}}
                 if "secret" in json.dumps(public_recipe(recipe, origin)):
                     passed.add(f"{section}.{key}")
-    assert passed == {"data.column", "data.encoding", "head.kind", "train.loss"}
+    assert passed == {"data.column", "data.encoding", "head.engines", "head.kind", "train.loss"}
 
 
 @pytest.mark.parametrize("name", ["self", "builtin:chat+code", "HuggingFaceH4/ultrachat_200k@train_sft", "a/b-1.5:c@d"])
@@ -226,13 +226,13 @@ def test_a_damaged_file_stops_the_push_by_name(cli, hub, bare, name, text, messa
 
 
 def test_a_recipe_pushes_its_head_and_finds_a_bad_token_before_it_trains(cli, hub, recipe, tmp_path, monkeypatch):
-    keys = [f"--hub.repo={REPO}", "--hub.license=mit", "--head.engines=[vllm,gguf]"]
+    keys = [f"--hub.repo={REPO}", "--hub.license=mit", "--head.engines=[vllm,gguf]", "--head.fc_norm=true"]
     monkeypatch.setenv("HF_TOKEN", READER)
     status, _, error = cli("train", recipe, *keys)
     assert (status, "no permission" in error, (tmp_path / "run").exists()) == (2, True, False)
     monkeypatch.setenv("HF_TOKEN", WRITER)
     status, _, error = cli("train", recipe, *keys)
-    assert (status, "llama.cpp, which will not run this head" in error) == (0, True)
+    assert (status, "llama.cpp will not run this head" in error) == (0, True)
     repo = hub.repos[REPO]
     assert (repo.private, repo.commits, repo.files.keys()) == (True, 1, FILES)
     assert b"license: mit" in repo.files["README.md"]

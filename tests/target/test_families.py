@@ -54,8 +54,8 @@ def test_loading_refuses_a_target_whose_attention_we_get_wrong(target_folder, fa
 def test_loading_refuses_a_target_whose_taps_are_not_its_hidden_states(target_folder, monkeypatch):
     forward = hf_body.HFBody.forward
 
-    def one_layer_early(body, tokens, positions, attend, taps, windows):
-        return forward(body, tokens, positions, attend, tuple(tap - (tap == 2) for tap in taps), windows)
+    def one_layer_early(body, tokens, positions, attend, taps, *rest):
+        return forward(body, tokens, positions, attend, tuple(tap - (tap == 2) for tap in taps), *rest)
 
     monkeypatch.setattr(hf_body.HFBody, "forward", one_layer_early)
     for dtype in ("float32", "bfloat16"):

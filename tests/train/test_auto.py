@@ -43,7 +43,10 @@ def test_a_small_log_is_filled_out_and_the_saved_recipe_gives_the_same_head(cli,
         3,
     )
     assert (index["request"] != 0).tolist() == [True] * len(PROMPTS) + [False] * (20 - len(PROMPTS))
-    assert report(folder)["results"][1]["prompt_count"] == index["held_out"][: len(PROMPTS)].sum()
+    counts = {
+        result["prompt_count"] for result in report(folder)["results"] if result["prompts"].startswith("held-out")
+    }
+    assert counts == {index["held_out"][: len(PROMPTS)].sum()}
     assert cli("train", folder / "recipe.yaml", "--output", tmp_path / "b")[0] == 0
     assert all(tensor.equal(weights(tmp_path / "b")[name]) for name, tensor in weights(folder).items())
     answers = shard_bytes(folder)

@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from itertools import compress, product
 
 import pytest
@@ -15,6 +16,7 @@ from specdec.train.recipe_io import load_recipe, packaged_recipes
 from tests.heads.test_mtp import ship_mtp
 from tests.images.tiny import SEEING
 from tests.tiny import KINDS, PROMPTS, stock_model, write_jsonl
+from tests.train.extracting import extracting
 from tests.train.runs import metrics, report, run, weights
 
 CLASSES = {
@@ -26,6 +28,7 @@ CLASSES = {
     "Qwen/Qwen3-VL-8B-Instruct": "qwen3_vl",
     "Qwen/Qwen3.6-27B": "qwen3_5_text",
     "openai/gpt-oss-20b": "gpt_oss",
+    "deepseek-ai/DeepSeek-V3.1": "deepseek_v3",
 }
 
 
@@ -42,11 +45,22 @@ def test_each_packaged_recipe_runs_on_a_tiny_model_of_its_class(cli, name, kind,
     keys |= {"data.limit": 6, "data.max_new_tokens": 8, "train.max_steps": 2, "eval.limit": 2, "eval.max_new_tokens": 4}
     if name != "quickstart":
         keys["data.prompts"] = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
-    status, output, _ = cli("train", name, *(f"--{key}={value}" for key, value in keys.items()))
-    assert status == 0
-    assert f"accept length  {report(tmp_path / 'run')['results'][0]['accept_length']:.2f}" in output
-    assert "than plain decoding" in output
-    assert report(tmp_path / "run")["training"]["steps"] == 2
+    with ExitStack() as stack:
+        if served := load_recipe(name).data.features == "server":
+            layers = stock_model(target).config.num_hidden_layers
+            ids = [layers - 3, layers - 2, layers - 1, layers]
+            server = stack.enter_context(extracting(stock_model(target), target, ids, tmp_path / "handover"))
+            keys["head.taps"] = ids[:-1]
+            keys |= {"data.server": server.url, "data.max_length": 512, "data.validation": 0.3}
+        status, output, error = cli("train", name, *(f"--{key}={value}" for key, value in keys.items()))
+    assert status == 0, error
+    figures = report(tmp_path / "run")
+    assert figures["training"]["steps"] == 2
+    if served:
+        assert f"Accept length {figures['replay']['accept_length']:.2f} at" in output
+    else:
+        assert f"accept length  {figures['results'][0]['accept_length']:.2f}" in output
+        assert "than plain decoding" in output
 
 
 def test_samples_are_the_served_prompt_and_the_targets_own_answer(recipe, target_folder):
