@@ -90,6 +90,7 @@ def trained_kind(made_once, target_folder):
         keys = {"data.temperature": 0, "data.validation": 0, "data.max_new_tokens": 33, "head.draft_vocab": 250}
         keys |= {"head.kind": kind, "train.max_steps": 200, "train.batch_tokens": 4096, "train.depth": 3}
         keys |= {"head.layers": 2} if kind == "peagle" else {}
+        keys |= {"train.lr": 1.5e-2} if kind == "eagle1" else {}
         assert main(["train", str(path), *(f"--{key}={value}" for key, value in keys.items())]) == 0
 
     return lambda kind: made_once(f"trained-{kind}", partial(train, kind)) / "run"

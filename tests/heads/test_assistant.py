@@ -95,7 +95,7 @@ def test_it_gives_the_stock_logits_at_every_depth_and_trains_as_it_drafts(tmp_pa
 def test_fine_tuning_memorises_answers_and_the_export_loads_in_the_stock_class(target_folder, tmp_path):
     recipe = write_recipe(tmp_path, target_folder("gemma4_text"))
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS[:4]])
-    keys = {"head.init": save_assistant(tmp_path / "start", True), "head.train_output": True, "train.max_steps": 80}
+    keys = {"head.init": save_assistant(tmp_path / "start", True), "head.train_output": True, "train.max_steps": 150}
     keys |= {"train.greedy_weight": 1}
     keys |= {"data.temperature": 0, "data.validation": 0, "data.max_new_tokens": 21, "data.features": "store"}
     keys |= {"eval.prompts": prompts, "eval.limit": 4, "eval.max_new_tokens": 21, "eval.draft_tokens": 3}

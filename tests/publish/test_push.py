@@ -232,7 +232,7 @@ def test_a_recipe_pushes_its_head_and_finds_a_bad_token_before_it_trains(cli, hu
     assert (status, "no permission" in error, (tmp_path / "run").exists()) == (2, True, False)
     monkeypatch.setenv("HF_TOKEN", WRITER)
     status, _, error = cli("train", recipe, *keys)
-    assert (status, "llama.cpp will not run this head" in error) == (0, True)
+    assert (status, "llama.cpp, which will not run this head" in error) == (0, True)
     repo = hub.repos[REPO]
     assert (repo.private, repo.commits, repo.files.keys()) == (True, 1, FILES)
     assert b"license: mit" in repo.files["README.md"]

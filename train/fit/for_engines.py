@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.heads.kinds import KINDS
 from specdec.publish.engines import parse_engine
 from specdec.publish.rules import Fault
 from specdec.support.terminal import quietly
@@ -25,9 +26,11 @@ def keys_for_engines(recipe: Recipe, info: TargetInfo) -> dict[str, Any]:
     free, now = [key for key in FOR_ENGINES if not recipe.is_set(key)], recipe.settings("head")
     if begun := StateFile(recipe).stored_settings():
         return {key: begun[key] for key in free if begun[key] != now[key]}
-    others = OTHER_KINDS if "head.kind" in free and recipe.head.kind == DEFAULT_KIND else ()
+    may_change = "head.kind" in free and recipe.head.kind == DEFAULT_KIND
+    shaped = {key for key in KINDS[DEFAULT_KIND].recipe_keys if recipe.is_set(f"head.{key}")}
+    others = [kind for kind in OTHER_KINDS if may_change and shaped <= set(KINDS[kind].recipe_keys)]
     for cautious, keys in product((True, False), ({}, *({"head.kind": kind} for kind in others))):
-        with suppress(SpecdecError):  # The user has set a key that this kind does not take.
+        with suppress(SpecdecError):  # The user has set a value that this kind refuses.
             faults = engine_faults(recipe.choosing(keys), info, cautious)
             asked = {key: value for fault in faults for key, value in fault.keys.items()}
             if not engine_faults(recipe.choosing(keys | asked), info, cautious):
