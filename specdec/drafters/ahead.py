@@ -59,18 +59,15 @@ class _Row:
 
 
 class AheadDrafter:
-    """Its state on the target's device is only a ticket for each row, by which its worker finds the rest."""
+    """Its state is only a ticket for each row, on the host, by which its worker finds the rest."""
 
     taps: tuple[int, ...] = ()
     host_read: str | None = None
     longest = 4
     """Guesses are made for one length, so `auto` always gets this one."""
 
-    def __init__(
-        self, model: Target, tokens: TokenMap, home: torch.device, threads: int, guesses: int, saguaro: float
-    ) -> None:
-        """`home` is the target's device. With 0 `guesses`, their number follows the draft's length."""
-        self._home = home
+    def __init__(self, model: Target, tokens: TokenMap, threads: int, guesses: int, saguaro: float) -> None:
+        """With 0 `guesses`, their number follows the draft's length."""
         self.network: nn.Module = model
         self._model, self._tokens, self.threads, self._guesses, self._saguaro = model, tokens, threads, guesses, saguaro
         self._rows: dict[int, _Row] = {}
@@ -92,7 +89,7 @@ class AheadDrafter:
             params.size,
             self._guesses or (2 if self._model.device.type == "cpu" else 3) * (params.size + 1),
         )
-        self._tickets = torch.zeros(rows, dtype=torch.long, device=self._home)
+        self._tickets = torch.zeros(rows, dtype=torch.long)
         return self._tickets
 
     def read(self, state: Tensor, history: History, segments: Sequence[Segment]) -> None:
@@ -128,7 +125,8 @@ class AheadDrafter:
             row.wanted, style = False, self._style(row, number, context, params)
         elif row.outcomes and row.chains:
             accepted, self.guessed = len(text) - len(row.text) - 1, self.guessed + 1
-            self._passed, self._judged = self._passed + accepted, self._judged + min(accepted + 1, self._size)
+            if 0 <= accepted <= self._size:  # After rounds that it sat out, the text has grown by more.
+                self._passed, self._judged = self._passed + accepted, self._judged + min(accepted + 1, self._size)
             # A schema may have put other tokens into the draft.
             same = agreement(row.drafted, text[len(row.text) : -1]) == accepted
             if same and (outcome := (accepted, text[-1])) in (outcomes := row.outcomes.result()):

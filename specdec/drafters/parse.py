@@ -128,7 +128,7 @@ def _model(words: list[str], info: TargetInfo, place: Place | None = None) -> Bu
             return ModelDrafter(model, tokens)
         if model.hybrid:
             raise SpecdecError("A draft model with recurrent layers cannot branch. Leave out --draft-device.")
-        return AheadDrafter(model, tokens, target.device, place.threads, int(guesses or 0), saguaro)
+        return AheadDrafter(model, tokens, place.threads, int(guesses or 0), saguaro)
 
     return build
 

@@ -143,21 +143,26 @@ class Rows:
         """Whole numbers from the host, without waiting for the device."""
         return send(torch.tensor(numbers, dtype=torch.long), self._target.device)
 
+    def _indices_by_device(self, numbers: Any) -> dict[torch.device, Tensor]:
+        """A spread target's recurrent states lie on the devices of their layers, and a drafter's may be on the host."""
+        devices = {tensor.device for tensor in self._tensors.values()}
+        return {device: send(torch.tensor(numbers, dtype=torch.long), device) for device in devices}
+
     def _move(self, moves: list[Any]) -> None:
         if moves:
-            sources, destinations = self.indices(moves).T
+            indices = self._indices_by_device(moves)
             for tensor in self._tensors.values():
-                # A spread target's recurrent states lie on the devices of their layers.
-                tensor[destinations.to(tensor.device)] = tensor[sources.to(tensor.device)]
+                sources, destinations = indices[tensor.device].T
+                tensor[destinations] = tensor[sources]
 
     def _clear(self, rows: list[int]) -> None:
         """Idle the rows, by zeroing their scalars. Whatever a round then writes for them lands in the null block."""
         if rows:
-            index = self.indices(rows)
-            self.all.batch.cache.table.index_fill_(0, index, NULL_BLOCK)
+            indices, table = self._indices_by_device(rows), self.all.batch.cache.table
+            table.index_fill_(0, indices[table.device], NULL_BLOCK)
             for tensor in self._tensors.values():
                 if tensor.ndim == 1:
-                    tensor.index_fill_(0, index, 0)
+                    tensor.index_fill_(0, indices[tensor.device], 0)
 
     def _load(self, new: dict[int, RunningRequest]) -> None:
         """Write the tokens, the sampling settings and the uniform numbers of requests that have just been admitted."""

@@ -1,10 +1,13 @@
 """Drafting while the target verifies. tests/engine/test_distribution.py tests its sampling."""
 
+from itertools import cycle
+
 import pytest
 
 import specdec
 from specdec.drafters.ahead import hit_rate
 from specdec.drafters.branches import Branches, split_guesses
+from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy
 from specdec.engine.options import make_settings
 from tests.tiny import random_prompts, save_target
 
@@ -63,3 +66,13 @@ def test_reports_give_the_hit_rate_or_the_most_that_it_could_gain(cli, pair):
     assert "hit rate" in cli(*command, f"--drafter=model:{pair[1]}", "--draft-device=cpu")[1]
     status, _, error = cli(*command, "--drafter=ngram", "--draft-device=cpu")
     assert (status, "model:ID" in error) == (2, True)
+
+
+def test_it_goes_on_after_rounds_that_it_sat_out(pair, monkeypatch):
+    expected = [tokens for tokens, _ in answers(pair)[0]]
+    turns = cycle([Choice(1, 0, 3)] + [PLAIN] * 12)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda *_: next(turns))
+    model = specdec.load(pair[0], f"model:{pair[1]}", draft_device="cpu", **CPU)
+    found = model.engine.generate(PROMPTS, make_settings(40, draft_tokens=3, stop_tokens=[], batch_size=2))
+    assert [each.token_ids for each in found] == expected
+    assert sum(bool(each.drafted) for each in found[0].rounds) >= 2

@@ -164,7 +164,7 @@ def test_a_biased_verifier_fails_the_same_test(folder, biased, monkeypatch):
 def test_drafting_ahead_with_saguaro_sampling_is_exact_on_hits_and_on_misses(folder, monkeypatch):
     monkeypatch.setattr(f"{__name__}.SAMPLES", 800)
     target, sampling = open_target(folder), Sampling(1.0)
-    drafter = AheadDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), target.device, 1, 3, 0.3)
+    drafter = AheadDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), 1, 3, 0.3)
     answers = Engine(target, drafter).generate(
         [PROMPT] * SAMPLES, Settings(LENGTH, 1, sampling, batch_size=50, stop_tokens=())
     )

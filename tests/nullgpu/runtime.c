@@ -125,11 +125,12 @@ int cuGetProcAddress_v2(void) { return cudaErrorInitializationError; }
 // ---- Streams, events and graphs
 
 static cudaStream_t captured_stream;
-static int capturing;
+static int capturing, binds_every_thread;
+static _Thread_local int capturing_here;
 
 static int synchronize(const char *call) {
     null_syncs++;
-    if (!capturing) return 0;
+    if (!capturing_here && !(capturing && binds_every_thread)) return 0;
     fprintf(stderr, "null GPU: %s during a graph's capture\n", call);
     return last_error = cudaErrorStreamCaptureUnsupported;
 }
@@ -144,11 +145,14 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { retur
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) { *ms = 25; return 0; }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-    captured_stream = stream, capturing = 1;
+    captured_stream = stream, capturing = capturing_here = 1, binds_every_thread = mode == cudaStreamCaptureModeGlobal;
     null_captures++;
     return 0;
 }
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { capturing = 0; return new_handle(graph); }
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    capturing = capturing_here = 0;
+    return new_handle(graph);
+}
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     *status = capturing && stream == captured_stream;
     return 0;

@@ -10,6 +10,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
 from specdec.heads.io import save_head
 from specdec.ops.sampling import Sampling
+from specdec.target.vision import Vision
 from tests.images.tiny import asking, png
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
@@ -85,8 +86,11 @@ def test_sparse_attention_and_a_second_gpu_keep_verification_in_graphs(shallow, 
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
-def test_rounds_after_an_image_are_captured(seeing, family):
+def test_rounds_after_an_image_are_captured(seeing, family, monkeypatch):
     model = specdec.load(seeing(family), "ngram", dtype="bfloat16", device="cuda")
+    # The stock tower branches on values, which the null GPU does not have.
+    on_host = Vision(model.engine.target.info, torch.bfloat16, torch.device("cpu"))
+    monkeypatch.setattr(model.engine.target.vision, "_encode", on_host._encode)
     with count() as counts:
         assert len(model.generate(asking(png(0), "Why?"), max_new_tokens=8, draft_tokens=2).token_ids) == 8
     assert counts.replays
