@@ -38,8 +38,9 @@ class ImageProcessor:
     @cached_property
     def stock(self) -> Any:
         """Built without its parts for video and sound, which would need torchvision."""
-        (name, place), whole = self.info.location, _processor_class(self.info)
+        name, place = self.info.location
         with explaining_load_errors(self.info.name):
+            whole = _processor_class(self.info)
             fields, _ = whole.get_processor_dict(name, **place)
             parts = {
                 "image_processor": AutoImageProcessor.from_pretrained(name, **place, backend="pil"),

@@ -56,6 +56,8 @@ def load_chat_files(info: TargetInfo) -> ChatFiles:
 def _tokenizer(info: TargetInfo, name: str, place: dict[str, Any]) -> Any:
     with explaining_load_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name, **place, config=info.whole_config, trust_remote_code=False)
+    if info.is_gguf and isinstance(last := info.config.eos_token_id, int):  # transformers 5.17 names the first token.
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(last)
     # This first use also turns off the tokenizer's own padding and truncation, which two threads cannot do at once.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise SpecdecError(f"{name} has no tokenizer files. Save its tokenizer beside it.")

@@ -125,7 +125,9 @@ def asking(*parts):
 
 class Stock:
     def __init__(self, folder):
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager").eval()
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        ).eval()
         self.processor = ImageProcessor(inspect_target(folder)).stock
 
     def inputs(self, parts, template=None, **options):

@@ -18,7 +18,7 @@ def quantize(folder, path):
     sizes |= {"head_count": 4, "head_count_kv": 2, "rope_dimension_count": 16, "vocab_size": VOCAB}
     named = sorted(tokenizer().get_vocab(), key=tokenizer().get_vocab().get)
     text = {"tokenizer_model": "gpt2", "tokenizer_pre": "gpt-2", "token_list": [*named, "ab", "b1", "b2", "b3", "b4"]}
-    text |= {"token_types": [3] * 3 + [1] * (VOCAB - 3), "token_merges": ["a b"], "chat_template": TEMPLATE}
+    text |= {"token_types": [3] * 3 + [1] * (VOCAB - 3), "token_merges": ["a b", "b 1"], "chat_template": TEMPLATE}
     settings = {"name": "tiny", "layer_norm_rms_eps": 1e-6, "rope_freq_base": 1e4, "bos_token_id": 0, "eos_token_id": 1}
     for key, value in (sizes | text | settings).items():
         getattr(writer, f"add_{key}")(value)
