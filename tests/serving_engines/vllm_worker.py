@@ -1,6 +1,7 @@
 """Runs in vLLM's own environment: one job for each line of input, in a fork, so that vLLM is imported only once.
 
-A job has the `arguments` of `vllm serve`, `prompts` as token ids, `runs` of sampling settings, and an `output` file.
+A job has the `arguments` of `vllm serve`, `prompts` as token ids or as a `text` and an `image` file, `runs` of sampling
+settings, and an `output` file.
 """
 
 import json
@@ -25,6 +26,7 @@ if V2:
     interpreter._interpreter.load = lambda at, mask, *rest: native.load(at, mask.astype(bool), *rest)
     interpreter._interpreter.store = lambda at, value, mask: native.store(at, value, mask.astype(bool))
 
+import PIL.Image  # noqa: E402
 import torch  # noqa: E402
 from cpu_sampler import expand_batch_to_tokens  # noqa: E402
 from vllm import LLM, EngineArgs, SamplingParams  # noqa: E402
@@ -62,6 +64,12 @@ def record_drafts(engine):
     return drafts
 
 
+def as_prompt(given):
+    if isinstance(given, list):
+        return {"prompt_token_ids": given}
+    return {"prompt": given["text"], "multi_modal_data": {"image": PIL.Image.open(given["image"])}}
+
+
 def work(job):
     if not V2:
         from vllm.v1.sample import rejection_sampler
@@ -72,7 +80,7 @@ def work(job):
     engine = LLM.from_engine_args(EngineArgs.from_cli_args(parser.parse_args(["--model", *job["arguments"]])))
     drafts, results = record_drafts(engine), []
     for run in job["runs"]:
-        before, prompts = counters(engine), [{"prompt_token_ids": ids} for ids in job["prompts"]] * run.pop("repeats")
+        before, prompts = counters(engine), list(map(as_prompt, job["prompts"])) * run.pop("repeats")
         if "schema" in run:
             run["structured_outputs"] = StructuredOutputsParams(json=run.pop("schema"))
         answers = engine.generate(prompts, SamplingParams(**run), use_tqdm=False)
