@@ -73,13 +73,15 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--head", default=REFERENCE)
     parser.add_argument("--other", action="append", default=[], metavar="COMMAND")
+    parser.add_argument("--dtype", default="float32", help="only float32 keeps answers equal under the load")
     parser.add_argument("--limit", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=64)
     parser.add_argument("--load-minutes", type=float, default=10, help="0 leaves the load out")
     arguments = parser.parse_args(argv)
-    model, length = specdec.load(drafter=arguments.head, device="cpu"), arguments.max_new_tokens
+    model, length = specdec.load(drafter=arguments.head, device="cpu", dtype=arguments.dtype), arguments.max_new_tokens
     prompts = builtin_ids(model.chat, MIXED, arguments.limit)
     ours = [sys.executable, "-m", "specdec", "serve", "--drafter", arguments.head, "--device=cpu"]
+    ours += ["--dtype", arguments.dtype]
     with ExitStack() as stack:
         folder, urls = Path(stack.enter_context(TemporaryDirectory())), []
         works: dict[str, Callable[[int], int]] = {"generate_batch": partial(own_tokens, model, prompts, length)}

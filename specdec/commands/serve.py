@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -84,14 +85,20 @@ def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local
     worker, reader = Worker(model.engine, watch), JobReader(model, drafting, arguments.served_model_name or author)
     api = Api(model, reader, worker, Policy(arguments.max_running, arguments.max_waiting, key, local_only), requests)
     server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off", ws="none"))
-    # uvicorn lets the open requests finish, and then raises the signal again.
-    before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    worker.start()
+    # uvicorn's handlers let the open requests finish. Afterwards it raises the signal again, and SIGTERM is no failure.
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        listener.listen()
-        host, port = listener.getsockname()[:2]
-        print(f"Serving {reader.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
-        server.run([listener])
+        with server.capture_signals(), ThreadPoolExecutor(1, "http") as http:
+            listener.listen()
+            host, port = listener.getsockname()[:2]
+            print(f"Serving {reader.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+            answering = http.submit(server.run, [listener])
+            answering.add_done_callback(lambda _: worker.stop())
+            try:
+                worker.run()
+            except BaseException:
+                server.should_exit = server.force_exit = True
+                raise
+            answering.result()
     finally:
-        worker.stop()
         signal.signal(signal.SIGTERM, before)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -21,6 +21,7 @@ from specdec.ops.packed_attention import Segment
 from specdec.ops.sampling import BatchSampling
 from specdec.ops.verify import Draft
 from specdec.support.hardware import pick_device
+from specdec.support.threads import side_threads
 from specdec.target.model import Target
 
 T = TypeVar("T")
@@ -71,11 +72,7 @@ class AheadDrafter:
         self.network: nn.Module = model
         self._model, self._tokens, self.threads, self._guesses, self._saguaro = model, tokens, threads, guesses, saguaro
         self._rows: dict[int, _Row] = {}
-        self._numbers, self._worker, own = count(1), ThreadPoolExecutor(1, "drafter"), torch.get_num_threads()
-        # Each thread has its own count, which it first takes from whoever set one last.
-        self._later(torch.get_num_threads)
-        self._later(torch.set_num_threads, threads).result()
-        torch.set_num_threads(own)
+        self._numbers, self._worker = count(1), side_threads("drafter", cores=threads)
         self.forget()
 
     def forget(self) -> None:

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -28,9 +27,11 @@ from specdec.server.jobs import Body, ChatBody, Job, JobReader, Refusal, TextBod
 from specdec.server.records import Metrics, RequestLog
 from specdec.server.replies import Reply, response_template
 from specdec.server.worker import Worker
+from specdec.support.threads import side_threads
 from specdec.support.urls import is_loopback
 
 BODY_SECONDS = 60
+READERS = 8
 
 
 class Policy(NamedTuple):
@@ -60,6 +61,7 @@ class Api:
         self._model, self._reader, self._worker, self._policy, self._log = model, reader, worker, policy, log
         self._template = response_template(model.chat, model.engine.target.info.whole_config)
         self._rows, self._open, self._metrics = asyncio.Semaphore(policy.max_running), 0, Metrics()
+        self._readers = side_threads("reader", READERS)
         self._metrics.swaps.set_function(lambda: worker.watch.swaps)
 
     def app(self) -> Starlette:
@@ -106,7 +108,7 @@ class Api:
                 raise Refusal(429, f"{self._open} requests are open, which is the most. Try again soon.", "queue_full")
             self._open += 1
             try:
-                job = await run_in_threadpool(self._reader.read, await _body(http), kind)
+                job = await asyncio.wrap_future(self._readers.submit(self._reader.read, await _body(http), kind))
                 await _until_gone(receive, partial(self._answer, job, scope, receive, send))
             except ClientDisconnect:
                 pass

@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and between steps takes up a head that has been promoted."""
+"""The loop that steps the engine, and between steps takes up a head that has been promoted."""
 
 import logging
 import threading
@@ -43,9 +43,10 @@ class HeadWatch:
             log.info("Drafting with %s from now on.", folder)
 
 
-class Worker(threading.Thread):
+class Worker:
+    """Call `run` in the thread that loaded the model, so that torch's threads are not doubled: see `side_threads`."""
+
     def __init__(self, engine: Engine, watch: HeadWatch) -> None:
-        super().__init__(name="engine", daemon=True)
         self.engine, self.watch, self._wake, self._stopping = engine, watch, threading.Event(), False
 
     def add(self, request: Request) -> None:
@@ -55,7 +56,6 @@ class Worker(threading.Thread):
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
-        self.join()
 
     def run(self) -> None:
         watched = time.monotonic()

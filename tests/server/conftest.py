@@ -29,7 +29,7 @@ def running(target, drafter=None, log=None, rows=64, waiting=256, key=None):
             f"http://127.0.0.1:{listener.getsockname()[1]}",
             threading.Thread(target=server.run, args=[[listener]]),
         )
-        worker.start()
+        (stepping := threading.Thread(target=worker.run)).start()
         thread.start()
         try:
             with openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=60) as client:
@@ -39,6 +39,7 @@ def running(target, drafter=None, log=None, rows=64, waiting=256, key=None):
             server.should_exit = True
             thread.join()
             worker.stop()
+            stepping.join()
 
 
 @pytest.fixture

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import specdec
+from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, Settings, Update
 from specdec.heads.io import save_head
 from specdec.server import worker
@@ -218,7 +220,8 @@ def test_a_swap_under_load_changes_no_text_and_a_broken_head_is_not_taken(serve,
     assert client.model.generate(PROMPTS[0], max_new_tokens=33, draft_tokens=3).accept_length > 3
 
 
-def test_sigterm_lets_a_running_request_finish(target_folder):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_lets_a_running_request_finish(target_folder, number, status):
     command = [sys.executable, "-m", "specdec", "serve", "--target", target_folder(), "--port=0", "--device=cpu"]
     with subprocess.Popen(
         [*command, "--served-model-name=tiny"], cwd=ROOT, stdout=subprocess.PIPE, text=True
@@ -226,7 +229,27 @@ def test_sigterm_lets_a_running_request_finish(target_folder):
         try:
             client = openai.OpenAI(base_url=server.stdout.readline().split()[-1], api_key="none", max_retries=0)
             next(stream := ask(client, "Why?", stream=True, max_tokens=900, **ENDLESS))
-            server.send_signal(signal.SIGTERM)
-            assert (list(stream)[-1].choices[0].finish_reason, server.wait(30)) == ("length", 0)
+            server.send_signal(number)
+            assert (list(stream)[-1].choices[0].finish_reason, server.wait(30)) == ("length", status)
         finally:
             server.kill()
+
+
+def test_the_thread_that_loaded_the_model_steps_it(cli, target_folder, monkeypatch):
+    """Any other would start a second team of OpenMP threads, which halves the speed on a CPU."""
+    steppers, step, run = set(), Engine.step, uvicorn.Server.run
+
+    def run_one_request(server, sockets):
+        def client():
+            url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}/v1/completions"
+            steppers.clear()
+            httpx.post(url, json={"prompt": "Why?", "max_tokens": 2}, timeout=60, trust_env=False)
+            server.should_exit = True
+
+        threading.Thread(target=client).start()
+        run(server, sockets)
+
+    monkeypatch.setattr(Engine, "step", lambda self: (steppers.add(threading.current_thread()), step(self))[1])
+    monkeypatch.setattr(uvicorn.Server, "run", run_one_request)
+    assert cli("serve", "--target", target_folder(), "--port=0", "--device=cpu")[0] == 0
+    assert steppers == {threading.current_thread()}

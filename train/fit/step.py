@@ -3,7 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.support.hardware import has_native_bfloat16
+from specdec.support.threads import side_threads
 from specdec.target.model import Target
 from specdec.train.data.packing import Chunk, Loaded, Pack, Packer
 from specdec.train.data.sampler import share_of
@@ -46,7 +47,7 @@ class TrainStep:
             apply_activation_checkpointing(self.head)
         self.parallel = Parallel(self.objective, dist)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
-        self._loader = ThreadPoolExecutor(1, "loader")
+        self._loader = side_threads("loader", cores=1 if dist.device.type == "cpu" else torch.get_num_threads())
         self._coming: dict[tuple[int, ...], Future[Loaded]] = {}
 
     def load_ahead(self, batch: Sequence[int], number: int) -> None:
