@@ -1,5 +1,6 @@
 """Answer OpenAI's API on this machine, with a drafter."""
 
+import gc
 import os
 import signal
 import socket
@@ -87,6 +88,7 @@ def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local
     server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off", ws="none"))
     # uvicorn's handlers let the open requests finish. Afterwards it raises the signal again, and SIGTERM is no failure.
     before = signal.signal(signal.SIGTERM, lambda *_: None)
+    gc.freeze()  # Or each full collection stops every answer for a quarter of a second, to walk the libraries' objects.
     try:
         with server.capture_signals(), ThreadPoolExecutor(1, "http") as http:
             listener.listen()
@@ -101,4 +103,5 @@ def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local
                 raise
             answering.result()
     finally:
+        gc.unfreeze()
         signal.signal(signal.SIGTERM, before)
