@@ -32,6 +32,8 @@ class Block:
     """The tokens at its published positions, and the one after them."""
     drafted: int = 0
     """How many of those positions every drafter has read."""
+    summarised: bool = False
+    """Whether it is whole and has its summary for sparse attention."""
     children: list["Block"] = field(default_factory=list, repr=False)
     """Sorted by their tokens."""
 

@@ -1,6 +1,7 @@
 """The device side of the engine: it owns the buffers and the CUDA graphs, and runs prefills and rounds on them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,10 @@ class ModelRunner:
         """Before a round with sparse attention: give the blocks that have become whole their summaries."""
         blocks = []
         for each in self.running:
-            done, each.summarised = each.summarised, each.length // BLOCK_SIZE
-            blocks += [block.id for block in each.blocks[done : each.summarised]]
+            whole = reversed(each.blocks[: each.length // BLOCK_SIZE])
+            for block in takewhile(lambda block: not block.summarised, whole):
+                block.summarised = True
+                blocks.append(block.id)
         if blocks:
             self.rows.all.batch.cache.summarise(self.rows.indices(blocks))
 

@@ -28,8 +28,6 @@ class RunningRequest:
     row: int | None = None
     """The row that holds its state on the device, once the runner has put it there."""
     blocks_in_table: int = 0
-    summarised: int = 0
-    """How many of its blocks have their summary for sparse attention."""
 
     def tokens(self) -> list[int]:
         return self.request.prompt_ids + self.request.answer.token_ids

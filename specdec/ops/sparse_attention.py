@@ -14,6 +14,7 @@ from specdec.ops.attention import Scoring
 from specdec.ops.backends import new_backend
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.kv_cache import BLOCK_SIZE, KVCache, blocks_for
+from specdec.ops.native.library import address, kernel
 
 LATEST_BLOCKS = 2
 """A query's own block, and the one before."""
@@ -51,7 +52,18 @@ class SparseAttention(CachedAttention):
     def _choose(self, layer: int, q: Tensor) -> Tensor:
         """[B, key heads, T, blocks]. The heads that share their keys also share their blocks."""
         assert self.cache.summaries is not None
-        summaries = self.cache.summaries[layer].index_select(0, self._blocks.flatten()).unflatten(0, self._blocks.shape)
-        together = q.unflatten(1, (summaries.shape[2], -1)).sum(2, dtype=torch.float32)
-        scores = (together @ summaries.float().permute(0, 2, 3, 1)).masked_fill(self._always, -math.inf)
+        summaries = self.cache.summaries[layer]
+        together = q.unflatten(1, (summaries.shape[1], -1)).sum(2, dtype=torch.float32)
+        scores = self._scores(together, summaries).masked_fill(self._always, -math.inf)
         return self._always.expand_as(scores).scatter(-1, scores.topk(self._scored, sorted=False).indices, True)
+
+    def _scores(self, q: Tensor, summaries: Tensor) -> Tensor:
+        """[B, key heads, T, blocks], in float32."""
+        if self.cache.backend != "native":
+            own = summaries.index_select(0, self._blocks.flatten()).unflatten(0, self._blocks.shape)
+            return q @ own.float().permute(0, 2, 3, 1)
+        q, table = q.contiguous(), self._blocks.contiguous()
+        scores = q.new_empty(*q.shape[:3], table.shape[1])
+        tensors = map(address, (q, summaries, table))
+        kernel("block_scores")(summaries.dtype, *tensors, *scores.shape, q.shape[3], address(scores))
+        return scores

@@ -7,6 +7,7 @@ from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.lookup import SUFFIX
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
+from specdec.ops.kv_cache import KVCache
 from tests.oracle import Oracle
 from tests.tiny import open_target, random_prompts, stock_greedy, stock_model, write_jsonl
 
@@ -35,6 +36,16 @@ def test_one_sparse_pass_over_a_draft_equals_as_many_steps(target_folder):
     assert tokens(Engine(target, SparseDrafter(target, 128), sparse_verify=128), draft_tokens=5) == (stepped, [5] * 6)
     with pytest.raises(specdec.SpecdecError, match="up to 32"):
         tokens(Engine(target, SUFFIX.build(4, 40), sparse_verify=128))
+
+
+def test_a_cached_block_is_summarised_once_and_a_reused_one_anew(target_folder, monkeypatch):
+    target, (first, _, other), counts, stock = open_target(target_folder()), PROMPTS, [], KVCache.summarise
+    monkeypatch.setattr(KVCache, "summarise", lambda self, blocks: (counts.append(len(blocks)), stock(self, blocks)))
+    engine, settings = Engine(target, sparse_verify=128, cache_tokens=320), Settings(4, stop_tokens=())
+    answers = [engine.generate([prompt], settings)[0].token_ids for prompt in (first, first, other)]
+    assert counts == [len(first) // 32, len(other) // 32]
+    alone = [Engine(target, sparse_verify=128).generate([prompt], settings)[0].token_ids for prompt in (first, other)]
+    assert answers == [alone[0], *alone]
 
 
 def test_every_output_says_that_sparse_verification_is_not_exact(cli, target_folder, tmp_path):

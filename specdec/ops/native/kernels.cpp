@@ -48,6 +48,37 @@ EXPORTED attention(Index type, void* q, void* keys, void* values, const Visibili
     });
 }
 
+// Multiplies `q` [rows, heads, queries, dim] by the `summaries` [any, heads, dim] that `table` [rows, blocks] names,
+// into `scores` [rows, heads, queries, blocks].
+EXPORTED block_scores(Index type, const float* q, void* summaries, const Index* table, Index rows, Index heads,
+                      Index queries, Index blocks, Index dim, float* scores, Index threads) {
+    return with_type(type, [&](auto* null) {
+        return in_parallel(threads, 0, 1, [&](const Thread& thread) {
+            Index fours = divide_up(blocks, 4), whole = dim / WIDTH * WIDTH;
+            auto [begin, end] = thread.share(rows * fours);
+            for (Index at = begin; at < end; at++) {
+                Index row = at / fours, first = at % fours * 4, count = std::min<Index>(4, blocks - first);
+                decltype(null) summary[4];
+                for (Index i = 0; i < 4; i++)
+                    summary[i] = decltype(null)(summaries) + table[row * blocks + first + i % count] * heads * dim;
+                for (Index head = 0, query = row * heads * queries; head < heads; head++) {
+                    for (Index last = query + queries; query < last; query++) {
+                        Floats sum[4] = {};
+                        for (Index d = 0; d < whole; d += WIDTH)
+                            UNROLLED for (int i = 0; i < 4; i++)
+                                sum[i] += load(q + query * dim + d) * load(summary[i] + head * dim + d);
+                        FourFloats total = totals(sum[0], sum[1], sum[2], sum[3]);
+                        for (Index d = whole; d < dim; d++)
+                            for (int i = 0; i < 4; i++)
+                                total[i] += q[query * dim + d] * widen(summary[i][head * dim + d]);
+                        for (Index i = 0; i < count; i++) scores[query * blocks + first + i] = total[i];
+                    }
+                }
+            }
+        });
+    });
+}
+
 EXPORTED layers(Index type, const LayerCall* calls, Index count, void* x, void* embeddings, const float* final_norm,
                 void* y, Index threads) {
     return with_type(type, [&](auto* null) {

@@ -14,6 +14,7 @@ MODEL_TYPES = (torch.float32, torch.bfloat16)
 SIGNATURES = {
     "linear": (c_void_p, c_void_p, c_int64, c_void_p),
     "attention": (c_void_p,) * 6,
+    "block_scores": (*(c_void_p,) * 3, *(c_int64,) * 5, c_void_p),
     "layers": (c_void_p, c_int64, *(c_void_p,) * 4),
     "best": (c_void_p, c_int64, c_int64, c_void_p),
     "norm": (c_void_p, c_void_p, c_double, c_int64, c_int64, c_void_p),
