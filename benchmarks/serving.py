@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -89,13 +90,16 @@ def main(argv: list[str] | None = None) -> None:
             urls.append(stack.enter_context(serving(command, folder / str(number), VLLM_ENVIRONMENT)))
             server = stack.enter_context(closing(Server(urls[-1])))
             works[f"{server.engine} ({number})"] = partial(served_tokens, server, prompts, length)
+        # Requests come and go one by one, and `auto` times each size of batch once, when it first meets it.
+        for clients, work in product((2, 3, 5, 8), works.values()):
+            work(clients)
         for clients in (1, 8):
             tokens, seconds = Counter[str](), dict.fromkeys(works, 0.0)
-            for turn in range(3):  # The first warms up.
+            for _ in range(2):
                 for name, work in works.items():
                     start, count = time.perf_counter(), work(clients)
-                    tokens[name] += count * bool(turn)
-                    seconds[name] += (time.perf_counter() - start) * bool(turn)
+                    tokens[name] += count
+                    seconds[name] += time.perf_counter() - start
             print(f"{clients} clients:", *(f"{name} {tokens[name] / seconds[name]:.1f}" for name in works), flush=True)
         if arguments.load_minutes:
             answers = model.engine.generate(prompts, make_settings(length, batch_size=8))
