@@ -47,9 +47,9 @@ def metric(client, name):
 
 def soon(condition):
     deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
+    while not (held := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return condition()
+    return held
 
 
 def test_32_clients_get_the_models_own_answers_and_eval_reads_the_counters(cli, serve, trained, tmp_path):
@@ -223,9 +223,9 @@ def test_a_swap_under_load_changes_no_text_and_a_broken_head_is_not_taken(serve,
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_lets_a_running_request_finish(target_folder, number, status):
     command = [sys.executable, "-m", "specdec", "serve", "--target", target_folder(), "--port=0", "--device=cpu"]
-    with subprocess.Popen(
-        [*command, "--served-model-name=tiny"], cwd=ROOT, stdout=subprocess.PIPE, text=True
-    ) as server:
+    # A job in the background starts with SIGINT ignored, and would hand that on.
+    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
+    with subprocess.Popen([*command, "--served-model-name=tiny"], text=True, **options) as server:
         try:
             client = openai.OpenAI(base_url=server.stdout.readline().split()[-1], api_key="none", max_retries=0)
             next(stream := ask(client, "Why?", stream=True, max_tokens=900, **ENDLESS))
