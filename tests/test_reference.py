@@ -1,5 +1,7 @@
 """The reference head, on its real target. A change that quietly breaks drafting shows here as a lower accept length."""
 
+import os
+
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
@@ -21,7 +23,8 @@ def test_it_is_small_and_holds_no_local_path():
 
 def test_it_keeps_its_accept_length():
     revision = find_head(HEAD).config.specdec.revision
-    if not isinstance(try_to_load_from_cache(TARGET, "model.safetensors", revision=revision), str):
+    cached = isinstance(try_to_load_from_cache(TARGET, "model.safetensors", revision=revision), str)
+    if not (cached or os.environ.get("SPECDEC_REQUIRE_TARGET")):
         pytest.skip(f"needs {TARGET} in the Hub cache")
     prompts = [list(prompt.messages) for prompt in read_prompts("builtin:chat+math+code", 6).prompts]
     model = specdec.load(drafter=HEAD, dtype="float32", device="cpu")

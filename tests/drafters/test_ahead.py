@@ -40,6 +40,13 @@ def test_hits_and_misses_give_ordinary_speculations_tokens_and_rounds(pair):
     assert 0.3 < hits < 1
 
 
+def test_a_guess_is_no_hit_once_a_schema_has_changed_the_draft(pair):
+    words = {"type": "array", "items": {"enum": ["abc", "abd", "xyz", "xwz"]}, "minItems": 9}
+    schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
+    ahead, ordinary = (answers(pair, *own, response_format=schema)[0] for own in ((",guesses=256", "cpu"), ()))
+    assert ahead == ordinary
+
+
 def test_a_drawn_hit_is_the_draft_that_a_miss_would_have_made(pair):
     (few, rare), (many, often) = (answers(pair, f",guesses={n}", "cpu", temperature=0.5) for n in (1, 40))
     assert few == many

@@ -5,7 +5,7 @@ import torch
 
 import specdec
 from specdec.publish.push import preview
-from specdec.train.data.shards import Samples
+from specdec.train.data.shards import Samples, digest
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
 from tests.images.tiny import Stock, asking, png
@@ -19,6 +19,14 @@ def recipe_with_images(folder, target, asked=ASKED):
     recipe = write_recipe(folder, target)
     write_jsonl(folder / "prompts.jsonl", [{"messages": asking(*parts)} for parts in asked])
     return recipe
+
+
+def test_shards_that_differ_only_in_an_image_have_their_own_stored_states(seeing, tmp_path):
+    asked, keys = [(png(0), "Why?"), (png(1), "Why?")], {"data.shard_size": 1, "data.max_new_tokens": 2}
+    run = Run(load_recipe(recipe_with_images(tmp_path, seeing("qwen3_vl"), asked), keys), ("sample",))
+    run.execute()
+    one, other = Samples(run.shards())
+    assert digest([one]) != digest([one._replace(images=other.images)])
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

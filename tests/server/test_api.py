@@ -108,6 +108,7 @@ def test_every_refusal_has_openais_shape(serve, target_folder, monkeypatch):
                 status,
                 {"message", "type", "param", "code"},
             )
+        assert http.post("/v1/completions", content=iter([b" " * 2**18] * 3)).status_code == 413  # It states no length.
         assert [http.get(path).json()["error"]["type"] for path in ("/v1/completions", "/x")] == [
             "invalid_request_error"
         ] * 2
@@ -119,8 +120,22 @@ def test_a_key_is_required_beyond_loopback_and_then_checked(cli, serve, target_f
     assert (status, "--no-auth" in error) == (2, True)
     client = serve(target_folder(), key="secret")
     assert client.models.list().data
+    assert [httpx.get(client.url + path).status_code for path in ("/metrics", "/v1/models", "/health")] == [
+        401,
+        401,
+        200,
+    ]
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="wrong"), "Why?")
+
+
+def test_only_requests_with_the_same_salt_share_a_prefix(serve, target_folder):
+    client, read = serve(target_folder()), []
+    with client.model.engine.target.register_forward_pre_hook(lambda _, args: read.append(args[0].numel())):
+        for salt, last in (("a", 50), ("b", 51), (None, 52), ("a", 53)):
+            prompt = [*range(60, 140), last]
+            client.completions.create(model="tiny", prompt=prompt, max_tokens=1, extra_body={"cache_salt": salt})
+    assert read == [81, 81, 81, 2]
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(serve, target_folder, monkeypatch):

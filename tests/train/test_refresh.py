@@ -7,8 +7,9 @@ import pytest
 import specdec
 from specdec.heads.io import find_head, save_head
 from specdec.prompts.reading import Reading
-from specdec.train.refresh import job, trial
-from specdec.train.refresh.folder import RefreshFolder
+from specdec.train.data.shards import new_sample
+from specdec.train.refresh import job, traffic, trial
+from specdec.train.refresh.folder import Exchange, Kept, RefreshFolder
 from specdec.train.refresh.logs import NewTraffic
 from tests.serving_engines.subjects import save_learnable_target, texts
 from tests.tiny import open_target, random_head
@@ -48,14 +49,30 @@ def test_only_new_lines_are_read_through_rotation_and_half_written_lines(tmp_pat
     assert (new(), new()) == ("ghij", "")
 
 
+def test_a_new_log_that_starts_like_the_old_one_is_read_from_its_start(tmp_path):
+    log, start = tmp_path / "requests.jsonl", lines(["The same long instructions. " * 200])
+    log.write_text(start + lines("ab"))
+    cursors = NewTraffic([str(log)], Reading(), [], tmp_path).cursors
+    log.write_text(start + lines("cde"))
+    ((copy, _),) = NewTraffic([str(log)], Reading(), cursors, tmp_path).sources
+    assert copy.read_text() == log.read_text()
+
+
+def test_a_conversation_that_was_trained_on_never_becomes_a_test():
+    new = [Exchange(new_sample([number]), number) for number in range(20)]
+    tests, training = traffic.divide(new, Kept([], [], trained=[19, 17]))
+    assert [each.conversation for each in tests] == [18, *range(16, 9, -1)]
+    assert [each.conversation for each in training] == [19, 17, *range(9, -1, -1)]
+
+
 @pytest.fixture
 def refresh(cli, made_once, tmp_path):
     """Adds traffic to the log, refreshes a head that begins random, and returns refresh.json."""
     target = open_target(made_once("learnable", save_learnable_target))
     save_head(random_head(target, draft_vocab=264), tmp_path / "head", target.dtype)
 
-    def run(traffic, *options):
-        append(tmp_path / "log.jsonl", traffic)
+    def run(rows, *options):
+        append(tmp_path / "log.jsonl", rows)
         keys = "--target.dtype=float32", "--target.device=cpu", "--data.max_new_tokens=24", "--train.max_steps=25"
         places = tmp_path / "head", "--prompts", tmp_path / "log.jsonl", "--output", tmp_path / "out"
         status, _, error = cli("refresh", *places, *keys, "--train.lr=1e-2", *options)
@@ -131,3 +148,13 @@ def test_logged_tokens_are_not_written_again_and_a_narrow_vocabulary_is_named(re
     }
     assert refresh(lines(texts(16, seed=0), response=response), "--train.max_steps=1")["vocabulary_coverage"] < 0.7
     assert "draft vocabulary holds only" in caplog.text
+
+
+def test_another_models_logged_tokens_are_not_learnt(refresh, monkeypatch):
+    learnt, train = [], trial.Trial.train
+    monkeypatch.setattr(trial.Trial, "train", lambda self, reads, s: learnt.extend(reads) or train(self, reads, s))
+    response = {"model": "another", "choices": [{"message": {"content": "x"}, "token_ids": [7, 8, 9]}]}
+    refresh(lines(texts(16, seed=0), response=response), "--train.max_steps=1")
+    answers = [each.exchange.sample.tokens[each.exchange.sample.loss_mask].tolist() for each in learnt]
+    assert len(answers) == 8
+    assert [7, 8, 9] not in answers
