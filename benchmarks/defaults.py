@@ -14,12 +14,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 
-from benchmarks.baseline import stock_model
-from specdec.heads.eagle3 import Eagle3Head
 from specdec.support.hardware import keep_freed_memory
-from specdec.target.model import Target
 from specdec.train.fit import loop
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
@@ -30,7 +26,6 @@ BASE = {
     **{"train.batch_tokens": 1536, "train.lr": 4e-3, "train.muon_steps": 3, "train.depth": 3},
     **{"train.depth_decay": 0.8, "train.keep_ratio": 1.0, "train.greedy_weight": 0.5},
 }
-FROM_TARGET = "block from the target's last layer"
 VARIANTS: dict[str, dict[str, Any]] = {
     "base": {},
     "taps 10, 20, 29": {"head.taps": [10, 20, 29]},
@@ -42,29 +37,11 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "rate 8e-3": {"train.lr": 8e-3},
     "rate 2e-3": {"train.lr": 2e-3},
     "batch 3072": {"train.batch_tokens": 3072},
-    "hybrid LK loss": {"train.loss": "benchmarks.defaults:hybrid_lk"},
     "trained output layer": {"head.train_output": True},
-    FROM_TARGET: {},
     "vocabulary 4096": {"head.draft_vocab": 4096},
     "AdamW": {"train.optimizer": "adamw", "train.lr": 2e-3},
     "another seed": {"train.seed": 1},
 }
-
-
-def hybrid_lk(logits: Tensor, p: Tensor) -> Tensor:
-    """KL while the chance of acceptance is low, and that chance itself as it rises (arXiv 2602.23881)."""
-    log_q = logits.log_softmax(-1)
-    chance = torch.minimum(p, log_q.exp()).sum(-1)
-    share = (-3 * chance.detach()).exp()
-    return share * (p * (p.clamp(min=1e-30).log() - log_q)).sum(-1) + (1 - share) * (1 - chance)
-
-
-@torch.no_grad()
-def start_from_target(head: Eagle3Head, target: Target) -> None:
-    """The head reads the embedding beside the state, so the target's weights fill the state's half."""
-    own = head.layers[0].state_dict()
-    for name, tensor in stock_model(target).get_decoder().layers[-1].state_dict().items():
-        own[name.replace("input_layernorm", "hidden_norm")][..., -tensor.shape[-1] :] = tensor
 
 
 def on_processor_time() -> AbstractContextManager[object]:
@@ -72,7 +49,7 @@ def on_processor_time() -> AbstractContextManager[object]:
     return mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads())
 
 
-def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
+def train(keys: dict[str, Any]) -> dict[str, float]:
     run = Run(load_recipe("quickstart", keys), ("fit",))
     if run.store:
         keys["output"].mkdir(parents=True, exist_ok=True)
@@ -80,9 +57,6 @@ def train(name: str, keys: dict[str, Any]) -> dict[str, float]:
         run.store.collect(run.shards(), lambda: run.reader, run.dist)
     trainer = run.trainer()
     train_step, packer = trainer.train_step, trainer.packer
-    if name == FROM_TARGET:
-        assert isinstance(train_step.head, Eagle3Head)
-        start_from_target(train_step.head, run.target)
     held_out, packer.held_out = packer.held_out, packer.held_out[:0]
     with on_processor_time():
         progress = trainer.run()
@@ -105,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
         if not path.exists():
             shutil.rmtree(scratch, ignore_errors=True)
             keys = base | parse_overrides(overrides) | VARIANTS[name] | {"output": scratch}
-            path.write_text(json.dumps(train(name, keys)), encoding="utf-8")
+            path.write_text(json.dumps(train(keys)), encoding="utf-8")
         result = json.loads(path.read_bytes())
         print(f"{name:<36} accept length {result['accept_length']:.3f} after {result['tokens']:,} tokens", flush=True)
 

@@ -85,7 +85,7 @@ def test_drafting_ahead_and_sparse_attention_are_timed(target_folder, capsys):
 
 def test_variants_of_the_defaults_train_and_are_judged(recipe, target_folder, tmp_path, capsys):
     keys = [f"--target.model={target_folder()}", "--head.taps=[1,3,5]", "--train.max_steps=1"]
-    variants = ["--variants", "hybrid LK loss", defaults.FROM_TARGET]
+    variants = ["--variants", "hard labels", "soft labels"]
     defaults.main([str(run(recipe, stage="sample")), f"--output={tmp_path / 'out'}", *keys, *variants])
     assert capsys.readouterr().out.count("accept length") == 2
 
