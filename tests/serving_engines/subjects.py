@@ -31,6 +31,9 @@ def save_learnable_target(folder, family="llama", **changes):
     weights[next(name for name in weights if "embed" in name)] *= 10
     weights["lm_head.weight"] *= 12
     weights["lm_head.weight"][:3] = 0  # It never stops early.
+    if family == "nemotron_h":
+        # While it speculates, vLLM's CPU build computes Mamba layers wrongly. So this one adds nothing to the stream.
+        weights[next(name for name in weights if "out_proj" in name)].zero_()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 

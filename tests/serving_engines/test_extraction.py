@@ -17,7 +17,7 @@ from specdec.train.recipe_io import load_recipe
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 from tests.serving_engines.subjects import DRAFTS, LENGTH, save_learnable_target, texts
 from tests.serving_engines.test_vllm import GREEDY, PYTHON, engine
-from tests.tiny import open_target, tokenizer, write_jsonl, write_recipe
+from tests.tiny import open_target, write_jsonl, write_recipe
 
 REAL = os.environ.get("SPECDEC_TARGET")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON")]
@@ -54,15 +54,19 @@ def test_a_family_that_our_decoder_refuses_trains_by_the_server_and_drafts_in_vl
     with pytest.raises(specdec.SpecdecError, match=r"set data\.features to server"):
         specdec.run_recipe(recipe)
     write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": text} for text in texts(128, seed=0)])
-    keys = {"data.temperature": 0.7, "data.max_new_tokens": LENGTH, "data.shard_size": 128, "head.draft_vocab": 250}
+    keys = {"data.temperature": 0, "data.max_new_tokens": LENGTH, "data.shard_size": 128, "head.draft_vocab": 250}
     keys |= {"train.max_steps": 200, "train.batch_tokens": 768, "train.depth": DRAFTS}
     with extracting(recipe, keys, tmp_path / "server.log") as keys:
-        replayed = specdec.run_recipe(recipe, keys).replay.accept_length
-    prompts = [tokenizer().encode(f"<turn>user\n{text}<end><turn>assistant\n") for text in texts(12, seed=1)]
+        run = Run(load_recipe(recipe, keys))
+        replayed = run.execute().replay.accept_length
+        held_out = [Samples(run.shards())[number] for number in run.trainer().packer.held_out.tolist()]
+    prompts = [each.prompt() for each in held_out]
     with engine(tmp_path, VLLM_ENVIRONMENT) as vllm:
         (theirs,) = vllm(specdec.export_head(tmp_path / "run" / "head", tmp_path / "out"), prompts, GREEDY)
     print(f"\nreplayed {replayed:.3f}; {theirs['accept_length']:.3f} in vLLM")
-    assert theirs["accept_length"] > max(1.5, 0.85 * replayed)
+    assert theirs["tokens"] == [each.tokens[each.loss_mask].tolist() for each in held_out]
+    assert replayed > 1.5
+    assert theirs["accept_length"] == pytest.approx(replayed, rel=0.03)
 
 
 @pytest.mark.parametrize(
