@@ -202,3 +202,11 @@ def run_python(*arguments):
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, check=False)
     assert finished.returncode == 0, finished.stderr[-3000:]
     return finished
+
+
+def tokens_read(module, work):
+    """The number of tokens in each of the module's calls."""
+    counts = []
+    with module.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel())):
+        work()
+    return counts

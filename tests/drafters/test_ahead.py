@@ -49,7 +49,8 @@ def test_a_guess_is_no_hit_once_a_schema_has_changed_the_draft(pair, monkeypatch
         core, "constrained", lambda own, *rest: drafts.append(own.tokens.tolist()) or constrained(own, *rest)
     )
     answers(pair, response_format=schema)
-    ordinary, drafts[:] = drafts[:], []
+    ordinary = drafts.copy()
+    drafts.clear()
     answers(pair, ",guesses=256", "cpu", response_format=schema)
     assert drafts == ordinary
 

@@ -14,7 +14,7 @@ from specdec.engine import core, runner
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, Settings
 from specdec.evaluation.timing import clock
-from tests.tiny import PROMPTS, open_target, random_prompts, save_target
+from tests.tiny import PROMPTS, open_target, random_prompts, save_target, tokens_read
 
 CPU = {"dtype": "float32", "device": "cpu"}
 
@@ -22,14 +22,6 @@ CPU = {"dtype": "float32", "device": "cpu"}
 @pytest.fixture
 def model(trained):
     return specdec.load(drafter=trained / "head", **CPU)
-
-
-def tokens_read(module, work):
-    """The number of tokens in each of the module's calls."""
-    counts = []
-    with module.register_forward_pre_hook(lambda _, args: counts.append(args[0].numel())):
-        work()
-    return counts
 
 
 def test_neither_the_target_nor_the_head_reads_a_system_prompt_twice(model):

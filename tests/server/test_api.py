@@ -24,7 +24,7 @@ from specdec.server.replies import Choice, response_template
 from specdec.train import pipeline
 from specdec.train.data.shards import read_samples
 from tests.images.tiny import asking, png
-from tests.tiny import PROMPTS, ROOT, random_head
+from tests.tiny import PROMPTS, ROOT, random_head, tokens_read
 
 ENDLESS = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 
@@ -130,12 +130,14 @@ def test_a_key_is_required_beyond_loopback_and_then_checked(cli, serve, target_f
 
 
 def test_only_requests_with_the_same_salt_share_a_prefix(serve, target_folder):
-    client, read = serve(target_folder()), []
-    with client.model.engine.target.register_forward_pre_hook(lambda _, args: read.append(args[0].numel())):
+    client = serve(target_folder())
+
+    def ask_each():
         for salt, last in (("a", 50), ("b", 51), (None, 52), ("a", 53)):
             prompt = [*range(60, 140), last]
             client.completions.create(model="tiny", prompt=prompt, max_tokens=1, extra_body={"cache_salt": salt})
-    assert read == [81, 81, 81, 2]
+
+    assert tokens_read(client.model.engine.target, ask_each) == [81, 81, 81, 2]
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(serve, target_folder, monkeypatch):

@@ -59,7 +59,8 @@ def test_a_family_that_our_decoder_refuses_trains_by_the_server_and_drafts_in_vl
     with extracting(recipe, keys, tmp_path / "server.log") as keys:
         run = Run(load_recipe(recipe, keys))
         replayed = run.execute().replay.accept_length
-        held_out = [Samples(run.shards())[number] for number in run.trainer().packer.held_out.tolist()]
+        samples = Samples(run.shards())
+        held_out = [samples[number] for number in run.trainer().packer.held_out.tolist()]
     prompts = [each.prompt() for each in held_out]
     with engine(tmp_path, VLLM_ENVIRONMENT) as vllm:
         (theirs,) = vllm(specdec.export_head(tmp_path / "run" / "head", tmp_path / "out"), prompts, GREEDY)

@@ -82,9 +82,16 @@ def refresh(cli, made_once, tmp_path):
     return run
 
 
-def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, refresh, tmp_path, monkeypatch):
-    current, learnt, train = tmp_path / "out" / "current", [], trial.Trial.train
-    monkeypatch.setattr(trial.Trial, "train", lambda self, reads, s: learnt.append(reads) or train(self, reads, s))
+@pytest.fixture
+def learnt(monkeypatch):
+    """What each candidate was trained on."""
+    calls, train = [], trial.Trial.train
+    monkeypatch.setattr(trial.Trial, "train", lambda self, reads, s: calls.append(reads) or train(self, reads, s))
+    return calls
+
+
+def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, refresh, learnt, tmp_path):
+    current = tmp_path / "out" / "current"
     waiting = refresh(lines("?", prompt="This row is ambiguous, and is skipped.") + lines(texts(10, seed=0)))
     assert (waiting["promoted"], find_head(current).digest) == (False, find_head(tmp_path / "head").digest)
 
@@ -150,11 +157,10 @@ def test_logged_tokens_are_not_written_again_and_a_narrow_vocabulary_is_named(re
     assert "draft vocabulary holds only" in caplog.text
 
 
-def test_another_models_logged_tokens_are_not_learnt(refresh, monkeypatch):
-    learnt, train = [], trial.Trial.train
-    monkeypatch.setattr(trial.Trial, "train", lambda self, reads, s: learnt.extend(reads) or train(self, reads, s))
+def test_another_models_logged_tokens_are_not_learnt(refresh, learnt):
     response = {"model": "another", "choices": [{"message": {"content": "x"}, "token_ids": [7, 8, 9]}]}
     refresh(lines(texts(16, seed=0), response=response), "--train.max_steps=1")
-    answers = [each.exchange.sample.tokens[each.exchange.sample.loss_mask].tolist() for each in learnt]
+    (reads,) = learnt
+    answers = [each.exchange.sample.tokens[each.exchange.sample.loss_mask].tolist() for each in reads]
     assert len(answers) == 8
     assert [7, 8, 9] not in answers
