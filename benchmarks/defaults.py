@@ -1,6 +1,7 @@
 """Which settings train the best head in equal time: variants of one recipe, on one run's answers.
 
-Each trains for the same processor time, and is judged by its accept length at 4 drafts on the held-out answers.
+Each trains for the same processor time with each seed, and is judged by its accept length at 4 drafts on the held-out
+answers. Its gain over the first variant is paired answer by answer, so the interval leaves out the seeds' own spread.
 Results are kept in `--output`, so a rerun does only the variants that are missing.
 """
 
@@ -13,10 +14,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
+from specdec.report.pairing import paired_gain
 from specdec.support.hardware import keep_freed_memory
 from specdec.train.fit import loop
+from specdec.train.fit.validation import replay_rounds
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
@@ -40,7 +44,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "trained output layer": {"head.train_output": True},
     "vocabulary 4096": {"head.draft_vocab": 4096},
     "AdamW": {"train.optimizer": "adamw", "train.lr": 2e-3},
-    "another seed": {"train.seed": 1},
+    "loss over 2048": {"train.loss_vocab": 2048},
+    "loss over 2048 of 16384": {"train.loss_vocab": 2048, "head.draft_vocab": 16384},
+    "long context": {"train.long_context": 8192},
 }
 
 
@@ -49,7 +55,7 @@ def on_processor_time() -> AbstractContextManager[object]:
     return mock.patch.object(loop, "perf_counter", lambda: time.process_time() / torch.get_num_threads())
 
 
-def train(keys: dict[str, Any]) -> dict[str, float]:
+def train(keys: dict[str, Any]) -> dict[str, Any]:
     run = Run(load_recipe("quickstart", keys), ("fit",))
     if run.store:
         keys["output"].mkdir(parents=True, exist_ok=True)
@@ -60,9 +66,24 @@ def train(keys: dict[str, Any]) -> dict[str, float]:
     held_out, packer.held_out = packer.held_out, packer.held_out[:0]
     with on_processor_time():
         progress = trainer.run()
-    packer.held_out = held_out
     packer.keys = train_step.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
-    return {"tokens": progress.tokens, "steps": progress.step, **train_step.validate()}
+    answers = []
+    for pack in packer.packs(packer.plan(held_out.tolist(), None), train_step.target.info.width, run.dist.device):
+        with torch.no_grad():
+            accepted = train_step.objective.score(pack).matches.long().cumprod(0).sum(0)
+        for own, slots in zip(accepted.split(pack.anchor_counts), pack.anchors.split(pack.anchor_counts), strict=True):
+            answers.append(replay_rounds(own.tolist(), slots.tolist()))
+    return {"tokens": progress.tokens, "steps": progress.step, "answers": answers}
+
+
+def summary(results: list[dict[str, Any]], first: list[dict[str, Any]]) -> str:
+    """Each list has a result for each seed."""
+    lengths = [1 + accepted / rounds for rounds, accepted in (np.sum(each["answers"], 0) for each in results)]
+    pooled = (np.sum([each["answers"] for each in runs], 0).tolist() for runs in (results, first))
+    gain = paired_gain(*({str(number): counts for number, counts in enumerate(answers)} for answers in pooled))
+    interval = " to ".join(f"{bound:+.3f}" for bound in gain.accept_length_gain_interval or ()) or "unknown"
+    tokens = np.mean([each["tokens"] for each in results])
+    return f"accept length {', '.join(f'{each:.3f}' for each in lengths)} after {tokens:,.0f} tokens; gain {interval}"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -71,17 +92,21 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=Path("checkpoints/defaults"))
     parser.add_argument("--minutes", type=float, default=2.5)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     arguments, overrides = parser.parse_known_args(argv)
     keep_freed_memory()
     base = BASE | {"data.samples": arguments.samples, "train.max_minutes": arguments.minutes}
-    for name in arguments.variants:
-        path, scratch = arguments.output / f"{name}.json", arguments.output / "run"
-        if not path.exists():
-            shutil.rmtree(scratch, ignore_errors=True)
-            keys = base | parse_overrides(overrides) | VARIANTS[name] | {"output": scratch}
-            path.write_text(json.dumps(train(keys)), encoding="utf-8")
-        result = json.loads(path.read_bytes())
-        print(f"{name:<36} accept length {result['accept_length']:.3f} after {result['tokens']:,} tokens", flush=True)
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in arguments.variants}
+    for name, own in results.items():
+        for seed in arguments.seeds:
+            path, scratch = arguments.output / f"{name} {seed}.json", arguments.output / f"{name} {seed}"
+            if not path.exists():
+                shutil.rmtree(scratch, ignore_errors=True)
+                keys = base | parse_overrides(overrides) | VARIANTS[name] | {"output": scratch, "train.seed": seed}
+                path.write_text(json.dumps(train(keys)), encoding="utf-8")
+                shutil.rmtree(scratch)
+            own.append(json.loads(path.read_bytes()))
+        print(f"{name:<28} {summary(own, results[arguments.variants[0]])}", flush=True)
 
 
 if __name__ == "__main__":

@@ -237,6 +237,12 @@ class TrainKeys(Section):
     loss: str = "kl"
     """`kl` is the KL divergence from the target; `l1` is DSpark's 0.9 of the L1 distance plus 0.1 of that. Or your own
     function, as `module:Name`."""
+    loss_vocab: Annotated[int, Field(ge=2)] | None = None
+    """Each step's loss covers only this many tokens of the draft vocabulary: its batch's, and a random draw of the
+    others. Null is all of them. Not for block heads."""
+    long_context: PositiveInt | None = None
+    """Train for contexts of up to this many tokens, by joining short samples in every third step. Not for block heads
+    or a head with a window."""
     greedy_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The share of each label that goes to the target's best token; the rest is its distribution. Null is 0.5 for
     greedy answers and 0 for sampled ones."""

@@ -37,7 +37,7 @@ class Origin(BaseModel):
     """The layout, for MTP weights that belong in the target's own checkpoint."""
     chat_options: dict[str, Any] = {}
     trained_length: PositiveInt | None = None
-    """The longest prompt that it was trained on, in tokens."""
+    """The longest prompt that it was trained on, or its `train.long_context`, in tokens."""
     own_embedding: bool = False
     """Whether the head came with an embedding table that is not its target's."""
     own_output: bool | None = None

@@ -41,6 +41,7 @@ def assert_alike(one, two):
 )
 def test_two_processes_train_as_one_does(recipe, kind, source, environment):
     keys = UNEVEN | {"head__kind": kind, "data__features": source}
+    keys |= {"train__loss_vocab": 80} if kind == "peagle" else {}
     statuses, outputs = launch(recipe.parent, command(recipe, **keys), 2, **environment)
     assert statuses == [0, 0], outputs
     assert ["accept length" in output for output in outputs] == [True, False]

@@ -41,6 +41,7 @@ REHEARSED = 2
 )
 def test_a_killed_run_resumes_to_the_same_weights(recipe, monkeypatch, source, kind, kill, shards, steps):
     keys = {"data__features": source, "head__kind": kind, "train__checkpoint_steps": 2}
+    keys |= {"train__loss_vocab": 80, "train__long_context": 400} if kind == "peagle" else {}
     whole = run(recipe, "whole", **keys)
     assert launch(recipe.parent, command(recipe, **keys), hooks=[partial(signal_at, *kill)])[0] == [-signal.SIGKILL]
     answered, stepped = (

@@ -70,6 +70,8 @@ class Pack:
     reach: Tensor
     samples: Sequence[Sample] = ()
     """Each chunk's."""
+    positions: Tensor | None = None
+    """[T], if they do not simply count each chunk's slots."""
 
 
 def whole_chunk(number: int, sample: Sample, depth: int) -> Chunk:

@@ -23,6 +23,8 @@ from specdec.train.recipe import RANDOM, Recipe
 FORMAT = Format("specdec-state", 1)
 REMEDY = "Delete it to train afresh"
 VOCABULARY = "head.draft_vocab"
+NEWER_KEYS = ("head.sliding_window", "train.loss_vocab", "train.long_context")
+"""A state that lacks one was trained as if it were null."""
 FREE_TO_CHANGE = (
     *("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_activations", "compile"),
     *("checkpoint_steps", "checkpoint_minutes", "validation_steps", "wandb"),
@@ -61,7 +63,7 @@ class StateFile:
             return Progress()
         fields = self._fields()
         stored = fields["settings"] | ({VOCABULARY: self.settings[VOCABULARY]} if self._resizable else {})
-        require_same({"head.sliding_window": None} | stored, self.settings, self.path.parent)
+        require_same(dict.fromkeys(NEWER_KEYS) | stored, self.settings, self.path.parent)
         return Progress(**fields["progress"])
 
     def stored_settings(self) -> dict[str, Any]:

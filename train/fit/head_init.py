@@ -19,6 +19,8 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.draft_vocab import choose_vocabulary, unused_token
+from specdec.train.objectives import objective_class
+from specdec.train.objectives.base import OPTIONAL_KEYS
 from specdec.train.recipe import DEFAULT_KIND, RANDOM, HeadKeys, Recipe
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,8 @@ class HeadPlan:
         self.start = find_native_head(info, keys.kind) if keys.init is None else None
         if keys.init not in (None, RANDOM):
             self.start = find_head(str(keys.init), keys.allow_pickle).fitted(info)
+        if recipe.train.long_context and (self.start.config if self.start else keys).sliding_window:
+            raise SpecdecError("A head with a sliding window never sees a long context. Remove train.long_context.")
         self.lr = recipe.train.lr or (CONTINUED_LR if self.start else NEW_LR)
         facts = {"chat_options": recipe.data.chat_options, "own_output": keys.train_output}
         origin = origin_for(info, keys.kind, recipe.train.depth, **facts)
@@ -80,7 +84,8 @@ class HeadPlan:
 
     def note_length(self, longest_prompt: int) -> None:
         before = self.start.config.specdec.trained_length if self.start else None
-        self.config = self.config.noting(trained_length=max(longest_prompt, before or 0))
+        lengths = longest_prompt, self.recipe.train.long_context or 0, before or 0
+        self.config = self.config.noting(trained_length=max(lengths))
 
     def build(self, target: Target, counts: Tensor) -> tuple[Head, Tensor]:
         """The head, and the tokens that its loss covers, given how often each token occurs."""
@@ -126,6 +131,9 @@ def _require_fitting_keys(kind: type[Head], recipe: Recipe) -> None:
     for key in {*FIELDS, "train_output"} - {*kind.recipe_keys, "draft_vocab"}:
         if getattr(recipe.head, key) != HeadKeys.model_fields[key].default:
             raise SpecdecError(f"head.{key} does not apply to {kind.title}. Remove it.")
+    for key in OPTIONAL_KEYS:
+        if getattr(recipe.train, key) and key not in objective_class(kind).optional_keys:
+            raise SpecdecError(f"train.{key} does not apply to {kind.title}. Remove it.")
     if recipe.train.depth > (kind.deepest or recipe.train.depth):
         raise SpecdecError(f"{kind.title} drafts at most {kind.deepest} tokens. Lower train.depth.")
     known = kind.config_class.model_fields.keys() - HeadConfig.model_fields.keys() - set(FIELDS.values())

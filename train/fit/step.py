@@ -1,6 +1,7 @@
 """One optimiser step, and one validation: float32 weights under autocast, on any number of processes."""
 
 import math
+import random
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from specdec.train.fit.optimizer import new_optimizers
 from specdec.train.fit.parallel import Parallel, whole
 from specdec.train.fit.validation import validate
 from specdec.train.objectives import objective_class
+from specdec.train.objectives.loss_vocab import draw_loss_vocabulary
 from specdec.train.recipe import Recipe
 
 
@@ -38,6 +40,7 @@ class TrainStep:
         self._twin = plan.build(target, counts)[0] if dist.sharded and dist.is_main else None
         # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
         self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(dist.device)
+        self._vocabulary, self._counts = vocabulary.cpu(), counts
         self.objective = objective_class(head)(self.head, vocabulary, target, recipe)
         if self.keys.compiles_on(dist.device.type):
             apply_compile(self.head)
@@ -59,6 +62,7 @@ class TrainStep:
         coming = self._coming.pop((number, *batch), None)
         loaded = coming.result() if coming else self._load(batch, number)
         weight = 1 / self.packer.anchors_in(batch)
+        self._prepare(batch, number)
         if not loaded.micro_batches:
             # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
             loaded, weight = loaded._replace(micro_batches=self.packer.plan(batch[:1], number)[:1]), 0.0
@@ -102,6 +106,14 @@ class TrainStep:
             result = validate(self.objective, self._packs(micro_batches), self.dist)
         torch.cuda.empty_cache()
         return result
+
+    def _prepare(self, batch: Sequence[int], number: int) -> None:
+        """Tell the objective what depends on the step. It is the same in every process."""
+        seed = random.Random(f"{self.keys.seed} {number}").getrandbits(62)
+        self.objective.step, self.objective.step_seed = number, seed
+        if (size := self.keys.loss_vocab) and size < len(self._vocabulary):
+            present = torch.isin(self._vocabulary, torch.cat([self.packer.samples[each].tokens for each in batch]))
+            self.objective.cover(draw_loss_vocabulary(self._counts[self._vocabulary], present, size, seed))
 
     def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
         with self.parallel.accumulating(last):

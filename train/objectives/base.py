@@ -21,6 +21,8 @@ from specdec.train.recipe import Recipe
 
 IMPOSSIBLE = -1e4
 """A logit whose probability is 0. An infinite one would make the divergence NaN."""
+OPTIONAL_KEYS = ("loss_vocab", "long_context")
+"""The `train` keys that not every objective follows."""
 
 
 class Scores(NamedTuple):
@@ -39,6 +41,9 @@ class Scores(NamedTuple):
 class Objective(nn.Module, ABC):
     """The whole of a step's forward pass is this module's, so data parallelism wraps it once."""
 
+    optional_keys: tuple[str, ...] = ()
+    """Those of `OPTIONAL_KEYS` that it follows."""
+
     def __init__(self, head: Head, vocabulary: Tensor, target: Target, recipe: Recipe) -> None:
         """The loss covers the tokens `vocabulary`: a head's own, or any part of a shared output layer."""
         super().__init__()
@@ -47,13 +52,22 @@ class Objective(nn.Module, ABC):
         self.loss = compiled_kl_loss() if compiles and self.keys.loss == "kl" else named_loss(self.keys.loss)
         self.flex = compiles and target.device.type == "cuda"
         """Whether to attend with FlexAttention, which has no backward pass on a CPU."""
-        teacher = target.output.restricted(vocabulary.to(target.device))
-        # Bound methods and a plain tensor, so that the frozen target does not become a submodule to broadcast.
-        self.teacher, self.target_logits, self.target_dtype = teacher.forward, target.logits, target.dtype
-        self._shared_rows, self._loss_ids = teacher.linear.weight.detach(), vocabulary.to(target.device)
+        # Bound methods and plain tensors, so that the frozen target does not become a submodule to broadcast.
+        self._restricted, self.target_logits, self.target_dtype = target.output.restricted, target.logits, target.dtype
+        self._vocabulary = vocabulary.to(target.device)
+        self.cover(None)
+        self.step = self.step_seed = 0
+        """The number of the step under way, and a seed that all processes share in it."""
         self._grammars, self._greedy_weight_of = lambda: target.grammars, recipe.greedy_weight_of
         self.tokens_are_labels = target.info.mixes_streams
         """Whether each label is the answer's own token, as it must be where the states do not give the logits."""
+
+    def cover(self, part: Tensor | None) -> None:
+        """Take the loss over the tokens at these indices of the vocabulary, or over all of it."""
+        self._part = None if part is None else send(part, self._vocabulary.device)
+        self._loss_ids = self._vocabulary if part is None else self._vocabulary[self._part]
+        teacher = self._restricted(self._loss_ids)
+        self.teacher, self._shared_rows = teacher.forward, teacher.linear.weight.detach()
 
     @staticmethod
     def block_rows(config: HeadConfig) -> int | None:
@@ -87,7 +101,8 @@ class Objective(nn.Module, ABC):
         self, states: Tensor, labels: Callable[[slice], Tensor], weights: Tensor, tokens: Tensor
     ) -> dict[str, Tensor]:
         """The loss terms of the rows `states` [R, H], given their `weights` and the answers' `tokens` there, [R]."""
-        matrix, confidence = self.head.output_weights() or [self._shared_rows], self.head.confidence(states)
+        own = [matrix if self._part is None else matrix[self._part] for matrix in self.head.output_weights()]
+        matrix, confidence = own or [self._shared_rows], self.head.confidence(states)
         if confidence is None:
             return {"divergence": chunked_loss(states, matrix, labels, weights, self.loss)}
         overlaps = []
