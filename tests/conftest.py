@@ -1,5 +1,6 @@
 """Tests run offline, on tiny random models of the real classes."""
 
+import gc
 import os
 from functools import partial
 
@@ -21,6 +22,11 @@ def pytest_configure():
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["SPECDEC_CACHE"] = str(ROOT / ".pytest_cache" / "specdec")
+
+
+def pytest_collection_finish():
+    # The libraries' objects live for ever, and scanning them again and again took a twentieth of the tests' time.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

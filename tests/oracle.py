@@ -2,7 +2,7 @@
 
 import torch
 
-from specdec.engine import core
+from specdec.engine.adaptive import cost_table
 from specdec.engine.adaptive.costs import Costs
 from specdec.ops.verify import Draft
 
@@ -46,4 +46,4 @@ def set_costs(monkeypatch, each_token):
         # A step so long that no real round exceeds it, which keeps the clock out of every choice.
         return Costs(1e6, [1 + cost for cost in half], dict.fromkeys(runner.drafters, half))
 
-    monkeypatch.setattr(core, "kept_costs", costs)
+    monkeypatch.setattr(cost_table, "kept_costs", costs)

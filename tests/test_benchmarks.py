@@ -95,6 +95,7 @@ def results(folder):
 
 
 @pytest.mark.parametrize("part", [name for name in gpu.PARTS if name != "tests"])
+@pytest.mark.slow
 def test_each_gpu_part_saves_its_figures_without_the_libraries_that_it_does_not_need(tmp_path, monkeypatch, part):
     absent = "import sys; sys.modules.update(dict.fromkeys(['datasets', 'wandb', 'gguf']))"
     (tmp_path / "sitecustomize.py").write_text(absent)

@@ -37,6 +37,7 @@ BOMBS = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
+@pytest.mark.slow
 def test_each_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path, recipe, target_folder):
     generate, cases = ["generate", "--target", str(target_folder()), "Hi"], []
     for name, (start, filler, message) in BOMBS.items():

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from specdec.train.recipe_io import recipe_keys
 from tests.tiny import ROOT
 
@@ -68,6 +70,7 @@ def test_imports_run_one_way():
     assert not upward
 
 
+@pytest.mark.slow
 def test_the_installed_package_trains_outside_the_checkout(tmp_path, target_folder):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("specdec", "train", "recipes"):

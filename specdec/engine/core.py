@@ -1,43 +1,32 @@
 """One step of the engine: set the runner up for the waiting requests, run a prefill or a round, and hand out tokens."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import cycle, islice
 from time import perf_counter
 from typing import NamedTuple
 
-from specdec.drafters.ahead import AheadDrafter, threads_beside
-from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.adaptive.controller import DraftController
-from specdec.engine.adaptive.costs import Costs, coarse_lengths, costs_at, measure_costs
-from specdec.engine.adaptive.kept_costs import kept_costs
+from specdec.engine.adaptive.cost_table import CostTable
+from specdec.engine.adaptive.costs import coarse_lengths
 from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
-from specdec.engine.constrained import constrained
 from specdec.engine.forecast import UsageForecast
+from specdec.engine.graph_runner import GraphModelRunner
 from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, Round, Settings, Update
 from specdec.engine.rows import RoundShape
-from specdec.engine.runner import GraphModelRunner, ModelRunner
+from specdec.engine.runner import ModelRunner
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
-from specdec.ops.kv_cache import blocks_for
-from specdec.ops.sampling import EVERY_TOKEN, Sampling
-from specdec.ops.sparse_attention import require_shallow
+from specdec.engine.variants import RoundVariants, fixed_length
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.hardware import Stopwatch, synchronize
 from specdec.target.model import STATES_DTYPE, Target
 
 SHORTEST_ROW = 4096
 """Rows take 12 bytes a position, so they start long enough that few requests have them built again."""
-TIMED_ANSWER = 256
-"""Costs are timed halfway through an answer, but at most this far into it."""
-NEAR_ROWS = 1.5
-"""Costs that were timed within this factor of a batch's size serve for it."""
 
 
 class EngineOptions(NamedTuple):
@@ -66,7 +55,7 @@ def plan_for(settings: Settings, parts: Sequence[Part]) -> DraftPlan:
     on_device = not all(isinstance(part, Lookup) for part in parts)
     draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
     length, nodes = settings.draft_tokens if parts else None, settings.tree_nodes if on_device else None
-    length = length or next((part.longest for part in parts if isinstance(part, AheadDrafter)), None)
+    length = length or fixed_length(parts)
     thresholds = (settings.draft_p_min, settings.draft_n_min) if on_device else (0.0, 0)
     return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block", *thresholds)
 
@@ -81,8 +70,8 @@ class EngineCore:
         self.lookups = {number: part for number, part in enumerate(parts) if isinstance(part, Lookup)}
         drafters = {number: part for number, part in enumerate(parts) if not isinstance(part, Lookup)}
         taps = [*(options.keep_taps or ()), *(tap for each in drafters.values() for tap in each.taps)]
-        self._sparse = bool(options.sparse_verify) or any(isinstance(part, SparseDrafter) for part in parts)
-        storage = BlockStorage(target, taps, blocks, self._sparse)
+        self._variants = RoundVariants(parts, options.sparse_verify, graphs)
+        storage = BlockStorage(target, taps, blocks, self._variants.sparse)
         self.runner = (
             GraphModelRunner(target, drafters, storage, options.sparse_verify, options.greedy_graphs)
             if graphs
@@ -93,7 +82,7 @@ class EngineCore:
         self._rows = self._length = 0
         self._arrivals = False
         self._policies: dict[DraftPlan, DraftPolicy] = {}
-        self._costs: dict[tuple[DraftPlan, int], dict[int, Costs]] = defaultdict(dict)
+        self._costs = CostTable(self.runner, self.scheduler)
 
     def add(self, request: Request) -> None:
         settings = request.settings
@@ -133,8 +122,7 @@ class EngineCore:
             self._length = max(self._length, SHORTEST_ROW, 1 << (length - 1).bit_length())
             self._length = min(self._length, self.target.context)
             longest = max((plan.draft_tokens or part.longest for part in self.parts), default=0)
-            if self._sparse:
-                require_shallow(longest)
+            self._variants.require_draft_length(longest)
             shape = RoundShape.of(plan, runner.drafters, longest, mixed=len(self.parts) > 1)
             scheduler.set_up(plan, self._rows, shape.scratch)
             runner.set_up(shape, self._rows, self._length, plan.probe)
@@ -149,35 +137,11 @@ class EngineCore:
             return
         rows = len(coming) + len(scheduler.running) + (scheduler.chunked is not None)
         self.reserve(plan, rows, max(len(each.prompt_ids) + each.limit(context) for each in coming))
-        if plan.draft_tokens or not self.parts:
-            return
-        length = sum(len(each.prompt_ids) + min(each.limit(context) // 2, TIMED_ANSWER) for each in coming)
-        length //= len(coming)
-        for sampling in dict.fromkeys(each.settings.sampling for each in coming):
-            level = self._sampler_level([sampling])
-            measured = self._costs[plan, level]
-            for count in (1, rows):
-                if not any(1 / NEAR_ROWS < count / timed < NEAR_ROWS for timed in measured):
-                    measure = partial(self._measure_costs, count, length, sampling)
-                    measured[count] = kept_costs(self.runner, (plan, level, count, length.bit_length()), measure)
+        if self._is_auto(plan):
+            self._costs.prepare(plan, coming, rows)
 
-    def _sampler_level(self, samplings: Sequence[Sampling]) -> int:
-        """How much a batch's sampling costs, from 0 for greedy to 3 for a sort. Its costliest request decides."""
-        work = self.runner.sampling_work(samplings)
-        return work.some_sampled + (work.ranked > 0) + (work.ranked == EVERY_TOKEN)
-
-    def _measure_costs(self, rows: int, length: int, sampling: Sampling) -> Costs:
-        scheduler, each = self.scheduler, blocks_for(length + self.scheduler.scratch)
-        scheduler.preempt_all()
-        blocks = scheduler.borrow(rows * each)
-        # What the blocks hold does not matter here, so rows share them if a bounded cache has too few.
-        dealt, request = cycle(blocks), Request([0], Settings(1, sampling=sampling))
-        idle = [RunningRequest(request, list(islice(dealt, each)), length, length) for _ in range(rows)]
-        self.runner.place(idle, None, scheduler.pool.size)
-        self.runner.idle_at(length)
-        costs = measure_costs(self.runner)
-        scheduler.pool.release(blocks)
-        return costs
+    def _is_auto(self, plan: DraftPlan) -> bool:
+        return bool(self.parts) and not plan.draft_tokens
 
     def _place(self) -> None:
         self.runner.place(list(self.scheduler.running), self.scheduler.chunked, self.scheduler.pool.size)
@@ -203,16 +167,13 @@ class EngineCore:
         if not self.scheduler.running:
             return []
         self._place()
-        if self._sparse:
-            runner.summarise()
+        self._variants.before_round(runner)
         with Stopwatch(self.target.device) as drafting:
-            controller = DraftController(runner, self.lookups, self._policy(plan), self._round_costs(plan), plan)
+            costs = self._costs.of_round(plan) if self._is_auto(plan) else None
+            controller = DraftController(runner, self.lookups, self._policy(plan), costs, plan)
             draft = controller.draft()
-        if any(each.request.matcher for each in runner.running):
-            draft = constrained(draft, [each.request for each in runner.running], self._room_for_forced(plan))
-        # With one drafter, a fixed length and no grammar, this is the round's only host read.
-        with threads_beside(self.parts):
-            outcomes = runner.verify(draft).tolist()[: len(runner.running)]
+        # In a plain round with one drafter and a fixed length, this is the only host read.
+        outcomes = self._variants.verify(runner, draft, plan).tolist()[: len(runner.running)]
         captured = runner.captures > captures
         emitted = [tokens[: 1 if plan.probe else accepted + 1] for _, accepted, *tokens in outcomes]
         controller.learn(emitted, [outcome[1] for outcome in outcomes], timed=not captured)
@@ -229,12 +190,6 @@ class EngineCore:
         timing.decode_seconds += perf_counter() - start
         return list(updates.values())
 
-    def _room_for_forced(self, plan: DraftPlan) -> int:
-        """How long forced tokens may make a draft. A graph keeps its shape, and under `auto` other rows would pay."""
-        if self.graphs or not (plan.draft_tokens or len(self.runner.running) == 1):
-            return 0
-        return plan.draft_tokens or self.runner.shape.widest
-
     def _policy(self, plan: DraftPlan) -> DraftPolicy:
         if plan not in self._policies:
             lengths: list[Sequence[int]] = [range(1, part.longest + 1) for part in self.parts]
@@ -244,12 +199,6 @@ class EngineCore:
                 lengths = [coarse_lengths(part.longest)[1:] for part in self.parts]
             self._policies[plan] = DraftPolicy(lengths, self.runner.shape.params)
         return self._policies[plan]
-
-    def _round_costs(self, plan: DraftPlan) -> Costs | None:
-        if plan.draft_tokens or not self.parts:
-            return None
-        level = self._sampler_level([each.request.settings.sampling for each in self.runner.running])
-        return costs_at(self._costs[plan, level], len(self.runner.running))
 
     def _extend(self, running: RunningRequest, tokens: list[int], now: float) -> Update:
         """Append accepted drafts and then the bonus token to an answer, until it ends."""

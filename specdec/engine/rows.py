@@ -1,6 +1,6 @@
 """Each running request's state on the device, in preallocated rows that follow the scheduler's order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -138,6 +138,16 @@ class Rows:
         if entries:
             rows, columns, blocks = self.indices(entries).T
             self.all.batch.cache.table[rows, columns] = blocks
+
+    def advance(self, chunks: Sequence[tuple[RunningRequest, int]]) -> None:
+        """Each request has been read up to the given length. Those that have been read whole join the rounds."""
+        batch = self.all.batch
+        rows, ends, live = self.indices([(each.row, end, end == each.prefill_length) for each, end in chunks]).T
+        batch.cache.length[rows], batch.live[rows] = ends, live.bool()
+        if batch.cache.shift is not None and (vision := self._target.vision):
+            batch.cache.shift[rows] = self.indices([vision.shift(each.request.images) for each, _ in chunks])
+        for each, end in chunks:
+            each.length = end
 
     def indices(self, numbers: Any) -> Tensor:
         """Whole numbers from the host, without waiting for the device."""

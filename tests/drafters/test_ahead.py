@@ -7,7 +7,7 @@ import pytest
 import specdec
 from specdec.drafters.ahead import hit_rate
 from specdec.drafters.branches import Branches, split_guesses
-from specdec.engine import core
+from specdec.engine import variants
 from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy
 from specdec.engine.options import make_settings
 from tests.tiny import random_prompts, save_target
@@ -44,9 +44,9 @@ def test_hits_and_misses_give_ordinary_speculations_tokens_and_rounds(pair):
 def test_a_guess_is_no_hit_once_a_schema_has_changed_the_draft(pair, monkeypatch):
     words = {"type": "array", "items": {"enum": ["abc", "abd", "xyz", "xwz"]}, "minItems": 9}
     schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
-    drafts, constrained = [], core.constrained
+    drafts, constrained = [], variants.constrained
     monkeypatch.setattr(
-        core, "constrained", lambda own, *rest: drafts.append(own.tokens.tolist()) or constrained(own, *rest)
+        variants, "constrained", lambda own, *rest: drafts.append(own.tokens.tolist()) or constrained(own, *rest)
     )
     answers(pair, response_format=schema)
     ordinary = drafts.copy()

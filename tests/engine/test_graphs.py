@@ -78,7 +78,7 @@ def as_on_a_gpu(monkeypatch):
     torch._dynamo.reset()
 
     def build(runner, target, drafter, **options):
-        monkeypatch.setattr("specdec.engine.runner.GraphRunner", runner)
+        monkeypatch.setattr("specdec.engine.graph_runner.GraphRunner", runner)
         engine = Engine(target, drafter, **options)
         engine.graphs = True
         return engine
@@ -111,6 +111,7 @@ def shallow(made_once):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_each_family_verifies_in_one_graph(shallow, as_on_a_gpu, family):
     """An EAGLE-3 head's own half is the same for every family, so here it runs as it is."""
     target = open_target(shallow(family))
@@ -128,6 +129,7 @@ def test_each_family_verifies_in_one_graph(shallow, as_on_a_gpu, family):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_drafting_and_verifying_each_compile_as_one_graph(shallow, as_on_a_gpu, kind):
     target = open_target(shallow("qwen3"))
     drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
@@ -160,7 +162,7 @@ def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(shallow, as_on_a
     assert replayed == Engine(target, drafter).generate(prompts, settings)
 
 
-@pytest.mark.parametrize("runner", [Traced, Replayed])
+@pytest.mark.parametrize("runner", [pytest.param(Traced, marks=pytest.mark.slow), Replayed])
 @pytest.mark.parametrize(
     ("name", "length", "nodes"),
     [("HEAD", 3, 6), ("HEAD+suffix", None, None), ("skip", 2, None), ("model:TARGET", 2, 3), ("synthetic:0", 2, None)],
@@ -182,6 +184,7 @@ def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monke
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_one_graph_of_each_half_serves_every_batch_size_and_length(shallow, as_on_a_gpu, kind):
     target, runner = open_target(shallow("qwen3")), cache(Traced)  # A new backend would compile again.
     drafter = drafter_for(random_head(target, kind=kind), target)
@@ -207,7 +210,7 @@ def test_no_setting_of_a_request_needs_a_graph_of_its_own(shallow, as_on_a_gpu, 
     assert [half.captures for half in halves(engine)] == [1 + greedy_graphs] * 2
 
 
-@pytest.mark.parametrize("runner", [Traced, Replayed])
+@pytest.mark.parametrize("runner", [pytest.param(Traced, marks=pytest.mark.slow), Replayed])
 def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(shallow, as_on_a_gpu, runner):
     target, prompts = open_target(shallow("qwen3")), random_prompts([4, 40])
     drafter, schema = drafter_for(random_head(target), target), {"type": "json_object"}

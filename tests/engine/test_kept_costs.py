@@ -6,21 +6,20 @@ import pytest
 import torch
 
 import specdec
-from specdec.engine import core
-from specdec.engine.adaptive import kept_costs
+from specdec.engine.adaptive import cost_table, kept_costs
 
 
 @pytest.fixture
 def start(trained, target_folder, monkeypatch):
     """Load a model and answer once. Returns how often costs were timed, and the costs that were used."""
-    timed, measure = [], core.measure_costs
-    monkeypatch.setattr(core, "measure_costs", lambda runner: timed.append(1) or measure(runner))
+    timed, measure = [], cost_table.measure_costs
+    monkeypatch.setattr(cost_table, "measure_costs", lambda runner: timed.append(1) or measure(runner))
 
     def run(drafter=trained / "head", family="llama", dtype="float32"):
         timed.clear()
         model = specdec.load(target_folder(family), drafter, dtype=dtype, device="cpu")
         model.generate("Hi", max_new_tokens=3)
-        return len(timed), list(model.engine._core._costs.values())
+        return len(timed), list(model.engine._core._costs.timed.values())
 
     return run
 

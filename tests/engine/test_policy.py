@@ -6,7 +6,7 @@ from specdec.drafters.interface import DraftParams
 from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.synthetic import SyntheticDrafter
-from specdec.engine import core
+from specdec.engine.adaptive import cost_table
 from specdec.engine.adaptive.acceptance import AcceptanceStats
 from specdec.engine.adaptive.costs import Costs, _rising
 from specdec.engine.adaptive.policy import DraftPolicy
@@ -90,8 +90,8 @@ def test_low_confidence_ends_a_draft_before_its_later_passes(target, monkeypatch
 
 
 def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypatch):
-    measured, measure = [], core.measure_costs
-    monkeypatch.setattr(core, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
+    measured, measure = [], cost_table.measure_costs
+    monkeypatch.setattr(cost_table, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1])
     engine = Engine(target, [drafter_for(random_head(target), target), SUFFIX.build(16, 31)])
     for _ in range(2):
         drafted(engine, random_prompts([4, 5, 6]), 4, batch_size=3)

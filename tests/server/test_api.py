@@ -238,6 +238,7 @@ def test_a_swap_under_load_changes_no_text_and_a_broken_head_is_not_taken(serve,
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_signal_lets_a_running_request_finish(target_folder, number, status):
     command = [sys.executable, "-m", "specdec", "serve", "--target", target_folder(), "--port=0", "--device=cpu"]
     # A job in the background starts with SIGINT ignored, and would hand that on.

@@ -101,6 +101,7 @@ def test_the_users_own_keys_are_planned_around(cli, target_folder, trained, tmp_
     assert (status, report(tmp_path / "run")["training"]["steps"]) == (0, 3), error
 
 
+@pytest.mark.slow
 def test_every_process_follows_one_plan(target_folder, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     arguments = [target_folder(), "--minutes=0.1", *SMALL, "--data.limit=20", f"--output={tmp_path / 'run'}"]

@@ -92,6 +92,7 @@ def test_every_tile_with_a_visible_key_is_computed_and_only_whole_ones_skip_the_
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_compiled_kernel_reads_the_tiles_as_we_list_them(monkeypatch):
     """Only compiled FlexAttention skips tiles. A CPU has its forward pass."""
     monkeypatch.setattr(flex, "_kernel", lambda device: torch.compile(flex._flex, fullgraph=True, dynamic=False))

@@ -97,6 +97,7 @@ def test_a_signal_to_one_process_stops_both_and_a_sharded_state_resumes_anywhere
     assert_alike(run(recipe, "one", **UNEVEN), recipe.parent / "run")
 
 
+@pytest.mark.slow
 def test_the_packaged_launch_settings_work(recipe):
     launcher = ["-m", "accelerate.commands.launch", "--config_file", "recipes/launch/fsdp2.yaml", "--num_processes", 2]
     finished = run_python(*launcher, "--main_process_port", free_port(), "-m", "specdec.train", *command(recipe)[1:])

@@ -7,8 +7,9 @@ from specdec.drafters.lookup import Guess, Lookup
 from specdec.drafters.ngram_index import agreement
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy, EarlyStop
+from specdec.engine.graph_runner import GraphModelRunner
 from specdec.engine.requests import DraftPlan
-from specdec.engine.runner import GraphModelRunner, ModelRunner
+from specdec.engine.runner import ModelRunner
 from specdec.ops.verify import Draft
 
 
