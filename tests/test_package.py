@@ -1,13 +1,15 @@
 import ast
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from specdec.train.recipe_io import recipe_keys
+from specdec import cli
+from specdec.train.recipe_io import parse_overrides, recipe_keys
 from tests.tiny import ROOT
 
 # A module imports only from its own package, and from the rows above it.
@@ -112,3 +114,21 @@ def test_the_readmes_python_example_runs(trained, capsys, monkeypatch):
     exec(example.replace("checkpoints/smollm2-135m-instruct", str(trained)), {})
     assert sum(map(bool, example.splitlines())) <= 5
     assert float(capsys.readouterr().out.split()[-2]) >= 1
+
+
+def documented_commands():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
+        for block in re.findall(r"```(?:sh|console)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            for line in block.replace("\\\n", " ").splitlines():
+                if found := re.search(r"(?:^|-m )specdec[ .](.*)", line):
+                    yield pytest.param(shlex.split(found[1], comments=True), id=page.name)
+
+
+@pytest.mark.parametrize("words", list(documented_commands()))
+def test_every_command_in_the_manual_has_real_flags_recipes_and_keys(words):
+    own, overrides = cli._split_overrides(words)
+    arguments = cli._parser().parse_args(own)
+    if arguments.command == "train":
+        packaged = (ROOT / "recipes" / f"{arguments.recipe}.yaml").exists()
+        assert packaged or re.fullmatch(r"[A-Z].*|\w+\.yaml", arguments.recipe)
+        assert parse_overrides(overrides).keys() <= recipe_keys().keys()

@@ -103,7 +103,7 @@ class ModelJob:
         for warning in choice.warnings:
             log.warning("%s", warning)
         chosen = [f"  {key}: {value}" for key, value in sorted(choice.keys.items())]
-        return run, [f"The plan for {minutes:g} minutes, which the run saves as {saved}:", *chosen, *choice.forecast]
+        return run, [f"The plan for --minutes {minutes:g}, which the run saves as {saved}:", *chosen, *choice.forecast]
 
     def _resumed(self, saved: Path, stages: Sequence[str]) -> tuple[TimedRun, list[str]]:
         """More minutes than before make the answers and the training longer, in proportion."""
