@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from specdec.train.auto import probe
-from specdec.train.auto.budget import Split, Work
+from specdec.train.auto.budget import Split, Work, loss_vocabulary
 from specdec.train.auto.memory import gpus_for, memory_keys
 from specdec.train.auto.survey import Prompts
 from specdec.train.checks.footprint import Footprint
@@ -162,3 +162,9 @@ def test_the_forecast_holds_the_reference_heads_run():
         assert expected.low < 2.62 < expected.high
     assert expected.doubling == pytest.approx(2.62 - 2.42, abs=0.03)
     assert forecast([(0, 2.0), (410, 1.95)], 0.1) is None
+
+
+def test_a_plan_for_a_cpu_narrows_the_loss_where_a_batchs_tokens_fit(cli, target_folder, tmp_path):
+    assert [loss_vocabulary(16384, batch) for batch in (1024, 3072, 8192)] == [4096, 6144, None]
+    keys = [*SMALL, "--train.batch_tokens=40", "--output", tmp_path / "run", "--dry-run"]
+    assert "train.loss_vocab: 80" in cli("train", target_folder(), *keys)[1]

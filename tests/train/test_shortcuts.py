@@ -33,9 +33,10 @@ def setting(request, target_folder):
     return target, objective, samples, compute_states(target, samples, objective.head.config.taps)
 
 
-def test_a_draw_holds_the_batchs_tokens_and_others_by_their_frequency():
-    counts, present = torch.tensor([999.0] * 10 + [9.0] * 80 + [0.0] * 10).double(), torch.arange(100) >= 95
-    draws = torch.stack([draw_loss_vocabulary(counts, present, 20, seed) for seed in range(1000)])
+@pytest.mark.parametrize(("prompt", "answer"), [([95, 96], [97, 98, 99]), (range(20, 95), range(95, 100))])
+def test_a_draw_holds_the_batchs_tokens_but_no_long_prompts_and_others_by_their_frequency(prompt, answer):
+    counts, batch = torch.tensor([999.0] * 10 + [9.0] * 80 + [0.0] * 10).double(), [new_sample(prompt, answer)]
+    draws = torch.stack([draw_loss_vocabulary(torch.arange(100), counts, batch, 20, seed) for seed in range(1000)])
     shares = draws.flatten().bincount() / len(draws)
     assert (draws.diff() > 0).all()
     assert shares[95:].tolist() == [1] * 5

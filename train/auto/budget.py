@@ -32,6 +32,12 @@ def size_keys(tokens: float, processes: int) -> dict[str, Any]:
     return {"data.max_new_tokens": length, "head.draft_vocab": vocabulary, "train.batch_tokens": batch}
 
 
+def loss_vocabulary(vocabulary: int, batch_tokens: int) -> int | None:
+    """A quarter of the draft vocabulary, but enough for all of a batch's tokens. None where that would save little."""
+    size = max(vocabulary // 4, 2 * batch_tokens)
+    return size if size <= vocabulary // 2 else None
+
+
 def learning_rate(width: int, steps: float) -> float:
     """Muon's. The fit is to the published 1e-3 at width 4,096, and to what trained best at width 576."""
     return float(f"{1e-3 * (4096 / width) ** 0.75 * clamp((STEPS / steps) ** 0.35, 1, 2):.1e}")

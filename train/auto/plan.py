@@ -101,6 +101,7 @@ class Planner:
         if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
             del self.keys["head.draft_vocab"]
         self.keys |= self.for_engines
+        self._narrow_the_loss()
         self._fit_memory()
         recipe = self.recipe()
         plan, prompt = self._head_plan(recipe), math.ceil(self.prompts.mean)
@@ -120,6 +121,7 @@ class Planner:
         seconds = max(self._left(deadline) - closing - LOOSE_SHARE * whole, whole / 4)
         split = self._split(seconds, work, recipe, own_layout(recipe, self.info, plan.config.taps).row_bytes)
         self.keys |= split.train_keys(prompt + answer, self.info.width, processes, bool(plan.start))
+        self._narrow_the_loss()
         self._fit_memory()
         keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
         lines, warnings = self._forecast(split, answer, rounds, closing, bool(plan.start))
@@ -156,6 +158,13 @@ class Planner:
             self.overrides.pop("data.prompts", None)
             self.keys["data.prompts"] = [*data.prompts, SELF]
         return split
+
+    def _narrow_the_loss(self) -> None:
+        """On a CPU the output layer is the dearest part of a step."""
+        recipe = self.recipe()
+        if self.on_cpu and "loss_vocab" in objective_class(chosen_kind(recipe.head.kind)).optional_keys:
+            vocabulary = min(recipe.head.draft_vocab or self.info.vocab_size, self.info.vocab_size)
+            self.keys["train.loss_vocab"] = budget.loss_vocabulary(vocabulary, recipe.train.batch_tokens)
 
     def _fit_memory(self) -> None:
         most = CPU_CACHE_TOKENS if self.on_cpu else 2**19

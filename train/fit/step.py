@@ -112,8 +112,8 @@ class TrainStep:
         seed = random.Random(f"{self.keys.seed} {number}").getrandbits(62)
         self.objective.step, self.objective.step_seed = number, seed
         if (size := self.keys.loss_vocab) and size < len(self._vocabulary):
-            present = torch.isin(self._vocabulary, torch.cat([self.packer.samples[each].tokens for each in batch]))
-            self.objective.cover(draw_loss_vocabulary(self._counts[self._vocabulary], present, size, seed))
+            samples = [self.packer.samples[each] for each in batch]
+            self.objective.cover(draw_loss_vocabulary(self._vocabulary, self._counts, samples, size, seed))
 
     def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
         with self.parallel.accumulating(last):
