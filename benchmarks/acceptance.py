@@ -24,10 +24,13 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(runs)) < (1 - REPEATED) * len(runs)
 
 
+def by_prompt(answers: Sequence[Answer]) -> dict[str, list[int]]:
+    return {str(n): [len(each.rounds), sum(r.accepted for r in each.rounds)] for n, each in enumerate(answers)}
+
+
 def figure(answers: Sequence[Answer]) -> str:
     length = Acceptance.of((each for answer in answers for each in answer.rounds), DRAFTS).length
-    counts = {str(n): [len(each.rounds), sum(r.accepted for r in each.rounds)] for n, each in enumerate(answers)}
-    low, high = accept_length_interval(counts) or (length, length)
+    low, high = accept_length_interval(by_prompt(answers)) or (length, length)
     return f"{length:.2f} ({low:.2f} to {high:.2f}; {len(answers)} answers)"
 
 

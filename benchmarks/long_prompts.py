@@ -8,10 +8,11 @@ from dataclasses import replace
 from pydoc_data.topics import topics
 
 import specdec
-from benchmarks.acceptance import DRAFTS, figure, loops
+from benchmarks.acceptance import DRAFTS, by_prompt, figure, loops
 from benchmarks.drafters import MIXED
 from specdec.engine.options import make_settings
 from specdec.prompts.sources import read_prompts
+from specdec.report.pairing import ByPrompt, paired_gain
 from specdec.support.hardware import keep_freed_memory
 
 
@@ -21,12 +22,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[0, 3000, 7000], help="of the system prompt")
     parser.add_argument("--limit", type=int, default=30)
     parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     requests, reference = read_prompts(MIXED, arguments.limit).prompts, " ".join("\n".join(topics.values()).split())
     settings = make_settings(arguments.max_new_tokens, draft_tokens=DRAFTS, batch_size=15)
+    first: dict[int, ByPrompt] = {}
     for head in arguments.heads:
-        model = specdec.load(drafter=head)
+        model = specdec.load(drafter=head, dtype=arguments.dtype)
         for length in arguments.lengths:
             text = model.chat.decode(model.chat.tokenize(reference[: 10 * length])[:length])
             system = [{"role": "system", "content": text}] if length else []
@@ -34,6 +37,9 @@ def main(argv: list[str] | None = None) -> None:
             answers = model.engine.generate(prompts, settings)
             plain = [answer for answer in answers if not loops(answer.token_ids)]
             print(f"{head} after {length}: {figure(answers)}; without loops {figure(plain)}", flush=True)
+            if length in first and (gain := paired_gain(by_prompt(answers), first[length]).accept_length_gain_interval):
+                print(f"  over the first head, prompt by prompt: {gain[0]:+.2f} to {gain[1]:+.2f}", flush=True)
+            first.setdefault(length, by_prompt(answers))
 
 
 if __name__ == "__main__":
