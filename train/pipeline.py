@@ -3,8 +3,9 @@
 import gc
 import json
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
@@ -13,13 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.clients.answers import AnswerServer, answer_all
-from specdec.clients.pool import ServerPool
-from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
-from specdec.prompts.self_prompts import Served
 from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
 from specdec.support.formats import Format, write_text
@@ -31,15 +28,15 @@ from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
 from specdec.train.checks.oom_probe import probe_memory
+from specdec.train.data.answer_sources import StateServers, source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
-from specdec.train.data.features import StateReader, states_in_memory
-from specdec.train.data.generate import Answerer, engine_answerer, reopen, write_answers
+from specdec.train.data.features import StateReader, StateStream, states_in_memory
+from specdec.train.data.generate import reopen, write_answers
 from specdec.train.data.limits import Limits, PromptStats, longest_sample, pack_limits
 from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import adopt, open_reused, require_same_target
-from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
@@ -59,7 +56,6 @@ log = logging.getLogger(__name__)
 STAGES = ("sample", "collect", "fit", "eval")
 RUN_FORMAT = Format("specdec-run", 1)
 MEMORY_BYTES = 2 * 10**9
-SERVER_COMMAND = "This starts the server, with your own flags for its parallelism added"
 
 
 def run_recipe(
@@ -89,12 +85,9 @@ class Run:
             self.recipe = recipe = recipe.choosing(chosen)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
-        if self.remote:
-            require_extractable(self.info, self.taps)
-            if any(corpus.has_images for corpus in self.reused):
-                raise SpecdecError("A server is sent token ids, which show no image. Set data.features to store.")
-        elif data.stream:
-            raise SpecdecError("data.stream is for data.features: server. To store no states here, set that to online.")
+        run = weakref.proxy(self)  # A cycle would keep the target in memory after the run.
+        self.source = source_class(recipe)(recipe, self.info, self.taps, lambda: run.target, lambda: run.shards())
+        self.source.require_able(any(corpus.has_images for corpus in self.reused))
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, bool(self.head_plan.start))
         self.chat = chat = Chat(self.info, data.chat_options)
         require_same_target(self.reused, self.info, chat)
@@ -106,7 +99,6 @@ class Run:
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
-        self._closing = ExitStack()
         self.notes: dict[str, Any] = {}
         """Further fields of run.json."""
 
@@ -129,33 +121,33 @@ class Run:
         self._require_sound_files(dry=True)
         stored, stats = self._stored_stats() if self.shards() else PromptStats(0, 0, 0), self.stats()
         unanswered = stats != stored or any(each.unanswered() for each in self._corpora())
-        if self.recipe.data.server and not self.remote and unanswered:
-            _ = self.servers
+        if unanswered:
+            self.source.connect(dry=True)
         if self.store and self.stages != ("eval",):
             new = stats.tokens - stored.tokens + (stats.prompts - stored.prompts) * self.recipe.data.max_new_tokens
             self.store.require_room(self.store.bytes_needed(self.shards()) + new * self.store.own.row_bytes)
         lines = estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
-        return [*lines, f"{SERVER_COMMAND}:", self._server_command()] if self.remote else lines
+        return [*lines, *self.source.instructions()]
 
     def execute(self) -> Report | None:
         recipe, dist, stages = self.recipe, self.dist, self.stages
         self.require_earlier_work()
-        with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working(), self._closing:
+        with sole_use(recipe.output) if dist.is_main else nullcontext(), dist.working(), self.source.closing:
             if dist.is_main:
                 self._begin()
             dist.barrier()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing prompts", TO_ANSWER):
-                    self.prompts.write(self._prompt_writer, dist)
+                    self.prompts.write(self.source.prompt_writer, dist)
             self._prepare()
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
-                    gives_states = self.remote or not recipe.data.server
-                    write_answers(recipe, self._answerer, self.store if gives_states else None, dist)
+                    store = self.store if self.source.gives_states else None
+                    write_answers(recipe, partial(self.source.answerer, with_states=bool(store)), store, dist)
                 self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
-                    self.store.collect(self.shards(), lambda: self.server_states if self.remote else self.reader, dist)
+                    self.store.collect(self.shards(), self._state_stream, dist)
             if "fit" in stages:
                 with explaining_memory("training", TO_TRAIN), explaining_compilation():
                     self.trainer().run()
@@ -180,42 +172,11 @@ class Run:
         return target
 
     @cached_property
-    def servers(self) -> ServerPool[AnswerServer]:
-        """Those that only write answers."""
-        data = self.recipe.data
-        servers = [AnswerServer(url, self.info, data.server_model) for url in data.servers]
-        for server in servers:
-            server.check()
-            log.info("%s answers as %s.", server.url, server.model)
-        return ServerPool(servers, data.server_concurrency)
-
-    @cached_property
-    def server_states(self) -> ServerStates:
-        if not self.recipe.data.server:
-            raise SpecdecError(
-                f"data.features is server, so give its URL as data.server. {SERVER_COMMAND}:\n{self._server_command()}"
-            )
-        assert isinstance(self.target, LayerlessTarget)
-        states = ServerStates(self.recipe, self.target, self.taps, self._longest_request())
-        self._closing.callback(states.pool.close)
-        return states
-
-    def _server_command(self) -> str:
-        return server_command(self.recipe, self.info, self.taps, self._longest_request())
-
-    def _longest_request(self) -> int:
-        data = self.recipe.data
-        prompt = self._stored_stats().longest if self.reused else data.max_length
-        return min(self.info.context, prompt + data.max_new_tokens)
-
-    def _prompt_writer(self) -> Engine | Served:
-        return (
-            Served(self.server_states.answerer(False), self.target.stop_tokens) if self.remote else Engine(self.target)
-        )
-
-    @cached_property
     def reader(self) -> StateReader:
         return self._new_reader()
+
+    def _state_stream(self) -> StateStream:
+        return self.source.states if isinstance(self.source, StateServers) else self.reader
 
     def _new_reader(self) -> StateReader:
         first = self.shards()[0]
@@ -229,13 +190,6 @@ class Run:
     def _limits(self, stats: PromptStats) -> Limits:
         block = objective_class(self.head_plan.kind).block_rows(self.head_plan.config)
         return pack_limits(self.recipe, stats, self.info.context, block, self.dist.world_size)
-
-    def _answerer(self) -> Answerer:
-        if self.remote:
-            return self.server_states.answerer(with_states=bool(self.store))
-        if self.recipe.data.server:
-            return partial(answer_all, self.servers)
-        return engine_answerer(self.target, self.recipe, self.shards(), self.taps if self.store else None)
 
     def _corpora(self) -> list[Corpus]:
         return self.reused or [Corpus(self.recipe.output)]
@@ -287,8 +241,8 @@ class Run:
     def _prepare(self) -> None:
         """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""
         shards, waiting = self.shards(), any(corpus.unanswered() for corpus in self._corpora())
-        if waiting and (self.remote or self.recipe.data.server):
-            _ = self.server_states if self.remote else self.servers
+        if waiting:
+            self.source.connect()
         if self.store and self.dist.is_main and self.stages != ("eval",):
             self.store.reserve(shards)
         if "fit" in self.stages and (waiting or not self.state.progress().step):
@@ -323,14 +277,10 @@ class Run:
     def _states(self, samples: Samples) -> StateSource | StateReader:
         if self.store:
             return self.store.source(samples)
-        if self.remote:
-            return self.server_states.source(samples)
-        size = (
-            sum(len(sample.tokens) for sample in samples)
-            * (len(self.taps) + 1)
-            * self.info.width
-            * STATES_DTYPE.itemsize
-        )
+        if isinstance(self.source, StateServers):
+            return self.source.states.source(samples)
+        token_bytes = (len(self.taps) + 1) * self.info.width * STATES_DTYPE.itemsize
+        size = token_bytes * sum(len(sample.tokens) for sample in samples)
         if self.recipe.data.features == "online" or size > MEMORY_BYTES:
             log.info("Hidden states (%.2f GB) are recomputed for each batch.", size / 1e9)
             return self.reader

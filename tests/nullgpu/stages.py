@@ -71,7 +71,7 @@ def counted_run(run):
 
     counted("load", lambda: run.target)()
     if run.remote:
-        run.server_states = AbsentServer((len(run.taps) + 1) * run.info.width)
+        run.source.states = AbsentServer((len(run.taps) + 1) * run.info.width)
     parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "write_answers")}
     parts |= {"save": (StateFile, "save"), "eval": (FinalEvaluation, "run")}
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from specdec.engine.engine import Engine
 from specdec.train import pipeline
 from specdec.train.checks import oom_probe
 from specdec.train.data.features import compute_states
@@ -170,7 +171,7 @@ def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, mo
 
 @pytest.mark.parametrize(
     ("owner", "name", "key"),
-    [(oom_probe.TrainStep, "step", "train.pack_rows"), (pipeline.Engine, "stream", "data.batch_tokens")],
+    [(oom_probe.TrainStep, "step", "train.pack_rows"), (Engine, "stream", "data.batch_tokens")],
 )
 def test_a_lack_of_memory_names_its_key_before_any_answer(cli, recipe, monkeypatch, owner, name, key):
     monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**60, dtype=torch.uint8))

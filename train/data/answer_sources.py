@@ -1,0 +1,122 @@
+"""Who writes a run's answers: our own decoder, servers that write only answers, or servers that give states too."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from specdec.clients.answers import AnswerServer, answer_all
+from specdec.clients.pool import ServerPool
+from specdec.engine.engine import Engine
+from specdec.errors import SpecdecError
+from specdec.prompts.self_prompts import Served
+from specdec.target.info import TargetInfo
+from specdec.target.layerless import LayerlessTarget
+from specdec.target.model import Target
+from specdec.train.data.generate import Answerer, engine_answerer
+from specdec.train.data.server_states import ServerStates, require_extractable, server_command
+from specdec.train.data.shards import Shard
+from specdec.train.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+SERVER_COMMAND = "This starts the server, with your own flags for its parallelism added"
+
+
+@dataclass
+class AnswerSource:
+    """Our own decoder. The `target` is loaded, and the `shards` are listed, only when they are first needed."""
+
+    recipe: Recipe
+    info: TargetInfo
+    taps: tuple[int, ...]
+    target: Callable[[], Target]
+    shards: Callable[[], list[Shard]]
+    closing: ExitStack = field(default_factory=ExitStack)
+
+    gives_states = True
+    """Whether its answers can carry their hidden states."""
+
+    def require_able(self, has_images: bool) -> None:
+        """Refuse a run that it could not serve. `has_images` says whether any stored sample has one."""
+        if self.recipe.data.stream:
+            raise SpecdecError("data.stream is for data.features: server. To store no states here, set that to online.")
+
+    def connect(self, dry: bool = False) -> None:
+        """Fail now if it will not be able to answer."""
+
+    def instructions(self) -> list[str]:
+        """What the user must do before the run."""
+        return []
+
+    def prompt_writer(self) -> Engine | Served:
+        return Engine(self.target())
+
+    def answerer(self, with_states: bool) -> Answerer:
+        return engine_answerer(self.target(), self.recipe, self.shards(), self.taps if with_states else None)
+
+
+class AnswerServers(AnswerSource):
+    gives_states = False
+
+    @cached_property
+    def _pool(self) -> ServerPool[AnswerServer]:
+        data = self.recipe.data
+        servers = [AnswerServer(url, self.info, data.server_model) for url in data.servers]
+        for server in servers:
+            server.check()
+            log.info("%s answers as %s.", server.url, server.model)
+        return ServerPool(servers, data.server_concurrency)
+
+    def connect(self, dry: bool = False) -> None:
+        _ = self._pool
+
+    def answerer(self, with_states: bool) -> Answerer:
+        return partial(answer_all, self._pool)
+
+
+class StateServers(AnswerSource):
+    """They run all of the target's layers, which are never loaded here."""
+
+    def require_able(self, has_images: bool) -> None:
+        require_extractable(self.info, self.taps)
+        if has_images:
+            raise SpecdecError("A server is sent token ids, which show no image. Set data.features to store.")
+
+    @cached_property
+    def states(self) -> ServerStates:
+        if not self.recipe.data.server:
+            raise SpecdecError(
+                "data.features is server, so give its URL as data.server. " + "\n".join(self.instructions())
+            )
+        target = self.target()
+        assert isinstance(target, LayerlessTarget)
+        states = ServerStates(self.recipe, target, self.taps, self._longest_request())
+        self.closing.callback(states.pool.close)
+        return states
+
+    def connect(self, dry: bool = False) -> None:
+        """A dry run is how the user learns the server's command, so it needs no server yet."""
+        if not dry:
+            _ = self.states
+
+    def instructions(self) -> list[str]:
+        return [f"{SERVER_COMMAND}:", server_command(self.recipe, self.info, self.taps, self._longest_request())]
+
+    def prompt_writer(self) -> Engine | Served:
+        return Served(self.answerer(with_states=False), self.target().stop_tokens)
+
+    def answerer(self, with_states: bool) -> Answerer:
+        return self.states.answerer(with_states)
+
+    def _longest_request(self) -> int:
+        data = self.recipe.data
+        prompt = max(shard.longest for shard in self.shards()) if data.samples else data.max_length
+        return min(self.info.context, prompt + data.max_new_tokens)
+
+
+def source_class(recipe: Recipe) -> type[AnswerSource]:
+    if recipe.data.features == "server":
+        return StateServers
+    return AnswerServers if recipe.data.server else AnswerSource
