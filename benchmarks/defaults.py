@@ -45,8 +45,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "vocabulary 4096": {"head.draft_vocab": 4096},
     "AdamW": {"train.optimizer": "adamw", "train.lr": 2e-3},
     "loss over 2048": {"train.loss_vocab": 2048},
-    "loss over 2048 of 16384": {"train.loss_vocab": 2048, "head.draft_vocab": 16384},
-    "long context": {"train.long_context": 8192},
 }
 
 
