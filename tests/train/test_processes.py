@@ -39,6 +39,7 @@ def assert_alike(one, two):
         ("dspark", "online", FSDP),
     ],
 )
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(recipe, kind, source, environment):
     keys = UNEVEN | {"head__kind": kind, "data__features": source}
     keys |= {"train__loss_vocab": 80} if kind == "peagle" else {}

@@ -39,6 +39,7 @@ REHEARSED = 2
         ("auto", "eagle3", ("specdec.train.final_eval", "FinalEvaluation.run", 1), 0, 0),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(recipe, monkeypatch, source, kind, kill, shards, steps):
     keys = {"data__features": source, "head__kind": kind, "train__checkpoint_steps": 2}
     keys |= {"train__loss_vocab": 80, "train__long_context": 400} if kind == "peagle" else {}
