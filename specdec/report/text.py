@@ -158,7 +158,8 @@ def break_even(result: Result, engines: Sequence[str] = ()) -> str:
         return "Too few timings to call it faster or slower than plain decoding."
     words = {PAYS: "Faster", LOSES: "Slower"}.get(own, "Not clearly faster or slower")
     where = "" if own != PAYS or runners(result, engines) else ", but only in specdec's decoder"
-    even = result.accept_length / result.end_to_end_speedup
+    # Prefill takes as long with a drafter as without, so it moves the speedup but not the point where that is 1.
+    even = result.accept_length / result.speedup
     return f"{words} than plain decoding{where}. It breaks even here at an accept length of about {even:.2f}."
 
 

@@ -73,3 +73,8 @@ def test_the_timings_asked_for_are_those_that_narrow_the_interval_enough(result)
     # Twice the distance from 1 on either side takes about four times the timings.
     (verdict,) = decide([result("head", 4, 1, 1.1, end_to_end_interval=[1.1 / 1.21, 1.1 * 1.21])], [])
     assert 50 < verdict.timings_needed < 60
+
+
+def test_the_break_even_point_is_a_rounds_cost_however_long_the_prefill_takes(result):
+    own = replace(result("head", 4, 1, 1.2), accept_length=3.0, speedup=2.0)
+    assert break_even(own).endswith("at an accept length of about 1.50.")
