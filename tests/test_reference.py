@@ -21,13 +21,27 @@ def test_it_is_small_and_holds_no_local_path():
         assert ".jsonl" not in (HEAD / name).read_text("utf-8")
 
 
-def test_it_keeps_its_accept_length():
+@pytest.fixture(scope="module")
+def model():
     revision = find_head(HEAD).config.specdec.revision
     cached = isinstance(try_to_load_from_cache(TARGET, "model.safetensors", revision=revision), str)
     if not (cached or os.environ.get("SPECDEC_REQUIRE_TARGET")):
         pytest.skip(f"needs {TARGET} in the Hub cache")
-    prompts = [list(prompt.messages) for prompt in read_prompts("builtin:chat+math+code", 6).prompts]
-    model = specdec.load(drafter=HEAD, dtype="float32", device="cpu")
+    return specdec.load(drafter=HEAD, dtype="float32", device="cpu")
+
+
+def accept_length(model, system=()):
+    prompts = [[*system, *prompt.messages] for prompt in read_prompts("builtin:chat+math+code", 6).prompts]
     answers = model.generate_batch(prompts, max_new_tokens=48, draft_tokens=4)
+    return sum(answer.accept_length for answer in answers) / len(answers)
+
+
+def test_it_keeps_its_accept_length(model):
     # The margin allows for a near-tie that another CPU rounds the other way.
-    assert sum(answer.accept_length for answer in answers) / len(answers) == pytest.approx(3.01, rel=0.05)
+    assert accept_length(model) == pytest.approx(2.88, rel=0.05)
+
+
+def test_it_holds_after_a_long_system_prompt(model):
+    """A head that was trained on short contexts alone gets about 1.7 after these 2,000 tokens."""
+    licence = " ".join((ROOT / "LICENSE").read_text("utf-8").split())
+    assert accept_length(model, [{"role": "system", "content": licence}]) > 2.4
