@@ -130,5 +130,5 @@ def test_every_command_in_the_manual_has_real_flags_recipes_and_keys(words):
     arguments = cli._parser().parse_args(own)
     if arguments.command == "train":
         packaged = (ROOT / "recipes" / f"{arguments.recipe}.yaml").exists()
-        assert packaged or re.fullmatch(r"[A-Z].*|\w+\.yaml", arguments.recipe)
+        assert packaged or (ROOT / arguments.recipe).is_file() or re.fullmatch(r"[A-Z].*|\w+\.yaml", arguments.recipe)
         assert parse_overrides(overrides).keys() <= recipe_keys().keys()
