@@ -5,10 +5,9 @@ at any distance, and learns to leave them alone. The target's states stay those 
 is ever answered or read.
 """
 
-from itertools import accumulate
-
 import torch
 
+from specdec.ops.indexing import ranges
 from specdec.support.hardware import send
 from specdec.train.data.packing import Pack
 
@@ -23,9 +22,9 @@ def joined(pack: Pack, context: int, seed: int) -> Pack:
     """
     count, device = len(pack.lengths), pack.tokens.device
     skipped = torch.tensor([0] + [_system_slots(pack)] * (count - 1))
-    lengths = torch.tensor(pack.lengths) - skipped
-    ends = torch.tensor(list(accumulate(pack.lengths)))
-    kept = send(torch.cat([torch.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]), device)
+    whole = torch.tensor(pack.lengths)
+    lengths = whole - skipped
+    kept = send(ranges(whole.cumsum(0) - lengths, lengths), device)
     anchors = pack.anchors - skipped.cumsum(0).repeat_interleave(torch.tensor(pack.anchor_counts))
 
     generator, room = torch.Generator().manual_seed(seed), max(0, context - len(kept))
