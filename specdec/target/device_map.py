@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
 from specdec.target.hf_body import decoder_of
 from specdec.target.info import TargetInfo
+from specdec.target.stock import auto_class
 
 FILL = 0.85
 """The share of a further GPU's memory that layers may take. The rest is for a prefill's activations."""
@@ -20,8 +21,9 @@ FILL = 0.85
 
 def empty_model(info: TargetInfo) -> PreTrainedModel:
     """The target's shapes, without weights."""
+    config = copy.deepcopy(info.causal_config)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(info.causal_config), trust_remote_code=False)
+        return auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def device_map(info: TargetInfo, dtype: torch.dtype, devices: Sequence[torch.device]) -> dict[str, torch.device]:

@@ -40,6 +40,11 @@ def _is_spare(name: str, info: TargetInfo) -> bool:
     )
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """Some vision-language families have no class for their language model alone."""
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+
+
 def load_stock(
     info: TargetInfo,
     dtype: torch.dtype,
@@ -51,7 +56,6 @@ def load_stock(
     options: dict[str, Any] = {"use_kernels": False, "use_safetensors": True, "trust_remote_code": False}
     config, renames = copy.deepcopy(multimodal or info.causal_config), dict[str, str]()
     renames |= TEXT_NAMES if info.whole_config.model_type in TEXT_ALONE and not multimodal else {}
-    alone = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not multimodal
     renames |= RENAMED_SCALES if is_renamed_fp8(info) else {}
     options |= {"key_mapping": renames} if renames else {}
     expanding = expanding_settings(info)
@@ -66,7 +70,7 @@ def load_stock(
         )
     try:
         with explaining_load_errors(info.name):
-            model, loading = (AutoModelForCausalLM if alone else AutoModelForImageTextToText).from_pretrained(
+            model, loading = (AutoModelForImageTextToText if multimodal else auto_class(config)).from_pretrained(
                 name,
                 config=config,
                 dtype=dtype,
