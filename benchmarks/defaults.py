@@ -20,7 +20,7 @@ import torch
 from specdec.report.pairing import paired_gain
 from specdec.support.hardware import keep_freed_memory
 from specdec.train.fit import loop
-from specdec.train.fit.validation import replay_rounds
+from specdec.train.fit.validation import replay_answers
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
@@ -65,12 +65,8 @@ def train(keys: dict[str, Any]) -> dict[str, Any]:
     with on_processor_time():
         progress = trainer.run()
     packer.keys = train_step.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
-    answers = []
-    for pack in packer.packs(packer.plan(held_out.tolist(), None), train_step.target.info.width, run.dist.device):
-        with torch.no_grad():
-            accepted = train_step.objective.score(pack).matches.long().cumprod(0).sum(0)
-        for own, slots in zip(accepted.split(pack.anchor_counts), pack.anchors.split(pack.anchor_counts), strict=True):
-            answers.append(replay_rounds(own.tolist(), slots.tolist()))
+    with train_step.autocast():
+        answers = list(replay_answers(train_step.objective, packer, held_out.tolist(), train_step.target).values())
     return {"tokens": progress.tokens, "steps": progress.step, "answers": answers}
 
 

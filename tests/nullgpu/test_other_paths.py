@@ -68,6 +68,14 @@ def test_states_from_the_host_reach_a_step_without_a_sync(shallow, tmp_path, fea
     assert [(step.syncs, step.peak_bytes <= parts["trial"][0].peak_bytes) for step in parts["step"]] == [(2, True)] * 3
 
 
+@pytest.mark.parametrize("keys", [{"train__loss_vocab": 100}, {"train__long_context": 4096}])
+def test_the_shortcuts_of_training_compile_nothing_after_the_trial_and_fit_in_it(shallow, tmp_path, keys):
+    parts = tiny_run(tmp_path, shallow(), "llama-3.1-8b/eagle3", train__max_steps=4, **keys)
+    found = [(each.compiles, each.peak_bytes <= parts["trial"][0].peak_bytes) for each in parts["step"]]
+    assert found == [(0, True)] * 4
+    assert max(step.syncs for step in parts["step"]) <= 2
+
+
 def test_a_head_on_a_gpu_saves_its_token_map_as_whole_numbers(shallow, tmp_path):
     save_head(random_head(open_target(shallow(), dtype="bfloat16", device="cuda")).cuda(), tmp_path, torch.bfloat16)
     assert load_file(tmp_path / "model.safetensors")["d2t"].dtype == torch.int64

@@ -15,7 +15,7 @@ from specdec.train.objectives.long_context import TURN_OPENING, joined
 from specdec.train.objectives.loss_vocab import draw_loss_vocabulary
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, stock_model
-from tests.train.runs import count_calls, run
+from tests.train.runs import count_calls, metrics, run
 
 SYSTEM = list(range(10, 22))
 
@@ -106,3 +106,14 @@ def test_a_run_joins_every_third_step_and_draws_other_tokens_for_each(recipe, mo
 def test_a_head_that_could_not_follow_them_is_refused(recipe, keys, message):
     with pytest.raises(SpecdecError, match=message):
         run(recipe, **keys)
+
+
+def test_both_shortcuts_learn_in_bfloat16_as_in_float32(recipe, monkeypatch):
+    monkeypatch.setattr("specdec.train.fit.step.has_native_bfloat16", lambda device: True)
+    keys, losses = {"train__long_context": 300, "train__loss_vocab": 80, "train__max_steps": 12}, []
+    answers = run(recipe, stage="sample", output="answers")
+    for dtype in ("float32", "bfloat16"):
+        folder = run(recipe, stage="fit", output=dtype, target__dtype=dtype, data__samples=answers, **keys)
+        losses.append([row["loss"] for row in metrics(folder) if "loss" in row])
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
+    assert (losses[1] != losses[0], losses[1][-1] < 0.9 * losses[1][0]) == (True, True)

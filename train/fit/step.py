@@ -51,7 +51,7 @@ class TrainStep:
         self.parallel = Parallel(self.objective, dist)
         self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
         self._loader = side_threads("loader", cores=1 if dist.device.type == "cpu" else torch.get_num_threads())
-        self._coming: dict[tuple[int, ...], Future[Loaded]] = {}
+        self._coming: dict[tuple[int, ...], Future[tuple[Loaded, Tensor | None]]] = {}
 
     def load_ahead(self, batch: Sequence[int], number: int) -> None:
         """Start reading what that step will need, in the background."""
@@ -60,9 +60,11 @@ class TrainStep:
     def step(self, batch: Sequence[int], number: int, lr: float) -> dict[str, float]:
         """The gradient is the mean over the batch's anchors, however they are shared out."""
         coming = self._coming.pop((number, *batch), None)
-        loaded = coming.result() if coming else self._load(batch, number)
+        loaded, covered = coming.result() if coming else self._load(batch, number)
         weight = 1 / self.packer.anchors_in(batch)
-        self._prepare(batch, number)
+        self.objective.step, self.objective.step_seed = number, self._seed(number)
+        if covered is not None:
+            self.objective.cover(covered)
         if not loaded.micro_batches:
             # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
             loaded, weight = loaded._replace(micro_batches=self.packer.plan(batch[:1], number)[:1]), 0.0
@@ -102,22 +104,14 @@ class TrainStep:
         """Every process must ask, each with its own packs."""
         # Its tensors differ in size from a step's, so neither could use what the allocator keeps for the other.
         torch.cuda.empty_cache()
-        with self.parallel.gathered(), self._autocast():
+        with self.parallel.gathered(), self.autocast():
             result = validate(self.objective, self._packs(micro_batches), self.dist)
         torch.cuda.empty_cache()
         return result
 
-    def _prepare(self, batch: Sequence[int], number: int) -> None:
-        """Tell the objective what depends on the step. It is the same in every process."""
-        seed = random.Random(f"{self.keys.seed} {number}").getrandbits(62)
-        self.objective.step, self.objective.step_seed = number, seed
-        if (size := self.keys.loss_vocab) and size < len(self._vocabulary):
-            samples = [self.packer.samples[each] for each in batch]
-            self.objective.cover(draw_loss_vocabulary(self._vocabulary, self._counts, samples, size, seed))
-
     def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
         with self.parallel.accumulating(last):
-            with self._autocast():
+            with self.autocast():
                 losses = self.parallel.module(pack)
             (sum(losses.values()) * weight * self.dist.world_size).backward()
         return {name: loss.detach() * weight for name, loss in losses.items()}
@@ -125,11 +119,20 @@ class TrainStep:
     def _own(self, numbers: Sequence[int]) -> list[int]:
         return share_of(numbers, self.packer.lengths, self.dist.rank, self.dist.world_size)
 
-    def _load(self, batch: Sequence[int], number: int) -> Loaded:
-        return self.packer.load(self._own(batch), number, self.dist.device)
+    def _seed(self, number: int) -> int:
+        """That of a step. It is the same in every process."""
+        return random.Random(f"{self.keys.seed} {number}").getrandbits(62)
+
+    def _load(self, batch: Sequence[int], number: int) -> tuple[Loaded, Tensor | None]:
+        """This process's share of the batch, and the part of the vocabulary that the loss covers, if not all."""
+        loaded, size = self.packer.load(self._own(batch), number, self.dist.device), self.keys.loss_vocab
+        if size is None or size >= len(self._vocabulary):
+            return loaded, None
+        samples = [loaded.samples.get(each) or self.packer.samples[each] for each in batch]
+        return loaded, draw_loss_vocabulary(self._vocabulary, self._counts, samples, size, self._seed(number))
 
     def _packs(self, plan: list[list[Chunk]] | Loaded) -> Iterator[Pack]:
         return self.packer.packs(plan, self.target.info.width, self.dist.device)
 
-    def _autocast(self) -> AbstractContextManager[object]:
+    def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.dist.device.type, torch.bfloat16, enabled=self.mixed)

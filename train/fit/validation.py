@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from specdec.train.data.packing import Pack
+from specdec.target.model import Target
+from specdec.train.data.packing import Pack, Packer
 from specdec.train.distributed import Distributed
 from specdec.train.fit.calibration import fit_calibration, new_tally, tally
-from specdec.train.objectives.base import Objective
+from specdec.train.objectives.base import Objective, Scores
 
 
 def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, int]:
@@ -20,6 +21,26 @@ def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, i
         if slot >= resume:
             rounds, total, resume = rounds + 1, total + count, slot + count + 1
     return rounds, total
+
+
+def accepted_drafts(scores: Scores) -> list[int]:
+    """For each anchor: the drafts before its first miss."""
+    return scores.matches.long().cumprod(0).sum(0).tolist()
+
+
+@torch.no_grad()
+def replay_answers(
+    objective: Objective, packer: Packer, numbers: Iterable[int], target: Target
+) -> dict[str, tuple[int, int]]:
+    """The rounds and accepted drafts of each of these samples, by its number, for a paired comparison of heads."""
+    found = {}
+    for number in numbers:
+        accepted, slots = [], []
+        for pack in packer.packs(packer.plan([number], None), target.info.width, target.device):
+            accepted += accepted_drafts(objective.score(pack))
+            slots += pack.anchors.tolist()
+        found[str(number)] = replay_rounds(accepted, slots)
+    return found
 
 
 @torch.no_grad()
@@ -35,7 +56,7 @@ def validate(objective: Objective, packs: Iterable[Pack], dist: Distributed) -> 
         scores = objective.score(pack)
         inside = torch.arange(depth)[:, None] < pack.reach
         by_depth += torch.stack([inside.sum(1), scores.matches.sum(1), scores.divergence.sum(1)])
-        replay = replay_rounds(scores.matches.long().cumprod(0).sum(0).tolist(), pack.anchors.tolist())
+        replay = replay_rounds(accepted_drafts(scores), pack.anchors.tolist())
         totals += totals.new_tensor([*replay, scores.covered.sum().item()])
         if scores.confidence is not None:
             reached = torch.cat([inside[:1], scores.matches[:-1].long().cumprod(0).bool() & inside[1:]])

@@ -25,7 +25,7 @@ from specdec.train.data.shards import Sample, new_sample
 from specdec.train.distributed import Distributed
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.loop import Trainer
-from specdec.train.fit.validation import replay_rounds
+from specdec.train.fit.validation import replay_answers
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import Recipe
 from specdec.train.refresh.folder import Exchange
@@ -105,15 +105,9 @@ class Trial:
         head, device = source.load(self.target).to(self.target.device), self.target.device
         objective = objective_class(head)(head, head.target_ids(), self.target, self.recipe)
         objective.tokens_are_labels = True
-        packer, found = self._packer(reads, self.recipe, source), {}
-        for number in packer.trained.tolist():
-            accepted, slots = [], []
-            for pack in packer.packs(packer.plan([number], None), self.target.info.width, device):
-                with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                    accepted += objective.score(pack).matches.long().cumprod(0).sum(0).tolist()
-                slots += pack.anchors.tolist()
-            found[str(number)] = replay_rounds(accepted, slots)
-        return found
+        packer = self._packer(reads, self.recipe, source)
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            return replay_answers(objective, packer, packer.trained.tolist(), self.target)
 
     def _packer(self, reads: Sequence[Read], recipe: Recipe, head: HeadPlan | HeadSource) -> Packer:
         samples: list[Sample] = [each.exchange.sample for each in reads]
