@@ -21,14 +21,11 @@ from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
-from specdec.target.info import describe_target, inspect_target
-from specdec.target.layerless import LayerlessTarget
-from specdec.target.load import load_target
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
 from specdec.train.checks.oom_probe import probe_memory
-from specdec.train.data.answer_sources import StateServers, source_class
+from specdec.train.data.answer_sources import source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
 from specdec.train.data.features import StateReader, StateStream, states_in_memory
 from specdec.train.data.generate import reopen, write_answers
@@ -45,7 +42,7 @@ from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.for_engines import keys_for_engines
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.fit.loop import Trainer
-from specdec.train.guards import TO_ANSWER, TO_LOAD, TO_TRAIN, explaining_compilation, explaining_memory, sole_use
+from specdec.train.guards import TO_ANSWER, TO_TRAIN, explaining_compilation, explaining_memory, sole_use
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.loss import named_loss
 from specdec.train.recipe import Recipe
@@ -76,17 +73,15 @@ class Run:
         self.stages, data = stages, recipe.data
         self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
         self.devices = dist.target_devices(recipe.target.gpus)
-        self.remote = data.features == "server"
-        """Whether a server runs the target's layers, so that they are never loaded here."""
-        find = describe_target if self.remote else inspect_target
-        self.info = find(recipe.target.model, recipe.target.revision, recipe.target.adapter)
+        source = source_class(recipe)
+        self.info = source.find_target(recipe.target)
         if chosen := keys_for_engines(recipe, self.info):
             log.info("For head.engines: %s.", ", ".join(f"{key} is {json.dumps(each)}" for key, each in chosen.items()))
             self.recipe = recipe = recipe.choosing(chosen)
         self.head_plan = HeadPlan(recipe, self.info)
         self.taps = self.head_plan.config.taps
         run = weakref.proxy(self)  # A cycle would keep the target in memory after the run.
-        self.source = source_class(recipe)(recipe, self.info, self.taps, lambda: run.target, lambda: run.shards())
+        self.source = source(recipe, self.info, self.taps, lambda: run.target, lambda: run.shards())
         self.source.require_able(any(corpus.has_images for corpus in self.reused))
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, bool(self.head_plan.start))
         self.chat = chat = Chat(self.info, data.chat_options)
@@ -154,7 +149,7 @@ class Run:
                 self._free_memory()
             if "eval" not in stages:
                 return None
-            if self.remote:
+            if not self.source.has_layers:
                 return replayed_report(self.recipe, self.info, self.dtype, self.state.progress(), dist)
             self.final_eval.add_held_out(self._corpora())
             with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
@@ -162,21 +157,14 @@ class Run:
 
     @cached_property
     def target(self) -> Target:
-        if self.remote:
-            log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
-            return LayerlessTarget(self.info, self.dtype, self.dist.device, self.chat.tokenizer)
-        with explaining_memory("loading the target", TO_LOAD):
-            target = load_target(self.info, dtype_name(self.dtype), self.devices)
-        target.exact_drafters = self.recipe.target.dtype == "float32"
-        log.info("Loaded %s on %s in %s.", self.info.name, self.devices, dtype_name(self.dtype))
-        return target
+        return self.source.load_target(self.dtype, self.devices, self.chat.tokenizer)
 
     @cached_property
     def reader(self) -> StateReader:
         return self._new_reader()
 
     def _state_stream(self) -> StateStream:
-        return self.source.states if isinstance(self.source, StateServers) else self.reader
+        return self.source.handed_states() or self.reader
 
     def _new_reader(self) -> StateReader:
         first = self.shards()[0]
@@ -249,7 +237,7 @@ class Run:
             stats = self._stored_stats()
             longest = longest_sample(self.recipe, stats, self.info.context)
             with explaining_memory("trying the worst batch", TO_TRAIN), explaining_compilation():
-                source = self.target if self.remote else self._new_reader()
+                source = self._new_reader() if self.source.has_layers else self.target
                 probe_memory(self.recipe, self.dist, source, self.head_plan, self._limits(stats), longest)
                 del source
             self._free_memory()
@@ -277,8 +265,8 @@ class Run:
     def _states(self, samples: Samples) -> StateSource | StateReader:
         if self.store:
             return self.store.source(samples)
-        if isinstance(self.source, StateServers):
-            return self.source.states.source(samples)
+        if handed := self.source.handed_states():
+            return handed.source(samples)
         token_bytes = (len(self.taps) + 1) * self.info.width * STATES_DTYPE.itemsize
         size = token_bytes * sum(len(sample.tokens) for sample in samples)
         if self.recipe.data.features == "online" or size > MEMORY_BYTES:

@@ -1,14 +1,21 @@
 import json
+import re
+import time
 
 import pytest
 import torch
 
 import specdec
 from specdec.publish.push import preview
+from specdec.target import device_map
+from specdec.target.info import inspect_target
+from specdec.target.stock import load_stock
+from specdec.target.vision import Vision
+from specdec.train.auto import probe
 from specdec.train.data.shards import Samples, digest
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
-from tests.images.tiny import Stock, asking, png
+from tests.images.tiny import SEEING, Stock, asking, png
 from tests.tiny import write_jsonl, write_recipe
 
 START = "One long instruction that every prompt has. "
@@ -78,3 +85,34 @@ def test_held_out_prompts_keep_their_images(seeing, tmp_path):
     stock = Stock(seeing("idefics3"))
     assert held_out.outputs[0]["token_ids"][:3] in [stock.answer(parts, 3) for parts in ASKED[:3]]
     assert list(held_out.by_modality) == ["image"]
+
+
+def test_a_plan_leaves_time_for_each_distinct_image(cli, seeing, tmp_path, monkeypatch):
+    rows = [{"messages": asking(png(number // 2), f"Why {number}?")} for number in range(400)]
+    keys = [f"--data.prompts={write_jsonl(tmp_path / 'log.jsonl', rows)}", "--output", tmp_path / "run", "--dry-run"]
+    encode, waited = Vision._encode, [0.0]
+
+    def slowly(*arguments):
+        waited[0] += 8
+        return encode(*arguments)
+
+    monkeypatch.setattr(Vision, "_encode", slowly)
+    monkeypatch.setattr(probe, "perf_counter", lambda: time.perf_counter() + waited[0])
+    monkeypatch.setattr(probe, "time_answering", lambda target: probe.Answering(1e5, 1e5))
+    status, output, error = cli("train", seeing("qwen3_vl"), "--target.device=cpu", "--minutes=20", *keys)
+    assert status == 0, error
+    # Answers get 45% of some 1,100 seconds, and two prompts share each image's 8.
+    assert 110 < int(re.search(r"data.limit: (\d+)", output)[1]) < 135
+    assert ("0 to the target's own" in output, "seconds to encode" in output) == (True, True)
+
+
+@pytest.mark.parametrize("family", SEEING)
+def test_every_family_is_sized_and_spread_as_it_is_loaded(cli, seeing, tmp_path, family, monkeypatch):
+    status, output, error = cli("train", recipe_with_images(tmp_path, seeing(family)), "--dry-run")
+    assert (status, "Memory for each process" in output) == (0, True), error
+    info, gpus = inspect_target(seeing(family)), [torch.device("cuda", index) for index in range(2)]
+    monkeypatch.setattr(device_map, "_memory", lambda device: 10**9)
+    places = device_map.device_map(info, torch.float32, gpus)
+    names = [name for name, _ in load_stock(info, torch.float32, torch.device("cpu")).named_parameters()]
+    assert all(sum(f"{name}.".startswith(f"{key}.") for key in places) == 1 for name in names)
+    assert [*places.values()].count(gpus[1]) == info.layers

@@ -70,7 +70,7 @@ def counted_run(run):
         return made
 
     counted("load", lambda: run.target)()
-    if run.remote:
+    if not run.source.has_layers:
         run.source.states = AbsentServer((len(run.taps) + 1) * run.info.width)
     parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "write_answers")}
     parts |= {"save": (StateFile, "save"), "eval": (FinalEvaluation, "run")}

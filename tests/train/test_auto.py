@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,9 +14,11 @@ from specdec.train.auto.survey import Prompts
 from specdec.train.checks.footprint import Footprint
 from specdec.train.data.corpus import Corpus
 from specdec.train.fit.forecast import forecast
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.recipe_io import load_recipe
 from tests.heads.test_mtp import ship_mtp
 from tests.processes import free_port
-from tests.tiny import PROMPTS, run_python, write_jsonl
+from tests.tiny import PROMPTS, open_target, run_python, write_jsonl
 from tests.train.runs import report, run, shard_bytes, weights
 
 SMALL = ["--target.device=cpu", "--data.max_new_tokens=8", "--eval.limit=2", "--eval.max_new_tokens=4"]
@@ -139,6 +142,15 @@ def test_the_parts_add_up_to_the_budget(seconds):
 
 def test_no_more_is_answered_than_slow_training_gets_through_twice():
     assert Split.of(6000, replace(WORK, trained=0.5), stored=True, fills=True, limit=None).passes >= 1.9
+
+
+def test_a_rounds_cost_is_the_usual_one_and_not_the_luckiest(target_folder, recipe, monkeypatch):
+    # Steps take 10 ms. Rounds take 16, but for a slow first one and a lucky one.
+    times = iter(each for whole in [90, 16, 12, *[16] * 20] for each in (10, whole))
+    answers = [SimpleNamespace(rounds=[None])]
+    monkeypatch.setattr(probe, "clock", lambda *_: (answers, SimpleNamespace(decode_seconds=next(times) / 1e3)))
+    target = open_target(target_folder())
+    assert probe.time_rounds(target, HeadPlan(load_recipe(recipe), target.info), 4) == pytest.approx((0.01, 1.6))
 
 
 def test_memory_keys_are_the_largest_that_fit():

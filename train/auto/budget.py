@@ -65,6 +65,13 @@ class Work:
     trained: float
     """Samples a second, with their states at hand."""
     processes: int
+    image_seconds: float = 0.0
+    """For one process to encode one image."""
+
+    @property
+    def seeing(self) -> float:
+        """What its images add, for a prompt of the user's."""
+        return self.prompts.distinct_images * self.image_seconds / self.processes
 
     @property
     def reading(self) -> float:
@@ -82,7 +89,7 @@ class Work:
         return SELF_TOKENS * (1 / self.speeds.reading + 1 / self.speeds.writing) / self.processes
 
     def training(self, stored: bool) -> float:
-        return 1 / self.trained + (0 if stored else self.reading)
+        return 1 / self.trained + (0 if stored else self.reading + self.seeing)
 
 
 @dataclass(frozen=True)
@@ -103,13 +110,14 @@ class Split:
     @classmethod
     def of(cls, seconds: float, work: Work, stored: bool, fills: bool, limit: int | None) -> "Split":
         """`fills` says whether `self` may add prompts, and `limit` is a count that the user has set."""
-        each = work.training(stored)
-        usual, most = (work.answering / (work.answering + passes * each) for passes in (PASSES, FEWEST_PASSES))
+        each, one_own = work.training(stored), work.answering + work.seeing
+        usual, most = (one_own / (one_own + passes * each) for passes in (PASSES, FEWEST_PASSES))
         spend = seconds * min(clamp(usual, *ANSWERING_SHARES), most)
-        own = int(min(work.prompts.own, limit or max(FEWEST_PROMPTS, spend / work.answering)))
-        affordable = min(MOST_WRITTEN, int((spend - own * work.answering) / (work.answering + work.prompting)))
+        own = int(min(work.prompts.own, limit or max(FEWEST_PROMPTS, spend / one_own)))
+        spare = spend - own * one_own if own == work.prompts.own else 0  # The user's prompts all come first.
+        affordable = min(MOST_WRITTEN, int(spare / (work.answering + work.prompting)))
         written = max(0, limit - own if limit else max(affordable, FEWEST_PROMPTS - own)) if fills else 0
-        prompting, answering = written * work.prompting, (own + written) * work.answering
+        prompting, answering = written * work.prompting, own * one_own + written * work.answering
         training = max(seconds - prompting - answering, (1 - ANSWERING_SHARES[1]) * seconds)
         return cls(own, written, prompting, answering, training, training / each / (own + written))
 

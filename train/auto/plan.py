@@ -11,10 +11,9 @@ from specdec.heads.dflash import DFlashHead
 from specdec.heads.io import find_head, find_native_head
 from specdec.heads.kinds import chosen_kind
 from specdec.prompts.sources import SELF
-from specdec.support.hardware import dtype_name, pick_dtype
+from specdec.support.hardware import pick_dtype
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
-from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.target.serving_files import generation_config
 from specdec.train.auto import budget, probe
@@ -22,12 +21,13 @@ from specdec.train.auto.budget import Split, Work
 from specdec.train.auto.memory import gpus_for, memory_keys
 from specdec.train.auto.survey import survey_prompts, survey_room
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
+from specdec.train.data.answer_sources import load_for_run
 from specdec.train.data.limits import PromptStats, pack_limits
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
 from specdec.train.fit.for_engines import engine_faults, keys_for_engines
 from specdec.train.fit.head_init import HeadPlan, inherit
-from specdec.train.guards import TO_ANSWER, TO_LOAD, TO_TRAIN, explaining_compilation, explaining_memory
+from specdec.train.guards import TO_ANSWER, TO_TRAIN, explaining_compilation, explaining_memory
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import RANDOM, Recipe
 from specdec.train.recipe_io import build_recipe
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DRAFTS = 4
-DEAR_ROUND = 1.5
+DEAR_ROUND = 1.4
 """In plain steps. Where a round costs more, a draft of half the length often pays better, so that is measured too."""
 SHORTEST_LIMIT = 2048
 FILLED = 0.9
@@ -85,11 +85,8 @@ class Planner:
         return inherit(build_recipe(self.keys | dict(more or {}), self.overrides))
 
     def load(self) -> Target:
-        recipe = self.recipe()
-        with explaining_memory("loading the target", TO_LOAD):
-            target = load_target(self.info, dtype_name(self.dtype), self.dist.target_devices(recipe.target.gpus))
-        target.exact_drafters = recipe.target.dtype == "float32"
-        return target
+        keys = self.recipe().target
+        return load_for_run(keys, self.info, self.dtype, self.dist.target_devices(keys.gpus))
 
     def choose(self, target: Target, deadline: float) -> Choice:
         """`deadline` is on the clock of `perf_counter`."""
@@ -97,6 +94,7 @@ class Planner:
         processes, whole = self.dist.world_size, self._left(deadline)
         with explaining_memory("timing answers", TO_ANSWER):
             speeds = self._agreed(probe.time_answering(target))
+            image = self._agreed(probe.time_image(target, self.prompts.typical_image))
         self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
         if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
             del self.keys["head.draft_vocab"]
@@ -111,12 +109,12 @@ class Planner:
             rounds = self._agreed(probe.time_rounds(target, plan, recipe.eval.draft_tokens[0]))
             trained = self._agreed(probe.time_training(recipe, self.dist, target, plan, prompt, answer))
         self.dist.accelerator.free_memory()
-        work, passes = Work(self.prompts, answer, speeds, trained, processes), 1.0 + bool(self.prompts.own)
+        work, passes = Work(self.prompts, answer, speeds, trained, processes, image), 1.0 + bool(self.prompts.own)
         if rounds.cost > DEAR_ROUND and plan.kind.drafter == "sequential" and "eval.draft_tokens" not in self.overrides:
             self.keys["eval.draft_tokens"], passes = [DRAFTS, DRAFTS // 2], 1.5 * passes
-        count, length, closing = budget.evaluation_size(
-            whole, rounds, prompt / speeds.reading, passes * (1 + bool(plan.start))
-        )
+        # Half of the timed prompts are the user's, and each timing encodes its images again.
+        reading = prompt / speeds.reading + self.prompts.images * image / 2
+        count, length, closing = budget.evaluation_size(whole, rounds, reading, passes * (1 + bool(plan.start)))
         self.keys |= {"eval.limit": count, "eval.max_new_tokens": length}
         seconds = max(self._left(deadline) - closing - LOOSE_SHARE * whole, whole / 4)
         split = self._split(seconds, work, recipe, own_layout(recipe, self.info, plan.config.taps).row_bytes)
@@ -124,7 +122,7 @@ class Planner:
         self._narrow_the_loss()
         self._fit_memory()
         keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
-        lines, warnings = self._forecast(split, answer, rounds, closing, bool(plan.start))
+        lines, warnings = self._forecast(split, answer, rounds, image, closing, bool(plan.start))
         return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
 
     def _choose_head(self, given: Recipe) -> None:
@@ -182,15 +180,17 @@ class Planner:
         return footprint(recipe, shapes, stats, limits, self.dist)
 
     def _forecast(
-        self, split: Split, answer: int, rounds: probe.Rounds, closing: float, continued: bool
+        self, split: Split, answer: int, rounds: probe.Rounds, image: float, closing: float, continued: bool
     ) -> tuple[list[str], list[str]]:
         tokens, asking = split.passes * split.count * answer, split.prompting + split.answering
         lines = [
             f"Time: about {asking / 60:.1f} minutes for {split.count:,} answers ({split.own:,} to your prompts, "
             f"{split.written:,} to the target's own), {split.training / 60:.1f} for {split.passes:.1f} passes over "
             f"them, which train on {tokens:,.0f} tokens, and {closing / 60:.1f} to measure the head.",
-            f"A round costs {rounds.cost:.2f} plain steps here, so the head pays from that accept length on.",
+            f"A round costs about {rounds.cost:.1f} plain steps here, so the head pays from that accept length on.",
         ]
+        if image:
+            lines.append(f"An image takes {image:.2g} seconds to encode, which no head makes shorter.")
         needed = PAYING_TOKENS * self.info.width * 2 ** (min(rounds.cost - 1.5, 3) / GAIN_OF_DOUBLING)
         warnings = []
         if tokens < needed and not continued and split.passes <= MANY_PASSES:

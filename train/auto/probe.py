@@ -1,6 +1,7 @@
 """Time a little of each kind of work that a run does, on the real target and a throwaway head."""
 
 from collections.abc import Sequence
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from specdec.engine.requests import Settings
 from specdec.evaluation.timing import clock
 from specdec.ops.sampling import Sampling
 from specdec.support.hardware import synchronize
+from specdec.support.images import PlacedImage
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import new_sample
@@ -22,8 +24,11 @@ from specdec.train.fit.step import TrainStep
 from specdec.train.recipe import Recipe
 
 ROWS, PROMPT_TOKENS, STEPS = 64, 8, 6
+ROUND_PAIRS = 9
 TRAINING_STEPS = 3
 """The first is not timed, since it compiles and allocates."""
+SLOW_IMAGE = 10
+"""In seconds. A warm-up matters little beside that, so such an image is timed only once."""
 
 
 class Answering(NamedTuple):
@@ -52,6 +57,20 @@ def time_answering(target: Target) -> Answering:
     return Answering(ROWS * PROMPT_TOKENS / reading, calls[0].decoded_tokens / writing)
 
 
+def time_image(target: Target, image: PlacedImage | None) -> float:
+    """The seconds that the vision tower takes for it. Without an image, the tower is not even loaded."""
+    if image is None or target.vision is None:
+        return 0.0
+    vision, _ = target.vision, target.vision.tower
+    for _ in range(2):
+        vision.forget()
+        start = perf_counter()
+        vision.encoding(image)
+        if (seconds := perf_counter() - start) > SLOW_IMAGE:
+            break
+    return seconds
+
+
 def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> Rounds:
     head, _ = plan.build(target, torch.zeros(target.info.vocab_size))
     engines = Engine(target, greedy_graphs=True), Engine(target, drafter_for(head, target), greedy_graphs=True)
@@ -61,8 +80,9 @@ def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> Rounds:
         (answer,), call = clock(engine, prompts, settings)
         return call.decode_seconds / len(answer.rounds)
 
-    step, whole = map(min, zip(*([*map(seconds, engines)] for _ in range(3)), strict=True))
-    return Rounds(step, whole / step)
+    # A round's time varies more than a step's, so the ratio of their best times would flatter it.
+    pairs = [[*map(seconds, engines)] for _ in range(ROUND_PAIRS)]
+    return Rounds(median(step for step, _ in pairs), median(whole / step for step, whole in pairs))
 
 
 def time_training(recipe: Recipe, dist: Distributed, target: Target, plan: HeadPlan, prompt: int, answer: int) -> float:

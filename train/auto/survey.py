@@ -13,6 +13,7 @@ import torch
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_conversations import mean_length
 from specdec.prompts.sources import SELF, PromptStream
+from specdec.support.images import PlacedImage, images_of
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.train.data.prompts import SHORTEST_ANSWER
@@ -36,6 +37,11 @@ class Prompts(NamedTuple):
     longest: int
     kept_answer: float | None = None
     """The mean length of the rows' own answers, if those are kept."""
+    images: float = 0.0
+    distinct_images: float = 0.0
+    """Both are means over the prompts. An image that comes again is not encoded again."""
+    typical_image: PlacedImage | None = None
+    """One with the median number of tokens."""
 
 
 def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
@@ -54,7 +60,11 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
     lengths, count = list(map(len, prompts)), len(first) if len(first) < SURVEYED else float("inf")
     kept = fmean(answers) if data.keep_answers else None
     shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
-    return Prompts(count, fmean(lengths), shared, max(lengths), kept)
+    images = sorted((each for ids in prompts for each in images_of(ids)), key=lambda each: each.end - each.start)
+    distinct, typical = {(each.image, each.options) for each in images}, images[len(images) // 2] if images else None
+    return Prompts(
+        count, fmean(lengths), shared, max(lengths), kept, len(images) / len(first), len(distinct) / len(first), typical
+    )
 
 
 class Room(NamedTuple):

@@ -5,23 +5,37 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
+
+import torch
 
 from specdec.clients.answers import AnswerServer, answer_all
 from specdec.clients.pool import ServerPool
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.prompts.self_prompts import Served
-from specdec.target.info import TargetInfo
+from specdec.support.hardware import dtype_name
+from specdec.target.info import TargetInfo, describe_target, inspect_target
 from specdec.target.layerless import LayerlessTarget
+from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.train.data.generate import Answerer, engine_answerer
 from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Shard
-from specdec.train.recipe import Recipe
+from specdec.train.guards import TO_LOAD, explaining_memory
+from specdec.train.recipe import Recipe, TargetKeys
 
 log = logging.getLogger(__name__)
 
 SERVER_COMMAND = "This starts the server, with your own flags for its parallelism added"
+
+
+def load_for_run(keys: TargetKeys, info: TargetInfo, dtype: torch.dtype, devices: str) -> Target:
+    """`dtype` is what `keys.dtype` has been settled as."""
+    with explaining_memory("loading the target", TO_LOAD):
+        target = load_target(info, dtype_name(dtype), devices)
+    target.exact_drafters = keys.dtype == "float32"
+    return target
 
 
 @dataclass
@@ -37,6 +51,21 @@ class AnswerSource:
 
     gives_states = True
     """Whether its answers can carry their hidden states."""
+    has_layers = True
+    """Whether the target's layers are loaded in this process. Without them, nothing can be decoded or timed here."""
+
+    @staticmethod
+    def find_target(keys: TargetKeys) -> TargetInfo:
+        return inspect_target(keys.model, keys.revision, keys.adapter)
+
+    def load_target(self, dtype: torch.dtype, devices: str, tokenizer: Any) -> Target:
+        target = load_for_run(self.recipe.target, self.info, dtype, devices)
+        log.info("Loaded %s on %s in %s.", self.info.name, devices, dtype_name(dtype))
+        return target
+
+    def handed_states(self) -> ServerStates | None:
+        """Where the states of known samples come from, if they are not computed here."""
+        return None
 
     def require_able(self, has_images: bool) -> None:
         """Refuse a run that it could not serve. `has_images` says whether any stored sample has one."""
@@ -78,6 +107,20 @@ class AnswerServers(AnswerSource):
 
 class StateServers(AnswerSource):
     """They run all of the target's layers, which are never loaded here."""
+
+    has_layers = False
+
+    @staticmethod
+    def find_target(keys: TargetKeys) -> TargetInfo:
+        """It need not be one that our decoder supports."""
+        return describe_target(keys.model, keys.revision, keys.adapter)
+
+    def load_target(self, dtype: torch.dtype, devices: str, tokenizer: Any) -> Target:
+        log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
+        return LayerlessTarget(self.info, dtype, torch.device(devices.partition(",")[0]), tokenizer)
+
+    def handed_states(self) -> ServerStates:
+        return self.states
 
     def require_able(self, has_images: bool) -> None:
         require_extractable(self.info, self.taps)
