@@ -20,6 +20,7 @@ USER_ERROR, PIPE_CLOSED = 2, 141
 def run(*first: str) -> NoReturn:
     """The process's entry point. `first` are arguments that go before the command line's own."""
     leave_promptly_when_interrupted()
+    terminal.keep_library_bars_out_of_logs()
     sys.exit(main([*first, *sys.argv[1:]]))
 
 

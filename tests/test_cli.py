@@ -25,6 +25,13 @@ def test_reading_prompts_imports_no_model_code(tmp_path):
     assert not imported & {"torch", "transformers", "datasets"}
 
 
+@pytest.mark.slow
+def test_a_log_file_gets_no_library_progress_bar(target_folder, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    finished = run_python("-m", "specdec", "generate", "--target", target_folder(), "--max-new-tokens=2", "Why?")
+    assert ("2 tokens" in finished.stderr, "%|" in finished.stderr) == (True, False)
+
+
 MISTAKES = [
     ("train {recipe} --train.max_step 5", "Unknown recipe key `train.max_step`. Did you mean `train.max_steps`"),
     ("train --bogus.key 1 {recipe}", "Unknown recipe key `bogus`"),

@@ -1,5 +1,6 @@
 """Show how a prompt source is read. Loads no weights."""
 
+import logging
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from dataclasses import fields
@@ -74,7 +75,7 @@ def run(arguments: Namespace) -> None:
         prompts = (each.prompt for each in chat.stream(stream, info.context - 1, "Give prompts that fit its context."))
     example: list[str] = []
     count = later = answered = seen = 0
-    with listing(path, stream) as write:
+    with listing(path, stream) as write, terminal.quietly(logging.WARNING):
         for prompt in prompts:
             write(prompt)
             count, later, answered = count + 1, later + len(prompt.follow_ups), answered + bool(prompt.answer)

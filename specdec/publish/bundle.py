@@ -1,6 +1,7 @@
 """The folder that is published: the head, its recipe and report with nothing private left, a card and a plot."""
 
 import logging
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from specdec.heads.io import save_head
 from specdec.publish import redact
 from specdec.publish.card import PLOT, Card, draw_plot
 from specdec.publish.engines import ENGINES
-from specdec.publish.records import RECIPE, REPORT, read_records, results_of
+from specdec.publish.records import RECIPE, REPORT, read_records, records_folder, results_of
 from specdec.publish.source import ExportSource, is_local
 from specdec.report.model import FORMAT as REPORT_FORMAT
 from specdec.support.formats import write_text
@@ -69,14 +70,21 @@ class Bundle:
             draw_plot(report["results"], folder / PLOT)
         else:
             log.warning(
-                "No %s with the head has figures of these weights, so the card says that it has not been measured.",
-                REPORT,
+                "No %s with the head has figures of these weights, so the card says that it has not been measured.%s",
+                *(REPORT, _how_to_measure(self.head)),
             )
         found = replace(found, source=replace(found.source, config=head.config))
         license_ = {"license": keys["license"]} if keys["license"] else _target_license(found.info.name, base_model)
         card = Card(self.repo, found, self.draft_tokens, recipe, report, license_, keys["data_credit"])
         write_text(folder / CARD, card.text())
         save_head(head, folder, dtype)
+
+
+def _how_to_measure(head: str | Path) -> str:
+    if not Path(head).expanduser().is_dir():
+        return ""
+    command = ["specdec", "eval", "--drafter", str(head), "--json", str(records_folder(head) / REPORT)]
+    return f" For figures, first run: {shlex.join(command)}"
 
 
 def require_repo_id(name: str) -> None:

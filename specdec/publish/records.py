@@ -35,11 +35,16 @@ class _Recipe(BaseModel):
     hub: _Hub = _Hub()
 
 
-def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """A run keeps them beside its head, and a published head keeps them inside. Either may be absent."""
+def records_folder(head: str | Path) -> Path:
+    """A run keeps them beside its head, and any other head keeps them inside."""
     folder = fetch(head, [RECIPE, REPORT], "head").resolve()
-    if folder.name == "head" and not any((folder / name).is_file() for name in (RECIPE, REPORT)):
-        folder = folder.parent
+    beside = folder.name == "head" and not any((folder / name).is_file() for name in (RECIPE, REPORT))
+    return folder.parent if beside else folder
+
+
+def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """Either may be absent."""
+    folder = records_folder(head)
     return _read(folder / RECIPE, _Recipe), _read(folder / REPORT, CardReport)
 
 

@@ -47,9 +47,9 @@ def short_run_lines(report: Report) -> list[str]:
     if not report.training or report.training["tokens"] >= SHORT_RUN_TOKENS:
         return []
     return [
-        f"This was a short run: {report.training['tokens']:,} training tokens. A longer one, on more answers "
-        "(data.limit) and for more time (train.max_minutes), gets more drafts accepted while a round costs the "
-        "same, so the speedup rises in step with the accept length."
+        f"This was a short run: {report.training['tokens']:,} training tokens. A longer one gets more drafts "
+        "accepted at the same cost of a round, and so is faster. Raise --minutes, or in a recipe data.limit and "
+        "train.max_minutes."
     ]
 
 

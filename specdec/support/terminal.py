@@ -1,6 +1,7 @@
 """What the commands print: results to standard output, progress to standard error. Users' text stays text."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,12 @@ def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
     return tqdm(iterable, **seconds, **options)
 
 
+def keep_library_bars_out_of_logs() -> None:
+    """Those of transformers and the Hub write every update. They read this variable when they are first imported."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 def show_lines(lines: Iterable[str]) -> None:
     print("\n".join(printable(line) for line in lines))
 
@@ -67,11 +74,11 @@ def show_pieces(pieces: Iterable[tuple[str, bool]], last: bool) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """For a trial of work that is then done in earnest, and would say everything twice."""
+def quietly(least: int = logging.ERROR) -> Iterator[None]:
+    """Show only messages from the level `least` up, around work that would otherwise say everything twice."""
     logger = logging.getLogger("specdec")
     level = logger.level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(least)
     try:
         yield
     finally:

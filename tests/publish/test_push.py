@@ -257,3 +257,12 @@ def test_a_card_takes_only_the_figures_of_its_own_head(cli, trained, tmp_path, d
     assert published["accept_length"] == results[2]["accept_length"] > results[1]["accept_length"]
     assert "by_prompt" not in published
     assert "has not been measured" in (card_after(other)[1] / "README.md").read_text()
+
+
+def test_the_command_that_an_unmeasured_head_is_told_gives_its_card_figures(cli, trained, tmp_path):
+    (head := tmp_path / "current head").symlink_to(shutil.copytree(trained / "head", tmp_path / "0001"))
+    _, _, error = cli("push", head, REPO, "--dry-run")
+    command = shlex.split(re.search("first run: specdec (.*)", error)[1])
+    assert cli(*command, "--limit=2", "--max-new-tokens=8", "--device=cpu")[0] == 0
+    assert cli("push", head, REPO, "--dry-run", "--out", tmp_path / "out")[0] == 0
+    assert "| Accept length |" in (tmp_path / "out" / "README.md").read_text()
