@@ -138,7 +138,7 @@ _SGLANG_DFLASH = (rules.tapped("sglang dflash"), *_SGLANG_BLOCK, rules.FIRST_SLO
 _SGLANG_DSPARK = (rules.tapped("sglang dspark", "sglang dflash"), *_SGLANG_BLOCK, _SCALED_EMBEDDING)
 _EAGLE1_TARGETS = targets("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", remedy=OTHER_KIND)
 _LLAMA_TAPS = (
-    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "mistral", "gemma4_text", "granite", "lfm2"),
+    targets(*_EVERYWHERE, *_QWEN_HYBRIDS, "mistral", "gemma4_text", "granite", "lfm2", unwraps=True),
     *(rules.layer_inputs, rules.NO_BIAS),
 )
 _LLAMA_BLOCK = (*_LLAMA_TAPS, *rules.TWO_WAY_BLOCK)

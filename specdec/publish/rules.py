@@ -14,6 +14,7 @@ from specdec.target.info import TargetInfo
 FROM_SCRATCH = "Set head.init to random"
 OTHER_KIND = "Set head.kind to eagle3"
 OTHER_TARGET = "Choose another target.model"
+SERVED_MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "mistral3")
 OWN_HEAD_SIZE_SINCE = "0.35"
 """From this release on, vLLM gives an MTP block the target's head size. Before, its heads divided the width."""
 
@@ -49,7 +50,7 @@ def tapped(*interfaces: str) -> Rule:
 
     def rule(config: HeadConfig, info: TargetInfo) -> Fault | None:
         releases = filter(None, (first_release(each, info.architecture) for each in interfaces))
-        reason = f"It has no such drafter for {info.config.model_type} targets"
+        reason = f"It has no such drafter for {info.whole_config.model_type} targets"
         return Fault(reason, OTHER_TARGET, before=min(releases, key=ordered, default=None))
 
     return rule
@@ -61,11 +62,15 @@ def never(reason: str, remedy: str, *families: str, since: str = "0.0") -> Rule:
     return lambda _, info: fault if not families or info.config.model_type in families else None
 
 
-def targets(*families: str, remedy: str = OTHER_TARGET) -> Rule:
-    """The `model_type`s for which the engine can hand a head the states that it reads."""
+def targets(*families: str, remedy: str = OTHER_TARGET, unwraps: bool = False) -> Rule:
+    """The `model_type`s for which the engine can hand a head the states that it reads.
+
+    A multimodal target counts as its language model only if the engine `unwraps` that, or is known to serve the whole.
+    """
 
     def rule(config: HeadConfig, info: TargetInfo) -> Fault | None:
-        family = info.config.model_type
+        whole = info.whole_config.model_type
+        family = info.config.model_type if unwraps or whole in SERVED_MULTIMODAL else whole
         return None if family in families else Fault(f"It has no such drafter for {family} targets", remedy)
 
     return rule

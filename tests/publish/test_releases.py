@@ -108,3 +108,13 @@ def test_a_target_that_calls_tools_is_served_with_their_parser_and_a_short_head_
     assert shlex.split(vllm)[3:-2] == (["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else [])
     assert ("--tool-call-parser auto" in sglang) == bool(parser)
     assert find_head(tmp_path / "sglang").config.max_position_embeddings == 1024
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "eagle1", "mtp"])
+def test_a_llama_inside_another_model_is_not_taken_for_a_llama(tmp_path, kind):
+    """Only llama.cpp, whose converter takes the language model out, has anything to run SmolVLM's head with."""
+    keys = {"fc_norm": False, "norm_output": False} if kind == "eagle3" else {}
+    config = {"model_type": "idefics3", "architectures": ["Idefics3ForConditionalGeneration"]}
+    support = engine_support(*planned(tmp_path, config | {"text_config": {"model_type": "llama"}}, kind=kind, **keys))
+    assert [title for title, fault in support.items() if fault is None] == ["llama.cpp"] * (kind == "eagle3")
+    assert "for idefics3 targets" in support["vLLM"]
