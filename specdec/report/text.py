@@ -68,6 +68,12 @@ def _lengths(groups: dict[str, Group]) -> str:
     return ", ".join(f"{name} {group.accept_length:.2f}" for name, group in groups.items())
 
 
+def _by_position(shares: Sequence[float]) -> str:
+    """They only fall, so the list ends at the first that rounds to nothing."""
+    texts = [f"{share:.2f}" for share in shares]
+    return " ".join(texts[: texts.index("0.00") + 1] if "0.00" in texts else texts)
+
+
 def _acceptance_table(results: list[AcceptanceResult]) -> list[str]:
     rows = [["drafter", "prompts", "sampling", "drafts", "accept length", "95%", "in an engine"]]
     for each in results:
@@ -92,7 +98,7 @@ def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
         "by turn": _lengths(result.by_turn),
         "by setting": _lengths(result.by_setting),
         "in the answer": _lengths(result.by_answer_position) if len(result.by_answer_position) > 1 else "",
-        "by position": " ".join(f"{share:.2f}" for share in result.acceptance_by_position) + " (cumulative)",
+        "by position": f"{_by_position(result.acceptance_by_position)} (cumulative)",
         "rounds by": ", ".join(f"{name} {share:.0%}" for name, share in result.rounds_by_proposer.items()),
         "tokens/s": f"{result.tokens_per_second:.1f}, against {result.baseline_tokens_per_second:.1f} plain",
         "speedup": f"{gain(result.speedup, result.speedup_interval)}; {result.end_to_end_speedup:.2f}x with prefill",

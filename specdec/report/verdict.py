@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from specdec.report.intervals import NORMAL, t_quantile
 from specdec.report.model import OWN_DECODER, Result, Verdict
+from specdec.report.pairing import HIGHER, change, paired_gain
 from specdec.support.terminal import counted
 
 PAYS, UNCLEAR, LOSES, NOTHING = "pays", "unclear", "does not pay", "nothing to serve"
@@ -12,6 +13,8 @@ FEWEST_TIMINGS = 4
 NEGLIGIBLE = 0.05
 """A gain or a loss of less than this share does not matter."""
 CLOSE = f"It is too close to call: any gain or loss is under {NEGLIGIBLE:.0%}."
+SAME_COST = 0.02
+"""Two heads whose shares of a round's time are as close as this cost the same."""
 BUSY_SHARE, DRIFTING = 0.85, 0.25
 
 
@@ -88,7 +91,21 @@ def _best(results: Sequence[Result], engines: Sequence[str]) -> Result | None:
         speedup = result.end_to_end_speedup * _engine_share(result, engines)
         return (PAYS, UNCLEAR, LOSES).index(outcome(result, engines)), result.largest_batch, -speedup
 
-    return min(results, key=rank, default=None)
+    contenders = [each for each in results if not any(_outdoes(other, each, engines) for other in results)]
+    return min(contenders, key=rank, default=None)
+
+
+def _outdoes(one: Result, other: Result, engines: Sequence[str]) -> bool:
+    """Where two heads' rounds cost the same, their accept lengths say which is faster more surely than timings do."""
+
+    def setting(result: Result) -> tuple[object, ...]:
+        return result.largest_batch, result.draft_tokens, result.tree_nodes, outcome(result, engines)
+
+    if not (one.head_digest and other.head_digest) or one.draft_tokens == "auto" or setting(one) != setting(other):
+        return False
+    if one.draft_share is None or other.draft_share is None or abs(one.draft_share - other.draft_share) > SAME_COST:
+        return False
+    return change(paired_gain(one.by_prompt, other.by_prompt).accept_length_gain_interval) == HIGHER
 
 
 def _setting(result: Result) -> str:

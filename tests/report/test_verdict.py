@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from specdec.report.text import break_even
+from specdec.report.text import break_even, report_lines
 from specdec.report.verdict import decide
 
 VLLM = {"vLLM": None, "SGLang": "It cannot."}
@@ -78,3 +78,26 @@ def test_the_timings_asked_for_are_those_that_narrow_the_interval_enough(result)
 def test_the_break_even_point_is_a_rounds_cost_however_long_the_prefill_takes(result):
     own = replace(result("head", 4, 1, 1.2), accept_length=3.0, speedup=2.0)
     assert break_even(own).endswith("at an accept length of about 1.50.")
+
+
+@pytest.mark.parametrize(
+    ("more", "chosen"),
+    [
+        ({}, "new"),
+        ({"draft_share": 0.3}, "old"),
+        ({"draft_tokens": 6}, "old"),
+        ({"by_prompt": {str(n): [10, 10 + n + 5 * (-1) ** n] for n in range(8)}}, "old"),
+        ({"end_to_end_interval": [0.9, 2.0]}, "old"),
+    ],
+)
+def test_noise_in_the_timings_does_not_choose_the_weaker_of_two_like_heads(result, more, chosen):
+    def head(name, speedup, accepted, **fields):
+        counts = {str(n): [10, accepted + n] for n in range(8)}
+        return result(name, 4, 1, speedup, **{"head_digest": name, "draft_share": 0.2, "by_prompt": counts} | fields)
+
+    assert decide([head("old", 1.52, 10), head("new", 1.48, 12, **more)], [])[0].drafter == chosen
+
+
+def test_the_printed_shares_end_at_the_first_zero(result, measured):
+    long = result("suffix", "auto", 1, 1.5, acceptance_by_position=[0.5, 0.2, 0.001, *[0.0] * 28])
+    assert "  by position    0.50 0.20 0.00 (cumulative)" in report_lines(replace(measured, results=[long]))
