@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 LONGEST_TOKEN = 256
 """In characters. Text that cannot fit even at this rate is skipped without being tokenized."""
+REFUSED = "refused by the chat template or tokenizer"
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -132,10 +133,10 @@ class Chat:
         keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
         if isinstance(found, PromptStream):
             found.takes_images = self._info.sees_images
-        count, too_long, if_too_long = 0, f"longer than {max_length} tokens", remedy
+        count, too_long, refusal = 0, f"longer than {max_length} tokens", ""
 
         def convert(prompt: Prompt) -> Encoded:
-            nonlocal remedy
+            nonlocal refusal
             prompt = prompt if self._tools is None else replace(prompt, tools=self._tools or None)
             if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"]):
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
@@ -146,8 +147,8 @@ class Chat:
                     raise Unusable(too_long)
                 answer = self._answer_ids(prompt, text, ids) if keep_answers else None
             except SpecdecError as error:
-                remedy = str(error)
-                raise Unusable("refused by the chat template or tokenizer") from error
+                refusal = refusal or str(error)
+                raise Unusable(REFUSED) from error
             options = serving.options(prompt.served) if serving else {}
             found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
             if answer and max_answer and len(answer) > max_answer:
@@ -165,14 +166,16 @@ class Chat:
         if serving:
             serving.warn_of_rows(found.name)
         if not (count := count + found.resumed):
-            remedy = found.remedy() or remedy
+            remedy = found.remedy() or refusal or remedy
             raise SpecdecError(f"{found.name} has no usable prompt; skipped: {found.skipped_text()}. {remedy}")
         log.info("%s: %s; skipped: %s.", found.name, counted(count, "prompt"), found.skipped_text())
         if skipped := found.skipped[too_long]:
             log.warning(
                 "%d of %d prompts in %s are %s, and were left out. %s",
-                *(skipped, count + skipped, found.name, too_long, if_too_long),
+                *(skipped, count + skipped, found.name, too_long, remedy),
             )
+        if refusal:
+            log.warning("%s: %d left out as %s. The first: %s", found.name, found.skipped[REFUSED], REFUSED, refusal)
 
     def _is_rendered(self, text: str) -> bool:
         return text.startswith(self.special_texts) and bool(self._opening) and self._opening in text

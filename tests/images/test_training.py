@@ -101,8 +101,8 @@ def test_a_plan_leaves_time_for_each_distinct_image(cli, seeing, tmp_path, monke
     monkeypatch.setattr(probe, "time_answering", lambda target: probe.Answering(1e5, 1e5))
     status, output, error = cli("train", seeing("qwen3_vl"), "--target.device=cpu", "--minutes=20", *keys)
     assert status == 0, error
-    # Answers get 45% of some 1,100 seconds, and two prompts share each image's 8.
-    assert 110 < int(re.search(r"data.limit: (\d+)", output)[1]) < 135
+    # Answers get 45% of the 900 to 1,050 seconds that the evaluation leaves, and two prompts share each image's 8.
+    assert 90 < int(re.search(r"data.limit: (\d+)", output)[1]) < 125
     assert ("0 to the target's own" in output, "seconds to encode" in output) == (True, True)
 
 

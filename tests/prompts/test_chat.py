@@ -114,5 +114,11 @@ def test_a_limit_counts_usable_prompts_and_a_row_cannot_replace_the_template(cha
     assert (first.ids, stream.skipped) == (second.ids, {"longer than 500 tokens": 2})
 
 
+def test_a_warning_says_why_the_template_refused_some_rows(target_folder, tmp_path, caplog):
+    rows = [{"messages": [{"role": "developer", "content": "Be brief."}, USER]}, {"prompt": "a"}]
+    assert len(encode(Chat(inspect_target(target_folder())), tmp_path, rows)[0]) == 1
+    assert all(words in caplog.text for words in ("1 left out as refused", "No developers"))
+
+
 def test_a_prompts_key_never_changes():
     assert prompt_key([1, 2, 3]) == 0x9E3D6A5F74569CD6

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from specdec.engine.engine import Engine
-from specdec.train import pipeline
 from specdec.train.checks import oom_probe
+from specdec.train.data import answer_sources
 from specdec.train.data.features import compute_states
 from specdec.train.data.packing import make_pack, whole_chunk
 from specdec.train.data.shards import new_sample
@@ -156,7 +156,7 @@ def test_memory_stays_flat_at_ten_times_the_data(recipe, monkeypatch):
 
 
 def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, monkeypatch):
-    loads = count_calls(monkeypatch, pipeline, "load_target")
+    loads = count_calls(monkeypatch, answer_sources, "load_target")
     status, output, _ = cli(*command(recipe, data__features="store"), "--dry-run")
     assert (status, loads) == (0, [])
     assert not (recipe.parent / "run").exists()

@@ -13,7 +13,7 @@ import torch
 
 import specdec
 from specdec.clients import connection
-from specdec.train import pipeline
+from specdec.train.data import answer_sources
 from tests.processes import free_port
 from tests.tiny import EOS, ROOT, stock_greedy, stock_model
 from tests.train.runs import command, count_calls, run, shard_bytes, weights
@@ -78,7 +78,7 @@ def server(target_folder, monkeypatch):
 def test_a_server_gives_the_same_samples_concurrently_with_no_weights_loaded(recipe, server, monkeypatch, card):
     local = run(recipe, "local", "sample", **server.keys | {"data__server": None})
     server.card, server.together = server.card | card, threading.Barrier(4)
-    loads = count_calls(monkeypatch, pipeline, "load_target")
+    loads = count_calls(monkeypatch, answer_sources, "load_target")
     assert shard_bytes(run(recipe, stage="sample", **server.keys)) == shard_bytes(local)
     assert not loads
 

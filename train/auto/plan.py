@@ -111,9 +111,9 @@ class Planner:
         self.dist.accelerator.free_memory()
         work, passes = Work(self.prompts, answer, speeds, trained, processes, image), 1.0 + bool(self.prompts.own)
         if rounds.cost > DEAR_ROUND and plan.kind.drafter == "sequential" and "eval.draft_tokens" not in self.overrides:
-            self.keys["eval.draft_tokens"], passes = [DRAFTS, DRAFTS // 2], 1.5 * passes
-        # Half of the timed prompts are the user's, and each timing encodes its images again.
-        reading = prompt / speeds.reading + self.prompts.images * image / 2
+            self.keys["eval.draft_tokens"], passes = [DRAFTS, DRAFTS // 2], 2 * passes
+        # Each timing, warm-up and sampled replay encodes its images again. Half of the prompts are the user's.
+        reading = prompt / speeds.reading + self.prompts.images * image * 3 / 4
         count, length, closing = budget.evaluation_size(whole, rounds, reading, passes * (1 + bool(plan.start)))
         self.keys |= {"eval.limit": count, "eval.max_new_tokens": length}
         seconds = max(self._left(deadline) - closing - LOOSE_SHARE * whole, whole / 4)
