@@ -168,8 +168,3 @@ class DFlashHead(TappedHead):
             "num_target_layers": config.specdec.target_layers,
             "dflash_config": shared | ({} if config.is_causal is None else {"causal": config.is_causal}),
         }
-
-    def to_files(self) -> dict[str, Tensor]:
-        # With the whole vocabulary vLLM builds no map, and refuses a tensor that it has no place for.
-        unused = ("d2t", "t2d") if self.config.draft_vocab_size == self.config.vocab_size else ()
-        return {name: tensor for name, tensor in super().to_files().items() if name not in unused}

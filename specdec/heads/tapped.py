@@ -57,12 +57,14 @@ class TappedHead(Head):
         self.lm_head.weight.copy_(self._target_rows[ids.to(self._target_rows.device)])
 
     def to_files(self) -> dict[str, Tensor]:
+        tensors = dict(self.state_dict()) | ({EMBEDDING: self.embedding} if self._own_embedding else {})
+        if self.config.draft_vocab_size == self.config.vocab_size:
+            # With the whole vocabulary vLLM builds no map, and refuses a tensor that it has no place for.
+            return {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
         # The mask follows from the offsets as they are saved, so that a file's two maps always agree.
         offsets = self.d2t.cpu()
         mask = torch.zeros(len(self.t2d), dtype=torch.bool).index_fill_(0, torch.arange(len(offsets)) + offsets, True)
-        return dict(self.state_dict(), d2t=offsets, t2d=mask) | (
-            {EMBEDDING: self.embedding} if self._own_embedding else {}
-        )
+        return tensors | {"d2t": offsets, "t2d": mask}
 
     def from_files(self, tensors: Mapping[str, Tensor]) -> None:
         saved = {name.removeprefix("model.").replace("midlayer.", "layers.0.", 1): t for name, t in tensors.items()}

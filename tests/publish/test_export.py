@@ -323,3 +323,14 @@ def test_a_head_for_an_adapted_target_is_not_served_on_the_bare_one(cli, target,
     preview(tmp_path / "head", "ada/head", out=tmp_path / "published")
     published = b"".join(path.read_bytes() for path in (tmp_path / "published").iterdir())
     assert (b"vllm serve TARGET_WITH_ADAPTER_MERGED" in published, str(tmp_path).encode() in published) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "peagle", "dflash", "dspark"])
+def test_a_head_with_the_whole_vocabulary_goes_out_without_a_token_map(target, tmp_path, kind):
+    """vLLM does not start if it has one, as the first release's EAGLE-3 and P-EAGLE heads do."""
+    head, path = random_head(target, kind=kind, draft_vocab=None), tmp_path / "head" / "model.safetensors"
+    save_head(head, path.parent, torch.float32)
+    own = load_file(path)
+    save_file(own | {"d2t": head.d2t, "t2d": head.t2d}, path)
+    export_head(path.parent, tmp_path / "out")
+    assert load_file(tmp_path / "out" / "model.safetensors").keys() == own.keys() == own.keys() - {"d2t", "t2d"}

@@ -21,6 +21,7 @@ VLLM, SGLANG = os.environ.get("VLLM_RELEASE"), os.environ.get("SGLANG_RELEASE")
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(not VLLM, reason="run tests.serving_engines.newest")]
 CASES = {kind: {"kind": kind, "draft_vocab": None} for kind in KINDS} | {
     "eagle3": {},
+    "eagle3, whole vocabulary": {"draft_vocab": None},
     "window": {"sliding_window": 6},
     "mtp, wide heads": {"kind": "mtp", "draft_vocab": None, "engines": [f"vllm=={str(VLLM).rpartition('-')[2]}"]},
 }
