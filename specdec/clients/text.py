@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from specdec.report.model import AcceptanceResult
+from specdec.report.verdict import gain
 from specdec.support.terminal import counted, table_lines
 
 TOLERANCE = 0.03
@@ -89,9 +90,8 @@ def _comparable(entry: Figures, results: Sequence[AcceptanceResult]) -> Acceptan
 def _gain_note(entry: Figures) -> str:
     if entry["speedup"] is None:
         return "For a speedup, give --baseline-server: the same engine and target, without a head."
-    interval, same = entry["speedup_interval"], entry["identical_outputs"]
-    spread = f"95% interval {interval[0]:.2f} to {interval[1]:.2f}" if interval else "one timing, so no spread"
-    note = f"Speedup {entry['speedup']:.2f}x ({spread}); {entry['throughput_speedup']:.2f}x in throughput."
+    speedup, same = gain(entry["speedup"], entry["speedup_interval"]), entry["identical_outputs"]
+    note = f"Speedup {speedup}; {entry['throughput_speedup']:.2f}x in throughput."
     return note if same is None else f"{note} {same:.0%} of answers equal the baseline's."
 
 

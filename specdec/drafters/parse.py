@@ -40,9 +40,14 @@ def kind_of(name: str) -> str:
     return name.partition(":")[0]
 
 
+def words_of(name: str) -> list[str]:
+    """What follows the kind: a variant or a model, and options."""
+    return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
+
+
 def training_free(name: str, info: TargetInfo, place: Place | None = None) -> Build:
     """With a `place`, it is a draft model that drafts there while the target verifies."""
-    words = [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
+    words = words_of(name)
     try:
         return _model(words, info, place) if place else TRAINING_FREE[kind_of(name)](words, info)
     except _Misspelt as remedy:

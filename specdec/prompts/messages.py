@@ -47,6 +47,11 @@ def column_name(key: Any) -> str:
     return str(key).strip().lower()
 
 
+def says_yes(cell: Any) -> bool:
+    """As a table's cell spells a truth value."""
+    return column_name(cell) in ("true", "1", "1.0", "yes")
+
+
 def fields_of(row: Mapping[Any, Any]) -> dict[str, Any]:
     """Tables fill absent fields with nulls or NaN, and templates test for a field's presence."""
     return {column_name(key): value for key, value in row.items() if value is not None and value == value}

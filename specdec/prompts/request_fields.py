@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.prompts.messages import Unusable, column_name, object_fields
+from specdec.prompts.messages import Unusable, object_fields, says_yes
 from specdec.prompts.readers.values import structured
 
 SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
@@ -40,7 +40,7 @@ def read_request_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[st
 
 def _switch(value: Any) -> Any:
     """A table's cell holds text."""
-    return column_name(value) in ("true", "1", "1.0", "yes") if isinstance(value, str) else value
+    return says_yes(value) if isinstance(value, str) else value
 
 
 def _whole(value: Any) -> int:

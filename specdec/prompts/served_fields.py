@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec.prompts.messages import column_name, fields_of, object_fields
+from specdec.prompts.messages import fields_of, object_fields, says_yes
 from specdec.prompts.readers.values import structured
 
 NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -62,7 +62,7 @@ def option_value(name: str, value: Any) -> Any:
             return _number(value, whole=option in ("top_k", "max_new_tokens"))
         return value
     if option == "ignore_eos":
-        return column_name(value) in ("true", "1", "1.0", "yes")
+        return says_yes(value)
     if option == "stop" and not (isinstance(value, str) and value.startswith(('["', "['"))):
         return value
     value = structured(value)

@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Part, kind_of
+from specdec.drafters.parse import Part, kind_of, words_of
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
 from specdec.publish.launch import MODELFILE, TRTLLM_OPTIONS, Deployment, sglang, vllm, writing_trtllm_options
@@ -14,19 +14,15 @@ SHARED_NGRAMS = ("longest", "simple")
 """The other variants are llama.cpp's alone."""
 
 
-def _words(name: str) -> list[str]:
-    return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
-
-
 def _variant(name: str) -> str:
-    return next((word for word in _words(name) if "=" not in word), "longest")
+    return next((word for word in words_of(name) if "=" not in word), "longest")
 
 
 def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
     """For any engine but llama-server. Raises a `SpecdecError` that says why, if it has no such drafter."""
     kind, size = kind_of(name), plan.draft_tokens
     options: dict[str, Any]
-    if engine == "lmstudio" and kind == "model" and len(_words(name)) == 1:
+    if engine == "lmstudio" and kind == "model" and len(words_of(name)) == 1:
         return shlex.join(["lms", "import", "--copy", DRAFT_GGUF])
     if engine in ("ollama", "lmstudio"):
         raise SpecdecError(f"It has no {kind} drafter of this sort.")
@@ -40,7 +36,7 @@ def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
         in_sglang = [*sglang(plan.target, "NGRAM", plan, chain=False), *breadth]
         options = {"decoding_type": "NGram", "max_matching_ngram_size": part.n}
     elif kind == "model":
-        model, *cross = _words(name)
+        model, *cross = words_of(name)
         if cross and engine != "vllm":
             raise SpecdecError("It has no draft models of another vocabulary.")
         own = {"method": "draft_model", "model": model} | ({"use_heterogeneous_vocab": True} if cross else {})
@@ -57,7 +53,7 @@ def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
 def llama_flags(name: str, part: Part, plan: Deployment) -> list[str]:
     """llama-server takes those of several drafters together, and tries its lookups first."""
     kind, size = kind_of(name), str(plan.draft_tokens)
-    if kind == "model" and len(_words(name)) == 1:
+    if kind == "model" and len(words_of(name)) == 1:
         return ["-md", DRAFT_GGUF, "--spec-type", "draft-simple", "--spec-draft-n-max", size]
     if kind == "model":
         raise SpecdecError("It has no draft models of another vocabulary.")

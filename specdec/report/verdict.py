@@ -103,7 +103,7 @@ def _outdoes(one: Result, other: Result, engines: Sequence[str]) -> bool:
 
     if not (one.head_digest and other.head_digest) or one.draft_tokens == "auto" or setting(one) != setting(other):
         return False
-    if one.draft_share is None or other.draft_share is None or abs(one.draft_share - other.draft_share) > SAME_COST:
+    if abs(one.draft_share - other.draft_share) > SAME_COST:
         return False
     return change(paired_gain(one.by_prompt, other.by_prompt).accept_length_gain_interval) == HIGHER
 
