@@ -132,3 +132,16 @@ def test_every_command_in_the_manual_has_real_flags_recipes_and_keys(words):
         packaged = (ROOT / "recipes" / f"{arguments.recipe}.yaml").exists()
         assert packaged or (ROOT / arguments.recipe).is_file() or re.fullmatch(r"[A-Z].*|\w+\.yaml", arguments.recipe)
         assert parse_overrides(overrides).keys() <= recipe_keys().keys()
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    def headings(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    pages, broken = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], []
+    for page in pages:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            if not (to := page.parent / name if name else page).exists() or (anchor and anchor not in headings(to)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
