@@ -17,6 +17,10 @@ from specdec.target.quantized import like_originals
 from specdec.target.weights import read_plain, read_saved, tensor_files
 
 
+class MissingMtp(SpecdecError):
+    """A config promises MTP weights that the files lack, as after a fine-tune that transformers saved."""
+
+
 def _prefix(layout: str, info: TargetInfo) -> str:
     return LAYOUTS[layout].prefix.format(layers=info.layers)
 
@@ -26,7 +30,7 @@ def native_layout(info: TargetInfo) -> str | None:
     names = tensor_files(info)
     found = next((layout for layout in LAYOUTS if any(name.startswith(_prefix(layout, info)) for name in names)), None)
     if found is None and info.promises_mtp:
-        raise SpecdecError(
+        raise MissingMtp(
             f"The config of {info.name} promises MTP weights, but its files have none; saving a model with "
             "transformers drops them. Use the original checkpoint, or set head.init to random to train a new head."
         )

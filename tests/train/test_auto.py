@@ -97,6 +97,20 @@ def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tm
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("keys", "status", "words"),
+    [
+        ([], 0, "so it gets a new head"),
+        (["--head.init=random"], 0, "head.kind: eagle3"),
+        (["--head.kind=dspark"], 0, "Time: about"),
+        (["--head.kind=mtp"], 2, "promises MTP weights"),
+    ],
+)
+def test_missing_mtp_weights_stop_only_a_plan_that_asks_for_them(cli, target_folder, tmp_path, keys, status, words):
+    found, *texts = cli("train", target_folder("deepseek_v3"), *QUICK, *keys, "--output", tmp_path / "run", "--dry-run")
+    assert (found, words in "".join(texts)) == (status, True), texts
+
+
 @pytest.mark.parametrize("keys", [["--head.kind=dspark"], ["--head.init={}"], ["--data.keep_answers=true"]])
 def test_the_users_own_keys_are_planned_around(cli, target_folder, trained, tmp_path, keys):
     keys = [key.format(trained / "head") for key in keys]

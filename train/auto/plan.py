@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from specdec.heads.dflash import DFlashHead
 from specdec.heads.io import find_head, find_native_head
 from specdec.heads.kinds import chosen_kind
+from specdec.heads.mtp_checkpoint import MissingMtp
 from specdec.prompts.sources import SELF
 from specdec.support.hardware import pick_dtype
 from specdec.support.terminal import quietly
@@ -131,8 +132,7 @@ class Planner:
             start = find_head(str(given.head.init), given.head.allow_pickle)
             self.keys["head.kind"] = start.config.specdec.kind
             return
-        native = given.choosing({"head.kind": "mtp"}) if find_native_head(self.info) else None
-        kind = "mtp" if native and not engine_faults(native, self.info) else "eagle3"
+        kind = "mtp" if self._takes_own_mtp(given) else "eagle3"
         self.for_engines = keys_for_engines(given.choosing({"head.kind": kind}), self.info)
         self.keys |= {"head.kind": kind, **self.for_engines}
         if self.on_cpu:
@@ -142,6 +142,16 @@ class Planner:
             self.keys |= cheaply if self.on_cpu else {"train.depth": DRAFTS + 1}
         elif self.on_cpu and issubclass(chosen_kind(self.recipe().head.kind), DFlashHead):
             self.keys["train.max_anchors"] = CPU_ANCHORS
+
+    def _takes_own_mtp(self, given: Recipe) -> bool:
+        if given.head.init == RANDOM or given.is_set("head.kind"):
+            return False
+        try:
+            found = find_native_head(self.info)
+        except MissingMtp:
+            log.warning("%s lacks the MTP weights that its config promises, so it gets a new head.", self.info.name)
+            return False
+        return found is not None and not engine_faults(given.choosing({"head.kind": "mtp"}), self.info)
 
     def _split(self, seconds: float, work: Work, recipe: Recipe, row_bytes: int) -> Split:
         data = recipe.data
