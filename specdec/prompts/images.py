@@ -112,7 +112,10 @@ def _bytes(source: Any, access: Access) -> bytes:
         header, _, body = text.partition(",")
         try:
             data = unquote_to_bytes(body)
-            return base64.urlsafe_b64decode(data + b"==") if header.lower().endswith(";base64") else data
+            if not header.lower().endswith(";base64"):
+                return data
+            # Clients write both the standard alphabet and the URL-safe one.
+            return base64.b64decode(data.translate(bytes.maketrans(b"-_", b"+/")) + b"==")
         except ValueError as error:
             raise BadImage(BROKEN) from error
     if scheme != "file" and "://" in text:

@@ -41,7 +41,8 @@ def test_sources_mix_by_weight_and_a_larger_limit_only_adds(tmp_path, caplog):
 @pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv"])
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
     def peak(count):
-        rows = [f"{index} {'word ' * 20}" for index in range(count)]
+        # Even the smaller file must fill Python's read buffer, which is 128 KiB from 3.14 on.
+        rows = [f"{index} {'word ' * 200}" for index in range(count)]
         objects = [json.dumps({"prompt": row}) for row in rows]
         content = {
             "p.jsonl": "\n".join(objects),

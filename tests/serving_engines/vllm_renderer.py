@@ -8,7 +8,11 @@ from pathlib import Path
 
 from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.platforms import current_platform
 from vllm.renderers.registry import renderer_from_config
+
+# No model runs here, so the platform is not asked whether it could run one. A CPU without Triton could not.
+type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
 
 
 async def render(renderer, config, body):
