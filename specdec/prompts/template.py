@@ -156,8 +156,9 @@ def _message(message: Message, as_parts: bool, harmony: bool) -> Message:
         if (thought := message.get("reasoning", message.get("reasoning_content"))) is not None:
             prepared["reasoning"] = prepared["reasoning_content"] = thought
             # gpt-oss's template has another name for it, and refuses it beside the text of a tool call.
-            if harmony and not (content and "tool_calls" in prepared):
-                prepared["thinking"] = thought
+            # It is left empty there, because newer transformers fill it in if it is absent.
+            if harmony:
+                prepared["thinking"] = "" if content and "tool_calls" in prepared else thought
     for key in (*(["tool_call_id"] if role == "tool" else []), "name", "task", "thinking"):
         if key in message:
             prepared[key] = message[key]

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from transformers import GptOssConfig
 
 from specdec.prompts.chat import Chat
 from specdec.prompts.content_format import takes_parts
@@ -130,3 +131,11 @@ def test_a_limit_inside_a_character_keeps_the_whole_ones_before_it():
         text, detokenizer = decode(stock, ids[:limit], [10]), Detokenizer(stock, [10])
         assert text.rstrip("\ufffd") == bytes(ids[:limit]).decode(errors="ignore")
         assert "".join(detokenizer.add([token], n == limit) for n, token in enumerate(ids[:limit], 1)) == text
+
+
+@pytest.mark.parametrize(("name", "shown"), [("reasoning", "Hm."), ("call with text", "")])
+def test_gpt_oss_gets_reasoning_as_thinking_except_beside_the_text_of_a_call(tmp_path, name, shown):
+    GptOssConfig(architectures=["GptOssForCausalLM"], vocab_size=300).save_pretrained(tmp_path)
+    tokenizer("<{% for m in messages %}{{ m.thinking }}{% endfor %}>").save_pretrained(tmp_path)
+    chat = Chat(inspect_target(str(tmp_path)))
+    assert chat.tokenizer.decode(chat.encode(read_row(REQUESTS[name]))) == f"<{shown}>"
