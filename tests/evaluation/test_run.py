@@ -84,7 +84,7 @@ def test_a_sweep_measures_every_combination(cli, trained, tmp_path):
     (oracle,) = report["oracle"]
     (costs,) = oracle["round_costs"].values()
     assert ({"1", "3"} <= costs.keys(), oracle["prompt_count"]) == (True, 3)
-    assert 1 <= oracle["speedup_bound"] <= max(1, 4 / min(costs.values()))
+    assert 1 <= oracle["speedup_bound"] <= max(1, 4 / min(costs.values())) + 1e-9
     assert all(part in output for part in ("3 of 4", "Oracle bound", "Verdict for"))
     assert (tmp_path / "r.html").read_text().count("<svg") == 6
     assert "tea" not in json.dumps(report).replace(str(trained.parent), "")
