@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
@@ -13,6 +14,8 @@ from specdec.errors import SpecdecError
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 5
+CLOSING_SECONDS = 10
+"""How long `close` waits for the requests in flight. A stalled server must not keep a run from ending."""
 
 
 class Member(Protocol):
@@ -40,8 +43,11 @@ class ServerPool(Generic[Server]):
         return concurrently(lambda number: self._run(work, number), count, self._concurrency, self._closed)
 
     def close(self) -> None:
-        """Ends every wait, so that no thread keeps the process alive."""
-        self._closed.set()
+        """No further request starts. Those in flight may finish, since each must delete the file that it causes."""
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._busy.total(), CLOSING_SECONDS)
 
     def _run(self, work: Callable[[Server, int], Result], number: int) -> Result:
         for attempt in range(ATTEMPTS):
@@ -54,13 +60,15 @@ class ServerPool(Generic[Server]):
                     raise
                 self._set_aside(server)
             finally:
-                with self._changed:
-                    self._busy[server] -= 1
+                self._release(server)
         return result
 
     def _take(self) -> Server:
+        def settled() -> bool:
+            return bool(self._fault) or self._closed.is_set() or len(self._down) < len(self.servers)
+
         with self._changed:
-            if not self._changed.wait_for(lambda: self._fault or len(self._down) < len(self.servers), self._patience):
+            if not self._changed.wait_for(settled, self._patience):
                 urls = " or ".join(server.url for server in self.servers)
                 self._fault = ServerDown(
                     f"No server has answered for {self._patience / 60:g} minutes. Start {urls} again, and rerun, "
@@ -69,9 +77,16 @@ class ServerPool(Generic[Server]):
                 self._changed.notify_all()
             if self._fault:
                 raise self._fault
+            if self._closed.is_set():
+                raise CancelledError
             server = min((each for each in self.servers if each not in self._down), key=self._busy.__getitem__)
             self._busy[server] += 1
             return server
+
+    def _release(self, server: Server) -> None:
+        with self._changed:
+            self._busy[server] -= 1
+            self._changed.notify_all()
 
     def _set_aside(self, server: Server) -> None:
         with self._changed:
@@ -83,7 +98,11 @@ class ServerPool(Generic[Server]):
     def _await(self, server: Server) -> None:
         """A server that comes back is checked anew, since it may have been started with other settings."""
         start, fault = monotonic(), None
-        while not self._closed.wait(POLL_SECONDS) and not self._fault:
+        while not self._closed.wait(POLL_SECONDS):
+            with self._changed:
+                if self._fault or self._closed.is_set():
+                    return
+                self._busy[server] += 1
             try:
                 server.check()
             except ServerDown:
@@ -92,6 +111,8 @@ class ServerPool(Generic[Server]):
                 fault = ServerDown(str(error))
             else:
                 log.info("%s is back after %.0f seconds.", server.url, monotonic() - start)
+            finally:
+                self._release(server)
             with self._changed:
                 self._fault = self._fault or fault
                 self._down.discard(server)

@@ -3,6 +3,8 @@
 import json
 import shlex
 import threading
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -159,6 +161,37 @@ def test_results_do_not_pile_up_behind_a_slow_reader():
     next(results)
     assert not overrun.wait(0.2)
     assert len(list(results)) == 99
+
+
+def test_closing_lets_the_request_in_flight_finish_and_starts_no_other():
+    """A run ends while it reads one step ahead, and a request that is cut short would leave its file behind."""
+    servers, started, finished = pool.ServerPool(["one"], 1), threading.Event(), []
+
+    def work(_, number):
+        started.set()
+        assert servers._closed.wait(10)
+        time.sleep(0.05)
+        finished.append(number)
+
+    with ThreadPoolExecutor() as loader:
+        reading = loader.submit(list, servers.each(work, 3))
+        assert started.wait(10)
+        servers.close()
+        assert finished == [0]
+    assert (type(reading.exception()), finished) == (CancelledError, [0])
+    with pytest.raises(CancelledError):
+        servers._run(work, 1)
+
+
+def test_a_stalled_request_does_not_keep_a_run_from_ending(monkeypatch):
+    monkeypatch.setattr(pool, "CLOSING_SECONDS", 0.01)
+    servers, started, ended = pool.ServerPool(["one"], 1), threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as loader:
+        stalled = loader.submit(servers._run, lambda *_: started.set() or ended.wait(10), 0)
+        assert started.wait(10)
+        servers.close()
+        ended.set()
+    assert stalled.result()
 
 
 def test_a_model_and_minutes_are_enough_and_the_server_writes_the_prompts(cli, server, tmp_path, monkeypatch):
