@@ -157,7 +157,7 @@ class Run:
 
     @cached_property
     def target(self) -> Target:
-        return self.source.load_target(self.dtype, self.devices, self.chat.tokenizer)
+        return self.source.load_target(self.dtype, self.dist, self.chat.tokenizer)
 
     @cached_property
     def reader(self) -> StateReader:

@@ -1,6 +1,7 @@
 """The decision: what to serve, how much it gains end to end, and up to which batch size."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from specdec.report.intervals import NORMAL, t_quantile
@@ -91,17 +92,18 @@ def _best(results: Sequence[Result], engines: Sequence[str]) -> Result | None:
         speedup = result.end_to_end_speedup * _engine_share(result, engines)
         return (PAYS, UNCLEAR, LOSES).index(outcome(result, engines)), result.largest_batch, -speedup
 
-    contenders = [each for each in results if not any(_outdoes(other, each, engines) for other in results)]
+    alike = defaultdict(list)
+    for each in results:
+        alike[each.largest_batch, each.draft_tokens, each.tree_nodes, outcome(each, engines)].append(each)
+    contenders = [
+        each for group in alike.values() for each in group if not any(_outdoes(rival, each) for rival in group)
+    ]
     return min(contenders, key=rank, default=None)
 
 
-def _outdoes(one: Result, other: Result, engines: Sequence[str]) -> bool:
+def _outdoes(one: Result, other: Result) -> bool:
     """Where two heads' rounds cost the same, their accept lengths say which is faster more surely than timings do."""
-
-    def setting(result: Result) -> tuple[object, ...]:
-        return result.largest_batch, result.draft_tokens, result.tree_nodes, outcome(result, engines)
-
-    if not (one.head_digest and other.head_digest) or one.draft_tokens == "auto" or setting(one) != setting(other):
+    if not (one.head_digest and other.head_digest) or one.draft_tokens == "auto":
         return False
     if abs(one.draft_share - other.draft_share) > SAME_COST:
         return False

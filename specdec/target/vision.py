@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ from specdec.target.stock import TOWERS, load_stock
 
 KEPT_BYTES = 2**30
 """Of encoded images, on the host. The least recently used go first."""
+SLOW_IMAGE = 10
+"""In seconds. A warm-up matters little beside that, so such an image is timed only once."""
 Images = Sequence[PlacedImage]
 
 
@@ -84,7 +87,7 @@ class Vision:
 
     def shift(self, images: Images) -> int:
         """How far the RoPE position of a token after these images is from its slot in the cache."""
-        return sum(self.encoding(each).shift for each in images) if self.info.has_position_axes else 0
+        return sum(self._encoding(each).shift for each in images) if self.info.has_position_axes else 0
 
     def inputs(self, segments: Sequence[Segment], images: Sequence[Images]) -> ImageInputs:
         """`images` has those of each segment's whole prompt, of which the segment may be any part."""
@@ -92,7 +95,7 @@ class Vision:
         firsts = accumulate((segment.length for segment in segments), initial=0)
         for first, (length, _, past), own in zip(firsts, segments, images, strict=False):
             for each in (each for each in own if each.start < past + length and each.end > past):
-                encoding = self.encoding(each)
+                encoding = self._encoding(each)
                 at = encoding.offsets + each.start - past
                 inside = (at >= 0) & (at < length)
                 rows.append(first + at[inside])
@@ -114,8 +117,18 @@ class Vision:
         ]
         return TwoWayAttention(attend, runs, only_in_windows=family != "gemma3")
 
+    def seconds_to_encode(self, placed: PlacedImage) -> float:
+        """Neither loading the tower nor its warm-up is counted."""
+        _ = self._tower  # The first use loads it.
+        for _ in range(2):
+            start = perf_counter()
+            self._encode(placed)
+            if (seconds := perf_counter() - start) > SLOW_IMAGE:
+                break
+        return seconds
+
     def _runs(self, placed: PlacedImage) -> list[range]:
-        slots = self.encoding(placed).offsets + placed.start
+        slots = self._encoding(placed).offsets + placed.start
         parts = slots.tensor_split((slots.diff() > 1).nonzero()[:, 0] + 1)
         return [range(int(part[0]), int(part[-1]) + 1) for part in parts]
 
@@ -124,13 +137,13 @@ class Vision:
         end = segment.past + segment.length
         positions = torch.arange(max([end, *(each.end for each in images)])).repeat(3, 1)
         for each in images:
-            encoding = self.encoding(each)
+            encoding = self._encoding(each)
             assert encoding.positions is not None
             positions[:, each.start : each.end] = positions[0, each.start] + encoding.positions
             positions[:, each.end :] += encoding.shift
         return positions[:, segment.past : end]
 
-    def encoding(self, placed: PlacedImage) -> Encoding:
+    def _encoding(self, placed: PlacedImage) -> Encoding:
         if (key := (placed.image.digest, placed.options)) not in self._kept:
             while self._kept_bytes > KEPT_BYTES:
                 self._kept_bytes -= self._kept.popitem(last=False)[1].vectors.nbytes
@@ -146,7 +159,7 @@ class Vision:
         inputs = self.processor.inputs(placed.image, placed.options)
         rows = (inputs["input_ids"][0] == self.processor.token).nonzero()[:, 0]
         try:
-            self.tower(**on_device(inputs, self._device, self._dtype), use_cache=False)
+            self._tower(**on_device(inputs, self._device, self._dtype), use_cache=False)
         except _Captured as captured:
             prepared = captured.args[0]
         vectors = [prepared["inputs_embeds"][0].cpu()[rows], *(prepared.get("deepstack_visual_embeds") or ())]
@@ -156,7 +169,7 @@ class Vision:
         return Encoding(rows - rows[0], torch.stack([each.cpu() for each in vectors]), positions)
 
     @cached_property
-    def tower(self) -> nn.Module:
+    def _tower(self) -> nn.Module:
         """The multimodal model without its language model, whose layers are not even read."""
         self._require_unadapted()
         config = copy.deepcopy(self.info.whole_config)

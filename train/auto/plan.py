@@ -95,7 +95,8 @@ class Planner:
         processes, whole = self.dist.world_size, self._left(deadline)
         with explaining_memory("timing answers", TO_ANSWER):
             speeds = self._agreed(probe.time_answering(target))
-            image = self._agreed(probe.time_image(target, self.prompts.typical_image))
+            typical, vision = self.prompts.typical_image, target.vision
+            image = self._agreed(vision.seconds_to_encode(typical) if vision and typical else 0.0)
         self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
         if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
             del self.keys["head.draft_vocab"]

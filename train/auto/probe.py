@@ -14,7 +14,6 @@ from specdec.engine.requests import Settings
 from specdec.evaluation.timing import clock
 from specdec.ops.sampling import Sampling
 from specdec.support.hardware import synchronize
-from specdec.support.images import PlacedImage
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import new_sample
@@ -27,8 +26,6 @@ ROWS, PROMPT_TOKENS, STEPS = 64, 8, 6
 ROUND_PAIRS = 9
 TRAINING_STEPS = 3
 """The first is not timed, since it compiles and allocates."""
-SLOW_IMAGE = 10
-"""In seconds. A warm-up matters little beside that, so such an image is timed only once."""
 
 
 class Answering(NamedTuple):
@@ -55,20 +52,6 @@ def time_answering(target: Target) -> Answering:
     calls = [clock(engine, prompts, settings)[1] for _ in range(2)]
     reading, writing = min(call.prefill_seconds for call in calls), min(call.decode_seconds for call in calls)
     return Answering(ROWS * PROMPT_TOKENS / reading, calls[0].decoded_tokens / writing)
-
-
-def time_image(target: Target, image: PlacedImage | None) -> float:
-    """The seconds that the vision tower takes for it. Without an image, the tower is not even loaded."""
-    if image is None or target.vision is None:
-        return 0.0
-    vision, _ = target.vision, target.vision.tower
-    for _ in range(2):
-        vision.forget()
-        start = perf_counter()
-        vision.encoding(image)
-        if (seconds := perf_counter() - start) > SLOW_IMAGE:
-            break
-    return seconds
 
 
 def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> Rounds:

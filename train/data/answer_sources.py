@@ -22,6 +22,7 @@ from specdec.target.model import Target
 from specdec.train.data.generate import Answerer, engine_answerer
 from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Shard
+from specdec.train.distributed import Distributed
 from specdec.train.guards import TO_LOAD, explaining_memory
 from specdec.train.recipe import Recipe, TargetKeys
 
@@ -58,7 +59,8 @@ class AnswerSource:
     def find_target(keys: TargetKeys) -> TargetInfo:
         return inspect_target(keys.model, keys.revision, keys.adapter)
 
-    def load_target(self, dtype: torch.dtype, devices: str, tokenizer: Any) -> Target:
+    def load_target(self, dtype: torch.dtype, dist: Distributed, tokenizer: Any) -> Target:
+        devices = dist.target_devices(self.recipe.target.gpus)
         target = load_for_run(self.recipe.target, self.info, dtype, devices)
         log.info("Loaded %s on %s in %s.", self.info.name, devices, dtype_name(dtype))
         return target
@@ -115,9 +117,9 @@ class StateServers(AnswerSource):
         """It need not be one that our decoder supports."""
         return describe_target(keys.model, keys.revision, keys.adapter)
 
-    def load_target(self, dtype: torch.dtype, devices: str, tokenizer: Any) -> Target:
+    def load_target(self, dtype: torch.dtype, dist: Distributed, tokenizer: Any) -> Target:
         log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
-        return LayerlessTarget(self.info, dtype, torch.device(devices.partition(",")[0]), tokenizer)
+        return LayerlessTarget(self.info, dtype, dist.device, tokenizer)
 
     def handed_states(self) -> ServerStates:
         return self.states
