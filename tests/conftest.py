@@ -51,6 +51,12 @@ def own_costs(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def undrawn_charts(monkeypatch):
+    """For tests of many small runs that never open a page. Its charts are still set up, but not rendered."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **options: file.write("<svg/>"))
+
+
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
     """Fill a named folder once, however many pytest processes ask for it."""

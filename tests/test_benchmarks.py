@@ -54,6 +54,7 @@ def test_a_step_is_timed_beside_the_floor(trained, capsys):
     assert "plain steps" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_start_is_timed(target_folder, capsys, monkeypatch):
     monkeypatch.setattr(start, "STARTS", 1)
     start.main([f"--target={target_folder()}"])

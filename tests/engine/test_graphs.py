@@ -1,6 +1,7 @@
 """The GPU path's demands on a round, tested on a CPU: one graph, no host read, and nothing baked into a replay."""
 
 from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -63,7 +64,9 @@ class Replayed:
 
         signature = [(leaf.data_ptr(), leaf.shape) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         if key not in self.graphs:
-            self.graphs[key] = make_fx(call)(*map(torch.clone, tensors)), signature
+            # Describing every value by a fake tensor would take most of the time, and nothing here reads that.
+            with mock.patch("torch.fx.experimental.proxy_tensor.set_meta", lambda proxy, _: proxy):
+                self.graphs[key] = make_fx(call)(*map(torch.clone, tensors)), signature
             self.captures += 1
         graph, recorded = self.graphs[key]
         assert signature == recorded

@@ -107,7 +107,8 @@ def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tm
     ],
 )
 def test_missing_mtp_weights_stop_only_a_plan_that_asks_for_them(cli, target_folder, tmp_path, keys, status, words):
-    found, *texts = cli("train", target_folder("deepseek_v3"), *QUICK, *keys, "--output", tmp_path / "run", "--dry-run")
+    keys = [*QUICK, *keys, "--train.batch_tokens=256", "--dry-run"]
+    found, *texts = cli("train", target_folder("deepseek_v3"), *keys, "--output", tmp_path / "run")
     assert (found, words in "".join(texts)) == (status, True), texts
 
 

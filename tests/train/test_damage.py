@@ -12,6 +12,8 @@ from specdec.support.tensor_files import is_intact, write_tensors
 from tests.tiny import PROMPTS, ROOT, write_jsonl
 from tests.train.runs import count_calls, report, run, shard_bytes, weights
 
+pytestmark = pytest.mark.usefixtures("undrawn_charts")
+
 
 def zero_the_end(path):
     content = path.read_bytes()

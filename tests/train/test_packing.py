@@ -19,6 +19,8 @@ from specdec.train.recipe import TrainKeys
 from tests.tiny import KINDS, write_jsonl
 from tests.train.runs import count_calls, run
 
+pytestmark = pytest.mark.usefixtures("undrawn_charts")
+
 
 @pytest.mark.parametrize("block", [None, 6])
 @pytest.mark.parametrize("seed", range(5))

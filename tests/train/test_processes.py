@@ -49,6 +49,7 @@ def test_two_processes_train_as_one_does(recipe, kind, source, environment):
     assert_alike(run(recipe, "one", **keys), recipe.parent / "run")
 
 
+@pytest.mark.slow
 def test_a_batch_may_have_nothing_supervised_for_a_process(recipe):
     """All answers but two end at their first token, so they have no anchor."""
     for name in ("one", "run"):

@@ -21,6 +21,7 @@ from tests.processes import launch, signal_at
 from tests.tiny import PROMPTS, save_target, write_jsonl
 from tests.train.runs import command, count_calls, metrics, report, run, shard_bytes, weights
 
+pytestmark = pytest.mark.usefixtures("undrawn_charts")
 STEP = "specdec.train.fit.step", "TrainStep.step"
 REHEARSED = 2
 """Steps of the throwaway head, at the start of a run that has no checkpoint."""

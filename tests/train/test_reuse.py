@@ -15,6 +15,8 @@ from specdec.train.recipe_io import load_recipe
 from tests.tiny import PROMPTS, open_target, random_prompts, save_target, write_jsonl
 from tests.train.runs import count_calls, metrics, report, run, shard_bytes, weights
 
+pytestmark = pytest.mark.usefixtures("undrawn_charts")
+
 
 def losses(folder):
     return [line["loss"] for line in metrics(folder) if "loss" in line]

@@ -146,6 +146,7 @@ def test_a_password_in_the_url_is_sent_and_neither_shown_nor_stored(recipe, serv
     assert not any(b"hunter2" in path.read_bytes() for path in recipe.parent.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_whose_server_has_stalled(recipe, server):
     with server.lock:
         arguments = [sys.executable, "-m", "specdec", *map(str, command(recipe, **server.keys)), "--stage=sample"]
