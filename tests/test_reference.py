@@ -23,8 +23,7 @@ def test_it_is_small_and_holds_no_local_path():
 
 @pytest.fixture(scope="module")
 def model():
-    revision = find_head(HEAD).config.specdec.revision
-    cached = isinstance(try_to_load_from_cache(TARGET, "model.safetensors", revision=revision), str)
+    cached = isinstance(try_to_load_from_cache(TARGET, "model.safetensors"), str)
     if not (cached or os.environ.get("SPECDEC_REQUIRE_TARGET")):
         pytest.skip(f"needs {TARGET} in the Hub cache")
     return specdec.load(drafter=HEAD, dtype="float32", device="cpu")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -17,6 +18,7 @@ from tests.tiny import random_prompts, save_target, write_jsonl, write_recipe
 
 GIVEN = os.environ.get("SPECDEC_HEAD")
 """A head to test in place of the tiny ones."""
+tiny_heads_only = pytest.mark.skipif(bool(GIVEN), reason="tests the tiny heads")
 DRAFTS, LENGTH, PROMPT_COUNT = 3, 64, 12
 
 

@@ -13,7 +13,7 @@ from specdec.publish.export import export_head
 from specdec.support.hub import fetch
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import serving
-from tests.serving_engines.subjects import DRAFTS, GIVEN, Subject, save_learnable_hybrid, train
+from tests.serving_engines.subjects import DRAFTS, GIVEN, Subject, save_learnable_hybrid, tiny_heads_only, train
 from tests.tiny import run_python
 
 CHECKOUT = os.environ.get("LLAMA_CPP")
@@ -69,7 +69,7 @@ def as_ollama_starts_it(folder):
     return [Path(CHECKOUT, "build/bin/llama-server"), "--model", lines["FROM"], *flags, "--metrics", *ON_A_CPU]
 
 
-@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@tiny_heads_only
 @pytest.mark.parametrize("name", ["dflash", "dspark", "narrow dflash2"])
 def test_a_block_head_runs_under_ollamas_flags(cli, subject, plain, tmp_path, name):
     head, (_, target, baseline) = subject(name), plain
@@ -80,7 +80,7 @@ def test_a_block_head_runs_under_ollamas_flags(cli, subject, plain, tmp_path, na
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
 
 
-@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@tiny_heads_only
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
 def test_a_fine_tuned_mtp_module_runs_under_ollamas_flags(cli, tmp_path, family):
     target = tmp_path / "target"

@@ -26,7 +26,7 @@ from specdec.publish.export import export_head
 from specdec.publish.push import preview
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
-from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target
+from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target, tiny_heads_only
 from tests.tiny import ROOT
 from tests.train.runs import run, shard_bytes
 
@@ -93,7 +93,7 @@ def test_vllm_gives_our_tokens_drafts_and_accept_length(vllm, subject, tmp_path_
     assert sampled["accept_length"] == pytest.approx(best.accept_length, abs=3 * 2**0.5 * best.error)
 
 
-@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@tiny_heads_only
 @pytest.mark.parametrize("name", ["dspark", "dflash2"])
 def test_its_second_runner_gives_our_drafts(subject, tmp_path, name):
     """Greedy only, as a CPU has to interpret that runner's kernels."""
@@ -109,7 +109,7 @@ def test_its_second_runner_gives_our_drafts(subject, tmp_path, name):
     assert same > 0.98
 
 
-@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@tiny_heads_only
 @pytest.mark.parametrize(
     ("name", "config", "flag"),
     [
@@ -197,7 +197,7 @@ def test_vllm_writes_the_answers_that_our_decoder_does(recipe, made_once, tmp_pa
     assert shard_bytes(served) == shard_bytes(run(recipe, "own", "sample", **keys)) != []
 
 
-@pytest.mark.skipif(GIVEN, reason="tests the tiny heads")
+@tiny_heads_only
 def test_a_reload_under_load_changes_no_text_and_takes_the_new_head(subject, tmp_path):
     head, current, old = subject("eagle3"), tmp_path / "current", tmp_path / "old"
     weights = load_file(shutil.copytree(head.head, old) / "model.safetensors")
