@@ -30,7 +30,7 @@ LAYERS = [
     "train.recipe_io train.data",
     "train.objectives",
     "train.fit",
-    "train.checks train.final_eval",
+    "train.checks train.final_eval train.run_folder",
     "train.pipeline",
     "train.auto",
     "train.refresh",

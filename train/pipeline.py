@@ -19,7 +19,6 @@ from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat
 from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
-from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
@@ -46,12 +45,12 @@ from specdec.train.guards import TO_ANSWER, TO_TRAIN, explaining_compilation, ex
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.loss import named_loss
 from specdec.train.recipe import Recipe
-from specdec.train.recipe_io import dump_recipe, load_recipe
+from specdec.train.recipe_io import load_recipe
+from specdec.train.run_folder import RUN_FORMAT, keep_earlier_head, require_ours, save_recipe
 
 log = logging.getLogger(__name__)
 
 STAGES = ("sample", "collect", "fit", "eval")
-RUN_FORMAT = Format("specdec-run", 1)
 MEMORY_BYTES = 2 * 10**9
 
 
@@ -68,6 +67,7 @@ class Run:
     """The constructor finds every mistake that it can, before any weights load or any file is written."""
 
     def __init__(self, recipe: Recipe, stages: Sequence[str] = STAGES) -> None:
+        require_ours(recipe.output)
         self.reused = open_reused(recipe)
         self.recipe = recipe = inherit(adopt(recipe, self.reused))
         self.stages, data = stages, recipe.data
@@ -218,13 +218,16 @@ class Run:
     def _begin(self) -> None:
         recipe = self.recipe
         self._require_sound_files(dry=False)
+        if not self.state.path.exists() and self.stages != ("eval",):
+            keep_earlier_head(recipe.output)
+        # This marks the folder as a run's, so it comes before the run's other files.
+        RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype), **self.notes})
         if self.prompts is None:
             write_prompt_keys(recipe.output, [corpus.index()["prompt"] for corpus in self.reused])
         elif "sample" in self.stages:
             self.prompts.store()
             reopen(Corpus(recipe.output), recipe)
-        write_text(recipe.output / "recipe.yaml", dump_recipe(recipe))
-        RUN_FORMAT.write(recipe.output / "run.json", {"dtype": dtype_name(self.dtype), **self.notes})
+        save_recipe(recipe)
 
     def _prepare(self) -> None:
         """Whatever can fail for lack of a server, disk or memory fails here, before the long wait."""

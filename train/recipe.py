@@ -107,7 +107,7 @@ class DataKeys(RequestKeys):
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
     server: Url | Annotated[tuple[Url, ...], Field(min_length=1)] | None = None
     """The URL of a vLLM, SGLang or llama-server that writes the answers, or a list of them that share the work. Their
-    key is read from `OPENAI_API_KEY`."""
+    key is read from `SPECDEC_SERVER_API_KEY`."""
     server_model: str | None = None
     """The target's name on that server, or in a log whose answers are kept, if it is not its own."""
     server_concurrency: Annotated[PositiveInt, Field(le=limits.MOST_CONCURRENT_REQUESTS)] = 128
@@ -301,8 +301,9 @@ class EvalKeys(RequestKeys):
     """Prompts decoded together, or a list of such counts."""
     repeats: PositiveInt = 1
     """How often each prompt is timed."""
-    samples: NonNegativeInt = 3
-    """How many prompts report.html shows, with their answers."""
+    samples: NonNegativeInt | None = None
+    """How many prompts of each source report.html quotes, with their answers. Null is 3 of `builtin`, and none of
+    any other source."""
 
 
 class HubKeys(Section):

@@ -17,7 +17,8 @@ from specdec.errors import SpecdecError, first_line
 from specdec.support.urls import without_secrets
 
 Result = TypeVar("Result")
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "SPECDEC_SERVER_API_KEY"
+"""Not OPENAI_API_KEY, which in most shells holds a key that only OpenAI may see."""
 CONNECT_SECONDS, LIST_SECONDS, CANCEL_SECONDS = 10, 30, 0.5
 ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
 LONGEST_RETRY_AFTER = 600

@@ -33,5 +33,7 @@ def run(arguments: Namespace) -> None:
             "--draft-tokens, --temperature and --as-served, and rename at most one drafter and one prompt source."
         )
     if arguments.json:
-        FORMAT.write(Path(arguments.json).expanduser(), FORMAT.read(inputs[1]) | {"drift": list(map(asdict, entries))})
+        fields = FORMAT.read(inputs[1]) | {"drift": list(map(asdict, entries))}
+        has_answers = any("outputs" in result.model_fields_set for result in new.every)
+        FORMAT.write(Path(arguments.json).expanduser(), fields, private=has_answers)
     terminal.show_lines(line for each in entries for line in drift_lines(each))

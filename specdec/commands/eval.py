@@ -48,7 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the report here")
     add("--save-outputs", action="store_true", help="put every answer's token ids in that report")
     add("--html", metavar="FILE", help="write it as one self-contained page")
-    add("--samples", metavar="N", type=int, default=3, help="prompts and answers shown on that page (default 3)")
+    add("--samples", metavar="N", type=int, help="quote N prompts of each source there (default: 3, of builtin only)")
     add("--compare", metavar="OLD.json", help="show the drift since an earlier report")
     add("--min-accept-length", metavar="X", type=float, help="exit with status 1 if any result is below this")
     add("--min-speedup", metavar="X", type=float, help="the same, for the speedup in decoding")

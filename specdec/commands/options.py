@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -11,6 +12,8 @@ from specdec.errors import SpecdecError, first_line
 
 SOURCES = "a file (JSON, CSV, Parquet, text and more), a folder, a Hub data set as OWNER/NAME[:CONFIG][@SPLIT]"
 DRAFTERS = "a head's folder or Hub id, mtp, ngram, suffix, model:ID, skip, sparse:N or synthetic:RATE; A+B mixes two"
+OUR_OUTPUT = re.compile(rb'"format":\s*"specdec-(report|prompts)"|<title>Speculative decoding for ')
+"""Near the start of a JSON report, a listing of prompts or a report's page."""
 
 
 class Values(argparse.Action):
@@ -124,10 +127,16 @@ def decoding(arguments: Namespace) -> dict[str, Any]:
 
 
 def require_writable(name: str | None) -> None:
-    """Find out now, and not after the work, that its result cannot be saved."""
-    if name is not None:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            raise SpecdecError(f"{name} is a folder. Give the name of a file to write.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=path.parent).close()
+    """Refuse, before the work, an output file that cannot be written or that holds something else of the user's."""
+    if name is None:
+        return
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_file():
+        raise SpecdecError(f"{name} is a folder or a device. Give the name of a file to write.")
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(1024)
+        if start and not OUR_OUTPUT.search(start):
+            raise SpecdecError(f"{name} exists and is not a report of specdec's, so it is kept. Give another file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=path.parent).close()

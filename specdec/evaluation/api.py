@@ -51,7 +51,7 @@ def evaluate(
     reading: Reading | None = None,
     engine: str | Sequence[str] = (),
     oracle: bool = False,
-    samples: int = 3,
+    samples: int | None = None,
     as_served: bool = False,
     acceptance_only: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,

@@ -30,6 +30,7 @@ from specdec.evaluation.timing import (
     own_settings,
 )
 from specdec.evaluation.workload import HELD_OUT, Workload
+from specdec.prompts.sources import is_builtin
 from specdec.publish.engines import named_engines, parse_engine, warn_if_unchecked
 from specdec.report.metrics import Acceptance
 from specdec.report.model import OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
@@ -37,6 +38,8 @@ from specdec.report.verdict import decide
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
+
+PUBLIC_SAMPLES = 3
 
 
 class _Candidate(NamedTuple):
@@ -55,8 +58,8 @@ class Plan:
     engines: Sequence[str] = ()
     """Those that the user can serve with; by default, any."""
     oracle: bool = False
-    samples: int = 3
-    """How many answers the page shows."""
+    samples: int | None = None
+    """How many prompts of each source the page quotes. None quotes only `builtin` ones, which are public."""
     timed: bool = True
     newest_first: bool = False
     """A comparison is of a later drafter against an earlier one, or with this the other way round."""
@@ -66,7 +69,7 @@ class Plan:
             raise SpecdecError(f"Repeats is {self.repeats}. It must be 1 or more.")
         if self.settings[0].max_new_tokens < 2:
             raise SpecdecError("An answer's first token is never drafted. Set max-new-tokens to 2 or more.")
-        if self.samples < 0:
+        if (self.samples or 0) < 0:
             raise SpecdecError(f"The number of samples is {self.samples}. Use 0 for none, or more.")
         if not self.timed and (self.oracle or not all(each.draft_tokens for each in self.settings)):
             raise SpecdecError("--oracle and `auto` rest on timings. Leave them out, or --acceptance-only.")
@@ -77,6 +80,12 @@ class Plan:
         for engine in self.releases.values():
             warn_if_unchecked(engine)
         self.engines = [parse_engine(name)[1].title if name in serving else OWN_DECODER for name in self.engines]
+
+    def samples_from(self, source: str) -> int:
+        """How many of this source's prompts the page quotes."""
+        if self.samples is None:
+            return PUBLIC_SAMPLES if is_builtin(source) else 0
+        return 0 if source == HELD_OUT else self.samples
 
 
 class Evaluation:
@@ -150,7 +159,7 @@ class Evaluation:
         self, case: Case, records: list[Runs], plainer: Sequence[list[Answer] | None], timer: PairedTimer
     ) -> None:
         machine: dict[str, Any] = {"cpu_share": timer.watch.cpu_share, "speed_drift": timer.watch.speed_drift}
-        shown, results = 0 if case.source == HELD_OUT else self.plan.samples, []
+        shown, results = self.plan.samples_from(case.source), []
         for candidate, runs, answers in zip(self._candidates, records, plainer, strict=True):
             samples = samples_of(runs, candidate.drafter, self.workload.chat, shown)
             fields = self._fields(candidate, runs, case, answers) | timing_fields(runs, case) | machine

@@ -71,7 +71,7 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
     for name, tensor in head.to_files().items():
         is_weight = tensor.is_floating_point() and tensor.data_ptr() not in buffers
         tensors[name] = tensor.to("cpu", dtype if is_weight else tensor.dtype, copy=True).contiguous()
-    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"}, private=False)
     documents = head.documents(dtype_name(dtype))
     FORMAT.write(folder / CONFIG, documents.pop(CONFIG))
     for name, fields in documents.items():

@@ -21,7 +21,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
         yield lambda prompt: None
         return
     with (
-        replacing(path) as scratch,
+        replacing(path, private=True) as scratch,
         scratch.open("w", encoding="utf-8") as file,
         TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options,
     ):

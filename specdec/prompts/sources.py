@@ -15,12 +15,12 @@ from typing import Any, Protocol, TypeVar
 from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.images import COLUMNS, Access, column_images, with_images_read
 from specdec.prompts.messages import NOT_TEXT, Unusable
-from specdec.prompts.readers.locate import BUILTIN, SELF, Part, locate
+from specdec.prompts.readers.locate import BUILTIN, SELF, Part, is_builtin, locate
 from specdec.prompts.reading import MAX_ROWS_BEFORE_A_PROMPT, Reading, option
 from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
 from specdec.prompts.screening import NO_ANSWER, NameTest, Screen, remedy_for
 
-__all__ = ["BUILTIN", "NO_ANSWER", "SELF", "PromptSet", "PromptStream", "read_prompts"]
+__all__ = ["BUILTIN", "NO_ANSWER", "SELF", "PromptSet", "PromptStream", "is_builtin", "read_prompts"]
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ class PromptStream(PromptSet):
 
     def _source(self, name: str, take: Callable[[Prompt], Item], stack: ExitStack) -> Iterator[Item]:
         reading = self.reading
-        if name.partition(":")[0] == BUILTIN:
+        if is_builtin(name):
             reading = replace(reading, column=(), raw=False)
         reading = replace(reading, keep_answers=True) if self.log_folder else reading
         parts, barren = locate(name, reading, stack), list[str]()

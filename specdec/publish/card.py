@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +58,8 @@ class Card:
             target_flag=self._target_flag(),
             plot=PLOT,
         )
-        return f"---\n{self._metadata().to_yaml()}\n---\n\n{body}\n"
+        text = f"---\n{self._metadata().to_yaml()}\n---\n\n{body}\n\n"
+        return text + _checksum_line(text.encode()).decode()
 
     def _metadata(self) -> ModelCardData:
         origin = self.found.config.specdec
@@ -111,6 +113,16 @@ class Card:
         commands.append(route.command(plan))
         title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
         return Serving(title, [shlex.join(words) for words in commands], "")
+
+
+def is_unedited(card: bytes) -> bool:
+    """Whether a card is as specdec wrote it, so that replacing it loses nothing."""
+    text = card[: -len(_checksum_line(b""))]
+    return card == text + _checksum_line(text)
+
+
+def _checksum_line(text: bytes) -> bytes:
+    return f"<!-- specdec card {zlib.crc32(text):08x} -->\n".encode()
 
 
 def draw_plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:

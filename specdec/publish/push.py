@@ -1,9 +1,11 @@
 """Send a head to the Hugging Face Hub, in one commit."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,18 +14,24 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from specdec.errors import SpecdecError, first_line
+from specdec.heads.assistant import GENERATION
+from specdec.heads.base import CONFIG
 from specdec.heads.config import HeadConfig
-from specdec.publish.bundle import Bundle, require_repo_id
-from specdec.publish.card import PLOT
+from specdec.heads.io import FORMAT as HEAD_FORMAT
+from specdec.publish.bundle import CARD, Bundle, require_repo_id
+from specdec.publish.card import PLOT, is_unedited
 from specdec.publish.engines import require_servable_name
 from specdec.publish.records import RECIPE, REPORT
 from specdec.publish.source import new_folder
-from specdec.support.hub import INDEX
+from specdec.support.hub import INDEX, WEIGHTS
 
 log = logging.getLogger(__name__)
 
-SUPERSEDED = (RECIPE, REPORT, PLOT, INDEX, "model-*.safetensors")
-"""Left from an earlier head, these would describe the new one wrongly, or be loaded in its place."""
+SUPERSEDED = {RECIPE, REPORT, PLOT, GENERATION}
+"""Left from an earlier head, these would describe the new one wrongly."""
+HEAD_FILES = {CONFIG, WEIGHTS, CARD, *SUPERSEDED}
+BOILERPLATE = (".gitattributes", CARD, "README.earlier-*.md", "LICENSE*")
+"""A repository that has only these counts as empty."""
 
 
 def push_head(
@@ -36,10 +44,14 @@ def push_head(
         if existing is None:
             api.create_repo(repo, private=private, exist_ok=True)
         names = sorted(path.name for path in folder.iterdir())
-        others = {file.rfilename for file in (existing and existing.siblings) or ()} - set(names)
-        stale = sorted(name for name in others if any(fnmatch(name, pattern) for pattern in SUPERSEDED))
         additions = [CommitOperationAdd(name, folder / name) for name in names]
-        api.create_commit(repo, [*additions, *map(CommitOperationDelete, stale)], commit_message="Publish a draft head")
+        stale = sorted(_file_names(existing) & SUPERSEDED - set(names))
+        api.create_commit(
+            repo,
+            [*additions, *_copy_of_edited_card(api, existing), *map(CommitOperationDelete, stale)],
+            commit_message="Publish a draft head",
+            parent_commit=existing.sha if existing else None,  # The commit fails if what was checked has changed.
+        )
         if existing is not None and existing.private and not private:
             api.update_repo_settings(repo, private=False)
     log.info("Pushed %s to the %s repository %s.", ", ".join(names), "private" if private else "public", repo)
@@ -85,6 +97,7 @@ def _signed_in(repo: str) -> HfApi:
 
 
 def _existing(api: HfApi, repo: str, private: bool) -> ModelInfo | None:
+    """Look the repository up, and refuse one in which a push would destroy or expose anything but a head."""
     try:
         found = api.model_info(repo)
     except RepositoryNotFoundError:
@@ -94,7 +107,47 @@ def _existing(api: HfApi, repo: str, private: bool) -> ModelInfo | None:
             f"{repo} exists and is public, so nothing was sent. To publish there, pass --public "
             "(in a recipe, hub.private: false)."
         )
+    files = {name for name in _file_names(found) if not any(fnmatch(name, pattern) for pattern in BOILERPLATE)}
+    if files and not _holds_our_head(api, found):
+        raise SpecdecError(
+            f"{repo} holds {', '.join(sorted(files)[:3])}, which specdec did not push, so nothing was sent. "
+            "Name a new or empty repository."
+        )
+    if found.private and not private and (others := files - HEAD_FILES):
+        raise SpecdecError(
+            f"{repo} is private and also holds {', '.join(sorted(others)[:3])}, which would become public, so nothing "
+            "was sent. Name a new repository, or make this one public in its settings on the Hub."
+        )
     return found
+
+
+def _file_names(repo: ModelInfo | None) -> set[str]:
+    return {file.rfilename for file in (repo.siblings if repo else None) or ()}
+
+
+def _read(api: HfApi, repo: ModelInfo, name: str) -> bytes:
+    return Path(api.hf_hub_download(repo.id, name, revision=repo.sha)).read_bytes()
+
+
+def _holds_our_head(api: HfApi, repo: ModelInfo) -> bool:
+    """Whether its model is a head that specdec pushed. Those are never sharded, so an index is another model's."""
+    if CONFIG not in _file_names(repo) or INDEX in _file_names(repo):
+        return False
+    try:
+        config = json.loads(_read(api, repo, CONFIG))
+    except ValueError:
+        return False
+    return isinstance(config, dict) and config.get("format") == HEAD_FORMAT.name
+
+
+def _copy_of_edited_card(api: HfApi, repo: ModelInfo | None) -> list[CommitOperationAdd]:
+    """Keep a README that someone wrote or edited, under another name."""
+    if repo is None or CARD not in _file_names(repo):
+        return []
+    text = _read(api, repo, CARD)
+    if is_unedited(text):
+        return []
+    return [CommitOperationAdd(f"README.earlier-{sha256(text).hexdigest()[:8]}.md", text)]
 
 
 def _forbidden(repo: str) -> SpecdecError:

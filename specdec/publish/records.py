@@ -15,6 +15,8 @@ from specdec.support.hub import fetch
 from specdec.support.yaml_text import parse_yaml
 
 RECIPE, REPORT = "recipe.yaml", "report.json"
+RESOLVED_RECIPE = "recipe.resolved.yaml"
+"""Where a run saves its recipe if the folder's recipe.yaml is the user's own."""
 
 
 class _Sources(BaseModel):
@@ -35,6 +37,11 @@ class _Recipe(BaseModel):
     hub: _Hub = _Hub()
 
 
+def recipe_file(folder: Path) -> Path:
+    """Return the file that has the recipe of the run in `folder`."""
+    return folder / (RESOLVED_RECIPE if (folder / RESOLVED_RECIPE).exists() else RECIPE)
+
+
 def records_folder(head: str | Path) -> Path:
     """A run keeps them beside its head, and any other head keeps them inside."""
     folder = fetch(head, [RECIPE, REPORT], "head").resolve()
@@ -45,7 +52,7 @@ def records_folder(head: str | Path) -> Path:
 def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """Either may be absent."""
     folder = records_folder(head)
-    return _read(folder / RECIPE, _Recipe), _read(folder / REPORT, CardReport)
+    return _read(recipe_file(folder), _Recipe), _read(folder / REPORT, CardReport)
 
 
 def results_of(report: dict[str, Any], head: HeadSource) -> list[dict[str, Any]]:

@@ -267,7 +267,7 @@ class Report:
         return fields
 
     def save(self, path: str | Path, outputs: bool = False) -> None:
-        FORMAT.write(Path(path).expanduser(), self.fields(outputs))
+        FORMAT.write(Path(path).expanduser(), self.fields(outputs), private=outputs)
 
     def save_page(self, path: str | Path, metrics: str | Path | None = None) -> None:
         """Write one self-contained HTML page. `metrics` is a run's metrics.jsonl, for the training curves."""

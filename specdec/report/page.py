@@ -12,6 +12,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from specdec.engine.requests import AUTO
+from specdec.prompts.sources import is_builtin
 from specdec.report import text
 from specdec.report.charts import COLOURS, Chart, Line, line_chart
 from specdec.report.model import Report, Result, Verdict
@@ -49,7 +50,8 @@ def write_page(report: Report, path: Path, metrics: Path | None = None) -> None:
         outcome=outcome,
         runners=runners,
     )
-    write_text(path, page)
+    quotes_user = any(result.samples and not is_builtin(result.prompts) for result in report.results)
+    write_text(path, page, private=quotes_user)
 
 
 def _visible(value: Any) -> Any:

@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 
 from specdec.errors import SpecdecError, first_line
 
+OWNER_ONLY, BY_UMASK = 0o600, 0o666
+
 
 @dataclass(frozen=True)
 class Format:
@@ -42,8 +44,8 @@ class Format:
     def read(self, path: Path) -> dict[str, Any]:
         return self.parse(path.read_bytes(), path)
 
-    def write(self, path: Path, fields: Mapping[str, Any]) -> None:
-        write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n")
+    def write(self, path: Path, fields: Mapping[str, Any], private: bool = False) -> None:
+        write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n", private)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -58,12 +60,20 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, and move it over `path` once it is fully written."""
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path, and move it over `path` once it is fully written.
+
+    Only its owner can read a `private` file, which is any that holds prompts or answers. Others follow the umask.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
+        scratch.unlink(missing_ok=True)
+        scratch.touch(OWNER_ONLY if private else BY_UMASK)
+        mode = scratch.stat().st_mode
         yield scratch
+        if scratch.stat().st_mode != mode:  # safetensors puts a file of its own in the scratch file's place.
+            scratch.chmod(mode)
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
@@ -73,6 +83,6 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    with replacing(path, private) as scratch:
         scratch.write_text(text, encoding="utf-8")

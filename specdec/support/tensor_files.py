@@ -29,10 +29,15 @@ def read_metadata(path: Path) -> dict[str, str] | None:
         return file.metadata()
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """Write the file whole or not at all, with a checksum of its tensors and its `metadata`."""
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None, private: bool = True
+) -> None:
+    """Write the file whole or not at all, with a checksum of its tensors and its `metadata`.
+
+    Most such files hold token ids, so only weights that a server must read are not `private`.
+    """
     metadata = metadata or {}
-    with replacing(path) as scratch:
+    with replacing(path, private) as scratch:
         save_file(tensors, scratch, metadata | {CHECKSUM: _checksum(sorted(tensors), tensors.__getitem__, metadata)})
         _sort_metadata(scratch)
 

@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("SPECDEC_SERVER_API_KEY", raising=False)
     monkeypatch.setattr(replay, "SETTLING_SECONDS", 0.2)
     engines = []
 
@@ -153,7 +153,7 @@ def test_figures_that_could_mislead_come_with_a_warning(cli, start, options, war
 @pytest.mark.parametrize(
     ("fault", "options", "message"),
     [
-        ("key", [], "Set OPENAI_API_KEY"),
+        ("key", [], "Set SPECDEC_SERVER_API_KEY"),
         ("other", [], "lacks the list of models"),
         ("no metrics", [], "--metrics"),
         ("too long", [], "the prompt is too long"),
@@ -170,7 +170,7 @@ def test_a_server_that_cannot_be_measured_is_explained(cli, start, fault, option
 
 
 def test_a_key_is_sent_and_a_server_that_is_down_is_named(cli, start, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "right")
+    monkeypatch.setenv("SPECDEC_SERVER_API_KEY", "right")
     assert cli("eval", "--server", start(fault="key").url, "--limit=1")[0] == 0
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

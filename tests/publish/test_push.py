@@ -202,12 +202,44 @@ def test_a_dry_run_and_a_check_of_access_send_nothing(cli, hub, bare):
 
 
 def test_a_head_goes_public_only_when_asked_and_takes_stale_figures_away(cli, hub, bare):
-    repo = hub.repos[REPO] = Repo(False, {"report.json": b"old", "LICENSE": b"theirs"})
+    earlier = {"config.json": (bare / "config.json").read_bytes(), "report.json": b"old", "LICENSE": b"theirs"}
+    repo = hub.repos[REPO] = Repo(False, earlier)
     status, _, error = cli("push", bare, REPO)
     assert (status, "pass --public" in error, repo.commits) == (2, True, 0)
     repo.private = True
     assert cli("push", bare, REPO, "--public")[0] == 0
     assert (repo.private, repo.files.keys()) == (False, {"LICENSE", "README.md", "config.json", "model.safetensors"})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"theirs"},
+        {"config.json": b'{"format": "specdec-head"}', "model.safetensors.index.json": b"{}"},
+        {"adapter_config.json": b"{}", "adapter_model.safetensors": b"theirs"},
+        {"config.json": b"[not json"},
+        {"report.json": b"theirs"},
+    ],
+)
+def test_a_repository_that_holds_anything_else_is_refused_before_training_too(cli, hub, bare, files):
+    repo = hub.repos[REPO] = Repo(True, dict(files))
+    status, _, error = cli("push", bare, REPO)
+    assert (status, "did not push" in error, repo.files) == (2, True, files)
+    with pytest.raises(SpecdecError, match="did not push"):
+        require_write_access(REPO)
+
+
+def test_a_later_push_keeps_what_the_user_added_and_keeps_it_private(cli, hub, bare):
+    for _ in range(2):
+        assert cli("push", bare, REPO)[0] == 0
+    files = hub.repos[REPO].files
+    assert files.keys() == {"README.md", "config.json", "model.safetensors"}
+    card, edited = files["README.md"], files["README.md"].replace(b"## Serving", b"Our notes.")
+    files |= {"README.md": edited, "traffic.jsonl": b"secret"}
+    status, _, error = cli("push", bare, REPO, "--public")
+    assert (status, "traffic.jsonl, which would become public" in error, hub.repos[REPO].private) == (2, True, True)
+    assert cli("push", bare, REPO)[0] == 0
+    assert (files["README.md"], edited in files.values(), files["traffic.jsonl"]) == (card, True, b"secret")
 
 
 @pytest.mark.parametrize(

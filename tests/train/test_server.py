@@ -85,9 +85,10 @@ def test_a_server_gives_the_same_samples_concurrently_with_no_weights_loaded(rec
 
 def test_passing_faults_are_retried_and_the_key_is_sent_but_never_stored(recipe, server, monkeypatch):
     server.authorization, server.faults = "Bearer sk-secret", [(503, {}), (429, {})]
-    with pytest.raises(specdec.SpecdecError, match="Set OPENAI_API_KEY"):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")  # It would pass, if it were sent.
+    with pytest.raises(specdec.SpecdecError, match="Set SPECDEC_SERVER_API_KEY"):
         run(recipe, **server.keys)
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("SPECDEC_SERVER_API_KEY", "sk-secret")
     folder = run(recipe, data__features="store", **server.keys)
     assert server.requests == 4 + 2
     assert not any(b"sk-secret" in path.read_bytes() for path in folder.rglob("*") if path.is_file())

@@ -10,16 +10,17 @@ from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.prompts.sources import SELF
+from specdec.publish.records import recipe_file
 from specdec.report.model import Report
-from specdec.support.formats import write_text
 from specdec.support.terminal import quietly
 from specdec.target.info import describe_target
 from specdec.train.auto.budget import minutes as in_minutes
 from specdec.train.auto.plan import DRAFTS, Planner
 from specdec.train.fit.loop import Trainer
-from specdec.train.pipeline import RUN_FORMAT, STAGES, Run
+from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import Recipe
-from specdec.train.recipe_io import build_recipe, dump_recipe, load_recipe, no_recipe
+from specdec.train.recipe_io import build_recipe, load_recipe, no_recipe
+from specdec.train.run_folder import RUN_FORMAT, save_recipe
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class TimedRun(Run):
             train = self.recipe.train.model_copy(update={"max_minutes": left})
             self.recipe = self.recipe.model_copy(update={"train": train})
             if self.dist.is_main:
-                write_text(self.recipe.output / "recipe.yaml", dump_recipe(self.recipe))
+                save_recipe(self.recipe)
         return super().trainer()
 
 
@@ -82,7 +83,7 @@ class ModelJob:
         return run.execute()
 
     def _prepare(self) -> tuple[TimedRun, list[str]]:
-        stages, saved = self.stages, self.given.output / "recipe.yaml"
+        stages, saved = self.stages, recipe_file(self.given.output)
         if saved.exists():
             return self._resumed(saved, stages)
         minutes = self.minutes or DEFAULT_MINUTES

@@ -130,7 +130,7 @@ class Corpus:
 
     def save(self, changes: Mapping[str, Any]) -> None:
         self.fields |= changes
-        (FORMAT if self.has_images else TEXT_FORMAT).write(self.folder / manifest.NAME, self.fields)
+        (FORMAT if self.has_images else TEXT_FORMAT).write(self.folder / manifest.NAME, self.fields, private=True)
 
 
 def extend_split(conversations: np.ndarray, settled: np.ndarray, share: float, seed: int) -> np.ndarray:
@@ -144,5 +144,5 @@ def extend_split(conversations: np.ndarray, settled: np.ndarray, share: float, s
 
 def write_prompt_keys(run: Path, keys: Sequence[np.ndarray]) -> None:
     """For an evaluation to look its own prompts up in."""
-    with replacing(run / KEYS_FILE) as scratch, scratch.open("wb") as file:
+    with replacing(run / KEYS_FILE, private=True) as scratch, scratch.open("wb") as file:
         np.save(file, np.unique(np.concatenate(keys)))

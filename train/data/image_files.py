@@ -17,7 +17,7 @@ def _folder(shard: Path) -> Path:
 def kept(image: Image, folder: Path) -> Image:
     """The same image, as a file in `folder`."""
     if not (path := folder / image.digest).exists():
-        with replacing(path) as scratch:
+        with replacing(path, private=True) as scratch:
             scratch.write_bytes(image.data())
     return Image(image.digest, path)
 

@@ -18,7 +18,7 @@ from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_conversations import with_conversations
 from specdec.prompts.self_prompts import Served, write_prompts
 from specdec.prompts.served import Serving
-from specdec.prompts.sources import BUILTIN, SELF, PromptStream
+from specdec.prompts.sources import SELF, PromptStream, is_builtin
 from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, Entry
@@ -156,7 +156,7 @@ class PromptPlan:
         before, data = len(corpus.shards), self.data
         corpus.append(entries, data.shard_size, data.validation, data.seed)
         if changes or len(corpus.shards) > before:
-            own = any(name.partition(":")[0] not in (SELF, BUILTIN) for name in data.prompts)
+            own = any(name != SELF and not is_builtin(name) for name in data.prompts)
             if self.written and not changes:  # The counts by reason will also hold those of `self`.
                 changes = {"skipped_rows": self.skipped.total()}
             corpus.save(changes | {"own_prompts": own, "settings": self.settings, "skipped": dict(self.skipped)})

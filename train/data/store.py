@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.support.formats import Format
+from specdec.support.formats import OWNER_ONLY, Format
 from specdec.support.tensor_files import is_intact, read_tensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL, STATES_DTYPE
@@ -166,6 +166,7 @@ class FeatureStore:
         spans: dict[int, tuple[int, int]] = {}
         checksum = 0
         try:
+            scratch.touch(OWNER_ONLY)  # A prompt can be recovered from its hidden states.
             with scratch.open("wb") as file:
 
                 def put(index: int, states: Tensor) -> None:

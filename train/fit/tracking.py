@@ -11,6 +11,10 @@ from specdec.support.formats import read_metrics, write_text
 from specdec.train.recipe import Recipe
 
 Track = Callable[[int, Mapping[str, float]], None]
+METRICS_ONLY = {"x_disable_meta": True, "console": "off", "disable_git": True, "disable_code": True}
+"""Left to itself, wandb records the command line, the terminal and the working tree. Any may hold a password."""
+USERS_TEXT = {"tools", "response_format", "stop", "chat_options"}
+"""Recipe keys that are a part of the prompts."""
 
 
 @contextmanager
@@ -43,7 +47,8 @@ def _start_wandb(recipe: Recipe) -> Any:
             id=id_file.read_text(encoding="utf-8"),
             resume="allow",
             dir=recipe.output,
-            config=recipe.model_dump(mode="json"),
+            config=recipe.model_dump(mode="json", exclude={"data": USERS_TEXT, "eval": USERS_TEXT}),
+            settings=wandb.Settings(**METRICS_ONLY),
         )
     except wandb.Error as error:
         raise SpecdecError(

@@ -43,9 +43,14 @@ class Part(NamedTuple):
     """The one that it lies in, if it is on disk."""
 
 
+def is_builtin(name: str) -> bool:
+    """Whether a source is the packaged prompts, or some categories of them."""
+    return name.partition(":")[0] == BUILTIN
+
+
 def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
     """Archives stay open until `stack` closes."""
-    if name.partition(":")[0] == BUILTIN:
+    if is_builtin(name):
         return [Part(name, "the packaged prompts", "row", enumerate(_builtin_rows(name.partition(":")[2]), 1))]
     if name == SELF:
         raise SpecdecError("`self` prompts are written by a target. Give `self` to `train` or `eval`.")
