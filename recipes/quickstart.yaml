@@ -10,7 +10,7 @@ data:
   limit: 720
   max_minutes: 4.5  # A slow machine answers fewer prompts.
   max_new_tokens: 112
-  temperature: 0.5
+  default_temperature: 0.5
   validation: 0.04
   batch_tokens: 30720
   shard_size: 120

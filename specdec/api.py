@@ -1,5 +1,6 @@
 """The Python interface: load a target with a drafter, generate text, and evaluate."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +18,13 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.images import Access, with_images_read
 from specdec.prompts.messages import Message, Unusable, is_message
 from specdec.prompts.rows import read_row
+from specdec.prompts.served import Serving
 from specdec.report.metrics import Acceptance
 from specdec.support.detokenizer import Detokenizer
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.load import load_target
-from specdec.target.serving_files import warn_of_generation_settings
+
+log = logging.getLogger(__name__)
 
 Name = str | Path
 Conversation = str | list[Message]
@@ -83,16 +86,32 @@ class Setup(NamedTuple):
         return cls(info, [DrafterSource.of(str(name), heads, info, place, sparse) for name in drafters], sparse)
 
     def chat(self, options: Mapping[str, Any] | None, tools: Any = None) -> Chat:
-        """Prompts are rendered as the first head's were in training, except where `options` differ."""
-        trained_with = next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
-        return Chat(self.info, trained_with | dict(options or {})).with_tools(tools)
+        """Build the chat template for answering. It takes nothing from the drafters, which never change the text."""
+        return Chat(self.info, options).with_tools(tools)
 
-    def model(self, chat: Chat, dtype: str, device: str, mode: str, cache_tokens: int | None = None) -> "Model":
-        warn_of_generation_settings(self.info)
+    @property
+    def trained_chat_options(self) -> dict[str, Any]:
+        """The chat options of the first head's training. An evaluation measures that mode by default."""
+        return next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
+
+    def model(
+        self,
+        chat: Chat,
+        dtype: str,
+        device: str,
+        mode: str,
+        cache_tokens: int | None = None,
+        as_served: bool | None = None,
+    ) -> "Model":
+        serving = Serving(self.info, {}, as_served)
+        serving.warn_of_config()
+        if unset := {key: value for key, value in self.trained_chat_options.items() if key not in chat.options}:
+            log.info("The head was trained with the chat options %s, and drafts best if you give them too.", unset)
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
         exact = not self.sparse_verify and all(each.exact for each in self.drafters)
-        return Model(Engine(target, drafter, cache_tokens=cache_tokens, sparse_verify=self.sparse_verify), chat, exact)
+        engine = Engine(target, drafter, cache_tokens=cache_tokens, sparse_verify=self.sparse_verify)
+        return Model(engine, chat, exact, serving.defaults())
 
 
 def encode_conversation(chat: Chat, conversation: Conversation, context: int, tools: Any = None) -> list[int]:
@@ -111,8 +130,13 @@ def encode_conversation(chat: Chat, conversation: Conversation, context: int, to
 class Model:
     """A loaded target, with or without a drafter, that threads may share. `options` are those of a request."""
 
-    def __init__(self, engine: Engine, chat: Chat, exact: bool = True) -> None:
-        self.engine, self.chat, self.exact = engine, chat, exact
+    def __init__(self, engine: Engine, chat: Chat, exact: bool, defaults: Mapping[str, Any]) -> None:
+        self.engine, self.chat, self.exact, self._defaults = engine, chat, exact, defaults
+
+    def settings(self, **options: Any) -> Settings:
+        """Complete a call's options with those of the generation config, and with a fresh seed."""
+        given = {name: value for name, value in options.items() if value is not None or name not in self._defaults}
+        return make_settings(**{"seed": None, **self._defaults, **given})
 
     def generate(self, prompt: Conversation, **options: Any) -> Completion:
         return self.generate_batch([prompt], **options)[0]
@@ -122,13 +146,13 @@ class Model:
             raise SpecdecError("generate_batch takes a list of prompts. Put this one in a list, or use generate.")
         tools = options.pop("tools", None)
         ids = [encode_conversation(self.chat, prompt, self.engine.target.context, tools) for prompt in prompts]
-        answers = self.engine.generate(ids, make_settings(batch_size=batch_size, **options))
+        answers = self.engine.generate(ids, self.settings(batch_size=batch_size, **options))
         return [self.completion(answer) for answer in answers]
 
     def stream(self, prompt: Conversation, **options: Any) -> Iterator[Piece]:
         """The answer's text as it is verified. The pieces add up to the text that `generate` returns."""
         ids = encode_conversation(self.chat, prompt, self.engine.target.context, options.pop("tools", None))
-        return (piece for _, pieces in self.stream_ids(ids, make_settings(**options)) for piece in pieces)
+        return (piece for _, pieces in self.stream_ids(ids, self.settings(**options)) for piece in pieces)
 
     def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Update, list[Piece]]]:
         """Yield each of the engine's updates with its text."""
@@ -166,12 +190,14 @@ def load(
     cache_tokens: int | None = None,
     draft_device: str | None = None,
     sparse_verify: int | None = None,
+    as_served: bool | None = None,
 ) -> Model:
     """Load a target, with a drafter if one is named. With a head, `target` defaults to its own.
 
-    `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests need.
+    `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests need. With
+    `as_served=False`, calls take no settings from the target's generation config.
     """
     if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < 1):
         raise SpecdecError(f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out.")
     setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle, draft_device, sparse_verify)
-    return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens)
+    return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens, as_served)

@@ -38,14 +38,29 @@ def test_a_prompt_has_one_bos_with_or_without_a_template(target_folder, family, 
     assert (setup.chat(None).tokenizer.decode(ids), ids.count(BOS)) == (text, 1)
 
 
-def test_prompts_are_rendered_as_the_head_was_trained_unless_told_otherwise(trained, tmp_path):
+def test_a_heads_chat_options_change_no_answer_and_are_measured_and_served(trained, tmp_path):
     head = shutil.copytree(trained / "head", tmp_path / "head")
     config = json.loads((head / "config.json").read_text())
     config["specdec"]["chat_options"] = {"enable_thinking": False}
     (head / "config.json").write_text(json.dumps(config))
-    setup, messages = specdec.api.Setup.of(None, [head]), [{"role": "user", "content": "Hi"}]
-    assert setup.chat(None).render(messages).endswith("[brief]")
-    assert not setup.chat({"enable_thinking": True}).render(messages).endswith("[brief]")
+    plain, drafted = (specdec.load(config["specdec"]["target"], drafter, device="cpu") for drafter in (None, head))
+    assert drafted.generate("Hi", max_new_tokens=8).text == plain.generate("Hi", max_new_tokens=8).text
+    for given, thinks in ((None, False), ({"enable_thinking": True}, True)):
+        (result,) = specdec.evaluate(None, head, limit=1, max_new_tokens=3, chat_options=given, device="cpu").results
+        assert plain.chat.decode(result.outputs[0]["prompt_ids"]).endswith("[brief]") != thinks
+        flag = f"--default-chat-template-kwargs '{json.dumps({'enable_thinking': thinks})}'"
+        assert (flag in result.commands["vLLM"], flag in result.commands["SGLang"]) == (True, True)
+    assert '{"enable_thinking": false}' in specdec.export_head(head, tmp_path / "out")
+
+
+def test_sampled_answers_repeat_only_under_a_seed(cli, target_folder):
+    model, options = specdec.load(target_folder(), device="cpu"), {"temperature": 1, "max_new_tokens": 16}
+    options["stop_tokens"] = []
+    for seed, distinct in (({}, 2), ({"seed": 0}, 1)):
+        assert len({model.generate("Hi", **options, **seed).text for _ in range(2)}) == distinct
+        assert len({tuple(model.stream("Hi", **options, **seed)) for _ in range(2)}) == distinct
+    words = ["generate", "--target", target_folder(), "--temperature=1", "--max-new-tokens=16", "--device=cpu", "Hi"]
+    assert len({cli(*words)[1] for _ in range(3)}) > 1
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import torch
 from specdec.drafters.load import DrafterSource
 from specdec.engine.options import make_settings
 from specdec.engine.requests import require_known_tokens
+from specdec.evaluation.api import LENGTH
 from specdec.evaluation.engines import EXPORTED
 from specdec.evaluation.run import Evaluation, Plan
 from specdec.evaluation.sweep import Sweep
-from specdec.evaluation.workload import HELD_OUT, Workload
+from specdec.evaluation.workload import HELD_OUT, Workload, left_out_lines
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import HeadSource, find_head
 from specdec.prompts.chat import Chat, Encoded
@@ -46,23 +48,28 @@ class FinalEvaluation:
     """The constructor reads the evaluation's prompts, so that a mistake in them surfaces at the start of the run."""
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
-        self.recipe, keys, as_served = recipe, recipe.eval, recipe.evaluates_as_served
-        options = keys.request_options(as_served)
-        settings = make_settings(**{"max_new_tokens": keys.max_new_tokens} | options)
+        self.recipe, keys = recipe, recipe.eval
+        settings = make_settings(keys.max_new_tokens or int(LENGTH), **keys.stated_options())
         require_known_tokens(settings, info.vocab_size)
         every = Sweep(keys.batch_size, keys.draft_tokens).settings(settings)
         self.plan = Plan(every, keys.repeats, recipe.head.engines, samples=keys.samples, newest_first=True)
-        serving = Serving(info, keys.stated(options), as_served, "eval.as_served: true")
+        serving = Serving(info, keys.stated_options(), recipe.evaluates_as_served, keys.max_new_tokens)
         self.workload = Workload(info, chat.with_tools(keys.tools), keys.prompts, keys.limit, recipe.reading, serving)
         self.workload.warn_if_fewer(every[-1].batch_size)
+        self._left_out: list[str] = []
 
     def require_hub_access(self, config: HeadConfig) -> None:
         if self.recipe.hub.repo:
-            require_write_access(self.recipe.hub.repo, self.recipe.hub.private, config)
+            vllm = named_engines(self.recipe.head.engines)["vllm"].able(config, self.workload.info)
+            vllm.require_servable_name(config, self.recipe.hub.repo)
+            require_write_access(self.recipe.hub.repo, self.recipe.hub.private)
 
     def add_held_out(self, corpora: Sequence[Corpus]) -> None:
         """Judge the head on the user's own prompts too: on some that it was not trained on, spread over all."""
         own = [corpus for corpus in corpora if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()]
+        used = sum(shard.count for corpus in own for shard in corpus.shards)
+        skipped = sum((Counter(corpus.fields["skipped"]) for corpus in own), Counter[str]())
+        self._left_out = left_out_lines("Training and the held-out prompts leave out", used, skipped)
         flags = np.concatenate([np.empty(0, bool), *(corpus.held_out(own=True) for corpus in own)])
         if len(numbers := np.flatnonzero(flags)):
             samples, count = Samples([s for corpus in own for s in corpus.wanted()]), self.recipe.eval.limit
@@ -71,7 +78,11 @@ class FinalEvaluation:
 
     def _prompt_of(self, sample: Sample) -> Encoded:
         ids, serving = sample.prompt(), self.workload.serving
-        options = serving.options({}) | json.loads(sample.options or "{}") if serving.as_served else {}
+        options = (
+            {}
+            if serving.as_served is False
+            else serving.capped(serving.defaults() | json.loads(sample.options or "{}"))
+        )
         parts = [{"type": "image", "image": each.image} for each in sample.images]
         content = Parts.of([*parts, {"type": "text", "text": self.workload.chat.tokenizer.decode(ids)}])
         prompt = Prompt([{"role": "user", "content": content}], raw=True)
@@ -89,6 +100,8 @@ class FinalEvaluation:
         if not dist.is_main:
             return None
         report.training = _training(progress)
+        for verdict in report.verdicts:
+            verdict.details[:0] = self._left_out
         report.save(output / "report.json")
         report.save_page(output / "report.html", output / "metrics.jsonl")
         log.info("The head is in %s, with report.html and report.json beside it.", output / "head")
@@ -104,7 +117,7 @@ def replayed_report(
         return None
     folder, depth = recipe.output / "head", recipe.train.depth
     head, vllm = find_head(folder).config, named_engines(recipe.head.engines)["vllm"]
-    plan = deployment_of(info, EXPORTED, depth)._replace(taps=head.taps)
+    plan = deployment_of(info, EXPORTED, depth, head.specdec.chat_options)._replace(taps=head.taps)
     servers = ["--server", "http://127.0.0.1:8000", "--baseline-server", "http://127.0.0.1:8001"]
     commands = [
         ["specdec", "export", str(folder), EXPORTED, "--format", "vllm"],

@@ -30,7 +30,7 @@ from specdec.train.data.features import StateReader, StateStream, states_in_memo
 from specdec.train.data.generate import reopen, write_answers
 from specdec.train.data.limits import Limits, PromptStats, longest_sample, pack_limits
 from specdec.train.data.packing import Packer, StateSource
-from specdec.train.data.prompts import PromptPlan
+from specdec.train.data.prompts import PromptPlan, as_begun
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import adopt, open_reused, require_same_target
 from specdec.train.data.shards import Samples, Shard, read_samples
@@ -69,7 +69,7 @@ class Run:
     def __init__(self, recipe: Recipe, stages: Sequence[str] = STAGES) -> None:
         require_ours(recipe.output)
         self.reused = open_reused(recipe)
-        self.recipe = recipe = inherit(adopt(recipe, self.reused))
+        self.recipe = recipe = inherit(adopt(as_begun(recipe), self.reused))
         self.stages, data = stages, recipe.data
         self.dist = dist = Distributed(cpu=recipe.target.device == "cpu")
         self.devices = dist.target_devices(recipe.target.gpus)
@@ -122,7 +122,7 @@ class Run:
             new = stats.tokens - stored.tokens + (stats.prompts - stored.prompts) * self.recipe.data.max_new_tokens
             self.store.require_room(self.store.bytes_needed(self.shards()) + new * self.store.own.row_bytes)
         lines = estimate_lines(self.recipe, self.info, self.head_plan.config, stats, self.dtype, self.memory(stats))
-        return [*lines, *self.source.instructions()]
+        return [*lines, *self.source.instructions(stats.longest)]
 
     def execute(self) -> Report | None:
         recipe, dist, stages = self.recipe, self.dist, self.stages
@@ -141,7 +141,7 @@ class Run:
                     write_answers(recipe, partial(self.source.answerer, with_states=bool(store)), store, dist)
                 self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
-                with explaining_memory("collecting hidden states", "Lower data.max_length in a new run"):
+                with explaining_memory("collecting hidden states", "Set a lower data.max_length in a new run"):
                     self.store.collect(self.shards(), self._state_stream, dist)
             if "fit" in stages:
                 with explaining_memory("training", TO_TRAIN), explaining_compilation():

@@ -28,6 +28,9 @@ from specdec.publish.engines import known_engine
 from specdec.support.urls import without_secrets
 
 RANDOM, DEFAULT_KIND = "random", "eagle3"
+SHORTEST_ANSWER = 2
+"""The first token of an answer is never drafted, so an answer of one token teaches nothing."""
+USUAL_LONGEST_PROMPT = 2048
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | Path | int) else value)
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
@@ -71,14 +74,9 @@ class RequestKeys(Section):
     tools: tuple[dict[str, JsonValue], ...] | None = None
     """As in OpenAI's chat API. They take the place of each row's own."""
 
-    def request_options(self, as_served: bool) -> dict[str, Any]:
-        """Those that have a value. As served, a default has no say, and neither has a packaged recipe."""
-        options = self.model_dump(mode="json", include=set(SHAPING), exclude_none=True)
-        return self.stated(options) if as_served else options
-
-    def stated(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Those that the user has set."""
-        return {name: value for name, value in options.items() if name in self.model_fields_set}
+    def stated_options(self) -> dict[str, Any]:
+        """Return the options that overrule every row's. `max_new_tokens` is not one: it only caps a row's own."""
+        return self.model_dump(mode="json", include=set(SHAPING) - {"max_new_tokens"}, exclude_none=True)
 
 
 class TargetKeys(Section):
@@ -102,7 +100,7 @@ class DataKeys(RequestKeys):
     limit: PositiveInt | None = None
     """How many prompts to take. Null takes them all, or 1,000 with `self`. Raising it continues a run."""
     conversations: Annotated[float, Field(ge=0, le=1)] = 0
-    """This share of the `self` prompts become conversations of up to `max_length` tokens."""
+    """This share of the `self` prompts become conversations of up to `max_length` tokens, or else 2,048."""
     samples: Folders | None = None
     """Another run's `output`, or a list of them: train on those answers and that split, and write none."""
     server: Url | Annotated[tuple[Url, ...], Field(min_length=1)] | None = None
@@ -133,15 +131,17 @@ class DataKeys(RequestKeys):
     """Fetch the images that rows name by a URL."""
     keep_answers: bool = False
     """Train on the answers that the rows hold, and write none. Rows without one are skipped."""
-    max_length: PositiveInt = 2048
-    """Prompts of more tokens are skipped and counted."""
+    max_length: PositiveInt | None = None
+    """Prompts of more tokens are skipped, and the verdict says how many. Null takes all that fit the target."""
     max_new_tokens: PositiveInt = 512
     """The longest answer."""
-    temperature: NonNegativeFloat = 1.0
-    """Of the answers; 0 is greedy."""
-    as_served: bool = False
-    """Answer and label each prompt under the settings of its row, or else of the target's generation config. Keys
-    that you set win, but `max_new_tokens` only caps a row's own limit."""
+    temperature: NonNegativeFloat | None = None
+    """Of every answer, whatever its row says; 0 is greedy. Null is each prompt's own."""
+    default_temperature: NonNegativeFloat = 1.0
+    """For plain prompts, if neither `temperature` nor the target's generation config gives one."""
+    as_served: bool | None = None
+    """Null answers and labels each prompt under the settings of its row, or else of the generation config, unless you
+    set those keys. True also takes plain prompts for API requests. False ignores the rows and the config."""
     chat_options: dict[str, JsonValue] = {}
     """Passed to the chat template, as in `{enable_thinking: false}`, or to the image processor, as in
     `{do_image_splitting: false}`. The head remembers them."""
@@ -164,6 +164,18 @@ class DataKeys(RequestKeys):
     """With `features: server`, store no states, and ask for each batch's again."""
     store_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
     """Of the stored states. `fp8` takes half the disk."""
+
+    @property
+    def base_temperature(self) -> float:
+        """The temperature of an answer whose prompt has none of its own."""
+        return self.default_temperature if self.temperature is None else self.temperature
+
+    def longest_prompt(self, context: int) -> int:
+        return min(self.max_length or context, context - SHORTEST_ANSWER)
+
+    def longest_conversation(self, context: int) -> int:
+        """Return the most tokens of a conversation that the target writes for `self`."""
+        return min(self.max_length or USUAL_LONGEST_PROMPT, context - SHORTEST_ANSWER)
 
     @property
     def servers(self) -> tuple[str, ...]:
@@ -288,15 +300,14 @@ class EvalKeys(RequestKeys):
     """One prompt source or a list of them; each gets its own result."""
     limit: PositiveInt | None = None
     """How many prompts of each source."""
-    max_new_tokens: PositiveInt = 128
-    """The longest answer."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer. Null is each row's own limit, or else 128."""
     draft_tokens: Counts = (4,)
     """The length of each draft, or a list of lengths to compare."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""
+    temperature: NonNegativeFloat | None = None
+    """Of every answer; 0 is greedy. Null is each prompt's own, or else greedy."""
     as_served: bool | None = None
-    """Evaluate each prompt under the settings of its row, or else of the generation config. Null is
-    `data.as_served`."""
+    """As `data.as_served`, for the evaluation. Null follows that key."""
     batch_size: Counts = (1,)
     """Prompts decoded together, or a list of such counts."""
     repeats: PositiveInt = 1
@@ -350,11 +361,11 @@ class Recipe(Section):
         `greedy` is None for a sample that has no temperature of its own.
         """
         if self.train.greedy_weight is None:
-            return 0.5 if (self.data.temperature == 0 if greedy is None else greedy) else 0.0
+            return 0.5 if (self.data.base_temperature == 0 if greedy is None else greedy) else 0.0
         return self.train.greedy_weight
 
     @property
-    def evaluates_as_served(self) -> bool:
+    def evaluates_as_served(self) -> bool | None:
         return self.data.as_served if self.eval.as_served is None else self.eval.as_served
 
     @property

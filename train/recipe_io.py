@@ -22,11 +22,10 @@ FREE_FORM = (
     *(f"{s}.{k}" for s in ("data", "eval") for k in ("response_format", "tools")),
 )
 """No schema says what their values are, so YAML's own reading of numbers and truth values holds there."""
-SERVED = ("data.temperature", "data.top_k", "data.top_p", "eval.temperature", "eval.max_new_tokens")
 FOR_ENGINES = ("head.kind", "head.fc_norm", "head.norm_output", "head.draft_vocab")
 OF_KINDS = ("head.layers", "train.depth", "train.depth_decay", "train.keep_ratio", "train.max_anchors")
-YIELDING = (*SERVED, *FOR_ENGINES, *OF_KINDS, "head.dtype")
-"""Unless the user sets them, these give way: to each request's settings, a continued head, or `head.engines`."""
+YIELDING = (*FOR_ENGINES, *OF_KINDS, "head.dtype")
+"""Unless the user sets them, these give way to a continued head, or to `head.engines`."""
 
 
 def recipe_keys() -> dict[str, FieldInfo]:
@@ -116,15 +115,8 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """Every key, except those that would overrule the requests' own settings if they were written out."""
-    values, as_served = (
-        recipe.model_dump(mode="json"),
-        {"data": recipe.data.as_served, "eval": recipe.evaluates_as_served},
-    )
-    for section, _, key in (name.partition(".") for name in SERVED):
-        if as_served[section] and key not in getattr(recipe, section).model_fields_set:
-            del values[section][key]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    """Write out every key as YAML."""
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def _parse_yaml(text: str | bytes, what: str, *above: str) -> Any:

@@ -10,9 +10,8 @@ data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
   column: messages
   limit: 100000
-  max_length: 2048
   max_new_tokens: 1024
-  temperature: 0.6
+  default_temperature: 0.6
   validation: 0.005
   features: server
   stream: true  # A store would take 57 kB for each token, or several TB.

@@ -11,9 +11,7 @@ data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
   column: messages
   limit: 100000
-  max_length: 2048
   max_new_tokens: 2048
-  temperature: 1.0
   chat_options:
     reasoning_effort: medium  # Match how the model is served.
   validation: 0.005

@@ -10,9 +10,8 @@ data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
   column: messages
   limit: 20000
-  max_length: 1024
+  max_length: 1024  # Longer prompts would not fit the memory.
   max_new_tokens: 512
-  temperature: 1.0
   validation: 0.01
   batch_tokens: 18432  # A cache of 2.6 GB.
 

@@ -9,9 +9,7 @@ data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
   column: messages
   limit: 100000
-  max_length: 2048
   max_new_tokens: 1024
-  temperature: 1.0
   validation: 0.005
   batch_tokens: 262144  # A cache of 37 GB.
 

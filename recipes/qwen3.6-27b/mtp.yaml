@@ -10,9 +10,8 @@ data:
   prompts: HuggingFaceH4/ultrachat_200k@train_sft
   column: messages
   limit: 20000
-  max_length: 2048
+  max_length: 2048  # Longer prompts would not fit the memory.
   max_new_tokens: 1024
-  temperature: 1.0
   chat_options:
     enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
   validation: 0.005

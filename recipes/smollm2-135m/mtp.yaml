@@ -9,7 +9,7 @@ data:
   prompts: self
   limit: 2400
   max_new_tokens: 160
-  temperature: 0.5
+  default_temperature: 0.5
   batch_tokens: 16384
   shard_size: 300
   features: store  # Up to 2.5 GB.

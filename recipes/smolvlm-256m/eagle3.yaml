@@ -9,7 +9,7 @@ data:
   prompts: HuggingFaceH4/llava-instruct-mix-vsft@train
   limit: 480
   max_new_tokens: 96
-  temperature: 0.5
+  default_temperature: 0.5
   chat_options:
     do_image_splitting: false  # One tile for each image, in place of up to 17. Match how the model is served.
   batch_tokens: 16384

@@ -67,7 +67,7 @@ class Replay:
     settings: Settings
     load: Load
     repeats: int = 1
-    as_served: bool = False
+    as_served: bool | None = None
 
     def __post_init__(self) -> None:
         if self.repeats < 1 or self.settings.max_new_tokens < 2:
@@ -106,9 +106,9 @@ class Replay:
             log.warning("%s counted no drafts. Start it with the command that `specdec export` prints.", server.url)
         if baseline and (figures[1]["accept_length"] or figures[1]["acceptance_rate"]):
             log.warning("The baseline %s drafts too, so the speedup is not over plain decoding.", baseline.url)
-        sampling = self.settings.sampling
+        sampling, as_served = self.settings.sampling, self.as_served or any(each.options for each in requests)
         return {
-            **{"prompts": source, "prompt_count": len(requests), "as_served": self.as_served},
+            **{"prompts": source, "prompt_count": len(requests), "as_served": as_served},
             **asdict(self.load),
             **{
                 "temperature": mode(send.settings.sampling.temperature for send in sends),

@@ -22,17 +22,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from specdec.api import Setup
     from specdec.engine.engine import Engine
+    from specdec.prompts.served import Serving
     from specdec.report.model import describe_environment
     from specdec.report.text import environment_line
     from specdec.target.check import compare_with_hf
     from specdec.target.image_check import compare_image
     from specdec.target.load import load_target
-    from specdec.target.serving_files import warn_of_generation_settings
 
     setup = Setup.of(
         arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
     )
-    warn_of_generation_settings(setup.info)
+    Serving(setup.info, {}).warn_of_config()
     info, pictured = setup.info, _image_reference(setup.info, arguments)
     target = load_target(info, arguments.dtype, arguments.device, arguments.mode)
     checks = compare_with_hf(target) + ([compare_image(target, pictured)] if pictured else [])

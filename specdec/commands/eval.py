@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from specdec.report.stored import StoredReport
 
 MINIMUM_MISSED = 1
+DRAFT_TOKENS = 4
 
 
 def _length(text: str) -> int | None:
@@ -27,15 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser, action="append")
     add = parser.add_argument
     add("--prompts", metavar="P", nargs="+", action="extend", help=f"{SOURCES}, self, or builtin (the default)")
-    add_decoding(parser, max_new_tokens=128, draft_tokens="4")
+    add_decoding(parser, max_new_tokens=128, draft_tokens=str(DRAFT_TOKENS))
     add("--limit", metavar="N", type=int, help="prompts of each source (default: all)")
     add("--repeats", metavar="N", type=int, default=1, help="timings of each prompt (default 1)")
-    add("--as-served", action="store_true", help="take each request's settings from its row, or the generation config")
     add("--acceptance-only", action="store_true", help="a quick answer: large batches, no baseline and no timings")
     sweep = parser.add_argument_group("sweeps", "Every combination is measured.", conflict_handler="resolve")
     for flag, metavar, read, default, meaning in (
         ("--batch-size", "N", int, 1, "prompts decoded together"),
-        ("--draft-tokens", "N|auto", _length, 4, "the draft's length; auto chooses it for each round"),
+        ("--draft-tokens", "N|auto", _length, DRAFT_TOKENS, "the draft's length; auto chooses it for each round"),
         ("--temperature", "X", float, 0.0, "0 is greedy"),
     ):
         sweep.add_argument(
@@ -51,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--samples", metavar="N", type=int, help="quote N prompts of each source there (default: 3, of builtin only)")
     add("--compare", metavar="OLD.json", help="show the drift since an earlier report")
     add("--min-accept-length", metavar="X", type=float, help="exit with status 1 if any result is below this")
-    add("--min-speedup", metavar="X", type=float, help="the same, for the speedup in decoding")
+    add("--min-speedup", metavar="X", type=float, help="the same, for the speedup with the prefill, as in the verdict")
     add_reading(parser)
     eval_server.add_arguments(parser)
 
@@ -97,7 +97,8 @@ def _hand_out(
         report.save(arguments.json, arguments.save_outputs)
     if arguments.html:
         report.save_page(arguments.html)
-    missed = missed_minimums(report, arguments.min_accept_length, arguments.min_speedup)
+    lengths = arguments.draft_tokens or [DRAFT_TOKENS]
+    missed = missed_minimums(report, arguments.min_accept_length, arguments.min_speedup, lengths)
     compared = eval_server.lines(served, [*report.results, *report.acceptance])
     terminal.show_lines([*report_lines(report), *compared, *([""] if missed else []), *missed])
     return MINIMUM_MISSED if missed else 0

@@ -18,6 +18,7 @@ from specdec.support.images import images_of
 if TYPE_CHECKING:
     from specdec.clients.replay import Request
     from specdec.prompts.chat import Encoded
+    from specdec.prompts.rows import Prompt
     from specdec.report.model import AcceptanceResult
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def measure(arguments: Namespace, served: Served) -> None:
     from specdec.evaluation.api import LENGTH
 
     explicit = {name: value for name, value in decoding(arguments).items() if name in SHAPING}
-    options = {"max_new_tokens": int(LENGTH), "seed": arguments.seed, **explicit}
+    options = {"max_new_tokens": int(LENGTH), "seed": arguments.seed or 0, **explicit}
     replays = [
         Replay(make_settings(**options | {"temperature": each}), Load(**load), arguments.repeats, arguments.as_served)
         for each in arguments.temperature or [0.0]
@@ -89,6 +90,7 @@ def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> d
     from specdec.evaluation.workload import Workload
     from specdec.prompts.served import Serving
     from specdec.prompts.sources import SELF, PromptStream
+    from specdec.target.info import describe_target
 
     names = list(dict.fromkeys(arguments.prompts or ["builtin"]))
     if SELF in names:
@@ -96,7 +98,8 @@ def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> d
     options, limit, as_served = dict(arguments.chat_option), arguments.limit, arguments.as_served
     if as_ids and (arguments.target or arguments.drafter):
         setup = Setup.of(arguments.target, arguments.drafter or [], arguments.adapter, arguments.allow_pickle)
-        serving, chat = Serving(setup.info, explicit, as_served, "--as-served"), setup.chat(options, arguments.tools)
+        serving = Serving(setup.info, explicit, as_served)
+        chat = setup.chat(setup.trained_chat_options | options, arguments.tools)
 
         def body(each: "Encoded") -> dict[str, Any]:
             if not (images := images_of(each.ids)):
@@ -108,18 +111,21 @@ def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> d
             name: [Request(body(each), each.options, each.prompt.time) for each in prompts]
             for name, prompts in Workload(setup.info, chat, names, limit, reading(arguments), serving).prompts.items()
         }
-    if as_served:
-        log.warning("Without --target, a setting that a row lacks is the API's default, not the generation config's.")
-    serving, requests = Serving(None, explicit, as_served, "--as-served"), {}
+    info = describe_target(arguments.target, adapter=arguments.adapter) if arguments.target else None
+    if info is None and as_served is not False:
+        log.info("Without --target, the generation config is unknown, so only the rows' own settings are sent.")
+    serving, requests = Serving(info, explicit, as_served), {}
     tools = {} if arguments.tools is None else {"tools": arguments.tools}
+
+    def request(prompt: "Prompt") -> Request:
+        own = serving.options(prompt.served, prompt.is_request)
+        return Request(chat_request(prompt, options) | tools, own, prompt.time)
+
     for name in names:
-        converted = PromptStream(name, limit, reading=reading(arguments)).converted(
-            lambda prompt: Request(chat_request(prompt, options) | tools, serving.options(prompt.served), prompt.time)
-        )
-        requests[name] = list(converted)
+        requests[name] = list(PromptStream(name, limit, reading=reading(arguments)).converted(request))
         serving.warn_of_rows(name)
         if not requests[name]:
-            raise SpecdecError(f"{name} has no usable prompt. Mend the settings of its rows, or leave out --as-served.")
+            raise SpecdecError(f"{name} has no usable prompt. Mend the settings of its rows, or pass --no-as-served.")
     return requests
 
 

@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
     from specdec.drafters.ahead import hit_rate
     from specdec.engine.options import make_settings
 
-    settings = make_settings(**decoding(arguments))
+    make_settings(**decoding(arguments))  # A mistake in them should not wait for the weights.
     setup = Setup.of(
         arguments.target,
         [arguments.drafter] if arguments.drafter else [],
@@ -34,8 +34,8 @@ def run(arguments: Namespace) -> None:
     parts = [*({"type": "image", "image": name} for name in arguments.image), {"text": arguments.prompt}]
     conversation = [{"role": "user", "content": parts}] if arguments.image else arguments.prompt
     ids = encode_conversation(chat, conversation, setup.info.context, arguments.tools)
-    model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode)
-    for update, pieces in model.stream_ids(ids, settings):
+    model = setup.model(chat, arguments.dtype, arguments.device, arguments.mode, as_served=arguments.as_served)
+    for update, pieces in model.stream_ids(ids, model.settings(**decoding(arguments))):
         terminal.show_pieces(pieces, last=update.finish is not None)
     answer = update.answer
     timing, count = model.engine.timing, len(answer.token_ids)

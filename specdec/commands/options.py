@@ -42,9 +42,9 @@ def add_model(parser: argparse.ArgumentParser, **drafter: Any) -> None:
 def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tokens: str) -> None:
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=int, help=f"default {max_new_tokens}")
-    add("--temperature", metavar="X", type=float, help="default 0, which is greedy")
-    add("--top-p", metavar="X", type=float, help="default: none")
-    add("--top-k", metavar="N", type=int, help="default: none")
+    add("--temperature", metavar="X", type=float, help="0 is greedy (default: the generation config's, or else 0)")
+    add("--top-p", metavar="X", type=float, help="default: the generation config's")
+    add("--top-k", metavar="N", type=int, help="default: the generation config's")
     add("--min-p", metavar="X", type=float, help="leave out tokens below this share of the likeliest one's chance")
     add("--repetition-penalty", metavar="X", type=float, help="as in vLLM; 1 is none")
     add("--presence-penalty", metavar="X", type=float, help="from -2 to 2; 0 is none")
@@ -56,7 +56,13 @@ def add_decoding(parser: argparse.ArgumentParser, max_new_tokens: int, draft_tok
         ("--tools", '[{"type": "function", ...}]'),
     ):
         add(flag, metavar="JSON|FILE", type=_json, help=f"as in OpenAI's chat API, such as {example}")
-    add("--seed", metavar="N", type=int, default=0, help="default 0")
+    add("--seed", metavar="N", type=int, help="default: a fresh one for generate, and 0 for eval")
+    add(
+        "--as-served",
+        action=argparse.BooleanOptionalAction,
+        help="by default, what a row or the generation config states applies; --as-served also samples plain prompts "
+        "at the API's temperature of 1, and --no-as-served ignores both",
+    )
     add(
         "--draft-device", metavar="D", help="run a draft model here while the target verifies: cuda:N, cpu or cpu:CORES"
     )
@@ -89,7 +95,7 @@ def add_drafting(parser: argparse.ArgumentParser, draft_tokens: str) -> None:
         type=_chat_option,
         action="append",
         default=[],
-        help="for the chat template, such as enable_thinking=false (default: as the head was trained)",
+        help="for the chat template, such as enable_thinking=false (in eval, by default as the head was trained)",
     )
 
 

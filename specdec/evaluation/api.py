@@ -17,8 +17,6 @@ from specdec.prompts.served import Serving
 from specdec.report.model import Report
 from specdec.target.load import load_target
 
-SWITCH = "--as-served (in Python, as_served=True)"
-
 
 class _DefaultCount(int):
     """A default that can be told from the same number, given by a caller."""
@@ -52,7 +50,7 @@ def evaluate(
     engine: str | Sequence[str] = (),
     oracle: bool = False,
     samples: int | None = None,
-    as_served: bool = False,
+    as_served: bool | None = None,
     acceptance_only: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
     draft_device: str | None = None,
@@ -78,9 +76,10 @@ def evaluate(
     plan = Plan(settings, repeats, _listed(engine), oracle, samples, timed=not acceptance_only)
     setup = Setup.of(target, names, adapter, allow_pickle, draft_device, sparse_verify)
     require_known_tokens(settings[0], setup.info.vocab_size)
-    serving = Serving(setup.info, explicit, as_served, SWITCH)
+    serving = Serving(setup.info, explicit, as_served)
     serving.warn_of_config()
-    chat, sources = setup.chat(chat_options, tools), list(map(str, _listed(prompts)))
+    chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
+    sources = list(map(str, _listed(prompts)))
     workload = Workload(setup.info, chat, sources, limit, reading, serving)
     workload.warn_if_fewer(1 if acceptance_only else settings[-1].batch_size)
     return Evaluation(workload, plan, load_target(setup.info, dtype, device, mode), setup.drafters).run()

@@ -18,12 +18,39 @@ from specdec.heads.io import HeadSource
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import KEYS_FILE, prompt_key
 from specdec.report.metrics import Acceptance
-from specdec.report.model import Finding
+from specdec.report.model import LOOPS, OVERLAP, Finding
 from specdec.target.model import Target
 
 LOW_COVERAGE = 0.95
 ENOUGH_TOKENS = 100
 """A category with fewer is not judged by its coverage."""
+LOOP_TOKENS, LONGEST_PERIOD, LOOP_TURNS = 32, 128, 3
+"""An answer loops if it ends with so many turns of one stretch of tokens, which fill at least `LOOP_TOKENS`."""
+LOOPING_SHARE = 0.2
+"""Of the answers' tokens. Small models loop now and then in real use too."""
+
+
+def looped_tokens(tokens: list[int]) -> int:
+    """Count the tokens at an answer's end that only repeat the stretch before them. It is 0 unless they are a loop."""
+    backwards, longest = np.array(tokens[::-1]), 0
+    for period in range(1, min(LONGEST_PERIOD, len(tokens) // LOOP_TURNS) + 1):
+        repeated = int(np.append(backwards[period:] == backwards[:-period], False).argmin())
+        if repeated + period >= max(LOOP_TOKENS, LOOP_TURNS * period):
+            longest = max(longest, repeated)
+    return longest
+
+
+def looping_findings(drafter: str, case: Case) -> list[Finding]:
+    """Report answers that degenerate into a loop, which any drafter foresees."""
+    answers = case.plain.answers
+    looped = [looped_tokens(answer.token_ids) for answer in answers if answer.finish == "length"]
+    share = sum(looped) / sum(len(answer.token_ids) for answer in answers)
+    message = (
+        f"{sum(map(bool, looped))} of {len(answers)} answers loop: {share:.0%} of the tokens only repeat the ones "
+        "before, which flatters any drafter."
+    )
+    remedy = "Check the target's answers with `specdec generate`, and its chat template and sampling settings."
+    return [Finding(drafter, case.source, LOOPS, message, remedy)] if share >= LOOPING_SHARE else []
 
 
 def line_ending_findings(drafter: str, runs: Runs, source: str, chat: Chat) -> list[Finding]:
@@ -61,7 +88,7 @@ class Diagnostics:
             "length": self._length(runs),
             "chat_options": self._chat_options(runs),
             "target": self._target(),
-            "overlap": () if source == HELD_OUT else self._overlap(runs),
+            OVERLAP: () if source == HELD_OUT else self._overlap(runs),
         }
         return [Finding(self.head.name, source, kind, *texts) for kind, found in checks.items() for texts in found]
 

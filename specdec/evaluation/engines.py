@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specdec.drafters.expansion import tree_width
 from specdec.drafters.load import DrafterSource
@@ -12,7 +12,8 @@ from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.publish import launch_free
 from specdec.publish.engines import Engine, exported_name, needs_target_gguf
-from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, writing_trtllm_options
+from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, llama_command, writing_trtllm_options
+from specdec.publish.rules import ordered
 from specdec.publish.source import deployment_of
 from specdec.target.info import TargetInfo
 
@@ -36,6 +37,7 @@ def support_for(
     each: Sequence[Settings],
     info: TargetInfo,
     engines: Mapping[str, Engine],
+    chat_options: Mapping[str, Any],
 ) -> Support:
     """`each` has every request's settings, which agree on how drafts are made."""
     support = Support({}, {}, {})
@@ -43,8 +45,9 @@ def support_for(
         try:
             if drafter.ahead or drafter.sparse_verify:
                 raise SpecdecError("It neither drafts while it verifies, nor verifies sparsely.")
-            _require_settings(name, each)
-            support.commands[engine.title] = _command(name, engine, drafter, parts, each[0], info)
+            _require_settings(name, engine, each)
+            plan = deployment_of(info, exported_name(name, EXPORTED), each[0].draft_tokens or 1, chat_options)
+            support.commands[engine.title] = _command(name, engine, drafter, parts, each[0], info, plan)
             support.engines[engine.title] = None
             if drafter.heads and (needed := engine.needed(drafter.heads[0].config, info, each[0].draft_tokens)):
                 support.releases[engine.title] = needed
@@ -53,17 +56,24 @@ def support_for(
     return support
 
 
-def _require_settings(name: str, each: Sequence[Settings]) -> None:
+def _require_settings(name: str, engine: Engine, each: Sequence[Settings]) -> None:
     if each[0].draft_tokens is None:
         raise SpecdecError("It does not choose each round's length as `auto` does.")
     if name != "gguf" and each[0].cuts_drafts:
         raise SpecdecError("It does not cut drafts by draft-p-min or draft-n-min.")
-    if name == "vllm" and any(own.sampling.min_p or own.adjustments.logit_bias for own in each):
-        raise SpecdecError("While it speculates, it refuses requests with min_p or logit_bias.")
+    older_vllm = name == "vllm" and ordered(engine.release) < ordered("0.36")
+    if older_vllm and any(own.sampling.min_p or own.adjustments.logit_bias for own in each):
+        raise SpecdecError("Before 0.36, it refuses requests with min_p or logit_bias while it speculates.")
 
 
 def _command(
-    name: str, engine: Engine, drafter: DrafterSource, parts: Sequence[Part], settings: Settings, info: TargetInfo
+    name: str,
+    engine: Engine,
+    drafter: DrafterSource,
+    parts: Sequence[Part],
+    settings: Settings,
+    info: TargetInfo,
+    plan: Deployment,
 ) -> str:
     heads = {head.name: head for head in drafter.heads}
     free = {label: part for label, part in zip(drafter.parts, parts, strict=True) if label not in heads}
@@ -73,18 +83,22 @@ def _command(
     if len(parts) - len(lookups) > 1:
         raise SpecdecError("It mixes lookups with one head or draft model, and no more.")
     head = next(iter(heads.values()), None)
-    plan = deployment_of(info, exported_name(name, EXPORTED), settings.draft_tokens or 1)
     if nodes := settings.tree_nodes:
         if not (name in TREES and head and head.config.specdec.kind in ("eagle3", "eagle1")):
             raise SpecdecError("It does not draft trees with this drafter.")
+        depth, most = plan.draft_tokens, plan.draft_tokens * tree_width(nodes)
+        if name == "trtllm" and not depth <= nodes <= most:
+            raise SpecdecError(f"At this depth and width, its trees have from {depth} to {most} nodes.")
         plan = plan._replace(tree=Tree(nodes, tree_width(nodes)))
     plan = plan._replace(target=TARGET_GGUF) if engine.reads_gguf and not info.is_gguf else plan
     if name != "gguf" and head is None:
-        return launch_free.command(name, *next(iter(free.items())), plan)
+        label, part = next(iter(free.items()))
+        launch_free.require_release(name, engine.release, label, info)
+        return launch_free.command(name, label, part, plan)
     flags = [word for label, part in free.items() for word in launch_free.llama_flags(label, part, plan)]
     flags += launch_free.llama_thresholds(settings)
     if head is None:
-        return shlex.join(["llama-server", "-m", plan.target, *flags, "--metrics"])
+        return shlex.join(llama_command(plan, flags))
     return _with_head(name, engine, head, info, plan._replace(taps=head.config.taps), flags)
 
 
@@ -99,6 +113,7 @@ def _with_head(
         return launch_free.own_mtp(name, plan, flags)
     if head.is_in_target:
         plan = plan._replace(head=plan.target)
+        engine.require_servable_name(head.config, plan.head)
     else:
         target = [] if origin.target == info.name else ["--target", info.name]
         target += ["--target-gguf", plan.target] if needs_target_gguf(name, head.config) else []

@@ -13,7 +13,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
-from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings
+from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings, looping_findings
 from specdec.evaluation.divergence import sparse_divergence
 from specdec.evaluation.engines import support_for
 from specdec.evaluation.memory import Memory
@@ -33,7 +33,7 @@ from specdec.evaluation.workload import HELD_OUT, Workload
 from specdec.prompts.sources import is_builtin
 from specdec.publish.engines import named_engines, parse_engine, warn_if_unchecked
 from specdec.report.metrics import Acceptance
-from specdec.report.model import OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
+from specdec.report.model import LOOPS, OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
 from specdec.report.verdict import decide
 from specdec.target.model import Target
 
@@ -126,7 +126,14 @@ class Evaluation:
             for results in (report.results, report.acceptance):
                 results.sort(key=lambda result: self.workload.sources.index(result.prompts))
             report.verdicts = decide(report.results, report.engines)
+            for verdict in report.verdicts:
+                verdict.details[:0] = self._caveats(verdict.prompts)
         return report
+
+    def _caveats(self, source: str) -> list[str]:
+        """Say what makes a source's figures differ from those of its real traffic."""
+        loops = [each.message for each in self.report.findings if (each.prompts, each.kind) == (source, LOOPS)]
+        return loops + self.workload.left_out(source)
 
     def _time(self) -> None:
         plan, workload, engines = self.plan, self.workload, [each.engine for each in self._candidates]
@@ -217,9 +224,12 @@ class Evaluation:
     def _fields(self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[Answer] | None) -> dict[str, Any]:
         drafter, engine, diagnostics = candidate
         each = own_settings(runs.asked, case.settings)
-        support = support_for(drafter, engine.parts, each, self.workload.info, self.plan.releases)
+        chat_options = self.workload.chat.options
+        support = support_for(drafter, engine.parts, each, self.workload.info, self.plan.releases, chat_options)
+        as_served = self.workload.serving.as_served or any(asked.encoded.options for asked in runs.asked)
         return {
-            **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, self.workload.serving.as_served),
+            **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, as_served),
+            "chat_options": chat_options,
             **support._asdict(),
             "sparse_verify": drafter.sparse_verify or None,
             "divergence": sparse_divergence(engine.target, runs.answers, sparse)
@@ -239,6 +249,7 @@ class Evaluation:
         finished = reversed(list(zip(self._candidates, records, strict=True)))
         heads = {each.head.name: (each, runs) for candidate, runs in finished for each in candidate.diagnostics}
         findings = [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
+        findings += looping_findings(self._candidates[0].drafter.name, case)
         for (drafter, engine, _), runs in zip(self._candidates, records, strict=True):
             if any(isinstance(part, Lookup) for part in engine.parts):
                 return findings + line_ending_findings(drafter.name, runs, case.source, self.workload.chat)

@@ -1,7 +1,7 @@
 """What an evaluation asks: the prompts of each source, each with the settings that it is answered under."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from specdec.engine.engine import Engine
@@ -21,6 +21,15 @@ SELF_SEED = 2**32
 """Above every recipe's `data.seed`, so that these prompts are not the ones a head was trained on."""
 HELD_OUT = "held-out"
 """The source that stands for a run's own validation prompts."""
+
+
+def left_out_lines(start: str, used: int, skipped: Mapping[str, int]) -> list[str]:
+    """State the share of the rows that were skipped, if any were. A repeat of a row that was used is no loss."""
+    reasons = {reason: count for reason, count in skipped.items() if count and reason != "repeated"}
+    if not (lost := sum(reasons.values())):
+        return []
+    why = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+    return [f"{start} {lost} of {used + lost} rows ({lost / (used + lost):.0%}): {why}."]
 
 
 class Workload:
@@ -48,6 +57,9 @@ class Workload:
         remedy = "Give prompts that fit the target's context."
         self.prompts[source] = self.chat.encode_all(found, self.info.context - 2, remedy, self.serving)
         self.counts[source] = {"skipped": dict(found.skipped), "cut": dict(found.cut)}
+
+    def left_out(self, source: str) -> list[str]:
+        return left_out_lines("This leaves out", len(self.prompts[source]), self.counts[source]["skipped"])
 
     def add(self, source: str, prompts: list[Encoded]) -> None:
         self.sources.append(source)

@@ -41,7 +41,7 @@ class Encoded(NamedTuple):
     """With `keep_answers`: as the target would have written it, the end-of-turn token included."""
     prompt: Prompt
     options: dict[str, Any]
-    """What its row and the target's generation config add to the settings, when it is answered as served."""
+    """What its row and the target's generation config add to the settings."""
 
 
 class Chat:
@@ -149,7 +149,7 @@ class Chat:
             except SpecdecError as error:
                 refusal = refusal or str(error)
                 raise Unusable(REFUSED) from error
-            options = serving.options(prompt.served) if serving else {}
+            options = serving.options(prompt.served, prompt.is_request) if serving else {}
             found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
             if answer and max_answer and len(answer) > max_answer:
                 found.cut[f"answer longer than {max_answer} tokens"] += 1

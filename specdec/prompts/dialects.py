@@ -6,6 +6,7 @@ from typing import Any
 
 from specdec.prompts.messages import Message, Unusable, is_message, read_message
 from specdec.prompts.readers.values import structured
+from specdec.prompts.tuning_formats import from_call_with_text, from_valued_parts, has_valued_parts
 
 PRINTED = re.compile(r"""\s*\[\s*((array\(|list\()?\[\s*)?\{\s*["']""")
 SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
@@ -57,19 +58,25 @@ def read_messages(items: list[Any]) -> list[Message]:
     """Read a conversation, which may be in the items of the Responses API or the blocks of the Messages API."""
     messages: list[Message] = []
     for item in items:
-        for message in map(read_message, _chat_messages(item)):
-            # The Responses API lists the reasoning, the text and each call of one turn apart.
-            if messages and isinstance(item, Mapping) and _is_same_turn(messages[-1], message, item.get("type")):
+        for turn in _chat_messages(item):
+            message = read_message(turn)
+            # The Responses API and ms-swift list the reasoning, the text and each call of one turn apart.
+            if messages and _is_same_turn(messages[-1], message, _is_call(turn)):
                 messages[-1] = _joined(messages[-1], message)
             else:
                 messages.append(message)
     return messages
 
 
-def _is_same_turn(first: Message, second: Message, kind: Any) -> bool:
+def _is_call(turn: Mapping[str, Any]) -> bool:
+    """Whether it is a tool call that stands as a message of its own."""
+    return turn.get("role", turn.get("from")) in ("function_call", "tool_call")
+
+
+def _is_same_turn(first: Message, second: Message, is_call: bool) -> bool:
     if not first["role"] == second["role"] == "assistant":
         return False
-    return kind == "function_call" or (not first["content"] and first.keys() == {"role", "content", "reasoning"})
+    return is_call or (not first["content"] and first.keys() == {"role", "content", "reasoning"})
 
 
 def _joined(first: Message, second: Message) -> Message:
@@ -84,16 +91,22 @@ def _chat_messages(item: Any) -> Iterator[Any]:
     if not isinstance(item, Mapping):
         yield item
     elif (kind := item.get("type")) == "function_call":
-        yield {"role": "assistant", "tool_calls": [_call(item.get("call_id"), item.get("name"), item.get("arguments"))]}
+        yield {"role": "tool_call", "content": _call(item.get("call_id"), item.get("name"), item.get("arguments"))}
     elif kind == "function_call_output":
         yield {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
     elif kind == "reasoning":
         thought = read_message({"role": "assistant", "content": item.get("content") or item.get("summary")})["content"]
         yield {"role": "assistant", "reasoning": str(thought) or None}
+    elif _is_call(item) and isinstance(text := item.get("content", item.get("value")), str):
+        yield from from_call_with_text(text)
+    elif has_valued_parts(item):
+        yield from_valued_parts(item)
     elif isinstance(item.get("content"), list):
         yield from _from_blocks(item)
     elif {"input", "output"} <= item.keys() and "role" not in item:  # Capybara's exchanges.
         yield from ({"role": "user", "content": item["input"]}, {"role": "assistant", "content": item["output"]})
+    elif "human" in item and "role" not in item:  # ms-swift's exchanges.
+        yield from ({"role": role, "content": item[role]} for role in ("human", "assistant") if item.get(role))
     else:
         yield item
 

@@ -30,14 +30,16 @@ from specdec.prompts.readers.values import structured
 from specdec.prompts.reading import ANY_COLUMN, Reading, option
 from specdec.prompts.request_fields import read_request_fields
 from specdec.prompts.served_fields import read_served_fields
+from specdec.prompts.tuning_formats import MEDIA_COLUMNS, require_no_media
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 TEXTS = ("prompt", "question", "instruction", "query", "problem", "input")
 ENVELOPES = ("body", "request", "request_body", "params")
 COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
+API_COLUMNS = ("messages", "prompt", "input")
 SYSTEMS = ("system", "system_prompt", "instructions")
 TIMES = ("timestamp", "@timestamp", "time", "ts", "created", "created_at", "start_time", "arrival_time")
-LAST_RESORTS = ("text", "chat", "chosen")
+LAST_RESORTS = ("text", "chat", "chosen", "chosen_messages")
 MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)")
 LAST_TURN_ONLY = ("add_generation_prompt", "continue_final_message")
 NO_COLUMN = "no prompt column"
@@ -82,6 +84,8 @@ class Prompt:
     """The request's fields that say how to answer it, such as `temperature`."""
     time: Any = None
     """When it was sent, as the row has that."""
+    is_request: bool = False
+    """Whether the row is a logged API request, which is sampled unless it says otherwise."""
 
     @property
     def images(self) -> list[Any]:
@@ -104,6 +108,8 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
         raise Unusable("not an object")
     outer = fields_of(row)
     fields, column, value = _request(outer, columns)
+    if not fields.keys().isdisjoint(MEDIA_COLUMNS):
+        require_no_media(fields)
     options, request = read_request_fields(fields)
     raw = reading.raw if isinstance(value, str) else False
     if raw is None:
@@ -127,7 +133,8 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     tools = _tools(fields, column, messages)
     earlier = {key: each for key, each in request.items() if key not in LAST_TURN_ONLY} if request else request
     time = None if outer.keys().isdisjoint(TIMES) else next(outer[key] for key in TIMES if key in outer)
-    sent = read_served_fields(fields), time
+    names_model = "model" in fields and column in API_COLUMNS
+    sent = read_served_fields(fields), time, names_model or fields is not outer or has_api_response(outer)
     return [
         Prompt(
             asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin, *sent

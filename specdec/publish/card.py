@@ -20,7 +20,7 @@ from specdec.publish.source import MERGED_TARGET, ExportSource
 from specdec.support.terminal import counted, printable
 
 PLOT = "acceptance.png"
-METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "speedup": "Decode speedup"}
+METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "end_to_end_speedup": "Speedup"}
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!]|^[-+=]|(?<=^\d)[.)]")
 
 
@@ -110,6 +110,7 @@ class Card:
             target=TARGET_GGUF if engine.reads_gguf else target,
             revision=origin.revision if target == origin.target else None,
         )
+        engine.require_servable_name(config, head)
         commands.append(route.command(plan))
         title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
         return Serving(title, [shlex.join(words) for words in commands], "")

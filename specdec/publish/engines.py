@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 NATIVE = "native"
 """The route of an MTP head that belongs in its target's checkpoint."""
+METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
+"""Before 0.36, vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
 WITH_RELEASE = re.compile(r"(.*?)\s*==\s*v?(\d+\.\d+)[\w.+]*")
 
 
@@ -68,7 +70,7 @@ class Engine:
         """Empty if it computes what we do. `draft_tokens` defaults to the trained depth."""
         route, origin = self.routes.get(route_name(config)), config.specdec
         if route is None:
-            remedy = OTHER_KIND if "eagle3" in self.routes else "Set head.kind to dspark"
+            remedy = OTHER_KIND if "eagle3" in self.routes else "Train a new head with this engine in head.engines"
             return [Fault(f"specdec has no export of {origin.kind} heads of this layout for it", remedy)]
         faults = [fault for rule in route.rules if (fault := rule(config, info)) and fault.holds_in(self.release)]
         if route.whole_block and (draft_tokens or origin.depth) < origin.depth:
@@ -104,6 +106,17 @@ class Engine:
         """Unless the user has named a release, the newest that runs the head, if any does."""
         running = [] if self.named else self.running(config, info, draft_tokens)
         return replace(self, named=running[-1]) if running else self
+
+    def require_servable_name(self, config: HeadConfig, name: str) -> None:
+        """Refuse a name from which this release would guess another method than the head's."""
+        if self.title != "vLLM" or ordered(self.release) >= ordered("0.36"):
+            return
+        word = next((word for word in METHOD_NAMES if word in name.lower()), None)
+        if word and route_name(config) in ("mtp", "assistant", NATIVE):
+            raise SpecdecError(
+                f"{self.name} would not run an MTP head named {name} as MTP, because the name contains '{word}'. "
+                "Choose a folder or repository without it."
+            )
 
     def route(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> Route:
         if refusal := self.refusal(config, info, draft_tokens):
@@ -146,7 +159,7 @@ _SIDECARS = {
     "dflash": (*_LLAMA_BLOCK, rules.FIRST_SLOT_IS_ROOT),
     "dspark": _LLAMA_BLOCK,
     "dflash2": (*_LLAMA_BLOCK, rules.FIRST_SLOT_IS_ROOT, rules.whole_vocabulary, rules.selector_fits),
-    NATIVE: (targets(*_QWEN_HYBRIDS, remedy="Set head.kind to dspark"),),
+    NATIVE: (targets(*_QWEN_HYBRIDS, remedy="Set head.kind to dflash"),),
 }
 """The rules of the heads that llama.cpp, and so the runners that are built on it, take from a file of their own."""
 
@@ -257,12 +270,6 @@ def exported_name(key: str, stem: str) -> str:
 def needs_target_gguf(key: str, config: HeadConfig) -> bool:
     """Whether the export itself names or reads the target's GGUF file."""
     return key == "ollama" or (ENGINES[key].reads_gguf and route_name(config) == NATIVE)
-
-
-def require_servable_name(config: HeadConfig, name: str) -> None:
-    """Refuses a name that vLLM's command for this head could not hold."""
-    if route := ENGINES["vllm"].routes.get(route_name(config)):
-        route.command(Deployment("", None, name, config.taps, config.specdec.depth, ""))
 
 
 def parse_engine(text: str) -> tuple[str, Engine]:

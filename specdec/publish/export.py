@@ -48,6 +48,10 @@ def export_head(
             f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
             "Export it with --format vllm."
         )
+    if (options := found.config.specdec.chat_options) and key in ("trtllm", "ollama", "lmstudio"):
+        log.info(
+            "%s has no flag for the head's chat options, so send them with each request: %s", engine.title, options
+        )
     if engine.reads_gguf:
         target_gguf = target_gguf or (found.info.name if found.info.is_gguf else None)
         return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf, key)
@@ -57,6 +61,7 @@ def export_head(
 def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: Engine) -> str:
     origin = found.config.specdec
     plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
+    engine.require_servable_name(found.config, str(out))
     command = shlex.join(route.command(plan))
     with new_folder(out) as folder:
         if origin.native:

@@ -3,14 +3,13 @@
 import json
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
 
 TRTLLM_OPTIONS, TARGET_GGUF, MODELFILE = "trtllm.yaml", "TARGET.gguf", "Modelfile"
-METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
-"""vLLM takes any of these in a head's name for the method, and overrules `mtp`."""
 
 
 class Tree(NamedTuple):
@@ -32,6 +31,9 @@ class Deployment(NamedTuple):
     """With this, `draft_tokens` is its depth."""
     tool_parser: str | None = None
     """vLLM's name for it, if the target can call tools."""
+    template_options: Mapping[str, Any] = {}
+    image_options: Mapping[str, Any] = {}
+    """The chat options that were measured: those of the chat template, and those of the image processor."""
 
 
 def vllm_eagle3(plan: Deployment) -> list[str]:
@@ -48,7 +50,6 @@ def vllm_eagle1(plan: Deployment) -> list[str]:
 
 
 def vllm_assistant(plan: Deployment) -> list[str]:
-    require_neutral_name(plan.head)
     return _vllm(plan, "mtp")
 
 
@@ -61,14 +62,12 @@ def vllm_dspark(plan: Deployment) -> list[str]:
 
 
 def vllm_mtp(plan: Deployment) -> list[str]:
-    require_neutral_name(plan.head)
     return [*_vllm(plan, "mtp"), "--hf-overrides", json.dumps({"num_nextn_predict_layers": 1})]
 
 
 def vllm_native(plan: Deployment) -> list[str]:
-    require_neutral_name(plan.head)
     settings = {"method": "mtp", "num_speculative_tokens": plan.draft_tokens}
-    return ["vllm", "serve", plan.head, *_vllm_tools(plan), "--speculative-config", json.dumps(settings)]
+    return ["vllm", "serve", plan.head, *_vllm_chat_flags(plan), "--speculative-config", json.dumps(settings)]
 
 
 def _vllm(plan: Deployment, method: str, **more: Any) -> list[str]:
@@ -83,19 +82,17 @@ def vllm(plan: Deployment, drafter: dict[str, Any], **more: Any) -> list[str]:
 def vllm_plain(plan: Deployment) -> list[str]:
     """The target without a drafter."""
     revision = ["--revision", plan.revision] if plan.revision else []
-    return ["vllm", "serve", plan.target, *revision, *_vllm_tools(plan)]
+    return ["vllm", "serve", plan.target, *revision, *_vllm_chat_flags(plan)]
 
 
-def _vllm_tools(plan: Deployment) -> list[str]:
-    return ["--enable-auto-tool-choice", "--tool-call-parser", plan.tool_parser] if plan.tool_parser else []
+def _vllm_chat_flags(plan: Deployment) -> list[str]:
+    tools = ["--enable-auto-tool-choice", "--tool-call-parser", plan.tool_parser] if plan.tool_parser else []
+    template = _json_flag("--default-chat-template-kwargs", plan.template_options)
+    return [*tools, *template, *_json_flag("--mm-processor-kwargs", plan.image_options)]
 
 
-def require_neutral_name(name: str) -> None:
-    if word := next((word for word in METHOD_NAMES if word in name.lower()), None):
-        raise SpecdecError(
-            f"vLLM would not run an MTP head named {name} as MTP, because the name contains '{word}'. "
-            "Choose a folder or repository without it."
-        )
+def _json_flag(flag: str, options: Mapping[str, Any]) -> list[str]:
+    return [flag, json.dumps(options, ensure_ascii=False)] if options else []
 
 
 def sglang_eagle3(plan: Deployment) -> list[str]:
@@ -137,7 +134,8 @@ def sglang(model: str, algorithm: str, plan: Deployment, chain: bool = True) -> 
     flags = {"algorithm": algorithm, **steps, "num-draft-tokens": size + 1}
     words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
     tools = ["--tool-call-parser", "auto"] if plan.tool_parser else []
-    return ["python", "-m", "sglang.launch_server", "--model-path", model, *tools, *words]
+    template = _json_flag("--default-chat-template-kwargs", plan.template_options)
+    return ["python", "-m", "sglang.launch_server", "--model-path", model, *tools, *template, *words]
 
 
 def trtllm(plan: Deployment) -> list[str]:
@@ -171,7 +169,12 @@ def writing_trtllm_options(options: dict[str, Any]) -> str:
 
 def llama_server(drafter: str, plan: Deployment) -> list[str]:
     drafting = ["--spec-type", f"draft-{drafter}", "--spec-draft-n-max", str(plan.draft_tokens)]
-    return ["llama-server", "-m", plan.target, "-md", plan.head, *drafting, "--metrics"]
+    return llama_command(plan, ["-md", plan.head, *drafting])
+
+
+def llama_command(plan: Deployment, drafting: list[str]) -> list[str]:
+    template = _json_flag("--chat-template-kwargs", plan.template_options)
+    return ["llama-server", "-m", plan.target, *drafting, *template, "--metrics"]
 
 
 def ollama_name(plan: Deployment) -> str:

@@ -7,7 +7,17 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part, kind_of, words_of
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
-from specdec.publish.launch import MODELFILE, TRTLLM_OPTIONS, Deployment, sglang, vllm, writing_trtllm_options
+from specdec.publish.launch import (
+    MODELFILE,
+    TRTLLM_OPTIONS,
+    Deployment,
+    llama_command,
+    sglang,
+    vllm,
+    writing_trtllm_options,
+)
+from specdec.publish.rules import ordered
+from specdec.target.info import TargetInfo
 
 DRAFT_GGUF = "DRAFT.gguf"
 SHARED_NGRAMS = ("longest", "simple")
@@ -16,6 +26,17 @@ SHARED_NGRAMS = ("longest", "simple")
 
 def _variant(name: str) -> str:
     return next((word for word in words_of(name) if "=" not in word), "longest")
+
+
+def require_release(engine: str, release: str, name: str, info: TargetInfo) -> None:
+    """Refuse a drafter that this release of an engine lacks, or that it runs with wrong text."""
+    if engine != "vllm":
+        return
+    recent = ordered(release) >= ordered("0.36")
+    if recent and kind_of(name) == "model" and len(words_of(name)) > 1:
+        raise SpecdecError("From 0.36 on, it has no draft models of another vocabulary.")
+    if not recent and kind_of(name) in ("ngram", "suffix") and "linear_attention" in info.layer_types:
+        raise SpecdecError("Before 0.36, its lookups are reported to corrupt the text of linear-attention targets.")
 
 
 def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
@@ -86,4 +107,4 @@ def own_mtp(engine: str, plan: Deployment, flags: list[str]) -> str:
         lines = shlex.join(["printf", "%s\\n", f"FROM {plan.target}", f"PARAMETER draft_num_predict {size}"])
         return f"{lines} > {MODELFILE} && ollama create drafted -f {MODELFILE}"
     drafting = ["--spec-type", "draft-mtp", "--spec-draft-n-max", size, *flags]
-    return shlex.join(["llama-server", "-m", plan.target, *drafting, "--metrics"])
+    return shlex.join(llama_command(plan, drafting))

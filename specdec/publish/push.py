@@ -16,11 +16,9 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from specdec.errors import SpecdecError, first_line
 from specdec.heads.assistant import GENERATION
 from specdec.heads.base import CONFIG
-from specdec.heads.config import HeadConfig
 from specdec.heads.io import FORMAT as HEAD_FORMAT
 from specdec.publish.bundle import CARD, Bundle, require_repo_id
 from specdec.publish.card import PLOT, is_unedited
-from specdec.publish.engines import require_servable_name
 from specdec.publish.records import RECIPE, REPORT
 from specdec.publish.source import new_folder
 from specdec.support.hub import INDEX, WEIGHTS
@@ -64,11 +62,9 @@ def preview(head: str | Path, repo: str, *, out: str | Path | None = None, **opt
         return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
 
 
-def require_write_access(repo: str, private: bool = True, config: HeadConfig | None = None) -> None:
+def require_write_access(repo: str, private: bool = True) -> None:
     """Find out before training, without creating anything, that its head could not be pushed."""
     api = _signed_in(repo)
-    if config is not None:
-        require_servable_name(config, repo)
     with _explained(repo):
         account = api.whoami()
         if _existing(api, repo, private) is not None:

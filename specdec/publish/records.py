@@ -1,5 +1,6 @@
 """The recipe and the report that go with a head, checked for what a card needs of them."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from specdec.drafters.load import part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
-from specdec.report.model import FORMAT
+from specdec.report.model import FORMAT, LOOPS, OVERLAP
 from specdec.report.stored import CardReport, validated
 from specdec.support.hub import fetch
 from specdec.support.yaml_text import parse_yaml
+
+log = logging.getLogger(__name__)
 
 RECIPE, REPORT = "recipe.yaml", "report.json"
 RESOLVED_RECIPE = "recipe.resolved.yaml"
@@ -56,8 +59,21 @@ def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any
 
 
 def results_of(report: dict[str, Any], head: HeadSource) -> list[dict[str, Any]]:
-    """The results that measured this head alone. A report that has no digests is judged by its drafters' names."""
-    results = report["results"]
+    """Select the results for this head's card: exact ones, on unseen prompts, whose answers do not loop."""
+    findings = report.get("findings", ())
+    looping = {each["prompts"] for each in findings if each["kind"] == LOOPS}
+    trained_on = {(each["drafter"], each["prompts"]) for each in findings if each["kind"] == OVERLAP}
+    fit = []
+    for result in _results_of_head(report["results"], head):
+        if result["prompts"] in looping or (result["drafter"], result["prompts"]) in trained_on:
+            log.info("The figures for %s stay off the card, since the report finds them flattered.", result["prompts"])
+        elif result.get("exact", True):
+            fit.append(result)
+    return fit
+
+
+def _results_of_head(results: list[dict[str, Any]], head: HeadSource) -> list[dict[str, Any]]:
+    """Select those that measured this head alone. A report that has no digests is judged by its drafters' names."""
     if any(result.get("head_digest") for result in results):
         return [result for result in results if result.get("head_digest") == head.digest]
     names = {result["drafter"] for result in results if kind_of(result["drafter"]) not in TRAINING_FREE}

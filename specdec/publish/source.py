@@ -1,10 +1,11 @@
 """A head on its way out: found, fitted to its target, and read with every tensor checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from specdec.heads.io import HeadSource, find_head
 from specdec.publish.launch import Deployment
 from specdec.publish.tool_parsers import tool_parser
 from specdec.support.hardware import dtype_name
+from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo, describe_target
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.meta import MetaTarget
@@ -67,7 +69,8 @@ class ExportSource:
         """`draft_tokens` defaults to the trained depth."""
         if draft_tokens is not None and draft_tokens < 1:
             raise SpecdecError(f"draft-tokens is {draft_tokens}. Use a whole number, 1 or more.")
-        plan = deployment_of(self.info, head, draft_tokens or self.config.specdec.depth)
+        origin = self.config.specdec
+        plan = deployment_of(self.info, head, draft_tokens or origin.depth, origin.chat_options)
         return plan._replace(taps=self.config.taps)
 
 
@@ -83,11 +86,22 @@ def _reaching_the_context(config: HeadConfig, info: TargetInfo) -> HeadConfig:
     return config if positions == config.max_position_embeddings else config.model_copy(update=grown)
 
 
-def deployment_of(info: TargetInfo, head: str, draft_tokens: int) -> Deployment:
+def deployment_of(info: TargetInfo, head: str, draft_tokens: int, chat_options: Mapping[str, Any]) -> Deployment:
+    images = ImageProcessor(info).options_among(chat_options) if chat_options and info.sees_images else {}
+    template = {name: value for name, value in chat_options.items() if name not in images}
     revision = None if info.adapter or is_local(info.name) else info.revision
     target = MERGED_TARGET if info.adapter else info.name
     return Deployment(
-        target, revision, head, (), draft_tokens, dtype_name(_serving_dtype(info)), None, tool_parser(info)
+        target,
+        revision,
+        head,
+        (),
+        draft_tokens,
+        dtype_name(_serving_dtype(info)),
+        None,
+        tool_parser(info),
+        template,
+        images,
     )
 
 

@@ -1,5 +1,6 @@
 """For scheduled jobs: a report against an earlier one, and against fixed minimums."""
 
+from collections.abc import Collection
 from typing import Any
 
 from specdec.report.intervals import NORMAL, Estimate
@@ -11,7 +12,7 @@ from specdec.report.stored import StoredReport, StoredResult
 SETTING = ("batch_size", "draft_tokens", "as_served")
 CONDITIONS = (
     *("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "options"),
-    *("draft_rule", "tree_nodes", "draft_p_min", "draft_n_min", "sparse_verify"),
+    *("draft_rule", "tree_nodes", "draft_p_min", "draft_n_min", "sparse_verify", "chat_options"),
 )
 
 
@@ -72,15 +73,18 @@ def _estimate(result: StoredResult) -> Estimate | None:
     return Estimate(result.accept_length, (high - low) / (2 * NORMAL), max(1, result.prompt_count - 1))
 
 
-def missed_minimums(report: Report, accept_length: float | None, speedup: float | None) -> list[str]:
-    """Every result must reach them."""
+def missed_minimums(
+    report: Report, accept_length: float | None, speedup: float | None, draft_lengths: Collection[int | None]
+) -> list[str]:
+    """Describe each result below a minimum. An untimed pass adds shorter drafts, and only `draft_lengths` count."""
+    asked_for = [result for result in report.acceptance if result.draft_tokens in draft_lengths]
     return [
         f"Missed: the {name} of {result.drafter} on {result.prompts} ({result.drafts}, {result.sampling}, batch "
         f"{result.batch_size}) is {value:.3f}, and the minimum is {minimum:g}."
-        for result in (*report.results, *report.acceptance)
+        for result in (*report.results, *asked_for)
         for name, value, minimum in (
             ("accept length", result.accept_length, accept_length),
-            ("speedup", getattr(result, "speedup", None), speedup),
+            ("speedup", getattr(result, "end_to_end_speedup", None), speedup),
         )
         if minimum is not None and value is not None and value < minimum
     ]

@@ -18,6 +18,8 @@ from specdec.support.terminal import counted
 FORMAT = Format("specdec-report", 1)
 OWN_DECODER = "specdec"
 """Stands among the engines for serving with our own decoder, which runs every setting."""
+OVERLAP, LOOPS = "overlap", "looping"
+"""The kinds of finding that show an accept length to be flattered."""
 Interval = list[float] | None
 """95%, by the jackknife; None if there were too few units."""
 
@@ -94,6 +96,8 @@ class AcceptanceResult:
     sparse_verify: int | None = None
     divergence: dict[str, float] | None = None
     """Under `sparse_verify`, from the dense target: `kl` and `same_best_token`."""
+    chat_options: dict[str, Any] = field(default_factory=dict)
+    """What the chat template was given, where a row did not say otherwise."""
 
     @property
     def drafts(self) -> str:

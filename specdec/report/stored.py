@@ -43,6 +43,7 @@ class StoredReport(BaseModel):
 
 class _CardResult(StoredResult):
     speedup: float
+    end_to_end_speedup: float
     acceptance_rate: float
     acceptance_by_position: list[float]
     tokens_per_second: float
@@ -56,11 +57,18 @@ class _CardEnvironment(BaseModel):
     dtype: str
 
 
+class _CardFinding(BaseModel):
+    drafter: str
+    prompts: str
+    kind: str
+
+
 class CardReport(BaseModel):
     """What a model card needs of a report."""
 
     environment: _CardEnvironment
     results: list[_CardResult]
+    findings: list[_CardFinding] = []
     training: dict[str, Any] | None = None
 
 

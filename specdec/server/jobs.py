@@ -84,7 +84,7 @@ class JobReader:
     def __init__(self, model: Model, drafting: Settings, name: str) -> None:
         self._engine, self._chat, self._drafting, self.name = model.engine, model.chat, drafting, name
         self._info = model.engine.target.info
-        self._serving = Serving(self._info, {}, True, "")
+        self._serving = Serving(self._info, {}, as_served=True)
         self._longest = min(self._info.context, self._engine.options.cache_tokens or self._info.context)
 
     def read(self, data: bytes, kind: type[Body]) -> Job:
@@ -114,7 +114,7 @@ class JobReader:
         self.require_model(body.model)
         served = read_served_fields({key: value for key, value in fields.items() if value is not None})
         asked = [name for name, value in served.items() if name not in OPTION_OF and value]
-        if asked := asked + [name for name in NOT_OFFERED if fields.get(name)]:
+        if asked := asked + [name for name in NOT_OFFERED if fields.get(name)] + _not_neutral(fields):
             raise SpecdecError(f"This server does not offer {asked[0]} as it was asked for. Leave it out.")
         prompts, tools = self._prompts(body, fields)
         options, requests = self._serving.options(served), list[Request]()
@@ -126,7 +126,8 @@ class JobReader:
             settings = with_options(self._drafting, options | {"max_new_tokens": most, "seed": seed})
             self._engine.require_servable(ids, settings)
             requests.append(Request(ids, settings, len(requests), salt=body.cache_salt or ""))
-        return Job(body, fields, requests, None if fields.get("tool_choice") == "none" else tools)
+        calls_off = "none" in (fields.get("tool_choice"), fields.get("function_call"))
+        return Job(body, fields, requests, None if calls_off else tools)
 
     def _prompts(self, body: Body, fields: dict[str, Any]) -> tuple[list[list[int]], list[dict[str, Any]] | None]:
         given: Any = body.prompt if isinstance(body, TextBody) else ""
@@ -151,6 +152,12 @@ class JobReader:
         if len(text) > self._longest * LONGEST_TOKEN:
             raise SpecdecError(f"The prompt is far longer than the {self._longest} tokens that fit. Shorten it.")
         return text
+
+
+def _not_neutral(fields: dict[str, Any]) -> list[str]:
+    """Name the fields that this server takes only at a value that asks for nothing."""
+    neutral = {"function_call": ("auto", "none"), "best_of": (1, fields.get("n"))}
+    return [name for name, values in neutral.items() if fields.get(name) not in (None, *values)]
 
 
 def as_whole(fields: dict[str, Any]) -> dict[str, Any]:

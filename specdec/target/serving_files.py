@@ -96,13 +96,14 @@ def stop_tokens(info: TargetInfo, tokenizer: Any) -> tuple[int, ...]:
     return tuple(dict.fromkeys(token for token in every if token is not None))
 
 
-def warn_of_generation_settings(info: TargetInfo, but: Collection[str] = ()) -> None:
+def warn_of_generation_settings(info: TargetInfo, applied: Collection[str]) -> None:
+    """Name the settings of the generation config that transformers follows, and that are not `applied` here."""
     config = generation_config(info)
-    given = {name: getattr(config, name, None) for name in NEUTRAL if name not in but}
+    given = {name: getattr(config, name, None) for name in NEUTRAL if name not in applied}
     if left_out := [f"{name} {value}" for name, value in given.items() if value and value != NEUTRAL[name]]:
         log.warning(
-            "The generation config of %s sets %s. specdec leaves that out, so its answers differ from those of an "
-            "engine that applies it.",
+            "The generation config of %s sets %s. specdec leaves that out, as vLLM does, so its answers differ from "
+            "those of transformers' generate.",
             info.name,
             ", ".join(left_out),
         )

@@ -38,13 +38,13 @@ def log(tmp_path):
 
 
 def test_each_request_gets_the_flags_settings_then_its_rows_then_the_configs(trained, target, log, caplog):
-    report = specdec.evaluate(target, trained / "head", log, as_served=True, batch_size=2, presence_penalty=0.5, **CPU)
+    report = specdec.evaluate(target, trained / "head", log, batch_size=2, presence_penalty=0.5, **CPU)
     (result,), model = report.results, specdec.load(target, **CPU)
     assert "left out" not in caplog.text
     own = [{"max_new_tokens": 7}, {"max_new_tokens": 20, "frequency_penalty": 1.5, "repetition_penalty": 1}]
     own.append({"max_new_tokens": 90, "response_format": response_format()})
     for prompt, options, output in zip(PROMPTS, own, result.outputs, strict=False):
-        expected = model.generate(prompt, **{"repetition_penalty": 1.3, "presence_penalty": 0.5} | options)
+        expected = model.generate(prompt, **{"temperature": 0, "presence_penalty": 0.5} | options)
         assert output["token_ids"] == expected.token_ids
     assert (len(result.outputs[3]["token_ids"]), result.identical_outputs, result.temperature) == (5, 1, 0)
     assert {name: group.prompt_count for name, group in result.by_setting.items()} == {
@@ -64,11 +64,34 @@ def test_a_flag_wins_even_when_it_gives_the_default(cli, trained, target, log, t
     assert {len(each["token_ids"]) for each in result["outputs"]} == {3}
 
 
-def test_settings_that_are_left_out_are_named(trained, target, log, caplog):
-    (result,) = specdec.evaluate(target, trained / "head", log, max_new_tokens=4, top_k=5, **CPU).results
-    assert "set temperature (3), frequency_penalty (1), response_format (1). These are left out" in caplog.text
-    assert "sets temperature 0.6, repetition_penalty 1.3. These are left out; --as-served" in caplog.text
-    assert (result.by_setting, result.engine_accept_length) == ({}, None)
+def test_the_rows_and_the_config_can_be_ignored(trained, target, log):
+    (result,) = specdec.evaluate(target, trained / "head", log, max_new_tokens=4, as_served=False, **CPU).results
+    assert (result.as_served, result.temperature, result.by_setting) == (False, 0, {})
+
+
+ASKED = {"messages": [{"role": "user", "content": "Why?"}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "config", "as_served", "temperature"),
+    [
+        (ASKED, {}, None, 0),
+        (ASKED, {"repetition_penalty": 1.1}, None, 0),
+        (ASKED, {}, True, 1),
+        (ASKED, {"do_sample": True, "top_k": 64}, None, 1),
+        (ASKED, {"temperature": 0.6}, None, 0.6),
+        (ASKED | {"model": "m"}, {}, None, 1),
+        (ASKED | {"max_tokens": 3}, {}, None, 1),
+        ({"body": ASKED}, {}, None, 1),
+        ({"body": ASKED}, {"temperature": 0.6}, None, 0.6),
+        (ASKED | {"temperature": 0.3}, {"temperature": 0.6}, None, 0.3),
+    ],
+)
+def test_a_request_is_sampled_and_a_plain_prompt_is_greedy(target, tmp_path, row, config, as_served, temperature):
+    (target / "generation_config.json").write_text(json.dumps(config))
+    log, options = write_jsonl(tmp_path / "row.jsonl", [row]), {"max_new_tokens": 3, "acceptance_only": True}
+    report = specdec.evaluate(target, "ngram", log, as_served=as_served, **options, **CPU)
+    assert {result.temperature for result in report.acceptance} == {temperature}
 
 
 JSON = {"type": "json_schema", "schema": SCHEMA}
@@ -92,12 +115,12 @@ JSON = {"type": "json_schema", "schema": SCHEMA}
     ],
 )
 def test_each_apis_fields_become_options(target_folder, fields, options):
-    serving = Serving(inspect_target(target_folder()), {}, True, "")
+    serving = Serving(inspect_target(target_folder()), {}, True)
     assert serving.options(read_row({"prompt": "Hi", **fields}).served) == {"temperature": 1.0} | options
 
 
 def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(target_folder, caplog):
-    serving = Serving(inspect_target(target_folder()), {}, True, "")
+    serving = Serving(inspect_target(target_folder()), {}, True)
     for fields in ({"temperature": "warm"}, {"logit_bias": {"9999": 1}}, {"response_format": {"type": "xml"}}):
         with pytest.raises(Unusable):
             serving.options(fields)
@@ -109,7 +132,7 @@ def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(
 
 def test_a_spreadsheets_settings_read_as_the_logs_own(tmp_path):
     (tmp_path / "log.csv").write_text("Prompt;Temperature;Max Tokens;Top P\nWhy?;0,7;1.200;n/a\nHow?;NaN;64,0;0,950\n")
-    serving = Serving(None, {}, True, "")
+    serving = Serving(None, {}, True)
     assert list(PromptStream(str(tmp_path / "log.csv")).converted(lambda prompt: serving.options(prompt.served))) == [
         {"temperature": 0.7, "max_new_tokens": 1200},
         {"temperature": 1.0, "max_new_tokens": 64, "top_p": 0.95},

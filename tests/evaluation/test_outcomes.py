@@ -12,7 +12,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.options import make_settings
 from specdec.evaluation import machine, timing
 from specdec.evaluation.engines import support_for
-from specdec.publish.engines import ENGINES
+from specdec.publish.engines import named_engines
 from tests.tiny import ROOT, open_target
 from tests.train.runs import count_calls
 
@@ -104,11 +104,11 @@ def test_time_without_a_core_and_a_changing_speed_are_noticed(target_folder, mon
 def support(trained, target_folder):
     target = open_target(target_folder())
 
-    def of(name, **options):
+    def of(name, engines=(), **options):
         name = name.replace("HEAD", str(trained / "head")).replace("TARGET", str(target_folder()))
         (source,) = Setup.of(target_folder(), [name]).drafters
         settings = make_settings(draft_tokens=3, **options)
-        return support_for(source, source.build(target), [settings], target.info, ENGINES)
+        return support_for(source, source.build(target), [settings], target.info, named_engines(engines), {})
 
     return of
 
@@ -119,13 +119,17 @@ def support(trained, target_folder):
         ("ngram", {}, "vLLM SGLang TensorRT-LLM llama.cpp"),
         ("ngram:mod", {}, "llama.cpp"),
         ("suffix", {}, "vLLM"),
-        ("model:TARGET,cross", {}, "vLLM"),
+        ("model:TARGET,cross", {}, ""),
+        ("model:TARGET,cross", {"engines": ["vllm==0.33"]}, "vLLM"),
         ("model:TARGET+ngram:map-k+ngram:cache", {}, "llama.cpp"),
         ("model:TARGET+suffix", {}, ""),
         ("model:TARGET+HEAD", {}, ""),
         ("skip", {}, ""),
         ("HEAD", {"tree_nodes": 8}, "SGLang TensorRT-LLM"),
-        ("HEAD", {"min_p": 0.1, "temperature": 1}, "SGLang TensorRT-LLM"),
+        ("HEAD", {"tree_nodes": 32}, "SGLang"),
+        ("HEAD", {"tree_nodes": 2}, "SGLang"),
+        ("HEAD", {"min_p": 0.1, "temperature": 1}, "vLLM SGLang TensorRT-LLM"),
+        ("HEAD", {"min_p": 0.1, "temperature": 1, "engines": ["vllm==0.33"]}, "SGLang TensorRT-LLM"),
     ],
 )
 def test_an_engine_has_a_command_just_if_it_can_run_the_setting(support, name, options, able):
@@ -142,3 +146,10 @@ def test_a_heads_command_exports_it_and_then_serves_what_the_export_prints(suppo
         "--speculative-eagle-topk 3 --speculative-num-draft-tokens 9"
         in support("HEAD", tree_nodes=8).commands["SGLang"]
     )
+
+
+@pytest.mark.parametrize(("release", "offered"), [("0.32", False), ("0.36", True)])
+def test_a_lookup_for_a_hybrid_is_offered_only_where_vllm_keeps_its_text(target_folder, release, offered):
+    options = {"limit": 1, "max_new_tokens": 3, "acceptance_only": True, "engine": f"vllm=={release}"}
+    report = specdec.evaluate(target_folder("qwen3_5_text"), "ngram", device="cpu", **options)
+    assert ("vLLM" in report.acceptance[0].commands) == offered

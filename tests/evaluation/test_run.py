@@ -126,7 +126,7 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
             return [item for rank in (2, 1, 0) for item in brought[rank]]
 
     def run(dist, target):
-        workload = Workload(setup.info, chat, ["builtin"], 3, None, Serving(setup.info, {}, False, ""))
+        workload = Workload(setup.info, chat, ["builtin"], 3, None, Serving(setup.info, {}, False))
         plan = evaluation.Plan([Settings(4, 2, batch_size=2)])
         return evaluation.Evaluation(workload, plan, target, setup.drafters, dist).run().results[0]
 

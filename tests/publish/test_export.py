@@ -190,12 +190,12 @@ def test_mtp_goes_out_as_mimo_with_biases_and_the_layer_count_override(export):
 
 
 @pytest.mark.parametrize("word", ["my-EAGLE-run", "eagle3", "dflash", "dspark"])
-def test_mtp_is_refused_a_name_that_vllm_takes_for_another_method(cli, target, tmp_path, word):
+def test_mtp_is_refused_a_name_that_an_older_vllm_takes_for_another_method(cli, target, tmp_path, word):
     save_head(random_head(target, kind="mtp"), tmp_path / "head", torch.float32)
-    for command in (["export", tmp_path / word / "out", "--format=vllm"], ["push", f"ada/{word}", "--dry-run"]):
-        status, _, error = cli(command[0], tmp_path / "head", *command[1:])
-        assert (status, "Choose a folder or repository without it" in error) == (2, True)
+    status, _, error = cli("export", tmp_path / "head", tmp_path / word / "out", "--format=vllm==0.35")
+    assert (status, "Choose a folder or repository without it" in error) == (2, True)
     assert not (tmp_path / word).exists()
+    assert cli("export", tmp_path / "head", tmp_path / word / "out", "--format=vllm==0.36")[0] == 0
 
 
 @pytest.mark.parametrize(

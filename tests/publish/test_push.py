@@ -18,7 +18,7 @@ from specdec.report.model import FORMAT
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe
 from tests.publish.hub import READER, WRITER, Repo
-from tests.tiny import PROMPTS
+from tests.tiny import PROMPTS, write_jsonl
 
 REPO = "ada/head"
 FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
@@ -92,10 +92,11 @@ def test_the_card_has_the_figures_and_keeps_text_as_text(cli, run, tmp_path):
     result = report["results"][0]
     assert (card.data.license, "speculative-decoding" in card.data.tags) == ("mit", True)
     assert {each.metric_type: each.metric_value for each in card.data.eval_results} == {
-        key: pytest.approx(result[key], abs=1e-3) for key in ("accept_length", "acceptance_rate", "speedup")
+        key: pytest.approx(result[key], abs=1e-3) for key in ("accept_length", "acceptance_rate", "end_to_end_speedup")
     }
     expected = [
         f"{result['accept_length']:.2f}",
+        f"{result['end_to_end_speedup']:.2f}x",
         f"{report['training']['tokens']:,}",
         report["environment"]["hardware"],
     ]
@@ -277,7 +278,10 @@ def test_a_card_takes_only_the_figures_of_its_own_head(cli, trained, tmp_path, d
     save_file(tensors | {"fc.weight": -tensors["fc.weight"]}, other / "model.safetensors", {"format": "pt"})
 
     def card_after(*drafters):
-        prompts, out = trained.parent / "prompts.jsonl", tmp_path / f"out{len(drafters)}"
+        prompts, out = (
+            write_jsonl(tmp_path / "unseen.jsonl", [{"prompt": "Why tea!"}, {"prompt": "Why owls!"}]),
+            tmp_path / f"out{len(drafters)}",
+        )
         fields = specdec.evaluate(None, drafters, prompts, limit=2, max_new_tokens=12, device="cpu").fields()
         fields["results"] = [each if digests else each | {"head_digest": None} for each in fields["results"]]
         FORMAT.write(run / "report.json", fields)
@@ -289,6 +293,16 @@ def test_a_card_takes_only_the_figures_of_its_own_head(cli, trained, tmp_path, d
     assert published["accept_length"] == results[2]["accept_length"] > results[1]["accept_length"]
     assert "by_prompt" not in published
     assert "has not been measured" in (card_after(other)[1] / "README.md").read_text()
+
+
+@pytest.mark.parametrize("flattered_by", ["training prompts", "sparse verification"])
+def test_a_flattered_figure_stays_off_the_card(cli, trained, tmp_path, flattered_by):
+    run = shutil.copytree(trained, tmp_path / "run")
+    options = {"prompts": trained.parent / "prompts.jsonl"} if "prompts" in flattered_by else {"sparse_verify": 128}
+    specdec.evaluate(None, run / "head", limit=2, max_new_tokens=12, device="cpu", **options).save(run / "report.json")
+    assert cli("push", run / "head", REPO, "--dry-run", "--out", tmp_path / "out")[0] == 0
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert ("has not been measured" in card.text, card.data.eval_results) == (True, None)
 
 
 def test_the_command_that_an_unmeasured_head_is_told_gives_its_card_figures(cli, trained, tmp_path):

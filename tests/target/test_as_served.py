@@ -30,10 +30,22 @@ def test_answers_stop_at_the_tokenizers_end_and_at_the_generation_configs(tmp_pa
     assert set(open_target(tmp_path).stop_tokens) == {EOS, 5, 6}
 
 
-def test_a_penalty_that_is_left_out_is_named(tmp_path, caplog):
-    GenerationConfig(repetition_penalty=1.1).save_pretrained(save_target("llama", tmp_path))
+def test_generate_applies_the_generation_config_as_transformers_does(tmp_path, caplog):
+    folder, messages = save_target("llama", tmp_path, initializer_range=0.02), [{"role": "user", "content": "Hi"}]
+    GenerationConfig(repetition_penalty=1.5, max_new_tokens=20, eos_token_id=EOS).save_pretrained(folder)
+    inputs = tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    expected = stock_model(folder).generate(**inputs)[0, inputs["input_ids"].shape[1] :].tolist()
+    model, without = specdec.load(folder, **CPU), specdec.load(folder, as_served=False, **CPU)
+    unpenalised = without.generate(messages, max_new_tokens=20).token_ids
+    assert model.generate(messages).token_ids == expected != unpenalised
+    assert model.generate(messages, repetition_penalty=1).token_ids == unpenalised
+    assert "leaves that out" not in caplog.text
+
+
+def test_only_the_settings_that_are_left_out_are_named(tmp_path, caplog):
+    GenerationConfig(repetition_penalty=1.1, no_repeat_ngram_size=3).save_pretrained(save_target("llama", tmp_path))
     specdec.load(tmp_path)
-    assert "repetition_penalty 1.1" in caplog.text
+    assert "sets no_repeat_ngram_size 3. specdec leaves" in caplog.text
 
 
 def test_a_template_is_found_in_the_processors_file(tmp_path):

@@ -42,7 +42,7 @@ def test_a_small_log_is_filled_out_and_the_saved_recipe_gives_the_same_head(cli,
     keys, index = saved(folder), Corpus(folder).index()
     assert (keys["data"]["prompts"], keys["data"]["as_served"], keys["train"]["max_steps"]) == (
         [str(log), "self"],
-        True,
+        None,
         3,
     )
     assert (index["request"] != 0).tolist() == [True] * len(PROMPTS) + [False] * (20 - len(PROMPTS))
@@ -93,7 +93,7 @@ def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tm
     keys = [f"--data.prompts={log}", "--data.limit=2", "--output", tmp_path / "run", "--dry-run"]
     status, output, error = cli("train", tmp_path / "target", *SMALL, *keys)
     assert status == 0, error
-    assert all(line in output for line in ("head.kind: mtp", "data.max_length: 4096", "Time: about", "Memory for"))
+    assert all(line in output for line in ("head.kind: mtp", "the longest 3,0", "Time: about", "Memory for"))
     assert not (tmp_path / "run").exists()
 
 

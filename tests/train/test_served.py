@@ -13,8 +13,8 @@ from specdec.train.data.shards import new_sample, read_samples
 from specdec.train.objectives import objective_class
 from specdec.train.recipe_io import dump_recipe, load_recipe
 from tests.engine.test_schemas import response_format
-from tests.tiny import PROMPTS, open_target, random_head, recipe_for, write_jsonl
-from tests.train.runs import command, report, run, weights
+from tests.tiny import PROMPTS, open_target, random_head, recipe_for, save_target, write_jsonl
+from tests.train.runs import command, report, run, shard_bytes, weights
 
 OWN = [{"max_tokens": 5}, {"frequency_penalty": 2}, {"response_format": response_format()}, {"logit_bias": {"70": 9}}]
 OPTIONS = [{"max_new_tokens": 5}, *OWN[1:]]
@@ -28,7 +28,7 @@ def log(tmp_path):
 
 def test_answers_follow_each_rows_settings_and_a_rerun_cannot_change_them(recipe, log, target_folder, caplog):
     keys = {"data__prompts": log, "data__max_new_tokens": 60, "data__shard_size": 20, "data__repetition_penalty": 1.2}
-    folder = run(recipe, data__as_served=True, **keys)
+    folder = run(recipe, **keys)
     assert "left out" not in caplog.text
     model = specdec.load(target_folder(), dtype="float32", device="cpu")
     for n, sample in enumerate(read_samples(folder / "samples" / "00000.safetensors")):
@@ -39,11 +39,10 @@ def test_answers_follow_each_rows_settings_and_a_rerun_cannot_change_them(recipe
     assert held_out["by_setting"]["greedy"]["prompt_count"] == 2
     assert not [each for each in report(folder)["findings"] if each["kind"] == "overlap"]
     assert specdec.run_recipe(folder / "recipe.yaml", stage="sample") is None
-    with pytest.raises(specdec.SpecdecError, match=r"data\.as_served was True"):
-        run(recipe, **keys)
-    run(recipe, "plain", "sample", **keys)
-    assert "set temperature (12), " in caplog.text
-    assert "data.as_served: true applies them" in caplog.text
+    assert max(len(sample.tokens) for sample in read_samples(folder / "samples" / "00000.safetensors")) > 60
+    assert held_out["max_new_tokens"] <= 6, "eval.max_new_tokens caps a row's own limit"
+    with pytest.raises(specdec.SpecdecError, match=r"data\.as_served was None"):
+        run(recipe, data__as_served=False, **keys)
 
 
 def test_the_best_token_of_each_label_is_the_one_that_the_verifier_chose(target_folder):
@@ -73,13 +72,30 @@ def test_the_best_token_of_each_label_is_the_one_that_the_verifier_chose(target_
     assert agreement([each._replace(options="") for each in samples])[0] < 0.7
 
 
-def test_as_served_a_packaged_recipes_temperature_has_no_say_and_the_users_has(tmp_path):
+def test_a_packaged_recipes_temperature_overrules_no_row_and_the_users_does(tmp_path):
     for given, expected in (({}, {}), ({"data.temperature": 0.5}, {"temperature": 0.5})):
-        recipe = load_recipe("quickstart", {"data.as_served": True, **given})
+        recipe = load_recipe("quickstart", given)
         (tmp_path / "saved.yaml").write_text(dump_recipe(recipe))
         for each in (recipe, load_recipe(tmp_path / "saved.yaml")):
-            assert each.data.request_options(True) == expected | {"max_new_tokens": 112}
-            assert each.eval.request_options(True) == {}
+            assert (each.data.stated_options(), each.eval.stated_options()) == (expected, {})
+            assert each.data.base_temperature == 0.5
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(recipe, log):
+    folder = run(recipe, stage="sample", data__prompts=log, data__as_served=False, data__max_length=32)
+    before = shard_bytes(folder)
+    run(recipe, data__prompts=log)
+    assert shard_bytes(folder) == before
+    assert {result["as_served"] for result in report(folder)["results"]} == {False}
+
+
+def test_long_prompts_are_trained_on_and_the_verdict_states_any_that_are_not(recipe, tmp_path):
+    target = save_target("llama", tmp_path / "target", max_position_embeddings=4096, num_hidden_layers=2)
+    rows = [{"prompt": "x" * length} for length in (10, 20, 2100, 5000)]
+    keys = {"data__prompts": write_jsonl(tmp_path / "long.jsonl", rows), "data__validation": 0, "train__max_steps": 1}
+    found = report(run(recipe, target__model=target, **keys))
+    assert found["training"]["answers"] == 3
+    assert "leave out 1 of 4 rows (25%): 1 longer than 4094 tokens" in found["verdicts"][0]["details"][0]
 
 
 def test_a_continued_head_keeps_its_depth_and_type_and_is_compared_with_its_start(recipe, caplog):

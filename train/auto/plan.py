@@ -16,7 +16,6 @@ from specdec.support.hardware import pick_dtype
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.target.serving_files import generation_config
 from specdec.train.auto import budget, probe
 from specdec.train.auto.budget import Split, Work
 from specdec.train.auto.memory import gpus_for, memory_keys
@@ -30,7 +29,7 @@ from specdec.train.fit.for_engines import engine_faults, keys_for_engines
 from specdec.train.fit.head_init import HeadPlan, inherit
 from specdec.train.guards import TO_ANSWER, TO_TRAIN, explaining_compilation, explaining_memory
 from specdec.train.objectives import objective_class
-from specdec.train.recipe import RANDOM, Recipe
+from specdec.train.recipe import RANDOM, USUAL_LONGEST_PROMPT, Recipe
 from specdec.train.recipe_io import build_recipe
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,6 @@ T = TypeVar("T")
 DRAFTS = 4
 DEAR_ROUND = 1.4
 """In plain steps. Where a round costs more, a draft of half the length often pays better, so that is measured too."""
-SHORTEST_LIMIT = 2048
 FILLED = 0.9
 """The share of its limit that an answer is expected to reach, up to `USUAL_ANSWER` tokens."""
 USUAL_ANSWER = 512
@@ -76,10 +74,10 @@ class Planner:
         self.for_engines: dict[str, Any] = {}
         self._choose_head(given)
         self.prompts = self._agreed(survey_prompts(self.recipe(), info))
-        self.keys["data.max_length"] = max(SHORTEST_LIMIT, 1 << (self.prompts.longest - 1).bit_length())
-        if not self.prompts.own and generation_config(info).temperature is None:
-            # Nothing says how this target is served, and a head for greedy serving learns best from calm answers.
-            self.keys |= {"data.temperature": 0.5, "eval.temperature": 0.0}
+        if math.isinf(self.prompts.own):  # The memory is planned for the prompts that were surveyed.
+            self.keys["data.max_length"] = max(USUAL_LONGEST_PROMPT, 1 << (self.prompts.longest - 1).bit_length())
+        # Plain prompts are served greedily, and a head for that learns best from calm answers.
+        self.keys["data.default_temperature"] = 0.5
         self.keys["target.gpus"] = gpus_for(self._footprint({}).target, self.room.memory, self.room.gpus)
 
     def recipe(self, more: Mapping[str, Any] | None = None) -> Recipe:
@@ -128,7 +126,7 @@ class Planner:
         return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
 
     def _choose_head(self, given: Recipe) -> None:
-        self.keys |= {"data.as_served": True, "eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFTS}
+        self.keys |= {"eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFTS}
         if given.head.init not in (None, RANDOM):
             start = find_head(str(given.head.init), given.head.allow_pickle)
             self.keys["head.kind"] = start.config.specdec.kind

@@ -16,7 +16,6 @@ from specdec.prompts.sources import SELF, PromptStream
 from specdec.support.images import PlacedImage, images_of
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
-from specdec.train.data.prompts import SHORTEST_ANSWER
 from specdec.train.recipe import Recipe
 
 SURVEYED = 4096
@@ -48,10 +47,10 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
     data, chat = recipe.data, Chat(info, recipe.data.chat_options).with_tools(recipe.data.tools)
     if not (sources := [name for name in data.prompts if name != SELF]):
         frame = len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
-        longest = min(data.max_length, info.context) if data.conversations else frame + 4 * SELF_TOKENS
+        longest = data.longest_conversation(info.context) if data.conversations else frame + 4 * SELF_TOKENS
         return Prompts(0, frame + SELF_TOKENS + data.conversations * mean_length(longest), frame, longest)
-    longest = data.max_length if "max_length" in data.model_fields_set else info.context - SHORTEST_ANSWER
-    found = PromptStream(sources, None, True, recipe.reading, True, None, data.as_served)
+    longest = data.longest_prompt(info.context)
+    found = PromptStream(sources, None, True, recipe.reading, True, None, data.as_served is not False)
     # The run reads them again, and says then what there is to say.
     with quietly():
         stream = chat.stream(found, longest, "Give shorter prompts.")

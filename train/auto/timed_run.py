@@ -121,7 +121,7 @@ class ModelJob:
 
 def _unprobed_keys(minutes: float) -> dict[str, Any]:
     """The plan for `data.features: server`, where the clock alone decides how many answers there are."""
-    data = {"as_served": True, "shard_size": 256, "max_minutes": in_minutes(20 * minutes)}
+    data = {"shard_size": 256, "max_minutes": in_minutes(20 * minutes)}
     train = {"depth": DRAFTS + 1, "max_minutes": in_minutes(40 * minutes)}
     return {f"{name}.{key}": value for name, keys in (("data", data), ("train", train)) for key, value in keys.items()}
 

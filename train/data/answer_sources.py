@@ -24,7 +24,7 @@ from specdec.train.data.server_states import ServerStates, require_extractable, 
 from specdec.train.data.shards import Shard
 from specdec.train.distributed import Distributed
 from specdec.train.guards import TO_LOAD, explaining_memory
-from specdec.train.recipe import Recipe, TargetKeys
+from specdec.train.recipe import USUAL_LONGEST_PROMPT, Recipe, TargetKeys
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class AnswerSource:
     def connect(self, dry: bool = False) -> None:
         """Fail now if it will not be able to answer."""
 
-    def instructions(self) -> list[str]:
+    def instructions(self, longest_prompt: int) -> list[str]:
         """What the user must do before the run."""
         return []
 
@@ -131,13 +131,13 @@ class StateServers(AnswerSource):
 
     @cached_property
     def states(self) -> ServerStates:
+        longest_prompt = max((shard.longest for shard in self.shards()), default=0)
         if not self.recipe.data.server:
-            raise SpecdecError(
-                "data.features is server, so give its URL as data.server. " + "\n".join(self.instructions())
-            )
+            advice = "\n".join(self.instructions(longest_prompt))
+            raise SpecdecError(f"data.features is server, so give its URL as data.server. {advice}")
         target = self.target()
         assert isinstance(target, LayerlessTarget)
-        states = ServerStates(self.recipe, target, self.taps, self._longest_request())
+        states = ServerStates(self.recipe, target, self.taps, self._longest_request(longest_prompt))
         self.closing.callback(states.pool.close)
         return states
 
@@ -146,8 +146,9 @@ class StateServers(AnswerSource):
         if not dry:
             _ = self.states
 
-    def instructions(self) -> list[str]:
-        return [f"{SERVER_COMMAND}:", server_command(self.recipe, self.info, self.taps, self._longest_request())]
+    def instructions(self, longest_prompt: int) -> list[str]:
+        longest = self._longest_request(longest_prompt)
+        return [f"{SERVER_COMMAND}:", server_command(self.recipe, self.info, self.taps, longest)]
 
     def prompt_writer(self) -> Engine | Served:
         return Served(self.answerer(with_states=False), self.target().stop_tokens)
@@ -155,9 +156,10 @@ class StateServers(AnswerSource):
     def answerer(self, with_states: bool) -> Answerer:
         return self.states.answerer(with_states)
 
-    def _longest_request(self) -> int:
+    def _longest_request(self, longest_prompt: int) -> int:
+        """Leave room for `self` prompts too, which are not known before the server runs."""
         data = self.recipe.data
-        prompt = max(shard.longest for shard in self.shards()) if data.samples else data.max_length
+        prompt = longest_prompt if data.samples else data.max_length or max(longest_prompt, USUAL_LONGEST_PROMPT)
         return min(self.info.context, prompt + data.max_new_tokens)
 
 

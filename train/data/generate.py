@@ -110,7 +110,7 @@ def _answer_shard(
     data = recipe.data
     # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
     seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
-    sampling = Sampling() if data.as_served else Sampling(data.temperature, data.top_k, data.top_p)
+    sampling = Sampling(data.base_temperature, data.top_k, data.top_p)
     shared = Settings(data.max_new_tokens, None, sampling, seed)
     samples = dict(enumerate(read_samples(shard.prompts_path)))
     asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]

@@ -26,21 +26,29 @@ from specdec.train.data.manifest import require_same, served_as
 from specdec.train.data.shards import new_sample
 from specdec.train.data.stored_prompts import OtherPrompts, StoredPrompts
 from specdec.train.distributed import Distributed
-from specdec.train.recipe import DataKeys, Recipe
+from specdec.train.recipe import SHORTEST_ANSWER, DataKeys, Recipe
 
 log = logging.getLogger(__name__)
 
 SELF_PROMPTS = 1000
 SELF_CHUNK = 1024
 """`self` prompts are written this many at a time, which is their unit of resuming and of sharing."""
-SHORTEST_ANSWER = 2
-"""The first token of an answer is never drafted, so an answer of one token teaches nothing."""
 READ_AHEAD = 4096
 ANSWER_KEYS = ("max_length", "max_new_tokens", "temperature", "top_k", "top_p", "validation", "seed")
-LATER_KEYS = ("as_served", "min_p", *ADJUSTMENTS, "stop", "response_format", "tools", "conversations")
+LATER_KEYS = ("min_p", *ADJUSTMENTS, "stop", "response_format", "tools", "conversations")
 """A run whose manifest lacks these had their defaults."""
 FILLED = "others, and then self"
 TOO_LONG = "Raise data.max_length, or give shorter prompts."
+
+
+def as_begun(recipe: Recipe) -> Recipe:
+    """Give a run that has begun the `as_served` and `max_length` that it began with, unless the user sets them."""
+    corpus = Corpus(recipe.output)
+    if not corpus.begun:
+        return recipe
+    stored = {"data.as_served": False} | corpus.fields.get("settings", {})
+    keys = {key: stored.get(f"data.{key}") for key in ("as_served", "max_length") if not recipe.is_set(f"data.{key}")}
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update=keys)})
 
 
 class PromptPlan:
@@ -49,7 +57,8 @@ class PromptPlan:
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat, reading: bool) -> None:
         self.recipe, self.data, self.chat = recipe, recipe.data, chat.with_tools(recipe.data.tools)
         self.context = info.context
-        self.max_length = min(self.data.max_length, info.context - SHORTEST_ANSWER)
+        self._remedy = TOO_LONG if self.data.max_length else "Give prompts that fit the target's context."
+        self.max_length = self.data.longest_prompt(info.context)
         if self.data.max_new_tokens < SHORTEST_ANSWER:
             raise SpecdecError(f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more.")
         self.written = SELF in self.data.prompts
@@ -60,16 +69,15 @@ class PromptPlan:
             raise SpecdecError("`self` prompts have no answers to keep. Leave out `self`, or data.keep_answers.")
         if self.data.conversations and not self.written:
             raise SpecdecError("data.conversations is a share of the `self` prompts. Add `self` to data.prompts.")
-        options = self.data.request_options(self.data.as_served)
-        require_known_tokens(make_settings(**options), info.vocab_size)
-        stated = {name: value for name, value in self.data.stated(options).items() if name != "max_new_tokens"}
-        # Without `as_served`, a row's limit is left out like its other settings. With it, the limit is capped.
-        self.serving = Serving(info, stated, self.data.as_served, "data.as_served: true")
+        stated = self.data.stated_options()
+        require_known_tokens(make_settings(**stated), info.vocab_size)
+        self.serving = Serving(info, stated, self.data.as_served)
         self.serving.warn_of_config()
         self._shared = {k: v for k, v in stated.items() if self.data.as_served or k not in ANSWER_KEYS}
         # Other sources are compared by their prompts, so that files may move.
         self.settings: dict[str, Any] = {
             **served_as(info, chat),
+            "data.as_served": self.data.as_served,
             "data.prompts": (FILLED if self.sources else SELF) if self.written else "not self",
             **{f"data.{key}": getattr(self.data, key) for key in ANSWER_KEYS},
             **{
@@ -77,10 +85,14 @@ class PromptPlan:
                 for key, value in self.data.model_dump(mode="json", include=set(LATER_KEYS)).items()
             },
         }
-        if self.data.as_served:
+        if self.data.as_served is False:
+            self.settings["data.temperature"] = self.data.base_temperature
+        else:
             self.settings |= {f"data.{key}": stated.get(key, "as served") for key in ("temperature", "top_k", "top_p")}
+            self.settings["data.default_temperature"] = self.data.default_temperature
         corpus = Corpus(recipe.output)
         unset = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS if corpus.begun}
+        unset |= {"data.as_served": False} if corpus.begun else {}
         require_same(unset | corpus.fields.get("settings", {}), self.settings, corpus.folder)
         if (before := corpus.fields.get("asked", 0)) > self.wanted:
             require_same({"data.limit": before}, {"data.limit": self.wanted}, corpus.folder)
@@ -93,10 +105,14 @@ class PromptPlan:
         """The prompts that the run does not hold yet. The others are recognised without being rendered."""
         reading = self.recipe.reading
         stored = StoredPrompts(corpus, reading.keep_answers, self.written) if corpus.shards else None
-        found = PromptStream(self.sources, self.data.limit, True, reading, True, stored, self.data.as_served)
+        found = PromptStream(
+            self.sources, self.data.limit, True, reading, True, stored, self.data.as_served is not False
+        )
         follow_ups = 0
         try:
-            for prompt in self.chat.stream(found, self.max_length, TOO_LONG, self.data.max_new_tokens, self.serving):
+            for prompt in self.chat.stream(
+                found, self.max_length, self._remedy, self.data.max_new_tokens, self.serving
+            ):
                 if self.data.server and images_of(prompt.ids):
                     raise SpecdecError("A server is sent token ids, which show no image. Leave out data.server.")
                 follow_ups += bool(prompt.prompt.follow_ups)
@@ -138,10 +154,11 @@ class PromptPlan:
                 count = min(SELF_CHUNK, wanted - start)
                 seed = data.seed + (start << 40)
                 found = write_prompts(engine(), self.chat, count, seed, data.batch_tokens)
+                longest = data.longest_conversation(self.context)
                 found = with_conversations(
-                    engine(), self.chat, found, data.conversations, self.max_length, seed, data.batch_tokens
+                    engine(), self.chat, found, data.conversations, longest, seed, data.batch_tokens
                 )
-                encoded = self.chat.encode_all(found, self.max_length, TOO_LONG, self.serving)
+                encoded = self.chat.encode_all(found, self.max_length, self._remedy, self.serving)
                 prompts = [(each.ids, self._options(each)) for each in encoded]
                 chunks.append((start + count, prompts, found.skipped))
             for asked, prompts, skipped in dist.all_gather(chunks):

@@ -30,7 +30,8 @@ def adopt(recipe: Recipe, corpora: list[Corpus]) -> Recipe:
     options = recipe.data.chat_options or made_with["data.chat_options"]
     longest = max(corpus.fields["settings"]["data.max_new_tokens"] for corpus in corpora)
     changes = {"chat_options": options, "max_new_tokens": longest, "as_served": made_with.get("data.as_served", False)}
-    changes |= {} if changes["as_served"] else {"temperature": made_with["data.temperature"]}
+    changes["temperature"] = None if made_with["data.temperature"] == "as served" else made_with["data.temperature"]
+    changes["default_temperature"] = made_with.get("data.default_temperature", recipe.data.default_temperature)
     data = recipe.data.model_copy(update=changes)
     return recipe.model_copy(update={"data": data})
 

@@ -178,6 +178,7 @@ class Objective(nn.Module, ABC):
             logits, at = read(final[first : last + 1]), on_device[chunk] - first
             if served is None:
                 return finish(logits, None)[at]
-            return torch.cat([finish(*piece) for piece in served.pieces(logits, slots[first : last + 1], ids)])[at]
+            pieces = [finish(*piece) for piece in served.pieces(logits, slots[first : last + 1], ids)]
+            return (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[at]
 
         return order, labels

@@ -48,10 +48,14 @@ class ServedSample:
             matcher.advance(token)
         return masks
 
+    @property
+    def adjusts(self) -> bool:
+        return bool(self._settings.schema or self._settings.adjustments.active)
+
     def adjusted(self, logits: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
         """`logits` [R, V] are of the tokens `ids`, and are those that the target gives at `positions` [R]."""
         settings, device = self._settings, logits.device
-        if not (settings.schema or settings.adjustments.active):
+        if not self.adjusts:
             return logits
         whole = logits.new_zeros(len(logits), self._vocab_size, dtype=torch.float32).index_copy_(1, ids, logits.float())
         if settings.schema:
@@ -75,6 +79,9 @@ class ServedLabels:
 
     def pieces(self, logits: Tensor, slots: Tensor, ids: Tensor) -> Iterator[tuple[Tensor, bool | None]]:
         """The adjusted `logits` of the pack's ascending `slots`, in order, each with whether its sample is greedy."""
+        if len({sample.greedy for sample in self._samples}) == 1 and not any(each.adjusts for each in self._samples):
+            yield logits, self._samples[0].greedy
+            return
         owners, counts = (torch.searchsorted(self._starts, slots, right=True) - 1).unique_consecutive(
             return_counts=True
         )

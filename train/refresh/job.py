@@ -50,14 +50,12 @@ class Refresh:
             raise SpecdecError(
                 f"A refresh takes {fixed[0]} from its head or its logs, or has no use for it. Remove it."
             )
-        self._keys = {"output": self.folder.scratch / "run", "target.model": self.info.name, "data.as_served": True}
-        self._keys |= {
-            "data.max_length": self.info.context,
-            "data.chat_options": self._first.config.specdec.chat_options,
-        }
+        self._keys: dict[str, Any] = {"output": self.folder.scratch / "run", "target.model": self.info.name}
+        self._keys["data.chat_options"] = self._first.config.specdec.chat_options
         self._head, self._overrides = head, overrides
         recipe = build_recipe(self._keys, overrides)
-        self.chat, self.dist = setup.chat(recipe.data.chat_options), Distributed(cpu=recipe.target.device == "cpu")
+        self.chat = setup.chat(setup.trained_chat_options | recipe.data.chat_options)
+        self.dist = Distributed(cpu=recipe.target.device == "cpu")
         self._target_keys = recipe.target
         if self.dist.world_size > 1:
             raise SpecdecError("A refresh runs in one process. Start it without accelerate launch.")

@@ -15,7 +15,6 @@ from specdec.prompts.served import Serving
 from specdec.prompts.sources import PromptStream
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
-from specdec.train.data.prompts import SHORTEST_ANSWER
 from specdec.train.data.shards import new_sample
 from specdec.train.recipe import Recipe
 from specdec.train.refresh.folder import Exchange, Kept
@@ -33,8 +32,8 @@ def read_new(
 ) -> list[Exchange]:
     """The latest, oldest first. An answer is kept where the log has the very tokens that the target wrote."""
     data, new = recipe.data, deque[Exchange](maxlen=recipe.data.limit or MOST_NEW)
-    stated = {key: value for key, value in data.request_options(True).items() if key != "max_new_tokens"}
-    serving, longest = Serving(info, stated, True, ""), min(data.max_length, info.context - SHORTEST_ANSWER)
+    stated = data.stated_options()
+    serving, longest = Serving(info, stated, as_served=True), data.longest_prompt(info.context)
     for path, folder in sources:
         found = PromptStream(str(path), reading=reading, as_served=True)
         found.log_folder = folder
