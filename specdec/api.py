@@ -13,7 +13,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.options import make_settings
 from specdec.engine.requests import Answer, Settings, Update, require_room
 from specdec.errors import SpecdecError
-from specdec.heads.io import NATIVE, find_head, find_native_head
+from specdec.heads.io import NATIVE, find_head, find_native_head, trained_target
 from specdec.prompts.chat import Chat
 from specdec.prompts.images import Access, with_images_read
 from specdec.prompts.messages import Message, Unusable, is_message
@@ -21,7 +21,7 @@ from specdec.prompts.rows import read_row
 from specdec.prompts.served import Serving
 from specdec.report.metrics import Acceptance
 from specdec.support.detokenizer import Detokenizer
-from specdec.target.info import TargetInfo, inspect_target
+from specdec.target.info import TargetInfo, describe_target
 from specdec.target.load import load_target
 
 log = logging.getLogger(__name__)
@@ -73,11 +73,10 @@ class Setup(NamedTuple):
         parts = [part for name in drafters for part in part_names(str(name)) if kind_of(part) not in TRAINING_FREE]
         heads = {part: find_head(part, allow_pickle) for part in parts if part != NATIVE}
         origins = [head.config.specdec for head in heads.values() if head.config.specdec.target]
-        if target is None and origins:
-            target, adapter = origins[0].target, adapter or origins[0].adapter
-        if target is None:
+        if target is None and not origins:
             raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
-        info = inspect_target(target, adapter=adapter)
+        info = trained_target(origins[0], adapter) if target is None else describe_target(target, adapter=adapter)
+        info.require_supported()
         if NATIVE in parts:
             if (native := find_native_head(info)) is None:
                 raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")

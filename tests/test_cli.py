@@ -1,9 +1,11 @@
 import json
+import re
 import threading
 
 import pytest
 
 import specdec
+from specdec.support import terminal
 from specdec.support.terminal import printable
 from specdec.target import load
 from tests.tiny import PROMPTS, run_python, write_jsonl
@@ -123,3 +125,12 @@ def test_text_that_the_locale_lacks_is_spelt_out(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "Écris"}])
     assert "\\xc9cris" in run_python("-m", "specdec", "prompts", path).stdout
+
+
+def test_a_log_file_gets_progress_as_whole_lines_and_none_for_short_work(capsys, monkeypatch):
+    list(terminal.progress_bar(range(3), desc="Short"))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(terminal, "LOGGED_SECONDS", 0)
+    with terminal.progress_bar(total=2, desc="Long") as bar:
+        bar.update()
+    assert re.fullmatch(r"(Long: (0|50)% \[[^\r\n]*\]\n)+", capsys.readouterr().err)

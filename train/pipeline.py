@@ -20,6 +20,7 @@ from specdec.prompts.chat import Chat
 from specdec.publish.engines import warn_about_engines
 from specdec.report.model import Report
 from specdec.support.hardware import dtype_name, has_native_bfloat16, pick_dtype
+from specdec.support.images import PlacedImage, largest_image
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines
 from specdec.train.checks.footprint import Footprint, Shapes, footprint
@@ -33,7 +34,7 @@ from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan, as_begun
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import adopt, open_reused, require_same_target
-from specdec.train.data.shards import Samples, Shard, read_samples
+from specdec.train.data.shards import Sample, Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
 from specdec.train.final_eval import FinalEvaluation, replayed_report
@@ -87,13 +88,16 @@ class Run:
         self.chat = chat = Chat(self.info, data.chat_options)
         require_same_target(self.reused, self.info, chat)
         self.final_eval = FinalEvaluation(recipe, self.info, chat)
-        self.prompts = None if self.reused else PromptPlan(recipe, self.info, chat, reading=dist.is_main)
+        self.prompts = (
+            None if self.reused else PromptPlan(recipe, self.info, chat, dist.is_main, self.source.longest_prompt)
+        )
         reused_runs = [corpus.folder.parent for corpus in self.reused]
         self.store = FeatureStore(recipe, self.info, self.taps, reused_runs) if data.stores else None
         named_loss(recipe.train.loss)
         self.state = StateFile(recipe)
         self.state.progress()
         self.dtype = self._settle_dtype()
+        self._largest_image: PlacedImage | None = None
         self.notes: dict[str, Any] = {}
         """Further fields of run.json."""
 
@@ -101,13 +105,21 @@ class Run:
         """Of the prompts, which need not be stored yet. It uses them up, so the run cannot be executed afterwards."""
         if self.prompts is None:
             return self._stored_stats()
-        new = (len(entry.sample.tokens) for entry in self.prompts.entries)
+        new = (len(self._noting_images(entry.sample).tokens) for entry in self.prompts.entries)
         stats = PromptStats.of(new, after=self._stored_stats() if self.shards() else None)
         missing = max(0, self.prompts.wanted - stats.prompts) if self.prompts.written else 0
         return PromptStats.of(repeat(SELF_PROMPT_TOKENS, missing), after=stats)
 
+    def _noting_images(self, sample: Sample) -> Sample:
+        self._largest_image = largest_image([*filter(None, [self._largest_image]), *sample.images])
+        return sample
+
     def memory(self, stats: PromptStats) -> Footprint:
-        shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices)
+        if any(corpus.has_images for corpus in self._corpora()):
+            for shard in self.shards():
+                for sample in read_samples(shard.prompts_path):
+                    self._noting_images(sample)
+        shapes = Shapes(self.info, self.head_plan.config, self.dtype, self.devices, self._largest_image)
         return footprint(self.recipe, shapes, stats, self._limits(stats), self.dist)
 
     def estimate(self) -> list[str]:

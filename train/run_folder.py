@@ -1,6 +1,8 @@
-"""Protect what a run folder already holds: other programs' files, the user's own recipe, and an earlier head."""
+"""Name a run's folder, and protect what it holds: other programs' files, the user's recipe, and an earlier head."""
 
+import hashlib
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -12,8 +14,8 @@ from specdec.publish.source import new_folder
 from specdec.support.formats import Format, write_text
 from specdec.support.hub import files_digest
 from specdec.train.data.corpus import Corpus
-from specdec.train.recipe import Recipe
-from specdec.train.recipe_io import dump_recipe
+from specdec.train.recipe import Recipe, TargetKeys
+from specdec.train.recipe_io import dump_recipe, load_recipe
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,38 @@ RUN_FORMAT = Format("specdec-run", 1)
 RESULTS = ("head", "report.json", "report.html", "metrics.jsonl")
 WRITTEN = (*RESULTS, "samples", "features", "state", RESOLVED_RECIPE)
 """What a run may write or replace in its folder, beside run.json and recipe.yaml."""
+STAGE_NAME = re.compile(r"(checkpoint|epoch|step|global_step|v\d+)[-_\d]*(-merged)?|final.*|merged|last|best|model")
+"""What trainers call a save, whichever model it is of."""
+
+
+def default_folder(target: TargetKeys) -> Path:
+    """Choose the folder of `train MODEL`: the one that has this target's run, or else one that has no other's."""
+    names = _absolute_names(target)
+    plain, telling = _slug(Path(names[0]).name), "-".join(map(_telling_name, names))
+    unique = f"{telling}-{hashlib.sha256(repr(names).encode()).hexdigest()[:8]}"
+    folders = [Path("checkpoints", name) for name in (telling, unique, plain)]
+    owners = {each: load_recipe(recipe_file(each)).target for each in folders if recipe_file(each).exists()}
+    own = [folder for folder, owner in owners.items() if _absolute_names(owner) == names]
+    return own[0] if own else folders[1] if folders[0] in owners else folders[0]
+
+
+def _absolute_names(target: TargetKeys) -> list[str]:
+    """Name the model and any adapter in a way that does not depend on the working directory."""
+    paths = {name: Path(name).expanduser() for name in (target.model, target.adapter) if name}
+    return [str(path.resolve()) if path.exists() else name for name, path in paths.items()]
+
+
+def _telling_name(name: str) -> str:
+    """Shorten a path to its last part, with those before it that tell one `checkpoint-500` from another."""
+    parts = list(Path(name).parts)
+    kept = [parts.pop()]
+    while len(parts) > 1 and STAGE_NAME.fullmatch(kept[0].lower()):
+        kept.insert(0, parts.pop())
+    return _slug("-".join(kept))
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.-]", "-", text.lower())
 
 
 def require_ours(folder: Path) -> None:

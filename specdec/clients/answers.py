@@ -9,6 +9,7 @@ from specdec.clients.pool import ServerPool
 from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
+from specdec.support.images import images_of, with_images
 from specdec.target.info import TargetInfo
 
 REPLY_SECONDS = 3600
@@ -35,6 +36,11 @@ OPENAI = Dialect(
     lambda reply: reply["choices"][0]["token_ids"],
     lambda reply: reply["choices"][0].get("finish_reason", "stop"),
 )
+CHAT = OPENAI._replace(
+    path="v1/chat/completions", body=lambda ids, count, keys: {"max_tokens": count, "return_token_ids": True, **keys}
+)
+"""vLLM's chat interface. The messages come on top of this body."""
+ChatFor = Callable[[list[int]], dict[str, Any]]
 DIALECTS = {
     "llamacpp": Dialect(
         "completion",
@@ -61,6 +67,11 @@ class AnswerServer:
         self.info, self._wanted, self.connection = info, model, Connection(url, REPLY_SECONDS)
         self.url, self.model, self.card = self.connection.url, "", dict[str, Any]()
 
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt with its answer, which a server may limit to fewer than the target's."""
+        return min(self.info.context, self.card.get("max_model_len") or self.info.context)
+
     def check(self) -> None:
         """The server answers, and it serves the target."""
         info, model, served = self.info, self._wanted, self.connection.models()
@@ -75,13 +86,31 @@ class AnswerServer:
     def post(self, path: str, body: dict[str, Any]) -> Any:
         return self.connection.http.post(path, json=body).raise_for_status().json()
 
-    def answer(self, prompt: list[int], settings: Settings, seed: int) -> Answer:
-        return self.ask(prompt, settings, seed, {})[0]
+    def answer(self, prompt: list[int], settings: Settings, seed: int, chat_for: ChatFor | None = None) -> Answer:
+        """Ask by token ids. Those show no image, so a prompt with images goes as the request that `chat_for` gives."""
+        if not images_of(prompt):
+            return self.ask(prompt, settings, seed, {})[0]
+        if chat_for is None or self.card.get("owned_by") in DIALECTS:
+            raise SpecdecError(f"{self.url} cannot answer a prompt with images. Use vLLM, or leave out data.server.")
+        answer, reply = self.ask(prompt, settings, seed, chat_for(prompt), CHAT)
+        if reply.get("prompt_token_ids") != prompt:
+            raise SpecdecError(
+                f"The server {self.url} makes other tokens of a prompt with images than {self.info.name} does here. "
+                "Start it with the target's own chat template and processor, or leave out data.server."
+            )
+        return answer
 
-    def ask(self, prompt: list[int], settings: Settings, seed: int, more: dict[str, Any]) -> tuple[Answer, Any]:
+    def ask(
+        self, prompt: list[int], settings: Settings, seed: int, more: dict[str, Any], dialect: Dialect | None = None
+    ) -> tuple[Answer, Any]:
         """The answer and the whole reply, to a request that has `more` keys."""
-        owner, count = self.card.get("owned_by", ""), min(settings.max_new_tokens, self.info.context - len(prompt))
-        dialect = DIALECTS.get(owner, OPENAI)
+        owner, count = self.card.get("owned_by", ""), min(settings.max_new_tokens, self.context - len(prompt))
+        if count < 1:
+            raise SpecdecError(
+                f"A prompt has {len(prompt)} tokens, and the server {self.url} takes {self.context}. Start it with a "
+                "longer context, and run again."
+            )
+        dialect = dialect or DIALECTS.get(owner, OPENAI)
         body = dialect.body(prompt, count, request_keys(settings, owner, native=True)) | more
         body |= {} if owner == "sglang" else {"seed": seed, "model": self.model}
 
@@ -102,7 +131,11 @@ class AnswerServer:
                 f"The server {self.url} answered with no tokens, or with some that {self.info.name} lacks. "
                 "Check that it serves that model."
             )
-        return Answer(prompt, tokens[:count], finish="length" if len(tokens) >= count else "stop"), reply
+        # llama-server knows no stop tokens of a request's own, and runs past them.
+        stop = next((end for end, token in enumerate(tokens[:count], 1) if token in (settings.stop_set or ())), None)
+        return Answer(
+            prompt, tokens[: stop or count], finish="length" if len(tokens) >= count and not stop else "stop"
+        ), reply
 
 
 def answer_all(
@@ -113,7 +146,8 @@ def answer_all(
     seeds = [luck.getrandbits(31) for _ in prompts]
 
     def ask(server: AnswerServer, index: int) -> Answer:
-        return server.answer(list(map(int, prompts[index])), settings[index], seeds[index], **options)
+        prompt = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
+        return server.answer(prompt, settings[index], seeds[index], **options)
 
     return pool.each(ask, len(prompts))
 

@@ -44,6 +44,11 @@ class Counters:
             return Counters(self.totals + Counter(rounds=passes, accepted=accepted), self.by_position)
         return self
 
+    @property
+    def are_rounded(self) -> bool:
+        """Whether llama-server, which prints six digits, may have rounded any of them."""
+        return max(self.totals.values(), default=0) >= 10**6
+
     def since(self, start: "Counters") -> "Counters":
         totals, by_position = self.totals.copy(), self.by_position.copy()
         totals.subtract(start.totals)

@@ -121,7 +121,11 @@ class Ollama(_LocalRunner):
 
 
 def _as_ollama_has_it(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Its own interface takes a tool call's arguments as an object."""
+    """Convert a message for Ollama's own interface: text as one string, images in base64, arguments as an object."""
     calls = [call["function"] for call in message.get("tool_calls") or ()]
     own = [{"function": call | {"arguments": json.loads(call["arguments"])}} for call in calls]
-    return {**message, **({"tool_calls": own} if own else {})}
+    converted = {**message, **({"tool_calls": own} if own else {})}
+    if isinstance(parts := message["content"], list):
+        converted["content"] = "\n".join(part["text"] for part in parts if part["type"] == "text")
+        converted["images"] = [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part]
+    return converted

@@ -16,7 +16,7 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 from specdec.clients.arrivals import Load
 from specdec.clients.connection import concurrently
 from specdec.clients.counters import Counters
-from specdec.clients.timed import Reply, Server
+from specdec.clients.timed import TITLES, Reply, Server
 from specdec.engine.options import with_options
 from specdec.engine.requests import Settings
 from specdec.errors import SpecdecError
@@ -102,7 +102,7 @@ class Replay:
                         self._send(_Record(record.server), warm_up)
                     self._send(record, sends, bar)
         figures = [_figures(record) for record in records]
-        if server.counts_rounds and figures[0]["accept_length"] is None:
+        if server.counts_rounds and not records[0].totals["rounds"]:
             log.warning("%s counted no drafts. Start it with the command that `specdec export` prints.", server.url)
         if baseline and (figures[1]["accept_length"] or figures[1]["acceptance_rate"]):
             log.warning("The baseline %s drafts too, so the speedup is not over plain decoding.", baseline.url)
@@ -140,8 +140,11 @@ class Replay:
         if bar is not None and server.retries > retries:
             log.warning("%s made us ask again, and the waits count against its throughput.", server.url)
         record.seconds += time.perf_counter() - start
-        counted = _counted_since(server, before, sum(reply.tokens for reply in replies.values()))
-        counted = counted.with_drafts(len(replies))
+        if server.engine == TITLES["llamacpp"] and (before.are_rounded or server.counters().are_rounded):
+            counted = _counted_by(list(replies.values()))
+        else:
+            counted = _counted_since(server, before, sum(reply.tokens for reply in replies.values()))
+            counted = counted.with_drafts(len(replies))
         record.replies += [replies[index] for index in sorted(replies)]
         record.totals.update(counted.totals)
         record.by_position.update(counted.by_position)
@@ -158,6 +161,16 @@ def _gain(greedy: Sequence[bool], record: _Record, plain: _Record | None = None)
         "throughput_speedup": _throughput(record) / _throughput(plain),
         "identical_outputs": sum(same) / len(same) if same else None,
     }
+
+
+def _counted_by(replies: Sequence[Reply]) -> Counters:
+    """Add up the replies' own counts. Each token but an answer's first is an accepted draft, or ends a round."""
+    totals = Counter[str]()
+    for reply in replies:
+        totals.update(generated=reply.tokens, drafted=reply.drafted, accepted=reply.accepted)
+    if totals["drafted"]:
+        totals["rounds"] = totals["generated"] - len(replies) - totals["accepted"]
+    return Counters(totals, Counter())
 
 
 def _counted_since(server: Server, before: Counters, tokens: int) -> Counters:
@@ -187,9 +200,11 @@ def _figures(record: _Record) -> dict[str, Any]:
     rounds, tokens = totals["rounds"], sum(reply.tokens for reply in replies)
     if abs(totals["generated"] - tokens) > 0.02 * tokens + len(replies):
         log.warning(
-            "%s counted %d tokens while we received %d, so its acceptance covers other traffic or other replicas.",
+            "%s counted %d tokens while we received %d, so its acceptance covers other traffic or other replicas, "
+            "and is left out. Measure a replica that gets no other requests.",
             *(server.url, totals["generated"], tokens),
         )
+        rounds, totals = 0, Counter()
     positions = range(max(record.by_position, default=-1) + 1)
     return {
         **{"url": server.url, "engine": server.engine, "model": server.model, "tokens": tokens, "rounds": rounds},

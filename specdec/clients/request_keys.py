@@ -33,8 +33,10 @@ def request_keys(settings: Settings, owner: str, native: bool = False) -> dict[s
         keys["logit_bias"] = {str(token): bias for token, bias in adjustments.logit_bias}
     if settings.stop:
         keys["stop"] = list(settings.stop)
-    if settings.stop_tokens is not None:
-        keys |= {"stop_token_ids": list(settings.stop_tokens)} if settings.stop_tokens else {"ignore_eos": True}
+    if settings.stop_tokens == ():
+        keys["ignore_eos"] = True
+    elif settings.stop_tokens and owner != "llamacpp":  # It has no such key, so its callers cut the answer or refuse.
+        keys["stop_token_ids"] = list(settings.stop_tokens)
     if settings.schema and owner == "llamacpp":
         keys["json_schema"] = json.loads(settings.schema)
     elif settings.schema and native and owner == "sglang":

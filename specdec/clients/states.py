@@ -1,16 +1,18 @@
 """Hidden states from a vLLM that extracts them. Shapes: T positions, H width."""
 
 import logging
+import math
 import re
 import uuid
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from specdec.clients.answers import AnswerServer
+from specdec.clients.answers import AnswerServer, ChatFor
 from specdec.clients.connection import Unfinished
 from specdec.clients.state_files import take_states
 from specdec.engine.requests import Answer, Settings
@@ -25,6 +27,8 @@ CHECK_TEXT = "A small head guesses the next few words, and the large model check
 CHECK_TOKENS, COMPARED = 48, 5
 TOLERANCE = 0.02
 """Of the spread of the logits. bfloat16's rounding of the largest logit comes on top."""
+DECODING_TOLERANCE = 0.1
+"""In nats a token. Rounding swaps only tokens that nearly tie, and only a few of them."""
 
 
 class Extraction(NamedTuple):
@@ -74,12 +78,36 @@ class StateServer(AnswerServer):
         if not self.info.mixes_streams:
             theirs = self.connection.ask(lambda: _log_probs(reply, len(tokens)), "prompt_logprobs")
             self._require_same_logits(states[:-1, -self.info.width :], theirs)
+        self._require_sound_decoding(tokens[: len(tokens) // 2], len(tokens) // 2)
+
+    def _require_sound_decoding(self, prompt: list[int], count: int) -> None:
+        """Refuse a server whose greedy tokens are not those that its own prefill of the same text prefers.
+
+        Extraction runs as speculation, under which some builds decode recurrent layers wrongly.
+        """
+        answer = self.answer(prompt, Settings(count, stop_tokens=()), seed=0).token_ids
+        reply, _ = self._prefill(prompt + answer, {"prompt_logprobs": COMPARED})
+        rows = self.connection.ask(lambda: _log_probs(reply, len(prompt + answer)), "prompt_logprobs")[-len(answer) :]
+        shortfalls = [max(row.values()) - row.get(token, -math.inf) for row, token in zip(rows, answer, strict=True)]
+        if fmean(shortfalls) > DECODING_TOLERANCE:
+            raise SpecdecError(
+                f"The server {self.url} decodes other tokens than its own prefill of the same text prefers, so a head "
+                "would learn from corrupt answers. vLLM's CPU build does this for Mamba layers. Use a GPU build, or "
+                "another release."
+            )
 
     def read(self, tokens: list[int]) -> Tensor:
         """The states of all these tokens."""
         return self._prefill(tokens, {})[1]
 
-    def answer(self, prompt: list[int], settings: Settings, seed: int, with_states: bool = False) -> Answer:
+    def answer(
+        self,
+        prompt: list[int],
+        settings: Settings,
+        seed: int,
+        chat_for: ChatFor | None = None,
+        with_states: bool = False,
+    ) -> Answer:
         """The server writes a file for every request, so one that is not wanted must still be deleted."""
         keys = {"request_id": uuid.uuid4().hex, "kv_transfer_params": {"include_output_tokens": with_states}}
         answer, reply = self.ask(prompt, settings, seed, keys)

@@ -26,6 +26,9 @@ class Reply(NamedTuple):
     tokens: int
     first_seconds: float
     seconds: float
+    drafted: int = 0
+    accepted: int = 0
+    """Draft tokens, where the reply itself counts them."""
 
 
 class Server:
@@ -41,6 +44,8 @@ class Server:
         self.url = self._connection.url
         owners = {name: card.get("owned_by", "an engine") for name, card in self._connection.models().items()}
         self.model: str = model or next(iter(owners), "")
+        if self.model not in owners and f"{self.model}:latest" in owners:
+            self.model += ":latest"  # Ollama lists a model that was made without a tag so.
         if self.model not in owners:
             served = ", ".join(owners) or "no model"
             raise SpecdecError(f"{self.url} serves {served}. Name a model that it serves with --server-model.")
@@ -73,6 +78,8 @@ class Server:
 
     def answer(self, prompt: Mapping[str, Any], settings: Settings, salt: str) -> Reply:
         """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
+        if settings.stop_tokens and self._owner == "llamacpp":
+            raise SpecdecError("llama-server takes no stop_token_ids. Give stop strings, or pass --no-as-served.")
         body = {
             **prompt,
             **{"model": self.model, "max_tokens": settings.max_new_tokens, "seed": settings.seed},
@@ -85,10 +92,12 @@ class Server:
 
     def _stream(self, path: str, body: dict[str, Any]) -> Reply:
         pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
+        timings: dict[str, Any] = {}
         with self._connection.http.stream("POST", path, json=body) as response:
             for event in json_lines(response, b"data:"):
                 self._observe(event)
                 tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+                timings = event.get("timings") or timings
                 for choice in event["choices"]:
                     if (reason := choice.get("finish_reason")) in ("abort", "error"):
                         raise Unfinished(f"it ended with '{reason}'")
@@ -98,7 +107,8 @@ class Server:
                         arrivals.append(time.perf_counter() - start)
         if tokens is None or not arrivals:
             raise ValueError("the answer broke off")
-        return Reply("".join(pieces), tokens, arrivals[0], arrivals[-1])
+        drafts = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
+        return Reply("".join(pieces), tokens, arrivals[0], arrivals[-1], *drafts)
 
 
 def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:

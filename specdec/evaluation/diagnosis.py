@@ -142,7 +142,7 @@ class Diagnostics:
 
     def _target(self) -> Iterator[tuple[str, str]]:
         origin, given = self.origin, origin_for(self.target.info, self.origin.kind, 1)
-        if not origin.has_same_target(given):
+        if not origin.has_same_target(self.target.info):
             yield (
                 f"It was trained for {origin.describe_target()}, and the target is {given.describe_target()}.",
                 "Use its own target, or continue it (head.init) with this one as target.model.",

@@ -43,10 +43,11 @@ class Origin(BaseModel):
     own_output: bool | None = None
     """Whether its output layer is other than the target's rows. None until a published head's weights are read."""
 
-    def has_same_target(self, other: "Origin") -> bool:
+    def has_same_target(self, info: TargetInfo) -> bool:
         """Whether the weights, adapter and quantisation agree. A published head knows its target by name at most."""
-        weights = self.revision == other.revision if self.revision else self.target in (None, other.target)
-        return weights and (self.adapter_digest, self.quantization) == (other.adapter_digest, other.quantization)
+        weights = info.has_weights(self.revision, self.target) if self.revision else self.target in (None, info.name)
+        adapter_digest = info.adapter.digest if info.adapter else None
+        return weights and (self.adapter_digest, self.quantization) == (adapter_digest, info.quantization)
 
     def describe_target(self) -> str:
         extras = [f"revision {self.revision[:8]}"] if self.revision else []
@@ -121,7 +122,7 @@ class HeadConfig(BaseModel):
                 f"The head {name} does not fit the target {info.name}: it needs {'; '.join(faults)}. "
                 f"Use it with {origin.target or 'its own target'}, or train a head for this target."
             )
-        if not origin.has_same_target(given):
+        if not origin.has_same_target(info):
             log.warning(
                 "The head %s was trained for %s. The target is %s, so fewer drafts may be accepted.",
                 *(name, origin.describe_target(), given.describe_target()),

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +21,11 @@ from specdec.heads.kinds import saved_kind
 from specdec.heads.peagle import SPECFORGE
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name
-from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files, weights_digest
+from specdec.support.hub import INDEX, WEIGHTS, fetch, weights_digest
 from specdec.support.tensor_files import read_tensors, write_tensors
-from specdec.target.info import TargetInfo
+from specdec.target.info import TargetInfo, describe_target
 from specdec.target.model import Target
+from specdec.target.model_files import model_files
 
 FORMAT = Format("specdec-head", 1)
 PICKLE = "pytorch_model.bin"
@@ -86,7 +88,7 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
         raise SpecdecError(f"{name} is not a head: it has no {CONFIG}. Give a folder such as {guess}.")
     config = _read_config(folder / CONFIG, str(name))
     folder = fetch(name, [WEIGHTS, INDEX, "model-*.safetensors"], "head")
-    if files := sorted(set(weight_files(folder).values())):
+    if files := model_files(str(folder)):
         read, digest = partial(_read_files, folder, files), weights_digest(folder)
     elif allow_pickle and (path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
         read, digest = partial(_read_pickle, path), None
@@ -96,6 +98,16 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
             "pass --allow-pickle (in a recipe, head.allow_pickle: true)."
         )
     return HeadSource(str(name), saved_kind(config.specdec.kind).completed(config, str(name), read), read, digest)
+
+
+def trained_target(origin: Origin, adapter: str | Path | None = None) -> TargetInfo:
+    """Find the target that a head names, at the commit that it was trained on. `adapter` replaces the head's own."""
+    assert origin.target is not None
+    if origin.revision and not Path(origin.target).exists():
+        # If that commit is gone, or is not in an offline cache, `fitted` compares the newest one's weights with it.
+        with suppress(SpecdecError):
+            return describe_target(origin.target, origin.revision, adapter or origin.adapter)
+    return describe_target(origin.target, None, adapter or origin.adapter)
 
 
 def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:

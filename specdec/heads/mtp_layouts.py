@@ -21,7 +21,9 @@ class Layout:
     family_block: bool = True
     """Whether the block is the target's own decoder layer, rather than our Llama block."""
     copies: tuple[str, ...] = ()
-    """Copies of the target's tensors, which are not the head's to change."""
+    """Copies of the target's tensors, which are not the head's to change: the embedding, then the output layer."""
+    count_key: str = "num_nextn_predict_layers"
+    """The key by which a config tells an engine of the module."""
 
     def saved_name(self, name: str, layers: int) -> str:
         ours = next(part for part in self.parts if name.startswith(part))
@@ -48,6 +50,7 @@ QWEN = Layout(
         "join.": "fc.",
         "body.model.": "",
     },
+    count_key="mtp_num_hidden_layers",
 )
 DEEPSEEK = Layout(
     "model.layers.{layers}.",

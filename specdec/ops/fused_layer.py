@@ -164,8 +164,9 @@ def join_linears(parent: nn.Module, *names: str) -> nn.Linear:
     # On a CPU the rows go straight to where the kernel wants them, which saves a start one copy of them.
     room = new_weights(joined.weight.shape, weights[0].dtype) if weights[0].is_cpu else None
     joined.weight = nn.Parameter(torch.cat(weights, out=room), requires_grad=False)
-    if parts[0].bias is not None:
-        joined.bias = nn.Parameter(torch.cat([part.bias for part in parts]), requires_grad=False)
+    if any(part.bias is not None for part in parts):
+        biases = [part.weight.new_zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+        joined.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
     for name, part, end in zip(names, parts, ends, strict=True):
         setattr(parent, name, _SomeOutputs(joined, slice(end - part.out_features, end)))
     return joined

@@ -67,6 +67,10 @@ class Chat:
             raise SpecdecError(f"The {reason}. Give them as OpenAI's chat API takes them.") from reason
         return other
 
+    def as_asked(self, prompt: Prompt) -> Prompt:
+        """Give a prompt the tools that take the place of its own, if there are any."""
+        return prompt if self._tools is None else replace(prompt, tools=self._tools or None)
+
     def render(
         self,
         messages: list[Message],
@@ -137,7 +141,7 @@ class Chat:
 
         def convert(prompt: Prompt) -> Encoded:
             nonlocal refusal
-            prompt = prompt if self._tools is None else replace(prompt, tools=self._tools or None)
+            prompt = self.as_asked(prompt)
             if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"]):
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:

@@ -60,11 +60,17 @@ def export_head(
 
 def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: Engine) -> str:
     origin = found.config.specdec
+    if origin.native and found.info.adapter:
+        raise SpecdecError(
+            f"This head goes into a copy of {found.info.name}, which lacks the adapter {found.info.adapter.name}. "
+            "Merge the adapter, as peft's merge_and_unload does, and name the merged model as --target."
+        )
     plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
     engine.require_servable_name(found.config, str(out))
     command = shlex.join(route.command(plan))
     with new_folder(out) as folder:
         if origin.native:
+            found.load()  # This refuses tensors that do not fit the target's own layers.
             write_back(found.info, origin.native, found.source.read(), folder)
         else:
             head, dtype = found.load()
@@ -76,8 +82,7 @@ def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, eng
             options = yaml.safe_dump({"speculative_config": route.options(plan)}, sort_keys=False)
             (folder / TRTLLM_OPTIONS).write_text(options, encoding="utf-8")
     if found.info.adapter:
-        place = f"the checkpoint in {out}" if origin.native else f"the target, and put it in place of {MERGED_TARGET}"
-        log.warning("The head was trained with the adapter %s. Merge that into %s.", found.info.adapter.name, place)
+        log.info("%s stands for the target with the adapter %s merged in.", MERGED_TARGET, found.info.adapter.name)
     needed = engine.needed(found.config, found.info, draft_tokens)
     if needed and engine.releases[-1] not in engine.running(found.config, found.info, draft_tokens):
         log.warning("This head needs %s. Its newest release, %s, does not run it.", needed, engine.releases[-1])

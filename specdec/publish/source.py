@@ -12,7 +12,7 @@ import torch
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.heads.config import PORTABLE_ROPE, HeadConfig, origin_for
-from specdec.heads.io import HeadSource, find_head
+from specdec.heads.io import HeadSource, find_head, trained_target
 from specdec.publish.launch import Deployment
 from specdec.publish.tool_parsers import tool_parser
 from specdec.support.hardware import dtype_name
@@ -39,7 +39,7 @@ class ExportSource:
         elif origin.target is None or (is_local(origin.target) and not Path(origin.target).exists()):
             raise SpecdecError(f"The target of {head} is not known on this machine. Name it with --target.")
         else:
-            info = describe_target(origin.target, None if is_local(origin.target) else origin.revision, origin.adapter)
+            info = trained_target(origin)
         return cls(source.fitted(info), info)
 
     @property

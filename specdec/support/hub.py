@@ -1,14 +1,12 @@
 """Files of a folder or a Hub repository."""
 
 import hashlib
-import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from specdec.errors import SpecdecError
 from specdec.support.hub_errors import require_hub_up
-from specdec.support.tensor_files import opened
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -28,16 +26,6 @@ def fetch(name: str | Path, files: list[str] | None, what: str, revision: str | 
             f"The {what} {name} is neither a folder nor a Hub repository that can be reached. Check the path or id; "
             "for a private or gated repository, run `hf auth login` first."
         ) from error
-
-
-def weight_files(folder: Path) -> dict[str, str]:
-    """Each tensor's name, and the safetensors file that holds it. Empty if there are none."""
-    if (folder / INDEX).is_file():
-        return json.loads((folder / INDEX).read_bytes())["weight_map"]
-    if not (folder / WEIGHTS).is_file():
-        return {}
-    with opened(folder / WEIGHTS) as file:
-        return dict.fromkeys(file.keys(), WEIGHTS)
 
 
 def weights_digest(folder: Path) -> str:

@@ -94,6 +94,10 @@ class ImagePrompt(list[int]):
         self.images = tuple(images)
 
 
+def largest_image(images: Iterable[PlacedImage]) -> PlacedImage | None:
+    return max(images, key=lambda image: image.end - image.start, default=None)
+
+
 def images_of(ids: object) -> tuple[PlacedImage, ...]:
     return ids.images if isinstance(ids, ImagePrompt) else ()
 

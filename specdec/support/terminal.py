@@ -1,5 +1,6 @@
 """What the commands print: results to standard output, progress to standard error. Users' text stays text."""
 
+import io
 import logging
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 LOGGED_SECONDS = 30
+LOGGED_LINE = "{desc}: {percentage:.0f}% [{elapsed}<{remaining}{postfix}]"
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -46,16 +48,27 @@ def progress_messages() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+class _LoggedProgress(tqdm):
+    """Writes a plain line for each update, where a bar would fill a log file with carriage returns."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.format_dict["elapsed"] >= LOGGED_SECONDS:
+            print(str(self), file=sys.stderr, flush=True)
+
+
 def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A log file keeps every update, so it gets few."""
-    seconds = {} if sys.stderr.isatty() else {"mininterval": LOGGED_SECONDS, "maxinterval": LOGGED_SECONDS}
-    return tqdm(iterable, **seconds, **options)
+    """Show a bar on a terminal. A log file gets a line every `LOGGED_SECONDS` instead."""
+    if sys.stderr.isatty():
+        return tqdm(iterable, **options)
+    options |= {"bar_format": LOGGED_LINE, "mininterval": LOGGED_SECONDS, "maxinterval": LOGGED_SECONDS}
+    return _LoggedProgress(iterable, file=io.StringIO(), **options)  # tqdm's own control characters go nowhere.
 
 
 def keep_library_bars_out_of_logs() -> None:
-    """Those of transformers and the Hub write every update. They read this variable when they are first imported."""
+    """Turn off the bars of transformers, datasets and the Hub, which read these variables when they are imported."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
 def show_lines(lines: Iterable[str]) -> None:

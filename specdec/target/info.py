@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.hub import files_digest, weights_digest
+from specdec.support.hub import files_digest
 from specdec.support.hub_errors import require_hub_up
 from specdec.target.config_files import SIZES, is_known, read_config
 from specdec.target.engine_taps import first_release
 from specdec.target.gguf_target import gguf_location, names_gguf, read_gguf_config
-from specdec.target.lora import Adapter, find_adapter
+from specdec.target.lora import Adapter, base_of, find_adapter
+from specdec.target.model_files import ADAPTER_CONFIG, folder_digest, model_files, read_json, weight_digests
 from specdec.target.recurrent import MIXERS
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -67,8 +68,20 @@ class TargetInfo:
 
     @property
     def identity(self) -> str:
-        """Changes whenever the weights do."""
+        """Changes whenever the weights do, and also with any other commit. Compare a stored one by `has_identity`."""
         return f"{self.revision}+{self.adapter.digest}" if self.adapter else str(self.revision)
+
+    def has_identity(self, stored: str) -> bool:
+        """Whether a stored `identity` stands for these weights and this adapter."""
+        revision, _, adapter = stored.partition("+")
+        return adapter == (self.adapter.digest if self.adapter else "") and self.has_weights(revision, self.name)
+
+    def has_weights(self, revision: str, name: str | None) -> bool:
+        """Whether its weight files are those that the model `name` had at `revision`, a commit or a digest."""
+        if revision == self.revision or self.is_gguf:
+            return revision == self.revision
+        then = {revision} if name is None or Path(name).is_absolute() else {revision, *weight_digests(name, revision)}
+        return not then.isdisjoint(weight_digests(self.name, self.hub_revision))
 
     @property
     def causal_config(self) -> PreTrainedConfig:
@@ -209,16 +222,24 @@ def describe_target(name: str | Path, revision: str | None = None, adapter: str 
         config, found = read_gguf_config(folder), None if adapter is None else find_adapter(adapter)
         return TargetInfo(str(folder.absolute()), files_digest([folder]), config, found)
     name = str(folder.resolve()) if folder.is_dir() else str(name)
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        lora = (folder / "adapter_config.json").is_file()
-        remedy = "It is a LoRA: name it as the adapter of its base model" if lora else "Give a transformers model's"
-        raise SpecdecError(f"The target folder {name} has no config.json. {remedy}.")
     with explaining_load_errors(name):
+        # Weights beside an adapter are merged ones. Axolotl saves the base's config.json beside a bare adapter.
+        if (lora := read_json(name, ADAPTER_CONFIG, revision)) is not None and not model_files(name, revision):
+            if adapter is not None:
+                raise SpecdecError(
+                    f"The target {name} is itself a LoRA. Name its base model, or leave out the adapter."
+                )
+            base = describe_target(base_of(name, lora), lora.get("revision"))
+            if base.adapter:
+                raise SpecdecError(f"The base of the LoRA {name} is a LoRA too. Merge that one, and name it as target.")
+            return replace(base, adapter=find_adapter(name, revision))
+        if folder.is_dir() and not (folder / "config.json").is_file():
+            raise SpecdecError(f"The target folder {name} has no config.json. {_saves_inside(folder)}")
         document, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
         config = read_config(name, revision, document)
     if "draft_vocab_size" in document:
         raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
-    commit = weights_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
+    commit = folder_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
     promises_mtp = any(part.get(key) for part in (document, document.get("text_config") or {}) for key in MTP_COUNTS)
     found = None if adapter is None else find_adapter(adapter)
     info = TargetInfo(name, commit, config, found, promises_mtp, "auto_map" in document)
@@ -254,6 +275,16 @@ def explaining_load_errors(name: str) -> Iterator[None]:
             f"The target {name} could not be loaded: {first_line(error)}. Give the Hub id or folder of a model with "
             "safetensors weights and a tokenizer; for a private or gated one, run `hf auth login` first."
         ) from error
+
+
+def _saves_inside(folder: Path) -> str:
+    """Point to the models in a trainer's output folder. Which of them is wanted is the user's to say."""
+    patterns = [f"{depth}/{name}" for depth in ("*", "*/*") for name in ("config.json", ADAPTER_CONFIG)]
+    saves = {path.parent for pattern in patterns for path in folder.glob(pattern)}
+    newest = sorted(saves, key=lambda save: save.stat().st_mtime, reverse=True)[:3]
+    if not newest:
+        return "Give the folder of a transformers model or of a LoRA."
+    return f"Name one of the checkpoints inside it, of which the newest is first: {', '.join(map(str, newest))}."
 
 
 def _hub_commit(name: str, revision: str | None) -> str | None:

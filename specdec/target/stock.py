@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,13 +20,14 @@ from specdec.errors import SpecdecError, first_line
 from specdec.support.hardware import dtype_name
 from specdec.target.gguf_target import expanding_keywords
 from specdec.target.info import TEXT_ALONE, TargetInfo, explaining_load_errors
+from specdec.target.lora import TOWERS
+from specdec.target.model_files import without_leftovers
 from specdec.target.quantized import RENAMED_SCALES, expanding_settings, is_renamed_fp8
 
 log = logging.getLogger(__name__)
 
 TEXT_NAMES = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 SPARE = re.compile(r"(^|\.)(mtp\w*|nextn\w*|\w*audio\w*)\.")
-TOWERS = re.compile(r"(^|\.)(visual|\w*vision\w*|multi_?modal_projector|mm_projector|connector)\.")
 ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale", ".q_scale", ".prob_scale")
 """With these an engine rounds activations and its cache to FP8. Expanded weights compute without that rounding."""
 
@@ -69,7 +71,9 @@ def load_stock(
             "Expanding the %s weights to %s: their kernels are code from the Hub.", info.quantization, dtype_name(dtype)
         )
     try:
-        with explaining_load_errors(info.name):
+        with explaining_load_errors(info.name), ExitStack() as stack:
+            if not info.is_gguf:
+                name = stack.enter_context(without_leftovers(name, info.hub_revision))
             model, loading = (AutoModelForImageTextToText if multimodal else auto_class(config)).from_pretrained(
                 name,
                 config=config,

@@ -24,7 +24,7 @@ from specdec.support.tensor_files import opened
 from specdec.target import lora
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
-from specdec.target.stock import TOWERS, load_stock
+from specdec.target.stock import load_stock
 
 KEPT_BYTES = 2**30
 """Of encoded images, on the host. The least recently used go first."""
@@ -189,7 +189,7 @@ class Vision:
     def _require_unadapted(self) -> None:
         if self.info.adapter:
             with opened(self.info.adapter.folder / lora.WEIGHTS) as file:
-                if any(map(TOWERS.search, file.keys())):
+                if any(map(lora.TOWERS.search, file.keys())):
                     raise SpecdecError("The adapter changes the vision tower. For images, merge it into its target.")
 
 

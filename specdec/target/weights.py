@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from specdec.support.hub import INDEX, WEIGHTS, fetch, weight_files
+from specdec.support.hub import fetch
 from specdec.support.tensor_files import opened
-from specdec.target.info import TargetInfo
+from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.model_files import weight_map
 from specdec.target.quantized import expanded
 
 
 def tensor_files(info: TargetInfo) -> dict[str, str]:
     """Each tensor's name, and the file that holds it."""
-    return {} if info.is_gguf else weight_files(fetch(info.name, [INDEX, WEIGHTS], "target", info.revision))
+    with explaining_load_errors(info.name):
+        return {} if info.is_gguf else weight_map(info.name, info.hub_revision)
 
 
 def read_saved(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:

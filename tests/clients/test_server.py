@@ -55,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         elif engine.fault == "no metrics":
             self.reply(501, "no metrics")
         else:
-            self.reply(200, "".join(f'{engine.name}:{name}engine="0"}} {n}\n' for name, n in engine.counts.items()))
+            self.reply(200, "".join(f'{engine.name}:{name}engine="0"}} {n:g}\n' for name, n in engine.counts.items()))
 
     def do_POST(self):
         engine, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -73,8 +73,9 @@ class Handler(BaseHTTPRequestHandler):
             text = "\u2028" * size
             self.event({"choices": [{"delta": {"content": text}} if "messages" in body else {"text": text}]})
             time.sleep(engine.pause)
+        timings = {"draft_n": 3 * len(engine.rounds), "draft_n_accepted": sum(engine.rounds)}
         if engine.fault != "cut":
-            self.event({"choices": [], "usage": {"completion_tokens": sum(sizes)}})
+            self.event({"choices": [], "usage": {"completion_tokens": sum(sizes)}, "timings": timings})
             self.wfile.write(b"data: [DONE]\n\n")
 
     def event(self, fields):
@@ -145,9 +146,23 @@ def test_a_chat_goes_out_as_the_openai_interface_takes_it_with_every_sampler_nam
 @pytest.mark.parametrize(
     ("options", "warning"), [({"rounds": []}, "counted no drafts"), ({"fault": "busy"}, "covers other traffic")]
 )
-def test_figures_that_could_mislead_come_with_a_warning(cli, start, options, warning):
-    status, _, error = cli("eval", "--server", start(**options).url, "--limit=2")
-    assert (status, warning in error) == (0, True)
+def test_an_accept_length_that_is_not_this_runs_is_withheld(cli, start, tmp_path, options, warning):
+    status, _, error = cli("eval", "--server", start(**options).url, "--limit=2", "--json", tmp_path / "r.json")
+    (entry,) = json.loads((tmp_path / "r.json").read_text())["served"]
+    assert (status, warning in error, entry["server"]["accept_length"]) == (0, True, None)
+
+
+def test_llama_servers_rounded_counters_give_way_to_the_replies_own_counts(cli, start, tmp_path):
+    server = start("llamacpp")
+    server.counts.update(dict.fromkeys([*server.counts, "spec_decode_num_accepted_tokens_total{"], 123_000_000))
+    (entry,), _ = served(cli, server, tmp_path, "--limit=4")
+    assert (entry["server"]["accept_length"], entry["server"]["acceptance_rate"]) == (2.5, 0.5)
+
+
+def test_llama_server_is_not_timed_on_answers_that_run_past_their_stop(cli, start, target_folder, tmp_path):
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Why?", "stop_token_ids": [9]}])
+    status, _, error = cli("eval", "--server", start("llamacpp").url, "--target", target_folder(), "--prompts", log)
+    assert (status, "takes no stop_token_ids" in error) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specdec
 from specdec.heads.io import find_native_head, save_head
+from specdec.target.info import inspect_target
 from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits
 from tests.tiny import FAMILIES, open_target, random_head, random_prompts, save_target, stock_model, write_recipe
@@ -156,3 +158,29 @@ def test_a_native_module_that_lacks_a_tensor_is_refused_by_its_name(tmp_path):
     shutil.move(tmp_path / "shard", tmp_path / "target" / "model-00002-of-00002.safetensors")
     with pytest.raises(specdec.SpecdecError, match=r"missing tensors mtp\.fc\.weight"):
         specdec.load(tmp_path / "target", "mtp", device="cpu")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v3"])
+def test_a_fine_tune_that_lost_its_mtp_weights_gets_them_back(tmp_path, family):
+    model, _, _ = ship_mtp(family, tmp_path / "base")
+    model.save_pretrained(tuned := tmp_path / "tuned", max_shard_size="300KB")
+    (tuned / "optimizer.pt").write_bytes(b"large")
+    base = open_target(tmp_path / "base")
+    save_head(find_native_head(base.info).load(base), tmp_path / "head", torch.float32)
+    specdec.export_head(tmp_path / "head", out := tmp_path / "out", target=tuned)
+    before, after = (find_native_head(each).read() for each in (base.info, inspect_target(out)))
+    torch.testing.assert_close(
+        {name: after[name] for name in before if "shared_head.head" not in name},
+        load_file(tmp_path / "head" / "model.safetensors"),
+    )
+    assert (inspect_target(out).promises_mtp, (out / "optimizer.pt").exists()) == (True, False)
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+
+def test_a_loras_mtp_head_is_not_exported_into_a_checkpoint_without_the_lora(tmp_path):
+    model, _, _ = ship_mtp("qwen3_5_text", tmp_path / "base")
+    get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    target = open_target(tmp_path / "lora")
+    save_head(find_native_head(target.info).load(target), tmp_path / "head", torch.float32)
+    with pytest.raises(specdec.SpecdecError, match="name the merged model as --target"):
+        specdec.export_head(tmp_path / "head", tmp_path / "out")

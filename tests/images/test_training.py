@@ -12,6 +12,7 @@ from specdec.target.info import inspect_target
 from specdec.target.stock import load_stock
 from specdec.target.vision import Vision
 from specdec.train.auto import probe
+from specdec.train.data.limits import PromptStats
 from specdec.train.data.shards import Samples, digest
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
@@ -117,3 +118,15 @@ def test_every_family_is_sized_and_spread_as_it_is_loaded(cli, seeing, tmp_path,
     names = [name for name, _ in load_stock(info, torch.float32, torch.device("cpu")).named_parameters()]
     assert all(sum(f"{name}.".startswith(f"{key}.") for key in places) == 1 for name in names)
     assert [*places.values()].count(gpus[1]) == info.layers
+
+
+def test_the_dry_run_counts_the_tower_and_the_largest_image(seeing, tmp_path):
+    def memory(*parts):
+        run = Run(load_recipe(recipe_with_images(tmp_path, seeing("qwen3_5"), [parts])))
+        run.stats()
+        return run.memory(PromptStats(1, 100, 100))
+
+    text, small, large = memory("Why?"), memory(png(0), "Why?"), memory(png(0), png(1, (64, 64)), "Why?")
+    tower = Stock(seeing("qwen3_5")).model.model.visual
+    assert small.target - text.target == 4 * sum(parameter.numel() for parameter in tower.parameters())
+    assert text.training < small.training < large.training

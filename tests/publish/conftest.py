@@ -21,6 +21,7 @@ def hub(monkeypatch, tmp_path):
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # It remembers its first endpoint.
     monkeypatch.setenv("HF_TOKEN", WRITER)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 

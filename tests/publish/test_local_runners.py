@@ -14,7 +14,8 @@ import specdec
 from specdec.heads.io import find_head, save_head
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
-from tests.tiny import VOCAB, open_target, random_head, save_target
+from tests.images.tiny import asking, data_url, png
+from tests.tiny import VOCAB, open_target, random_head, save_target, write_jsonl
 
 
 def test_ollama_gets_a_folder_with_a_modelfile(cli, target_folder, tmp_path, monkeypatch):
@@ -75,7 +76,7 @@ class Runner(BaseHTTPRequestHandler):
             time.sleep(0.002)
 
     def do_GET(self):
-        models = {"data": [{"id": "served", "owned_by": self.server.owner}]}
+        models = {"data": [{"id": "served:latest", "owned_by": self.server.owner}]}
         self.send(json.dumps(models if self.path == "/v1/models" else {"version": "0.33.0"}))
 
     def do_POST(self):
@@ -108,3 +109,21 @@ def test_eval_measures_each_with_what_it_reports(cli, target_folder, tmp_path, o
         assert entry["speedup"] == pytest.approx(2)
     else:
         assert (entry["server"]["engine"], entry["server"]["acceptance_rate"]) == ("LM Studio", 0.75)
+
+
+def test_ollama_is_asked_by_a_name_without_its_tag_and_gets_images_in_its_own_form(cli, tmp_path):
+    log = write_jsonl(tmp_path / "log.jsonl", [{"messages": asking(png(0), "Why?")}])
+    with ThreadingHTTPServer(("127.0.0.1", 0), Runner) as server:
+        vars(server).update(owner="library", asked=[])
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        status, _, error = cli("eval", "--server", url, "--server-model=served", "--prompts", log)
+        server.shutdown()
+    assert status == 0, error
+    message = {"role": "user", "content": "Why?", "images": [data_url(png(0)).partition(",")[2]]}
+    assert (server.asked[-1][1]["model"], server.asked[-1][1]["messages"]) == ("served:latest", [message])
+
+
+def test_a_refused_export_advises_what_the_planner_would_choose(cli, trained, tmp_path):
+    status, _, error = cli("export", trained / "head", tmp_path / "out", "--format=ollama")
+    assert (status, "head.engines" in error, "dspark" in error) == (2, True, False)

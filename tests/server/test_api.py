@@ -94,6 +94,7 @@ def test_every_refusal_has_openais_shape(serve, target_folder, monkeypatch):
             for key, value in {"temperature": -1, "n": 65, "max_tokens": 0, "logprobs": True}.items()
         ),
         *(said | {key: value} for key, value in {"tool_choice": "required", "logit_bias": {"9999": 1}}.items()),
+        *(said | {key: value} for key, value in {"function_call": {"name": "f"}, "best_of": 3}.items()),
         *(said | {key: value} for key, value in {"stop": 5, "top_p": "x", "tools": 3, "response_format": 1}.items()),
         *({"messages": [{"role": "user", "content": each}]} for each in ("x" * 2000, "x" * 2**18 + "x", "\ud800", 4)),
         {"messages": asking(png(0), "Why?")},

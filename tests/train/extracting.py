@@ -36,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             server.bodies.append(body)
             fault = server.faults.pop(len(server.bodies), lambda tensors: tensors)
             prompt, answer = body["prompt"], stock_greedy(server.model, body["prompt"], body["max_tokens"], [EOS])
+            answer = server.corrupt(answer)
             whole = body.get("kv_transfer_params", {}).get("include_output_tokens")
             tensors, log_probs = extract(server, prompt + answer[:-1] if whole else prompt)
             tensors = fault(tensors)
@@ -44,7 +45,10 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folder / f"cmpl-{body['request_id']}-0.safetensors"
         rows = [
             None,
-            *({i: {"logprob": row[i].item()} for i in row.topk(5).indices.tolist()} for row in log_probs[:-1]),
+            *(
+                {i: {"logprob": row[i].item()} for i in [*row.topk(5).indices.tolist(), actual]}
+                for row, actual in zip(log_probs, prompt[1:], strict=False)
+            ),
         ]
         choice = {"token_ids": answer, "prompt_logprobs": rows if body.get("prompt_logprobs") else None}
         # As in vLLM, the reply comes before the file.
@@ -76,7 +80,7 @@ def extracting(model, name, ids, folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         folder.mkdir(exist_ok=True)
         vars(server).update(model=model, name=str(name), ids=ids, folder=folder, lock=threading.Lock(), longest=1024)
-        vars(server).update(bodies=[], faults={}, down=0, path=None)
+        vars(server).update(bodies=[], faults={}, down=0, path=None, corrupt=lambda answer: answer)
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

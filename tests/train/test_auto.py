@@ -195,3 +195,11 @@ def test_a_plan_for_a_cpu_narrows_the_loss_where_a_batchs_tokens_fit(cli, target
     assert [loss_vocabulary(16384, batch) for batch in (1024, 3072, 8192)] == [4096, 6144, None]
     keys = [*SMALL, "--train.batch_tokens=40", "--output", tmp_path / "run", "--dry-run"]
     assert "train.loss_vocab: 80" in cli("train", target_folder(), *keys)[1]
+
+
+def test_the_plan_of_a_continued_head_has_its_vocabulary_and_the_users_steps(cli, target_folder, trained, log):
+    keys = [f"--data.prompts={log}", "--data.limit=8", "--data.max_new_tokens=8", "--head.init", trained / "head"]
+    keys += ["--train.max_steps=1", "--train.batch_tokens=64", "--output", log.with_name("next"), "--dry-run"]
+    status, output, error = cli("train", target_folder(), "--minutes=5", *keys)
+    assert (status, "head.draft_vocab" in output, "too little data" in error) == (0, False, False)
+    assert " for 0.2 passes" in output

@@ -143,3 +143,9 @@ def test_prompts_that_are_too_long_are_a_warning_with_the_remedy(cli, recipe):
     assert line.endswith(
         "are longer than 30 tokens, and were left out. Raise data.max_length, or give shorter prompts."
     )
+
+
+def test_a_run_with_the_users_tools_resumes(recipe):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    run(recipe, stage="sample", data__tools=tools)
+    assert report(run(recipe, data__tools=tools))["training"]["steps"] == 6

@@ -1,5 +1,6 @@
 """`data.server`, against stand-ins on loopback that answer with the stock model. The engine tests have real ones."""
 
+import base64
 import json
 import signal
 import subprocess
@@ -14,8 +15,10 @@ import torch
 import specdec
 from specdec.clients import connection
 from specdec.train.data import answer_sources
+from specdec.train.data.shards import read_samples
+from tests.images.tiny import Stock, asking, png
 from tests.processes import free_port
-from tests.tiny import EOS, ROOT, stock_greedy, stock_model
+from tests.tiny import EOS, ROOT, stock_greedy, stock_model, write_jsonl
 from tests.train.runs import command, count_calls, run, shard_bytes, weights
 
 
@@ -44,7 +47,11 @@ class Engine(BaseHTTPRequestHandler):
             return self.reply(*fault)
         if server.together:
             server.together.wait(10)
+        if self.path == "/v1/chat/completions":
+            return self.reply(200, server.chat(body))
         count = body.get("max_tokens") or body.get("n_predict") or body["sampling_params"]["max_new_tokens"]
+        if len(body.get("prompt", ())) + count > server.card.get("max_model_len", 1024):
+            return self.reply(400, {"error": "too long"})
         with server.lock:
             tokens = stock_greedy(server.model, body.get("prompt") or body["input_ids"], count, [EOS])
         tokens = body["prompt"] + tokens if server.echoes else tokens
@@ -158,3 +165,36 @@ def test_ctrl_c_ends_a_run_whose_server_has_stalled(recipe, server):
             assert process.wait(30) == 130
         finally:
             process.kill()
+
+
+def test_requests_fit_the_servers_own_context(recipe, server):
+    server.card["max_model_len"] = 32
+    samples = read_samples(run(recipe, stage="sample", **server.keys) / "samples" / "00000.safetensors")
+    assert (len(samples), max(len(sample.tokens) for sample in samples)) == (4, 32)
+
+
+def test_llama_servers_answers_are_cut_at_a_rows_own_stop_token(recipe, server, tmp_path):
+    server.card["owned_by"], keys = "llamacpp", server.keys | {"data__limit": 1, "data__validation": 0}
+    (whole,) = read_samples(run(recipe, "whole", "sample", **keys) / "samples" / "00000.safetensors")
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "Why tea?", "stop_token_ids": [int(whole.tokens[-3])]}])
+    (cut,) = read_samples(run(recipe, "cut", "sample", data__prompts=log, **keys) / "samples" / "00000.safetensors")
+    assert cut.tokens.tolist() == whole.tokens[:-2].tolist()
+
+
+def test_a_prompt_with_an_image_goes_as_a_chat_and_its_tokens_are_compared(recipe, server, seeing, tmp_path):
+    stock, extra = Stock(folder := seeing("qwen3_vl")), []
+
+    def chat(body):
+        image, text = body["messages"][0]["content"]
+        parts = base64.b64decode(image["image_url"]["url"].partition(",")[2]), text["text"]
+        prompt = stock.inputs(parts)["input_ids"][0].tolist() + extra
+        return {"prompt_token_ids": prompt, "choices": [{"token_ids": stock.answer(parts, body["max_tokens"])}]}
+
+    server.chat, server.card = chat, {"id": str(folder)}
+    log = write_jsonl(tmp_path / "log.jsonl", [{"messages": asking(png(seed), "Why?")} for seed in range(2)])
+    keys = server.keys | {"target__model": folder, "data__prompts": log, "data__server_concurrency": 1}
+    local = run(recipe, "local", "sample", **keys | {"data__server": None})
+    assert shard_bytes(run(recipe, "served", "sample", **keys)) == shard_bytes(local)
+    extra.append(7)
+    with pytest.raises(specdec.SpecdecError, match="makes other tokens"):
+        run(recipe, "other", "sample", **keys)

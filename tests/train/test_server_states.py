@@ -60,8 +60,8 @@ def test_a_servers_states_train_the_head_that_ours_do_with_no_layer_loaded(
     status, output, _ = cli(*command(recipe, data__stream=stream, **server.keys))
     assert (status, loads, list(server.folder.iterdir())) == (0, [], [])
     assert_same_run(folder, local)
-    # With a store there is one request for the check, and one for each answer and its states.
-    assert (len(server.bodies) == 1 + 6, (folder / "features").exists()) == (not stream, not stream)
+    # With a store there are three requests for the check, and one for each answer and its states.
+    assert (len(server.bodies) == 3 + 6, (folder / "features").exists()) == (not stream, not stream)
     length = metrics(folder)[-1]["validation/accept_length"]
     assert report(folder)["replay"]["accept_length"] == length
     assert f"Accept length {length:.2f} at 3 drafts" in output
@@ -118,10 +118,10 @@ def crash(server, **changes):
 
 def test_bad_files_and_a_restart_lose_nothing(recipe, server, local):
     server.faults = {
-        2: lambda _: None,
-        4: lambda tensors: {name: tensor[:-2].clone() for name, tensor in tensors.items()},
-        5: lambda tensors: tensors | {"hidden_states": tensors["hidden_states"] / 0},
-        8: crash(server),
+        4: lambda _: None,
+        6: lambda tensors: {name: tensor[:-2].clone() for name, tensor in tensors.items()},
+        7: lambda tensors: tensors | {"hidden_states": tensors["hidden_states"] / 0},
+        10: crash(server),
     }
     assert_same_run(run(recipe, **server.keys), local)
     assert (server.faults, list(server.folder.iterdir())) == ({}, [])
@@ -132,7 +132,7 @@ def test_a_server_that_stays_away_or_returns_altered_leaves_a_run_to_resume(
     recipe, server, local, monkeypatch, changes, message
 ):
     monkeypatch.setattr(server_states, "RESTART_SECONDS", 1 if "down" in changes else 60)
-    server.faults, keys = {24: crash(server, **changes)}, server.keys | {"data__stream": True}
+    server.faults, keys = {26: crash(server, **changes)}, server.keys | {"data__stream": True}
     with pytest.raises(specdec.SpecdecError, match=message):
         run(recipe, **keys)
     server.down, server.ids = 0, IDS
@@ -143,10 +143,10 @@ def test_a_server_that_stays_away_or_returns_altered_leaves_a_run_to_resume(
 
 def test_several_servers_share_the_work_and_stand_in_for_each_other(recipe, server, local):
     with extracting(stock_model(server.name), server.name, IDS, server.folder) as second:
-        second.faults = {3: crash(second, down=10**6)}
+        second.faults = {5: crash(second, down=10**6)}
         keys = {"data__server": [server.url, second.url], "data__server_concurrency": 4, "data__stream": True}
         assert_same_run(run(recipe, **server.keys | keys), local)
-    assert len(server.bodies) > len(second.bodies) >= 3
+    assert len(server.bodies) > len(second.bodies) >= 5
 
 
 def test_results_do_not_pile_up_behind_a_slow_reader():
@@ -245,3 +245,9 @@ def test_three_tensors_give_the_stock_models_logits(target_folder, tmp_path, fam
     target = LayerlessTarget(describe_target(folder), torch.float32, torch.device("cpu"))
     torch.testing.assert_close(target.logits(target.final_norm()(last[0])), expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(target.embedding, model.get_input_embeddings().weight)
+
+
+def test_a_server_that_decodes_wrongly_is_refused_although_its_prefill_is_right(cli, recipe, server):
+    server.corrupt = lambda answer: answer[:4] + answer[:3:-1]
+    status, _, error = cli(*command(recipe, **server.keys))
+    assert (status, "corrupt answers" in error, shard_bytes(recipe.parent / "run")) == (2, True, [])

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -49,6 +49,7 @@ PAYING_TOKENS = 200
 """For each unit of width: the training tokens after which SmolLM2-135M's head reached an accept length of 1.5."""
 GAIN_OF_DOUBLING = 0.22
 MANY_PASSES = 20
+OWN_BUDGETS = {"train.max_minutes", "train.max_steps", "train.epochs"}
 
 
 @dataclass
@@ -96,7 +97,8 @@ class Planner:
             typical, vision = self.prompts.typical_image, target.vision
             image = self._agreed(vision.seconds_to_encode(typical) if vision and typical else 0.0)
         self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
-        if "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
+        continues = self.recipe().head.init not in (None, RANDOM)
+        if continues or "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
             del self.keys["head.draft_vocab"]
         self.keys |= self.for_engines
         self._narrow_the_loss()
@@ -122,6 +124,7 @@ class Planner:
         self._narrow_the_loss()
         self._fit_memory()
         keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
+        split = self._within_own_budget(split, prompt + answer)
         lines, warnings = self._forecast(split, answer, rounds, image, closing, bool(plan.start))
         return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
 
@@ -166,11 +169,24 @@ class Planner:
             self.keys["data.prompts"] = [*data.prompts, SELF]
         return split
 
+    def _within_own_budget(self, split: Split, sample_tokens: int) -> Split:
+        """Shorten the training that is forecast to the steps, epochs or minutes that the user has set."""
+        keys = self.recipe().train
+        limits = [keys.epochs or math.inf]
+        if keys.max_steps:
+            limits.append(keys.max_steps * keys.batch_tokens / (split.count * sample_tokens))
+        else:
+            limits.append(split.passes * 60 * keys.max_minutes / split.training if keys.max_minutes else math.inf)
+        passes = split.passes if self.overrides.keys().isdisjoint(OWN_BUDGETS) else min(limits)
+        return replace(split, passes=passes, training=split.training * passes / split.passes)
+
     def _narrow_the_loss(self) -> None:
         """On a CPU the output layer is the dearest part of a step."""
         recipe = self.recipe()
         if self.on_cpu and "loss_vocab" in objective_class(chosen_kind(recipe.head.kind)).optional_keys:
-            vocabulary = min(recipe.head.draft_vocab or self.info.vocab_size, self.info.vocab_size)
+            plan = self._head_plan(recipe)
+            narrowed = None if plan.start and plan.kind.vocabulary_tensors else recipe.head.draft_vocab
+            vocabulary = min(narrowed or self.info.vocab_size, plan.config.draft_vocab_size)
             self.keys["train.loss_vocab"] = budget.loss_vocabulary(vocabulary, recipe.train.batch_tokens)
 
     def _fit_memory(self) -> None:
@@ -185,7 +201,9 @@ class Planner:
         stats = PromptStats(count, math.ceil(count * prompts.mean), prompts.longest)
         block = objective_class(plan.kind).block_rows(plan.config)
         limits = pack_limits(recipe, stats, self.info.context, block, self.dist.world_size)
-        shapes = Shapes(self.info, plan.config, self.dtype, self.dist.target_devices(recipe.target.gpus))
+        shapes = Shapes(
+            self.info, plan.config, self.dtype, self.dist.target_devices(recipe.target.gpus), prompts.largest_image
+        )
         return footprint(recipe, shapes, stats, limits, self.dist)
 
     def _forecast(

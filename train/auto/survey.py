@@ -13,7 +13,7 @@ import torch
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_conversations import mean_length
 from specdec.prompts.sources import SELF, PromptStream
-from specdec.support.images import PlacedImage, images_of
+from specdec.support.images import PlacedImage, images_of, largest_image
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.train.recipe import Recipe
@@ -41,6 +41,7 @@ class Prompts(NamedTuple):
     """Both are means over the prompts. An image that comes again is not encoded again."""
     typical_image: PlacedImage | None = None
     """One with the median number of tokens."""
+    largest_image: PlacedImage | None = None
 
 
 def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
@@ -62,7 +63,15 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
     images = sorted((each for ids in prompts for each in images_of(ids)), key=lambda each: each.end - each.start)
     distinct, typical = {(each.image, each.options) for each in images}, images[len(images) // 2] if images else None
     return Prompts(
-        count, fmean(lengths), shared, max(lengths), kept, len(images) / len(first), len(distinct) / len(first), typical
+        count,
+        fmean(lengths),
+        shared,
+        max(lengths),
+        kept,
+        len(images) / len(first),
+        len(distinct) / len(first),
+        typical,
+        largest_image(images),
     )
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
@@ -15,17 +14,16 @@ from specdec.report.model import Report
 from specdec.support.terminal import quietly
 from specdec.target.info import describe_target
 from specdec.train.auto.budget import minutes as in_minutes
-from specdec.train.auto.plan import DRAFTS, Planner
+from specdec.train.auto.plan import DRAFTS, OWN_BUDGETS, Planner
 from specdec.train.fit.loop import Trainer
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import build_recipe, load_recipe, no_recipe
-from specdec.train.run_folder import RUN_FORMAT, save_recipe
+from specdec.train.run_folder import RUN_FORMAT, default_folder, save_recipe
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MINUTES, MOST_MINUTES = 30, 100_000
-OWN_BUDGETS = {"train.max_minutes", "train.max_steps", "train.epochs"}
 LEAST_SHARE = 0.25
 """Training keeps this much of its planned time, however late the answers were."""
 
@@ -58,8 +56,8 @@ class ModelJob:
             raise SpecdecError(f"--minutes is {minutes:g}. Give more than 0, and at most {MOST_MINUTES:,}.")
         if "target.model" in overrides:
             raise SpecdecError(f"The target is named twice: as {model}, and by --target.model. Name it once.")
-        name = re.sub(r"[^\w.-]", "-", Path(model).expanduser().resolve().name.lower())
-        self.base = {"output": f"checkpoints/{name}", "target.model": model}
+        named = build_recipe({"output": "unused", "target.model": model}, overrides).target
+        self.base = {"output": str(default_folder(named)), "target.model": model}
         self.given, self.overrides = build_recipe(self.base, overrides), overrides
         self.minutes, self.stages, self.started, target = minutes, stages, started, self.given.target
         if self.given.data.samples:

@@ -1,13 +1,17 @@
 """The memory that a process needs, worked out from shapes. benchmarks/null.py compares it with the allocator's."""
 
+import copy
 from typing import NamedTuple
 
 import torch
+from transformers import AutoModelForImageTextToText
 
 from specdec.heads.config import HeadConfig
 from specdec.heads.dflash2 import DFlash2Config
 from specdec.heads.io import new_head
+from specdec.support.images import PlacedImage
 from specdec.target.device_map import device_map, empty_model
+from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import RECURRENT_LAYERS, TargetInfo
 from specdec.target.meta import MetaTarget
 from specdec.target.model import FINAL
@@ -26,6 +30,8 @@ class Shapes(NamedTuple):
     head: HeadConfig
     dtype: torch.dtype
     devices: str
+    image: PlacedImage | None = None
+    """The largest image of the prompts."""
 
 
 class HeadSize(NamedTuple):
@@ -68,7 +74,21 @@ def footprint(recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: Limits
     further = max(others) + reading if others else 0
     head = HeadSize.of(shapes.head, shapes.info, recipe)
     training = _training(recipe, shapes, head, limits, dist)
-    return Footprint(first, _answering(recipe, shapes, stats), training, further, head)
+    tower, encoding = _vision(shapes, shapes.image) if shapes.image else (0, 0)
+    return Footprint(first + tower, _answering(recipe, shapes, stats) + encoding, training + encoding, further, head)
+
+
+def _vision(shapes: Shapes, image: PlacedImage) -> tuple[int, int]:
+    """Return the bytes of the vision tower, unless `_weights` has counted them, and those of encoding an image."""
+    info, config = shapes.info, shapes.info.whole_config.vision_config
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(copy.deepcopy(info.whole_config))
+    uncounted = max(0, whole.num_parameters() - empty_model(info).num_parameters())
+    pixels = ImageProcessor(info).inputs(image.image, image.options)["pixel_values"].numel()
+    patches = pixels // (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
+    # A layer's peak is in its MLP, beside the stream and its norm. Nothing is kept for a backward pass.
+    activations = pixels + patches * (4 * config.hidden_size + 3 * config.intermediate_size)
+    return uncounted * shapes.dtype.itemsize, activations * shapes.dtype.itemsize
 
 
 def _weights(shapes: Shapes) -> list[int]:
@@ -83,7 +103,7 @@ def _weights(shapes: Shapes) -> list[int]:
 
 
 def _answering(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
-    data, (info, head, dtype, _) = recipe.data, shapes
+    data, (info, head, dtype, *_) = recipe.data, shapes
     if data.server or data.features == "server" or data.samples or data.keep_answers:
         return 0
     recurrent = sum(kind in RECURRENT_LAYERS for kind in info.layer_types)

@@ -20,11 +20,12 @@ from specdec.target.layerless import LayerlessTarget
 from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.train.data.generate import Answerer, engine_answerer
+from specdec.train.data.image_requests import ImageRequests
 from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Shard
 from specdec.train.distributed import Distributed
 from specdec.train.guards import TO_LOAD, explaining_memory
-from specdec.train.recipe import USUAL_LONGEST_PROMPT, Recipe, TargetKeys
+from specdec.train.recipe import SHORTEST_ANSWER, USUAL_LONGEST_PROMPT, Recipe, TargetKeys
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,10 @@ class AnswerSource:
     def connect(self, dry: bool = False) -> None:
         """Fail now if it will not be able to answer."""
 
+    def longest_prompt(self) -> int:
+        """Return the most tokens of a prompt that it can answer."""
+        return self.info.context - SHORTEST_ANSWER
+
     def instructions(self, longest_prompt: int) -> list[str]:
         """What the user must do before the run."""
         return []
@@ -103,8 +108,11 @@ class AnswerServers(AnswerSource):
     def connect(self, dry: bool = False) -> None:
         _ = self._pool
 
+    def longest_prompt(self) -> int:
+        return min(server.context for server in self._pool.servers) - SHORTEST_ANSWER
+
     def answerer(self, with_states: bool) -> Answerer:
-        return partial(answer_all, self._pool)
+        return partial(answer_all, self._pool, chat_for=ImageRequests(self.recipe, self.info))
 
 
 class StateServers(AnswerSource):
@@ -127,7 +135,7 @@ class StateServers(AnswerSource):
     def require_able(self, has_images: bool) -> None:
         require_extractable(self.info, self.taps)
         if has_images:
-            raise SpecdecError("A server is sent token ids, which show no image. Set data.features to store.")
+            raise SpecdecError("A server hands over no states for images. Set data.features to store.")
 
     @cached_property
     def states(self) -> ServerStates:

@@ -30,6 +30,12 @@ def served_as(info: TargetInfo, chat: Chat) -> dict[str, Any]:
     }
 
 
+def knowing_target(stored: Mapping[str, Any], info: TargetInfo) -> dict[str, Any]:
+    """Return the `stored` settings with today's name for the target's weights, if they are still the same ones."""
+    same = WEIGHTS in stored and info.has_identity(stored[WEIGHTS])
+    return {**stored, WEIGHTS: info.identity} if same else dict(stored)
+
+
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     """Keys that only a later release knows are not compared, so older runs still resume."""
     changed = [key for key in wanted if key in stored and stored[key] != wanted[key]]

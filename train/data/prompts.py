@@ -22,7 +22,7 @@ from specdec.prompts.sources import SELF, PromptStream, is_builtin
 from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, Entry
-from specdec.train.data.manifest import require_same, served_as
+from specdec.train.data.manifest import knowing_target, require_same, served_as
 from specdec.train.data.shards import new_sample
 from specdec.train.data.stored_prompts import OtherPrompts, StoredPrompts
 from specdec.train.distributed import Distributed
@@ -54,7 +54,10 @@ def as_begun(recipe: Recipe) -> Recipe:
 class PromptPlan:
     """The constructor compares the settings with the run folder, and reads the first prompts. It writes nothing."""
 
-    def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat, reading: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, info: TargetInfo, chat: Chat, reading: bool, answerable: Callable[[], int]
+    ) -> None:
+        """`answerable` gives the longest prompt that can be answered. It may ask a server, so only new runs call it."""
         self.recipe, self.data, self.chat = recipe, recipe.data, chat.with_tools(recipe.data.tools)
         self.context = info.context
         self._remedy = TOO_LONG if self.data.max_length else "Give prompts that fit the target's context."
@@ -93,9 +96,11 @@ class PromptPlan:
         corpus = Corpus(recipe.output)
         unset = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS if corpus.begun}
         unset |= {"data.as_served": False} if corpus.begun else {}
-        require_same(unset | corpus.fields.get("settings", {}), self.settings, corpus.folder)
+        require_same(unset | knowing_target(corpus.fields.get("settings", {}), info), self.settings, corpus.folder)
         if (before := corpus.fields.get("asked", 0)) > self.wanted:
             require_same({"data.limit": before}, {"data.limit": self.wanted}, corpus.folder)
+        if not (corpus.begun or self.data.keep_answers):
+            self.max_length = min(self.max_length, answerable())
         self.skipped: Counter[str] = Counter()
         self._shards_at_start = len(corpus.shards)
         entries = self._read(corpus) if reading and self.sources else iter(())
@@ -104,7 +109,7 @@ class PromptPlan:
     def _read(self, corpus: Corpus) -> Iterator[Entry]:
         """The prompts that the run does not hold yet. The others are recognised without being rendered."""
         reading = self.recipe.reading
-        stored = StoredPrompts(corpus, reading.keep_answers, self.written) if corpus.shards else None
+        stored = StoredPrompts(corpus, self.chat, reading.keep_answers, self.written) if corpus.shards else None
         found = PromptStream(
             self.sources, self.data.limit, True, reading, True, stored, self.data.as_served is not False
         )
@@ -113,8 +118,8 @@ class PromptPlan:
             for prompt in self.chat.stream(
                 found, self.max_length, self._remedy, self.data.max_new_tokens, self.serving
             ):
-                if self.data.server and images_of(prompt.ids):
-                    raise SpecdecError("A server is sent token ids, which show no image. Leave out data.server.")
+                if self.data.features == "server" and images_of(prompt.ids):
+                    raise SpecdecError("A server hands over no states for images. Set data.features to store.")
                 follow_ups += bool(prompt.prompt.follow_ups)
                 # An answer ends with the target's context, as a written one would.
                 answer = (prompt.answer or [])[: self.context - len(prompt.ids)]

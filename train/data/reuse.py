@@ -4,7 +4,7 @@ from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus
-from specdec.train.data.manifest import differences, served_as
+from specdec.train.data.manifest import differences, knowing_target, served_as
 from specdec.train.recipe import Recipe
 
 
@@ -38,7 +38,7 @@ def adopt(recipe: Recipe, corpora: list[Corpus]) -> Recipe:
 
 def require_same_target(corpora: list[Corpus], info: TargetInfo, chat: Chat) -> None:
     for corpus in corpora:
-        if details := differences(corpus.fields["settings"], served_as(info, chat)):
+        if details := differences(knowing_target(corpus.fields["settings"], info), served_as(info, chat)):
             raise SpecdecError(
                 f"The answers in {corpus.folder} were made with other settings: {details}. "
                 "Restore them, or remove data.samples so that this target writes its own."

@@ -103,7 +103,7 @@ class FeatureStore:
         self.layouts = [self.own]
         for folder in (self.own.folder, *(run / "features" for run in reused_runs)):
             if (folder / manifest.NAME).exists():
-                stored = FORMAT.read(folder / manifest.NAME)["settings"]
+                stored = manifest.knowing_target(FORMAT.read(folder / manifest.NAME)["settings"], info)
                 if folder == self.own.folder:
                     manifest.require_same(stored, self.settings, folder)
                     continue

@@ -2,6 +2,7 @@
 
 import logging
 
+from specdec.prompts.chat import Chat
 from specdec.prompts.keys import conversation_key, request_key
 from specdec.prompts.messages import Unusable
 from specdec.prompts.rows import Prompt
@@ -17,11 +18,11 @@ class OtherPrompts(Exception):
 class StoredPrompts:
     """Follows the sources through the stored prompts, in order."""
 
-    def __init__(self, corpus: Corpus, with_answers: bool, filled: bool) -> None:
+    def __init__(self, corpus: Corpus, chat: Chat, with_answers: bool, filled: bool) -> None:
         """A run that `self` has `filled` out also holds prompts of no source, which have no request key."""
         index = corpus.index()
         index = {name: values[index["request"] != 0] for name, values in index.items()} if filled else index
-        self._folder, self._with_answers = corpus.folder, with_answers
+        self._folder, self._chat, self._with_answers = corpus.folder, chat, with_answers
         self._requests, self._conversations = index["request"], index["conversation"]
         self._skipped_then = corpus.fields.get("skipped_rows", sum(corpus.fields["skipped"].values()))
         self._next = self._left_out = 0
@@ -30,7 +31,7 @@ class StoredPrompts:
         if self._next == len(self._requests):
             return False
         if key := int(self._requests[self._next]):
-            return key == request_key(prompt, self._with_answers)
+            return key == request_key(self._chat.as_asked(prompt), self._with_answers)
         # A run without request keys knows each prompt by its first user turn.
         return int(self._conversations[self._next]) == conversation_key(prompt)
 

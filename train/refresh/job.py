@@ -107,7 +107,7 @@ class Refresh:
             if any(not each.name.startswith(".") for each in folder.path.iterdir()):
                 raise SpecdecError(f"{folder.path} holds other files. Give a new folder as --output.")
             folder.save(state := State(target=self.info.identity, first_head=self._first.digest))
-        if state.target != self.info.identity:
+        if not self.info.has_identity(state.target):
             raise SpecdecError(f"{folder.path} was begun for other weights of the target. Give a new --output.")
         own = Path(self._head).expanduser().resolve().is_relative_to(folder.path.resolve())
         if not own and self._first.digest != state.first_head:
