@@ -4,8 +4,10 @@ Servers are asked in turn, on loopback, with the same token ids and greedily. `-
 """
 
 import argparse
+import json
 import random
 import shlex
+import socket
 import sys
 import time
 from collections import Counter
@@ -16,6 +18,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import httpx
 import psutil
@@ -25,9 +28,22 @@ from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.clients.timed import Server
 from specdec.engine.options import make_settings
+from tests.bad_schemas import BAD_SCHEMAS
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 
 BAD = (b"{", b'{"prompt": []}', b'{"prompt": "a", "temperature": -1}', b'{"prompt": "%s"}' % (b"word " * 9000))
+KINDS = ("good", "good", "good", "bad", "bad schema", "stalled", "left", "left stream")
+
+
+def stalled_reader(url: httpx.URL, body: dict[str, Any]) -> socket.socket:
+    """Ask for a stream, and return the socket, from which nothing is ever read."""
+    peer, data = socket.socket(), json.dumps(body | {"stream": True, "n": 2}).encode()
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    peer.connect((url.host, url.port))
+    peer.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+    )
+    return peer
 
 
 def served_tokens(server: Server, prompts: Sequence[list[int]], length: int, clients: int) -> int:
@@ -49,16 +65,22 @@ def client(
     url: str, expected: Sequence[tuple[list[int], list[int]]], length: int, end: float, seed: int
 ) -> Counter[str]:
     luck, outcomes = random.Random(seed), Counter[str]()
-    with httpx.Client(base_url=url, timeout=300) as http:
+    with httpx.Client(base_url=url, timeout=300) as http, ExitStack() as stalled:
         post = partial(http.post, "/v1/completions")
         while time.monotonic() < end:
-            (prompt, answer), kind = luck.choice(expected), luck.choice(["good", "good", "bad", "left", "left stream"])
+            (prompt, answer), kind = luck.choice(expected), luck.choice(KINDS)
             body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "return_token_ids": True}
             if kind == "good":
                 outcomes["right" if post(json=body).json()["choices"][0]["token_ids"] == answer else "WRONG"] += 1
             elif kind == "bad":
                 response = post(content=luck.choice(BAD))
                 outcomes["refused" if response.status_code == 400 and response.json()["error"] else "MISSHAPEN"] += 1
+            elif kind == "bad schema":
+                response = post(json=body | {"response_format": luck.choice(BAD_SCHEMAS)})
+                outcomes["schema refused" if response.status_code == 400 else f"schema {response.status_code}"] += 1
+            elif kind == "stalled":
+                stalled.enter_context(stalled_reader(http.base_url, body))
+                outcomes["stalled"] += 1
             else:
                 body |= {"max_tokens": 2000, "ignore_eos": True, "stream": kind == "left stream"}
                 with (

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from specdec.drafters.load import DrafterSource
+from specdec.engine.failures import FAILED
 from specdec.engine.options import make_settings
 from specdec.engine.requests import require_known_tokens
 from specdec.evaluation.api import LENGTH
@@ -69,7 +70,8 @@ class FinalEvaluation:
         own = [corpus for corpus in corpora if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()]
         used = sum(shard.count for corpus in own for shard in corpus.shards)
         skipped = sum((Counter(corpus.fields["skipped"]) for corpus in own), Counter[str]())
-        self._left_out = left_out_lines("Training and the held-out prompts leave out", used, skipped)
+        skipped[FAILED] = sum(shard.failures() for corpus in own for shard in corpus.shards)
+        self._left_out = left_out_lines("Training and the held-out prompts leave out", used - skipped[FAILED], skipped)
         flags = np.concatenate([np.empty(0, bool), *(corpus.held_out(own=True) for corpus in own)])
         if len(numbers := np.flatnonzero(flags)):
             samples, count = Samples([s for corpus in own for s in corpus.wanted()]), self.recipe.eval.limit

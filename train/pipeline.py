@@ -150,7 +150,8 @@ class Run:
             if "sample" in stages and self.prompts:
                 with explaining_memory("writing answers", TO_ANSWER):
                     store = self.store if self.source.gives_states else None
-                    write_answers(recipe, partial(self.source.answerer, with_states=bool(store)), store, dist)
+                    answerer = partial(self.source.answerer, with_states=bool(store))
+                    write_answers(recipe, answerer, store, dist, self.chat)
                 self._free_memory()  # The answers' cache makes room for the head.
             if self.store and {"collect", "fit"} & set(stages):
                 with explaining_memory("collecting hidden states", "Set a lower data.max_length in a new run"):

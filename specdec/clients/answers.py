@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from specdec.clients.connection import ATTEMPTS, Connection, Unfinished
+from specdec.clients.connection import ATTEMPTS, Connection, RequestRefused, Unfinished
 from specdec.clients.pool import ServerPool
 from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import Answer, Settings
@@ -141,13 +141,21 @@ class AnswerServer:
 def answer_all(
     pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[Settings], **options: Any
 ) -> Iterator[tuple[int, Answer]]:
-    """Each prompt's index and answer, as they finish. The `options` are for the servers' `answer`."""
+    """Each prompt's index and answer, as they finish. The `options` are for the servers' `answer`.
+
+    A prompt whose schema the server refuses gets an answer with that `error`, as in our own engine.
+    """
     luck = random.Random(settings[0].seed)
     seeds = [luck.getrandbits(31) for _ in prompts]
 
     def ask(server: AnswerServer, index: int) -> Answer:
         prompt = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
-        return server.answer(prompt, settings[index], seeds[index], **options)
+        try:
+            return server.answer(prompt, settings[index], seeds[index], **options)
+        except RequestRefused as error:
+            if not settings[index].schema:
+                raise
+            return Answer(prompt, finish="error", error=error)
 
     return pool.each(ask, len(prompts))
 

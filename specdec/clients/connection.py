@@ -24,7 +24,7 @@ ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
 LONGEST_RETRY_AFTER = 600
 """A server that asks for a longer wait than this is not waited for."""
 PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
-NOT_UP = {502, 503, 504}
+NOT_UP, REFUSALS = {502, 503, 504}, {400, 422}
 REMEDIES = {
     **dict.fromkeys((401, 403), f"Set {KEY_VARIABLE} to its key."),
     **dict.fromkeys((429, 503), "It is overloaded or limits its rate. Lower the concurrency, or run again later."),
@@ -37,6 +37,10 @@ class Unfinished(Exception):
 
 class ServerDown(SpecdecError):
     """The server cannot be reached, or its proxy says so."""
+
+
+class RequestRefused(SpecdecError):
+    """The server finds fault with this request, and may well answer others."""
 
 
 class Connection:
@@ -105,16 +109,16 @@ class Connection:
 
     @contextmanager
     def _explaining_errors(self, expected: str, remedy: str) -> Iterator[None]:
-        down = False
+        kind = SpecdecError
         try:
             yield
         except httpx.HTTPStatusError as error:
             status, path = error.response.status_code, error.request.url.path
-            down = status in NOT_UP
+            kind = ServerDown if status in NOT_UP else RequestRefused if status in REFUSALS else SpecdecError
             remedy = REMEDIES.get(status) or remedy or "Check the server's log, and that the prompts fit its context."
             fault = f"{self.url} answered {path} with status {status}: {self._shown(error.response.text)}. {remedy}"
         except httpx.HTTPError as error:
-            cause, down = self._shown(first_line(error)), True
+            cause, kind = self._shown(first_line(error)), ServerDown
             fault = f"The connection to {self.url} failed: {cause}. Check the URL, and that the server is up."
         except Unfinished as error:
             fault = f"{self.url} did not finish a request ({self._shown(str(error))}). Check its log, and run again."
@@ -128,7 +132,7 @@ class Connection:
         else:
             return
         # The cause's own text may hold the URL's query.
-        raise (ServerDown if down else SpecdecError)(fault) from None
+        raise kind(fault) from None
 
     def _shown(self, text: str) -> str:
         """The start of a server's text, which may repeat a secret that it was sent."""

@@ -1,5 +1,6 @@
 """Continue a head on what is new in the logs, and promote it if it is better."""
 
+import gc
 import logging
 import math
 import time
@@ -9,13 +10,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from specdec.commands.prompts import add_reading, reading
-from specdec.errors import SpecdecError, first_line
+from specdec.errors import MissingExtra, SpecdecError, first_line
 from specdec.support import terminal
+from specdec.support.formats import write_text
 from specdec.support.urls import is_loopback
 
 log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 600
+TOLD_FILE = "vllm-head.txt"
+"""In the output folder: the head that vLLM last reloaded."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,24 +53,34 @@ def run(arguments: Namespace) -> None:
     from specdec.train.guards import sole_use
     from specdec.train.recipe_io import parse_overrides
     from specdec.train.refresh.folder import RefreshFolder
-    from specdec.train.refresh.job import Refresh
+    from specdec.train.refresh.job import Refresh, WrongFolder
 
     output, overrides = Path(arguments.output).expanduser().absolute(), parse_overrides(arguments.overrides)
     if arguments.rollback:
         with sole_use(output):
             terminal.show_lines([f"{output / 'current'} is {RefreshFolder(output).roll_back()} again."])
-        return reload_vllm(arguments.vllm)
+        return tell_vllm(arguments.vllm, output)
     find_head(arguments.head)
     keep_freed_memory()
     setup = Setup.of(arguments.target, [arguments.head], overrides.get("target.adapter"))
     job = Refresh(arguments.head, setup, arguments.prompts, reading(arguments), output, overrides)
+
+    def refresh() -> None:
+        try:
+            terminal.show_lines(_lines(job.run(arguments.minutes, arguments.keep), output))
+        finally:  # A head may have been promoted before a later step failed.
+            tell_vllm(arguments.vllm, output)
+
+    if arguments.watch is None:
+        return refresh()
     while True:
-        result = job.run(arguments.minutes, arguments.keep)
-        terminal.show_lines(_lines(result, output))
-        if result["promoted"]:
-            reload_vllm(arguments.vllm)
-        if arguments.watch is None:
-            return None
+        try:
+            refresh()
+        except (WrongFolder, MissingExtra):
+            raise
+        except Exception as error:
+            log.warning("Waiting %g minutes, to try again: %s.", arguments.watch, first_line(error))
+        gc.collect()  # A refresh's states must not stay in memory through the pause.
         time.sleep(60 * arguments.watch)
 
 
@@ -86,14 +100,25 @@ def _lines(result: dict[str, Any], output: Path) -> list[str]:
     return [*lines, f"{outcome}: {output / 'current'} is head {result['head']}."]
 
 
-def reload_vllm(url: str | None) -> None:
-    if url is None:
+def tell_vllm(url: str | None, output: Path) -> None:
+    """Have vLLM reload its head, unless it has confirmed the current one. So a call that fails is made again."""
+    current, told = output / "current", output / TOLD_FILE
+    if url is None or not current.is_symlink():
         return
+    head = current.resolve().name
+    is_news = head != told.read_text().strip() if told.exists() else len(list(output.glob("heads/[0-9]*"))) > 1
+    if is_news and reload_vllm(url):
+        write_text(told, f"{head}\n")
+
+
+def reload_vllm(url: str) -> bool:
     import httpx
 
     try:
         address = f"{url.rstrip('/').removesuffix('/v1')}/collective_rpc"
         httpx.post(address, json={"method": "reload_head"}, timeout=RELOAD_SECONDS, trust_env=False).raise_for_status()
-        log.info("vLLM has reloaded its head.")
     except httpx.HTTPError as error:
-        log.warning("vLLM keeps its old head until it restarts, as it did not reload: %s", first_line(error))
+        log.warning("vLLM did not reload its head, and is asked again after the next refresh: %s", first_line(error))
+        return False
+    log.info("vLLM has reloaded its head.")
+    return True

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from specdec.commands.options import add_drafting, add_model, decoding
 from specdec.errors import MissingExtra, SpecdecError
-from specdec.limits import MOST_CONCURRENT_REQUESTS
+from specdec.limits import LONGEST_SHUTDOWN, MOST_CONCURRENT_REQUESTS
 from specdec.support.urls import is_loopback
 
 KEY_VARIABLE = "SPECDEC_API_KEY"
@@ -34,6 +34,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-running", metavar="N", type=int, default=64, help="answers written at once (default %(default)s)")
     add("--max-waiting", metavar="N", type=int, default=256, help="more requests are refused (default %(default)s)")
     add("--cache-tokens", metavar="N", type=int, help="the size of the KV cache (default: it grows as needed)")
+    add(
+        "--shutdown-timeout",
+        metavar="SECONDS",
+        type=float,
+        default=20,
+        help="for the open requests to finish, after SIGTERM (default %(default)s)",
+    )
 
 
 def run(arguments: Namespace) -> None:
@@ -45,6 +52,8 @@ def run(arguments: Namespace) -> None:
         raise SpecdecError(f"Give --max-running from 1, and --max-waiting from 0, each up to {most}.")
     if arguments.cache_tokens is not None and arguments.cache_tokens < 2:
         raise SpecdecError("--cache-tokens must hold a prompt and its answer. Give 2 or more, or leave it out.")
+    if not 0 <= arguments.shutdown_timeout <= LONGEST_SHUTDOWN:
+        raise SpecdecError(f"Give --shutdown-timeout in seconds, from 0 to {LONGEST_SHUTDOWN}.")
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise MissingExtra("Serving needs two more packages. Run `pip install starlette uvicorn`.")
     with _bound(arguments.host, arguments.port) as listener:
@@ -64,11 +73,10 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local_only: bool) -> None:
-    import uvicorn
-
     from specdec.api import Setup
     from specdec.engine.options import make_settings
     from specdec.server.app import Api, Policy
+    from specdec.server.http_server import HttpServer
     from specdec.server.jobs import JobReader
     from specdec.server.records import RequestLog
     from specdec.server.worker import HeadWatch, Worker
@@ -85,7 +93,7 @@ def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local
     model.engine.generate([[0]], drafting)  # So that a setting that cannot draft fails now, and not in each request.
     worker, reader = Worker(model.engine, watch), JobReader(model, drafting, arguments.served_model_name or author)
     api = Api(model, reader, worker, Policy(arguments.max_running, arguments.max_waiting, key, local_only), requests)
-    server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off", ws="none"))
+    server = HttpServer(api.app(), arguments.shutdown_timeout)
     # uvicorn's handlers let the open requests finish. Afterwards it raises the signal again, and SIGTERM is no failure.
     before = signal.signal(signal.SIGTERM, lambda *_: None)
     gc.freeze()  # Or each full collection stops every answer for a quarter of a second, to walk the libraries' objects.
@@ -102,6 +110,10 @@ def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local
                 server.should_exit = server.force_exit = True
                 raise
             answering.result()
+            model.engine.save_lookups()
+            if requests:
+                requests.close()
     finally:
+        server.disarm()
         gc.unfreeze()
         signal.signal(signal.SIGTERM, before)

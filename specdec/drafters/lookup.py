@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from specdec.drafters.lookup_cache import CacheWriter
 from specdec.drafters.ngram_index import BREAK, NgramIndex, agreement
 
 REMEMBERED_TOKENS = 100_000
@@ -33,8 +34,8 @@ class Lookup:
         self.tuning: dict[str, int] = {}
         """The options of its rule that the user has set."""
         self.preloaded: list[NgramIndex] = []
-        self.save: Callable[[list[int]], None] | None = None
-        """Given the remembered answers, whenever they grow."""
+        self.cache: CacheWriter | None = None
+        """Saves the remembered answers for later processes."""
         self._recent: list[NgramIndex] = []
 
     @property
@@ -57,12 +58,12 @@ class Lookup:
             if not self._recent or len(self._recent[0].tokens) >= REMEMBERED_TOKENS:
                 self._recent = [NgramIndex(self.orders), *self._recent[:1]]
             self._recent[0].extend([*answer, BREAK])
-            if self.save:
-                self.save([token for index in reversed(self._recent) for token in index.tokens])
+            if self.cache:
+                self.cache.add([*answer, BREAK])
 
     def forget(self) -> None:
         """Back to what it was loaded with. Its file is left alone from here on, so a measurement teaches it nothing."""
-        self._recent, self.save = [], None
+        self._recent, self.cache = [], None
 
 
 def _copy(tokens: list[int], matched: int) -> Guess:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from specdec.drafters.lookup import REMEMBERED_TOKENS, Lookup
+from specdec.drafters.lookup_cache import CacheWriter
 from specdec.drafters.ngram_index import BREAK, NgramIndex
 from specdec.errors import SpecdecError
 from specdec.limits import LARGEST_CORPUS
@@ -49,12 +50,11 @@ def preload(lookup: Lookup, target: Target, corpus: str) -> None:
 
 
 def keep_in(lookup: Lookup, path: Path, saved: list[int], info: TargetInfo) -> None:
-    """The file is written after each answer, and holds the latest."""
+    """Start a lookup from the `saved` tokens, and have it keep its latest answers in the file."""
     stamp = {"specdec": json.dumps(FORMAT.stamp({"vocab_size": info.vocab_size}))}
 
-    def save(recent: list[int]) -> None:
-        tokens = (saved + recent)[-2 * REMEMBERED_TOKENS :]
-        write_tensors(path, {"tokens": torch.tensor(tokens, dtype=torch.int32)}, stamp)
+    def write(tokens: bytes) -> None:
+        write_tensors(path, {"tokens": torch.frombuffer(bytearray(tokens), dtype=torch.int32)}, stamp)
 
     lookup.preloaded.insert(0, NgramIndex(lookup.orders, [*saved, BREAK]))
-    lookup.save = save
+    lookup.cache = CacheWriter(f"The lookup cache {path}", saved, 2 * REMEMBERED_TOKENS, write)

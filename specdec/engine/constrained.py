@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from specdec.engine.requests import Request
 from specdec.ops.verify import Draft
 from specdec.support.hardware import send
-from specdec.target.grammar import Matcher, forced_token, is_allowed
+from specdec.target.grammar import Matcher, SchemaError, forced_token, is_allowed
 
 
 @dataclass
@@ -21,31 +21,47 @@ class _Row:
     tokens: list[int]
     valid: list[bool]
     parents: Sequence[int]
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    """The tokens that the grammar allows at each node that it reaches."""
+    legal: set[int] = field(default_factory=set)
+    """The draft tokens that it allows."""
 
-    def follow(self, matcher: Matcher, fills: bool) -> tuple[dict[int, np.ndarray], set[int]]:
-        """The mask of each node that the grammar reaches, and the tokens that it allows.
+    def follow(self, matcher: Matcher, written: Sequence[int], fills: bool) -> None:
+        """Walk the draft through a grammar that has taken the `written` tokens, and note each node's mask.
 
         With `fills`, a token that the grammar forces takes the place of one that could not pass. The target must
         choose it there, so this changes nothing but the number of tokens accepted.
         """
-        children, masks, legal = defaultdict[int, list[int]](list), dict[int, np.ndarray](), set[int]()
+        children = defaultdict[int, list[int]](list)
         for child, parent in enumerate(self.parents):
             children[parent].append(child)
 
-        def visit(node: int) -> None:
-            bits = masks[node] = matcher.allowed()
-            passing = [each for each in children[node] if self.valid[each] and is_allowed(bits, self.tokens[each])]
+        def enter(node: int) -> list[int]:
+            """Note the mask at the matcher's position, and return the children to walk into."""
+            bits = self.masks[node] = matcher.allowed()
+            passing = [child for child in children[node] if self.valid[child] and is_allowed(bits, self.tokens[child])]
             if fills and children[node] and not passing and (token := forced_token(bits)) is not None:
                 passing = children[node][:1]
                 self.tokens[passing[0]], self.valid[passing[0]] = token, True
-            legal.update(passing)
-            for child in (each for each in passing if self.tokens[each] not in matcher.stops):
-                matcher.advance(self.tokens[child])
-                visit(child + 1)
-                matcher.step_back()
+            self.legal.update(passing)
+            return [child for child in passing if self.tokens[child] not in matcher.stops]
 
-        visit(0)
-        return masks, legal
+        path, unvisited = list[int](), [enter(0)]  # The tokens from the root on, and each node's children to go.
+        while unvisited:
+            if not unvisited[-1]:
+                unvisited.pop()
+                if path:
+                    path.pop()
+                    matcher.step_back()
+                continue
+            child = unvisited[-1].pop()
+            try:
+                matcher.advance(self.tokens[child])
+                unvisited.append(enter(child + 1))
+                path.append(self.tokens[child])
+            except SchemaError:
+                # The answer may never go where this draft went. If it does, each token is checked as it is added.
+                matcher.restart([*written, *path])
 
 
 def _fills(draft: Draft, request: Request) -> bool:
@@ -64,15 +80,19 @@ def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draf
         _Row(tokens + [0] * extra, flags + [False] * extra, own)
         for tokens, flags, own in zip(draft.tokens.tolist(), valid, parents, strict=True)
     ]
-    followed = {
-        row: rows[row].follow(request.matcher, _fills(draft, request))
-        for row, request in enumerate(requests)
-        if request.matcher is not None
-    }
+    matchers = {number: request.matcher for number, request in enumerate(requests) if request.matcher is not None}
+    for number, matcher in matchers.items():
+        request = requests[number]
+        try:
+            rows[number].follow(matcher, request.answer.token_ids, _fills(draft, request))
+        except SchemaError as error:
+            request.fail(error)
     width = max(size, *(sum(row.valid) for row in rows))
-    allowed = np.full((count, width + 1, len(next(iter(followed.values()))[0][0])), 255, np.uint8)
-    for row, (masks, _) in followed.items():
-        allowed[row, list(masks)] = list(masks.values())
+    allowed = np.full((count, width + 1, len(next(iter(matchers.values())).unchecked)), 255, np.uint8)
+    for number, matcher in matchers.items():
+        allowed[number] = matcher.unchecked
+        for node, bits in rows[number].masks.items():
+            allowed[number, node] = bits
 
     def tensor(values: Sequence[Sequence[int]], dtype: torch.dtype) -> Tensor:
         return send(torch.tensor([each[:width] for each in values], dtype=dtype), device)
@@ -84,5 +104,5 @@ def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draf
     )
     if draft.forced is None:
         return draft
-    legal = [[row not in followed or each in followed[row][1] for each in range(width)] for row in range(count)]
+    legal = [[n not in matchers or token in row.legal for token in range(width)] for n, row in enumerate(rows)]
     return draft._replace(forced=draft.forced & tensor(legal, torch.bool))

@@ -21,7 +21,6 @@ from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
 from specdec.engine.variants import RoundVariants, fixed_length
-from specdec.support.detokenizer import Detokenizer
 from specdec.support.hardware import Stopwatch, synchronize
 from specdec.target.model import STATES_DTYPE, Target
 
@@ -85,13 +84,7 @@ class EngineCore:
         self._costs = CostTable(self.runner, self.scheduler)
 
     def add(self, request: Request) -> None:
-        settings = request.settings
-        # A request that waited through another's failed step comes again, and keeps its place in its text.
-        if settings.schema and request.matcher is None:
-            request.matcher = self.target.grammars.matcher(settings.schema)
-        if settings.stop and request.text is None:
-            request.text = Detokenizer(self.target.tokenizer, request.prompt_ids, settings.stop)
-        self.scheduler.waiting.append((request, plan_for(settings, self.parts)))
+        self.scheduler.waiting.append((request, plan_for(request.settings, self.parts)))
         self._arrivals = True
 
     def forget(self) -> None:
@@ -205,11 +198,15 @@ class EngineCore:
         request, answer = running.request, running.request.answer
         start = len(answer.token_ids)
         for count, token in enumerate(tokens, 1):
-            request.append(token, self.target.stop_tokens, self.target.context)
-            answer.arrivals.append(now - request.start)
-            answer.from_draft.append(count < len(tokens))
             if answer.finish:
                 break
+            try:
+                request.append(token, self.target.stop_tokens, self.target.context)
+            except Exception as error:  # It touches nothing but this request.
+                request.fail(error)
+                break
+            answer.arrivals.append(now - request.start)
+            answer.from_draft.append(count < len(tokens))
         return Update(request, start, len(answer.token_ids), answer.finish)
 
     def _retire(self, updates: dict[RunningRequest, Update]) -> None:
@@ -218,9 +215,10 @@ class EngineCore:
         for running, update in updates.items():
             if update.finish is None:
                 continue
-            if taps is not None:
-                states = self.runner.storage.states([block.id for block in running.blocks], running.length, taps)
-                update.answer.states = states.to("cpu", STATES_DTYPE)
-            for lookup in self.lookups.values():
-                lookup.remember(update.answer.token_ids)
+            if update.answer.error is None:
+                if taps is not None:
+                    states = self.runner.storage.states([block.id for block in running.blocks], running.length, taps)
+                    update.answer.states = states.to("cpu", STATES_DTYPE)
+                for lookup in self.lookups.values():
+                    lookup.remember(update.answer.token_ids)
             self.scheduler.remove(running.request)

@@ -15,11 +15,14 @@ from specdec.drafters.ahead import AheadDrafter
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Part
 from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
+from specdec.engine.recovery import Recovery
 from specdec.engine.requests import Answer, Request, Settings, Update, require_known_tokens, require_room
 from specdec.engine.scheduler import REFILL_SHARE
 from specdec.errors import SpecdecError
 from specdec.ops.kv_cache import blocks_for
+from specdec.support.detokenizer import Detokenizer
 from specdec.support.images import images_of, with_images
+from specdec.target.grammar import SchemaError
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
@@ -44,6 +47,7 @@ class Engine:
         self._open: dict[Request, None] = {}
         self._added: deque[Request] = deque()
         self._aborted: deque[Request] = deque()
+        self._recovery = Recovery()
         self._changed = threading.Condition()
         self._busy = False
 
@@ -73,9 +77,20 @@ class Engine:
         """The most tokens that a round can accept."""
         return max((settings.draft_tokens or part.longest for part in self.parts), default=0)
 
+    def prepare(self, request: Request) -> None:
+        """Give a servable request its grammar and its detokenizer. A schema may take long, so no step does this."""
+        settings = request.settings
+        if settings.schema:
+            request.matcher = self.target.grammars.matcher(settings.schema)
+        if settings.stop:
+            request.text = Detokenizer(self.target.tokenizer, request.prompt_ids, settings.stop)
+        request.prepared = True
+
     def add(self, request: Request) -> None:
         """Queue a request for the next step. This never waits for a step to end."""
-        self.require_servable(request.prompt_ids, request.settings)
+        if not request.prepared:
+            self.require_servable(request.prompt_ids, request.settings)
+            self.prepare(request)
         self._added.append(request)
 
     def abort(self, request: Request) -> None:
@@ -91,19 +106,25 @@ class Engine:
         with self._turn():
             return self._step()
 
-    def generate(self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]) -> list[Answer]:
-        answers = {update.request.number: update.answer for update in self.stream(prompts, settings)}
+    def generate(
+        self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings], keep_going: bool = False
+    ) -> list[Answer]:
+        """Answer all the prompts, as `stream` does, and return the answers in their order."""
+        answers = {update.request.number: update.answer for update in self.stream(prompts, settings, keep_going)}
         return [answers[number] for number in range(len(prompts))]
 
-    def stream(self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]) -> Iterator[Update]:
+    def stream(
+        self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings], keep_going: bool = False
+    ) -> Iterator[Update]:
         """Yield an update whenever an answer grows. Closing or dropping the iterator aborts what is unfinished.
 
-        Each prompt may have settings of its own. The batch size is then the first one's.
+        Each prompt may have settings of its own. The batch size is then the first one's. An answer's error is raised.
+        With `keep_going`, an answer whose own schema fails is yielded with its `error`, and the others go on.
         """
-        each = [settings] * len(prompts) if isinstance(settings, Settings) else settings
-        for prompt, own in zip(prompts, each, strict=True):
+        per_prompt = [settings] * len(prompts) if isinstance(settings, Settings) else settings
+        for prompt, own in zip(prompts, per_prompt, strict=True):
             self.require_servable(prompt, own)
-        return self._stream(prompts, each)
+        return self._stream(prompts, per_prompt, keep_going)
 
     def reserve(self, lengths: Sequence[int], settings: Settings) -> None:
         """Make room for any call on prompts of these lengths, so that later calls keep their buffers and graphs."""
@@ -132,6 +153,12 @@ class Engine:
             self._added.extendleft(reversed(self._open))
             self._core, self._open = None, {}
 
+    def save_lookups(self) -> None:
+        """Wait until the lookups' cache files hold every finished answer."""
+        for part in self.parts:
+            if isinstance(part, Lookup) and (cache := part.cache):
+                cache.flush()
+
     def clear_prefix_cache(self) -> None:
         with self._turn():
             if self._core is not None:
@@ -151,7 +178,7 @@ class Engine:
         if settings.stop and target.tokenizer is None:
             raise SpecdecError("Stop strings need the target's tokenizer. Save it beside the weights.")
         if settings.schema:
-            target.grammars.matcher(settings.schema)  # So that a fault in it fails this request alone.
+            _ = target.grammars  # Not every target can follow a schema.
         if target.hybrid and plan_for(settings, self.parts).tree_nodes:
             raise SpecdecError("A target with recurrent layers cannot verify a tree. Leave out --tree-nodes.")
         if cache_tokens and (length := min(len(prompt) + settings.max_new_tokens, target.context)) > cache_tokens:
@@ -160,8 +187,10 @@ class Engine:
                 "Raise cache_tokens, or lower max_new_tokens."
             )
 
-    def _stream(self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings]) -> Iterator[Update]:
-        start, outbox = time.perf_counter(), deque[Update | BaseException]()
+    def _stream(
+        self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings], keep_going: bool
+    ) -> Iterator[Update]:
+        start, outbox = time.perf_counter(), deque[Update]()
         copies = (with_images(ids, images_of(ids)) for ids in prompts)
         coming = (Request(ids, settings[number], number, start, outbox) for number, ids in enumerate(copies))
         unfinished, left = set[Request](), len(prompts)
@@ -172,26 +201,38 @@ class Engine:
                 if left and not outbox and free >= min(max(1, settings[0].batch_size // REFILL_SHARE), left):
                     requests = list(islice(coming, free))
                     unfinished.update(requests)
-                    self._added.extend(requests)
+                    self._added.extend(list(filter(self._prepared_or_failed, requests)))
                     left -= len(requests)
                 update = self._next(outbox)
                 if update.finish:
                     unfinished.remove(update.request)
+                    error = update.answer.error
+                    if error and not (keep_going and isinstance(error, SchemaError)):
+                        raise error
+                    if not (unfinished or left):
+                        self.save_lookups()
                 yield update
         finally:
             for request in unfinished:
                 self.abort(request)
 
-    def _next(self, outbox: deque[Update | BaseException]) -> Update:
+    def _prepared_or_failed(self, request: Request) -> bool:
+        """Prepare a request and return True, or end it with the error of its schema."""
+        try:
+            self.prepare(request)
+        except SchemaError as error:
+            request.fail(error)
+            request.deliver()
+        return request.prepared
+
+    def _next(self, outbox: deque[Update]) -> Update:
         """Wait for an update, and step the engine meanwhile if no other thread does."""
         while not outbox:
             # A step's error reaches the requests that it ended through their outboxes, and these may not be ours.
             with self._turn(unless=outbox) as taken, suppress(Exception):
                 if taken:
                     self._step()
-        if isinstance(update := outbox.popleft(), BaseException):
-            raise update
-        return update
+        return outbox.popleft()
 
     @contextmanager
     def _turn(self, unless: Sequence[object] = ()) -> Iterator[bool]:
@@ -213,40 +254,76 @@ class Engine:
         try:
             with self._no_gradients():
                 core = self._started()
-                while self._added:
-                    request = self._added.popleft()
+                for request in self._arrivals():
                     self._open[request] = None
                     core.add(request)
-                updates = core.step(self.timing)
-            for update in updates:
-                update.request.outbox.append(update)
-                if update.finish:
-                    del self._open[update.request]
+                updates = [self._deliver(update.request) for update in core.step(self.timing)]
+            for request in list(self._open) if self._recovery.active else ():
+                if self._recovery.is_suspect(request) and self._recovery.acquit(request):
+                    self._close(request)
+                    self._added.appendleft(request)
             return updates
         except BaseException as error:
             self._start_over(error)
             raise
 
+    def _arrivals(self) -> list[Request]:
+        """Take the queued requests that may join this step: all, or after a failed step one suspect at a time."""
+        if not self._recovery.active:
+            return [self._added.popleft() for _ in range(len(self._added))]
+        if self._open:
+            return []
+        suspect = next(filter(self._recovery.is_suspect, list(self._added)))
+        self._unqueue(suspect)
+        return [suspect]
+
+    def _unqueue(self, request: Request) -> None:
+        """Take a request out of the queue, to which other threads may be appending."""
+        queued = [self._added.popleft() for _ in range(len(self._added))]
+        self._added.extendleft(other for other in reversed(queued) if other is not request)
+
+    def _deliver(self, request: Request) -> Update:
+        if request.answer.finish:
+            self._open.pop(request, None)
+            self._recovery.forget(request)
+        return request.deliver()
+
+    def _close(self, request: Request) -> None:
+        """Take an unfinished request out of the core."""
+        assert self._core is not None
+        del self._open[request]
+        self._core.scheduler.remove(request)
+
     def _drop_aborted(self) -> None:
         while self._aborted:
             request = self._aborted.popleft()
-            if self._core is not None and request in self._open:
-                del self._open[request]
-                self._core.scheduler.remove(request)
-            elif request in list(self._added):
-                self._added.remove(request)
+            self._recovery.forget(request)
+            if request in self._open:
+                self._close(request)
+            else:
+                self._unqueue(request)
 
     def _start_over(self, error: BaseException) -> None:
-        """After a failed step, free the buffers and fail the requests of that step's plan. The others wait on."""
+        """Free the buffers after a failed step, fail the requests that caused it, and queue the others again."""
         plan = self._core.scheduler.plan if self._core else None
-        requests = [*self._open, *(self._added.popleft() for _ in range(len(self._added)))]
-        failed = {each for each in requests if plan_for(each.settings, self.parts) == plan} or set(requests)
-        if not isinstance(error, Exception):
-            error = SpecdecError("Another call was interrupted in a step that this one shared. Ask again.")
-        for request in failed:
-            request.outbox.append(error)
+        stepped = list(self._open) or [self._added.popleft() for _ in range(len(self._added))]
         self._core, self._open = None, {}
-        self._added.extendleft(each for each in reversed(requests) if each not in failed)
+        batch = [request for request in stepped if plan_for(request.settings, self.parts) == plan] or stepped
+        if isinstance(error, Exception):
+            for request in self._recovery.blame(batch):
+                request.fail(error)
+        else:
+            for request in batch:
+                request.fail(SpecdecError("Another call was interrupted in a step that this one shared. Ask again."))
+        for request in reversed(stepped):
+            if request.answer.finish and self.options.keep_taps is not None and isinstance(error, Exception):
+                request.fail(error)  # Its states may be missing.
+            if request.has_news:
+                self._deliver(request)
+            if not request.answer.finish:
+                if request.matcher is not None:
+                    request.matcher.restart(request.answer.token_ids)
+                self._added.appendleft(request)
 
     def _started(self, blocks: int | None = None) -> EngineCore:
         """The core, which is built on first use: with `blocks` if given, unless the cache has a set size."""

@@ -1,13 +1,16 @@
 """From the options of a request, as Python, flags, recipes and logs name them, to the engine's `Settings`."""
 
 import math
+import reprlib
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from specdec.engine.requests import AUTO, Settings
 from specdec.errors import SpecdecError
+from specdec.limits import MOST_STOP_TOKENS
 from specdec.target.grammar import schema_of
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -46,7 +49,7 @@ def as_python(value: Any) -> Any:
 def _stop_tokens(tokens: Any) -> tuple[Any, ...]:
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         raise SpecdecError(f"stop_tokens is {tokens!r}. Give a list of token ids, which are whole numbers.")
-    return tuple(map(as_python, tokens))
+    return tuple(map(as_python, islice(tokens, MOST_STOP_TOKENS + 1)))  # One too many is enough to be refused.
 
 
 def _stop_strings(stop: Any) -> tuple[Any, ...]:
@@ -55,7 +58,7 @@ def _stop_strings(stop: Any) -> tuple[Any, ...]:
 
 def _logit_bias(bias: Any) -> tuple[tuple[int, float], ...]:
     """JSON has the token ids as text."""
-    fault = SpecdecError(f'logit-bias is {repr(bias)[:80]}. Map token ids to numbers, as in {{"42": -5}}.')
+    fault = SpecdecError(f'logit-bias is {reprlib.repr(bias)}. Map token ids to numbers, as in {{"42": -5}}.')
     try:
         pairs = {int(str(as_python(token))): float(value) for token, value in bias.items()}
     except (AttributeError, TypeError, ValueError, OverflowError) as error:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import reprlib
 import time
 from collections import deque
 from collections.abc import Collection
@@ -13,7 +14,14 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.limits import DEEPEST_TREE, LONGEST_STOP_STRING, MOST_DRAFT_TOKENS, MOST_STOP_STRINGS, MOST_TREE_NODES
+from specdec.limits import (
+    DEEPEST_TREE,
+    LONGEST_STOP_STRING,
+    MOST_DRAFT_TOKENS,
+    MOST_STOP_STRINGS,
+    MOST_STOP_TOKENS,
+    MOST_TREE_NODES,
+)
 from specdec.ops.adjustments import Adjustments
 from specdec.ops.sampling import Sampling
 from specdec.support.detokenizer import Detokenizer
@@ -64,15 +72,17 @@ class Settings:
             if not (value is None and name in most) and not (type(value) is int and 1 <= value <= limit):
                 allowed = f" from 1 to {limit}" if name in most else ", 1 or more"
                 raise SpecdecError(f"{name.replace('_', '-')} is {value!r}. Use a whole number{allowed}.")
-        if not all(type(token) is int and token >= 0 for token in self.stop_tokens or ()):
+        stop_tokens = self.stop_tokens or ()
+        if len(stop_tokens) > MOST_STOP_TOKENS or not all(type(token) is int and token >= 0 for token in stop_tokens):
             raise SpecdecError(
-                f"stop_tokens is {self.stop_tokens!r}. Give a list of token ids, which are whole numbers."
+                f"stop_tokens is {reprlib.repr(stop_tokens)}. Give a list of up to {MOST_STOP_TOKENS} token ids, which "
+                "are whole numbers."
             )
         if len(self.stop) > MOST_STOP_STRINGS or not all(
             isinstance(each, str) and 0 < len(each) <= LONGEST_STOP_STRING for each in self.stop
         ):
             raise SpecdecError(
-                f"stop is {repr(self.stop)[:80]}. Give up to {MOST_STOP_STRINGS} strings, of 1 to "
+                f"stop is {reprlib.repr(self.stop)}. Give up to {MOST_STOP_STRINGS} strings, of 1 to "
                 f"{LONGEST_STOP_STRING} characters each."
             )
         if self.draft_rule not in (None, *DRAFT_RULES):
@@ -136,11 +146,13 @@ class Answer:
     arrivals: list[float] = field(default_factory=list, repr=False, compare=False)
     """For each token, the seconds from the start of the call until it was known."""
     finish: str | None = None
-    """`stop` or `length`, once it has ended."""
+    """`stop`, `length` or `error`, once it has ended."""
     states: Tensor | None = field(default=None, repr=False, compare=False)
     """If the engine keeps them: [tokens, (taps + 1) * H] on the CPU, for every position but the last."""
     stop_string: str | None = None
     """The one that ended it, if one did."""
+    error: Exception | None = field(default=None, compare=False)
+    """What ended it, if it failed. A `SpecdecError` is the request's own fault."""
 
 
 @dataclass(eq=False)
@@ -152,8 +164,8 @@ class Request:
     number: int = 0
     """Its place among the prompts of a call."""
     start: float = field(default_factory=time.perf_counter)
-    outbox: deque["Update | BaseException"] = field(default_factory=deque, repr=False)
-    """Whichever thread steps the engine leaves this request's updates here, or the error that ended it."""
+    outbox: deque["Update"] = field(default_factory=deque, repr=False)
+    """Whichever thread steps the engine leaves this request's updates here."""
     salt: str = ""
     """Requests share cached prefixes only if they agree on this."""
 
@@ -162,22 +174,42 @@ class Request:
         self.matcher: Matcher | None = None
         self.text: Detokenizer | None = None
         """The engine gives it these, if it has a schema or stop strings. They outlast a preemption."""
+        self.prepared = False
+        self._reported = 0
 
     def append(self, token: int, stop_tokens: Collection[int], context: int) -> None:
-        """Add a token to the answer, and end that if a stop token, a stop string or the limit says so."""
+        """Add a token to the answer, and end that if a stop token, a stop string or the limit says so.
+
+        Raises a `SchemaError`, and adds nothing, if the request's grammar cannot take the token.
+        """
         answer, matcher = self.answer, self.matcher
-        answer.token_ids.append(token)
-        full = len(answer.token_ids) == self.limit(context)
         stops = token in (stop_tokens if self.settings.stop_set is None else self.settings.stop_set)
         # Nothing can follow a stop token in a grammar, even if this request does not count it as one.
         stops = stops or (matcher is not None and token in matcher.stops)
+        if matcher is not None and not stops:
+            matcher.advance(token)
+        full = len(answer.token_ids) + 1 == self.limit(context)
         if self.text is not None:
             self.text.add([token], last=stops or full)
             answer.stop_string = self.text.stopped_by
+        answer.token_ids.append(token)
         if stops or answer.stop_string or full:
             answer.finish = "stop" if stops or answer.stop_string else "length"
-        elif matcher is not None:
-            matcher.advance(token)
+
+    def fail(self, error: Exception) -> None:
+        self.answer.finish, self.answer.error = "error", error
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the answer has grown or ended since the last update was delivered."""
+        return bool(self.answer.finish) or len(self.answer.token_ids) > self._reported
+
+    def deliver(self) -> "Update":
+        """Put what is new since the last update into the outbox, and return it."""
+        update = Update(self, self._reported, len(self.answer.token_ids), self.answer.finish)
+        self._reported = update.end
+        self.outbox.append(update)
+        return update
 
     def cache_keys(self) -> list[int]:
         """Its tokens as the prefix cache knows them. Each of an image's is a negative number that names the image."""

@@ -60,9 +60,10 @@ class OracleBound:
         for asked in progress_bar(
             dist.shard(plain.asked), desc="Probing every position", unit="prompt", disable=not dist.is_main
         ):
-            answers = [engine.generate([asked.encoded.ids], own_settings([asked], settings))[0] for engine in engines]
+            own = own_settings([asked], settings)
+            answers = [engine.generate([asked.encoded.ids], own, keep_going=True)[0] for engine in engines]
             # In half precision a near-tie may part the answers, and their positions then have nothing in common.
-            if len({tuple(answer.token_ids) for answer in answers}) == 1:
+            if len({tuple(answer.token_ids) for answer in answers}) == 1 and not answers[0].error:
                 paths.append((len(answers[0].rounds), cheapest_path([answer.rounds for answer in answers], tables)))
         paths = dist.all_gather(paths)
         steps, cost = sum(steps for steps, _ in paths), sum(cost for _, cost in paths)

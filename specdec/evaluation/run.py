@@ -123,6 +123,7 @@ class Evaluation:
             vars(error)["report"] = report if report.results or report.acceptance else None
             raise
         finally:
+            self.workload.count_failures()
             for results in (report.results, report.acceptance):
                 results.sort(key=lambda result: self.workload.sources.index(result.prompts))
             report.verdicts = decide(report.results, report.engines)
@@ -144,7 +145,7 @@ class Evaluation:
         for step, (settings, source) in enumerate(product(plan.settings, workload.sources), 1):
             label = f"Evaluating {step}/{len(plan.settings) * len(workload.sources)}"
             try:
-                plain, *records = timer.run(workload.prompts[source], settings, label)
+                plain, *records = timer.run(workload.prompts[source], settings, label, workload.failures[source])
                 self._hit_rates = {engine: hit_rate(engine.parts) for engine in engines}
                 pairs = zip(engines, records, strict=True)
                 plainer = [untimed.as_an_engine_drafts(*pair, settings, self.dist) for pair in pairs]
@@ -176,7 +177,8 @@ class Evaluation:
         if case.settings is self.plan.settings[0]:
             self.report.findings += self._findings(records, case)
         turns = sum(1 + len(each.prompt.follow_ups) for each in self.workload.prompts[case.source])
-        if timer.complete and (unasked := turns - len(case.plain.asked)):
+        unasked = turns - len(case.plain.asked) - len(self.workload.failures[case.source])
+        if timer.complete and unasked > 0:
             self.workload.counts[case.source]["cut"]["later turns that outgrew the context"] = unasked
 
     def _count(self) -> None:
@@ -204,7 +206,8 @@ class Evaluation:
         engine, prompts = candidate.engine, self.workload.prompts[source]
 
         def run(own: Settings) -> tuple[Runs, list[Answer] | None]:
-            runs = untimed.converse(engine, self.workload.chat, prompts, own, f"{candidate.drafter.name} on {source}")
+            label = f"{candidate.drafter.name} on {source}"
+            runs = untimed.converse(engine, self.workload.chat, prompts, own, label, self.workload.failures[source])
             if not any(answer.rounds for answer in runs.answers):
                 raise NoRounds
             return runs, untimed.as_an_engine_drafts(engine, runs, own, self.dist)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
+from specdec.engine.failures import Failures
 from specdec.engine.options import with_options
 from specdec.engine.requests import Answer, Settings
 from specdec.errors import SpecdecError
@@ -51,6 +52,12 @@ class Asked(NamedTuple):
     key: str
     """Of its first turn, the same in every report."""
 
+    @property
+    def place(self) -> str:
+        """Name it for the user, as no other prompt or turn of its source is named."""
+        turn, row = f"turn {self.turn + 1} of " if self.turn else "", self.encoded.prompt.place
+        return f"{turn}prompt {self.number + 1}" + (f" ({row})" if row else "")
+
     @classmethod
     def first_turns(cls, prompts: Sequence[Encoded]) -> list["Asked"]:
         return [cls(n, 0, each, f"{request_key(each.prompt, False):016x}") for n, each in enumerate(prompts)]
@@ -66,6 +73,14 @@ class NoRounds(SpecdecError):
 
 def own_settings(asked: Sequence[Asked], settings: Settings) -> list[Settings]:
     return [with_options(settings, each.encoded.options) if each.encoded.options else settings for each in asked]
+
+
+def without_failed(batch: Sequence[Asked], answers: Sequence[Answer], failures: Failures) -> list[tuple[Asked, Answer]]:
+    """Pair each prompt with its answer. Those whose schema failed are added to the `failures` instead."""
+    for asked, answer in zip(batch, answers, strict=True):
+        if answer.error:
+            failures.add(asked.place, answer.error)
+    return [(asked, answer) for asked, answer in zip(batch, answers, strict=True) if not answer.error]
 
 
 def later_turns(chat: Chat, batch: Sequence[Asked], answers: Sequence[Answer], context: int) -> list[Asked]:
@@ -139,7 +154,7 @@ def clock(
         if engine.target.vision:
             engine.target.vision.forget()
         timing = engine.timing = Timing()
-        answers = engine.generate(prompts, settings)
+        answers = engine.generate(prompts, settings, keep_going=True)
         if not timing.captured:
             break
         engine.forget()
@@ -157,7 +172,7 @@ class PairedTimer:
         """Both are of the latest run."""
         self._calls: list[_Call] = []
 
-    def run(self, prompts: list[Encoded], settings: Settings, label: str) -> list[Runs]:
+    def run(self, prompts: list[Encoded], settings: Settings, label: str, failures: Failures) -> list[Runs]:
         asked, size = Asked.first_turns(prompts), settings.batch_size
         self.watch, self.complete, self._calls = MachineWatch(self.engines[0].target), False, []
         longest = replace(settings, max_new_tokens=max(each.max_new_tokens for each in own_settings(asked, settings)))
@@ -167,7 +182,7 @@ class PairedTimer:
             with self.memory.watching(number):
                 engine.reserve([len(each.ids) for each in prompts], longest)
                 warm_up = [replace(s, max_new_tokens=WARM_UP_ROUNDS + 1) for s in own_settings(batches[0][1], settings)]
-                engine.generate([each.encoded.ids for each in batches[0][1]], warm_up)
+                engine.generate([each.encoded.ids for each in batches[0][1]], warm_up, keep_going=True)
         total = self.repeats * sum(len(batch) for _, batch in batches)
         with progress_bar(total=total, desc=label, unit="prompt", disable=not self.dist.is_main) as bar:
             for repeat in range(self.repeats):
@@ -175,8 +190,9 @@ class PairedTimer:
                     engine.forget()
                 for index, batch in batches:
                     with self.watch.timing():
-                        self._calls += self._converse(index, repeat, batch, settings)
+                        self._calls += self._converse(index, repeat, batch, settings, failures)
                     bar.update(len(batch))
+        failures.merge(self.dist.all_gather(list(failures.places)))
         records, self.complete = self._records(self.dist.all_gather(self._calls)), True
         if not records:
             raise NoRounds
@@ -193,17 +209,24 @@ class PairedTimer:
             return []
         return [Runs.of([call for call in calls if call.engine == number]) for number in sorted(decoded)]
 
-    def _converse(self, index: int, repeat: int, batch: list[Asked], settings: Settings) -> list[_Call]:
+    def _converse(
+        self, index: int, repeat: int, batch: list[Asked], settings: Settings, failures: Failures
+    ) -> list[_Call]:
+        """Time every turn of a batch on every engine. A turn in which a schema fails is timed again without it."""
         calls: list[_Call] = []
-        while batch:
-            turn, ids, answers = batch[0].turn, [each.encoded.ids for each in batch], {}
+        while batch := [asked for asked in batch if asked.place not in failures.places]:
+            turn, ids, known_failures = batch[0].turn, [each.encoded.ids for each in batch], len(failures)
             seeded = replace(settings, seed=(settings.seed * 1_000_003 + index + (turn << 40)) % 2**63)
-            each_own = own_settings(batch, seeded)
+            each_own, by_engine = own_settings(batch, seeded), dict[int, _Call]()
             for number in self._order:
                 with self.memory.watching(number):
-                    answers[number], clocked = clock(self.engines[number], ids, each_own)
-                calls.append(_Call(index, turn, repeat, number, batch, answers[number], clocked, self.memory.peak))
+                    answers, clocked = clock(self.engines[number], ids, each_own)
+                by_engine[number] = _Call(index, turn, repeat, number, batch, answers, clocked, self.memory.peak)
+                without_failed(batch, answers, failures)
+            if len(failures) > known_failures:
+                continue
+            calls += by_engine.values()
             # Rotated, so that no engine always runs first while the machine's speed drifts.
             self._order = self._order[1:] + self._order[:1]
-            batch = later_turns(self.chat, batch, answers[0], self.engines[0].target.context)
+            batch = later_turns(self.chat, batch, by_engine[0].answers, self.engines[0].target.context)
         return calls

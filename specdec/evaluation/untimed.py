@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from specdec.drafters.lookup import Lookup, latest
 from specdec.engine.engine import Engine
+from specdec.engine.failures import Failures
 from specdec.engine.requests import DRAWING_RULES, Answer, Round, Settings
-from specdec.evaluation.timing import Asked, ProcessGroup, Runs, later_turns, own_settings
+from specdec.evaluation.timing import Asked, ProcessGroup, Runs, later_turns, own_settings, without_failed
 from specdec.prompts.chat import Chat, Encoded
 from specdec.support.terminal import progress_bar
 
@@ -17,21 +18,25 @@ def answer_all(engine: Engine, asked: Sequence[Asked], settings: Settings, label
     engine.forget()
     answers: dict[int, Answer] = {}
     with progress_bar(total=len(asked), desc=label, unit="prompt", disable=label is None) as bar:
-        for update in engine.stream([each.encoded.ids for each in asked], own_settings(asked, settings)):
+        for update in engine.stream(
+            [each.encoded.ids for each in asked], own_settings(asked, settings), keep_going=True
+        ):
             if update.finish:
                 answers[update.request.number] = update.answer
                 bar.update()
     return [answers[number] for number in range(len(asked))]
 
 
-def converse(engine: Engine, chat: Chat, prompts: Sequence[Encoded], settings: Settings, label: str) -> Runs:
+def converse(
+    engine: Engine, chat: Chat, prompts: Sequence[Encoded], settings: Settings, label: str, failures: Failures
+) -> Runs:
     """Every turn of every prompt. A later turn follows this engine's own answer."""
     batch, pairs = Asked.first_turns(prompts), list[tuple[Asked, Answer]]()
     while batch:
         seeded = replace(settings, seed=(settings.seed + (batch[0].turn << 40)) % 2**63)
-        answers = answer_all(engine, batch, seeded, label)
-        pairs += zip(batch, answers, strict=True)
-        batch = later_turns(chat, batch, answers, engine.target.context)
+        answered = without_failed(batch, answer_all(engine, batch, seeded, label), failures)
+        pairs += answered
+        batch = later_turns(chat, [asked for asked, _ in answered], [own for _, own in answered], engine.target.context)
     pairs.sort(key=lambda pair: pair[0][:2])
     return Runs([asked for asked, _ in pairs], [answer for _, answer in pairs], [], [], None)
 
@@ -48,7 +53,9 @@ def as_an_engine_drafts(engine: Engine, runs: Runs, settings: Settings, dist: Pr
     if not (constrained or draws_drafts(engine, runs.asked, settings)):
         return None
     plainer = replace(settings, draft_rule="best", drafts_forced=False)
-    return dist.all_gather(answer_all(engine, dist.shard(runs.asked), plainer))
+    return dist.all_gather(
+        [answer for answer in answer_all(engine, dist.shard(runs.asked), plainer) if not answer.error]
+    )
 
 
 def one_pass_gives_every_length(engine: Engine, asked: Sequence[Asked], settings: Settings) -> bool:

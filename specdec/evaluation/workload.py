@@ -1,10 +1,12 @@
 """What an evaluation asks: the prompts of each source, each with the settings that it is answered under."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from specdec.engine.engine import Engine
+from specdec.engine.failures import FAILED, Failures
 from specdec.evaluation.timing import ProcessGroup
 from specdec.prompts.chat import Chat, Encoded
 from specdec.prompts.reading import Reading
@@ -48,6 +50,8 @@ class Workload:
         self.sources = list(dict.fromkeys(sources))
         self.counts: dict[str, dict[str, dict[str, int]]] = {}
         self.prompts: dict[str, list[Encoded]] = {}
+        self.failures = defaultdict[str, Failures](Failures)
+        """For each source, the rows whose schema failed while they were answered."""
         reading = replace(reading or Reading(), weights=(), keep_answers=False)
         for name in self.sources:
             if name != SELF:
@@ -58,8 +62,14 @@ class Workload:
         self.prompts[source] = self.chat.encode_all(found, self.info.context - 2, remedy, self.serving)
         self.counts[source] = {"skipped": dict(found.skipped), "cut": dict(found.cut)}
 
+    def count_failures(self) -> None:
+        for source, failures in self.failures.items():
+            if failures:
+                self.counts[source]["skipped"][FAILED] = len(failures)
+
     def left_out(self, source: str) -> list[str]:
-        return left_out_lines("This leaves out", len(self.prompts[source]), self.counts[source]["skipped"])
+        used = len(self.prompts[source]) - len(self.failures[source])
+        return left_out_lines("This leaves out", used, self.counts[source]["skipped"])
 
     def add(self, source: str, prompts: list[Encoded]) -> None:
         self.sources.append(source)

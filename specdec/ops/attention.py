@@ -103,7 +103,10 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
     """Causal attention for one sequence, whose queries are its last T positions."""
     total = k.shape[2]
     past, window = total - q.shape[2], scoring.window or total
-    if past == 0 and window >= total and scoring.softcap is None and scoring.sinks is None:
+    plain = window >= total and scoring.softcap is None and scoring.sinks is None
+    if plain and past and q.is_cpu and q.shape[2] > QUERY_BLOCK and q.shape[3] == v.shape[3] and not q.requires_grad:
+        return _after_prefix_on_cpu(q, k, v, scoring.scale)
+    if plain and past == 0:
         out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True)
         return out.transpose(1, 2)
     positions = torch.arange(total, device=q.device)
@@ -115,3 +118,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         block = q[:, :, start - past : seen.stop - past]
         outputs.append(biased_attention(block, k[:, :, seen], v[:, :, seen], bias, scoring))
     return torch.cat(outputs, 1)
+
+
+def _after_prefix_on_cpu(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """Attend to the earlier keys and to the chunk's own apart, so that neither needs a mask, and merge the two."""
+    past, flash = k.shape[2] - q.shape[2], torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    earlier, earlier_logsumexp = flash(q, k[:, :, :past], v[:, :, :past], scale=scale)
+    own, own_logsumexp = flash(q, k[:, :, past:], v[:, :, past:], is_causal=True, scale=scale)
+    own_share = torch.sigmoid(own_logsumexp - earlier_logsumexp)[..., None]
+    return torch.lerp(earlier.float(), own.float(), own_share.float()).to(q.dtype).transpose(1, 2)

@@ -26,10 +26,15 @@ from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
 
-LONGEST_TOKEN = 256
-"""In characters. Text that cannot fit even at this rate is skipped without being tokenized."""
+PIECE_CHARACTERS, CUT_TOKENS = 2**16, 64
+"""A long text's tokens are first counted in pieces of this size. Each cut may add up to so many."""
 REFUSED = "refused by the chat template or tokenizer"
 THINK, END_THINK = "<think>", "</think>"
+
+
+class TooLong(SpecdecError):
+    def __init__(self, most_tokens: int) -> None:
+        super().__init__(f"The prompt is far longer than the {most_tokens} tokens that fit. Shorten it.")
 
 
 class Encoded(NamedTuple):
@@ -98,20 +103,47 @@ class Chat:
             special = (raw or not self.has_template) and not (bos and text.startswith(bos))
         return self.tokenizer.encode(text, add_special_tokens=bool(special), verbose=False)
 
+    def require_short(self, text: str, most_tokens: int) -> str:
+        """Return the text, unless it has far more than `most_tokens`. The cost follows that limit, and not the text."""
+        if len(self._enough_of(text, most_tokens)) < len(text):
+            raise TooLong(most_tokens)
+        return text
+
+    def _enough_of(self, text: str, tokens: int, from_end: bool = False) -> str:
+        """Return a part of the text, at its start or its end, that has more than so many tokens, or else all of it."""
+        if len(text) <= tokens:
+            return text
+        counted_tokens = 0
+        for taken in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            start = len(text) - taken if from_end else taken - PIECE_CHARACTERS
+            counted_tokens += len(self.tokenize(text[start : start + PIECE_CHARACTERS], special=False)) - CUT_TOKENS
+            if counted_tokens > tokens:
+                return text[-taken:] if from_end else text[:taken]
+        return text
+
     def encode(self, prompt: Prompt) -> list[int]:
-        ids = self._ids(prompt, self.text(prompt))
+        """Return a prompt's token ids. One that is far longer than the target's context is refused."""
+        ids = self._ids(prompt, self.text(prompt), self._info.context)
         self._dropped(prompt)
         return ids
 
-    def _ids(self, prompt: Prompt, text: str) -> list[int]:
+    def _ids(self, prompt: Prompt, text: str, most_tokens: int) -> list[int]:
         request = prompt.request
         tokenize = partial(self.tokenize, raw=prompt.raw, special=request.get("add_special_tokens"))
         if prompt.images:
+            text = self.require_short(text, most_tokens)
             return image_prompt(prompt, text, self._image_processor, self.options, tokenize)
-        ids = tokenize(text)
-        if (most := request.get("truncate_prompt_tokens")) is not None:
-            most = most if most >= 0 else self._info.context - 1
-            ids = ids[:most] if request.get("truncation_side") == "right" else ids[max(0, len(ids) - most) :]
+        kept = request.get("truncate_prompt_tokens")
+        kept = self._info.context - 1 if kept is not None and kept < 0 else kept
+        if kept is None or kept > self._info.context:
+            text = self.require_short(text, most_tokens)
+        if kept is None:
+            ids = tokenize(text)
+        elif request.get("truncation_side") == "right":
+            ids = tokenize(self._enough_of(text, kept))[:kept]
+        else:
+            ids = tokenize(self._enough_of(text, kept, from_end=True))
+            ids = ids[max(0, len(ids) - kept) :]
         if not ids:
             raise SpecdecError("The prompt has no tokens left after its template and its truncation. Mend the request.")
         return ids
@@ -146,10 +178,11 @@ class Chat:
                 raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
             try:
                 text = self.text(prompt)
-                hopeless = len(text) > max_length * LONGEST_TOKEN and "truncate_prompt_tokens" not in prompt.request
-                if hopeless or len(ids := self._ids(prompt, text)) > max_length:
+                if len(ids := self._ids(prompt, text, max_length)) > max_length:
                     raise Unusable(too_long)
                 answer = self._answer_ids(prompt, text, ids) if keep_answers else None
+            except TooLong as error:
+                raise Unusable(too_long) from error
             except SpecdecError as error:
                 refusal = refusal or str(error)
                 raise Unusable(REFUSED) from error

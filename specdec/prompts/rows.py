@@ -86,6 +86,8 @@ class Prompt:
     """When it was sent, as the row has that."""
     is_request: bool = False
     """Whether the row is a logged API request, which is sampled unless it says otherwise."""
+    place: str = field(default="", compare=False)
+    """Its file and line, for messages."""
 
     @property
     def images(self) -> list[Any]:

@@ -97,9 +97,9 @@ class PromptStream(PromptSet):
         """What the files were read as."""
         self.first_skipped: dict[str, str] = {}
         """For each reason, the place of the first row."""
-        self.log_folder: Path | None = None
-        """Set for rows from a live log in this folder. Their images are there, any logged answer is read, and a row
-        that would be an error is skipped, since nobody is at hand to mend it."""
+        self.log_part: Part | None = None
+        """The new rows of a live log, newest first, which are read in place of the source. Any logged answer is read,
+        and a row that would be an error is skipped, since nobody is at hand to mend it."""
         self.takes_images = True
         """If not, a prompt with image parts is skipped, and an image column is left out."""
         if limit is not None and limit < 1:
@@ -166,8 +166,8 @@ class PromptStream(PromptSet):
         reading = self.reading
         if is_builtin(name):
             reading = replace(reading, column=(), raw=False)
-        reading = replace(reading, keep_answers=True) if self.log_folder else reading
-        parts, barren = locate(name, reading, stack), list[str]()
+        reading = replace(reading, keep_answers=True) if self.log_part else reading
+        parts, barren = [self.log_part] if self.log_part else locate(name, reading, stack), list[str]()
         streams, width = [self._part(part, reading, take, barren) for part in parts], OPEN_FILES if self.mixed else 1
         for start in range(0, len(streams), width):
             yield from _in_turns(streams[start : start + width])
@@ -198,7 +198,8 @@ class PromptStream(PromptSet):
             if requests[0].cut:
                 self.cut[requests[0].cut] += 1
             column = column_images(row) if isinstance(row, dict) and not IMAGE_COLUMNS.isdisjoint(row) else []
-            for prompt in requests:
+            for prompt in reversed(requests) if self.log_part else requests:
+                prompt.place = place
                 try:
                     yield take(self._with_images(prompt, column, part) if column or prompt.images else prompt)
                 except Unusable as reason:
@@ -211,7 +212,7 @@ class PromptStream(PromptSet):
     def _with_images(self, prompt: Prompt, column: list[Any], part: Part) -> Prompt:
         if self.takes_images and not prompt.raw:
             given = self.reading.image_folder
-            folders = tuple(filter(None, (self.log_folder or part.folder, Path(given).expanduser() if given else None)))
+            folders = tuple(filter(None, (part.folder, Path(given).expanduser() if given else None)))
             return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
         if prompt.images:
             raise Unusable(NOT_TEXT)
@@ -219,7 +220,7 @@ class PromptStream(PromptSet):
         return prompt
 
     def _refuse(self, error: SpecdecError, place: str) -> None:
-        if self.log_folder is None or isinstance(error, MissingExtra):
+        if self.log_part is None or isinstance(error, MissingExtra):
             raise SpecdecError(f"{place}, {error}") from error
         self._skip(Unusable(f"a row that {str(error).partition('. ')[0][:100]}"), place)
 

@@ -1,9 +1,11 @@
 """A chat request to text, with the same preparation of its messages, tools and options that vLLM makes."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from specdec.errors import SpecdecError, first_line
@@ -24,7 +26,8 @@ RESERVED = {
 """Arguments of the rendering itself, which a row's template options must not reach."""
 BILLING_HEADER = "x-anthropic-billing-header"
 """Some clients begin the system message with a line that changes with every request, and vLLM removes it."""
-MOST_SHAPES = 4096
+MOST_SHAPES, MOST_WARNINGS = 4096, 64
+"""What a template remembers stays bounded, whatever a server's clients send."""
 
 
 class Template:
@@ -33,7 +36,7 @@ class Template:
     def __init__(self, info: TargetInfo, files: ChatFiles, options: Mapping[str, Any]) -> None:
         self._info, self._files, self._options = info, files, options
         self._warned: set[str] = set()
-        self._dropped: dict[tuple[Any, ...], list[str]] = {}
+        self._dropped: dict[int, list[str]] = {}
         template = str(files.plain_template or "")
         unread = {name: value for name, value in options.items() if name not in template}
         if unread and info.sees_images:
@@ -78,10 +81,8 @@ class Template:
 
     def dropped(self, prompt: Prompt) -> list[str]:
         """The kinds of message whose text the template leaves out of this prompt. Each is warned of once."""
-        shape = (
-            *((each["role"], bool(each["content"].strip()), "tool_calls" in each) for each in prompt.messages),
-            (bool(prompt.tools), *prompt.options),
-        )
+        turns = ((turn["role"], bool(turn["content"].strip()), "tool_calls" in turn) for turn in prompt.messages)
+        shape = hash((*turns, bool(prompt.tools), *prompt.options))
         if (kinds := self._dropped.get(shape)) is None:
             if len(self._dropped) >= MOST_SHAPES:
                 self._dropped.clear()
@@ -106,7 +107,8 @@ class Template:
             text = self.render(replace(prompt, messages=messages))
         except SpecdecError:  # The template depends on what the messages say, so the marks tell nothing.
             return []
-        return list(dict.fromkeys(kind for mark, kind in marks.items() if mark not in text))
+        shown = set(re.findall(r"specdec\d+(?:text|call)", text))
+        return list(dict.fromkeys(kind for mark, kind in marks.items() if mark not in shown))
 
     def _template(self, tools: Any) -> str | None:
         templates = self._files.tokenizer.chat_template if tools else self._files.plain_template
@@ -131,13 +133,13 @@ class Template:
         return prepared
 
     def _warn_of_unread(self, options: Mapping[str, Any], template: str) -> None:
-        for name in options:
+        for name in islice(options, MOST_WARNINGS):
             if name not in template and not (name == "reasoning_effort" and "enable_thinking" in template):
-                what = "the prompts' tools" if name == "tools" else f"the option '{name}'"
+                what = "the prompts' tools" if name == "tools" else f"the option '{name[:80]}'"
                 self._warn(f"The chat template of {self._info.name} never reads {what}.")
 
     def _warn(self, message: str) -> None:
-        if message not in self._warned:
+        if message not in self._warned and len(self._warned) < MOST_WARNINGS:
             self._warned.add(message)
             log.warning("%s", message)
 

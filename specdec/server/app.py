@@ -1,11 +1,12 @@
 """The routes, and the life of a request: read it, wait for a row, answer it, and let go if its client leaves."""
 
 import asyncio
+import itertools
 import json
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -21,7 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specdec.api import Model
 from specdec.engine.requests import Request, Update
-from specdec.errors import first_line
+from specdec.errors import SpecdecError, first_line
 from specdec.limits import LARGEST_BODY
 from specdec.server.jobs import Body, ChatBody, Job, JobReader, Refusal, TextBody
 from specdec.server.records import Metrics, RequestLog
@@ -32,6 +33,8 @@ from specdec.support.urls import is_loopback
 
 BODY_SECONDS = 60
 READERS = 8
+UPDATES_IN_A_ROW = 64
+"""One client's backlog keeps the event loop from the others for no more than so many updates."""
 
 
 class Policy(NamedTuple):
@@ -46,14 +49,15 @@ def as_json(body: Any, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 
 
-class _Outbox(deque[Update | BaseException]):
-    """Hands what the engine's thread appends to the event loop."""
+class _Outbox(deque[Update]):
+    """Hands each update from the engine's thread to a function on the event loop."""
 
-    def __init__(self, queue: asyncio.Queue[Update | BaseException]) -> None:
-        self._loop, self._queue = asyncio.get_running_loop(), queue
+    def __init__(self, take: Callable[[Update], None]) -> None:
+        self._loop, self._take = asyncio.get_running_loop(), take
 
-    def append(self, update: Update | BaseException) -> None:
-        self._loop.call_soon_threadsafe(self._queue.put_nowait, update)
+    def append(self, update: Update) -> None:
+        with suppress(RuntimeError):  # The loop has closed, since the server is shutting down.
+            self._loop.call_soon_threadsafe(self._take, update)
 
 
 class Api:
@@ -86,7 +90,7 @@ class Api:
         if key and not secrets.compare_digest(given.encode("latin-1"), key.encode()):
             raise Refusal(401, "The API key is missing or wrong. Send it as a bearer token.", "invalid_api_key")
         places = [f"//{http.headers.get('host', 'localhost')}", http.headers.get("origin", "//localhost")]
-        if self._policy.local_only and not all(is_loopback(urlsplit(place).hostname) for place in places):
+        if self._policy.local_only and not all(map(_is_local, places)):
             raise Refusal(403, "This server answers only to localhost. For other names, start it with an API key.")
 
     async def _counters(self, http: HttpRequest) -> Response:
@@ -108,8 +112,8 @@ class Api:
                 raise Refusal(429, f"{self._open} requests are open, which is the most. Try again soon.", "queue_full")
             self._open += 1
             try:
-                job = await asyncio.wrap_future(self._readers.submit(self._reader.read, await _body(http), kind))
-                await _until_gone(receive, partial(self._answer, job, scope, receive, send))
+                reply = await asyncio.wrap_future(self._readers.submit(self._begin, await _body(http), kind))
+                await _until_gone(receive, partial(self._answer, reply, scope, receive, send))
             except ClientDisconnect:
                 pass
             finally:
@@ -117,8 +121,12 @@ class Api:
 
         return respond
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, streams = Reply(job, self._model.chat, self._template, self._reader.name), job.body.stream
+    def _begin(self, data: bytearray, kind: type[Body]) -> Reply:
+        """Do all the work whose time follows the size of the body. This runs in a reader's thread."""
+        return Reply(self._reader.read(data, kind), self._model.chat, self._template, self._reader.name)
+
+    async def _answer(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        job, streams = reply.job, reply.job.body.stream
 
         async def event(data: Any, more: bool = True) -> None:
             text = data if isinstance(data, str) else json.dumps(data)
@@ -137,7 +145,7 @@ class Api:
                 raise
             return await event(refusal.body, more=False)
         if self._log:
-            self._log.write(job, reply.whole(with_ids=True), self._model.chat)
+            await self._log.record(job, reply.whole(with_ids=True), self._model.chat)
         if not streams:
             return await as_json(reply.whole(bool(job.body.return_token_ids)))(scope, receive, send)
         if job.body.stream_options and job.body.stream_options.include_usage:
@@ -145,14 +153,19 @@ class Api:
         await event("[DONE]", more=False)
 
     async def _updates(self, job: Job) -> AsyncGenerator[Update, None]:
-        queue = asyncio.Queue[Update | BaseException]()
-        outbox, running, engine = _Outbox(queue), set[Request](), self._model.engine
+        queue, running, engine = asyncio.Queue[Update](), set[Request](), self._model.engine
+
+        def take(update: Update) -> None:
+            # A row is free once the engine is done with it, however slowly the client reads.
+            if update.finish and update.request in running:
+                release(update.request)
+            queue.put_nowait(update)
 
         async def admit() -> None:
             for request in job.requests:
                 with self._metrics.waiting.track_inprogress():
                     await self._rows.acquire()
-                request.outbox = outbox
+                request.outbox = _Outbox(take)
                 running.add(request)
                 self._metrics.running.inc()
                 self._worker.add(request)
@@ -165,13 +178,17 @@ class Api:
 
         admitting, left = asyncio.create_task(admit()), len(job.requests)
         try:
-            while left:
-                if isinstance(update := await queue.get(), BaseException):
-                    raise Refusal(500, f"Decoding failed: {first_line(update)}") from update
-                if update.finish:
-                    release(update.request)
-                    left -= 1
+            for count in itertools.count(1):
+                update = await queue.get()
+                if update.finish and (error := update.answer.error):
+                    if isinstance(error, SpecdecError):
+                        raise Refusal(400, str(error)) from error
+                    raise Refusal(500, f"Decoding failed: {first_line(error)}") from error
                 yield update
+                if not (left := left - bool(update.finish)):
+                    return
+                if count % UPDATES_IN_A_ROW == 0:
+                    await asyncio.sleep(0)
         finally:
             admitting.cancel()
             for request in list(running):
@@ -179,7 +196,14 @@ class Api:
                 release(request)
 
 
-async def _body(http: HttpRequest) -> bytes:
+def _is_local(url: str) -> bool:
+    try:
+        return is_loopback(urlsplit(url).hostname)
+    except ValueError:
+        return False
+
+
+async def _body(http: HttpRequest) -> bytearray:
     too_large = Refusal(413, f"The body is larger than {LARGEST_BODY:,} bytes. Send less.")
     if int(http.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
@@ -192,7 +216,7 @@ async def _body(http: HttpRequest) -> bytes:
                     raise too_large
     except TimeoutError as error:
         raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds. Send it again.") from error
-    return bytes(data)
+    return data
 
 
 async def _until_gone(receive: Receive, work: Callable[[], Awaitable[None]]) -> None:

@@ -1,33 +1,40 @@
 """From the body of an API request to the engine's requests, or to the reason for refusing it."""
 
+import hashlib
 import json
 import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from specdec.api import Model
 from specdec.engine.options import with_options
-from specdec.engine.requests import Request, Settings
+from specdec.engine.requests import Request, Settings, require_room
 from specdec.errors import SpecdecError
 from specdec.limits import MOST_CHOICES
-from specdec.prompts.chat import LONGEST_TOKEN
+from specdec.prompts.chat import TooLong
 from specdec.prompts.images import Access, with_images_read
 from specdec.prompts.messages import Unusable, object_fields
-from specdec.prompts.readers.values import parse_json
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import Serving
 from specdec.prompts.served_fields import OPTION_OF, read_served_fields
+from specdec.server.bodies import parse_body
 
 NOT_OFFERED = ("logprobs", "top_logprobs", "prompt_logprobs", "echo", "suffix", "audio")
-Ids = list[StrictInt]
+LONGEST_MESSAGE = 1000
+"""Of a refusal, which may quote what a client sent."""
+SOME = Field(min_length=1, fail_fast=True)
+"""A list is refused at its first wrong item, and not with an error for each."""
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Limit = Annotated[StrictInt, Field(ge=1)] | None
 
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        if len(message) > LONGEST_MESSAGE:
+            message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
         super().__init__(message)
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
@@ -39,8 +46,6 @@ class StreamOptions(BaseModel):
 
 class Body(BaseModel):
     """The fields that the server itself reads. The others are read as those of a logged request are."""
-
-    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     n: Limit = None
@@ -54,11 +59,11 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], SOME]
 
 
 class TextBody(Body):
-    prompt: str | Annotated[Ids | list[str] | list[Ids], Field(min_length=1)]
+    prompt: str | Annotated[list[StrictInt], SOME] | Annotated[list[str], SOME] | Annotated[list[Ids], SOME]
 
 
 @dataclass
@@ -74,6 +79,10 @@ class Job:
     created: float = field(default_factory=time.time)
 
     @property
+    def choices_per_prompt(self) -> int:
+        return self.body.n or 1
+
+    @property
     def is_chat(self) -> bool:
         return isinstance(self.body, ChatBody)
 
@@ -87,9 +96,9 @@ class JobReader:
         self._serving = Serving(self._info, {}, as_served=True)
         self._longest = min(self._info.context, self._engine.options.cache_tokens or self._info.context)
 
-    def read(self, data: bytes, kind: type[Body]) -> Job:
+    def read(self, data: bytes | bytearray, kind: type[Body]) -> Job:
         try:
-            fields = parse_json(data.decode("utf-8-sig"))
+            fields = parse_body(data)
             return self._job(kind.model_validate(fields), fields)
         except ValidationError as error:
             fault = error.errors()[0]
@@ -118,14 +127,17 @@ class JobReader:
             raise SpecdecError(f"This server does not offer {asked[0]} as it was asked for. Leave it out.")
         prompts, tools = self._prompts(body, fields)
         options, requests = self._serving.options(served), list[Request]()
-        for ids in (ids for ids in prompts for _ in range(body.n or 1)):
+        shared = with_options(self._drafting, options | {"seed": None if body.seed is None else body.seed % 2**63})
+        salt = hashlib.sha256(body.cache_salt.encode()).hexdigest() if body.cache_salt else ""
+        for ids in prompts:
             # OpenAI's text completions stop after 16 tokens unless they are told otherwise.
             room = max(1, self._longest - len(ids))
             most = min(options.get("max_new_tokens", room if isinstance(body, ChatBody) else 16), room)
-            seed = None if body.seed is None else body.seed % 2**63
-            settings = with_options(self._drafting, options | {"max_new_tokens": most, "seed": seed})
+            settings = replace(shared, max_new_tokens=most)
             self._engine.require_servable(ids, settings)
-            requests.append(Request(ids, settings, len(requests), salt=body.cache_salt or ""))
+            for _ in range(body.n or 1):
+                requests.append(Request(ids, settings, len(requests), salt=salt))
+                self._engine.prepare(requests[-1])
         calls_off = "none" in (fields.get("tool_choice"), fields.get("function_call"))
         return Job(body, fields, requests, None if calls_off else tools)
 
@@ -136,22 +148,21 @@ class JobReader:
             raise SpecdecError(f"A request may ask for {MOST_CHOICES} answers. Lower n, or send fewer prompts.")
         if isinstance(body, TextBody):
             special = fields.get("add_special_tokens")
-            return [
-                self._chat.tokenize(self._fitting(x), True, special) if isinstance(x, str) else x for x in texts
-            ], None
+            return [self._text_ids(text, special) if isinstance(text, str) else text for text in texts], None
+        if len(fields["messages"]) > self._longest:
+            raise TooLong(self._longest)
         prompt = read_row(as_whole(fields))
         for name, value in object_fields(prompt.request.get("mm_processor_kwargs")).items():
             # A size of a client's choosing could take all the memory.
             if not isinstance(value, bool) and value != self._chat.options.get(name):
                 raise SpecdecError(f"A request may only switch the processor's options on or off. Leave out {name}.")
         prompt = with_images_read(prompt, [], Access()) if prompt.images else prompt
-        self._fitting("".join(message["content"] for message in prompt.messages))
         return [self._chat.encode(prompt)], prompt.tools
 
-    def _fitting(self, text: str) -> str:
-        if len(text) > self._longest * LONGEST_TOKEN:
-            raise SpecdecError(f"The prompt is far longer than the {self._longest} tokens that fit. Shorten it.")
-        return text
+    def _text_ids(self, text: str, special: bool | None) -> list[int]:
+        ids = self._chat.tokenize(self._chat.require_short(text, self._longest), True, special)
+        require_room(len(ids), self._info.context)  # Before the next prompt of a list is tokenised.
+        return ids
 
 
 def _not_neutral(fields: dict[str, Any]) -> list[str]:

@@ -32,10 +32,10 @@ def response_template(chat: Chat, config: PreTrainedConfig) -> dict[str, Any] | 
 class Choice:
     """One answer. `template` is given where its reasoning and its tool calls are to be told from its text."""
 
-    def __init__(self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any) -> None:
+    def __init__(self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any, prompt: str) -> None:
         self.request, self._stops = request, request.settings.stop_set or frozenset(chat.stops)
         self._text = Detokenizer(chat.tokenizer, request.prompt_ids, request.settings.stop, special=bool(template))
-        self._parser = template and chat.tokenizer.get_response_parser(template, prefix=request.prompt_ids, tools=tools)
+        self._parser = template and chat.tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
         self._markers = chat.special_texts if template else ()
         self._parses_calls, self._unparsed = bool(tools), ""
         self.message: dict[str, Any] = {"role": "assistant", "content": ""}
@@ -95,10 +95,10 @@ def _call(parsed: dict[str, Any]) -> dict[str, Any]:
 class Reply:
     def __init__(self, job: Job, chat: Chat, template: dict[str, Any] | None, model: str) -> None:
         self.job, self._model = job, model
-        self.choices = [
-            Choice(request, chat, template if job.is_chat and not request.settings.schema else None, job.tools)
-            for request in job.requests
-        ]
+        first = job.requests[0]  # A chat's choices share their prompt and their settings.
+        template = template if job.is_chat and not first.settings.schema else None
+        prompt = chat.tokenizer.decode(first.prompt_ids) if template else ""
+        self.choices = [Choice(request, chat, template, job.tools, prompt) for request in job.requests]
 
     def chunk(self, update: Update) -> dict[str, Any] | None:
         """None if the update shows nothing yet."""
@@ -134,6 +134,6 @@ class Reply:
         return {"id": f"{prefix}-{self.job.id}", "object": kind, "created": int(self.job.created), "model": self._model}
 
     def _usage(self) -> dict[str, int]:
-        prompt = sum(len(each.prompt_ids) for each in self.job.requests[:: self.job.body.n or 1])
+        prompt = sum(len(each.prompt_ids) for each in self.job.requests[:: self.job.choices_per_prompt])
         answer = sum(len(each.answer.token_ids) for each in self.job.requests)
         return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 IMPLEMENTATION = "specdec"
+ALIGNMENT = 16
+"""The grouped product needs each row of a weight to be a multiple of so many bytes."""
 MOST_ROWS = 256
 """With more rows than this for an average expert, as in a long prefill, torch's grouped products take over."""
 
@@ -24,6 +26,18 @@ def use_our_experts(model: PreTrainedModel) -> bool:
     return True
 
 
+def loop_over_unaligned_experts(model: nn.Module) -> None:
+    """Have transformers loop over experts whose widths torch's grouped product refuses."""
+    for name, module in model.named_modules():
+        if name.endswith(".experts") and hasattr(module, "config") and not _is_aligned(module):
+            module.config._experts_implementation = "eager"
+
+
+def _is_aligned(experts: nn.Module) -> bool:
+    weights = (weight for weight in experts.parameters(recurse=False) if weight.dim() == 3)
+    return all(size * weight.element_size() % ALIGNMENT == 0 for weight in weights for size in weight.shape[1:])
+
+
 def has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch has a kernel for them. Elsewhere it loops over the experts, and reads the device to do so."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) and dtype == torch.bfloat16
@@ -34,7 +48,7 @@ def our_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     x, count = hidden_states, len(module.down_proj)
     # A compiled round must not branch on its rows.
     long = not torch.compiler.is_compiling() and top_k_index.numel() > MOST_ROWS * count
-    if long and has_grouped_products(x.device, x.dtype):
+    if long and has_grouped_products(x.device, x.dtype) and _is_aligned(module):
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, x, top_k_index, top_k_weights)
     experts, order = top_k_index.flatten().sort()
     starts = torch.searchsorted(experts, torch.arange(count + 1, device=x.device))

@@ -1,10 +1,13 @@
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 from specdec import SpecdecError
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Settings
+from specdec.ops.attention import Scoring, causal_attention
 from specdec.ops.sampling import Sampling
 from tests.oracle import Oracle
 from tests.tiny import (
@@ -142,3 +145,18 @@ def test_a_seed_repeats_its_samples_and_another_does_not(llama):
         for seed in (1, 1, 2)
     )
     assert first == again != other
+
+
+def test_a_long_prompts_later_chunks_attend_as_one_pass_does():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, heads, 1500, 16, generator=generator) for heads in (4, 2, 2))
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True).transpose(1, 2)
+    torch.testing.assert_close(causal_attention(q[:, :, 700:], k, v, Scoring(scale=0.3)), expected[:, 700:])
+
+
+def test_experts_of_a_width_that_the_grouped_product_refuses_decode_as_in_transformers(tmp_path):
+    save_target("qwen3_moe", folder := tmp_path / "target", moe_intermediate_size=30)
+    (prompt,) = random_prompts([9])
+    stock = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    (answer,) = Engine(open_target(folder)).generate([prompt], Settings(8, stop_tokens=()))
+    assert answer.token_ids == stock_greedy(stock, prompt, 8)

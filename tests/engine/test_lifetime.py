@@ -133,7 +133,7 @@ def test_a_refused_plan_fails_only_its_own_requests(target_folder):
     model.engine.add(tree)
     model.engine.add(chain)
     assert model.generate("Hi", max_new_tokens=9, draft_tokens=2, stop_tokens=[]).finish == "length"
-    assert (chain.answer.finish, type(tree.outbox[0])) == ("length", specdec.SpecdecError)
+    assert (chain.answer.finish, type(tree.answer.error)) == ("length", specdec.SpecdecError)
 
 
 def test_a_request_that_cannot_fit_the_cache_is_refused_at_once(target_folder):

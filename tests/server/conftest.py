@@ -3,26 +3,26 @@ from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
-import uvicorn
 
 from specdec.api import Setup
 from specdec.commands.serve import _bound
 from specdec.engine.options import make_settings
 from specdec.server.app import Api, Policy
+from specdec.server.http_server import HttpServer
 from specdec.server.jobs import JobReader
 from specdec.server.records import RequestLog
 from specdec.server.worker import HeadWatch, Worker
 
 
 @contextmanager
-def running(target, drafter=None, log=None, rows=64, waiting=256, key=None):
+def running(target, drafter=None, log=None, rows=64, waiting=256, key=None, name="tiny"):
     """The server in this process. Yields its client, with the `url` and the `model` behind it."""
     setup = Setup.of(target, [drafter] if drafter else [])
     model = setup.model(setup.chat(None), "float32", "cpu", "tuned")
     worker = Worker(model.engine, HeadWatch(next(iter(setup.drafters), None)))
-    reader, policy = JobReader(model, make_settings(draft_tokens=3), "tiny"), Policy(rows, waiting, key, not key)
+    reader, policy = JobReader(model, make_settings(draft_tokens=3), name), Policy(rows, waiting, key, not key)
     api = Api(model, reader, worker, policy, log and RequestLog(log, setup.info.name))
-    server = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", lifespan="off", ws="none"))
+    server = HttpServer(api.app(), 5)
     with _bound("127.0.0.1", 0) as listener:
         listener.listen()
         url, thread = (

@@ -180,7 +180,8 @@ def test_reasoning_and_tool_calls_are_told_from_the_text(target_folder, written,
     setup = specdec.api.Setup.of(target_folder("qwen3"), [])
     chat = setup.chat(None)
     request = Request(chat.tokenize("<|im_start|>assistant\n"), Settings())
-    choice = Choice(request, chat, response_template(chat, setup.info.whole_config), [{"function": {"name": "f"}}])
+    template, tools = response_template(chat, setup.info.whole_config), [{"function": {"name": "f"}}]
+    choice = Choice(request, chat, template, tools, chat.tokenizer.decode(request.prompt_ids))
     request.answer.token_ids, request.answer.finish = (tokens := [*chat.tokenize(written), 1]), "stop"
     for start in range(0, len(tokens), 3):
         choice.add(Update(request, start, start + 3, "stop" if start + 3 >= len(tokens) else None))

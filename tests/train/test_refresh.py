@@ -1,16 +1,20 @@
 import gzip
 import json
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 import specdec
+from specdec.commands import refresh as command
 from specdec.heads.io import find_head, save_head
 from specdec.prompts.reading import Reading
 from specdec.train.data.shards import new_sample
-from specdec.train.refresh import job, traffic, trial
+from specdec.train.guards import sole_use
+from specdec.train.refresh import job, logs, traffic, trial
 from specdec.train.refresh.folder import Exchange, Kept, RefreshFolder
 from specdec.train.refresh.logs import NewTraffic
+from tests.bad_schemas import FAILS_LATE
 from tests.serving_engines.subjects import save_learnable_target, texts
 from tests.tiny import open_target, random_head
 
@@ -25,15 +29,20 @@ def append(path, text):
         file.write(text)
 
 
+def new_prompts(log, cursors):
+    """Newest first. The `cursors` move on."""
+    found = NewTraffic([str(log)], Reading(), cursors, 100)
+    prompts = [row["messages"][0]["content"] for part in found.parts() for _, row in part.rows]
+    cursors[:] = found.cursors()
+    return prompts
+
+
 def test_only_new_lines_are_read_through_rotation_and_half_written_lines(tmp_path):
     log, cursors = tmp_path / "logs" / "requests.jsonl", []
     log.parent.mkdir()
 
     def new():
-        found = NewTraffic([str(log)], Reading(), cursors, tmp_path)
-        cursors[:] = found.cursors
-        rows = [json.loads(line) for path, _ in found.sources for line in path.read_text().splitlines()]
-        return "".join(sorted(row["messages"][0]["content"] for row in rows))
+        return "".join(sorted(new_prompts(log, cursors)))
 
     log.write_text("\ufeff" + lines("ab").replace("\n", "\r\n") + lines("c")[:20])
     assert (new(), new()) == ("ab", "")
@@ -52,10 +61,26 @@ def test_only_new_lines_are_read_through_rotation_and_half_written_lines(tmp_pat
 def test_a_new_log_that_starts_like_the_old_one_is_read_from_its_start(tmp_path):
     log, start = tmp_path / "requests.jsonl", lines(["The same long instructions. " * 200])
     log.write_text(start + lines("ab"))
-    cursors = NewTraffic([str(log)], Reading(), [], tmp_path).cursors
+    new_prompts(log, cursors := [])
     log.write_text(start + lines("cde"))
-    ((copy, _),) = NewTraffic([str(log)], Reading(), cursors, tmp_path).sources
-    assert copy.read_text() == log.read_text()
+    assert len(new_prompts(log, cursors)) == 4
+
+
+@pytest.mark.parametrize("block", [1, 7, 100, 2**20])
+def test_a_log_is_read_from_its_end_in_blocks_of_any_size(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(logs, "BLOCK_BYTES", block)
+    prompts, log = [f"{number} " + "é" * (number * 7 % 90) for number in range(40)], tmp_path / "log.jsonl"
+    log.write_text(lines(prompts))
+    (rows,) = (list(part.rows) for part in NewTraffic([str(log)], Reading(), [], 100).parts())
+    assert [row["messages"][0]["content"] for _, row in rows] == prompts[::-1]
+    assert [json.loads(log.read_bytes()[offset:].partition(b"\n")[0]) for offset, _ in rows] == [row for _, row in rows]
+
+
+def test_an_unchanged_log_is_not_opened_again(tmp_path, monkeypatch):
+    (log := tmp_path / "log.jsonl.gz").write_bytes(gzip.compress(lines("ab").encode()))
+    assert new_prompts(log, cursors := []) == ["b", "a"]
+    monkeypatch.setattr(logs.File, "opened", lambda *_, **__: pytest.fail("opened again"))
+    assert (new_prompts(log, cursors), len(cursors)) == ([], 1)
 
 
 def test_a_conversation_that_was_trained_on_never_becomes_a_test():
@@ -132,23 +157,100 @@ def test_a_gain_that_costs_older_traffic_is_not_promoted(refresh, monkeypatch):
     assert (first["promoted"], second["promoted"], second["accept_length_gain"]) == (True, False, 1)
 
 
-@pytest.mark.parametrize("step", [(RefreshFolder, "keep"), (RefreshFolder, "point_at"), (job, "write_page")])
-def test_a_kill_leaves_a_whole_head_and_loses_no_traffic(refresh, tmp_path, monkeypatch, step):
-    refresh(lines("a"))
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(RefreshFolder, "keep"), (RefreshFolder, "save"), (RefreshFolder, "point_at"), (job, "write_page")],
+)
+def test_a_kill_loses_no_traffic_and_no_promotion_and_vllm_is_told(refresh, tmp_path, monkeypatch, owner, step):
+    current, reloaded, vllm = tmp_path / "out" / "current", [], "--vllm=http://127.0.0.1:1"
+    monkeypatch.setattr(command, "reload_vllm", lambda _: not reloaded.append(current.resolve().name))
+    refresh(lines("a"), vllm)
     monkeypatch.setattr(job, "change", lambda interval: job.HIGHER)
     with monkeypatch.context() as dying:
-        dying.setattr(*step, lambda *_: sys.exit(137))
+        dying.setattr(owner, step, lambda *_: sys.exit(137))
         with pytest.raises(SystemExit):
             refresh(lines(texts(16, seed=0)), "--train.max_steps=1")
-    assert specdec.load(drafter=tmp_path / "out" / "current", device="cpu").generate("a", max_new_tokens=2).token_ids
-    assert refresh("", "--train.max_steps=1")["new_requests"] == (0 if step[0] is job else 17)
-    assert len(json.loads((tmp_path / "out" / "state.json").read_text())["history"]) == 1
+    assert specdec.load(drafter=current, device="cpu").generate("a", max_new_tokens=2).token_ids
+    assert refresh("", "--train.max_steps=1", vllm)["new_requests"] == (17 if step in ("keep", "save") else 0)
+    (decision,) = json.loads((tmp_path / "out" / "state.json").read_text())["history"]
+    refresh("", vllm)
+    assert (decision["head"], current.resolve().name, reloaded) == ("0001", "0001", ["0001"])
+
+
+def test_a_vllm_that_was_down_is_told_after_the_next_refresh(refresh, monkeypatch):
+    outcomes = [False, True]
+    monkeypatch.setattr(command, "reload_vllm", lambda _: outcomes.pop(0))
+    monkeypatch.setattr(job, "change", lambda interval: job.HIGHER)
+    for rows, calls_left in ((lines(texts(16, seed=0)), 1), ("", 0), ("", 0)):
+        refresh(rows, "--train.max_steps=1", "--vllm=http://127.0.0.1:1")
+        assert len(outcomes) == calls_left
+
+
+def test_a_watch_outlives_passing_troubles_and_says_what_it_waits_for(refresh, tmp_path, monkeypatch, caplog):
+    log, out, held = tmp_path / "log.jsonl", tmp_path / "out", ExitStack()
+
+    def disk_is_full(*_):
+        raise OSError(28, "No space left on device")
+
+    def troubles():
+        assert "There are 0 new requests" in (out / "refresh.json").read_text()
+        held.enter_context(sole_use(out))
+        yield "Another job is using"
+        held.close()
+        log.unlink()
+        yield "does not exist"
+        log.write_text(lines(texts(16, seed=0)))
+        with monkeypatch.context() as full:
+            full.setattr(RefreshFolder, "keep", disk_is_full)
+            yield "No space left"
+        yield ""
+        sys.exit(0)
+
+    coming, awaited = troubles(), [""]
+
+    def pause(_):
+        assert awaited[-1] in caplog.text
+        awaited.append(next(coming))
+
+    monkeypatch.setattr(command, "time", type("Clock", (), {"sleep": pause}))
+    with pytest.raises(SystemExit):
+        refresh(lines(texts(30, seed=1), max_tokens=1), "--watch=1", "--train.max_steps=1")
+    assert json.loads((out / "refresh.json").read_text())["trained_answers"] == 8
+
+
+def test_a_watch_ends_on_a_folder_that_is_not_its_own(refresh, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "notes.txt").touch()
+    with pytest.raises(AssertionError, match="holds other files"):
+        refresh(lines("a"), "--watch=1")
+
+
+def test_only_the_newest_rows_of_a_long_log_are_parsed_and_all_are_passed(refresh, learnt, monkeypatch):
+    parsed, parse = [], logs._parsed
+    monkeypatch.setattr(logs, "_parsed", lambda line: parsed.append(line) or parse(line))
+    result = refresh(lines(["old"] * 20_000 + texts(20, seed=0)), "--data.limit=20", "--train.max_steps=1")
+    assert (result["new_requests"], result["trained_answers"], len(parsed) < 30) == (20, 12, True)
+    assert refresh("")["new_requests"] == 0
+
+
+def test_reading_the_logs_ends_with_its_share_of_the_time(refresh):
+    result = refresh(lines(map(str, range(2000))), "--minutes=1e-6", "--train.max_steps=1")
+    assert result["new_requests"] == traffic.ENOUGH_NEW
+
+
+def test_a_row_whose_schema_fails_is_skipped_counted_and_named(refresh, tmp_path, caplog):
+    good = lines(texts(20, seed=0))
+    result = refresh(good + lines(["?"], response_format=FAILS_LATE), "--train.max_steps=1")
+    assert (result["failed_requests"], result["paired_prompts"]) == (1, 7)
+    assert f"Skipped {tmp_path / 'log.jsonl'}, byte {len(good)}." in caplog.text
 
 
 def test_logged_tokens_are_not_written_again_and_a_narrow_vocabulary_is_named(refresh, tmp_path, monkeypatch, caplog):
     target = open_target(find_head(tmp_path / "head").config.specdec.target)
     save_head(random_head(target, draft_vocab=100), tmp_path / "head", target.dtype)
-    monkeypatch.setattr(trial.Engine, "generate", lambda self, prompts, _: prompts and pytest.fail("answered again"))
+    monkeypatch.setattr(
+        trial.Engine, "generate", lambda self, prompts, *_, **__: prompts and pytest.fail("answered again")
+    )
     response = {
         "model": target.info.name,
         "choices": [{"message": {"content": "x"}, "token_ids": list(range(3, 250, 9))}],

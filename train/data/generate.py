@@ -8,18 +8,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
+import torch
 from tqdm import tqdm
 
 from specdec.engine.engine import Engine
+from specdec.engine.failures import FAILED, Failures
 from specdec.engine.options import with_options
 from specdec.engine.requests import Answer, Settings
 from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 from specdec.ops.sampling import Sampling
+from specdec.prompts.chat import Chat
 from specdec.support.formats import write_text
-from specdec.support.terminal import progress_bar
-from specdec.target.model import Target
+from specdec.support.terminal import counted, progress_bar
+from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import Shard, new_sample, read_samples, write_samples
 from specdec.train.data.store import FeatureStore
@@ -30,6 +33,7 @@ log = logging.getLogger(__name__)
 
 Answerer = Callable[[Sequence[list[int]], Sequence[Settings]], Iterator[tuple[int, Answer]]]
 """Prompts, each with its settings, to their indices and finished answers, in any order."""
+QUOTED_TOKENS = 40
 MOST_ROWS = 4
 """How many times more rows may run than would fit if every answer reached its limit."""
 
@@ -56,7 +60,7 @@ def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], tap
     def answer(prompts: Sequence[list[int]], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
         engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
         batched = [replace(each, batch_size=rows) for each in settings]
-        for update in engine.stream(prompts, batched):
+        for update in engine.stream(prompts, batched, keep_going=True):
             if update.finish:
                 yield update.request.number, update.answer
 
@@ -74,7 +78,7 @@ def reopen(corpus: Corpus, recipe: Recipe) -> None:
 
 
 def write_answers(
-    recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, dist: Distributed
+    recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, dist: Distributed, chat: Chat
 ) -> None:
     """With a `store`, the states that decoding computes anyway are kept, which saves reading every sample again."""
     corpus, minutes = Corpus(recipe.output), time_budget(recipe)
@@ -83,7 +87,15 @@ def write_answers(
     timings = [seconds for shard in done if (seconds := shard.seconds()) is not None]
     spent, total = sum(timings) / dist.world_size, sum(shard.count for shard in shards)
     dist.barrier()  # So that every process has divided the same list.
-    answerer = cache(answerer)
+    answerer, failures = cache(answerer), Failures()
+
+    def note_failure(shard: Shard, index: int, answer: Answer) -> str:
+        assert answer.error
+        number = sum(earlier.count for earlier in corpus.shards[: shard.number]) + index + 1
+        ending = chat.decode(answer.prompt_ids[-QUOTED_TOKENS:])
+        failures.add(place := f"prompt {number} of the run, which ends {ending!r}", answer.error)
+        return f"{place}: {answer.error}\n"
+
     with progress_bar(
         total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not (dist.is_main and total)
     ) as bar:
@@ -91,9 +103,11 @@ def write_answers(
             if minutes and timings and spent + sum(timings) / len(timings) > 60 * minutes:
                 bar.total = bar.n
                 break
-            timings.append(_answer_shard(shard, recipe, answerer, store, bar))
+            timings.append(_answer_shard(shard, recipe, answerer, store, bar, partial(note_failure, shard)))
             spent += timings[-1]
     dist.barrier()
+    if dist.is_main and (failed := sum(shard.failures() for shard in corpus.shards)):
+        log.warning("Skipped %s %s. %s names them.", counted(failed, "prompt"), FAILED, corpus.folder / "failed")
     if dist.is_main and corpus.unanswered():
         # Settled for good, so that a rerun trains on the same samples.
         left_out = [shard.number for shard in corpus.shards if not shard.path.exists()]
@@ -104,7 +118,12 @@ def write_answers(
 
 
 def _answer_shard(
-    shard: Shard, recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, bar: tqdm
+    shard: Shard,
+    recipe: Recipe,
+    answerer: Callable[[], Answerer],
+    store: FeatureStore | None,
+    bar: tqdm,
+    note_failure: Callable[[int, Answer], str],
 ) -> float:
     """Returns the seconds that it took."""
     data = recipe.data
@@ -118,15 +137,27 @@ def _answer_shard(
     settings = [with_options(shared, json.loads(samples[index].options or "{}")) for index in asked]
     settings = [replace(each, max_new_tokens=min(each.max_new_tokens, data.max_new_tokens)) for each in settings]
     answers = answerer()([samples[index].prompt() for index in asked], settings) if asked else ()
-    start = time.perf_counter()
+    start, failed = time.perf_counter(), list[str]()
     # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
     with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
         for index, answer in answers:
+            if answer.error:
+                failed.append(note_failure(asked[index], answer))
+                answer = _stand_in(answer, store)
             samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids, samples[asked[index]].options)
             if put and answer.states is not None:
                 put(index, answer.states)
             bar.update()
     seconds = time.perf_counter() - start
+    shard.failures_path.unlink(missing_ok=True)
+    if failed:
+        write_text(shard.failures_path, "".join(failed), private=True)
     write_text(shard.time_path, f"{seconds:.3f}")
     write_samples(shard.path, list(samples.values()))
     return seconds
+
+
+def _stand_in(failed: Answer, store: FeatureStore | None) -> Answer:
+    """Return an answer of one token, which keeps a failed prompt's place in its shard and is never trained on."""
+    width = len(store.own.layers) * store.own.width if store else 0
+    return Answer(failed.prompt_ids, [0], states=torch.zeros(len(failed.prompt_ids), width, dtype=STATES_DTYPE))

@@ -104,6 +104,14 @@ class Shard:
         """Holds the seconds that the answers took."""
         return self.folder / "seconds" / f"{self.number:05d}.txt"
 
+    @property
+    def failures_path(self) -> Path:
+        """Holds a line for each prompt whose schema failed, if any did."""
+        return self.folder / "failed" / f"{self.number:05d}.txt"
+
+    def failures(self) -> int:
+        return self.failures_path.read_bytes().count(b"\n") if self.failures_path.exists() else 0
+
     def seconds(self) -> float | None:
         """None if that file is missing or damaged. It only serves to forecast the other shards' time."""
         try:

@@ -29,6 +29,8 @@ class Exchange(NamedTuple):
 
     sample: Sample
     conversation: int
+    place: str = ""
+    """Where a new one stands in the logs."""
 
 
 class State(BaseModel):
@@ -39,6 +41,8 @@ class State(BaseModel):
     """Names the files of the kept traffic."""
     cursors: list[Cursor] = []
     history: list[dict[str, Any]] = []
+    promoting: str | None = None
+    """A head that has won, and that `current` may not point at yet."""
 
 
 class Kept(NamedTuple):
@@ -52,7 +56,7 @@ class Kept(NamedTuple):
 class RefreshFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.current, self._heads, self._traffic = path, path / "current", path / "heads", path / "traffic"
-        self.scratch = path / "scratch"
+        self.scratch, self._staged = path / "scratch", self._heads / ".partial"
 
     def state(self) -> State | None:
         if not (file := self.path / "state.json").exists():
@@ -68,17 +72,26 @@ class RefreshFolder:
     def heads(self) -> list[Path]:
         return sorted((each for each in self._heads.glob("*") if each.name.isdecimal()), key=lambda p: int(p.name))
 
-    def promote(self, head: str | Path) -> None:
-        """The head is whole on disk before the link moves, and the link moves in one step."""
-        source, partial = fetch(head, list(HEAD_FILES), "head"), self._heads / ".partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    def stage(self, head: str | Path) -> str:
+        """Copy a head in under a hidden name, and return the name that `finish_promotion` is to give it."""
+        source = fetch(head, list(HEAD_FILES), "head")
+        shutil.rmtree(self._staged, ignore_errors=True)
+        self._staged.mkdir(parents=True)
         for file in (file for pattern in HEAD_FILES for file in source.glob(pattern)):
-            with Path(shutil.copyfile(file, partial / file.name)).open("rb+") as copy:
+            with Path(shutil.copyfile(file, self._staged / file.name)).open("rb+") as copy:
                 os.fsync(copy.fileno())
-        find_head(partial)
-        number = max((int(each.name) + 1 for each in self.heads()), default=0)
-        self.point_at(partial.rename(self._heads / f"{number:04d}"))
+        find_head(self._staged)
+        return f"{max((int(folder.name) + 1 for folder in self.heads()), default=0):04d}"
+
+    def finish_promotion(self, state: State) -> State:
+        """Make the head that the saved state is `promoting` the current one. This also completes a killed run."""
+        if state.promoting is None:
+            return state
+        if not (head := self._heads / state.promoting).exists():
+            self._staged.rename(head)
+        self.point_at(head)
+        self.save(state := state.model_copy(update={"promoting": None}))
+        return state
 
     def point_at(self, head: Path) -> None:
         (link := self.path / ".current").unlink(missing_ok=True)
@@ -86,6 +99,8 @@ class RefreshFolder:
         link.replace(self.current)
 
     def roll_back(self) -> Path:
+        if state := self.state():
+            self.finish_promotion(state)
         now = int(self.current.resolve().name) if self.current.is_symlink() else 0
         if not (earlier := [each for each in self.heads() if int(each.name) < now]):
             raise SpecdecError(f"{self.path} has no head from before the current one, so nothing was changed.")

@@ -3,13 +3,14 @@
 import json
 import logging
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import prompt_key
+from specdec.prompts.readers.locate import Part
 from specdec.prompts.reading import Reading
 from specdec.prompts.served import Serving
 from specdec.prompts.sources import PromptStream
@@ -24,37 +25,68 @@ log = logging.getLogger(__name__)
 MOST_NEW = 20_000
 TEST_SHARE, FEWEST_TESTS, MOST_TESTS = 0.2, 8, 128
 """In conversations."""
+ENOUGH_NEW, PATIENCE, LEAST_PATIENCE_SECONDS = 256, 5, 10
 MOST_REPLAYED, REPLAY_SHARE = 4096, 0.25
 
 
+def most_new(recipe: Recipe) -> int:
+    return recipe.data.limit or MOST_NEW
+
+
 def read_new(
-    sources: Sequence[tuple[Path, Path]], reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat
+    parts: Iterable[Part], reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat, seconds: float
 ) -> list[Exchange]:
-    """The latest, oldest first. An answer is kept where the log has the very tokens that the target wrote."""
-    data, new = recipe.data, deque[Exchange](maxlen=recipe.data.limit or MOST_NEW)
-    stated = data.stated_options()
+    """Read the newest requests until the limit, or for so many `seconds`, and return them oldest first.
+
+    While they hold too few conversations to test and train on, it takes up to `PATIENCE` times as long.
+    """
+    new, conversations = list[Exchange](), set[int]()
+    start = perf_counter()
+
+    def rows_until_done(rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+        for row in rows:
+            if is_done():
+                return
+            yield row
+
+    def is_done() -> bool:
+        allowed = seconds if len(conversations) >= ENOUGH_NEW else max(PATIENCE * seconds, LEAST_PATIENCE_SECONDS)
+        return len(new) >= most_new(recipe) or perf_counter() - start > allowed
+
+    for part in parts:
+        for exchange in _exchanges(part._replace(rows=rows_until_done(part.rows)), reading, recipe, info, chat):
+            new.append(exchange)
+            conversations.add(exchange.conversation)
+        if is_done():
+            log.info("Of the new requests, the newest %d are used.", len(new))
+            break
+    return new[: most_new(recipe)][::-1]
+
+
+def _exchanges(part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat) -> Iterator[Exchange]:
+    """Yield one log's requests. An answer is kept where the log has the very tokens that the target wrote."""
+    data, found = recipe.data, PromptStream(part.label, reading=reading, as_served=True)
+    found.log_part, stated = part, data.stated_options()
     serving, longest = Serving(info, stated, as_served=True), data.longest_prompt(info.context)
-    for path, folder in sources:
-        found = PromptStream(str(path), reading=reading, as_served=True)
-        found.log_folder = folder
-        try:
-            with quietly():
-                for each in chat.stream(found, longest, "Raise --data.max_length.", serving=serving):
-                    origin, room = each.prompt.origin, min(data.max_new_tokens, info.context - len(each.ids))
-                    name, ids = origin.answered_by or origin.asked_of or "", origin.token_ids or []
-                    own = (name == reading.server_model or info.is_named(name)) and not origin.fault
-                    answer = ids[:room] if own and max(ids, default=0) < info.vocab_size else []
-                    new.append(
-                        Exchange(new_sample(each.ids, answer, json.dumps(stated | each.options)), each.conversation)
-                    )
-        except SpecdecError as error:
-            if found.skipped.total() == 0 or isinstance(error.__cause__, MissingExtra):
-                raise
-            # All its new rows were skipped, as a quiet hour's health checks would be.
-            log.warning("A log in %s has nothing new to learn from: %s", folder, error)
-        if found.skipped:
-            log.info("Skipped in the logs: %s.", found.skipped_text())
-    return list(new)
+    try:
+        with quietly():
+            for request in chat.stream(found, longest, "Raise --data.max_length.", serving=serving):
+                origin, room = request.prompt.origin, min(data.max_new_tokens, info.context - len(request.ids))
+                name, ids = origin.answered_by or origin.asked_of or "", origin.token_ids or []
+                own = (name == reading.server_model or info.is_named(name)) and not origin.fault
+                answer = ids[:room] if own and max(ids, default=0) < info.vocab_size else []
+                if len(answer) == 1 or request.options.get("max_new_tokens") == 1:
+                    found.skipped["answers of one token, which no head drafts"] += 1
+                    continue
+                sample = new_sample(request.ids, answer, json.dumps(stated | request.options))
+                yield Exchange(sample, request.conversation, request.prompt.place)
+    except SpecdecError as error:
+        if isinstance(error, MissingExtra) or isinstance(error.__cause__, MissingExtra):
+            raise
+        # All its new rows were skipped, as a quiet hour's health checks would be, or the file is damaged.
+        log.warning("%s has nothing more to learn from: %s", part.label, error)
+    if found.skipped:
+        log.info("Skipped in %s: %s.", part.label, found.skipped_text())
 
 
 def divide(new: Sequence[Exchange], kept: Kept) -> tuple[list[Exchange], list[Exchange]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from specdec.engine.engine import Engine
+from specdec.engine.failures import Failures
 from specdec.engine.options import make_settings
 from specdec.heads.io import HeadSource
 from specdec.heads.kinds import saved_kind
@@ -32,6 +33,8 @@ from specdec.train.refresh.folder import Exchange
 
 ROWS = {"cpu": 16, "cuda": 256}
 """The clock is read after each so many prompts."""
+MOST_TRIES = 8
+"""Past the deadline, so many prompts are tried for each answer that is still needed."""
 MOST_EPOCHS = 12
 RATE_SHARE = 0.25
 """Of a new head's learning rate."""
@@ -46,13 +49,16 @@ class Trial:
     def __init__(self, recipe: Recipe, dist: Distributed, target: Target, taps: tuple[int, ...], seed: int) -> None:
         self.recipe, self.dist, self.target, self._taps, self._seed = recipe, dist, target, taps, seed
         self._room = psutil.virtual_memory().available // 2
+        self.failures = Failures()
 
     def read(self, exchanges: Iterable[Exchange], deadline: float, fewest: int) -> list[Read]:
         """As many as the time and the memory allow, in order. Those without an answer get the target's."""
         engine, found, coming = Engine(self.target, keep_taps=self._taps), list[Read](), iter(exchanges)
-        while len(found) < fewest or (perf_counter() < deadline and self._room > 0):
+        tried = 0
+        while (len(found) < fewest and tried < MOST_TRIES * fewest) or (perf_counter() < deadline and self._room > 0):
             if not (some := list(islice(coming, ROWS.get(self.target.device.type, ROWS["cpu"])))):
                 break
+            tried += len(some)
             logged = [each for each in some if each.sample.loss_mask.any()]
             samples = [each.sample for each in logged]
             states = StateReader(self.target, self._taps, samples)(samples)
@@ -69,7 +75,10 @@ class Trial:
             replace(each, max_new_tokens=min(each.max_new_tokens, most), seed=self._seed, batch_size=len(asked))
             for each in own
         ]
-        answers = engine.generate([each.sample.prompt() for each in asked], settings)
+        answers = engine.generate([each.sample.prompt() for each in asked], settings, keep_going=True)
+        for exchange, answer in zip(asked, answers, strict=True):
+            if answer.error:
+                self.failures.add(exchange.place, answer.error)
         return [
             Read(
                 each._replace(sample=new_sample(answer.prompt_ids, answer.token_ids, each.sample.options)),
