@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ MARK = "<image>"
 """Where LLaVA's data sets want an image in a text."""
 REMOTE, OUTSIDE, MISSING = "a remote image", "an image outside the prompts' folder", "a missing image"
 FETCH_SECONDS = 30
+URL_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)
+"""Cuts no escape in two. Decoding a long URL whole takes hundreds of bytes for each escape."""
 
 
 class Access(NamedTuple):
@@ -111,7 +114,7 @@ def _bytes(source: Any, access: Access) -> bytes:
     if scheme == "data":
         header, _, body = text.partition(",")
         try:
-            data = unquote_to_bytes(body)
+            data = b"".join(unquote_to_bytes(piece[0]) for piece in URL_PIECE.finditer(body))
             if not header.lower().endswith(";base64"):
                 return data
             # Clients write both the standard alphabet and the URL-safe one.

@@ -6,6 +6,7 @@ from specdec.errors import SpecdecError
 from specdec.support.hardware import pick_device, pick_dtype
 from specdec.target.check import require_exact
 from specdec.target.device_map import device_map
+from specdec.target.experts import loop_over_unaligned_experts
 from specdec.target.info import TargetInfo
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
@@ -30,6 +31,7 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     model = load_stock(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
     if not model._can_set_attn_implementation():
         raise info.refusal("its attention cannot be replaced")
+    loop_over_unaligned_experts(model)
     if info.adapter:
         adapted = load_adapter(model, info.adapter)
         reference = record_reference(adapted, info)

@@ -15,7 +15,7 @@ from specdec.ops.cpu_linear import pack_linears, packed
 from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
 from specdec.ops.packed_attention import PackedAttention
 from specdec.target.device_map import AttendAt, is_spread
-from specdec.target.experts import has_grouped_products, loop_over_unaligned_experts, use_our_experts
+from specdec.target.experts import has_grouped_products, use_our_experts
 from specdec.target.fused_body import FusedBody, can_fuse
 from specdec.target.grammar import Grammars
 from specdec.target.hf_body import ContextDropped, HFBody
@@ -97,7 +97,6 @@ class Target(nn.Module):
         backend = "gather" if self.quantized or self.spread else self.backend
         self.output = OutputLayer(model.get_output_embeddings(), info, backend)
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
-        loop_over_unaligned_experts(model)
         self._routes_on_device = backend == "triton" and use_our_experts(model)
         self.fused = self.tuned and not self.quantized and not self.spread and can_fuse(info)
         self.body = FusedBody(model, info, backend) if self.fused else HFBody(model, info)
