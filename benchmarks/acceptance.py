@@ -10,8 +10,8 @@ from dataclasses import replace
 import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
-from specdec.engine.options import make_settings
-from specdec.engine.requests import Answer
+from specdec.engine.options import make_params
+from specdec.engine.requests import RequestOutput
 from specdec.report.metrics import Acceptance, accept_length_interval
 from specdec.support.hardware import keep_freed_memory
 
@@ -24,11 +24,11 @@ def loops(tokens: Sequence[int]) -> bool:
     return len(set(runs)) < (1 - REPEATED) * len(runs)
 
 
-def by_prompt(answers: Sequence[Answer]) -> dict[str, list[int]]:
+def by_prompt(answers: Sequence[RequestOutput]) -> dict[str, list[int]]:
     return {str(n): [len(each.rounds), sum(r.accepted for r in each.rounds)] for n, each in enumerate(answers)}
 
 
-def figure(answers: Sequence[Answer]) -> str:
+def figure(answers: Sequence[RequestOutput]) -> str:
     length = Acceptance.of((each for answer in answers for each in answer.rounds), DRAFTS).length
     low, high = accept_length_interval(by_prompt(answers)) or (length, length)
     return f"{length:.2f} ({low:.2f} to {high:.2f}; {len(answers)} answers)"
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
         count = min(arguments.limit, len(every))
         prompts = [every[index * len(every) // count] for index in range(count)]
         for temperature in arguments.temperatures:
-            settings = make_settings(
+            settings = make_params(
                 arguments.max_new_tokens, draft_tokens=DRAFTS, temperature=temperature, batch_size=15
             )
             answers = model.engine.generate(prompts, replace(settings, draft_rule=arguments.draft_rule))

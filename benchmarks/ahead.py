@@ -9,7 +9,7 @@ from benchmarks.drafters import MIXED
 from specdec.api import Setup
 from specdec.drafters.ahead import hit_rate
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.evaluation.timing import clock
 from specdec.report.metrics import Clocked, decode_speed, draft_share, speedup_interval
 from specdec.target.load import load_target
@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     ordinary, ahead = (Engine(target, setup.drafters[0].build(target)) for setup in setups)
     ways = {"ordinary, one core": (ordinary, 1), "ahead": (ahead, 1), "ordinary, both cores": (ordinary, 2)}
     calls: dict[str, list[Clocked]] = {name: [] for name in ways}
-    settings, threads = Settings(arguments.max_new_tokens, arguments.draft_tokens), torch.get_num_threads()
+    settings, threads = RequestParams(arguments.max_new_tokens, arguments.draft_tokens), torch.get_num_threads()
     for prompt in builtin_ids(setups[0].chat(None), MIXED, arguments.limit):
         for name, (engine, own) in ways.items():
             torch.set_num_threads(own)

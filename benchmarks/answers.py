@@ -9,7 +9,7 @@ import torch
 
 import specdec
 from benchmarks.baseline import TARGET, builtin_ids, stock_model
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
@@ -37,7 +37,10 @@ def main(argv: list[str] | None = None) -> None:
     keep_freed_memory()
     model, size, longest = specdec.load(arguments.target), arguments.batch_size, arguments.max_new_tokens
     target, prompts = model.engine.target, list(islice(cycle(builtin_ids(model.chat)), arguments.count))
-    stock, settings = stock_model(target), Settings(longest, sampling=Sampling(arguments.temperature), batch_size=size)
+    stock, settings = (
+        stock_model(target),
+        RequestParams(longest, sampling=Sampling(arguments.temperature), batch_size=size),
+    )
 
     start = time.perf_counter()
     tokens = sum(len(answer.token_ids) for answer in model.engine.generate(prompts, settings))

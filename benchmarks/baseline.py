@@ -16,7 +16,7 @@ from transformers.generation.streamers import BaseStreamer
 import specdec
 from specdec.drafters.draft_model import ModelDrafter
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.evaluation.timing import clock
 from specdec.prompts.chat import Chat
 from specdec.prompts.sources import read_prompts
@@ -60,7 +60,7 @@ def clock_stock(model: Any, options: Mapping[str, Any], ids: list[int]) -> tuple
     return tokens, Clocked(count, len(tokens) - count, first - start, last - first)
 
 
-def clock_ours(engine: Engine, settings: Settings, ids: list[int]) -> tuple[list[int], Clocked]:
+def clock_ours(engine: Engine, settings: RequestParams, ids: list[int]) -> tuple[list[int], Clocked]:
     (answer,), call = clock(engine, [ids], settings)
     return answer.token_ids, call
 
@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device=arguments.device)
-    engine, settings = model.engine, Settings(arguments.max_new_tokens)
+    engine, settings = model.engine, RequestParams(arguments.max_new_tokens)
     stock, prompts = stock_model(engine.target), builtin_ids(model.chat, limit=arguments.limit)
     sides: dict[str, Side] = {"specdec": partial(clock_ours, engine, settings)}
     for name, options in their_settings(engine).items():

@@ -18,7 +18,7 @@ from benchmarks.baseline import TARGET, builtin_ids, clock_ours
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.clients.timed import Server
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.report.metrics import Clocked, decode_speed
 from specdec.support.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
@@ -56,9 +56,9 @@ def contenders(arguments: argparse.Namespace) -> Iterator[tuple[str, list[str]]]
             yield f"vLLM {name}", [*plain, "--speculative-config", speculation]
 
 
-def timer(server: Server, engine: Engine, prompts: list[list[int]], settings: Settings) -> tuple[float, float]:
+def timer(server: Server, engine: Engine, prompts: list[list[int]], settings: RequestParams) -> tuple[float, float]:
     theirs, ours = [], []
-    server.answer({"prompt": prompts[0][-8:]}, Settings(8), "warm-up")
+    server.answer({"prompt": prompts[0][-8:]}, RequestParams(8), "warm-up")
     engine.forget()
     for ids in prompts:
         reply = server.answer({"prompt": ids}, settings, "timed")
@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     keep_freed_memory()
     model = specdec.load(arguments.target, arguments.drafter, dtype=arguments.dtype, device="cpu")
     prompts, plain = builtin_ids(model.chat, MIXED, arguments.limit), Engine(model.engine.target)
-    settings = Settings(arguments.max_new_tokens, tree_nodes=arguments.tree_nodes)
+    settings = RequestParams(arguments.max_new_tokens, tree_nodes=arguments.tree_nodes)
     environment = VLLM_ENVIRONMENT | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     for each in (plain, model.engine):
         each.reserve(list(map(len, prompts)), settings)

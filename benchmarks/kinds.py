@@ -14,7 +14,7 @@ import specdec
 from benchmarks.defaults import on_processor_time
 from specdec.api import Setup
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Round, Settings
+from specdec.engine.requests import RequestParams, Round
 from specdec.evaluation.timing import clock
 from specdec.heads import kinds
 from specdec.prompts.sources import read_prompts
@@ -69,13 +69,13 @@ def main(argv: list[str] | None = None) -> None:
         for size in arguments.draft_tokens:
             engines[kind, size] = Engine(target, source.build(target))
     for (_, size), engine in engines.items():
-        engine.reserve(list(map(len, prompts)), Settings(arguments.max_new_tokens, size))
-        engine.generate(prompts[:1], Settings(3, size))
+        engine.reserve(list(map(len, prompts)), RequestParams(arguments.max_new_tokens, size))
+        engine.generate(prompts[:1], RequestParams(3, size))
     calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
     rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
         for key in list(engines)[:: -1 if index % 2 else 1]:
-            (answer,), call = clock(engines[key], [prompt], Settings(arguments.max_new_tokens, key[1]))
+            (answer,), call = clock(engines[key], [prompt], RequestParams(arguments.max_new_tokens, key[1]))
             calls[key].append(call)
             rounds[key] += answer.rounds
 

@@ -13,7 +13,7 @@ import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import REFERENCE
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
@@ -25,7 +25,9 @@ SYSTEM_TOKENS, REQUESTS, LIMIT, RESERVED_ROWS = 1000, 2000, 512, 12
 
 def temperatures(engine: Engine, prompts: list[list[int]], scale: float) -> str:
     """The same requests, one at a time, in two orders that take turns."""
-    settings = [Settings(32, sampling=Sampling(TEMPERATURES[n % 4]), seed=n) for n in range(max(4, int(12 * scale)))]
+    settings = [
+        RequestParams(32, sampling=Sampling(TEMPERATURES[n % 4]), seed=n) for n in range(max(4, int(12 * scale)))
+    ]
     alternating = list(zip(prompts, settings, strict=False))
     orders = {"alternating": alternating, "grouped": sorted(alternating, key=lambda pair: pair[1].sampling.temperature)}
     totals = dict.fromkeys(orders, 0.0)
@@ -40,11 +42,11 @@ def temperatures(engine: Engine, prompts: list[list[int]], scale: float) -> str:
 
 def prefix(engine: Engine, prompts: list[list[int]], scale: float) -> str:
     system = [token for prompt in prompts for token in prompt][: int(SYSTEM_TOKENS * scale)]
-    engine.generate(prompts[:1], Settings(4))
+    engine.generate(prompts[:1], RequestParams(4))
     ratios = []
     for pair in zip(prompts[:5], prompts[5:], strict=False):
         engine.clear_prefix_cache()
-        first, second = (engine.generate([system + prompt], Settings(4))[0].arrivals[0] for prompt in pair)
+        first, second = (engine.generate([system + prompt], RequestParams(4))[0].arrivals[0] for prompt in pair)
         ratios.append(second / first)
     share = statistics.median(ratios)
     return f"After the same {len(system)} tokens, a second request's first token takes {share:.2f} of the first's time"
@@ -54,7 +56,7 @@ def rows(engine: Engine, prompts: list[list[int]], scale: float) -> str:
     """Plain answers that end where the target ends them, as in writing training data."""
     limit, prompts = int(LIMIT * scale), prompts * max(1, int(3 * scale))
     budget = RESERVED_ROWS * (max(map(len, prompts)) + limit)
-    settings = Settings(limit, sampling=Sampling(0.7), batch_size=len(prompts))
+    settings = RequestParams(limit, sampling=Sampling(0.7), batch_size=len(prompts))
     answers = Engine(engine.target, cache_tokens=budget).generate(prompts, settings)
     # The tokens of one round arrive at the same instant. The last rounds drain a batch however it is scheduled.
     last_start = max(answer.arrivals[0] for answer in answers)
@@ -68,7 +70,7 @@ def rows(engine: Engine, prompts: list[list[int]], scale: float) -> str:
 
 
 def memory(engine: Engine, prompts: list[list[int]], scale: float) -> str:
-    luck, sizes, settings = random.Random(0), [], Settings(batch_size=20)
+    luck, sizes, settings = random.Random(0), [], RequestParams(batch_size=20)
     for _ in range(max(4, int(REQUESTS * scale) // settings.batch_size)):
         some = [luck.choices(prompt, k=luck.randint(1, len(prompt))) for prompt in luck.sample(prompts, 20)]
         engine.generate(some, replace(settings, max_new_tokens=luck.randint(1, 6)))

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import specdec
 from benchmarks.acceptance import DRAFTS, by_prompt, figure, loops
 from benchmarks.drafters import MIXED
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.prompts.sources import read_prompts
 from specdec.report.pairing import ByPrompt, paired_gain
 from specdec.support.hardware import keep_freed_memory
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     keep_freed_memory()
     requests, reference = read_prompts(MIXED, arguments.limit).prompts, " ".join("\n".join(topics.values()).split())
-    settings = make_settings(arguments.max_new_tokens, draft_tokens=DRAFTS, batch_size=15)
+    settings = make_params(arguments.max_new_tokens, draft_tokens=DRAFTS, batch_size=15)
     first: dict[int, ByPrompt] = {}
     for head in arguments.heads:
         model = specdec.load(drafter=head, dtype=arguments.dtype)

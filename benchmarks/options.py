@@ -11,7 +11,7 @@ from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.api import Model, encode_conversation
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.evaluation.timing import clock
 from specdec.support.hardware import keep_freed_memory
 
@@ -48,8 +48,8 @@ def json_prompts(model: Model, limit: int | None = None) -> list[list[int]]:
 
 def idle_cost(model: Model, prompts: list[list[int]], turns: int) -> float:
     """Rounds of plain requests in an engine that has served every option, over those in one that never has."""
-    fresh, settings = Engine(model.engine.target, model.engine.parts), make_settings(24, draft_tokens=DRAFTS)
-    model.engine.generate(prompts[:4], make_settings(8, draft_tokens=DRAFTS, batch_size=4, **EVERY_OPTION))
+    fresh, settings = Engine(model.engine.target, model.engine.parts), make_params(24, draft_tokens=DRAFTS)
+    model.engine.generate(prompts[:4], make_params(8, draft_tokens=DRAFTS, batch_size=4, **EVERY_OPTION))
     ratios = []
     for turn in range(turns):
         engines = (model.engine, fresh)[:: -1 if turn % 2 else 1]
@@ -69,10 +69,10 @@ def main(argv: list[str] | None = None) -> None:
     mixed, asking = builtin_ids(model.chat, MIXED, given.limit), json_prompts(model, given.limit)
     common = {"max_new_tokens": given.max_new_tokens, "draft_tokens": DRAFTS, "batch_size": 15}
     for options in PENALTIES:
-        answers = model.engine.generate(mixed, make_settings(**common, **options))
+        answers = model.engine.generate(mixed, make_params(**common, **options))
         print(f"{options or 'no penalty'}: {figure(answers)}", flush=True)
     for name, options in FORMATS.items():
-        settings = make_settings(**common, **options)
+        settings = make_params(**common, **options)
         ours, plainer = (model.engine.generate(asking, replace(settings, drafts_forced=x)) for x in (True, False))
         print(f"{name}: {figure(ours)}; without forced drafts {figure(plainer)}", flush=True)
     print(f"With options unused, rounds take {idle_cost(model, mixed, min(TURNS, 2 * given.limit)):.3f}x the time")

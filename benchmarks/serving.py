@@ -27,7 +27,7 @@ import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
 from specdec.clients.timed import Server
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from tests.bad_schemas import BAD_SCHEMAS
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 
@@ -47,7 +47,7 @@ def stalled_reader(url: httpx.URL, body: dict[str, Any]) -> socket.socket:
 
 
 def served_tokens(server: Server, prompts: Sequence[list[int]], length: int, clients: int) -> int:
-    settings, salt = make_settings(length), str(random.random())
+    settings, salt = make_params(length), str(random.random())
     with ThreadPoolExecutor(clients) as pool:
         return sum(
             reply.tokens for reply in pool.map(lambda ids: server.answer({"prompt": ids}, settings, salt), prompts)
@@ -56,9 +56,7 @@ def served_tokens(server: Server, prompts: Sequence[list[int]], length: int, cli
 
 def own_tokens(model: specdec.Model, prompts: Sequence[list[int]], length: int, clients: int) -> int:
     model.engine.clear_prefix_cache()
-    return sum(
-        len(each.token_ids) for each in model.engine.generate(prompts, make_settings(length, batch_size=clients))
-    )
+    return sum(len(each.token_ids) for each in model.engine.generate(prompts, make_params(length, batch_size=clients)))
 
 
 def client(
@@ -124,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
                     seconds[name] += time.perf_counter() - start
             print(f"{clients} clients:", *(f"{name} {tokens[name] / seconds[name]:.1f}" for name in works), flush=True)
         if arguments.load_minutes:
-            answers = model.engine.generate(prompts, make_settings(length, batch_size=8))
+            answers = model.engine.generate(prompts, make_params(length, batch_size=8))
             process = next(each for each in psutil.Process().children() if "specdec" in each.cmdline())
             end = time.monotonic() + 60 * arguments.load_minutes
             work_of = partial(client, urls[0], [(each.prompt_ids, each.token_ids) for each in answers], length, end)

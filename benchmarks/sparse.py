@@ -18,7 +18,7 @@ from specdec.drafters.draft_model import SparseDrafter
 from specdec.engine.adaptive.policy import PLAIN, DraftPolicy
 from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.sparse_attention import SparseAttention
 from specdec.report.metrics import Acceptance
@@ -38,9 +38,9 @@ def main(argv: list[str] | None = None) -> None:
     text = chat.tokenize(" ".join("\n".join(topics.values()).split())[: 10 * arguments.context])
     engine = Engine(target, SparseDrafter(target, budget), cache_tokens=2 * arguments.context + 4096)
     engine.reserve(
-        [arguments.context] * max(arguments.batch_sizes), Settings(64, 4, batch_size=max(arguments.batch_sizes))
+        [arguments.context] * max(arguments.batch_sizes), RequestParams(64, 4, batch_size=max(arguments.batch_sizes))
     )
-    engine.generate([text[: arguments.context]], Settings(2, 4))
+    engine.generate([text[: arguments.context]], RequestParams(2, 4))
     assert engine._core is not None
     runner, shares = engine._core.runner, dict[int, list[float]]()
     stock = SparseAttention.over_stored
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
 
     runner.sparse = budget
     with mock.patch.object(SparseAttention, "over_stored", timed_beside_dense):
-        engine.generate([text[: arguments.context - 1]], Settings(7, 4, stop_tokens=()))
+        engine.generate([text[: arguments.context - 1]], RequestParams(7, 4, stop_tokens=()))
     for queries, own in shares.items():
         print(f"Attention for {queries} tokens, with the choice of blocks: {statistics.median(own):.2f} of dense.")
 
@@ -69,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
             timing = engine.timing = Timing()
             with nullcontext() if drafts else mock.patch.object(DraftPolicy, "choose", lambda *_: PLAIN):
                 answers = engine.generate(
-                    prompts, Settings(arguments.max_new_tokens, 4, batch_size=rows, stop_tokens=())
+                    prompts, RequestParams(arguments.max_new_tokens, 4, batch_size=rows, stop_tokens=())
                 )
             speeds.append(rows * (arguments.max_new_tokens - 1) / timing.decode_seconds)
             length = Acceptance.of([each for answer in answers for each in answer.rounds], 4).length

@@ -15,7 +15,7 @@ from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
 from benchmarks.shapes import linear_shapes
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.evaluation.timing import clock
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
@@ -48,7 +48,7 @@ class Floor:
         return (time.perf_counter() - start) / FLOOR_PASSES
 
 
-def round_seconds(engine: Engine, prompt: list[int], settings: Settings) -> tuple[float, float]:
+def round_seconds(engine: Engine, prompt: list[int], settings: RequestParams) -> tuple[float, float]:
     """The time of a round, and of its drafting."""
     (answer,), call = clock(engine, [prompt], settings)
     return call.decode_seconds / len(answer.rounds), call.draft_seconds / len(answer.rounds)
@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     keep_freed_memory()
     model = specdec.load(drafter=given.head, dtype=given.dtype, device="cpu")
     floor, engines = Floor(model.engine.target), (Engine(model.engine.target), model.engine)
-    settings = Settings(given.max_new_tokens, given.draft_tokens, stop_tokens=())
+    settings = RequestParams(given.max_new_tokens, given.draft_tokens, stop_tokens=())
     prompts = builtin_ids(model.chat, MIXED, given.limit)
     turns = []
     for prompt in [prompts[0], *prompts]:

@@ -4,8 +4,6 @@ import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from specdec.renamed import serve_old_modules
-
 if TYPE_CHECKING:
     from specdec.api import Completion, Model, Piece, load
     from specdec.errors import SpecdecError
@@ -45,8 +43,6 @@ _HOMES = {
     "check_parity": "train.checks.parity",
     "run_recipe": "train.pipeline",
 }
-
-serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:

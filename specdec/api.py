@@ -10,15 +10,15 @@ from specdec.drafters.ahead import Place
 from specdec.drafters.load import DrafterSource, part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of, warn_of_small_budget
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
-from specdec.engine.requests import Answer, Settings, Update, require_room
+from specdec.engine.options import make_params
+from specdec.engine.requests import RequestOutput, RequestParams, Update, require_room
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head, trained_target
 from specdec.prompts.chat import Chat
 from specdec.prompts.images import Access, with_images_read
-from specdec.prompts.messages import Message, Unusable, is_message
+from specdec.prompts.messages import Message, UnusableRow, is_message
 from specdec.prompts.rows import read_row
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.report.metrics import Acceptance
 from specdec.support.detokenizer import Detokenizer
 from specdec.target.info import TargetInfo, describe_target
@@ -102,7 +102,7 @@ class Setup(NamedTuple):
         cache_tokens: int | None = None,
         as_served: bool | None = None,
     ) -> "Model":
-        serving = Serving(self.info, {}, as_served)
+        serving = OptionResolver(self.info, {}, as_served)
         serving.warn_of_config()
         if unset := {key: value for key, value in self.trained_chat_options.items() if key not in chat.options}:
             log.info("The head was trained with the chat options %s, and drafts best if you give them too.", unset)
@@ -117,7 +117,7 @@ def encode_conversation(chat: Chat, conversation: Conversation, context: int, to
     try:
         prompt = read_row({"prompt": conversation, "tools": tools})
         ids = chat.encode(with_images_read(prompt, [], Access(any_file=True)) if prompt.images else prompt)
-    except Unusable as reason:
+    except UnusableRow as reason:
         raise SpecdecError(
             f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's. An image "
             "is a data: URL or a local file, of up to 20 MiB."
@@ -132,10 +132,10 @@ class Model:
     def __init__(self, engine: Engine, chat: Chat, exact: bool, defaults: Mapping[str, Any]) -> None:
         self.engine, self.chat, self.exact, self._defaults = engine, chat, exact, defaults
 
-    def settings(self, **options: Any) -> Settings:
+    def settings(self, **options: Any) -> RequestParams:
         """Complete a call's options with those of the generation config, and with a fresh seed."""
         given = {name: value for name, value in options.items() if value is not None or name not in self._defaults}
-        return make_settings(**{"seed": None, **self._defaults, **given})
+        return make_params(**{"seed": None, **self._defaults, **given})
 
     def generate(self, prompt: Conversation, **options: Any) -> Completion:
         return self.generate_batch([prompt], **options)[0]
@@ -153,7 +153,7 @@ class Model:
         ids = encode_conversation(self.chat, prompt, self.engine.target.context, options.pop("tools", None))
         return (piece for _, pieces in self.stream_ids(ids, self.settings(**options)) for piece in pieces)
 
-    def stream_ids(self, ids: list[int], settings: Settings) -> Iterator[tuple[Update, list[Piece]]]:
+    def stream_ids(self, ids: list[int], settings: RequestParams) -> Iterator[tuple[Update, list[Piece]]]:
         """Yield each of the engine's updates with its text."""
         return self._with_text(
             self.engine.stream([ids], settings), Detokenizer(self.chat.tokenizer, ids, settings.stop)
@@ -168,7 +168,7 @@ class Model:
                     pieces.append(Piece(text, answer.from_draft[index]))
             yield update, pieces
 
-    def completion(self, answer: Answer) -> Completion:
+    def completion(self, answer: RequestOutput) -> Completion:
         text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
         text = text.partition(answer.stop_string)[0] if answer.stop_string else text
         return Completion(

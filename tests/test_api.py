@@ -74,3 +74,15 @@ def test_sampled_answers_repeat_only_under_a_seed(cli, target_folder):
 def test_a_prompt_that_cannot_be_served_says_why(model, prompt, message):
     with pytest.raises(specdec.SpecdecError, match=message):
         model.generate(prompt)
+
+
+def test_every_option_of_a_model_is_taken(trained):
+    model = specdec.load(None, trained / "head", dtype="float32", device="cpu", mode="eager", chat_options={})
+    options = {"max_new_tokens": 9, "draft_tokens": 2, "tree_nodes": None, "draft_rule": "best", "stop_tokens": []}
+    options |= {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 3}
+    whole = model.generate([{"role": "user", "content": PROMPTS[0]}], **options)
+    assert (whole.finish, len(whole.token_ids)) == ("length", 9)
+    assert "".join(text for text, _ in model.stream(PROMPTS[0], **options)) == whole.text
+    with pytest.raises(specdec.SpecdecError) as refusal:
+        model.generate(PROMPTS[0], temperature=-1)
+    assert isinstance(refusal.value, ValueError)

@@ -69,7 +69,7 @@ def test_a_mistake_exits_with_status_2_before_any_weights_load(
 ):
     write_jsonl(tmp_path / "blank.jsonl", [{"prompt": " "}])
     paths = {"llama": target_folder(), "qwen2": target_folder("qwen2"), "head": trained / "head"}
-    monkeypatch.setattr(load, "load_stock", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(load, "load_hf_model", lambda *_: pytest.fail("weights were loaded"))
     status, output, error = cli(*(word.format(recipe=recipe, tmp=tmp_path, **paths) for word in command.split()))
     assert (status, output) == (2, "")
     assert message in error

@@ -8,7 +8,7 @@ import pytest
 import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.ops.sampling import Sampling
 from specdec.target.check import compare_with_hf
@@ -38,7 +38,7 @@ def test_every_family_matches_the_stock_forward(target_folder, family, dtype):
 def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_kind, target_folder, kind):
     trained = trained_kind(kind)
     prompts = training_prompts(trained) + random_prompts([250])
-    settings, answers = Settings(30, 3, batch_size=2, stop_tokens=()), {}
+    settings, answers = RequestParams(30, 3, batch_size=2, stop_tokens=()), {}
     for mode in ("tuned", "eager"):
         target = open_target(target_folder(), mode, device="cuda")
         engine = Engine(target, drafter_for(find_head(trained / "head").load(target), target))
@@ -52,14 +52,14 @@ def test_captured_rounds_give_the_stock_tokens_and_the_eager_acceptance(trained_
 def test_captured_mixes_auto_and_trees_give_the_stock_tokens(trained, target_folder, mix, options):
     engine = specdec.load(drafter=f"{trained / 'head'}{mix}", dtype="float32", device="cuda").engine
     prompts, model = training_prompts(trained)[:3], stock_model(target_folder())
-    answers = engine.generate(prompts, Settings(30, stop_tokens=(), **options))
+    answers = engine.generate(prompts, RequestParams(30, stop_tokens=(), **options))
     assert engine.mode == "cuda-graphs"
     assert [answer.token_ids for answer in answers] == [stock_greedy(model, prompt, 30) for prompt in prompts]
     assert any(each.accepted for answer in answers for each in answer.rounds)
 
 
 def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
-    settings, answers = Settings(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
+    settings, answers = RequestParams(12, 2, Sampling(1.0, 20, 0.9), stop_tokens=()), []
     for mode in ("eager", "tuned"):
         target = open_target(target_folder("phi3"), mode, device="cuda")
         engine = Engine(target, drafter_for(random_head(target), target))
@@ -70,13 +70,15 @@ def test_captured_sampling_on_stock_layers_follows_the_seed(target_folder):
 
 def test_captured_rounds_keep_a_hybrids_state(target_folder):
     target, prompts = open_target(target_folder("qwen3_5_text"), device="cuda"), random_prompts([9])
-    (answer,) = Engine(target, drafter_for(random_head(target), target)).generate(prompts, Settings(12, stop_tokens=()))
+    (answer,) = Engine(target, drafter_for(random_head(target), target)).generate(
+        prompts, RequestParams(12, stop_tokens=())
+    )
     assert answer.token_ids == stock_greedy(stock_model(target_folder("qwen3_5_text")), prompts[0], 12)
 
 
 def test_experts_decode_in_bfloat16(target_folder):
     engine = Engine(open_target(target_folder("qwen3_moe"), dtype="bfloat16", device="cuda"))
-    first, replayed = (engine.generate(random_prompts([9]), Settings(8, stop_tokens=())) for _ in range(2))
+    first, replayed = (engine.generate(random_prompts([9]), RequestParams(8, stop_tokens=())) for _ in range(2))
     assert first == replayed
     assert len(set(first[0].token_ids)) > 1
 

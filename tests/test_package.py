@@ -14,7 +14,8 @@ from tests.tiny import ROOT
 
 # A module imports only from its own package, and from the rows above it.
 LAYERS = [
-    "errors limits renamed",
+    "errors limits",
+    "sampling_params",
     "support",
     "ops",
     "target",
@@ -24,6 +25,7 @@ LAYERS = [
     "prompts",
     "report",
     "api",
+    "serving_engines",
     "clients publish server",
     "evaluation",
     "train.recipe train.distributed train.guards",
@@ -31,6 +33,7 @@ LAYERS = [
     "train.objectives",
     "train.fit",
     "train.checks train.final_eval train.run_folder",
+    "train.resolve",
     "train.pipeline",
     "train.auto",
     "train.refresh",

@@ -13,19 +13,19 @@ import torch
 
 from specdec.drafters.load import DrafterSource
 from specdec.engine.failures import FAILED
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.engine.requests import require_known_tokens
-from specdec.evaluation.api import LENGTH
+from specdec.evaluation.api import DEFAULT_MAX_NEW_TOKENS
 from specdec.evaluation.engines import EXPORTED
 from specdec.evaluation.run import Evaluation, Plan
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import HELD_OUT, Workload, left_out_lines
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import HeadSource, find_head
-from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.messages import Parts
 from specdec.prompts.rows import Prompt
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.publish.engines import named_engines
 from specdec.publish.launch import vllm_plain
 from specdec.publish.push import push_head, require_write_access
@@ -50,11 +50,11 @@ class FinalEvaluation:
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
         self.recipe, keys = recipe, recipe.eval
-        settings = make_settings(keys.max_new_tokens or int(LENGTH), **keys.stated_options())
+        settings = make_params(keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, **keys.stated_options())
         require_known_tokens(settings, info.vocab_size)
         every = Sweep(keys.batch_size, keys.draft_tokens).settings(settings)
         self.plan = Plan(every, keys.repeats, recipe.head.engines, samples=keys.samples, newest_first=True)
-        serving = Serving(info, keys.stated_options(), recipe.evaluates_as_served, keys.max_new_tokens)
+        serving = OptionResolver(info, keys.stated_options(), recipe.evaluates_as_served, keys.max_new_tokens)
         self.workload = Workload(info, chat.with_tools(keys.tools), keys.prompts, keys.limit, recipe.reading, serving)
         self.workload.warn_if_fewer(every[-1].batch_size)
         self._left_out: list[str] = []
@@ -78,7 +78,7 @@ class FinalEvaluation:
             parts = np.array_split(numbers, min(len(numbers), count or HELD_OUT_PROMPTS))
             self.workload.add(HELD_OUT, [self._prompt_of(samples[int(part[0])]) for part in parts])
 
-    def _prompt_of(self, sample: Sample) -> Encoded:
+    def _prompt_of(self, sample: Sample) -> EncodedPrompt:
         ids, serving = sample.prompt(), self.workload.serving
         options = (
             {}
@@ -88,7 +88,9 @@ class FinalEvaluation:
         parts = [{"type": "image", "image": each.image} for each in sample.images]
         content = Parts.of([*parts, {"type": "text", "text": self.workload.chat.tokenizer.decode(ids)}])
         prompt = Prompt([{"role": "user", "content": content}], raw=True)
-        return Encoded(ids, None, 0, None, prompt, {k: v for k, v in options.items() if k not in serving.explicit})
+        return EncodedPrompt(
+            ids, None, 0, None, prompt, {k: v for k, v in options.items() if k not in serving.explicit}
+        )
 
     def run(self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed) -> Report | None:
         """`start` is the head that the run continued."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from specdec.clients.connection import ATTEMPTS, Connection, RequestRefused, Unfinished
 from specdec.clients.pool import ServerPool
 from specdec.clients.request_keys import request_keys
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.support.images import images_of, with_images
 from specdec.target.info import TargetInfo
@@ -86,7 +86,9 @@ class AnswerServer:
     def post(self, path: str, body: dict[str, Any]) -> Any:
         return self.connection.http.post(path, json=body).raise_for_status().json()
 
-    def answer(self, prompt: list[int], settings: Settings, seed: int, chat_for: ChatFor | None = None) -> Answer:
+    def answer(
+        self, prompt: list[int], settings: RequestParams, seed: int, chat_for: ChatFor | None = None
+    ) -> RequestOutput:
         """Ask by token ids. Those show no image, so a prompt with images goes as the request that `chat_for` gives."""
         if not images_of(prompt):
             return self.ask(prompt, settings, seed, {})[0]
@@ -101,8 +103,13 @@ class AnswerServer:
         return answer
 
     def ask(
-        self, prompt: list[int], settings: Settings, seed: int, more: dict[str, Any], dialect: Dialect | None = None
-    ) -> tuple[Answer, Any]:
+        self,
+        prompt: list[int],
+        settings: RequestParams,
+        seed: int,
+        more: dict[str, Any],
+        dialect: Dialect | None = None,
+    ) -> tuple[RequestOutput, Any]:
         """The answer and the whole reply, to a request that has `more` keys."""
         owner, count = self.card.get("owned_by", ""), min(settings.max_new_tokens, self.context - len(prompt))
         if count < 1:
@@ -133,14 +140,14 @@ class AnswerServer:
             )
         # llama-server knows no stop tokens of a request's own, and runs past them.
         stop = next((end for end, token in enumerate(tokens[:count], 1) if token in (settings.stop_set or ())), None)
-        return Answer(
+        return RequestOutput(
             prompt, tokens[: stop or count], finish="length" if len(tokens) >= count and not stop else "stop"
         ), reply
 
 
 def answer_all(
-    pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[Settings], **options: Any
-) -> Iterator[tuple[int, Answer]]:
+    pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[RequestParams], **options: Any
+) -> Iterator[tuple[int, RequestOutput]]:
     """Each prompt's index and answer, as they finish. The `options` are for the servers' `answer`.
 
     A prompt whose schema the server refuses gets an answer with that `error`, as in our own engine.
@@ -148,14 +155,14 @@ def answer_all(
     luck = random.Random(settings[0].seed)
     seeds = [luck.getrandbits(31) for _ in prompts]
 
-    def ask(server: AnswerServer, index: int) -> Answer:
+    def ask(server: AnswerServer, index: int) -> RequestOutput:
         prompt = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
         try:
             return server.answer(prompt, settings[index], seeds[index], **options)
         except RequestRefused as error:
             if not settings[index].schema:
                 raise
-            return Answer(prompt, finish="error", error=error)
+            return RequestOutput(prompt, finish="error", error=error)
 
     return pool.each(ask, len(prompts))
 

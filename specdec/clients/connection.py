@@ -23,7 +23,7 @@ CONNECT_SECONDS, LIST_SECONDS, CANCEL_SECONDS = 10, 30, 0.5
 ATTEMPTS, FIRST_WAIT, LONGEST_WAIT = 6, 0.5, 30
 LONGEST_RETRY_AFTER = 600
 """A server that asks for a longer wait than this is not waited for."""
-PASSING_FAULTS = {408, 429, 500, 502, 503, 504}
+RETRYABLE_STATUS_CODES = {408, 429, 500, 502, 503, 504}
 NOT_UP, REFUSALS = {502, 503, 504}, {400, 422}
 REMEDIES = {
     **dict.fromkeys((401, 403), f"Set {KEY_VARIABLE} to its key."),
@@ -151,7 +151,7 @@ def _retry_after(error: BaseException | None) -> float:
 
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in PASSING_FAULTS and _retry_after(error) <= LONGEST_RETRY_AFTER
+        return error.response.status_code in RETRYABLE_STATUS_CODES and _retry_after(error) <= LONGEST_RETRY_AFTER
     return isinstance(error, httpx.TransportError | Unfinished)
 
 

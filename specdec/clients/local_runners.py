@@ -11,8 +11,8 @@ from typing import Any
 from specdec.clients.connection import Connection
 from specdec.clients.counters import Counters
 from specdec.clients.request_keys import LM_STUDIO
-from specdec.clients.timed import REPLY_SECONDS, TITLES, Reply, Server, json_lines
-from specdec.engine.requests import Settings
+from specdec.clients.timed import REPLY_SECONDS, TITLES, Server, TimedReply, json_lines
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 
 
@@ -56,7 +56,7 @@ class _LocalRunner(Server):
         with self._lock:
             self._totals.update(counts)
 
-    def _require_known(self, settings: Settings) -> None:
+    def _require_known(self, settings: RequestParams) -> None:
         if settings.sampling.min_p and self.title == "LM Studio":
             raise SpecdecError("LM Studio takes no min_p in a request. Leave it out.")
         if settings.stop_tokens is not None or (settings.adjustments.logit_bias and self.title == "Ollama"):
@@ -66,7 +66,7 @@ class _LocalRunner(Server):
 class LmStudio(_LocalRunner):
     title, prefix = "LM Studio", "api/v0"
 
-    def answer(self, prompt: Mapping[str, Any], settings: Settings, salt: str) -> Reply:
+    def answer(self, prompt: Mapping[str, Any], settings: RequestParams, salt: str) -> TimedReply:
         self._require_known(settings)
         reply = super().answer(prompt, settings, salt)
         self._count(generated=reply.tokens)
@@ -85,7 +85,7 @@ class Ollama(_LocalRunner):
         super().__init__(connection, model)
         self._drafting = {"draft_num_predict": 0} if plain else {}
 
-    def answer(self, prompt: Mapping[str, Any], settings: Settings, salt: str) -> Reply:
+    def answer(self, prompt: Mapping[str, Any], settings: RequestParams, salt: str) -> TimedReply:
         self._require_known(settings)
         sampling, penalties = settings.sampling, settings.adjustments
         options = {
@@ -108,7 +108,7 @@ class Ollama(_LocalRunner):
         self._count(generated=reply.tokens)
         return reply
 
-    def _stream(self, path: str, body: dict[str, Any]) -> Reply:
+    def _stream(self, path: str, body: dict[str, Any]) -> TimedReply:
         pieces, first, start = [], None, time.perf_counter()
         with self._connection.http.stream("POST", path, json=body) as response:
             for event in json_lines(response):
@@ -116,7 +116,7 @@ class Ollama(_LocalRunner):
                 message = event.get("message") or event
                 pieces += [message.get(key) or "" for key in ("thinking", "content", "response")]
                 if event.get("done"):
-                    return Reply("".join(pieces), event["eval_count"], first, first + event["eval_duration"] / 1e9)
+                    return TimedReply("".join(pieces), event["eval_count"], first, first + event["eval_duration"] / 1e9)
         raise ValueError("the answer broke off")
 
 

@@ -16,9 +16,9 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 from specdec.clients.arrivals import Load
 from specdec.clients.connection import concurrently
 from specdec.clients.counters import Counters
-from specdec.clients.timed import TITLES, Reply, Server
+from specdec.clients.timed import TITLES, Server, TimedReply
 from specdec.engine.options import with_options
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.report.metrics import Clocked, decode_speed, speedup_interval
 from specdec.support.terminal import progress_bar
@@ -32,7 +32,7 @@ SETTLING_SECONDS = 3
 """An engine may count a request a moment after it has answered."""
 
 
-class Request(NamedTuple):
+class ReplayRequest(NamedTuple):
     prompt: Mapping[str, Any]
     """Holds `prompt` or `messages`."""
     options: Mapping[str, Any]
@@ -43,13 +43,13 @@ class Request(NamedTuple):
 class _Send(NamedTuple):
     due: float
     prompt: Mapping[str, Any]
-    settings: Settings
+    settings: RequestParams
 
 
 @dataclass
 class _Record:
     server: Server
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[TimedReply] = field(default_factory=list)
     seconds: float = 0
     totals: Counter[str] = field(default_factory=Counter)
     by_position: Counter[int] = field(default_factory=Counter)
@@ -63,8 +63,8 @@ class _Record:
 
 
 @dataclass(frozen=True)
-class Replay:
-    settings: Settings
+class TrafficReplay:
+    settings: RequestParams
     load: Load
     repeats: int = 1
     as_served: bool | None = None
@@ -73,11 +73,11 @@ class Replay:
         if self.repeats < 1 or self.settings.max_new_tokens < 2:
             raise SpecdecError("Use repeats of 1 or more, and max-new-tokens of 2 or more.")
 
-    def due(self, source: str, requests: Sequence[Request]) -> list[float]:
+    def due(self, source: str, requests: Sequence[ReplayRequest]) -> list[float]:
         return self.load.due(source, [each.time for each in requests], self.settings.seed)
 
     def compare(
-        self, source: str, requests: Sequence[Request], server: Server, baseline: Server | None
+        self, source: str, requests: Sequence[ReplayRequest], server: Server, baseline: Server | None
     ) -> dict[str, Any]:
         """An entry of a report's `served` list."""
         records, due = [_Record(each) for each in (server, baseline) if each], self.due(source, requests)
@@ -121,9 +121,9 @@ class Replay:
         }
 
     def _send(self, record: _Record, sends: Sequence[_Send], bar: Any = None) -> None:
-        server, salt, replies = record.server, uuid.uuid4().hex, dict[int, Reply]()
+        server, salt, replies = record.server, uuid.uuid4().hex, dict[int, TimedReply]()
 
-        def ask(index: int) -> Reply:
+        def ask(index: int) -> TimedReply:
             due, prompt, settings = sends[index]
             if self.load.concurrency:
                 return server.answer(prompt, settings, salt)
@@ -163,7 +163,7 @@ def _gain(greedy: Sequence[bool], record: _Record, plain: _Record | None = None)
     }
 
 
-def _counted_by(replies: Sequence[Reply]) -> Counters:
+def _counted_by(replies: Sequence[TimedReply]) -> Counters:
     """Add up the replies' own counts. Each token but an answer's first is an accepted draft, or ends a round."""
     totals = Counter[str]()
     for reply in replies:

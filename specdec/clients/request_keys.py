@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 
 LM_STUDIO = "organization_owner"
 """Its `owned_by`, whatever the model."""
@@ -13,7 +13,7 @@ LLAMA_PENALTY_WINDOW = 2**17
 """llama.cpp penalises only so many of the latest tokens, keeps a buffer of this size, and has no value for all."""
 
 
-def request_keys(settings: Settings, owner: str, native: bool = False) -> dict[str, Any]:
+def request_keys(settings: RequestParams, owner: str, native: bool = False) -> dict[str, Any]:
     """`owner` is the served model's `owned_by`. The keys are for OpenAI's interface, or the engine's `native` one."""
     sampling, adjustments = settings.sampling, settings.adjustments
     keys: dict[str, Any] = {

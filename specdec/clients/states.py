@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from specdec.clients.answers import AnswerServer, ChatFor
 from specdec.clients.connection import Unfinished
 from specdec.clients.state_files import take_states
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.target.model import FINAL, STATES_DTYPE, Target
 
@@ -85,7 +85,7 @@ class StateServer(AnswerServer):
 
         Extraction runs as speculation, under which some builds decode recurrent layers wrongly.
         """
-        answer = self.answer(prompt, Settings(count, stop_tokens=()), seed=0).token_ids
+        answer = self.answer(prompt, RequestParams(count, stop_tokens=()), seed=0).token_ids
         reply, _ = self._prefill(prompt + answer, {"prompt_logprobs": COMPARED})
         rows = self.connection.ask(lambda: _log_probs(reply, len(prompt + answer)), "prompt_logprobs")[-len(answer) :]
         shortfalls = [max(row.values()) - row.get(token, -math.inf) for row, token in zip(rows, answer, strict=True)]
@@ -103,11 +103,11 @@ class StateServer(AnswerServer):
     def answer(
         self,
         prompt: list[int],
-        settings: Settings,
+        settings: RequestParams,
         seed: int,
         chat_for: ChatFor | None = None,
         with_states: bool = False,
-    ) -> Answer:
+    ) -> RequestOutput:
         """The server writes a file for every request, so one that is not wanted must still be deleted."""
         keys = {"request_id": uuid.uuid4().hex, "kv_transfer_params": {"include_output_tokens": with_states}}
         answer, reply = self.ask(prompt, settings, seed, keys)

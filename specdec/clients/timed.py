@@ -11,7 +11,7 @@ import httpx
 from specdec.clients.connection import Connection, Unfinished
 from specdec.clients.counters import Counters
 from specdec.clients.request_keys import request_keys
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import image_parts
 from specdec.prompts.rows import Message, Prompt
@@ -21,7 +21,7 @@ TITLES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "specdec"
 """By the `owned_by` of the served model."""
 
 
-class Reply(NamedTuple):
+class TimedReply(NamedTuple):
     text: str
     tokens: int
     first_seconds: float
@@ -76,7 +76,7 @@ class Server:
     def retries(self) -> int:
         return self._connection.retries
 
-    def answer(self, prompt: Mapping[str, Any], settings: Settings, salt: str) -> Reply:
+    def answer(self, prompt: Mapping[str, Any], settings: RequestParams, salt: str) -> TimedReply:
         """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
         if settings.stop_tokens and self._owner == "llamacpp":
             raise SpecdecError("llama-server takes no stop_token_ids. Give stop strings, or pass --no-as-served.")
@@ -90,7 +90,7 @@ class Server:
         path = f"{self.prefix}/chat/completions" if "messages" in prompt else f"{self.prefix}/completions"
         return self._connection.ask(partial(self._stream, path, body), "whole answer")
 
-    def _stream(self, path: str, body: dict[str, Any]) -> Reply:
+    def _stream(self, path: str, body: dict[str, Any]) -> TimedReply:
         pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
         timings: dict[str, Any] = {}
         with self._connection.http.stream("POST", path, json=body) as response:
@@ -108,7 +108,7 @@ class Server:
         if tokens is None or not arrivals:
             raise ValueError("the answer broke off")
         drafts = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
-        return Reply("".join(pieces), tokens, arrivals[0], arrivals[-1], *drafts)
+        return TimedReply("".join(pieces), tokens, arrivals[0], arrivals[-1], *drafts)
 
 
 def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from specdec.api import Setup
     from specdec.engine.engine import Engine
-    from specdec.prompts.served import Serving
+    from specdec.prompts.served import OptionResolver
     from specdec.report.model import describe_environment
     from specdec.report.text import environment_line
     from specdec.target.check import compare_with_hf
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
     setup = Setup.of(
         arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
     )
-    Serving(setup.info, {}).warn_of_config()
+    OptionResolver(setup.info, {}).warn_of_config()
     info, pictured = setup.info, _image_reference(setup.info, arguments)
     target = load_target(info, arguments.dtype, arguments.device, arguments.mode)
     checks = compare_with_hf(target) + ([compare_image(target, pictured)] if pictured else [])

@@ -16,8 +16,7 @@ from specdec.support import terminal
 from specdec.support.images import images_of
 
 if TYPE_CHECKING:
-    from specdec.clients.replay import Request
-    from specdec.prompts.chat import Encoded
+    from specdec.prompts.chat import EncodedPrompt
     from specdec.prompts.rows import Prompt
     from specdec.report.model import AcceptanceResult
 
@@ -57,14 +56,16 @@ def measure(arguments: Namespace, served: Served) -> None:
         raise SpecdecError("--html and --save-outputs report on a drafter. Give --drafter too, or use --json alone.")
     from specdec.clients.arrivals import Load
     from specdec.clients.local_runners import open_server
-    from specdec.clients.replay import Replay
-    from specdec.engine.options import SHAPING, make_settings
-    from specdec.evaluation.api import LENGTH
+    from specdec.clients.replay import TrafficReplay
+    from specdec.engine.options import SHAPING, make_params
+    from specdec.evaluation.api import DEFAULT_MAX_NEW_TOKENS
 
     explicit = {name: value for name, value in decoding(arguments).items() if name in SHAPING}
-    options = {"max_new_tokens": int(LENGTH), "seed": arguments.seed or 0, **explicit}
+    options = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, "seed": arguments.seed or 0, **explicit}
     replays = [
-        Replay(make_settings(**options | {"temperature": each}), Load(**load), arguments.repeats, arguments.as_served)
+        TrafficReplay(
+            make_params(**options | {"temperature": each}), Load(**load), arguments.repeats, arguments.as_served
+        )
         for each in arguments.temperature or [0.0]
         for load in loads or [{"concurrency": 1}]
     ]
@@ -82,13 +83,13 @@ def measure(arguments: Namespace, served: Served) -> None:
             served.append(replay.compare(name, requests, server, baseline))
 
 
-def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> dict[str, list["Request"]]:
+def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> dict[str, list["ReplayRequest"]]:
     """With a known target the server gets the very tokens that our decoder does; otherwise it renders the chats."""
     from specdec.api import Setup
-    from specdec.clients.replay import Request
+    from specdec.clients.replay import ReplayRequest
     from specdec.clients.timed import chat_request
     from specdec.evaluation.workload import Workload
-    from specdec.prompts.served import Serving
+    from specdec.prompts.served import OptionResolver
     from specdec.prompts.sources import SELF, PromptStream
     from specdec.target.info import describe_target
 
@@ -98,28 +99,28 @@ def _requests(arguments: Namespace, explicit: dict[str, Any], as_ids: bool) -> d
     options, limit, as_served = dict(arguments.chat_option), arguments.limit, arguments.as_served
     if as_ids and (arguments.target or arguments.drafter):
         setup = Setup.of(arguments.target, arguments.drafter or [], arguments.adapter, arguments.allow_pickle)
-        serving = Serving(setup.info, explicit, as_served)
+        serving = OptionResolver(setup.info, explicit, as_served)
         chat = setup.chat(setup.trained_chat_options | options, arguments.tools)
 
-        def body(each: "Encoded") -> dict[str, Any]:
+        def body(each: "EncodedPrompt") -> dict[str, Any]:
             if not (images := images_of(each.ids)):
                 return {"prompt": each.ids}
             # Token ids alone would not show the server the images.
             return chat_request(each.prompt, chat.options) | {"mm_processor_kwargs": json.loads(images[0].options)}
 
         return {
-            name: [Request(body(each), each.options, each.prompt.time) for each in prompts]
+            name: [ReplayRequest(body(each), each.options, each.prompt.time) for each in prompts]
             for name, prompts in Workload(setup.info, chat, names, limit, reading(arguments), serving).prompts.items()
         }
     info = describe_target(arguments.target, adapter=arguments.adapter) if arguments.target else None
     if info is None and as_served is not False:
         log.info("Without --target, the generation config is unknown, so only the rows' own settings are sent.")
-    serving, requests = Serving(info, explicit, as_served), {}
+    serving, requests = OptionResolver(info, explicit, as_served), {}
     tools = {} if arguments.tools is None else {"tools": arguments.tools}
 
-    def request(prompt: "Prompt") -> Request:
+    def request(prompt: "Prompt") -> ReplayRequest:
         own = serving.options(prompt.served, prompt.is_request)
-        return Request(chat_request(prompt, options) | tools, own, prompt.time)
+        return ReplayRequest(chat_request(prompt, options) | tools, own, prompt.time)
 
     for name in names:
         requests[name] = list(PromptStream(name, limit, reading=reading(arguments)).converted(request))

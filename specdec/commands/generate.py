@@ -19,9 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from specdec.api import Setup, encode_conversation
     from specdec.drafters.ahead import hit_rate
-    from specdec.engine.options import make_settings
+    from specdec.engine.options import make_params
 
-    make_settings(**decoding(arguments))  # A mistake in them should not wait for the weights.
+    make_params(**decoding(arguments))  # A mistake in them should not wait for the weights.
     setup = Setup.of(
         arguments.target,
         [arguments.drafter] if arguments.drafter else [],

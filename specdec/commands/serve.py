@@ -74,14 +74,14 @@ def _bound(host: str, port: int) -> socket.socket:
 
 def _serve(arguments: Namespace, listener: socket.socket, key: str | None, local_only: bool) -> None:
     from specdec.api import Setup
-    from specdec.engine.options import make_settings
+    from specdec.engine.options import make_params
     from specdec.server.app import Api, Policy
     from specdec.server.http_server import HttpServer
     from specdec.server.jobs import JobReader
     from specdec.server.records import RequestLog
     from specdec.server.worker import HeadWatch, Worker
 
-    drafting, names = make_settings(2, **decoding(arguments)), [arguments.drafter] if arguments.drafter else []
+    drafting, names = make_params(2, **decoding(arguments)), [arguments.drafter] if arguments.drafter else []
     setup = Setup.of(arguments.target, names, arguments.adapter, arguments.allow_pickle)
     if not all(drafter.exact for drafter in setup.drafters):
         raise SpecdecError("This drafter's text is not the target's, so it is not served. Use a head or a lookup.")

@@ -16,7 +16,6 @@ from specdec.ops.backends import new_backend
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
 from specdec.ops.kv_cache import KVCache, locate
 from specdec.ops.packed_attention import Segment, rows_and_positions, set_lengths
-from specdec.renamed import takes_old_keywords
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +67,6 @@ class BlockDrafter(HeadDrafter):
     head: DFlashHead
     fuses_blocks = False
 
-    @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         if params.size > self.longest:
             log.warning(
@@ -86,7 +84,6 @@ class BlockDrafter(HeadDrafter):
                 state.write(layer, slots, k[0].transpose(0, 1), v[0].transpose(0, 1))
         set_lengths(state, segments)
 
-    @takes_old_keywords
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
         head, config, waiting = self.head, self.head.config, context.waiting(state.length)
         roots = context.history.tokens.gather(1, context.cache.length[:, None])
@@ -98,7 +95,6 @@ class BlockDrafter(HeadDrafter):
         outputs = outputs[:, config.first_slot : config.first_slot + params.size]
         return self._level(BlockPass(outputs, head.lm_head(outputs), params), 0, roots)
 
-    @takes_old_keywords
     def deeper(self, state: KVCache, context: DraftContext, carry: BlockPass, frontier: Frontier) -> Level:
         return self._level(carry, frontier.depth, frontier.tokens)
 

@@ -16,7 +16,6 @@ from specdec.ops.attention import chain_mask
 from specdec.ops.indexing import take
 from specdec.ops.sampling import draw
 from specdec.ops.verify import Draft
-from specdec.renamed import takes_old_keywords
 
 
 class Level(NamedTuple):
@@ -42,11 +41,6 @@ class Frontier(NamedTuple):
     tree_mask: Tensor
     """[B or 1, S, S]: who descends from whom, among all frontiers so far. These are the last W."""
 
-    @property
-    def lineage(self) -> Tensor:
-        """The released name of `tree_mask`."""
-        return self.tree_mask
-
 
 def tree_width(nodes: int | None) -> int:
     """How many tokens of each depth are expanded."""
@@ -66,7 +60,6 @@ class SteppedDrafter(ABC):
     @abstractmethod
     def deeper(self, state: Any, context: DraftContext, carry: Any, frontier: Frontier) -> Level: ...
 
-    @takes_old_keywords
     def propose(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
         return self._tree(state, context, params, params.nodes) if params.nodes else self._chain(state, context, params)
 

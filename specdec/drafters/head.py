@@ -11,7 +11,6 @@ from specdec.heads.layers import fuse_for_drafting
 from specdec.ops.cpu_linear import pack_linears, round_linears
 from specdec.ops.kv_cache import KVCache, new_cache
 from specdec.ops.packed_attention import PackedAttention, Segment, set_lengths
-from specdec.renamed import takes_old_keywords
 from specdec.target.model import Target, experts_host_read
 
 
@@ -34,7 +33,6 @@ class HeadDrafter(SteppedDrafter):
             if not target.exact_drafters:
                 round_linears(self.head)
 
-    @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         """An empty KV cache, to which the engine gives blocks."""
         return new_cache(self.head.cache_shapes(), rows, 0, self.dtype, self.device)

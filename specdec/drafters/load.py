@@ -9,7 +9,7 @@ from specdec.drafters.assistant import AssistantDrafter
 from specdec.drafters.block import BlockDrafter
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.parallel import ParallelDrafter
-from specdec.drafters.parse import SYNTHETIC, Build, Part, kind_of, training_free
+from specdec.drafters.parse import SYNTHETIC, Build, Proposer, kind_of, training_free
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
@@ -78,7 +78,7 @@ class DrafterSource:
         """False if its output is not the target's."""
         return not self.sparse_verify and all(kind_of(part) != SYNTHETIC for part in self.parts)
 
-    def build(self, target: Target) -> list[Part]:
+    def build(self, target: Target) -> list[Proposer]:
         return [build(target) for build in self.parts.values()]
 
 

@@ -14,7 +14,6 @@ from specdec.ops.attention import chain_mask
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
-from specdec.renamed import takes_old_keywords
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 class ParallelDrafter(HeadDrafter):
     head: PEagleHead
 
-    @takes_old_keywords
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         if params.size > self.longest:
             log.warning(
@@ -32,7 +30,6 @@ class ParallelDrafter(HeadDrafter):
             )
         return super().new_state(rows, capacity, params)
 
-    @takes_old_keywords
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
         waiting, (tokens, features) = (
             context.waiting(state.length),
@@ -50,6 +47,5 @@ class ParallelDrafter(HeadDrafter):
         logits = self.head.logits(take(output, drafting))
         return Level(logits[:, :1], logits)
 
-    @takes_old_keywords
     def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
         return Level(carry[:, frontier.depth, None].expand(-1, frontier.tokens.shape[1], -1), carry)

@@ -28,8 +28,8 @@ from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
 
-Part = Drafter[Any] | Lookup
-Build = Callable[[Target], Part]
+Proposer = Drafter[Any] | Lookup
+Build = Callable[[Target], Proposer]
 SKIPPED_SHARE = 0.25
 SYNTHETIC = "synthetic"
 LOOKUP_FILES = ("corpus", "cache")
@@ -89,7 +89,7 @@ def _lookup(variant: Variant, words: list[str], info: TargetInfo) -> Build:
     corpus = lookup_files.read_corpus(files["corpus"]) if "corpus" in files else None
     saved = lookup_files.read_saved(files["cache"], info) if "cache" in files else []
 
-    def build(target: Target) -> Part:
+    def build(target: Target) -> Proposer:
         lookup = variant.build(options["n"], options["m"])
         lookup.tuning = {key: value for key, value in options.items() if key == variant.tuned_by and key in given}
         if corpus is not None:
@@ -119,7 +119,7 @@ def _model(words: list[str], info: TargetInfo, place: Place | None = None) -> Bu
     draft = inspect_target(words[0])
     tokens = match_tokens(info, draft, cross=len(words) > 1)
 
-    def build(target: Target) -> Part:
+    def build(target: Target) -> Proposer:
         mode = "tuned" if target.tuned else "eager"
         device = place.device if place else target.device
         if place and device == target.device and device.type != "cpu":

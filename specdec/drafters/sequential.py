@@ -10,7 +10,6 @@ from specdec.ops.attention import chain_mask
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
-from specdec.renamed import takes_old_keywords
 from specdec.target.model import Target
 
 USEFUL_DEPTH = 8
@@ -22,7 +21,6 @@ class SequentialDrafter(HeadDrafter):
         super().__init__(head, target)
         self.longest = max(self.longest, USEFUL_DEPTH)
 
-    @takes_old_keywords
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
         waiting, (tokens, features) = (
             context.waiting(state.length),
@@ -34,7 +32,6 @@ class SequentialDrafter(HeadDrafter):
         output = take(output, (waiting - 1).clamp(min=0)[:, None])
         return Level(self.head.logits(output), output)
 
-    @takes_old_keywords
     def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
         attend = CachedAttention(state, context.slots, frontier.tree_mask, frontier.tokens.shape[1])
         parents = take(carry, frontier.origin)

@@ -21,12 +21,12 @@ BY_TOKENS = attrgetter("tokens")
 
 
 @dataclass(eq=False)
-class Block:
+class KVCacheBlock:
     """A block in use. Once it is published, it is also a node in the tree of cached prefixes."""
 
     id: int
     holders: int = 1
-    parent: "Block | None" = field(default=None, repr=False)
+    parent: "KVCacheBlock | None" = field(default=None, repr=False)
     """None until it is published."""
     tokens: tuple[int, ...] = ()
     """The tokens at its published positions, and the one after them."""
@@ -34,16 +34,16 @@ class Block:
     """How many of those positions every drafter has read."""
     summarised: bool = False
     """Whether it is whole and has its summary for sparse attention."""
-    children: list["Block"] = field(default_factory=list, repr=False)
+    children: list["KVCacheBlock"] = field(default_factory=list, repr=False)
     """Sorted by their tokens."""
 
 
 class Match(NamedTuple):
     """The cached start of some tokens."""
 
-    shared: list[Block]
+    shared: list[KVCacheBlock]
     """Whole blocks, which a request uses where they are."""
-    partial: Block | None
+    partial: KVCacheBlock | None
     """The block that holds the rest of the match. A request that writes after it needs a copy."""
     length: int
     drafted: int
@@ -56,9 +56,9 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = 0
         self._free: list[int] = []
-        self._unheld: OrderedDict[Block, None] = OrderedDict()
+        self._unheld: OrderedDict[KVCacheBlock, None] = OrderedDict()
         """The least recently used come first, and so every block comes before its parent."""
-        self._root = Block(NULL_BLOCK)
+        self._root = KVCacheBlock(NULL_BLOCK)
         self.grow(size)
 
     @property
@@ -73,11 +73,11 @@ class BlockPool:
         self._free[:0] = range(size, self.size, -1)  # Ids start at 1, after the null block.
         self.size = max(size, self.size)
 
-    def allocate(self, count: int) -> list[Block]:
+    def allocate(self, count: int) -> list[KVCacheBlock]:
         """Take `count` of the available blocks, evicting cached ones if too few are free."""
         while len(self._free) < count:
             self._evict()
-        return [Block(self._free.pop()) for _ in range(count)]
+        return [KVCacheBlock(self._free.pop()) for _ in range(count)]
 
     def hold(self, match: Match) -> None:
         """Keep the shared blocks of a match from eviction, and mark the partial one as recently used."""
@@ -87,7 +87,7 @@ class BlockPool:
         if match.partial is not None and match.partial in self._unheld:
             self._unheld.move_to_end(match.partial)
 
-    def release(self, blocks: Sequence[Block]) -> None:
+    def release(self, blocks: Sequence[KVCacheBlock]) -> None:
         for block in reversed(blocks):
             block.holders -= 1
             if block.parent is None:
@@ -95,7 +95,7 @@ class BlockPool:
             elif not block.holders:
                 self._unheld[block] = None
 
-    def publish(self, blocks: Sequence[Block], tokens: Sequence[int], length: int, drafted: int) -> None:
+    def publish(self, blocks: Sequence[KVCacheBlock], tokens: Sequence[int], length: int, drafted: int) -> None:
         """Offer the first `length` positions of a request's `blocks` to later requests. `tokens` has one more."""
         parent = self._root
         for start, block in zip(range(0, length, BLOCK_SIZE), blocks, strict=False):
@@ -112,7 +112,7 @@ class BlockPool:
 
         The last token has no successor to agree on. Its position matches for the target, but not for the drafters.
         """
-        shared: list[Block] = []
+        shared: list[KVCacheBlock] = []
         while True:
             start = len(shared) * BLOCK_SIZE
             wanted = tuple(tokens[start : start + BLOCK_SIZE + 1])
@@ -140,13 +140,13 @@ class BlockPool:
         self._unlink(block)
         self._free.append(block.id)
 
-    def _unlink(self, block: Block) -> None:
+    def _unlink(self, block: KVCacheBlock) -> None:
         if block.parent is not None:
             block.parent.children.remove(block)
             block.parent = None
 
 
-def _closest(blocks: list[Block], tokens: tuple[int, ...]) -> tuple[Block | None, int]:
+def _closest(blocks: list[KVCacheBlock], tokens: tuple[int, ...]) -> tuple[KVCacheBlock | None, int]:
     """The block that has the longest start in common with `tokens`, and its length. It is a neighbour in order."""
     place = bisect_left(blocks, tokens, key=BY_TOKENS)
     near = [(block, agreement(block.tokens, tokens)) for block in reversed(blocks[max(place - 1, 0) : place + 1])]

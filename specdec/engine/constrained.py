@@ -15,7 +15,7 @@ from specdec.target.grammar import Matcher, SchemaError, forced_token, is_allowe
 
 
 @dataclass
-class _Row:
+class _HostDraft:
     """One request's draft on the host. Node 0 is the root, and node j + 1 is token j."""
 
     tokens: list[int]
@@ -77,7 +77,7 @@ def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draf
     valid = [[True] * size] * count if draft.valid is None else draft.valid.tolist()
     parents = [range(size + extra)] * count if draft.parents is None else draft.parents.tolist()
     rows = [
-        _Row(tokens + [0] * extra, flags + [False] * extra, own)
+        _HostDraft(tokens + [0] * extra, flags + [False] * extra, own)
         for tokens, flags, own in zip(draft.tokens.tolist(), valid, parents, strict=True)
     ]
     matchers = {number: request.matcher for number, request in enumerate(requests) if request.matcher is not None}

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Part
+from specdec.drafters.parse import Proposer
 from specdec.engine.adaptive.controller import DraftController
 from specdec.engine.adaptive.cost_table import CostTable
 from specdec.engine.adaptive.costs import coarse_lengths
@@ -14,7 +14,7 @@ from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
 from specdec.engine.forecast import UsageForecast
 from specdec.engine.graph_runner import GraphModelRunner
-from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, Round, Settings, Update
+from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, RequestParams, Round, Update
 from specdec.engine.rows import RoundShape
 from specdec.engine.runner import ModelRunner
 from specdec.engine.running import RunningRequest
@@ -49,7 +49,7 @@ class Timing:
     """Whether the time includes capturing a graph, and so says nothing of speed."""
 
 
-def plan_for(settings: Settings, parts: Sequence[Part]) -> DraftPlan:
+def plan_for(settings: RequestParams, parts: Sequence[Proposer]) -> DraftPlan:
     """The settings that shape a round, without those that these drafters ignore."""
     on_device = not all(isinstance(part, Lookup) for part in parts)
     draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
@@ -63,7 +63,7 @@ class EngineCore:
     """Joins the scheduler to the runner. It is for one thread at a time, and starts with a cache of `blocks`."""
 
     def __init__(
-        self, target: Target, parts: Sequence[Part], options: EngineOptions, graphs: bool, blocks: int
+        self, target: Target, parts: Sequence[Proposer], options: EngineOptions, graphs: bool, blocks: int
     ) -> None:
         self.target, self.parts, self.options, self.graphs = target, parts, options, graphs
         self.lookups = {number: part for number, part in enumerate(parts) if isinstance(part, Lookup)}

@@ -13,10 +13,10 @@ import torch
 
 from specdec.drafters.ahead import AheadDrafter
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Part
+from specdec.drafters.parse import Proposer
 from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
 from specdec.engine.recovery import Recovery
-from specdec.engine.requests import Answer, Request, Settings, Update, require_known_tokens, require_room
+from specdec.engine.requests import Request, RequestOutput, RequestParams, Update, require_known_tokens, require_room
 from specdec.engine.scheduler import REFILL_SHARE
 from specdec.errors import SpecdecError
 from specdec.ops.kv_cache import blocks_for
@@ -38,7 +38,7 @@ class Engine:
     are the fields of `EngineOptions`.
     """
 
-    def __init__(self, target: Target, drafter: Part | Sequence[Part] | None = None, **options: Any) -> None:
+    def __init__(self, target: Target, drafter: Proposer | Sequence[Proposer] | None = None, **options: Any) -> None:
         self.target, self.options = target, EngineOptions(**options)
         self.timing = Timing()
         """The time of all steps since a caller last replaced it."""
@@ -51,7 +51,7 @@ class Engine:
         self._changed = threading.Condition()
         self._busy = False
 
-    def _use(self, parts: list[Part]) -> None:
+    def _use(self, parts: list[Proposer]) -> None:
         self.parts, self.graphs = parts, self.target.backend == "triton"
         reasons = [self.target.host_read, *(part.host_read for part in parts if not isinstance(part, Lookup))]
         if self.graphs and any(reasons):
@@ -73,7 +73,7 @@ class Engine:
         """The blocks that requests hold. Those that are only cached do not count."""
         return self._core.scheduler.pool.held if self._core else 0
 
-    def draft_size(self, settings: Settings) -> int:
+    def draft_size(self, settings: RequestParams) -> int:
         """The most tokens that a round can accept."""
         return max((settings.draft_tokens or part.longest for part in self.parts), default=0)
 
@@ -107,26 +107,32 @@ class Engine:
             return self._step()
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings], keep_going: bool = False
-    ) -> list[Answer]:
+        self,
+        prompts: Sequence[Sequence[int]],
+        settings: RequestParams | Sequence[RequestParams],
+        keep_going: bool = False,
+    ) -> list[RequestOutput]:
         """Answer all the prompts, as `stream` does, and return the answers in their order."""
         answers = {update.request.number: update.answer for update in self.stream(prompts, settings, keep_going)}
         return [answers[number] for number in range(len(prompts))]
 
     def stream(
-        self, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings], keep_going: bool = False
+        self,
+        prompts: Sequence[Sequence[int]],
+        settings: RequestParams | Sequence[RequestParams],
+        keep_going: bool = False,
     ) -> Iterator[Update]:
         """Yield an update whenever an answer grows. Closing or dropping the iterator aborts what is unfinished.
 
         Each prompt may have settings of its own. The batch size is then the first one's. An answer's error is raised.
         With `keep_going`, an answer whose own schema fails is yielded with its `error`, and the others go on.
         """
-        per_prompt = [settings] * len(prompts) if isinstance(settings, Settings) else settings
+        per_prompt = [settings] * len(prompts) if isinstance(settings, RequestParams) else settings
         for prompt, own in zip(prompts, per_prompt, strict=True):
             self.require_servable(prompt, own)
         return self._stream(prompts, per_prompt, keep_going)
 
-    def reserve(self, lengths: Sequence[int], settings: Settings) -> None:
+    def reserve(self, lengths: Sequence[int], settings: RequestParams) -> None:
         """Make room for any call on prompts of these lengths, so that later calls keep their buffers and graphs."""
         rows = sorted(min(length + settings.max_new_tokens, self.target.context) for length in lengths)
         rows = rows[-settings.batch_size :]
@@ -146,7 +152,7 @@ class Engine:
                 if isinstance(part, Lookup | AheadDrafter):
                     part.forget()
 
-    def replace_parts(self, parts: Sequence[Part]) -> None:
+    def replace_parts(self, parts: Sequence[Proposer]) -> None:
         """Draft with these from the next step on. Running requests are read again, and go on where they were."""
         with self._turn():
             self._use(list(parts))
@@ -164,7 +170,7 @@ class Engine:
             if self._core is not None:
                 self._core.scheduler.pool.clear()
 
-    def require_servable(self, prompt: Sequence[int], settings: Settings) -> None:
+    def require_servable(self, prompt: Sequence[int], settings: RequestParams) -> None:
         target, cache_tokens = self.target, self.options.cache_tokens
         require_room(len(prompt), target.context)
         if min(prompt) < 0 or max(prompt) >= target.info.vocab_size:
@@ -188,7 +194,7 @@ class Engine:
             )
 
     def _stream(
-        self, prompts: Sequence[Sequence[int]], settings: Sequence[Settings], keep_going: bool
+        self, prompts: Sequence[Sequence[int]], settings: Sequence[RequestParams], keep_going: bool
     ) -> Iterator[Update]:
         start, outbox = time.perf_counter(), deque[Update]()
         copies = (with_images(ids, images_of(ids)) for ids in prompts)

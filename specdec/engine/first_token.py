@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from specdec.engine.constrained import constrained
-from specdec.engine.rows import Rows, map_state
+from specdec.engine.rows import InputBatch, map_state
 from specdec.engine.running import RunningRequest
-from specdec.ops.adjustments import Preceding, masked
 from specdec.ops.kv_cache import locate
+from specdec.ops.penalties import Preceding, masked
 from specdec.ops.sampling import SamplingWork
 from specdec.ops.verify import Draft
 from specdec.target.model import FINAL, Target
 
 
-def first_tokens(target: Target, buffers: Rows, answering: Sequence[RunningRequest]) -> Tensor:
+def first_tokens(target: Target, buffers: InputBatch, answering: Sequence[RunningRequest]) -> Tensor:
     batch, requests = buffers.all.batch, [each.request for each in answering]
     rows, ends = buffers.indices([(each.row, each.length) for each in answering]).T
     sampling, adjustments = map_state((buffers.all.sampling, buffers.all.adjustments), lambda own: own[rows])

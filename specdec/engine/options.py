@@ -1,4 +1,4 @@
-"""From the options of a request, as Python, flags, recipes and logs name them, to the engine's `Settings`."""
+"""From the options of a request, as Python, flags, recipes and logs name them, to the engine's `RequestParams`."""
 
 import math
 import reprlib
@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from specdec.engine.requests import AUTO, Settings
+from specdec.engine.requests import AUTO, RequestParams
 from specdec.errors import SpecdecError
 from specdec.limits import MOST_STOP_TOKENS
 from specdec.target.grammar import schema_of
@@ -22,11 +22,11 @@ STRONGEST_BIAS = 100
 """As in vLLM, a stronger logit bias counts as this."""
 
 
-def make_settings(max_new_tokens: int = 256, **options: Any) -> Settings:
-    return with_options(Settings(as_python(max_new_tokens)), options)
+def make_params(max_new_tokens: int = 256, **options: Any) -> RequestParams:
+    return with_options(RequestParams(as_python(max_new_tokens)), options)
 
 
-def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:
+def with_options(settings: RequestParams, options: Mapping[str, Any]) -> RequestParams:
     """Check the `options`, and apply them. None stands for one that is not given, but a `seed` of None is random."""
     if unknown := options.keys() - set(OPTIONS):
         raise SpecdecError(f"There is no option '{min(unknown)}'. The options are: {', '.join(OPTIONS)}.")

@@ -22,7 +22,7 @@ from specdec.limits import (
     MOST_STOP_TOKENS,
     MOST_TREE_NODES,
 )
-from specdec.ops.adjustments import Adjustments
+from specdec.ops.penalties import Penalties
 from specdec.ops.sampling import Sampling
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.images import images_of
@@ -35,7 +35,7 @@ DRAFT_RULES = (*DRAWING_RULES, "best")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RequestParams:
     max_new_tokens: int = 128
     draft_tokens: int | None = None
     """The length of a chain, or the depth of a tree. None chooses it for each round."""
@@ -53,7 +53,7 @@ class Settings:
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
     """Emit one token a round, so that the rounds record what a draft from every position would have gained."""
-    adjustments: Adjustments = field(default_factory=Adjustments)
+    adjustments: Penalties = field(default_factory=Penalties)
     stop: tuple[str, ...] = ()
     """The answer ends with the token that completes one of these, and its text ends before the string."""
     schema: str | None = None
@@ -136,7 +136,7 @@ class Round(NamedTuple):
 
 
 @dataclass
-class Answer:
+class RequestOutput:
     prompt_ids: list[int]
     token_ids: list[int] = field(default_factory=list)
     """A stop token is included."""
@@ -160,7 +160,7 @@ class Request:
     """A prompt to answer. All its random numbers come from its settings' seed and its `number`."""
 
     prompt_ids: list[int]
-    settings: Settings
+    settings: RequestParams
     number: int = 0
     """Its place among the prompts of a call."""
     start: float = field(default_factory=time.perf_counter)
@@ -170,7 +170,7 @@ class Request:
     """Requests share cached prefixes only if they agree on this."""
 
     def __post_init__(self) -> None:
-        self.answer, self.images = Answer(self.prompt_ids), images_of(self.prompt_ids)
+        self.answer, self.images = RequestOutput(self.prompt_ids), images_of(self.prompt_ids)
         self.matcher: Matcher | None = None
         self.text: Detokenizer | None = None
         """The engine gives it these, if it has a schema or stop strings. They outlast a preemption."""
@@ -247,7 +247,7 @@ class Update(NamedTuple):
     finish: str | None
 
     @property
-    def answer(self) -> Answer:
+    def answer(self) -> RequestOutput:
         return self.request.answer
 
 
@@ -261,7 +261,7 @@ def require_room(prompt_length: int, context: int) -> None:
         )
 
 
-def require_known_tokens(settings: Settings, vocab_size: int) -> None:
+def require_known_tokens(settings: RequestParams, vocab_size: int) -> None:
     biased = [token for token, _ in settings.adjustments.logit_bias]
     for what, tokens in (("stop token", settings.stop_tokens), ("token of logit-bias", biased)):
         if max(tokens or [0]) >= vocab_size:

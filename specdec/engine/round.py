@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.interface import DraftContext, Drafter, DraftParams, History, store_features
-from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
+from specdec.ops.penalties import BatchPenalties, Preceding, masked
 from specdec.ops.sampling import BatchSampling
 from specdec.ops.sparse_attention import attention_for
 from specdec.ops.verify import Draft, verify
@@ -41,7 +41,7 @@ def run_target(
     batch: BatchState,
     slots: Tensor,
     sampling: BatchSampling,
-    adjustments: BatchAdjustments | None,
+    adjustments: BatchPenalties | None,
     probe: bool,
     as_block: bool,
     sparse: int,

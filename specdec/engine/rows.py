@@ -14,9 +14,9 @@ from specdec.engine.requests import DraftPlan
 from specdec.engine.round import BatchState
 from specdec.engine.running import RunningRequest
 from specdec.engine.storage import BlockStorage
-from specdec.ops.adjustments import Adjustments, BatchAdjustments
 from specdec.ops.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache, blocks_for
 from specdec.ops.packed_attention import Segment, rows_and_positions
+from specdec.ops.penalties import BatchPenalties, Penalties
 from specdec.ops.sampling import BatchSampling, Sampling
 from specdec.support.compiling import varying
 from specdec.support.hardware import send
@@ -52,7 +52,7 @@ class RoundShape(NamedTuple):
 class RowTensors(NamedTuple):
     batch: BatchState
     sampling: BatchSampling
-    adjustments: BatchAdjustments
+    adjustments: BatchPenalties
     drafters: dict[int, Any]
     """The state of each drafter on the device."""
 
@@ -75,7 +75,7 @@ def map_state(state: Any, on_tensor: Callable[[Tensor], Any], on_cache: Callable
     return state
 
 
-class Rows:
+class InputBatch:
     """Room for `size` requests of `length` tokens, and one spare row for a chunked prefill, which no round touches."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Rows:
             lambda tensor: tensor,
             lambda cache: storage.attach(next(numbers), cache, table),
         )
-        settings = BatchSampling.of([Sampling()] * rows), BatchAdjustments.of([Adjustments()] * rows, [0] * rows)
+        settings = BatchSampling.of([Sampling()] * rows), BatchPenalties.of([Penalties()] * rows, [0] * rows)
         sampling, adjustments = map_state(settings, lambda tensor: send(tensor, device))
         self.all = RowTensors(batch, sampling, adjustments, states)
         self._tensors: dict[int, Tensor] = {}
@@ -191,7 +191,7 @@ class Rows:
             self._write(list(sampled), self.all.sampling, given)
         if adjusted := {row: each.request for row, each in new.items() if each.request.settings.adjustments.active}:
             own, lengths = zip(*((r.settings.adjustments, len(r.prompt_ids)) for r in adjusted.values()), strict=True)
-            self._write(list(adjusted), self.all.adjustments, BatchAdjustments.of(own, lengths))
+            self._write(list(adjusted), self.all.adjustments, BatchPenalties.of(own, lengths))
 
     def _write(self, rows: list[int], buffers: tuple[Any, ...], values: tuple[Any, ...]) -> None:
         index = self.indices(rows)

@@ -10,14 +10,14 @@ from torch import Tensor
 from specdec.drafters.interface import Drafter, DraftParams, store_features
 from specdec.engine.first_token import first_tokens
 from specdec.engine.round import run_drafter, run_target
-from specdec.engine.rows import RoundShape, Rows, RowTensors, map_state
+from specdec.engine.rows import InputBatch, RoundShape, RowTensors, map_state
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill
 from specdec.engine.storage import BlockStorage
-from specdec.ops.adjustments import BatchAdjustments
 from specdec.ops.attention import varying_shapes
 from specdec.ops.kv_cache import KVCache
 from specdec.ops.packed_attention import PackedAttention, Segment
+from specdec.ops.penalties import BatchPenalties
 from specdec.ops.sampling import Sampling, SamplingWork
 from specdec.ops.verify import Draft
 from specdec.support.hardware import send
@@ -27,7 +27,7 @@ from specdec.target.model import Target
 class ModelRunner:
     """Runs rounds eagerly, on exactly the rows in use. Call `set_up` and then `place` before anything else."""
 
-    rows: Rows
+    rows: InputBatch
     shape: RoundShape
 
     def __init__(
@@ -47,7 +47,7 @@ class ModelRunner:
         self._drop_graphs()
         vars(self).pop("rows", None)  # Free the old buffers before allocating the new ones.
         self.shape, self._probe = shape, probe
-        self.rows = Rows(self.target, self.drafters, self.storage, shape, rows, length)
+        self.rows = InputBatch(self.target, self.drafters, self.storage, shape, rows, length)
 
     def place(self, running: Sequence[RunningRequest], chunked: RunningRequest | None, blocks: int) -> None:
         """Follow the scheduler, whose pool has this many `blocks`."""
@@ -141,7 +141,7 @@ class ModelRunner:
         work = self.sampling_work([each.request.settings.sampling for each in self.running])
         return rows._replace(sampling=rows.sampling._replace(work=work))
 
-    def _adjustments(self, rows: RowTensors) -> BatchAdjustments | None:
+    def _adjustments(self, rows: RowTensors) -> BatchPenalties | None:
         """None if no running request has any, so that they cost the other batches nothing."""
         return rows.adjustments if any(each.request.settings.adjustments.active for each in self.running) else None
 

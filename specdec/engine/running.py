@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from specdec.drafters.ngram_index import NgramIndex
-from specdec.engine.blocks import Block
+from specdec.engine.blocks import KVCacheBlock
 from specdec.engine.requests import Request
 
 
@@ -12,7 +12,7 @@ class RunningRequest:
     """A preempted request gets a new one of these when it is admitted again."""
 
     request: Request
-    blocks: list[Block]
+    blocks: list[KVCacheBlock]
     length: int
     """How many positions the target has read. After the prefill, this is the position of the root."""
     prefill_length: int

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdec.engine.blocks import Block, BlockPool, Match
+from specdec.engine.blocks import BlockPool, KVCacheBlock, Match
 from specdec.engine.forecast import UsageForecast
 from specdec.engine.requests import DraftPlan, Request
 from specdec.engine.running import RunningRequest
@@ -106,7 +106,7 @@ class Scheduler:
         for running in reversed(list(self._admitted.values())):
             self.preempt(running)
 
-    def borrow(self, count: int) -> list[Block]:
+    def borrow(self, count: int) -> list[KVCacheBlock]:
         """Up to `count` blocks, for timing rounds on. The caller releases them."""
         self._make_room(count, forced=False)
         return self.pool.allocate(min(count, self.pool.available))

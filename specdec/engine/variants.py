@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.drafters.ahead import AheadDrafter, threads_beside
 from specdec.drafters.draft_model import SparseDrafter
-from specdec.drafters.parse import Part
+from specdec.drafters.parse import Proposer
 from specdec.engine.constrained import constrained
 from specdec.engine.requests import DraftPlan
 from specdec.engine.runner import ModelRunner
@@ -19,13 +19,13 @@ from specdec.ops.sparse_attention import require_shallow
 from specdec.ops.verify import Draft
 
 
-def fixed_length(parts: Sequence[Part]) -> int | None:
+def fixed_length(parts: Sequence[Proposer]) -> int | None:
     """The draft length that `auto` must keep to, if one of these drafters guesses ahead for a single length."""
     return next((part.longest for part in parts if isinstance(part, AheadDrafter)), None)
 
 
 class RoundVariants:
-    def __init__(self, parts: Sequence[Part], sparse_verify: int, graphs: bool) -> None:
+    def __init__(self, parts: Sequence[Proposer], sparse_verify: int, graphs: bool) -> None:
         self._parts, self._graphs = parts, graphs
         self.sparse = bool(sparse_verify) or any(isinstance(part, SparseDrafter) for part in parts)
         """Whether the KV cache's blocks need summaries."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.api import Name, Setup
-from specdec.engine.options import SHAPING, as_python, make_settings
+from specdec.engine.options import SHAPING, as_python, make_params
 from specdec.engine.requests import AUTO, require_known_tokens
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
@@ -13,20 +13,11 @@ from specdec.evaluation.run import Evaluation, Plan
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import Workload
 from specdec.prompts.reading import Reading
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.report.model import Report
 from specdec.target.load import load_target
 
-
-class _DefaultCount(int):
-    """A default that can be told from the same number, given by a caller."""
-
-
-class _DefaultNumber(float):
-    """The same, for a float."""
-
-
-LENGTH, BATCH_SIZE, TEMPERATURE = _DefaultCount(128), _DefaultCount(1), _DefaultNumber(0.0)
+DEFAULT_MAX_NEW_TOKENS = 128
 
 
 def evaluate(
@@ -36,10 +27,10 @@ def evaluate(
     *,
     limit: int | None = None,
     repeats: int = 1,
-    max_new_tokens: int = LENGTH,
+    max_new_tokens: int | None = None,
     draft_tokens: int | str | Sequence[int | str | None] | None = 4,
-    batch_size: int | Sequence[int] = BATCH_SIZE,
-    temperature: float | Sequence[float] = TEMPERATURE,
+    batch_size: int | Sequence[int] | None = None,
+    temperature: float | Sequence[float] | None = None,
     dtype: str = "auto",
     device: str = "auto",
     mode: str = "tuned",
@@ -63,20 +54,16 @@ def evaluate(
     if not names:
         raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id, or ngram.")
     given: dict[str, Any] = options | {"max_new_tokens": max_new_tokens, "temperature": temperature}
-    explicit = {
-        name: value
-        for name, value in given.items()
-        if name in SHAPING and value is not None and not isinstance(value, _DefaultCount | _DefaultNumber)
-    }
-    if batch_size is BATCH_SIZE:
-        batch_size = untimed.BATCH_SIZE if acceptance_only else int(BATCH_SIZE)
+    explicit = {name: value for name, value in given.items() if name in SHAPING and value is not None}
+    if batch_size is None:
+        batch_size = untimed.BATCH_SIZE if acceptance_only else 1
     lengths = [None if length == AUTO else length for length in _listed(draft_tokens)]
-    sweep = Sweep(_listed(batch_size), lengths, _listed(explicit.get("temperature", float(TEMPERATURE))))
-    settings = sweep.settings(make_settings(explicit.get("max_new_tokens", int(LENGTH)), **options))
+    sweep = Sweep(_listed(batch_size), lengths, _listed(explicit.get("temperature", 0.0)))
+    settings = sweep.settings(make_params(explicit.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), **options))
     plan = Plan(settings, repeats, _listed(engine), oracle, samples, timed=not acceptance_only)
     setup = Setup.of(target, names, adapter, allow_pickle, draft_device, sparse_verify)
     require_known_tokens(settings[0], setup.info.vocab_size)
-    serving = Serving(setup.info, explicit, as_served)
+    serving = OptionResolver(setup.info, explicit, as_served)
     serving.warn_of_config()
     chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
     sources = list(map(str, _listed(prompts)))

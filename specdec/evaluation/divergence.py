@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from specdec.engine.requests import Answer
+from specdec.engine.requests import RequestOutput
 from specdec.ops.attention import chain_mask
 from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.packed_attention import PackedAttention, Segment
@@ -18,7 +18,7 @@ MOST_ANSWERS = 8
 
 
 @torch.inference_mode()
-def sparse_divergence(target: Target, answers: Sequence[Answer], budget: int) -> dict[str, float]:
+def sparse_divergence(target: Target, answers: Sequence[RequestOutput], budget: int) -> dict[str, float]:
     """The mean KL divergence from the dense model, and the share of positions where both have the same best token."""
     spread = [each for each in answers if len(each.token_ids) > 1]
     gaps, agreements = [], []
@@ -32,7 +32,7 @@ def sparse_divergence(target: Target, answers: Sequence[Answer], budget: int) ->
     }
 
 
-def _log_probs(target: Target, answer: Answer, budget: int) -> Iterator[list[Tensor]]:
+def _log_probs(target: Target, answer: RequestOutput, budget: int) -> Iterator[list[Tensor]]:
     prompt, images, device = answer.prompt_ids, images_of(answer.prompt_ids), target.device
     slots = torch.arange(len(prompt) + len(answer.token_ids), device=device)
     cache = target.new_cache(1, len(slots)).with_summaries()

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from specdec.drafters.expansion import tree_width
 from specdec.drafters.load import DrafterSource
-from specdec.drafters.parse import Part, kind_of
-from specdec.engine.requests import Settings
+from specdec.drafters.parse import Proposer, kind_of
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.publish import launch_free
-from specdec.publish.engines import Engine, exported_name, needs_target_gguf
+from specdec.publish.engines import ServingEngine, exported_name, needs_target_gguf
 from specdec.publish.launch import TARGET_GGUF, TRTLLM_OPTIONS, Deployment, Tree, llama_command, writing_trtllm_options
 from specdec.publish.rules import ordered
 from specdec.publish.source import deployment_of
@@ -33,10 +33,10 @@ class Support(NamedTuple):
 
 def support_for(
     drafter: DrafterSource,
-    parts: Sequence[Part],
-    each: Sequence[Settings],
+    parts: Sequence[Proposer],
+    each: Sequence[RequestParams],
     info: TargetInfo,
-    engines: Mapping[str, Engine],
+    engines: Mapping[str, ServingEngine],
     chat_options: Mapping[str, Any],
 ) -> Support:
     """`each` has every request's settings, which agree on how drafts are made."""
@@ -56,7 +56,7 @@ def support_for(
     return support
 
 
-def _require_settings(name: str, engine: Engine, each: Sequence[Settings]) -> None:
+def _require_settings(name: str, engine: ServingEngine, each: Sequence[RequestParams]) -> None:
     if each[0].draft_tokens is None:
         raise SpecdecError("It does not choose each round's length as `auto` does.")
     if name != "gguf" and each[0].cuts_drafts:
@@ -68,10 +68,10 @@ def _require_settings(name: str, engine: Engine, each: Sequence[Settings]) -> No
 
 def _command(
     name: str,
-    engine: Engine,
+    engine: ServingEngine,
     drafter: DrafterSource,
-    parts: Sequence[Part],
-    settings: Settings,
+    parts: Sequence[Proposer],
+    settings: RequestParams,
     info: TargetInfo,
     plan: Deployment,
 ) -> str:
@@ -103,7 +103,7 @@ def _command(
 
 
 def _with_head(
-    name: str, engine: Engine, head: HeadSource, info: TargetInfo, plan: Deployment, flags: list[str]
+    name: str, engine: ServingEngine, head: HeadSource, info: TargetInfo, plan: Deployment, flags: list[str]
 ) -> str:
     origin = head.config.specdec
     if refusal := engine.refusal(head.config, info, plan.draft_tokens):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from specdec.engine.options import ADJUSTMENTS, with_options
-from specdec.engine.requests import Answer, Round, Settings
-from specdec.evaluation.timing import Asked, Runs
-from specdec.ops.adjustments import Adjustments
+from specdec.engine.requests import RequestOutput, RequestParams, Round
+from specdec.evaluation.timing import EvalPrompt, Runs
+from specdec.ops.penalties import Penalties
 from specdec.report.metrics import Acceptance
 from specdec.report.model import Group
 from specdec.support.images import images_of
@@ -18,32 +18,32 @@ MOST_VALUES = 6
 """A setting with more values than this makes one group."""
 
 
-def setting_names(settings: Settings) -> Iterator[str]:
+def setting_names(settings: RequestParams) -> Iterator[str]:
     """Each setting that shapes the answer, with its number if it has one. No text of the user's is in them."""
     sampling, adjustments = settings.sampling, settings.adjustments
     if not sampling.greedy:
         given = {"top_k": sampling.top_k, "top_p": sampling.nucleus, "min_p": sampling.min_p}
         yield from (f"{name} {value:g}" for name, value in given.items() if value)
     for name in ADJUSTMENTS:
-        if (value := getattr(adjustments, name)) != getattr(Adjustments(), name):
+        if (value := getattr(adjustments, name)) != getattr(Penalties(), name):
             yield name if name == "logit_bias" else f"{name} {value:g}"
     yield from ["stop"] * bool(settings.stop)
     if settings.schema:
         yield "json_object" if settings.schema == ANY_OBJECT else "json_schema"
 
 
-def breakdowns(runs: Runs, plain: Runs | None, settings: Settings, as_served: bool) -> dict[str, Any]:
+def breakdowns(runs: Runs, plain: Runs | None, settings: RequestParams, as_served: bool) -> dict[str, Any]:
     """The fields of a result. A group has a speedup only with the `plain` runs."""
     spellings: dict[str, str] = {}
 
-    def groups(keys: Callable[[Asked], Iterable[Any]]) -> dict[Any, Group]:
+    def groups(keys: Callable[[EvalPrompt], Iterable[Any]]) -> dict[Any, Group]:
         return _groups(keys, runs, plain)
 
-    def category(asked: Asked) -> list[str]:
+    def category(asked: EvalPrompt) -> list[str]:
         name = asked.encoded.category
         return [spellings.setdefault(name.casefold(), name)] if name else []
 
-    def named(asked: Asked) -> list[str]:
+    def named(asked: EvalPrompt) -> list[str]:
         own = with_options(settings, asked.encoded.options)
         return ["greedy" if own.sampling.greedy else f"temperature {own.sampling.temperature:g}", *setting_names(own)]
 
@@ -61,7 +61,7 @@ def breakdowns(runs: Runs, plain: Runs | None, settings: Settings, as_served: bo
     }
 
 
-def _coarse(named: Callable[[Asked], list[str]], every: list[Asked]) -> Callable[[Asked], list[str]]:
+def _coarse(named: Callable[[EvalPrompt], list[str]], every: list[EvalPrompt]) -> Callable[[EvalPrompt], list[str]]:
     values = defaultdict[str, set[str]](set)
     for name in (name for asked in every for name in named(asked)):
         values[name.split()[0]].add(name)
@@ -76,7 +76,7 @@ def _span(limit: int, least: int) -> str:
     return f"{1 if limit == least else limit // 2 + 1}-{limit}"
 
 
-def _by_position(answers: list[Answer]) -> dict[str, Group]:
+def _by_position(answers: list[RequestOutput]) -> dict[str, Group]:
     """A round counts where its first draft stands. A group's prompts are those whose answers have such a round."""
     rounds, reached = defaultdict[int, list[Round]](list), defaultdict[int, set[int]](set)
     for number, answer in enumerate(answers):
@@ -91,15 +91,15 @@ def _by_position(answers: list[Answer]) -> dict[str, Group]:
     }
 
 
-def _groups(keys: Callable[[Asked], Iterable[Any]], runs: Runs, plain: Runs | None) -> dict[Any, Group]:
-    def split(pairs: Iterable[tuple[Asked, Answer]]) -> dict[Any, list[Answer]]:
-        parts = defaultdict[Any, list[Answer]](list)
+def _groups(keys: Callable[[EvalPrompt], Iterable[Any]], runs: Runs, plain: Runs | None) -> dict[Any, Group]:
+    def split(pairs: Iterable[tuple[EvalPrompt, RequestOutput]]) -> dict[Any, list[RequestOutput]]:
+        parts = defaultdict[Any, list[RequestOutput]](list)
         for asked, answer in pairs:
             for key in keys(asked):
                 parts[key].append(answer)
         return parts
 
-    def speed(answers: list[Answer]) -> float:
+    def speed(answers: list[RequestOutput]) -> float:
         tokens = sum(len(answer.token_ids) - 1 for answer in answers)
         return tokens and tokens / sum(answer.arrivals[-1] - answer.arrivals[0] for answer in answers)
 

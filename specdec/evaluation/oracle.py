@@ -10,18 +10,18 @@ from statistics import fmean
 
 from specdec.drafters.load import DrafterSource
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Answer, Round, Settings
+from specdec.engine.requests import RequestOutput, RequestParams, Round
 from specdec.errors import SpecdecError
 from specdec.evaluation.timing import Case, ProcessGroup, Runs, own_settings
 from specdec.report.model import Oracle
 from specdec.support.terminal import progress_bar
 
 
-def applies(settings: Settings) -> bool:
+def applies(settings: RequestParams) -> bool:
     return settings.batch_size == 1 and settings.sampling.greedy and not settings.tree_nodes
 
 
-def require_oracle_setting(settings: Sequence[Settings]) -> None:
+def require_oracle_setting(settings: Sequence[RequestParams]) -> None:
     if not any(applies(each) and each.draft_tokens for each in settings):
         raise SpecdecError(
             "The oracle bound is for greedy chains at batch 1. Include temperature 0, batch size 1 and a fixed draft "
@@ -71,7 +71,7 @@ class OracleBound:
         return Oracle(self.source, len(paths), steps / cost if cost else None, round_costs)
 
 
-def _timed_rounds(answer: Answer) -> list[tuple[Round, float]]:
+def _timed_rounds(answer: RequestOutput) -> list[tuple[Round, float]]:
     timed, position = [], 0
     for each in answer.rounds:
         end = min(position + each.accepted + 1, len(answer.arrivals) - 1)

@@ -6,7 +6,7 @@ from statistics import mode
 from typing import Any
 
 from specdec.drafters.load import DrafterSource
-from specdec.engine.requests import AUTO, Answer
+from specdec.engine.requests import AUTO, RequestOutput
 from specdec.evaluation.groups import breakdowns, setting_names
 from specdec.evaluation.timing import Case, Runs, own_settings
 from specdec.prompts.chat import Chat
@@ -19,7 +19,7 @@ from specdec.report.metrics import (
     latency,
     speedup_interval,
 )
-from specdec.report.model import AcceptanceResult, Comparison, Sample
+from specdec.report.model import AcceptanceResult, Comparison, QuotedOutput
 from specdec.report.pairing import paired_gain
 from specdec.support.detokenizer import Detokenizer
 
@@ -109,7 +109,7 @@ def _seconds(runs: Runs) -> float:
     return sum(call.prefill_seconds + call.decode_seconds for call in runs.calls)
 
 
-def samples_of(runs: Runs, drafter: DrafterSource, chat: Chat, count: int) -> list[Sample]:
+def samples_of(runs: Runs, drafter: DrafterSource, chat: Chat, count: int) -> list[QuotedOutput]:
     """The first answers, from different categories where there are any."""
     seen, ranks = Counter[str | None](), []
     for index, asked in enumerate(runs.asked):
@@ -117,12 +117,14 @@ def samples_of(runs: Runs, drafter: DrafterSource, chat: Chat, count: int) -> li
         seen[asked.encoded.category] += 1
     chosen = [(runs.asked[index].encoded, runs.answers[index]) for _, index in sorted(ranks)[:count]]
     return [
-        Sample(encoded.prompt.messages[-1]["content"], encoded.category, _pieces(answer, list(drafter.parts), chat))
+        QuotedOutput(
+            encoded.prompt.messages[-1]["content"], encoded.category, _pieces(answer, list(drafter.parts), chat)
+        )
         for encoded, answer in chosen
     ]
 
 
-def _pieces(answer: Answer, parts: list[str], chat: Chat) -> list[tuple[str, str | None]]:
+def _pieces(answer: RequestOutput, parts: list[str], chat: Chat) -> list[tuple[str, str | None]]:
     by_round = [each.proposer for each in answer.rounds for _ in range(each.accepted + 1)]
     proposers = [
         parts[proposer] if drafted else None

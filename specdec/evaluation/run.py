@@ -10,7 +10,7 @@ from specdec.drafters.ahead import hit_rate
 from specdec.drafters.load import DrafterSource
 from specdec.drafters.lookup import Lookup
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
 from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings, looping_findings
@@ -20,8 +20,8 @@ from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import OracleBound, require_oracle_setting
 from specdec.evaluation.results import acceptance_fields, comparison_of, samples_of, timing_fields
 from specdec.evaluation.timing import (
-    Asked,
     Case,
+    EvalPrompt,
     NoRounds,
     PairedTimer,
     ProcessGroup,
@@ -53,7 +53,7 @@ class _Candidate(NamedTuple):
 class Plan:
     """What to measure. The constructor checks it."""
 
-    settings: list[Settings]
+    settings: list[RequestParams]
     repeats: int = 1
     engines: Sequence[str] = ()
     """Those that the user can serve with; by default, any."""
@@ -164,7 +164,7 @@ class Evaluation:
         self.report.oracle = [bound.probe(self.dist) for bound in bounds.values()]
 
     def _add_timed(
-        self, case: Case, records: list[Runs], plainer: Sequence[list[Answer] | None], timer: PairedTimer
+        self, case: Case, records: list[Runs], plainer: Sequence[list[RequestOutput] | None], timer: PairedTimer
     ) -> None:
         machine: dict[str, Any] = {"cpu_share": timer.watch.cpu_share, "speed_drift": timer.watch.speed_drift}
         shown, results = self.plan.samples_from(case.source), []
@@ -183,7 +183,7 @@ class Evaluation:
 
     def _count(self) -> None:
         """Settings that differ only in their draft length are taken together, since one pass may give them all."""
-        lengths: dict[Settings, list[int]] = {}
+        lengths: dict[RequestParams, list[int]] = {}
         for each in self.plan.settings:
             lengths.setdefault(replace(each, draft_tokens=1), []).append(each.draft_tokens or 0)
         for number, ((settings, asked_for), source) in enumerate(product(lengths.items(), self.workload.sources)):
@@ -200,19 +200,19 @@ class Evaluation:
                 self.report.findings += self._findings(records, Case(source, settings, records[0]))
 
     def _passes(
-        self, candidate: _Candidate, source: str, settings: Settings, lengths: list[int]
-    ) -> dict[int, tuple[Runs, list[Answer] | None]]:
+        self, candidate: _Candidate, source: str, settings: RequestParams, lengths: list[int]
+    ) -> dict[int, tuple[Runs, list[RequestOutput] | None]]:
         """For each length: the runs, and the answers that an engine's way of drafting gives, where that differs."""
         engine, prompts = candidate.engine, self.workload.prompts[source]
 
-        def run(own: Settings) -> tuple[Runs, list[Answer] | None]:
+        def run(own: RequestParams) -> tuple[Runs, list[RequestOutput] | None]:
             label = f"{candidate.drafter.name} on {source}"
             runs = untimed.converse(engine, self.workload.chat, prompts, own, label, self.workload.failures[source])
             if not any(answer.rounds for answer in runs.answers):
                 raise NoRounds
             return runs, untimed.as_an_engine_drafts(engine, runs, own, self.dist)
 
-        at_once = untimed.one_pass_gives_every_length(engine, Asked.first_turns(prompts), settings)
+        at_once = untimed.one_pass_gives_every_length(engine, EvalPrompt.first_turns(prompts), settings)
         if not (at_once and candidate.drafter.exact) or candidate.drafter.ahead:
             return {length: run(replace(settings, draft_tokens=length)) for length in lengths}
         probed, plainer = run(replace(settings, draft_tokens=max(lengths), probe=True))
@@ -224,7 +224,9 @@ class Evaluation:
             for length in range(1, max(lengths) + 1)
         }
 
-    def _fields(self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[Answer] | None) -> dict[str, Any]:
+    def _fields(
+        self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[RequestOutput] | None
+    ) -> dict[str, Any]:
         drafter, engine, diagnostics = candidate
         each = own_settings(runs.asked, case.settings)
         chat_options = self.workload.chat.options

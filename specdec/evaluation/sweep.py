@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Sweep:
     """None is `auto`."""
     temperatures: Sequence[float] = ()
 
-    def settings(self, base: Settings) -> list[Settings]:
+    def settings(self, base: RequestParams) -> list[RequestParams]:
         """Batch sizes ascend, so that running out of memory comes last; the rest keep their order."""
         sizes = sorted(set(self.batch_sizes or [base.batch_size]))
         temperatures = dict.fromkeys(self.temperatures or [base.sampling.temperature])

@@ -8,11 +8,11 @@ from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
 from specdec.engine.options import with_options
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.evaluation.machine import MachineWatch
 from specdec.evaluation.memory import Memory
-from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import request_key
 from specdec.report.metrics import Clocked
 from specdec.support.terminal import progress_bar
@@ -45,10 +45,10 @@ class SingleProcess:
         return items
 
 
-class Asked(NamedTuple):
+class EvalPrompt(NamedTuple):
     number: int
     turn: int
-    encoded: Encoded
+    encoded: EncodedPrompt
     key: str
     """Of its first turn, the same in every report."""
 
@@ -59,7 +59,7 @@ class Asked(NamedTuple):
         return f"{turn}prompt {self.number + 1}" + (f" ({row})" if row else "")
 
     @classmethod
-    def first_turns(cls, prompts: Sequence[Encoded]) -> list["Asked"]:
+    def first_turns(cls, prompts: Sequence[EncodedPrompt]) -> list["EvalPrompt"]:
         return [cls(n, 0, each, f"{request_key(each.prompt, False):016x}") for n, each in enumerate(prompts)]
 
 
@@ -71,11 +71,13 @@ class NoRounds(SpecdecError):
         )
 
 
-def own_settings(asked: Sequence[Asked], settings: Settings) -> list[Settings]:
+def own_settings(asked: Sequence[EvalPrompt], settings: RequestParams) -> list[RequestParams]:
     return [with_options(settings, each.encoded.options) if each.encoded.options else settings for each in asked]
 
 
-def without_failed(batch: Sequence[Asked], answers: Sequence[Answer], failures: Failures) -> list[tuple[Asked, Answer]]:
+def without_failed(
+    batch: Sequence[EvalPrompt], answers: Sequence[RequestOutput], failures: Failures
+) -> list[tuple[EvalPrompt, RequestOutput]]:
     """Pair each prompt with its answer. Those whose schema failed are added to the `failures` instead."""
     for asked, answer in zip(batch, answers, strict=True):
         if answer.error:
@@ -83,7 +85,9 @@ def without_failed(batch: Sequence[Asked], answers: Sequence[Answer], failures: 
     return [(asked, answer) for asked, answer in zip(batch, answers, strict=True) if not answer.error]
 
 
-def later_turns(chat: Chat, batch: Sequence[Asked], answers: Sequence[Answer], context: int) -> list[Asked]:
+def later_turns(
+    chat: Chat, batch: Sequence[EvalPrompt], answers: Sequence[RequestOutput], context: int
+) -> list[EvalPrompt]:
     """The next turn of each prompt that has one, if it fits."""
     later = [
         each._replace(turn=each.turn + 1, encoded=chat.followed(each.encoded, answer.token_ids))
@@ -98,8 +102,8 @@ class _Call(NamedTuple):
     turn: int
     repeat: int
     engine: int
-    asked: list[Asked]
-    answers: list[Answer]
+    asked: list[EvalPrompt]
+    answers: list[RequestOutput]
     clocked: Clocked
     peak: int | None
 
@@ -108,10 +112,10 @@ class _Call(NamedTuple):
 class Runs:
     """One engine's record at one setting. Repeats use the same seeds, so only their times are new."""
 
-    asked: list[Asked]
-    answers: list[Answer]
+    asked: list[EvalPrompt]
+    answers: list[RequestOutput]
     """Of the first repeat, beside `asked`."""
-    timed: list[tuple[Asked, Answer]]
+    timed: list[tuple[EvalPrompt, RequestOutput]]
     """Of every repeat."""
     calls: list[Clocked]
     """The units of an interval."""
@@ -134,7 +138,7 @@ class Case(NamedTuple):
     """One prompt source at one setting, with the baseline's record there."""
 
     source: str
-    settings: Settings
+    settings: RequestParams
     plain: Runs
 
 
@@ -143,8 +147,8 @@ def _joined(calls: list[Clocked]) -> Clocked:
 
 
 def clock(
-    engine: Engine, prompts: Sequence[Sequence[int]], settings: Settings | Sequence[Settings]
-) -> tuple[list[Answer], Clocked]:
+    engine: Engine, prompts: Sequence[Sequence[int]], settings: RequestParams | Sequence[RequestParams]
+) -> tuple[list[RequestOutput], Clocked]:
     """Decode and time, from an empty prefix cache, with no image encoded, so that no call gains from an earlier one.
 
     A call that had to capture a graph is run again.
@@ -172,8 +176,8 @@ class PairedTimer:
         """Both are of the latest run."""
         self._calls: list[_Call] = []
 
-    def run(self, prompts: list[Encoded], settings: Settings, label: str, failures: Failures) -> list[Runs]:
-        asked, size = Asked.first_turns(prompts), settings.batch_size
+    def run(self, prompts: list[EncodedPrompt], settings: RequestParams, label: str, failures: Failures) -> list[Runs]:
+        asked, size = EvalPrompt.first_turns(prompts), settings.batch_size
         self.watch, self.complete, self._calls = MachineWatch(self.engines[0].target), False, []
         longest = replace(settings, max_new_tokens=max(each.max_new_tokens for each in own_settings(asked, settings)))
         batches = self.dist.shard(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
@@ -210,7 +214,7 @@ class PairedTimer:
         return [Runs.of([call for call in calls if call.engine == number]) for number in sorted(decoded)]
 
     def _converse(
-        self, index: int, repeat: int, batch: list[Asked], settings: Settings, failures: Failures
+        self, index: int, repeat: int, batch: list[EvalPrompt], settings: RequestParams, failures: Failures
     ) -> list[_Call]:
         """Time every turn of a batch on every engine. A turn in which a schema fails is timed again without it."""
         calls: list[_Call] = []

@@ -8,10 +8,10 @@ from dataclasses import replace
 from specdec.engine.engine import Engine
 from specdec.engine.failures import FAILED, Failures
 from specdec.evaluation.timing import ProcessGroup
-from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.reading import Reading
 from specdec.prompts.self_prompts import write_prompts
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import SELF, PromptSet, PromptStream
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -44,12 +44,12 @@ class Workload:
         sources: Sequence[str],
         limit: int | None,
         reading: Reading | None,
-        serving: Serving,
+        serving: OptionResolver,
     ) -> None:
         self.info, self.chat, self.limit, self.serving = info, chat, limit, serving
         self.sources = list(dict.fromkeys(sources))
         self.counts: dict[str, dict[str, dict[str, int]]] = {}
-        self.prompts: dict[str, list[Encoded]] = {}
+        self.prompts: dict[str, list[EncodedPrompt]] = {}
         self.failures = defaultdict[str, Failures](Failures)
         """For each source, the rows whose schema failed while they were answered."""
         reading = replace(reading or Reading(), weights=(), keep_answers=False)
@@ -71,7 +71,7 @@ class Workload:
         used = len(self.prompts[source]) - len(self.failures[source])
         return left_out_lines("This leaves out", used, self.counts[source]["skipped"])
 
-    def add(self, source: str, prompts: list[Encoded]) -> None:
+    def add(self, source: str, prompts: list[EncodedPrompt]) -> None:
         self.sources.append(source)
         self.prompts[source], self.counts[source] = prompts, {"skipped": {}, "cut": {}}
 

@@ -20,7 +20,7 @@ PORTABLE_ROPE = ("linear", "llama3", "yarn")
 """Scalings that do not depend on the length, and that turn a whole head."""
 
 
-class Origin(BaseModel):
+class HeadProvenance(BaseModel):
     """What a head was trained as, and for. A published head may not say."""
 
     model_config = ConfigDict(frozen=True)
@@ -60,7 +60,7 @@ class Origin(BaseModel):
 class HeadConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    specdec: Origin
+    specdec: HeadProvenance
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     hidden_size: PositiveInt
     intermediate_size: Annotated[PositiveInt, Field(le=WIDEST_MLP)]
@@ -135,8 +135,8 @@ class HeadConfig(BaseModel):
         return {} if stated else {"eagle_aux_hidden_state_layer_ids": choose_taps(info)}
 
 
-def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> Origin:
-    return Origin(
+def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> HeadProvenance:
+    return HeadProvenance(
         **more,
         kind=kind,
         depth=depth,

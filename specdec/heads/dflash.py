@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specdec.heads.config import HeadConfig
-from specdec.heads.layers import Attention, Block, Norm, Rotary
+from specdec.heads.layers import Attention, DecoderLayer, Norm, Rotary
 from specdec.heads.tapped import TappedHead
 from specdec.ops.attention import Attend
 from specdec.target.info import TargetInfo
@@ -119,7 +119,7 @@ class DFlashHead(TappedHead):
         self.layers = nn.ModuleList(map(self.new_layer, range(config.num_hidden_layers)))
 
     def new_layer(self, index: int) -> nn.Module:
-        return Block(self.config, index, False)
+        return DecoderLayer(self.config, index, False)
 
     def project(self, features: Tensor) -> Tensor:
         return self.hidden_norm(self.fc(features.to(self.norm.weight.dtype)))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.dflash import BlockAttend, DFlashConfig, DFlashHead, table_like
-from specdec.heads.layers import Block
+from specdec.heads.layers import DecoderLayer
 from specdec.limits import HIGHEST_MARKOV_RANK, MOST_DRAFT_TOKENS
 from specdec.ops.rope import Rotation
 from specdec.target.info import TargetInfo
@@ -75,7 +75,7 @@ class Convolutions(nn.Module):
         return mixed.reshape(x.shape)
 
 
-class ConvolvedBlock(Block):
+class ConvolvedBlock(DecoderLayer):
     def __init__(self, config: DFlash2Config, index: int) -> None:
         super().__init__(config, index, False)
         self.attention_conv, self.mlp_conv = Convolutions(config), Convolutions(config)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head, require_match
 from specdec.heads.config import HeadConfig, block_like
-from specdec.heads.layers import Block, Rotary
+from specdec.heads.layers import DecoderLayer, Rotary
 from specdec.heads.tapped import EMBEDDING
 from specdec.ops.attention import Attend
 from specdec.target.info import TargetInfo
@@ -27,7 +27,7 @@ class Eagle1Config(HeadConfig):
         return {}
 
 
-class FirstBlock(Block):
+class FirstBlock(DecoderLayer):
     """Its attention reads its input as it is."""
 
     def __init__(self, config: HeadConfig) -> None:
@@ -88,7 +88,7 @@ class Eagle1Head(Head):
         super().__init__(config, target)
         self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=config.fc_bias)
         self.rotary, self._own_embedding = Rotary(config), False
-        later = (Block(config, index, reads_tokens=False) for index in range(1, config.num_hidden_layers))
+        later = (DecoderLayer(config, index, reads_tokens=False) for index in range(1, config.num_hidden_layers))
         self.layers = nn.ModuleList([FirstBlock(config), *later])
         # A bound method, so that the target's layer does not become one of the head's.
         self._target_logits = target.output.without_extras

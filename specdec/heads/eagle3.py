@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.heads.base import TensorMismatch
 from specdec.heads.config import HeadConfig
-from specdec.heads.layers import Block, Norm, Rotary
+from specdec.heads.layers import DecoderLayer, Norm, Rotary
 from specdec.heads.tapped import OUTPUT, TappedHead
 from specdec.ops.attention import Attend
 from specdec.target.model import Target
@@ -54,7 +54,7 @@ class Eagle3Head(TappedHead):
         self.fc_norm = nn.ModuleList(Norm(config) for _ in config.taps) if config.fc_norm else None
         self.fc = nn.Linear(fused, config.hidden_size, bias=False)
         self.rotary = Rotary(config)
-        blocks = [Block(config, index, index == 0) for index in range(config.num_hidden_layers)]
+        blocks = [DecoderLayer(config, index, index == 0) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(blocks)
         for block in blocks[1:]:
             # Further blocks start near the identity, so a deep head begins to learn as quickly as a shallow one.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
 from specdec.heads.base import CONFIG, Head, TensorMismatch
-from specdec.heads.config import HeadConfig, Origin
+from specdec.heads.config import HeadConfig, HeadProvenance
 from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_kind
 from specdec.heads.peagle import SPECFORGE
@@ -100,7 +100,7 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
     return HeadSource(str(name), saved_kind(config.specdec.kind).completed(config, str(name), read), read, digest)
 
 
-def trained_target(origin: Origin, adapter: str | Path | None = None) -> TargetInfo:
+def trained_target(origin: HeadProvenance, adapter: str | Path | None = None) -> TargetInfo:
     """Find the target that a head names, at the commit that it was trained on. `adapter` replaces the head's own."""
     assert origin.target is not None
     if origin.revision and not Path(origin.target).exists():
@@ -120,7 +120,7 @@ def _read_config(path: Path, name: str) -> HeadConfig:
     try:
         document: Any = json.loads(path.read_bytes())
         fields = FORMAT.read(path) if "format" in document else translate_config(document, name)
-        kind = saved_kind(Origin.model_validate(fields.get("specdec")).kind)
+        kind = saved_kind(HeadProvenance.model_validate(fields.get("specdec")).kind)
         config = kind.config_class.model_validate(fields)
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())

@@ -94,7 +94,7 @@ class MLP(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     """With `reads_tokens`, attention reads the token's embedding beside the state.
 
     `context` rows come before the others and give only keys and values. They skip the input norm.
@@ -140,8 +140,8 @@ def fuse_for_drafting(head: nn.Module, backend: str, blocks: bool) -> None:
 
     A block in which a plug-in has put parts of its own stays as it is.
     """
-    stock = {Block, Attention, MLP, SwiGLU, Norm, nn.Linear, nn.Identity}
-    plain = [each for each in head.modules() if type(each) is Block and set(map(type, each.modules())) <= stock]
+    stock = {DecoderLayer, Attention, MLP, SwiGLU, Norm, nn.Linear, nn.Identity}
+    plain = [each for each in head.modules() if type(each) is DecoderLayer and set(map(type, each.modules())) <= stock]
     for parent in list(head.modules()):
         for name, child in parent.named_children():
             if type(child) is Norm and child.eps is not None:

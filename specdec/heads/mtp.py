@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from specdec.heads.base import Head, require_match
 from specdec.heads.config import UNSTATED_DEPTH, HeadConfig, block_like, origin_for
-from specdec.heads.layers import Block, Norm, Rotary
+from specdec.heads.layers import DecoderLayer, Norm, Rotary
 from specdec.heads.mtp_checkpoint import native_layout, read_native
 from specdec.heads.mtp_layouts import LAYOUTS, MIMO, split_experts
 from specdec.ops.attention import Attend
@@ -25,7 +25,7 @@ class LlamaBody(nn.Module):
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        self.rotary, self.block, self.norm = Rotary(config), Block(config, 0, reads_tokens=False), Norm(config)
+        self.rotary, self.block, self.norm = Rotary(config), DecoderLayer(config, 0, reads_tokens=False), Norm(config)
         self.shape = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:

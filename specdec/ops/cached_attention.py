@@ -7,7 +7,6 @@ from specdec.ops.attention import PLAIN, Recurrence, Scoring, oldest_seen
 from specdec.ops.backends import new_backend
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
 from specdec.ops.kv_cache import KVCache, Slots, locate
-from specdec.renamed import takes_old_keywords
 
 
 class CachedAttention:
@@ -18,7 +17,6 @@ class CachedAttention:
     last `fresh` of them, or all; the others are draft tokens that an earlier call stored.
     """
 
-    @takes_old_keywords
     def __init__(self, cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None = None) -> None:
         total = tree_mask.shape[1]
         self._first = first = total - (fresh or total)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from specdec.errors import SpecdecError
 from specdec.prompts.image_tokens import image_prompt
 from specdec.prompts.keys import conversation_key
-from specdec.prompts.messages import REASONING, Message, Unusable, read_tools
+from specdec.prompts.messages import REASONING, Message, UnusableRow, read_tools
 from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
 from specdec.prompts.screening import NO_ANSWER
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
 from specdec.support.detokenizer import decode
@@ -37,7 +37,7 @@ class TooLong(SpecdecError):
         super().__init__(f"The prompt is far longer than the {most_tokens} tokens that fit. Shorten it.")
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     ids: list[int]
     category: str | None
     conversation: int
@@ -68,7 +68,7 @@ class Chat:
             other._tools = (
                 None if tools is None else read_tools(list(tools) if isinstance(tools, tuple) else tools) or []
             )
-        except Unusable as reason:
+        except UnusableRow as reason:
             raise SpecdecError(f"The {reason}. Give them as OpenAI's chat API takes them.") from reason
         return other
 
@@ -152,8 +152,8 @@ class Chat:
         return [] if prompt.raw else self._template.dropped(prompt)
 
     def encode_all(
-        self, found: PromptSet, max_length: int, remedy: str, serving: Serving | None = None
-    ) -> list[Encoded]:
+        self, found: PromptSet, max_length: int, remedy: str, serving: OptionResolver | None = None
+    ) -> list[EncodedPrompt]:
         return list(self.stream(found, max_length, remedy, serving=serving))
 
     def stream(
@@ -162,8 +162,8 @@ class Chat:
         max_length: int,
         remedy: str,
         max_answer: int | None = None,
-        serving: Serving | None = None,
-    ) -> Iterator[Encoded]:
+        serving: OptionResolver | None = None,
+    ) -> Iterator[EncodedPrompt]:
         """Skip and count what is longer than `max_length` tokens, or cannot be rendered. Kept answers are cut to
         `max_answer`. A `PromptStream`'s limit counts only the prompts that are left."""
         keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
@@ -171,7 +171,7 @@ class Chat:
             found.takes_images = self._info.sees_images
         count, too_long, refusal = 0, f"longer than {max_length} tokens", ""
 
-        def convert(prompt: Prompt) -> Encoded:
+        def convert(prompt: Prompt) -> EncodedPrompt:
             nonlocal refusal
             prompt = self.as_asked(prompt)
             if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"]):
@@ -179,19 +179,19 @@ class Chat:
             try:
                 text = self.text(prompt)
                 if len(ids := self._ids(prompt, text, max_length)) > max_length:
-                    raise Unusable(too_long)
+                    raise UnusableRow(too_long)
                 answer = self._answer_ids(prompt, text, ids) if keep_answers else None
             except TooLong as error:
-                raise Unusable(too_long) from error
+                raise UnusableRow(too_long) from error
             except SpecdecError as error:
                 refusal = refusal or str(error)
-                raise Unusable(REFUSED) from error
+                raise UnusableRow(REFUSED) from error
             options = serving.options(prompt.served, prompt.is_request) if serving else {}
             found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
             if answer and max_answer and len(answer) > max_answer:
                 found.cut[f"answer longer than {max_answer} tokens"] += 1
             answer = answer and answer[:max_answer]
-            return Encoded(ids, prompt.category, conversation_key(prompt), answer, prompt, options)
+            return EncodedPrompt(ids, prompt.category, conversation_key(prompt), answer, prompt, options)
 
         for count, encoded in enumerate(found.converted(convert, self._info.is_named), 1):
             if count == 1:
@@ -241,12 +241,12 @@ class Chat:
     def _answer_ids(self, prompt: Prompt, text: str, ids: list[int]) -> list[int]:
         if logged := prompt.origin.token_ids:
             if max(logged) >= self._info.vocab_size:
-                raise Unusable("an answer with tokens outside the target's vocabulary")
+                raise UnusableRow("an answer with tokens outside the target's vocabulary")
             return logged
         if prompt.raw or not self.has_template or prompt.request.get("continue_final_message"):
             written = (prompt.raw and self._split_raw(prompt)[1]) or (prompt.answer or {}).get("content")
             if not written:
-                raise Unusable(NO_ANSWER)
+                raise UnusableRow(NO_ANSWER)
         else:
             written = self._answer_text(prompt, text)
         # Alone, the answer could gain a leading space; after the prompt, its start could merge with the prompt's end.
@@ -279,9 +279,9 @@ class Chat:
                 return content.removeprefix(THINK).lstrip() + ending
             if thought:
                 return f"{thought.strip()}\n{END_THINK}\n\n{content}{ending}"
-        raise Unusable("an answer that the target could not have written under this template")
+        raise UnusableRow("an answer that the target could not have written under this template")
 
-    def followed(self, earlier: Encoded, answer: Sequence[int]) -> Encoded:
+    def followed(self, earlier: EncodedPrompt, answer: Sequence[int]) -> EncodedPrompt:
         """The next of a prompt's `follow_ups`, asked after the target has given `answer`."""
         prompt = earlier.prompt
         turns = [

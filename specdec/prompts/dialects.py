@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from specdec.prompts.messages import Message, Unusable, is_message, read_message
+from specdec.prompts.messages import Message, UnusableRow, is_message, read_message
 from specdec.prompts.readers.values import structured
 from specdec.prompts.tuning_formats import from_call_with_text, from_valued_parts, has_valued_parts
 
@@ -136,4 +136,4 @@ def _call(identifier: Any, name: Any, arguments: Any) -> dict[str, Any]:
 def require_first_of_tree(fields: Mapping[str, Any]) -> None:
     """OpenAssistant has a row for each message, and only the first of a conversation makes sense alone."""
     if fields.get("role") in ("assistant", "system", "tool") or (fields.get("role") and fields.get("parent_id")):
-        raise Unusable("a single message from within a conversation")
+        raise UnusableRow("a single message from within a conversation")

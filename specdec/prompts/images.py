@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
 from specdec.limits import LARGEST_IMAGE, MOST_IMAGES
-from specdec.prompts.messages import Message, Parts, Unusable, fields_of, image_parts
+from specdec.prompts.messages import Message, Parts, UnusableRow, fields_of, image_parts
 from specdec.prompts.readers.values import structured
 from specdec.prompts.rows import Prompt
 from specdec.support.images import BROKEN, OVERSIZED, BadImage, Image
@@ -58,13 +58,13 @@ def with_images_read(prompt: Prompt, column: list[Any], access: Access) -> Promp
     if spare and not any(map(image_parts, messages)):
         messages = _with_slots(messages, len(spare))
     if sum(len(image_parts(message)) for message in messages) > MOST_IMAGES:
-        raise Unusable(f"more than {MOST_IMAGES} images")
+        raise UnusableRow(f"more than {MOST_IMAGES} images")
 
     def read(part: Mapping[str, Any]) -> Mapping[str, Any]:
         if part["type"] != "image":
             return part
         if part["image"] is None and not spare:
-            raise Unusable(MISSING)
+            raise UnusableRow(MISSING)
         return {**part, "image": read_image(spare.pop(0) if part["image"] is None else part["image"], access)}
 
     own = [
@@ -94,7 +94,7 @@ def read_image(source: Any, access: Access) -> Image:
     try:
         return Image.of(_bytes(source, access))
     except BadImage as reason:
-        raise Unusable(str(reason)) from reason
+        raise UnusableRow(str(reason)) from reason
 
 
 def _bytes(source: Any, access: Access) -> bytes:
@@ -133,16 +133,16 @@ def _file(name: str, access: Access) -> bytes:
         roots = [folder.resolve() for folder in access.folders]
         allowed = [path for path in paths if access.any_file or any(map(path.resolve().is_relative_to, roots))]
         if not allowed:
-            raise Unusable(OUTSIDE)
+            raise UnusableRow(OUTSIDE)
         with next(path for path in allowed if path.is_file()).open("rb") as file:
             return file.read(LARGEST_IMAGE + 1)
     except (OSError, ValueError, RuntimeError, StopIteration) as error:
-        raise Unusable(MISSING) from error
+        raise UnusableRow(MISSING) from error
 
 
 def _fetched(url: str, access: Access) -> bytes:
     if not access.remote:
-        raise Unusable(REMOTE)
+        raise UnusableRow(REMOTE)
     import httpx  # Slow to import, and needed only here.
 
     data = bytearray()
@@ -152,5 +152,5 @@ def _fetched(url: str, access: Access) -> bytes:
                 if len(data := data + chunk) > LARGEST_IMAGE:
                     raise BadImage(OVERSIZED)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise Unusable(MISSING) from error
+        raise UnusableRow(MISSING) from error
     return bytes(data)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
 from specdec.prompts.dialects import read_messages
-from specdec.prompts.messages import REASONING, Message, Unusable, column_name, object_fields
+from specdec.prompts.messages import REASONING, Message, UnusableRow, column_name, object_fields
 from specdec.prompts.readers.values import structured
 
 ANSWERS = ("response", "response_body", "output", "completion", "answer", "chunks")
@@ -54,7 +54,7 @@ def logged_answer(fields: Mapping[str, Any]) -> LoggedAnswer:
     fault = next(filter(None, map(_fault, layers)), None)
     try:
         message = _message(answer)
-    except Unusable as reason:
+    except UnusableRow as reason:
         message, fault = None, fault or str(reason)
     return LoggedAnswer(message, fault, model if isinstance(model, str) else None, ids)
 

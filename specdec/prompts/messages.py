@@ -21,7 +21,7 @@ IMAGE_TYPES = ("image", "image_url", "input_image")
 NOT_TEXT = "content is not text"
 
 
-class Unusable(Exception):
+class UnusableRow(Exception):
     """A row holds no prompt. The message is the reason that it is counted under."""
 
 
@@ -73,7 +73,7 @@ def read_message(message: Any) -> Message:
     fields = fields_of(message) if isinstance(message, Mapping) else {}
     speaker = column_name(fields.get("role", fields.get("from")))
     if speaker not in ROLES:
-        raise Unusable("unknown role")
+        raise UnusableRow("unknown role")
     content = fields.get("content", fields.get("value", fields.get("text", fields.get("parts"))))
     if len(fields) == 2 and isinstance(content, str) and not speaker.endswith("_call"):
         return {"role": ROLES[speaker], "content": content}
@@ -96,7 +96,7 @@ def read_content(content: Any) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | None):
-        raise Unusable(NOT_TEXT)
+        raise UnusableRow(NOT_TEXT)
     return Parts.of([_read_part(part) for part in content or []])
 
 
@@ -107,7 +107,7 @@ def _read_part(part: Any) -> dict[str, Any]:
         return {"type": "image", "text": "", "image": source}
     text = next((fields[key] for key in TEXT_KEYS if isinstance(fields.get(key), str)), None)
     if text is None:
-        raise Unusable(NOT_TEXT)
+        raise UnusableRow(NOT_TEXT)
     rest = {key: value for key, value in fields.items() if key not in ("type", *TEXT_KEYS)}
     return {"type": "text", "text": text, **rest}
 
@@ -118,7 +118,7 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
     if isinstance(tools, list):
         tools = list(map(structured, tools))
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise Unusable("tools are not a list of objects")
+        raise UnusableRow("tools are not a list of objects")
     return [_read_tool(tool) for tool in tools] or None
 
 
@@ -141,7 +141,7 @@ def _read_call(call: Any) -> dict[str, Any]:
     if isinstance(call, Mapping) and "function" not in call:
         call = _as_function(call)
     if not isinstance(call, Mapping) or not isinstance(call["function"], Mapping):
-        raise Unusable("a tool call is not an object")
+        raise UnusableRow("a tool call is not an object")
     arguments = call["function"].get("arguments") or {}
     # The API sends arguments as JSON text, and engines parse them for the template. A model may write broken ones.
     with suppress(ValueError):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.prompts.messages import Unusable, object_fields, says_yes
+from specdec.prompts.messages import UnusableRow, object_fields, says_yes
 from specdec.prompts.readers.values import structured
 
 SWITCHES = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
@@ -47,4 +47,4 @@ def _whole(value: Any) -> int:
     try:
         return int(float(value))
     except (TypeError, ValueError, OverflowError) as error:
-        raise Unusable("a number of tokens is not a number") from error
+        raise UnusableRow("a number of tokens is not a number") from error

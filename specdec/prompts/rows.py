@@ -18,7 +18,7 @@ from specdec.prompts.dialects import (
 from specdec.prompts.logged_answers import LoggedAnswer, has_api_response, logged_answer
 from specdec.prompts.messages import (
     Message,
-    Unusable,
+    UnusableRow,
     column_name,
     fields_of,
     image_parts,
@@ -46,7 +46,7 @@ NO_COLUMN = "no prompt column"
 AS_TYPED = Reading(raw=False)
 
 
-class Origin(NamedTuple):
+class CompletionOrigin(NamedTuple):
     fault: str | None = None
     """Why the answer cannot be kept, as the reason that it is counted under."""
     answered_by: str | None = None
@@ -57,7 +57,7 @@ class Origin(NamedTuple):
     """The answer's, if the log has them."""
 
 
-UNKNOWN_ORIGIN = Origin()
+UNKNOWN_ORIGIN = CompletionOrigin()
 
 
 @dataclass(slots=True)
@@ -78,7 +78,7 @@ class Prompt:
     """What was dropped from the row's conversation, as the reason that it is counted under."""
     request: dict[str, Any] = field(default_factory=dict)
     """The request's other fields that change its tokens, such as `continue_final_message`."""
-    origin: Origin = UNKNOWN_ORIGIN
+    origin: CompletionOrigin = UNKNOWN_ORIGIN
     """What the row says about its answer. It is read only for answers that are to be kept."""
     served: dict[str, Any] = field(default_factory=dict)
     """The request's fields that say how to answer it, such as `temperature`."""
@@ -102,12 +102,12 @@ def read_row(row: Any) -> Prompt:
 
 
 def read_requests(row: Any, reading: Reading) -> list[Prompt]:
-    """Raises `Unusable` for a row to skip. The message of a `SpecdecError` follows the row's file and line."""
+    """Raises `UnusableRow` for a row to skip. The message of a `SpecdecError` follows the row's file and line."""
     columns = reading.column
     if isinstance(row, str | list):
         row, columns = {"prompt": row}, ()
     if not isinstance(row, Mapping):
-        raise Unusable("not an object")
+        raise UnusableRow("not an object")
     outer = fields_of(row)
     fields, column, value = _request(outer, columns)
     if not fields.keys().isdisjoint(MEDIA_COLUMNS):
@@ -119,7 +119,7 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     follow_ups: tuple[str, ...] = ()
     if isinstance(value, list) and value and (turns := user_turns(value)):
         if isinstance(turns[0], str) and column != "turns" and len(turns) > 1:
-            raise Unusable("a list of texts without roles")
+            raise UnusableRow("a list of texts without roles")
         value, follow_ups = turns[0], tuple(turn for turn in turns[1:] if turn.strip())
     messages, cut = ([{"role": "user", "content": value}], None) if raw else _conversation(fields, column, value)
     # These requests are whole as they stand, even if they end with the assistant's words.
@@ -159,9 +159,9 @@ def _text_of_unstated_kind(text: str, fields: dict[str, Any], outer: dict[str, A
     return (None if isinstance(value, str) else False), value
 
 
-def _origins(logged: LoggedAnswer, asked_of: Any, count: int) -> list[Origin]:
+def _origins(logged: LoggedAnswer, asked_of: Any, count: int) -> list[CompletionOrigin]:
     """A failure concerns only the last answer, and not those in the request's history."""
-    origin = Origin(None, logged.model, asked_of if isinstance(asked_of, str) else None)
+    origin = CompletionOrigin(None, logged.model, asked_of if isinstance(asked_of, str) else None)
     return [origin] * (count - 1) + [origin._replace(fault=logged.fault, token_ids=logged.token_ids)]
 
 
@@ -173,7 +173,7 @@ def _tools(fields: dict[str, Any], column: str, messages: list[Message]) -> list
     if "tools" in fields or "functions" in fields:
         return read_tools(fields.get("tools", fields.get("functions")))
     # BFCL's name for them. In a set of programming tasks, it is some code instead.
-    with suppress(Unusable, SpecdecError):
+    with suppress(UnusableRow, SpecdecError):
         return read_tools(fields["function"])
     return None
 
@@ -203,7 +203,7 @@ def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list
     elif isinstance(value, list):
         messages = read_messages(value)
     else:
-        raise Unusable("neither text nor a list of messages")
+        raise UnusableRow("neither text nor a list of messages")
     systems = () if fields.keys().isdisjoint(SYSTEMS) else [key for key in SYSTEMS if key in fields and key != column]
     system = next(filter(_is_filled, map(fields.get, systems)), None)
     if system and messages and messages[0]["role"] != "system":
@@ -233,7 +233,7 @@ def _exchanges(messages: list[Message], every_turn: bool, whole: bool) -> list[t
         if asks and (answer or index == turns[-1]):
             exchanges.append((messages[:end], answer))
     if not exchanges:
-        raise Unusable("empty")
+        raise UnusableRow("empty")
     return exchanges
 
 
@@ -265,7 +265,7 @@ def _named(fields: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, Any]:
             return part, value
     if ANY_COLUMN in columns:
         return _found(fields)
-    raise Unusable(NO_COLUMN)
+    raise UnusableRow(NO_COLUMN)
 
 
 def _found(fields: dict[str, Any]) -> tuple[str, Any]:
@@ -279,7 +279,7 @@ def _found(fields: dict[str, Any]) -> tuple[str, Any]:
         present = [key for key in LAST_RESORTS if key in fields][:1]
         require_first_of_tree(fields)
     if not present:
-        raise Unusable(NO_COLUMN)
+        raise UnusableRow(NO_COLUMN)
     column, *others = [key for key in present if _is_filled(fields[key])] or present[:1]
     value = structured(fields[column]) if column in CONVERSATIONS else fields[column]
     for other in others:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 
 from specdec.prompts.images import MISSING, OUTSIDE, REMOTE
 from specdec.prompts.logged_answers import FAILED, UNFINISHED
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.reading import Reading, option
-from specdec.prompts.rows import Origin, Prompt
+from specdec.prompts.rows import CompletionOrigin, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +35,20 @@ class Screen:
         self._count = 0
 
     def check(self, prompt: Prompt) -> None:
-        """Raises `Unusable` for a prompt to skip."""
+        """Raises `UnusableRow` for a prompt to skip."""
         last = prompt.messages[-1]
         if last["role"] == "user" and not prompt.images:
             if len(last["content"]) < 200 and PLACEHOLDERS.fullmatch(last["content"]):
-                raise Unusable(PLACEHOLDER)
+                raise UnusableRow(PLACEHOLDER)
             if len(prompt.messages) == 1:
                 self._watch(last["content"])
         if self._reading.keep_answers:
             if prompt.origin.fault:
-                raise Unusable(prompt.origin.fault)
+                raise UnusableRow(prompt.origin.fault)
             answer = prompt.answer
             written = answer and (answer["content"].strip() or "tool_calls" in answer)
             if not (prompt.raw or written or prompt.origin.token_ids):
-                raise Unusable(NO_ANSWER)
+                raise UnusableRow(NO_ANSWER)
             self._require_author(prompt.origin)
 
     def _watch(self, text: str) -> None:
@@ -58,7 +58,7 @@ class Screen:
         if len(self._texts) > WATCHED_TEXTS:
             self._texts = {each: count - 1 for each, count in self._texts.items() if count > 1}
 
-    def _require_author(self, origin: Origin) -> None:
+    def _require_author(self, origin: CompletionOrigin) -> None:
         name, alias = origin.answered_by or origin.asked_of, self._reading.server_model
         if not name or (alias and alias in (origin.answered_by, origin.asked_of)):
             return
@@ -67,7 +67,7 @@ class Screen:
         if alias or (self._is_target and (origin.answered_by or MODEL_NAME.search(name))):
             if len(self._others) < MOST_AUTHORS:
                 self._others.add(name)
-            raise Unusable(f"{OTHER_MODEL} {name[:80] if name in self._others else 'yet other models'}")
+            raise UnusableRow(f"{OTHER_MODEL} {name[:80] if name in self._others else 'yet other models'}")
         if len(self._unconfirmed) < MOST_AUTHORS:
             self._unconfirmed.add(name[:80])
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
@@ -31,7 +31,7 @@ CALL_ID = "call00001"
 """Mistral's templates want nine letters or digits."""
 
 
-class Exchange(NamedTuple):
+class SelfTurn(NamedTuple):
     request: str
     answer: str
 
@@ -62,12 +62,12 @@ def with_conversations(
 
 def _answer(
     engine: Engine | Served, chat: Chat, requests: Sequence[str], seed: int, batch_tokens: int
-) -> list[Exchange]:
+) -> list[SelfTurn]:
     prompts = [chat.encode(Prompt([_said("user", request)])) for request in requests]
     rows = max(1, batch_tokens // (max(map(len, prompts)) + ANSWER_TOKENS))
-    answers = engine.generate(prompts, Settings(ANSWER_TOKENS, None, Sampling(0.7, top_k=40), seed, rows))
+    answers = engine.generate(prompts, RequestParams(ANSWER_TOKENS, None, Sampling(0.7, top_k=40), seed, rows))
     texts = (chat.final_text(answer.token_ids).strip() for answer in answers)
-    return [Exchange(request, text) for request, text in zip(requests, texts, strict=True) if text]
+    return [SelfTurn(request, text) for request, text in zip(requests, texts, strict=True) if text]
 
 
 class Composer:
@@ -87,7 +87,7 @@ class Composer:
     def phrase(self, kind: str) -> str:
         return fill_slots(self._rng.choice(self._frames[kind]), self._words, self._rng)
 
-    def conversation(self, prompt: Prompt, pool: Sequence[Exchange], length: float) -> Prompt:
+    def conversation(self, prompt: Prompt, pool: Sequence[SelfTurn], length: float) -> Prompt:
         """A conversation around this request, with as much of the pool as fits in `length` tokens."""
         rng, request = self._rng, prompt.messages[0]["content"]
         form, goes_on = rng.choice(self._forms), rng.random() < 0.5
@@ -99,7 +99,7 @@ class Composer:
         last = self.phrase("follow_ups" if form == "turns" else "document_questions") if goes_on else request
         lead, in_system = self.phrase("document_leads"), instructed and rng.random() < 0.5
 
-        def compose(used: Sequence[Exchange]) -> Prompt:
+        def compose(used: Sequence[SelfTurn]) -> Prompt:
             documents = "\n\n".join(each.answer for each in used)
             if form == "tools":
                 messages = [*system, _said("user", request), *self._search(request, documents)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Prompt
@@ -29,10 +29,10 @@ SLOT = re.compile(r"<(\w+?)(\d?)>")
 class Served(NamedTuple):
     """A server, in place of our engine."""
 
-    answer: Callable[[Sequence[Any], Sequence[Settings]], Iterator[tuple[int, Answer]]]
+    answer: Callable[[Sequence[Any], Sequence[RequestParams]], Iterator[tuple[int, RequestOutput]]]
     stop_tokens: tuple[int, ...]
 
-    def generate(self, prompts: Sequence[list[int]], settings: Settings) -> list[Answer]:
+    def generate(self, prompts: Sequence[list[int]], settings: RequestParams) -> list[RequestOutput]:
         answers = dict(self.answer(prompts, [settings] * len(prompts)))
         return [answers[index] for index in range(len(prompts))]
 
@@ -56,7 +56,7 @@ def write_prompts(engine: Engine | Served, chat: Chat, count: int, seed: int, ba
             begun = list(islice(openings, missing + (missing // 8 + 4) * (attempt - 1)))
             starts = [chat.tokenize(header + opening) for _, opening in begun]
             rows = max(1, batch_tokens // (max(map(len, starts)) + MAX_NEW_TOKENS))
-            settings = Settings(MAX_NEW_TOKENS, None, Sampling(0.9, top_k=40), rng.getrandbits(62), rows, stops)
+            settings = RequestParams(MAX_NEW_TOKENS, None, Sampling(0.9, top_k=40), rng.getrandbits(62), rows, stops)
             for number, answer in _as_they_finish(engine, starts, settings):
                 category, opening = begun[number]
                 text, fault = _finish(opening, answer, chat)
@@ -83,8 +83,8 @@ def write_prompts(engine: Engine | Served, chat: Chat, count: int, seed: int, ba
 
 
 def _as_they_finish(
-    engine: Engine | Served, starts: list[list[int]], settings: Settings
-) -> Iterator[tuple[int, Answer]]:
+    engine: Engine | Served, starts: list[list[int]], settings: RequestParams
+) -> Iterator[tuple[int, RequestOutput]]:
     if isinstance(engine, Served):
         yield from enumerate(engine.generate(starts, settings))
         return
@@ -116,7 +116,7 @@ def fill_slots(template: str, words: dict[str, str], rng: random.Random) -> str:
     return SLOT.sub(pick, template)
 
 
-def _finish(opening: str, answer: Answer, chat: Chat) -> tuple[str, str | None]:
+def _finish(opening: str, answer: RequestOutput, chat: Chat) -> tuple[str, str | None]:
     """The request's text, and the reason to drop it, if there is one."""
     rest = chat.decode(answer.token_ids, after=answer.prompt_ids[-1:]).partition("\n")[0].rstrip()
     if answer.finish == "length":

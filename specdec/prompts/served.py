@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.engine.options import with_options
-from specdec.engine.requests import Settings, require_known_tokens
+from specdec.engine.requests import RequestParams, require_known_tokens
 from specdec.errors import MissingExtra, SpecdecError
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.served_fields import NUMBERS, OPTION_OF, option_value
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import generation_config, load_chat_files, stop_tokens, warn_of_generation_settings
@@ -20,7 +20,7 @@ API_DEFAULTS = {"temperature": 1.0}
 REFUSED = "with a setting that an engine would refuse"
 
 
-class Serving:
+class OptionResolver:
     """Resolves each prompt's options: the user's `explicit` ones, then its row's, then the generation config's.
 
     With no `info` the target is unknown, and so only the rows have a say. `as_served` is None by default: a logged
@@ -45,20 +45,20 @@ class Serving:
         return {} if self.as_served is False else self._merged({}, is_request=False)
 
     def options(self, row: Mapping[str, Any], is_request: bool = False) -> dict[str, Any]:
-        """Return the options that a row's fields add to the explicit ones. Raises `Unusable` if they are wrong."""
+        """Return the options that a row's fields add to the explicit ones. Raises `UnusableRow` if they are wrong."""
         if self.as_served is False:
             return {}
         self._unsupported.update(name for name, value in row.items() if name not in OPTION_OF and value)
         try:
             if options := self._merged(row, is_request):
-                settings = with_options(Settings(), options)
+                settings = with_options(RequestParams(), options)
                 if self.info:
                     require_known_tokens(settings, self.info.vocab_size)
         except MissingExtra:
             raise
         except SpecdecError as error:
             self._refusals[str(error) if not self._refusals else next(iter(self._refusals))] += 1
-            raise Unusable(REFUSED) from error
+            raise UnusableRow(REFUSED) from error
         return self.capped(options)
 
     def capped(self, options: dict[str, Any]) -> dict[str, Any]:

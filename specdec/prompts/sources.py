@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.images import COLUMNS, Access, column_images, with_images_read
-from specdec.prompts.messages import NOT_TEXT, Unusable
+from specdec.prompts.messages import NOT_TEXT, UnusableRow
 from specdec.prompts.readers.locate import BUILTIN, SELF, Part, is_builtin, locate
 from specdec.prompts.reading import MAX_ROWS_BEFORE_A_PROMPT, Reading, option
 from specdec.prompts.rows import NO_COLUMN, Prompt, read_requests
@@ -62,11 +62,11 @@ class PromptSet:
         return _counts(self.skipped) + (f"; cut: {_counts(self.cut)}" if self.cut else "")
 
     def converted(self, convert: Callable[[Prompt], Item], is_target: NameTest | None = None) -> Iterator[Item]:
-        """`convert` may raise `Unusable`, to have a prompt skipped and counted. `is_target` judges kept answers."""
+        """`convert` may raise `UnusableRow`, to have a prompt skipped and counted. `is_target` judges kept answers."""
         for prompt in self.prompts:
             try:
                 yield convert(prompt)
-            except Unusable as reason:
+            except UnusableRow as reason:
                 self.skipped[str(reason)] += 1
 
 
@@ -130,7 +130,7 @@ class PromptStream(PromptSet):
                     digest = _digest(prompt, self.as_served)
                     new = seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
                     if not new:
-                        raise Unusable("repeated")
+                        raise UnusableRow("repeated")
                 if earlier and resumed:
                     earlier.advance()
                     self.resumed += 1
@@ -183,7 +183,7 @@ class PromptStream(PromptSet):
             place = f"{part.label}, {part.unit} {number}"
             try:
                 requests = read_requests(row, reading)
-            except Unusable as reason:
+            except UnusableRow as reason:
                 self._skip(reason, place)
                 cause = cause if usable else _why_barren(row, str(reason))
                 if not usable and count == MAX_ROWS_BEFORE_A_PROMPT:
@@ -202,7 +202,7 @@ class PromptStream(PromptSet):
                 prompt.place = place
                 try:
                     yield take(self._with_images(prompt, column, part) if column or prompt.images else prompt)
-                except Unusable as reason:
+                except UnusableRow as reason:
                     self._skip(reason, place)
                 except SpecdecError as error:
                     self._refuse(error, place)
@@ -215,16 +215,16 @@ class PromptStream(PromptSet):
             folders = tuple(filter(None, (part.folder, Path(given).expanduser() if given else None)))
             return with_images_read(prompt, column, Access(folders, remote=self.reading.remote_images))
         if prompt.images:
-            raise Unusable(NOT_TEXT)
+            raise UnusableRow(NOT_TEXT)
         self.cut["images that the target cannot read"] += 1
         return prompt
 
     def _refuse(self, error: SpecdecError, place: str) -> None:
         if self.log_part is None or isinstance(error, MissingExtra):
             raise SpecdecError(f"{place}, {error}") from error
-        self._skip(Unusable(f"a row that {str(error).partition('. ')[0][:100]}"), place)
+        self._skip(UnusableRow(f"a row that {str(error).partition('. ')[0][:100]}"), place)
 
-    def _skip(self, reason: Unusable, place: str) -> None:
+    def _skip(self, reason: UnusableRow, place: str) -> None:
         self.skipped[str(reason)] += 1
         self.first_skipped.setdefault(str(reason), place)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from specdec.prompts.messages import IMAGE_TYPES, Unusable
+from specdec.prompts.messages import IMAGE_TYPES, UnusableRow
 
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 THINKING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
@@ -14,7 +14,7 @@ MEDIA_COLUMNS = ("audios", "videos")
 def require_no_media(fields: Mapping[str, Any]) -> None:
     """Skip a row whose text only refers to a recording, which the target would never get."""
     if any(fields.get(column) not in (None, "", "[]", []) for column in MEDIA_COLUMNS):
-        raise Unusable("with audio or video")
+        raise UnusableRow("with audio or video")
 
 
 def has_valued_parts(message: Mapping[str, Any]) -> bool:

@@ -24,7 +24,7 @@ METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!]|^[-+=]|(?<=^\d)[.)]")
 
 
-class Serving(NamedTuple):
+class ServingInstructions(NamedTuple):
     title: str
     commands: list[str]
     refusal: str
@@ -93,11 +93,11 @@ class Card:
             return ["--target", MERGED_TARGET]
         return [] if origin.target else ["--target", OWN_TARGET]
 
-    def _serving(self, name: str) -> Serving:
+    def _serving(self, name: str) -> ServingInstructions:
         engine, config = ENGINES[name], self.found.config
         engine = engine.able(config, self.found.info, self.draft_tokens)
         if faults := engine.faults(config, self.found.info, self.draft_tokens):
-            return Serving(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
+            return ServingInstructions(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
         origin, commands, head = config.specdec, [], self.repo
         route = engine.route(config, self.found.info)
         if not engine.reads_published_folder or route_name(config) == NATIVE or route.adapt:
@@ -113,7 +113,7 @@ class Card:
         engine.require_servable_name(config, head)
         commands.append(route.command(plan))
         title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
-        return Serving(title, [shlex.join(words) for words in commands], "")
+        return ServingInstructions(title, [shlex.join(words) for words in commands], "")
 
 
 def is_unedited(card: bytes) -> bool:

@@ -39,7 +39,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Engine:
+class ServingEngine:
     title: str
     routes: Mapping[str, Route]
     """By the head's kind."""
@@ -102,7 +102,7 @@ class Engine:
             words.append(f"As it is, the head needs {needed}: name the engine as {self.title.lower()}=={release}.")
         return " ".join(words) or None
 
-    def able(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> "Engine":
+    def able(self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None) -> "ServingEngine":
         """Unless the user has named a release, the newest that runs the head, if any does."""
         running = [] if self.named else self.running(config, info, draft_tokens)
         return replace(self, named=running[-1]) if running else self
@@ -181,7 +181,7 @@ def _sidecars(
 
 
 ENGINES = {
-    "vllm": Engine(
+    "vllm": ServingEngine(
         "vLLM",
         {
             "eagle3": Route(launch.vllm_eagle3, (_VLLM_TAPS,)),
@@ -200,7 +200,7 @@ ENGINES = {
         },
         ("0.32", "0.33", "0.34", "0.35", "0.36"),
     ),
-    "sglang": Engine(
+    "sglang": ServingEngine(
         "SGLang",
         {
             "eagle3": Route(launch.sglang_eagle3, (*_SGLANG_TAPS, *_PLAIN_EAGLE3, rules.NO_BIAS)),
@@ -218,7 +218,7 @@ ENGINES = {
         },
         ("1.0",),
     ),
-    "trtllm": Engine(
+    "trtllm": ServingEngine(
         "TensorRT-LLM",
         {
             "eagle3": Route(
@@ -231,7 +231,7 @@ ENGINES = {
         reads_published_folder=False,
         keeps_saved_dtype=True,
     ),
-    "gguf": Engine(
+    "gguf": ServingEngine(
         "llama.cpp",
         {
             "eagle3": Route(
@@ -243,13 +243,13 @@ ENGINES = {
         reads_published_folder=False,
         reads_gguf=True,
     ),
-    "ollama": Engine(
+    "ollama": ServingEngine(
         "Ollama",
         _sidecars(lambda _: launch.ollama, *_SIDECARS, cautions=_OLD_LLAMA),
         reads_published_folder=False,
         reads_gguf=True,
     ),
-    "lmstudio": Engine(
+    "lmstudio": ServingEngine(
         "LM Studio",
         _sidecars(lambda _: launch.lm_studio, "dflash", "dspark", NATIVE),
         reads_published_folder=False,
@@ -272,7 +272,7 @@ def needs_target_gguf(key: str, config: HeadConfig) -> bool:
     return key == "ollama" or (ENGINES[key].reads_gguf and route_name(config) == NATIVE)
 
 
-def parse_engine(text: str) -> tuple[str, Engine]:
+def parse_engine(text: str) -> tuple[str, ServingEngine]:
     """An engine's key in `ENGINES`, and the engine, given its key or its title and perhaps a release: `vllm==0.33`."""
     found = WITH_RELEASE.fullmatch(text.strip())
     name, release = found.groups() if found else (text.strip(), None)
@@ -290,17 +290,17 @@ def known_engine(text: str) -> str:
     return text
 
 
-def named_engines(names: Iterable[str]) -> dict[str, Engine]:
+def named_engines(names: Iterable[str]) -> dict[str, ServingEngine]:
     """Every engine, in the release that `names` give it, or else in its newest."""
     return ENGINES | dict(map(parse_engine, names))
 
 
-def warn_if_unchecked(engine: Engine) -> None:
+def warn_if_unchecked(engine: ServingEngine) -> None:
     if engine.named and engine.named != engine.release:
         log.warning("specdec has no rules for %s, so it goes by those of %s.", engine.name, engine.release)
 
 
-def warn_of_cautions(engine: Engine, config: HeadConfig, info: TargetInfo) -> None:
+def warn_of_cautions(engine: ServingEngine, config: HeadConfig, info: TargetInfo) -> None:
     for fault in engine.cautions(config, info):
         log.warning("This head needs a recent %s. With the llama.cpp of August 2026: %s", engine.title, fault)
 

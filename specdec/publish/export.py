@@ -9,7 +9,7 @@ import yaml
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_back
-from specdec.publish.engines import ENGINES, NATIVE, Engine, parse_engine, warn_if_unchecked, warn_of_cautions
+from specdec.publish.engines import ENGINES, NATIVE, ServingEngine, parse_engine, warn_if_unchecked, warn_of_cautions
 from specdec.publish.gguf_file import QUANTIZATIONS
 from specdec.publish.gguf_heads import write_head
 from specdec.publish.gguf_mtp import write_mtp
@@ -58,7 +58,7 @@ def export_head(
     return _export_folder(found, path, draft_tokens, engine.able(found.config, found.info, draft_tokens))
 
 
-def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: Engine) -> str:
+def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: ServingEngine) -> str:
     origin = found.config.specdec
     if origin.native and found.info.adapter:
         raise SpecdecError(

@@ -4,8 +4,8 @@ import shlex
 from typing import Any
 
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Part, kind_of, words_of
-from specdec.engine.requests import Settings
+from specdec.drafters.parse import Proposer, kind_of, words_of
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.publish.launch import (
     MODELFILE,
@@ -39,7 +39,7 @@ def require_release(engine: str, release: str, name: str, info: TargetInfo) -> N
         raise SpecdecError("Before 0.36, its lookups are reported to corrupt the text of linear-attention targets.")
 
 
-def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
+def command(engine: str, name: str, part: Proposer, plan: Deployment) -> str:
     """For any engine but llama-server. Raises a `SpecdecError` that says why, if it has no such drafter."""
     kind, size = kind_of(name), plan.draft_tokens
     options: dict[str, Any]
@@ -71,7 +71,7 @@ def command(engine: str, name: str, part: Part, plan: Deployment) -> str:
     return f"{writing_trtllm_options(options | {'max_draft_len': size})} && {serve}"
 
 
-def llama_flags(name: str, part: Part, plan: Deployment) -> list[str]:
+def llama_flags(name: str, part: Proposer, plan: Deployment) -> list[str]:
     """llama-server takes those of several drafters together, and tries its lookups first."""
     kind, size = kind_of(name), str(plan.draft_tokens)
     if kind == "model" and len(words_of(name)) == 1:
@@ -93,7 +93,7 @@ def llama_flags(name: str, part: Part, plan: Deployment) -> list[str]:
     return ["--spec-type", f"ngram-{variant}", *flags]
 
 
-def llama_thresholds(settings: Settings) -> list[str]:
+def llama_thresholds(settings: RequestParams) -> list[str]:
     given = {"p-min": settings.draft_p_min, "n-min": settings.draft_n_min}
     return [word for flag, value in given.items() if value for word in (f"--spec-draft-{flag}", str(value))]
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specdec.heads.config import Origin
+from specdec.heads.config import HeadProvenance
 from specdec.publish.engines import ENGINES
 from specdec.publish.source import is_local
 from specdec.support.plugins import PLUGIN
@@ -27,7 +27,7 @@ ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
 PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|folder|path|file|name|ids)|name")
 
 
-def public_origin(origin: Origin, base_model: str | None) -> Origin:
+def public_origin(origin: HeadProvenance, base_model: str | None) -> HeadProvenance:
     """Digests stay, so that loading the head still notices a target other than its own."""
     update: dict[str, Any] = {"chat_options": _settings(origin.chat_options)}
     if base_model != origin.target:
@@ -42,7 +42,7 @@ def public_source(name: str) -> str:
     return name if public else OWN_PROMPTS
 
 
-def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
+def public_recipe(recipe: Mapping[str, Any], origin: HeadProvenance) -> dict[str, Any]:
     """Still a recipe that runs, once its placeholders are filled in. `origin` is the public one."""
     kept: dict[str, Any] = {"output": "run", "target": {}} | _settings(recipe)
     kept["target"] |= {
@@ -70,7 +70,9 @@ def public_recipe(recipe: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
     return kept
 
 
-def public_report(report: Mapping[str, Any], results: Sequence[Any], origin: Origin, repo: str) -> dict[str, Any]:
+def public_report(
+    report: Mapping[str, Any], results: Sequence[Any], origin: HeadProvenance, repo: str
+) -> dict[str, Any]:
     """`results` are those of the report that measured this head."""
     kept = {
         "target": origin.target or OWN_TARGET,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specdec.engine.requests import Answer, Round
+from specdec.engine.requests import RequestOutput, Round
 from specdec.report.intervals import Estimate, jackknife
 from specdec.report.pairing import ByPrompt
 
@@ -81,7 +81,7 @@ def accept_length_interval(by_prompt: ByPrompt) -> list[float] | None:
     return None if estimate is None else [max(1.0, end) for end in estimate.interval]
 
 
-def latency(answers: Sequence[Answer]) -> dict[str, dict[str, float]]:
+def latency(answers: Sequence[RequestOutput]) -> dict[str, dict[str, float]]:
     """Medians and 95th percentiles, in milliseconds."""
     arrivals = [np.array(answer.arrivals) for answer in answers]
     seconds = {

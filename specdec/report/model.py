@@ -34,7 +34,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Sample:
+class QuotedOutput:
     prompt: str
     category: str | None
     pieces: list[tuple[str, str | None]]
@@ -138,7 +138,7 @@ class Result(AcceptanceResult):
     verify_share: float
     identical_outputs: float | None
     """The share of greedy answers that equal the baseline's; None if there are none."""
-    samples: list[Sample] = field(repr=False)
+    samples: list[QuotedOutput] = field(repr=False)
     """For the page. The JSON form holds no text of a prompt or an answer."""
     overlap_bound: float | None = None
     """The most that drafting during verification could multiply this speed by."""

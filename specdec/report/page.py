@@ -23,7 +23,7 @@ from specdec.support.terminal import printable
 CURVE_POINTS = 150
 
 
-class Section(NamedTuple):
+class PageSection(NamedTuple):
     """One prompt source at one temperature."""
 
     verdict: Verdict
@@ -58,7 +58,7 @@ def _visible(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _section(verdict: Verdict, everything: list[Result], colours: dict[str, str]) -> Section:
+def _section(verdict: Verdict, everything: list[Result], colours: dict[str, str]) -> PageSection:
     results = [
         each for each in everything if (each.prompts, each.temperature) == (verdict.prompts, verdict.temperature)
     ]
@@ -106,7 +106,7 @@ def _section(verdict: Verdict, everything: list[Result], colours: dict[str, str]
     ]
     if len({each.largest_batch for each in results}) > 1:
         charts.append(speedups("Speedup by batch size", by_batch, "batch size", lambda r: r.largest_batch))
-    return Section(verdict, chosen, results, charts)
+    return PageSection(verdict, chosen, results, charts)
 
 
 def _gain(result: Result) -> float:

@@ -24,9 +24,9 @@ from specdec.api import Model
 from specdec.engine.requests import Request, Update
 from specdec.errors import SpecdecError, first_line
 from specdec.limits import LARGEST_BODY
-from specdec.server.jobs import Body, ChatBody, Job, JobReader, Refusal, TextBody
+from specdec.server.jobs import ApiError, Body, ChatBody, Job, JobReader, TextBody
 from specdec.server.records import Metrics, RequestLog
-from specdec.server.replies import Reply, response_template
+from specdec.server.replies import ResponseBuilder, response_template
 from specdec.server.worker import Worker
 from specdec.support.threads import side_threads
 from specdec.support.urls import is_loopback
@@ -71,8 +71,8 @@ class Api:
     def app(self) -> Starlette:
         async def explain(_: HttpRequest, error: Exception) -> Response:
             if isinstance(error, HTTPException):
-                error = Refusal(error.status_code, f"{error.detail}. Post to /v1/chat/completions or /v1/completions.")
-            refusal = error if isinstance(error, Refusal) else Refusal(500, f"The server failed: {first_line(error)}")
+                error = ApiError(error.status_code, f"{error.detail}. Post to /v1/chat/completions or /v1/completions.")
+            refusal = error if isinstance(error, ApiError) else ApiError(500, f"The server failed: {first_line(error)}")
             return as_json(refusal.body, refusal.status)
 
         routes = [
@@ -83,15 +83,15 @@ class Api:
             Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
             Route("/v1/completions", partial(self._complete, TextBody), methods=["POST"]),
         ]
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), explain))
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), explain))
 
     def _admit(self, http: HttpRequest) -> None:
         key, given = self._policy.api_key, http.headers.get("authorization", "").partition(" ")[2]
         if key and not secrets.compare_digest(given.encode("latin-1"), key.encode()):
-            raise Refusal(401, "The API key is missing or wrong. Send it as a bearer token.", "invalid_api_key")
+            raise ApiError(401, "The API key is missing or wrong. Send it as a bearer token.", "invalid_api_key")
         places = [f"//{http.headers.get('host', 'localhost')}", http.headers.get("origin", "//localhost")]
         if self._policy.local_only and not all(map(_is_local, places)):
-            raise Refusal(403, "This server answers only to localhost. For other names, start it with an API key.")
+            raise ApiError(403, "This server answers only to localhost. For other names, start it with an API key.")
 
     async def _counters(self, http: HttpRequest) -> Response:
         self._admit(http)
@@ -109,7 +109,7 @@ class Api:
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             if self._open >= self._policy.max_running + self._policy.max_waiting:
-                raise Refusal(429, f"{self._open} requests are open, which is the most. Try again soon.", "queue_full")
+                raise ApiError(429, f"{self._open} requests are open, which is the most. Try again soon.", "queue_full")
             self._open += 1
             try:
                 reply = await asyncio.wrap_future(self._readers.submit(self._begin, await _body(http), kind))
@@ -121,11 +121,11 @@ class Api:
 
         return respond
 
-    def _begin(self, data: bytearray, kind: type[Body]) -> Reply:
+    def _begin(self, data: bytearray, kind: type[Body]) -> ResponseBuilder:
         """Do all the work whose time follows the size of the body. This runs in a reader's thread."""
-        return Reply(self._reader.read(data, kind), self._model.chat, self._template, self._reader.name)
+        return ResponseBuilder(self._reader.read(data, kind), self._model.chat, self._template, self._reader.name)
 
-    async def _answer(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, reply: ResponseBuilder, scope: Scope, receive: Receive, send: Send) -> None:
         job, streams = reply.job, reply.job.body.stream
 
         async def event(data: Any, more: bool = True) -> None:
@@ -140,7 +140,7 @@ class Api:
                 async for update in updates:
                     if (chunk := reply.chunk(update)) and streams:
                         await event(chunk)
-        except Refusal as refusal:
+        except ApiError as refusal:
             if not streams:
                 raise
             return await event(refusal.body, more=False)
@@ -182,8 +182,8 @@ class Api:
                 update = await queue.get()
                 if update.finish and (error := update.answer.error):
                     if isinstance(error, SpecdecError):
-                        raise Refusal(400, str(error)) from error
-                    raise Refusal(500, f"Decoding failed: {first_line(error)}") from error
+                        raise ApiError(400, str(error)) from error
+                    raise ApiError(500, f"Decoding failed: {first_line(error)}") from error
                 yield update
                 if not (left := left - bool(update.finish)):
                     return
@@ -204,7 +204,7 @@ def _is_local(url: str) -> bool:
 
 
 async def _body(http: HttpRequest) -> bytearray:
-    too_large = Refusal(413, f"The body is larger than {LARGEST_BODY:,} bytes. Send less.")
+    too_large = ApiError(413, f"The body is larger than {LARGEST_BODY:,} bytes. Send less.")
     if int(http.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
     data = bytearray()
@@ -215,7 +215,7 @@ async def _body(http: HttpRequest) -> bytearray:
                 if len(data) > LARGEST_BODY:
                     raise too_large
     except TimeoutError as error:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds. Send it again.") from error
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds. Send it again.") from error
     return data
 
 

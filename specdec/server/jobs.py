@@ -11,14 +11,14 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from specdec.api import Model
 from specdec.engine.options import with_options
-from specdec.engine.requests import Request, Settings, require_room
+from specdec.engine.requests import Request, RequestParams, require_room
 from specdec.errors import SpecdecError
 from specdec.limits import MOST_CHOICES
 from specdec.prompts.chat import TooLong
 from specdec.prompts.images import Access, with_images_read
-from specdec.prompts.messages import Unusable, object_fields
+from specdec.prompts.messages import UnusableRow, object_fields
 from specdec.prompts.rows import read_row
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.served_fields import OPTION_OF, read_served_fields
 from specdec.server.bodies import parse_body
 
@@ -31,7 +31,7 @@ Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Limit = Annotated[StrictInt, Field(ge=1)] | None
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         if len(message) > LONGEST_MESSAGE:
             message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
@@ -90,10 +90,10 @@ class Job:
 class JobReader:
     """`drafting` has the settings that are the server's own. `name` is the one that it serves the target under."""
 
-    def __init__(self, model: Model, drafting: Settings, name: str) -> None:
+    def __init__(self, model: Model, drafting: RequestParams, name: str) -> None:
         self._engine, self._chat, self._drafting, self.name = model.engine, model.chat, drafting, name
         self._info = model.engine.target.info
-        self._serving = Serving(self._info, {}, as_served=True)
+        self._serving = OptionResolver(self._info, {}, as_served=True)
         self._longest = min(self._info.context, self._engine.options.cache_tokens or self._info.context)
 
     def read(self, data: bytes | bytearray, kind: type[Body]) -> Job:
@@ -103,19 +103,19 @@ class JobReader:
         except ValidationError as error:
             fault = error.errors()[0]
             place = fault["loc"][0] if fault["loc"] else "the body"
-            raise Refusal(400, f"The request is wrong at {place}. {fault['msg']}.") from error
-        except Unusable as reason:
+            raise ApiError(400, f"The request is wrong at {place}. {fault['msg']}.") from error
+        except UnusableRow as reason:
             cause = reason.__cause__ if isinstance(reason.__cause__, SpecdecError) else None
             advice = f"The prompt cannot be used ({reason}). Send text, and images as data: URLs of up to 20 MiB."
-            raise Refusal(400, str(cause or advice)) from reason
+            raise ApiError(400, str(cause or advice)) from reason
         except SpecdecError as error:
-            raise Refusal(400, str(error)) from error
+            raise ApiError(400, str(error)) from error
         except ValueError as error:
-            raise Refusal(400, f"The body is not valid JSON: {error}.") from error
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from error
 
     def require_model(self, name: str | None) -> None:
         if name and name != self.name and not self._info.is_named(name):
-            raise Refusal(
+            raise ApiError(
                 404, f"The model {json.dumps(name[:200])} is not here. Ask for {self.name}.", "model_not_found"
             )
 

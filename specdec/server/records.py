@@ -13,7 +13,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from specdec.engine.requests import Answer
+from specdec.engine.requests import RequestOutput
 from specdec.errors import first_line
 from specdec.prompts.chat import Chat
 from specdec.prompts.served_fields import KNOWN
@@ -40,7 +40,7 @@ class Metrics:
         self.waiting = Gauge("vllm:num_requests_waiting", "Requests that wait for their turn.", registry=own)
         self.swaps = Gauge("specdec:head_swaps", "How often another head has been taken up.", registry=own)
 
-    def count(self, answer: Answer, drafting: bool) -> None:
+    def count(self, answer: RequestOutput, drafting: bool) -> None:
         self._prompt.inc(len(answer.prompt_ids))
         self._generated.inc(len(answer.token_ids))
         rounds = list(answer.rounds) if drafting else []

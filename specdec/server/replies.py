@@ -29,7 +29,7 @@ def response_template(chat: Chat, config: PreTrainedConfig) -> dict[str, Any] | 
     return get_response_template(chat.tokenizer, _Family(config))
 
 
-class Choice:
+class ChoiceBuilder:
     """One answer. `template` is given where its reasoning and its tool calls are to be told from its text."""
 
     def __init__(self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any, prompt: str) -> None:
@@ -92,13 +92,13 @@ def _call(parsed: dict[str, Any]) -> dict[str, Any]:
     return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
-class Reply:
+class ResponseBuilder:
     def __init__(self, job: Job, chat: Chat, template: dict[str, Any] | None, model: str) -> None:
         self.job, self._model = job, model
         first = job.requests[0]  # A chat's choices share their prompt and their settings.
         template = template if job.is_chat and not first.settings.schema else None
         prompt = chat.tokenizer.decode(first.prompt_ids) if template else ""
-        self.choices = [Choice(request, chat, template, job.tools, prompt) for request in job.requests]
+        self.choices = [ChoiceBuilder(request, chat, template, job.tools, prompt) for request in job.requests]
 
     def chunk(self, update: Update) -> dict[str, Any] | None:
         """None if the update shows nothing yet."""

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from specdec.ops.attention import PLAIN, Attend, Recurrence, Scoring
 from specdec.target.hf_body import decoder_of
+from specdec.target.hf_model import auto_class
 from specdec.target.info import TargetInfo
-from specdec.target.stock import auto_class
 
 FILL = 0.85
 """The share of a further GPU's memory that layers may take. The rest is for a prefill's activations."""

@@ -13,10 +13,10 @@ from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.support.images import Image, PlacedImage
 from specdec.target.check import Check, distance, tolerance
+from specdec.target.hf_model import load_hf_model
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
-from specdec.target.stock import load_stock
 from specdec.target.vision import on_device
 
 STEPPED = 2
@@ -37,7 +37,7 @@ def record_image_reference(info: TargetInfo, dtype: torch.dtype, device: torch.d
     PIL.Image.fromarray(noise).resize((256, 64)).save(file := io.BytesIO(), "PNG")
     image, processor = Image.of(file.getvalue()), ImageProcessor(info)
     inputs = processor.inputs(image, "{}", f"Look: {processor.placeholder} What is in this picture?")
-    logits = load_stock(info, dtype, device, info.whole_config)(**on_device(inputs, device, dtype)).logits[0]
+    logits = load_hf_model(info, dtype, device, info.whole_config)(**on_device(inputs, device, dtype)).logits[0]
     slots = (inputs["input_ids"][0] == processor.token).nonzero()
     placed = PlacedImage(image, "{}", int(slots[0]), int(slots[-1]) + 1)
     return ImageReference(inputs["input_ids"], placed, logits[placed.end :].float().cpu())

@@ -26,7 +26,7 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
 TEXT_ALONE = ("mistral3",)
 """Multimodal families whose language model is loaded as a family of its own."""
-SEEING = {
+VISION_MODEL_TYPES = {
     *("idefics3", "smolvlm", "gemma3", "gemma4", "mistral3"),
     *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 }
@@ -133,7 +133,11 @@ class TargetInfo:
     @property
     def sees_images(self) -> bool:
         config = self.whole_config
-        return config.model_type in SEEING and getattr(config, "vision_config", None) is not None and not self.is_gguf
+        return (
+            config.model_type in VISION_MODEL_TYPES
+            and getattr(config, "vision_config", None) is not None
+            and not self.is_gguf
+        )
 
     @property
     def has_position_axes(self) -> bool:

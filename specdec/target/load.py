@@ -7,13 +7,13 @@ from specdec.support.hardware import pick_device, pick_dtype
 from specdec.target.check import require_exact
 from specdec.target.device_map import device_map
 from specdec.target.experts import loop_over_unaligned_experts
+from specdec.target.hf_model import load_hf_model
 from specdec.target.info import TargetInfo
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
 from specdec.target.quantized import quantization_obstacle
 from specdec.target.reference import record_reference
 from specdec.target.serving_files import load_chat_files, stop_tokens
-from specdec.target.stock import load_stock
 
 MODES = ("tuned", "eager")
 
@@ -28,7 +28,7 @@ def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mod
     kind = pick_dtype(dtype, places[0])
     if reason := quantization_obstacle(info):
         raise info.refusal(reason)
-    model = load_stock(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
+    model = load_hf_model(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
     if not model._can_set_attn_implementation():
         raise info.refusal("its attention cannot be replaced")
     loop_over_unaligned_experts(model)

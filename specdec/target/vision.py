@@ -22,9 +22,9 @@ from specdec.support.hardware import send
 from specdec.support.images import PlacedImage
 from specdec.support.tensor_files import opened
 from specdec.target import lora
+from specdec.target.hf_model import load_hf_model
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
-from specdec.target.stock import load_stock
 
 KEPT_BYTES = 2**30
 """Of encoded images, on the host. The least recently used go first."""
@@ -179,7 +179,7 @@ class Vision:
         hf_logging.set_verbosity_error()  # It would list every tensor of the layers as unexpected.
         try:
             with torch.inference_mode(False):
-                shell = load_stock(self.info, self._dtype, torch.device("cpu"), config).base_model
+                shell = load_hf_model(self.info, self._dtype, torch.device("cpu"), config).base_model
         finally:
             hf_logging.set_verbosity(level)
         name = "language_model" if hasattr(shell, "language_model") else "text_model"

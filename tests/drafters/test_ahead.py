@@ -8,8 +8,8 @@ import specdec
 from specdec.drafters.ahead import hit_rate
 from specdec.drafters.branches import Branches, split_guesses
 from specdec.engine import variants
-from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy
-from specdec.engine.options import make_settings
+from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy
+from specdec.engine.options import make_params
 from tests.tiny import random_prompts, save_target
 
 PROMPTS, CPU = random_prompts([1, 40, 7]), {"dtype": "float32", "device": "cpu"}
@@ -29,7 +29,7 @@ def pair(made_once):
 
 def answers(pair, options="", device=None, **settings):
     model = specdec.load(pair[0], f"model:{pair[1]}{options}", draft_device=device, **CPU)
-    settings = make_settings(40, draft_tokens=3, stop_tokens=[], batch_size=2, **settings)
+    settings = make_params(40, draft_tokens=3, stop_tokens=[], batch_size=2, **settings)
     return [(each.token_ids, each.rounds) for each in model.engine.generate(PROMPTS, settings)], hit_rate(
         model.engine.parts
     )
@@ -85,9 +85,9 @@ def test_reports_give_the_hit_rate_or_the_most_that_it_could_gain(cli, pair):
 
 def test_it_goes_on_after_rounds_that_it_sat_out(pair, monkeypatch):
     expected = [tokens for tokens, _ in answers(pair)[0]]
-    turns = cycle([Choice(1, 0, 3)] + [PLAIN] * 12)
+    turns = cycle([DraftChoice(1, 0, 3)] + [PLAIN] * 12)
     monkeypatch.setattr(DraftPolicy, "choose", lambda *_: next(turns))
     model = specdec.load(pair[0], f"model:{pair[1]}", draft_device="cpu", **CPU)
-    found = model.engine.generate(PROMPTS, make_settings(40, draft_tokens=3, stop_tokens=[], batch_size=2))
+    found = model.engine.generate(PROMPTS, make_params(40, draft_tokens=3, stop_tokens=[], batch_size=2))
     assert [each.token_ids for each in found] == expected
     assert sum(bool(each.drafted) for each in found[0].rounds) >= 2

@@ -10,9 +10,9 @@ from specdec.api import Setup
 from specdec.drafters.load import part_names
 from specdec.drafters.lookup import NGRAMS
 from specdec.drafters.token_map import match_tokens
-from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy
+from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.report.metrics import Acceptance
 from specdec.target.info import inspect_target
@@ -50,14 +50,16 @@ def test_greedy_tokens_are_the_stock_models(engine_for, trained_kind, expected, 
     name = name.replace("HEAD", str(trained_kind("eagle3") / "head")).replace("MTP", str(trained_kind("mtp") / "head"))
     engine = engine_for(name)
     for length, nodes, rows in [(3, None, 2), (None, None, 1), (3, 7, 3), (None, 5, 2)]:
-        answers = engine.generate(PROMPTS, Settings(40, length, batch_size=rows, stop_tokens=(), tree_nodes=nodes))
+        answers = engine.generate(PROMPTS, RequestParams(40, length, batch_size=rows, stop_tokens=(), tree_nodes=nodes))
         assert tokens_of(answers) == expected
         assert not length or any(each.drafted for answer in answers for each in answer.rounds)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_equals_its_target_has_every_draft_accepted(engine_for, family):
-    answers = engine_for("model:TARGET", family).generate(PROMPTS[:3], Settings(9, 3, batch_size=2, stop_tokens=()))
+    answers = engine_for("model:TARGET", family).generate(
+        PROMPTS[:3], RequestParams(9, 3, batch_size=2, stop_tokens=())
+    )
     assert accept_length(answers) == 4
 
 
@@ -67,7 +69,7 @@ def test_skipping_drafts_in_the_targets_cache_and_leaves_no_trace(engine_for, fa
         with pytest.raises(SpecdecError, match="reuse others' keys"):
             engine_for("skip", family)
         return
-    engine, settings = engine_for("skip", family), Settings(10, 3, batch_size=2, stop_tokens=())
+    engine, settings = engine_for("skip", family), RequestParams(10, 3, batch_size=2, stop_tokens=())
     answers = engine.generate(PROMPTS[:3], settings)
     assert tokens_of(answers) == tokens_of(Engine(engine.target).generate(PROMPTS[:3], settings))
     assert accept_length(answers) < 4
@@ -79,7 +81,7 @@ def test_skipping_layers_that_do_nothing_loses_nothing(engine_for):
         for layer in (engine.target.body.layers[number] for number in (1, 2)):
             layer.out.stored.zero_()
             layer.mlp.down.stored.zero_()
-    assert accept_length(engine.generate(PROMPTS, Settings(13, 3, batch_size=2, stop_tokens=()))) == 4
+    assert accept_length(engine.generate(PROMPTS, RequestParams(13, 3, batch_size=2, stop_tokens=()))) == 4
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -88,7 +90,7 @@ def test_every_node_of_a_tree_is_drafted_from_its_own_ancestors(engine_for, targ
     engine, model, drafts = engine_for("model:TARGET", family), stock_model(target_folder(family)), []
     propose = engine.parts[0].propose
     engine.parts[0].propose = lambda *arguments: drafts.append(propose(*arguments)) or drafts[-1]
-    (answer,) = engine.generate(PROMPTS[2:3], Settings(2, 4, Sampling(0.3), tree_nodes=15, stop_tokens=()))
+    (answer,) = engine.generate(PROMPTS[2:3], RequestParams(2, 4, Sampling(0.3), tree_nodes=15, stop_tokens=()))
     context, frontier, listed = PROMPTS[2] + answer.token_ids[:1], [(0.0, ())], []
     for _ in range(4):
         with torch.no_grad():
@@ -107,7 +109,7 @@ def test_every_node_of_a_tree_is_drafted_from_its_own_ancestors(engine_for, targ
 def test_a_tree_accepts_more_than_a_chain(engine_for, trained_kind, kind):
     engine, prompts = engine_for(str(trained_kind(kind) / "head")), training_prompts(trained_kind(kind))
     chain, tree = (
-        accept_length(engine.generate(prompts, Settings(60, 3, batch_size=8, stop_tokens=(), tree_nodes=nodes)))
+        accept_length(engine.generate(prompts, RequestParams(60, 3, batch_size=8, stop_tokens=(), tree_nodes=nodes)))
         for nodes in (None, 40)
     )
     assert tree > chain > 1.2
@@ -115,22 +117,22 @@ def test_a_tree_accepts_more_than_a_chain(engine_for, trained_kind, kind):
 
 def test_hybrids_refuse_trees(engine_for):
     with pytest.raises(SpecdecError, match="recurrent layers cannot verify a tree"):
-        engine_for("skip", next(iter(HYBRIDS))).generate(PROMPTS, Settings(tree_nodes=4))
+        engine_for("skip", next(iter(HYBRIDS))).generate(PROMPTS, RequestParams(tree_nodes=4))
 
 
 @pytest.mark.parametrize(("name", "family"), [("HEAD", "llama"), ("model:TARGET", "llama"), ("model:TARGET", "lfm2")])
 def test_a_drafter_that_sat_rounds_out_catches_up(engine_for, trained, monkeypatch, name, family):
-    turns = iter(([PLAIN] * 2 + [Choice(1, 0, 3)] + [PLAIN] * 6 + [Choice(1, 0, 3)]) * 20)
+    turns = iter(([PLAIN] * 2 + [DraftChoice(1, 0, 3)] + [PLAIN] * 6 + [DraftChoice(1, 0, 3)]) * 20)
     monkeypatch.setattr(DraftPolicy, "choose", lambda *_: next(turns))
     engine = engine_for(name.replace("HEAD", str(trained / "head")), family)
-    answers = engine.generate(training_prompts(trained)[:4], Settings(28, 3, batch_size=4))
+    answers = engine.generate(training_prompts(trained)[:4], RequestParams(28, 3, batch_size=4))
     drafted = [each.accepted for answer in answers for each in answer.rounds if each.drafted]
     assert len(drafted) >= 8
     assert sum(drafted) >= 2.7 * len(drafted)
 
 
 def test_a_mix_takes_whichever_promises_more(engine_for, trained):
-    engine, settings = engine_for(f"{trained / 'head'}+suffix"), Settings(33, 6, stop_tokens=())
+    engine, settings = engine_for(f"{trained / 'head'}+suffix"), RequestParams(33, 6, stop_tokens=())
     (seen,) = engine.generate(training_prompts(trained)[:1], settings)
     first, again = engine.generate(PROMPTS[2:3] * 2, settings)
     assert {each.proposer for each in seen.rounds} == {0}
@@ -140,7 +142,7 @@ def test_a_mix_takes_whichever_promises_more(engine_for, trained):
 
 @pytest.mark.parametrize("name", ["suffix", "ngram:mod,n=2,m=4", "ngram:cache"])
 def test_lookups_remember_earlier_answers_until_told_to_forget(engine_for, name):
-    engine, settings = engine_for(name), Settings(24, 3, stop_tokens=())
+    engine, settings = engine_for(name), RequestParams(24, 3, stop_tokens=())
     first, _, third = engine.generate(PROMPTS[:1] * 3, settings)
     engine.forget()
     assert accept_length([third]) > 2.5 > accept_length([first])
@@ -149,7 +151,9 @@ def test_lookups_remember_earlier_answers_until_told_to_forget(engine_for, name)
 
 @pytest.mark.parametrize("rate", [0, 0.6, 1])
 def test_synthetic_acceptance_is_as_set(engine_for, rate):
-    answers = engine_for(f"synthetic:{rate}").generate(PROMPTS * 12, Settings(40, 3, batch_size=60, stop_tokens=()))
+    answers = engine_for(f"synthetic:{rate}").generate(
+        PROMPTS * 12, RequestParams(40, 3, batch_size=60, stop_tokens=())
+    )
     assert accept_length(answers) == pytest.approx(1 + rate + rate**2 + rate**3, abs=0.1)
 
 
@@ -177,8 +181,8 @@ def test_another_vocabulary_is_refused_unless_asked_for(engine_for, target_folde
     assert torch.equal(order[tokens.target_ids], tokens.own_ids)
     engine = engine_for(f"model:{tmp_path},cross")
     prompts = tokens.target_ids[torch.tensor(random_prompts([6] * 60, vocab=120))].tolist()
-    answers = engine.generate(prompts, Settings(2, 1, batch_size=60, stop_tokens=()))
-    assert tokens_of(answers) == tokens_of(Engine(engine.target).generate(prompts, Settings(2, stop_tokens=())))
+    answers = engine.generate(prompts, RequestParams(2, 1, batch_size=60, stop_tokens=()))
+    assert tokens_of(answers) == tokens_of(Engine(engine.target).generate(prompts, RequestParams(2, stop_tokens=())))
     shared = [answer for answer in answers if set(answer.token_ids) <= set(tokens.target_ids.tolist())]
     assert len(shared) > 3
     assert accept_length(shared) == 2
@@ -187,8 +191,8 @@ def test_another_vocabulary_is_refused_unless_asked_for(engine_for, target_folde
 def test_a_draft_models_table_may_be_padded_otherwise(engine_for, expected, tmp_path):
     for size in (259, 320):
         engine = engine_for(f"model:{save_target('qwen3', tmp_path / str(size), vocab_size=size)}")
-        assert tokens_of(engine.generate(PROMPTS[:1], Settings(9, 2, stop_tokens=()))) == [expected[0][:9]]
-        assert engine.generate(PROMPTS[:1], Settings(9, 2, Sampling(1.0), stop_tokens=()))[0].rounds
+        assert tokens_of(engine.generate(PROMPTS[:1], RequestParams(9, 2, stop_tokens=()))) == [expected[0][:9]]
+        assert engine.generate(PROMPTS[:1], RequestParams(9, 2, Sampling(1.0), stop_tokens=()))[0].rounds
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import specdec
 from specdec.drafters.lookup import NOTHING
 from specdec.drafters.parse import training_free
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.report.metrics import Acceptance
 from specdec.train.checks.parity import _Recorder
@@ -45,9 +45,9 @@ def test_n_min_is_the_shortest_chain_that_mod_drafts(target):
 def test_p_min_and_n_min_cut_each_rows_draft_and_leave_the_text(target, sampling):
     prompts, recorder = random_prompts([5, 9]), _Recorder(build("skip:1", target))
     shared = {"sampling": sampling, "stop_tokens": (), "batch_size": 2}
-    plain = Engine(target).generate(prompts, Settings(24, **shared))
+    plain = Engine(target).generate(prompts, RequestParams(24, **shared))
     least = 0.04 if sampling.greedy else 0.12
-    cut = Engine(target, recorder).generate(prompts, Settings(24, 4, draft_p_min=least, draft_n_min=2, **shared))
+    cut = Engine(target, recorder).generate(prompts, RequestParams(24, 4, draft_p_min=least, draft_n_min=2, **shared))
     assert [each.token_ids for each in cut] == [each.token_ids for each in plain]
     both = min(len(each.rounds) for each in cut)
     for row, answer in enumerate(cut):
@@ -73,7 +73,7 @@ def test_a_corpus_and_a_saved_cache_draft_from_the_first_request_on(target_folde
 @pytest.mark.parametrize(("name", "shares"), [("0.9,0.5,0.4", [0.9, 0.5, 0.4, 0]), ("length=2.5", None)])
 def test_synthetic_acceptance_by_position_or_by_length(target, name, shares):
     engine = Engine(target, build(f"synthetic:{name}", target))
-    answers = engine.generate(random_prompts([3] * 48), Settings(50, 4, stop_tokens=(), batch_size=48))
+    answers = engine.generate(random_prompts([3] * 48), RequestParams(50, 4, stop_tokens=(), batch_size=48))
     rounds = [each for answer in answers for each in answer.rounds]
     found = [sum(each.accepted > at for each in rounds) / len(rounds) for at in range(4)]
     assert found == pytest.approx(shares, abs=0.05) if shares else abs(Acceptance.of(rounds, 4).length - 2.5) < 0.15

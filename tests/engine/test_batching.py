@@ -9,7 +9,7 @@ from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine import scheduler
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Request, Settings
+from specdec.engine.requests import Request, RequestParams
 from specdec.ops.sampling import Sampling
 from tests.tiny import FAMILIES, HYBRIDS, KINDS, open_target, random_head, random_prompts, stock_greedy, stock_model
 
@@ -22,7 +22,9 @@ def mixed_requests(**drafting):
     stem, *ends = random_prompts([70, 3, 9, 1, 20, 5])
     prompts = [stem[:cut] + end for cut, end in zip((70, 64, 33, 0, 65), ends, strict=True)]
     return [
-        Request(prompt, Settings(30 - 3 * n, sampling=SAMPLINGS[n % 5], seed=n, stop_tokens=(n,), **drafting), n % 3)
+        Request(
+            prompt, RequestParams(30 - 3 * n, sampling=SAMPLINGS[n % 5], seed=n, stop_tokens=(n,), **drafting), n % 3
+        )
         for n, prompt in enumerate([*prompts, prompts[0]])
     ]
 
@@ -97,7 +99,7 @@ def test_requests_that_draft_differently_take_turns(target_folder):
 def test_a_long_prompt_is_read_in_chunks_between_the_rounds_of_others(target_folder, monkeypatch):
     monkeypatch.setattr(scheduler, "PREFILL_TOKENS", 50)
     target, reads = open_target(target_folder("qwen3_5_text")), []
-    requests = [Request(prompt, Settings(9, stop_tokens=())) for prompt in random_prompts([4, 180])]
+    requests = [Request(prompt, RequestParams(9, stop_tokens=())) for prompt in random_prompts([4, 180])]
     with target.register_forward_pre_hook(lambda _, args: reads.append(args[0].shape[1])):
         answers = run(Engine(target), requests)
     assert reads[:8] == [4, 50, 1, 50, 1, 50, 1, 30]
@@ -110,7 +112,7 @@ def test_answers_of_mixed_length_share_the_cache_that_their_limit_would_have_spl
     target, limit, rows, preempted = open_target(target_folder("qwen3")), 480, [], []
     preempt, stops = scheduler.Scheduler.preempt, tuple(random.Random(0).sample(range(264), 4))
     monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda *given: preempted.append(1) or preempt(*given))
-    engine, settings = Engine(target, cache_tokens=8 * 512), Settings(limit, None, Sampling(50.0), 0, 200, stops)
+    engine, settings = Engine(target, cache_tokens=8 * 512), RequestParams(limit, None, Sampling(50.0), 0, 200, stops)
     with target.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * (args[0].shape[1] == 1))):
         answers = engine.generate(random_prompts([32] * 200), settings)
     assert 40 < sum(len(answer.token_ids) for answer in answers) / 200 < 100

@@ -12,9 +12,9 @@ from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import NGRAMS, SUFFIX
 from specdec.drafters.token_map import TokenMap
 from specdec.engine.adaptive.costs import Costs
-from specdec.engine.adaptive.policy import Choice, DraftPolicy, EarlyStop
+from specdec.engine.adaptive.policy import DraftChoice, DraftPolicy, EarlyStop
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Request, Settings
+from specdec.engine.requests import Request, RequestParams
 from specdec.ops import verify
 from specdec.ops.sampling import Sampling, draw
 from specdec.target.layer_skip import without_layers
@@ -42,7 +42,7 @@ def head_of(target, kind="eagle3"):
 
 def p_value(folder, sampling, kind="eagle3"):
     target = open_target(folder)
-    settings = Settings(LENGTH, 2, sampling, batch_size=1000, stop_tokens=())
+    settings = RequestParams(LENGTH, 2, sampling, batch_size=1000, stop_tokens=())
     answers = Engine(target, head_of(target, kind) if kind else None).generate([PROMPT] * SAMPLES, settings)
     if kind:
         assert {round_.accepted for answer in answers for round_ in answer.rounds} == {0, 1, 2}
@@ -74,7 +74,7 @@ def test_sampled_answers_follow_the_stock_model(folder, sampling, kind):
 def test_drawn_drafts_keep_each_rows_own_distribution_in_a_mixed_batch_and_a_full_cache(folder):
     target, samplings = open_target(folder), [*SETTINGS[1:], Sampling()]
     engine = Engine(target, head_of(target), cache_tokens=32_000)
-    each = [Settings(LENGTH, 2, sampling, stop_tokens=()) for sampling in samplings]
+    each = [RequestParams(LENGTH, 2, sampling, stop_tokens=()) for sampling in samplings]
     requests = [Request(PROMPT, each[number % 3], number) for number in range(3 * SAMPLES)]
     for request in requests:
         engine.add(request)
@@ -103,7 +103,7 @@ def test_drafts_that_are_not_drawn_leave_every_seed_its_answer(folder, monkeypat
     """An answer is then the same function of its random numbers as in plain decoding, so it is distributed alike."""
     set_costs(monkeypatch, 0.02)
     target, prompts = open_target(folder), [[3, 2, 4, 3, 2, 4, 3, 2, 1]] * 60
-    settings = Settings(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)
+    settings = RequestParams(8, length, SETTINGS[1], batch_size=20, stop_tokens=(), draft_rule="best", tree_nodes=nodes)
     plain, drafted = (Engine(target, each).generate(prompts, settings) for each in (None, DRAFTERS[name](target)))
     assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]
     assert len({tuple(answer.token_ids) for answer in plain}) > 20
@@ -114,7 +114,7 @@ def test_drafts_that_are_not_drawn_leave_every_seed_its_answer(folder, monkeypat
 @pytest.mark.parametrize("rule", ["sample", "block"])
 def test_drawn_drafts_follow_the_stock_model_in_mixes_and_under_auto(folder, monkeypatch, name, length, rule):
     set_costs(monkeypatch, 0.15)
-    target, settings = open_target(folder), Settings(LENGTH, length, SETTINGS[0], 0, 250, (), rule)
+    target, settings = open_target(folder), RequestParams(LENGTH, length, SETTINGS[0], 0, 250, (), rule)
     answers = Engine(target, DRAFTERS[name](target)).generate([PROMPT] * SAMPLES, settings)
     assert any(each.accepted for answer in answers for each in answer.rounds)
     assert fit(answers, folder, SETTINGS[0]) > 0.001
@@ -124,7 +124,7 @@ def test_block_verification_accepts_more_and_leaves_greedy_rows_their_text(folde
     target, accepted = open_target(folder), {}
     engine = Engine(target, DRAFTERS["model"](target))
     for rule in ("sample", "block"):
-        sampled = Settings(24, 4, Sampling(1.0), 0, 250, (), rule)
+        sampled = RequestParams(24, 4, Sampling(1.0), 0, 250, (), rule)
         greedy = replace(sampled, sampling=Sampling())
         updates = engine.stream([PROMPT] * 500, [greedy, *[sampled] * 499])
         answers = {each.request.number: each.answer for each in updates}
@@ -138,7 +138,7 @@ def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():
     """Those depend on the token. Every sequence of confidences on a grid is tried, with a jump in the costs."""
     costs, kept = Costs(1, [1, 1.4, 1.45, 1.5, 2], {0: [0, 0.1, 0.2, 0.3, 0.4]}), {}
     for confidences in product([0.05, 0.5, 0.99], repeat=4):
-        cutoff = EarlyStop(DraftPolicy([range(1, 5)], {}), Choice(1.2, 0, 4), 4, costs)
+        cutoff = EarlyStop(DraftPolicy([range(1, 5)], {}), DraftChoice(1.2, 0, 4), 4, costs)
         all(cutoff.see([each]) for each in confidences)
         for depth in range(1, 5):
             assert kept.setdefault(confidences[:depth], cutoff.length >= depth) == (cutoff.length >= depth)
@@ -166,7 +166,7 @@ def test_drafting_ahead_with_saguaro_sampling_is_exact_on_hits_and_on_misses(fol
     target, sampling = open_target(folder), Sampling(1.0)
     drafter = AheadDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), 1, 3, 0.3)
     answers = Engine(target, drafter).generate(
-        [PROMPT] * SAMPLES, Settings(LENGTH, 1, sampling, batch_size=50, stop_tokens=())
+        [PROMPT] * SAMPLES, RequestParams(LENGTH, 1, sampling, batch_size=50, stop_tokens=())
     )
     assert 0.2 < hit_rate([drafter]) < 0.9
     assert fit(answers, folder, sampling) > 0.001

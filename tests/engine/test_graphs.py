@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
-from specdec.engine.requests import Settings
+from specdec.engine.options import make_params
+from specdec.engine.requests import RequestParams
 from specdec.engine.round import run_drafter
 from specdec.evaluation.timing import clock
 from specdec.heads.io import find_head
@@ -119,7 +119,7 @@ def test_each_family_verifies_in_one_graph(shallow, as_on_a_gpu, family):
     """An EAGLE-3 head's own half is the same for every family, so here it runs as it is."""
     target = open_target(shallow(family))
     drafter, prompts = drafter_for(random_head(target), target), random_prompts([3, 5])
-    settings = Settings(3, 2, batch_size=2, stop_tokens=())
+    settings = RequestParams(3, 2, batch_size=2, stop_tokens=())
 
     def runner(function, device, compile):
         traced = Traced(function, device, compile)
@@ -136,7 +136,9 @@ def test_each_family_verifies_in_one_graph(shallow, as_on_a_gpu, family):
 def test_drafting_and_verifying_each_compile_as_one_graph(shallow, as_on_a_gpu, kind):
     target = open_target(shallow("qwen3"))
     drafter, prompts = drafter_for(random_head(target, kind=kind), target), random_prompts([3, 5])
-    settings = Settings(3, 2, Sampling(0.9, 50, 0.9) if kind == "eagle3" else Sampling(), batch_size=2, stop_tokens=())
+    settings = RequestParams(
+        3, 2, Sampling(0.9, 50, 0.9) if kind == "eagle3" else Sampling(), batch_size=2, stop_tokens=()
+    )
     engine = as_on_a_gpu(Traced, target, drafter)
     assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert_no_host_read(*halves(engine))
@@ -148,7 +150,7 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_k
     drafter = drafter_for(find_head(trained_kind(kind) / "head").load(target), target) if kind else None
     samples = read_samples(trained / "samples" / "00000.safetensors")
     prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples]
-    settings = Settings(30, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
+    settings = RequestParams(30, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
     engine = as_on_a_gpu(Replayed, target, drafter)
     answers, _ = clock(engine, prompts, settings)
     assert answers == Engine(target, drafter).generate(prompts, settings)
@@ -160,7 +162,7 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_k
 def test_a_sampling_round_has_no_host_read_and_gets_fresh_noise(shallow, as_on_a_gpu, family):
     target = open_target(shallow(family))
     drafter, prompts = drafter_for(random_head(target), target), random_prompts([4])
-    settings = Settings(8, 2, Sampling(1.2, 40, 0.9), stop_tokens=())
+    settings = RequestParams(8, 2, Sampling(1.2, 40, 0.9), stop_tokens=())
     replayed = as_on_a_gpu(Replayed, target, drafter).generate(prompts, settings)
     assert replayed == Engine(target, drafter).generate(prompts, settings)
 
@@ -175,7 +177,7 @@ def test_trees_mixes_and_auto_stay_on_the_graph_path(trained, as_on_a_gpu, monke
     folder = find_head(trained / "head").config.specdec.target
     (source,) = Setup.of(folder, [name.replace("HEAD", str(trained / "head")).replace("TARGET", folder)]).drafters
     target, prompts = open_target(folder), [prompt[-9:] for prompt in training_prompts(trained)[:1]] * 2
-    settings = Settings(6, length, stop_tokens=(), tree_nodes=nodes)
+    settings = RequestParams(6, length, stop_tokens=(), tree_nodes=nodes)
     engine = as_on_a_gpu(runner, target, source.build(target))
     answers, eager = (
         engine.generate(prompts, settings),
@@ -194,7 +196,7 @@ def test_one_graph_of_each_half_serves_every_batch_size_and_length(shallow, as_o
     engine = as_on_a_gpu(runner, target, drafter)
     for lengths in ([3, 5, 4], [40, 2], [9] * 7):
         prompts = random_prompts(lengths)
-        settings = Settings(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
+        settings = RequestParams(4, 2, Sampling(0.9), batch_size=len(lengths), draft_rule="best")
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert [each.captures for each in halves(engine)] == [1, 1]
     assert_no_host_read(*halves(engine))
@@ -208,7 +210,7 @@ def test_no_setting_of_a_request_needs_a_graph_of_its_own(shallow, as_on_a_gpu, 
     for seed, sampling in enumerate(
         [Sampling(), Sampling(0.7), Sampling(1.2, 9), Sampling(), Sampling(0.5, None, 0.8)]
     ):
-        settings = Settings(4 + seed, 2, sampling, seed, batch_size=2, stop_tokens=(seed,))
+        settings = RequestParams(4 + seed, 2, sampling, seed, batch_size=2, stop_tokens=(seed,))
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert [half.captures for half in halves(engine)] == [1 + greedy_graphs] * 2
 
@@ -220,7 +222,7 @@ def test_penalties_min_p_and_schemas_run_in_graphs_of_their_own(shallow, as_on_a
     engine, shared = as_on_a_gpu(runner, target, drafter), {"temperature": 0.9, "draft_tokens": 2, "batch_size": 2}
     every = {"min_p": 0.1, "presence_penalty": 2, "logit_bias": {7: 3}, "response_format": schema}
     for options in ({}, every, every | {"repetition_penalty": 1.5, "min_p": 0.3}):
-        settings = make_settings(6, stop_tokens=(), **shared, **options)
+        settings = make_params(6, stop_tokens=(), **shared, **options)
         assert engine.generate(prompts, settings) == Engine(target, drafter).generate(prompts, settings)
     assert halves(engine)[1].captures == 2
 
@@ -230,5 +232,5 @@ def test_graphs_follow_a_cache_that_grows_and_leave_a_chunked_prompt_alone(shall
     monkeypatch.setattr("specdec.engine.engine.FIRST_CACHE_TOKENS", 32)
     monkeypatch.setattr("specdec.engine.scheduler.PREFILL_TOKENS", 40)
     target, prompts = open_target(shallow(family)), random_prompts([28, 100, 3])
-    settings = Settings(8, batch_size=3, stop_tokens=())
+    settings = RequestParams(8, batch_size=3, stop_tokens=())
     assert as_on_a_gpu(Replayed, target, None).generate(prompts, settings) == Engine(target).generate(prompts, settings)

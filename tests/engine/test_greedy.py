@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from specdec import SpecdecError
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.attention import Scoring, causal_attention
 from specdec.ops.sampling import Sampling
 from tests.oracle import Oracle
@@ -56,7 +56,7 @@ def test_greedy_tokens_are_the_stock_models(target_folder, family):
             Oracle(PROMPTS, expected, wrong_every=7, tree=family not in HYBRIDS),
         ]
         for drafter in drafters:
-            answers = Engine(target, drafter).generate(PROMPTS, Settings(14, 4, batch_size=3, stop_tokens=stops))
+            answers = Engine(target, drafter).generate(PROMPTS, RequestParams(14, 4, batch_size=3, stop_tokens=stops))
             assert tokens_of(answers) == [cut(answer, 14, stops) for answer in expected]
 
 
@@ -66,9 +66,9 @@ def test_a_large_batch_of_mixed_lengths_gives_the_reference_backends_tokens(targ
     prompts = [prefix + prompt for prompt in random_prompts([*range(1, 20), 50, 60, 130])]
     target = open_target(target_folder(family))
     reference = Engine(open_target(target_folder(family), "eager"))
-    expected = tokens_of(reference.generate(prompts, Settings(12, batch_size=8, stop_tokens=())))
+    expected = tokens_of(reference.generate(prompts, RequestParams(12, batch_size=8, stop_tokens=())))
     for drafter in (None, Oracle(prompts, expected, wrong_every=7, tree=family not in HYBRIDS)):
-        engine, settings = Engine(target, drafter), Settings(8, 4, batch_size=17, stop_tokens=())
+        engine, settings = Engine(target, drafter), RequestParams(8, 4, batch_size=17, stop_tokens=())
         assert tokens_of(engine.generate(prompts, settings)) == [answer[:8] for answer in expected]
 
 
@@ -76,7 +76,7 @@ def test_a_large_batch_of_mixed_lengths_gives_the_reference_backends_tokens(targ
 def test_right_drafts_are_all_accepted_and_the_limit_falls_mid_draft(llama, tree, accepted):
     target, expected = llama
     engine = Engine(target, Oracle(PROMPTS, expected, tree=tree))
-    for answer in engine.generate(PROMPTS, Settings(14, 4, batch_size=2, stop_tokens=())):
+    for answer in engine.generate(PROMPTS, RequestParams(14, 4, batch_size=2, stop_tokens=())):
         assert set(answer.rounds) == {(4, accepted, 0)}
         assert answer.from_draft == [index % (accepted + 1) > 0 for index in range(14)]
         assert answer.finish == "length"
@@ -85,14 +85,14 @@ def test_right_drafts_are_all_accepted_and_the_limit_falls_mid_draft(llama, tree
 def test_drafts_past_a_stop_token_are_neither_emitted_nor_counted(llama):
     target, expected = llama
     engine = Engine(target, Oracle(PROMPTS, expected))
-    (answer,) = engine.generate(PROMPTS[:1], Settings(14, 4, stop_tokens=(expected[0][2],)))
+    (answer,) = engine.generate(PROMPTS[:1], RequestParams(14, 4, stop_tokens=(expected[0][2],)))
     assert (answer.token_ids, answer.finish, answer.rounds) == (expected[0][:3], "stop", [(4, 2, 0)])
 
 
 def test_the_targets_own_stop_tokens_apply_by_default(llama, monkeypatch):
     target, expected = llama
     monkeypatch.setattr(target, "stop_tokens", (expected[0][0],))
-    assert tokens_of(Engine(target).generate(PROMPTS[:1], Settings(9))) == [expected[0][:1]]
+    assert tokens_of(Engine(target).generate(PROMPTS[:1], RequestParams(9))) == [expected[0][:1]]
 
 
 def test_a_shared_prefix_is_read_once_and_changes_nothing(llama, target_folder):
@@ -102,7 +102,7 @@ def test_a_shared_prefix_is_read_once_and_changes_nothing(llama, target_folder):
     expected = [stock_greedy(model, prompt, 9) for prompt in prompts]
     stops = (expected[0][2], expected[3][4])
     with target.register_forward_pre_hook(lambda _, args: read.append(args[0].shape[1])):
-        answers = Engine(target).generate(prompts, Settings(9, batch_size=3, stop_tokens=stops))
+        answers = Engine(target).generate(prompts, RequestParams(9, batch_size=3, stop_tokens=stops))
     assert tokens_of(answers) == [cut(answer, 9, stops) for answer in expected]
     assert sum(count for count in read if count > 1) == len(prefix) + sum(map(len, PROMPTS)) + len(PROMPTS) - 1
 
@@ -111,7 +111,7 @@ def test_finished_rows_are_refilled_and_the_last_rounds_shrink(llama):
     target, expected = llama
     stops, rows = (expected[0][1], expected[3][5]), []
     with target.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[0] * (args[0].shape[1] == 1))):
-        answers = Engine(target).generate(PROMPTS, Settings(20, batch_size=3, stop_tokens=stops))
+        answers = Engine(target).generate(PROMPTS, RequestParams(20, batch_size=3, stop_tokens=stops))
     assert max(rows) == 3
     assert sum(rows) == sum(len(answer.token_ids) - 1 for answer in answers), "no round computed an idle row"
 
@@ -121,9 +121,9 @@ def test_decoding_ends_at_the_context_even_mid_draft(tmp_path):
     target, model, prompts = open_target(folder), stock_model(folder), random_prompts([17, 5, 19])
     expected = [stock_greedy(model, prompt, 20 - len(prompt)) for prompt in prompts]
     engine = Engine(target, Oracle(prompts, expected))
-    assert tokens_of(engine.generate(prompts, Settings(50, 6, batch_size=3, stop_tokens=()))) == expected
+    assert tokens_of(engine.generate(prompts, RequestParams(50, 6, batch_size=3, stop_tokens=()))) == expected
     with pytest.raises(SpecdecError, match=r"20 tokens.*context of 20"):
-        engine.generate(random_prompts([20]), Settings())
+        engine.generate(random_prompts([20]), RequestParams())
 
 
 @pytest.mark.parametrize("tree", [False, True])
@@ -131,7 +131,7 @@ def test_kept_states_are_the_stock_models(llama, target_folder, tree):
     target, expected = llama
     drafter = Oracle(PROMPTS, expected, wrong_every=4, tree=tree)
     drafter.taps, model = (2, 5), stock_model(target_folder())
-    for answer in Engine(target, drafter, keep_taps=(2, 5)).generate(PROMPTS, Settings(11, 4, batch_size=2)):
+    for answer in Engine(target, drafter, keep_taps=(2, 5)).generate(PROMPTS, RequestParams(11, 4, batch_size=2)):
         with torch.no_grad():
             hidden = model(torch.tensor([answer.prompt_ids + answer.token_ids[:-1]]), output_hidden_states=True)
         stock = torch.cat([hidden.hidden_states[layer][0] for layer in (2, 5, -1)], -1)
@@ -141,7 +141,7 @@ def test_kept_states_are_the_stock_models(llama, target_folder, tree):
 def test_a_seed_repeats_its_samples_and_another_does_not(llama):
     engine = Engine(llama[0])
     first, again, other = (
-        tokens_of(engine.generate(PROMPTS, Settings(8, sampling=Sampling(1.0), seed=seed, batch_size=2)))
+        tokens_of(engine.generate(PROMPTS, RequestParams(8, sampling=Sampling(1.0), seed=seed, batch_size=2)))
         for seed in (1, 1, 2)
     )
     assert first == again != other
@@ -158,5 +158,5 @@ def test_experts_of_a_width_that_the_grouped_product_refuses_decode_as_in_transf
     save_target("qwen3_moe", folder := tmp_path / "target", moe_intermediate_size=30)
     (prompt,) = random_prompts([9])
     stock = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
-    (answer,) = Engine(open_target(folder)).generate([prompt], Settings(8, stop_tokens=()))
+    (answer,) = Engine(open_target(folder)).generate([prompt], RequestParams(8, stop_tokens=()))
     assert answer.token_ids == stock_greedy(stock, prompt, 8)

@@ -14,8 +14,8 @@ from specdec.api import Setup
 from specdec.drafters import lookup_files
 from specdec.engine.core import EngineCore
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
-from specdec.engine.requests import Request, Settings
+from specdec.engine.options import make_params
+from specdec.engine.requests import Request, RequestParams
 from specdec.engine.runner import ModelRunner
 from specdec.support import detokenizer
 from specdec.target import grammar
@@ -71,7 +71,7 @@ def test_good_requests_among_bad_ones_get_the_answers_that_they_get_alone(engine
     prompts, common = random_prompts([luck.randint(1, 40) for _ in range(12)], seed), {"draft_tokens": 3, **drafting}
 
     def request(number, options):
-        return Request(prompts[number], make_settings(30, **common, **options, seed=number))
+        return Request(prompts[number], make_params(30, **common, **options, seed=number))
 
     good = [request(number, luck.choice(GOOD_OPTIONS)) for number in range(7)]
     refused = [request(7, {"response_format": FAILS_LATE}), request(8, {"response_format": BAD_SCHEMAS[seed % 3]})]
@@ -111,11 +111,13 @@ def test_a_batch_that_fails_only_together_fails_and_does_not_loop(engine_for, mo
 
     monkeypatch.setattr(ModelRunner, "verify", too_large)
     with pytest.raises(torch.OutOfMemoryError):
-        engine_for().generate(random_prompts([3, 4, 5]), Settings(50, batch_size=3, stop_tokens=()), keep_going=True)
+        engine_for().generate(
+            random_prompts([3, 4, 5]), RequestParams(50, batch_size=3, stop_tokens=()), keep_going=True
+        )
 
 
 def test_a_grammar_that_fails_only_where_a_draft_strayed_does_not_end_the_answer(engine_for, monkeypatch):
-    settings = make_settings(40, draft_tokens=3, tree_nodes=30, response_format=response_format({"type": "string"}))
+    settings = make_params(40, draft_tokens=3, tree_nodes=30, response_format=response_format({"type": "string"}))
     engine, advance, strays = engine_for("HEAD"), grammar.Matcher.advance, []
 
     def fragile(matcher, token):
@@ -135,7 +137,7 @@ def test_a_grammar_that_fails_only_where_a_draft_strayed_does_not_end_the_answer
 
 
 def test_a_call_raises_its_schemas_error_unless_it_keeps_going(engine_for):
-    engine, good = engine_for("ngram"), make_settings(20, draft_tokens=2, batch_size=2)
+    engine, good = engine_for("ngram"), make_params(20, draft_tokens=2, batch_size=2)
     settings = [good, replace(good, schema=grammar.schema_of(FAILS_LATE))]
     with pytest.raises(specdec.SpecdecError, match="schema could not be followed"):
         engine.generate([[5], [6]], settings)

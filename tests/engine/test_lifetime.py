@@ -13,7 +13,7 @@ import specdec
 from specdec.engine import core, runner
 from specdec.engine.adaptive import cost_table
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Request, Settings
+from specdec.engine.requests import Request, RequestParams
 from specdec.evaluation.timing import clock
 from tests.tiny import PROMPTS, open_target, random_prompts, save_target, tokens_read
 
@@ -26,7 +26,7 @@ def model(trained):
 
 
 def test_neither_the_target_nor_the_head_reads_a_system_prompt_twice(model):
-    engine, (system, *questions), settings = model.engine, random_prompts([500, 7, 9, 8]), Settings(1, 3)
+    engine, (system, *questions), settings = model.engine, random_prompts([500, 7, 9, 8]), RequestParams(1, 3)
     assert tokens_read(engine.target, lambda: engine.generate([system + questions[0]], settings)) == [507]
     assert tokens_read(engine.target, lambda: engine.generate([system + questions[1]], settings)) == [1 + 9]
     assert tokens_read(engine.parts[0].head, lambda: engine.generate([system + questions[2]], settings)) == [8]
@@ -34,22 +34,24 @@ def test_neither_the_target_nor_the_head_reads_a_system_prompt_twice(model):
 
 def test_a_later_turn_starts_from_the_earlier_answer(model):
     engine, (prompt, more) = model.engine, random_prompts([40, 6])
-    (answer,) = engine.generate([prompt], Settings(50, 3, stop_tokens=()))
+    (answer,) = engine.generate([prompt], RequestParams(50, 3, stop_tokens=()))
     later = prompt + answer.token_ids + more
-    assert tokens_read(engine.target, lambda: engine.generate([later], Settings(1, 3))) == [1 + 6]
+    assert tokens_read(engine.target, lambda: engine.generate([later], RequestParams(1, 3))) == [1 + 6]
 
 
 def test_a_repeated_call_computes_the_very_same_states_in_half_precision(target_folder):
     engine = Engine(open_target(target_folder(), dtype="bfloat16"), keep_taps=(1,))
     for prompts in ([prompt] for prompt in random_prompts([64, 45, 3])):
-        first, again = (engine.generate(prompts, Settings(20, stop_tokens=()))[0] for _ in range(2))
+        first, again = (engine.generate(prompts, RequestParams(20, stop_tokens=()))[0] for _ in range(2))
         assert torch.equal(first.states, again.states)
-        assert not tokens_read(engine.target, lambda prompts=prompts: engine.generate(prompts, Settings(1)))
+        assert not tokens_read(engine.target, lambda prompts=prompts: engine.generate(prompts, RequestParams(1)))
 
 
 def test_a_timed_call_gains_nothing_from_the_one_before(model):
     engine, prompts = model.engine, random_prompts([90])
-    assert [tokens_read(engine.target, lambda: clock(engine, prompts, Settings(1, 3))) for _ in range(2)] == [[90]] * 2
+    assert [tokens_read(engine.target, lambda: clock(engine, prompts, RequestParams(1, 3))) for _ in range(2)] == [
+        [90]
+    ] * 2
 
 
 def test_another_temperature_builds_and_times_nothing(model, monkeypatch):
@@ -96,7 +98,7 @@ def test_a_dropped_stream_frees_its_blocks(model):
 def test_a_request_can_be_aborted_wherever_it_is(target_folder, monkeypatch):
     monkeypatch.setattr("specdec.engine.scheduler.PREFILL_TOKENS", 16)
     engine = Engine(open_target(target_folder()))
-    kept, *others = (Request(prompt, Settings(9, stop_tokens=())) for prompt in random_prompts([4, 5, 90, 6, 7]))
+    kept, *others = (Request(prompt, RequestParams(9, stop_tokens=())) for prompt in random_prompts([4, 5, 90, 6, 7]))
     for request in (others[0], kept, *others[1:3]):
         engine.add(request)
     for _ in range(3):
@@ -126,7 +128,7 @@ def test_an_engine_works_again_after_a_step_has_failed(model, error):
 
 def test_a_refused_plan_fails_only_its_own_requests(target_folder):
     model = specdec.load(target_folder(), f"model:{target_folder('lfm2')}", **CPU)
-    tree, chain = (Request([5, 6], Settings(4, 2, stop_tokens=(), tree_nodes=nodes)) for nodes in (4, None))
+    tree, chain = (Request([5, 6], RequestParams(4, 2, stop_tokens=(), tree_nodes=nodes)) for nodes in (4, None))
     for _ in range(2):
         with pytest.raises(specdec.SpecdecError, match="cannot draft a tree"):
             model.generate("Hi", tree_nodes=4)
@@ -140,7 +142,7 @@ def test_a_request_that_cannot_fit_the_cache_is_refused_at_once(target_folder):
     model = specdec.load(target_folder(), "ngram", cache_tokens=64, **CPU)
     with pytest.raises(specdec.SpecdecError, match=r"KV cache holds 64\. Raise cache_tokens"):
         model.stream("Hi", max_new_tokens=64)
-    (answer,) = model.engine.generate(random_prompts([30]), Settings(34, stop_tokens=()))
+    (answer,) = model.engine.generate(random_prompts([30]), RequestParams(34, stop_tokens=()))
     assert len(answer.token_ids) == 34
 
 
@@ -150,7 +152,7 @@ def test_memory_is_flat_over_two_thousand_requests(tmp_path):
     def serve(calls):
         for _ in range(calls):
             prompts = random_prompts([luck.randrange(1, 200) for _ in range(20)], luck.getrandbits(32))
-            engine.generate(prompts, Settings(luck.randrange(1, 9), batch_size=20))
+            engine.generate(prompts, RequestParams(luck.randrange(1, 9), batch_size=20))
         gc.collect()
         tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_mkldnn)
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
@@ -167,9 +169,11 @@ def test_the_cache_follows_the_tokens_in_use_and_not_the_limit(target_folder, mo
     monkeypatch.setattr("specdec.engine.engine.FIRST_CACHE_TOKENS", 32)
     target, prompts = open_target(target_folder()), random_prompts([20] * 4)
     engine, used = Engine(target), []
-    for update in engine.stream(prompts, Settings(1000, batch_size=4, stop_tokens=())):
+    for update in engine.stream(prompts, RequestParams(1000, batch_size=4, stop_tokens=())):
         used.append(engine.blocks_in_use)
         if update.end == 100:
             break
     assert (used[0], used[-1], engine._core.runner.storage.blocks) == (4, 16, 16)
-    assert update.answer.token_ids == Engine(target).generate(prompts[:1], Settings(100, stop_tokens=()))[0].token_ids
+    assert (
+        update.answer.token_ids == Engine(target).generate(prompts[:1], RequestParams(100, stop_tokens=()))[0].token_ids
+    )

@@ -13,8 +13,8 @@ from specdec.drafters.draft_model import ModelDrafter
 from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.token_map import TokenMap
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
-from specdec.ops.adjustments import BatchAdjustments, Preceding
+from specdec.engine.options import make_params
+from specdec.ops.penalties import BatchPenalties, Preceding
 from tests.engine.test_distribution import LENGTH, PROMPT, SAMPLES, VOCAB, fit_to, head_of
 from tests.oracle import set_costs
 from tests.tiny import PROMPTS, open_target, random_prompts, stock_model
@@ -63,12 +63,12 @@ def itself(target):
 @pytest.mark.parametrize("drafts", [False, True])
 def test_greedy_tokens_with_a_repetition_penalty_equal_those_of_generate(target_folder, drafts):
     target, model, prompts = open_target(target_folder()), stock_model(target_folder()), random_prompts([60, 5, 33])
-    settings = make_settings(40, repetition_penalty=1.3, draft_tokens=4, batch_size=2)
+    settings = make_params(40, repetition_penalty=1.3, draft_tokens=4, batch_size=2)
     answers = Engine(target, itself(target) if drafts else None).generate(prompts, settings)
     for prompt, answer in zip(prompts, answers, strict=True):
         options = {"max_new_tokens": 40, "do_sample": False, "repetition_penalty": 1.3}
         assert answer.token_ids == model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
-    assert answers != Engine(target).generate(prompts, make_settings(40))
+    assert answers != Engine(target).generate(prompts, make_params(40))
 
 
 @pytest.mark.parametrize(("length", "nodes"), [(4, None), (3, 9), ("auto", None)])
@@ -77,7 +77,7 @@ def test_each_row_of_a_batch_keeps_its_own_options_through_preemption(folder, mo
     each = [PENALTIES, {}, {"frequency_penalty": -0.3}, {"logit_bias": {2: -100}}, {"repetition_penalty": 3}, {}]
     target, prompts = open_target(folder), random_prompts([4, 9, 2, 30, 1, 7], vocab=VOCAB)
     shared = {"draft_tokens": length, "tree_nodes": nodes, "batch_size": 4, "stop_tokens": ()}
-    settings = [make_settings(20 + 9 * n, **own, **shared) for n, own in enumerate(each)]
+    settings = [make_params(20 + 9 * n, **own, **shared) for n, own in enumerate(each)]
     answers = Engine(target, [itself(target), SUFFIX.build(4, 3)], cache_tokens=192).generate(prompts, settings)
     model = stock_model(folder)
     for prompt, answer, own in zip(prompts, answers, each, strict=True):
@@ -95,7 +95,7 @@ def p_value(place, drafter, **drafting):
         )
         for answer, own in zip(answers, logits, strict=True)
     ]
-    target, settings = open_target(place), make_settings(LENGTH, batch_size=1000, stop_tokens=(), **EVERY, **drafting)
+    target, settings = open_target(place), make_params(LENGTH, batch_size=1000, stop_tokens=(), **EVERY, **drafting)
     return fit_to(
         Engine(target, drafter(target)).generate([PROMPT] * SAMPLES, settings), torch.tensor(chances).double()
     )
@@ -117,8 +117,8 @@ def test_a_verifier_that_ignores_what_drafts_add_to_the_penalties_fails_that_tes
 
 
 def test_a_batch_without_adjustments_never_computes_them(target_folder, monkeypatch):
-    monkeypatch.setattr(BatchAdjustments, "apply", None)
-    settings = make_settings(5, repetition_penalty=1, presence_penalty=0, logit_bias={3: 0}, stop_tokens=())
+    monkeypatch.setattr(BatchPenalties, "apply", None)
+    settings = make_params(5, repetition_penalty=1, presence_penalty=0, logit_bias={3: 0}, stop_tokens=())
     assert len(Engine(open_target(target_folder())).generate([[5, 6]], settings)[0].token_ids) == 5
 
 

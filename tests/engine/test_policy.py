@@ -11,7 +11,7 @@ from specdec.engine.adaptive.acceptance import AcceptanceStats
 from specdec.engine.adaptive.costs import Costs, _rising
 from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.ops.sampling import Sampling
 from tests.oracle import set_costs
@@ -24,7 +24,7 @@ def target(target_folder):
 
 
 def drafted(engine, prompts, tokens=120, **settings):
-    answers = engine.generate(prompts, Settings(tokens, stop_tokens=(), **settings))
+    answers = engine.generate(prompts, RequestParams(tokens, stop_tokens=(), **settings))
     return [each.drafted for answer in answers for each in answer.rounds]
 
 

@@ -11,7 +11,7 @@ from scipy.stats import chi2_contingency
 import specdec
 from specdec.api import Setup
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.report.metrics import Acceptance
 from specdec.target import grammar
 from tests.oracle import set_costs
@@ -61,7 +61,7 @@ def require_valid(answers):
 def test_every_answer_passes_its_schema_and_is_the_plain_one(engine_for, monkeypatch, name, length, nodes, temperature):
     set_costs(monkeypatch, 0.02)
     options = {"draft_tokens": length, "tree_nodes": nodes, "draft_rule": "best", "temperature": temperature}
-    free = make_settings(80, batch_size=4, repetition_penalty=1.2, **options)
+    free = make_params(80, batch_size=4, repetition_penalty=1.2, **options)
     bound = replace(free, schema=grammar.schema_of(response_format()))
     prompts, settings = random_prompts([5, 40, 9] * 3), [bound, bound, free] * 3
     plain, drafted = (each.generate(prompts, settings) for each in (engine_for(""), engine_for(name, cache_tokens=256)))
@@ -72,7 +72,7 @@ def test_every_answer_passes_its_schema_and_is_the_plain_one(engine_for, monkeyp
 
 @pytest.mark.parametrize("name", ["HEAD", "ngram"])
 def test_forced_tokens_are_drafted_for_free(engine_for, name):
-    settings, prompts = make_settings(80, draft_tokens=5, response_format=response_format()), random_prompts([5, 9])
+    settings, prompts = make_params(80, draft_tokens=5, response_format=response_format()), random_prompts([5, 9])
     ours, engines = (engine_for(name).generate(prompts, replace(settings, drafts_forced=on)) for on in (True, False))
     assert [answer.token_ids for answer in ours] == [answer.token_ids for answer in engines]
     lengths = [Acceptance.of((r for answer in each for r in answer.rounds), 0).length for each in (ours, engines)]
@@ -82,7 +82,7 @@ def test_forced_tokens_are_drafted_for_free(engine_for, name):
 @pytest.mark.parametrize("rule", ["sample", "block"])
 def test_drawn_drafts_keep_the_constrained_distribution(engine_for, rule):
     schema = {"enum": ["axxb", "axxc", "dyb", "dyc", "e"]}
-    settings = make_settings(9, draft_tokens=4, temperature=2, batch_size=500, response_format=response_format(schema))
+    settings = make_params(9, draft_tokens=4, temperature=2, batch_size=500, response_format=response_format(schema))
     settings = replace(settings, draft_rule=rule)
     counts = [
         Counter(
@@ -95,7 +95,7 @@ def test_drawn_drafts_keep_the_constrained_distribution(engine_for, rule):
 
 
 def test_not_even_a_synthetic_drafter_or_other_stop_tokens_break_a_schema(engine_for):
-    settings = make_settings(80, draft_tokens=4, response_format=response_format(), stop_tokens=())
+    settings = make_params(80, draft_tokens=4, response_format=response_format(), stop_tokens=())
     require_valid(engine_for("synthetic:0.9").generate(random_prompts([5, 9]), settings))
 
 
@@ -110,7 +110,7 @@ def test_any_object_is_an_object_and_text_is_free(target_folder):
 
 def test_a_schema_that_cannot_be_enforced_or_a_missing_library_is_named(monkeypatch):
     with pytest.raises(specdec.SpecdecError, match="cannot be enforced"):
-        make_settings(response_format=response_format({"type": "colour"}))
+        make_params(response_format=response_format({"type": "colour"}))
     monkeypatch.setattr(grammar, "find_spec", lambda name: None)
     with pytest.raises(specdec.SpecdecError, match="pip install llguidance"):
-        make_settings(response_format=response_format({"type": "null"}))
+        make_params(response_format=response_format({"type": "null"}))

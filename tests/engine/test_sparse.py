@@ -6,7 +6,7 @@ import specdec
 from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.lookup import SUFFIX
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.kv_cache import KVCache
 from tests.oracle import Oracle
 from tests.tiny import open_target, random_prompts, stock_greedy, stock_model, write_jsonl
@@ -15,7 +15,7 @@ PROMPTS = random_prompts([250, 5, 187])
 
 
 def tokens(engine, **options):
-    answers = engine.generate(PROMPTS, Settings(12, batch_size=2, stop_tokens=(), **options))
+    answers = engine.generate(PROMPTS, RequestParams(12, batch_size=2, stop_tokens=(), **options))
     return [answer.token_ids for answer in answers], [each.accepted for one in answers for each in one.rounds]
 
 
@@ -41,7 +41,7 @@ def test_one_sparse_pass_over_a_draft_equals_as_many_steps(target_folder):
 def test_a_cached_block_is_summarised_once_and_a_reused_one_anew(target_folder, monkeypatch):
     target, (first, _, other), counts, stock = open_target(target_folder()), PROMPTS, [], KVCache.summarise
     monkeypatch.setattr(KVCache, "summarise", lambda self, blocks: (counts.append(len(blocks)), stock(self, blocks)))
-    engine, settings = Engine(target, sparse_verify=128, cache_tokens=320), Settings(4, stop_tokens=())
+    engine, settings = Engine(target, sparse_verify=128, cache_tokens=320), RequestParams(4, stop_tokens=())
     answers = [engine.generate([prompt], settings)[0].token_ids for prompt in (first, first, other)]
     assert counts == [len(first) // 32, len(other) // 32]
     alone = [Engine(target, sparse_verify=128).generate([prompt], settings)[0].token_ids for prompt in (first, other)]

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import specdec
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.rows import read_row
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptStream
 from specdec.target.info import inspect_target
 from tests.engine.test_schemas import SCHEMA, response_format
@@ -115,14 +115,14 @@ JSON = {"type": "json_schema", "schema": SCHEMA}
     ],
 )
 def test_each_apis_fields_become_options(target_folder, fields, options):
-    serving = Serving(inspect_target(target_folder()), {}, True)
+    serving = OptionResolver(inspect_target(target_folder()), {}, True)
     assert serving.options(read_row({"prompt": "Hi", **fields}).served) == {"temperature": 1.0} | options
 
 
 def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(target_folder, caplog):
-    serving = Serving(inspect_target(target_folder()), {}, True)
+    serving = OptionResolver(inspect_target(target_folder()), {}, True)
     for fields in ({"temperature": "warm"}, {"logit_bias": {"9999": 1}}, {"response_format": {"type": "xml"}}):
-        with pytest.raises(Unusable):
+        with pytest.raises(UnusableRow):
             serving.options(fields)
     serving.options(read_row({"prompt": "Hi", "guided_regex": "a+", "min_tokens": 0, "tool_choice": "auto"}).served)
     serving.warn_of_rows("log")
@@ -132,7 +132,7 @@ def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(
 
 def test_a_spreadsheets_settings_read_as_the_logs_own(tmp_path):
     (tmp_path / "log.csv").write_text("Prompt;Temperature;Max Tokens;Top P\nWhy?;0,7;1.200;n/a\nHow?;NaN;64,0;0,950\n")
-    serving = Serving(None, {}, True)
+    serving = OptionResolver(None, {}, True)
     assert list(PromptStream(str(tmp_path / "log.csv")).converted(lambda prompt: serving.options(prompt.served))) == [
         {"temperature": 0.7, "max_new_tokens": 1200},
         {"temperature": 1.0, "max_new_tokens": 64, "top_p": 0.95},

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from specdec.engine.requests import Answer, Round
+from specdec.engine.requests import RequestOutput, Round
 from specdec.evaluation.memory import Memory
 from specdec.evaluation.oracle import cheapest_path
 from specdec.report.metrics import (
@@ -43,7 +43,7 @@ def test_the_end_to_end_interval_counts_prefill_and_an_untimed_draft_has_no_shar
 
 
 def test_latency_counts_the_wait_for_a_round_once():
-    times = latency([Answer([0], arrivals=[0.5, 0.6, 0.6, 0.6, 0.9])])
+    times = latency([RequestOutput([0], arrivals=[0.5, 0.6, 0.6, 0.6, 0.9])])
     medians = {"first_token_ms": 500, "inter_token_ms": 200, "token_ms": 100, "request_ms": 900}
     assert {name: each["p50"] for name, each in times.items()} == pytest.approx(medians)
     assert times["inter_token_ms"]["p95"] == pytest.approx(290)

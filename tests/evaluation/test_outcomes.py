@@ -9,7 +9,7 @@ import pytest
 import specdec
 from specdec.api import Setup
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.evaluation import machine, timing
 from specdec.evaluation.engines import support_for
 from specdec.publish.engines import named_engines
@@ -107,7 +107,7 @@ def support(trained, target_folder):
     def of(name, engines=(), **options):
         name = name.replace("HEAD", str(trained / "head")).replace("TARGET", str(target_folder()))
         (source,) = Setup.of(target_folder(), [name]).drafters
-        settings = make_settings(draft_tokens=3, **options)
+        settings = make_params(draft_tokens=3, **options)
         return support_for(source, source.build(target), [settings], target.info, named_engines(engines), {})
 
     return of

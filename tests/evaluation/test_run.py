@@ -6,11 +6,11 @@ import pytest
 
 import specdec
 from specdec.api import Setup
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.evaluation import api
 from specdec.evaluation import run as evaluation
 from specdec.evaluation.workload import Workload
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.report.text import break_even
 from tests.tiny import PROMPTS, open_target, stock_greedy, stock_model, tokenizer, write_jsonl
 
@@ -126,8 +126,8 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
             return [item for rank in (2, 1, 0) for item in brought[rank]]
 
     def run(dist, target):
-        workload = Workload(setup.info, chat, ["builtin"], 3, None, Serving(setup.info, {}, False))
-        plan = evaluation.Plan([Settings(4, 2, batch_size=2)])
+        workload = Workload(setup.info, chat, ["builtin"], 3, None, OptionResolver(setup.info, {}, False))
+        plan = evaluation.Plan([RequestParams(4, 2, batch_size=2)])
         return evaluation.Evaluation(workload, plan, target, setup.drafters, dist).run().results[0]
 
     chat, members = setup.chat(None), [Member(rank) for rank in range(3)]

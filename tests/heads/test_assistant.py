@@ -10,7 +10,7 @@ import specdec
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.train.checks.parity import decode
 from tests.heads.parity import assert_parity
@@ -88,7 +88,7 @@ def test_it_gives_the_stock_logits_at_every_depth_and_trains_as_it_drafts(tmp_pa
     engine, prompts = Engine(target, drafter_for(loaded(tmp_path / "head", target), target)), random_prompts([1, 11])
     expected = [stock_greedy(model, each, 8) for each in prompts]
     for nodes in (None, 6):
-        settings = Settings(8, 3, batch_size=2, stop_tokens=(), tree_nodes=nodes)
+        settings = RequestParams(8, 3, batch_size=2, stop_tokens=(), tree_nodes=nodes)
         assert [each.token_ids for each in engine.generate(prompts, settings)] == expected
 
 

@@ -11,7 +11,7 @@ from specdec import SpecdecError, export_head
 from specdec.api import Setup
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head, new_head, save_head
 from specdec.report.metrics import Acceptance
 from specdec.train.checks.parity import training_logits
@@ -44,7 +44,7 @@ def drafts_of(head, target, size):
     drafter, drafts = drafter_for(head, target), []
     propose = drafter.propose
     drafter.propose = lambda *arguments: drafts.append(propose(*arguments)) or drafts[-1]
-    Engine(target, drafter).generate([[5, 6, 7]], Settings(8, size, stop_tokens=()))
+    Engine(target, drafter).generate([[5, 6, 7]], RequestParams(8, size, stop_tokens=()))
     return drafts
 
 
@@ -172,10 +172,10 @@ def test_a_run_saves_the_calibration_that_it_fitted_on_held_out_answers(recipe, 
 def test_trees_mixes_and_auto_give_the_targets_text_and_accept_drafts(trained_kind, target, monkeypatch, kind):
     set_costs(monkeypatch, 0.1)
     head, prompts = trained_kind(kind) / "head", training_prompts(trained_kind(kind))[:3]
-    plain = [answer.token_ids for answer in Engine(target).generate(prompts, Settings(30))]
+    plain = [answer.token_ids for answer in Engine(target).generate(prompts, RequestParams(30))]
     for name, size, nodes in ((head, 3, 8), (head, None, None), (f"{head}+suffix", None, None)):
         engine = Engine(target, Setup.of(None, [name]).drafters[0].build(target))
-        answers = engine.generate(prompts, Settings(30, size, batch_size=2, tree_nodes=nodes))
+        answers = engine.generate(prompts, RequestParams(30, size, batch_size=2, tree_nodes=nodes))
         assert [answer.token_ids for answer in answers] == plain
         assert Acceptance.of([each for answer in answers for each in answer.rounds], 0).length > 3
 
@@ -185,7 +185,7 @@ def test_auto_gets_the_calibrated_confidence_of_training(target, monkeypatch):
     head, pairs = random_head(target, kind="dspark"), torch.tensor([[0.5, 3.0], [2.0, 4.0], [1.0, 5.0]])
     head.calibrate(pairs)
     draft = drafts_of(copy.deepcopy(head), target, None)[0]
-    root = Engine(target).generate([[5, 6, 7]], Settings(1))[0].token_ids
+    root = Engine(target).generate([[5, 6, 7]], RequestParams(1))[0].token_ids
     head.output_layer = lambda readout: head.confidence(readout)[:, None].expand(-1, 100)
     raw = logits_of(head, target, new_sample([5, 6, 7], root + draft.tokens[0].tolist()))[:, 0, 0]
     torch.testing.assert_close(draft.confidence[0].logit(), raw * pairs[:, 0] + pairs[:, 1], atol=0.03, rtol=0)

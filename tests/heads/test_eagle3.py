@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head, save_head
 from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, stock_states, training_logits
@@ -63,7 +63,7 @@ def test_the_drafts_of_a_trained_head_depend_on_every_tap(trained, target_folder
         head = find_head(trained / "head").load(target)
         if blind_to is not None:
             head.fc_norm[blind_to].weight.data.zero_()
-        answers = Engine(target, drafter_for(head, target)).generate(prompts, Settings(33, 3, batch_size=8))
+        answers = Engine(target, drafter_for(head, target)).generate(prompts, RequestParams(33, 3, batch_size=8))
         return torch.tensor([round_.accepted for answer in answers for round_ in answer.rounds]).float().mean()
 
     whole = accepted(None)

@@ -10,7 +10,7 @@ import torch
 import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.engine.runner import ModelRunner
 from specdec.heads.io import find_head, save_head
 from specdec.train.objectives import block, rows
@@ -71,9 +71,9 @@ def test_200_steps_memorise_8_answers_after_reloading(cli, trained_kind, tmp_pat
 def test_a_trained_head_accepts_the_same_drafts_in_any_batch(trained_kind, target_folder, kind):
     target, prompts = open_target(target_folder()), training_prompts(trained_kind(kind)) * 2
     engine = Engine(target, drafter_for(find_head(trained_kind(kind) / "head").load(target), target))
-    stops = (engine.generate(prompts[:1], Settings(14))[0].token_ids[-1],)
-    alone = [engine.generate([prompt], Settings(40, 5, stop_tokens=stops))[0] for prompt in prompts]
-    assert engine.generate(prompts, Settings(40, 5, stop_tokens=stops, batch_size=4)) == alone
+    stops = (engine.generate(prompts[:1], RequestParams(14))[0].token_ids[-1],)
+    alone = [engine.generate([prompt], RequestParams(40, 5, stop_tokens=stops))[0] for prompt in prompts]
+    assert engine.generate(prompts, RequestParams(40, 5, stop_tokens=stops, batch_size=4)) == alone
     assert len({round_.accepted for answer in alone for round_ in answer.rounds}) > 2
 
 
@@ -104,10 +104,10 @@ def test_a_row_that_is_reused_moved_or_restored_drafts_as_a_fresh_one_does(targe
     (stem, *ends), stops = random_prompts([66, 9, 5, 14, 7, 11, 6, 12, 8]), tuple(range(30))
     prompts = [stem[:cut] + end for cut, end in zip((66, 0, 64, 65, 32, 33, 20, 66), ends, strict=True)]
     for prompt in prompts:
-        Engine(target, drafter).generate([prompt], Settings(16, 3, stop_tokens=stops))
+        Engine(target, drafter).generate([prompt], RequestParams(16, 3, stop_tokens=stops))
     alone, drafts, engine = drafts, {}, Engine(target, drafter)
     for _ in range(2):
-        engine.generate(prompts, Settings(16, 3, batch_size=4, stop_tokens=stops))
+        engine.generate(prompts, RequestParams(16, 3, batch_size=4, stop_tokens=stops))
         assert drafts == alone
     assert max(map(len, rows.values())) > 1, "a request moved to another row"
 

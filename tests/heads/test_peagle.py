@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.train.data.features import compute_states
 from specdec.train.data.packing import Packer, cod_sampled, whole_chunk
@@ -33,7 +33,7 @@ def test_a_round_makes_exactly_one_pass_and_warns_past_the_trained_depth(target,
     head, passes = random_head(target, depth=4, kind="peagle"), []
     assert len(head.layers) == 4
     head.register_forward_hook(lambda *_: passes.append(1))
-    (answer,) = Engine(target, drafter_for(head, target)).generate([[5]], Settings(9, size, stop_tokens=()))
+    (answer,) = Engine(target, drafter_for(head, target)).generate([[5]], RequestParams(9, size, stop_tokens=()))
     assert len(passes) == len(answer.rounds)
     assert {round_.drafted for round_ in answer.rounds} == {size}
     assert ("trained for 4 draft tokens, not 10" in caplog.text) == (size == 10)

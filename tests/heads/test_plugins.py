@@ -12,8 +12,8 @@ from specdec import SpecdecError
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.io import find_head, save_head
 from specdec.train.objectives.unrolled import UnrolledObjective
-from tests.tiny import ROOT, open_target, random_head
-from tests.train.runs import command, metrics, weights
+from tests.tiny import PROMPTS, ROOT, open_target, random_head
+from tests.train.runs import command, metrics, run, weights
 
 KIND, LOSS = "my_drafting:GatedHead", "my_drafting:log_acceptance"
 
@@ -24,7 +24,8 @@ def in_the_examples_folder(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield
-    sys.modules.pop("my_drafting", None)
+    for module in ("my_drafting", "my_drafters"):
+        sys.modules.pop(module, None)
 
 
 def test_the_example_learns_and_its_head_loads_only_when_the_user_opts_in(cli, recipe, tmp_path):
@@ -99,3 +100,19 @@ def test_the_check_finds_a_head_that_trains_on_its_answer(recipe):
 def test_a_mistake_is_named_before_anything_is_written(cli, recipe, keys, message):
     status, _, error = cli(*command(recipe, **keys))
     assert (status, message in error, (recipe.parent / "run").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("name", ["MlpHead", "AttendingHead"])
+def test_the_example_drafter_and_objective_agree_learn_and_draft(recipe, target_folder, name):
+    kind = f"my_drafters:{name}"
+    assert specdec.check_parity(recipe, {"head.kind": kind}) < 1e-3
+    keys = {"data__temperature": 0, "data__validation": 0, "data__limit": 2, "head__draft_vocab": None}
+    folder = run(recipe, head__kind=kind, train__max_steps=60, **keys)
+    assert ("decay" in metrics(folder)[0]) == (name == "AttendingHead")
+    setting = {"dtype": "float32", "device": "cpu"}
+    plain, model = (specdec.load(target_folder(), drafter, **setting) for drafter in (None, folder / "head"))
+    expected = [each.token_ids for each in plain.generate_batch(PROMPTS[:2], max_new_tokens=12)]
+    for options in ({"draft_tokens": 3}, {"draft_tokens": 3, "tree_nodes": 6}):
+        answers = model.generate_batch(PROMPTS[:2], max_new_tokens=12, **options)
+        assert [each.token_ids for each in answers] == expected
+        assert min(each.accept_length for each in answers) > 2

@@ -8,8 +8,8 @@ import torch
 import specdec
 from specdec.publish.push import preview
 from specdec.target import device_map
+from specdec.target.hf_model import load_hf_model
 from specdec.target.info import inspect_target
-from specdec.target.stock import load_stock
 from specdec.target.vision import Vision
 from specdec.train.auto import probe
 from specdec.train.data.limits import PromptStats
@@ -115,7 +115,7 @@ def test_every_family_is_sized_and_spread_as_it_is_loaded(cli, seeing, tmp_path,
     info, gpus = inspect_target(seeing(family)), [torch.device("cuda", index) for index in range(2)]
     monkeypatch.setattr(device_map, "_memory", lambda device: 10**9)
     places = device_map.device_map(info, torch.float32, gpus)
-    names = [name for name, _ in load_stock(info, torch.float32, torch.device("cpu")).named_parameters()]
+    names = [name for name, _ in load_hf_model(info, torch.float32, torch.device("cpu")).named_parameters()]
     assert all(sum(f"{name}.".startswith(f"{key}.") for key in places) == 1 for name in names)
     assert [*places.values()].count(gpus[1]) == info.layers
 

@@ -7,8 +7,8 @@ import torch
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.options import make_settings
-from specdec.engine.requests import Request, Settings
+from specdec.engine.options import make_params
+from specdec.engine.requests import Request, RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.target.grammar import Matcher
 from specdec.train.data.features import StateReader
@@ -34,7 +34,7 @@ def test_fused_layers_compile_nothing_and_stock_ones_compile_each_half_once(shal
     engine, compiles = Engine(target, drafter_for(random_head(target), target)), []
     for lengths in ([20] * 6, [300, 5], [600] * 9, [20] * 70, [9]):
         with count() as counts:
-            engine.generate(random_prompts(lengths), Settings(8, 3, Sampling(0.7), batch_size=len(lengths)))
+            engine.generate(random_prompts(lengths), RequestParams(8, 3, Sampling(0.7), batch_size=len(lengths)))
         assert counts.replays
         compiles.append(counts.compiles)
     assert compiles == [first, 0, 0, 0, 0]
@@ -47,7 +47,9 @@ def test_no_sampling_setting_compiles_or_captures_anything(shallow):
         [Sampling(), Sampling(0.7), Sampling(), Sampling(1.1, 40), Sampling(0.8, None, 0.9)]
     ):
         with count() as counts:
-            engine.generate(random_prompts([20 + 150 * seed] * 2, seed), Settings(8, 3, sampling, seed, batch_size=2))
+            engine.generate(
+                random_prompts([20 + 150 * seed] * 2, seed), RequestParams(8, 3, sampling, seed, batch_size=2)
+            )
         found.append((counts.compiles, counts.captures, counts.replays > 0))
     assert found == [(0, 2, True)] + [(0, 0, True)] * 4
 
@@ -60,7 +62,7 @@ def test_penalties_and_schemas_each_capture_once_whatever_their_values(shallow):
     by_schema = {"response_format": {"type": "json_object"}}
     for options in ({}, {"repetition_penalty": 1.1}, {"logit_bias": {7: 2}, "min_p": 0.1}, by_schema, by_schema, {}):
         with count() as counts:
-            engine.generate(random_prompts([20] * 2), make_settings(8, draft_tokens=3, batch_size=2, **options))
+            engine.generate(random_prompts([20] * 2), make_params(8, draft_tokens=3, batch_size=2, **options))
         found.append((counts.compiles, counts.captures, counts.replays > 0))
     assert found == [(0, captures, True) for captures in (2, 1, 0, 1, 0, 0)]
 
@@ -73,9 +75,9 @@ class AllowsAll:
 
 def test_a_step_waits_for_the_gpu_no_more_when_rows_come_and_go(shallow):
     engine = Engine(open_target(shallow(), dtype="bfloat16", device="cuda"))
-    engine.generate(random_prompts([9] * 8), Settings(3, batch_size=8))
+    engine.generate(random_prompts([9] * 8), RequestParams(3, batch_size=8))
     for limit, prompt in enumerate(random_prompts([40] * 8), 2):
-        engine.add(Request(prompt, Settings(limit, sampling=Sampling(0.7))))
+        engine.add(Request(prompt, RequestParams(limit, sampling=Sampling(0.7))))
     for _ in range(9):
         with count() as counts:
             assert engine.step()

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import save_head
 from specdec.ops.sampling import Sampling
 from specdec.target.vision import Vision
@@ -51,7 +51,7 @@ def test_rounds_are_captured_and_a_new_batch_size_compiles_nothing(shallow, fami
     engine = Engine(target, drafter_for(random_head(target, kind=kind), target))
     for lengths in ([20] * 3, [300] * 20):
         with count() as counts:
-            answers = engine.generate(random_prompts(lengths), Settings(8, batch_size=len(lengths), **options))
+            answers = engine.generate(random_prompts(lengths), RequestParams(8, batch_size=len(lengths), **options))
     assert (engine.mode, counts.compiles, counts.replays > 0) == ("cuda-graphs", 0, True)
     assert {len(answer.token_ids) for answer in answers} == {8}
 
@@ -88,7 +88,7 @@ def test_a_head_on_a_gpu_saves_its_token_map_as_whole_numbers(shallow, tmp_path)
 def test_sparse_attention_and_a_second_gpu_keep_verification_in_graphs(shallow, drafter, options):
     engine = specdec.load(shallow(), drafter.format(shallow()), dtype="bfloat16", device="cuda:0", **options).engine
     with count() as counts:
-        answers = engine.generate(random_prompts([200, 9, 70]), Settings(12, 3, Sampling(0.7), batch_size=3))
+        answers = engine.generate(random_prompts([200, 9, 70]), RequestParams(12, 3, Sampling(0.7), batch_size=3))
     assert (engine.mode, counts.replays > 0, {len(each.token_ids) for each in answers}) == ("cuda-graphs", True, {12})
     assert (torch.cuda.max_memory_allocated(1) > 0) == ("draft_device" in options)
 

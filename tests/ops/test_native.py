@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import specdec
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.ops.fused_layer import FusedLayer, FusedNorm
 from specdec.ops.native import build
@@ -75,7 +75,7 @@ def test_the_best_token_is_torchs_even_in_a_tie(native_kernels, dtype, size):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text"])
 def test_rounds_run_no_layer_in_python_and_give_the_stock_tokens(native_kernels, target_folder, monkeypatch, family):
     target, prompts = open_target(target_folder(family)), random_prompts([30, 3, 70])
-    stream = Engine(target, drafter_for(random_head(target), target)).stream(prompts, Settings(9, 3, **TOGETHER))
+    stream = Engine(target, drafter_for(random_head(target), target)).stream(prompts, RequestParams(9, 3, **TOGETHER))
     answers = [next(stream).answer for _ in prompts]
     monkeypatch.setattr(FusedLayer, "forward", None)
     list(stream)
@@ -86,8 +86,8 @@ def test_rounds_run_no_layer_in_python_and_give_the_stock_tokens(native_kernels,
 def test_in_bfloat16_neither_drafts_nor_neighbours_change_a_single_bit(native_kernels, trained, target_folder):
     target, prompts = open_target(target_folder(), dtype="bfloat16"), training_prompts(trained)[:3]
     drafter = drafter_for(find_head(trained / "head").load(target), target)
-    alone = [Engine(target, keep_taps=(2,)).generate([prompt], Settings(24, **TOGETHER))[0] for prompt in prompts]
-    drafted = Engine(target, drafter, keep_taps=(2,)).generate(prompts, Settings(24, 4, **TOGETHER))
+    alone = [Engine(target, keep_taps=(2,)).generate([prompt], RequestParams(24, **TOGETHER))[0] for prompt in prompts]
+    drafted = Engine(target, drafter, keep_taps=(2,)).generate(prompts, RequestParams(24, 4, **TOGETHER))
     assert all(torch.equal(one.states, other.states) for one, other in zip(alone, drafted, strict=True))
     assert any(each.accepted for answer in drafted for each in answer.rounds)
 
@@ -100,7 +100,7 @@ def test_a_drafter_has_8_bit_weights_unless_float32_is_named(trained, target_fol
     for network, expected in ((engine.parts[0].network, rounded), (engine.target, False)):
         layers = [each for each in network.modules() if isinstance(each, NativeLinear)]
         assert {each.stored.dtype == torch.int8 for each in layers} == {expected}
-    answers = engine.generate(training_prompts(trained), Settings(8, 3, stop_tokens=()))
+    answers = engine.generate(training_prompts(trained), RequestParams(8, 3, stop_tokens=()))
     rounds = [each.accepted for answer in answers for each in answer.rounds]
     assert sum(rounds) / len(rounds) > 1.5
 
@@ -115,7 +115,7 @@ def test_a_target_and_its_head_hold_one_copy_of_their_weights(tmp_path):
     folder = save_target("llama", tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
     before = tensor_bytes()
     target = open_target(folder)
-    Engine(target).generate([[5, 6]], Settings(3))
+    Engine(target).generate([[5, 6]], RequestParams(3))
     assert tensor_bytes() - before < 1.1 * (folder / "model.safetensors").stat().st_size
     before, head = tensor_bytes(), random_head(target)
     size = sum(each.nbytes for each in head.parameters())
@@ -143,7 +143,9 @@ def test_without_kernels_plain_pytorch_decodes_and_says_so_once(
     monkeypatch.setenv(variable, value)
     target, (prompt,) = [open_target(target_folder()) for _ in range(2)][1], random_prompts([40])
     assert (target.backend, caplog.text.count("Decoding in plain PyTorch"), message in caplog.text) == ("cpu", 1, True)
-    (answer,) = Engine(target, drafter_for(random_head(target), target)).generate([prompt], Settings(8, 2, **TOGETHER))
+    (answer,) = Engine(target, drafter_for(random_head(target), target)).generate(
+        [prompt], RequestParams(8, 2, **TOGETHER)
+    )
     assert answer.token_ids == stock_greedy(stock_model(target_folder()), prompt, 8)
 
 

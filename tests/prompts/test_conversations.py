@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from specdec import SpecdecError
-from specdec.engine.requests import Answer
+from specdec.engine.requests import RequestOutput
 from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Prompt
 from specdec.prompts.self_conversations import mean_length, with_conversations
@@ -25,7 +25,7 @@ def conversations(folder, template, share=1.0):
     chat = Chat(inspect_target(folder))
 
     def generate(prompts, settings):
-        return [Answer(ids, chat.tokenize(f"Answer {n}. " + "word " * 30)) for n, ids in enumerate(prompts)]
+        return [RequestOutput(ids, chat.tokenize(f"Answer {n}. " + "word " * 30)) for n, ids in enumerate(prompts)]
 
     found = PromptSet("self", [Prompt([{"role": "user", "content": f"Why {n}?"}], "chat") for n in range(120)])
     return chat, with_conversations(SimpleNamespace(generate=generate), chat, found, share, LONGEST, 0, 10**5).prompts

@@ -7,7 +7,7 @@ import pytest
 
 from specdec import SpecdecError
 from specdec.prompts.chat import Chat
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.reading import Reading
 from specdec.prompts.rows import read_requests, read_row
 from specdec.prompts.sources import PromptStream, read_prompts
@@ -76,7 +76,7 @@ def test_a_published_shape_gives_its_conversation_and_tools(name):
 
 
 def test_replies_in_a_tree_are_no_prompts_and_typed_text_is_never_parsed():
-    with pytest.raises(Unusable, match="within a conversation"):
+    with pytest.raises(UnusableRow, match="within a conversation"):
         read_row({"text": "Hello.", "role": "assistant", "parent_id": "1"})
     for text in (json.dumps([USER]), "\n\nHuman: a\n\nAssistant: b"):
         assert read_row({"prompt": text}).messages == [USER | {"content": text}]
@@ -182,6 +182,6 @@ def test_any_change_to_a_row_gives_prompts_a_skip_or_a_message():
         row = changed(rng.choice(list(SHAPES.values()))[0] | {"response": rng.choice(responses), "status": 200})
         try:
             read += len(read_requests(rng.choice([row, {"body": row}]), KEEP))
-        except (Unusable, SpecdecError):
+        except (UnusableRow, SpecdecError):
             continue
     assert 2000 < read < 7500

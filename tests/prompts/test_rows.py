@@ -6,7 +6,7 @@ import pytest
 
 from specdec import SpecdecError
 from specdec.prompts.keys import conversation_key
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.reading import Reading
 from specdec.prompts.rows import COLUMNS, read_requests, read_row
 from tests.prompts.samples import CALL, REPLY, RESULT, SYSTEM, TEXT, TOOLS, USER
@@ -72,7 +72,7 @@ def test_the_request_is_found_and_its_answer_left_out(row, messages):
     ],
 )
 def test_a_row_without_a_prompt_is_skipped_for_its_reason(row, reason):
-    with pytest.raises(Unusable, match=reason):
+    with pytest.raises(UnusableRow, match=reason):
         read_row(row)
 
 
@@ -149,7 +149,7 @@ def test_any_json_row_is_a_request_a_counted_skip_or_a_message():
         reading = Reading(every_turn=rng.random() < 0.5, keep_answers=rng.random() < 0.5)
         try:
             prompts = read_requests({key: value(3) for key in rng.sample(columns, rng.randint(1, 3))}, reading)
-        except (Unusable, SpecdecError) as error:
+        except (UnusableRow, SpecdecError) as error:
             outcomes[type(error)] += 1
         else:
             assert all(prompt.messages[-1]["role"] in ("user", "tool") for prompt in prompts)

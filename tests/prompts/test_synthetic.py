@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specdec.engine.requests import Answer
+from specdec.engine.requests import RequestOutput
 from specdec.prompts import self_prompts
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_prompts import write_prompts
@@ -28,7 +28,7 @@ class Scripted:
         for index, prompt in enumerate(prompts):
             self.asked.append(self.chat.tokenizer.decode(prompt))
             text, finish = next(self.endings)
-            answer = Answer(prompt, self.chat.tokenize(text), finish=finish)
+            answer = RequestOutput(prompt, self.chat.tokenize(text), finish=finish)
             yield SimpleNamespace(request=SimpleNamespace(number=index), answer=answer, finish=finish)
 
 

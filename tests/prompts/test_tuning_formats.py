@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.rows import read_row
 
 CALLS = [{"name": "tide", "arguments": {"town": town}} for town in ("Brest", "Cork <tool_call>{}</tool_call>")]
@@ -58,6 +58,6 @@ def test_ms_swifts_pairs_are_read():
 
 def test_a_question_about_a_recording_is_skipped():
     row = {"messages": [{"role": "user", "content": "<audio>What is that?"}]}
-    with pytest.raises(Unusable, match="audio or video"):
+    with pytest.raises(UnusableRow, match="audio or video"):
         read_row(row | {"audios": ["a.wav"]})
     assert read_row(row | {"audios": [], "videos": None}).messages == row["messages"]

@@ -2,7 +2,7 @@ import json
 from dataclasses import replace
 from html.parser import HTMLParser
 
-from specdec.report.model import Finding, Group, Sample
+from specdec.report.model import Finding, Group, QuotedOutput
 from specdec.report.text import NOT_THE_TARGETS, report_lines
 from specdec.report.verdict import decide
 from specdec.support.terminal import show_lines
@@ -48,7 +48,7 @@ def test_a_sample_is_its_answer_split_by_proposer(measured):
 
 
 def test_users_text_stays_text_and_a_synthetic_drafter_is_marked(measured, tmp_path, capsys):
-    samples = [Sample(HOSTILE, HOSTILE, [(HOSTILE, None), (HOSTILE, HOSTILE)])]
+    samples = [QuotedOutput(HOSTILE, HOSTILE, [(HOSTILE, None), (HOSTILE, HOSTILE)])]
     names = {"drafter": HOSTILE, "prompts": HOSTILE, "by_category": {HOSTILE: Group(1, 2.0, 1.0)}, "samples": samples}
     results = [replace(measured.results[0], **names, exact=False)]
     for count in (1, 7):

@@ -6,7 +6,7 @@ import pytest
 
 from specdec.api import Setup
 from specdec.commands.serve import _bound
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.server.app import Api, Policy
 from specdec.server.http_server import HttpServer
 from specdec.server.jobs import JobReader
@@ -20,7 +20,7 @@ def running(target, drafter=None, log=None, rows=64, waiting=256, key=None, name
     setup = Setup.of(target, [drafter] if drafter else [])
     model = setup.model(setup.chat(None), "float32", "cpu", "tuned")
     worker = Worker(model.engine, HeadWatch(next(iter(setup.drafters), None)))
-    reader, policy = JobReader(model, make_settings(draft_tokens=3), name), Policy(rows, waiting, key, not key)
+    reader, policy = JobReader(model, make_params(draft_tokens=3), name), Policy(rows, waiting, key, not key)
     api = Api(model, reader, worker, policy, log and RequestLog(log, setup.info.name))
     server = HttpServer(api.app(), 5)
     with _bound("127.0.0.1", 0) as listener:

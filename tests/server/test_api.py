@@ -17,10 +17,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import specdec
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Request, Settings, Update
+from specdec.engine.requests import Request, RequestParams, Update
 from specdec.heads.io import save_head
 from specdec.server import worker
-from specdec.server.replies import Choice, response_template
+from specdec.server.replies import ChoiceBuilder, response_template
 from specdec.train.data import answer_sources
 from specdec.train.data.shards import read_samples
 from tests.images.tiny import asking, png
@@ -179,9 +179,9 @@ def test_images_come_only_as_data_urls(serve, seeing, tmp_path):
 def test_reasoning_and_tool_calls_are_told_from_the_text(target_folder, written, message):
     setup = specdec.api.Setup.of(target_folder("qwen3"), [])
     chat = setup.chat(None)
-    request = Request(chat.tokenize("<|im_start|>assistant\n"), Settings())
+    request = Request(chat.tokenize("<|im_start|>assistant\n"), RequestParams())
     template, tools = response_template(chat, setup.info.whole_config), [{"function": {"name": "f"}}]
-    choice = Choice(request, chat, template, tools, chat.tokenizer.decode(request.prompt_ids))
+    choice = ChoiceBuilder(request, chat, template, tools, chat.tokenizer.decode(request.prompt_ids))
     request.answer.token_ids, request.answer.finish = (tokens := [*chat.tokenize(written), 1]), "stop"
     for start in range(0, len(tokens), 3):
         choice.add(Update(request, start, start + 3, "stop" if start + 3 >= len(tokens) else None))

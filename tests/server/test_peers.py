@@ -14,9 +14,9 @@ import pytest
 
 from specdec import limits
 from specdec.api import Setup
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.server import http_server, jobs, records
-from specdec.server.jobs import ChatBody, JobReader, Refusal, TextBody
+from specdec.server.jobs import ApiError, ChatBody, JobReader, TextBody
 from tests.bad_schemas import BAD_SCHEMAS
 from tests.tiny import ROOT
 
@@ -113,7 +113,7 @@ def test_a_log_on_a_stalled_disk_holds_up_no_answer(serve, target_folder, tmp_pa
 @pytest.fixture(scope="module")
 def reader(target_folder):
     setup = Setup.of(target_folder(), [])
-    return JobReader(setup.model(setup.chat(None), "float32", "cpu", "tuned"), make_settings(), "tiny")
+    return JobReader(setup.model(setup.chat(None), "float32", "cpu", "tuned"), make_params(), "tiny")
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_refusal_is_short_and_takes_memory_near_the_bodys_size(reader, fields)
     data = json.dumps(fields).encode()
     tracemalloc.start()
     try:
-        with pytest.raises(Refusal) as refusal:
+        with pytest.raises(ApiError) as refusal:
             reader.read(data, ChatBody if "messages" in fields else TextBody)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -160,7 +160,7 @@ def test_little_more_of_a_prompt_is_tokenised_than_could_fit(reader, monkeypatch
         ending = reader._chat.render([{"role": "user", "content": "word " * 50 + "end"}])
         assert reader.read(data, kind).requests[0].prompt_ids == tokenize(ending)[-50:]
     else:
-        with pytest.raises(Refusal, match="far longer"):
+        with pytest.raises(ApiError, match="far longer"):
             reader.read(data, kind)
     assert sum(map(len, tokenised)) < 200_000
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import specdec
-from specdec.api import make_settings
+from specdec.api import make_params
 from specdec.cli import main
 from specdec.heads.io import find_head
 from specdec.prompts.sources import read_prompts
@@ -107,12 +107,12 @@ class Subject:
         drafter.propose = recording
         for prompt in self.prompts:
             drafts.append([])
-            answers += self.model.engine.generate([prompt], make_settings(LENGTH, draft_tokens=DRAFTS))
+            answers += self.model.engine.generate([prompt], make_params(LENGTH, draft_tokens=DRAFTS))
         del drafter.propose
         return _outcome(answers, drafts)
 
     def sampled(self, rule, repeats):
-        settings = make_settings(LENGTH, draft_tokens=DRAFTS, temperature=0.7, draft_rule=rule, batch_size=16)
+        settings = make_params(LENGTH, draft_tokens=DRAFTS, temperature=0.7, draft_rule=rule, batch_size=16)
         with torch.inference_mode():
             return _outcome(self.model.engine.generate(self.prompts * repeats, settings), [])
 

@@ -20,7 +20,7 @@ import specdec
 from benchmarks.options import BY_SCHEMA, SCHEMA, json_prompts
 from specdec.clients.counters import Counters
 from specdec.commands.refresh import reload_vllm
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.errors import SpecdecError
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
@@ -142,7 +142,7 @@ def test_penalties_and_schemas_give_our_tokens_and_accept_length(vllm, subject, 
     prompts = json_prompts(head.model) if constrained else head.prompts
     run = GREEDY | ({"schema": SCHEMA} if constrained else options)
     (theirs,) = vllm(f"{command} --structured-outputs-config.backend guidance", prompts, run)
-    settings = make_settings(LENGTH, draft_tokens=DRAFTS, batch_size=16, **options)
+    settings = make_params(LENGTH, draft_tokens=DRAFTS, batch_size=16, **options)
     answers = head.model.engine.generate(prompts, replace(settings, drafts_forced=False))
     rounds = [each.accepted for answer in answers for each in answer.rounds]
     # vLLM counts no round whose whole draft the grammar refused, so its rounds are worked out from its tokens.

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 import specdec
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.target import load as loading
 from tests.tiny import (
     EOS,
@@ -112,7 +112,7 @@ def save_adapter(tmp_path, rows=VOCAB, **settings):
 def test_an_adapter_on_tied_embeddings_gives_pefts_answers(tmp_path, settings):
     model, prompts = save_adapter(tmp_path, **settings), random_prompts([9, 5])
     engine = specdec.load(tmp_path / "base", adapter=tmp_path / "lora", **CPU).engine
-    answers = engine.generate(prompts, Settings(8, stop_tokens=()))
+    answers = engine.generate(prompts, RequestParams(8, stop_tokens=()))
     assert [each.token_ids for each in answers] == [stock_greedy(model, prompt, 8) for prompt in prompts]
 
 

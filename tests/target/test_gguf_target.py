@@ -44,7 +44,7 @@ def test_a_head_is_trained_on_the_rounded_weights_and_exported_for_that_file(tmp
     specdec.run_recipe(write_recipe(tmp_path, path), {"head.engines": ["ollama"]})
     assert find_head(tmp_path / "run" / "head").config.specdec.target == str(path)
     model = specdec.load(drafter=tmp_path / "run" / "head", dtype="float32")
-    (answer,) = model.engine.generate([[5, 6, 7]], specdec.api.make_settings(24, draft_tokens=4, stop_tokens=[]))
+    (answer,) = model.engine.generate([[5, 6, 7]], specdec.api.make_params(24, draft_tokens=4, stop_tokens=[]))
     assert answer.token_ids == stock_greedy(rounded, [5, 6, 7], 24) != stock_greedy(stock_model(folder), [5, 6, 7], 24)
     assert model.engine.target.stop_tokens == (1,)
     specdec.export_head(tmp_path / "run" / "head", tmp_path / "out", "ollama")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import specdec
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_native_head
 from specdec.heads.mtp_checkpoint import write_back
 from specdec.target.info import describe_target
@@ -43,7 +43,7 @@ def test_fp8_with_other_names_answers_as_its_expanded_weights_do(target_folder, 
     else:
         declare(folder, {"quant_method": method, "config_groups": {"group_0": BY_CHANNEL}, "ignore": ["lm_head"]})
     target, prompts = open_target(folder), random_prompts([9])
-    (answer,) = Engine(target).generate(prompts, Settings(12, stop_tokens=()))
+    (answer,) = Engine(target).generate(prompts, RequestParams(12, stop_tokens=()))
     assert answer.token_ids == stock_greedy(stock_model(plain), prompts[0], 12)
     assert (target.info.quantization, target.fused) == (method, True)
 

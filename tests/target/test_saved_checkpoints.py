@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import specdec
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.target.info import describe_target
 from specdec.target.weights import read_saved
 from specdec.train.recipe import TargetKeys
@@ -31,7 +31,7 @@ def with_lora(model, **settings):
 def assert_answers_as(expected, target, **options):
     (prompt,) = random_prompts([9], vocab=200)
     engine = specdec.load(target, dtype="float32", device="cpu", **options).engine
-    (answer,) = engine.generate([prompt], Settings(8, stop_tokens=()))
+    (answer,) = engine.generate([prompt], RequestParams(8, stop_tokens=()))
     assert answer.token_ids == stock_greedy(expected, prompt, 8)
 
 

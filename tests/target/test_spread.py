@@ -4,7 +4,7 @@ import torch
 from specdec import SpecdecError
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.target import device_map, load, model
 from specdec.target.info import inspect_target
 from tests.tiny import open_target, random_head, random_prompts, stock_greedy, stock_model
@@ -28,7 +28,9 @@ def test_further_gpus_fill_with_whole_layers_and_the_rest_stays_on_the_first(tar
 
 def assert_stock_tokens(target, folder):
     prompts = random_prompts([9, 4])
-    answers = Engine(target, drafter_for(random_head(target), target)).generate(prompts, Settings(8, 3, stop_tokens=()))
+    answers = Engine(target, drafter_for(random_head(target), target)).generate(
+        prompts, RequestParams(8, 3, stop_tokens=())
+    )
     assert target.spread
     assert [answer.token_ids for answer in answers] == [stock_greedy(stock_model(folder), p, 8) for p in prompts]
 
@@ -41,11 +43,11 @@ def test_layers_behind_accelerates_hooks_give_the_stock_tokens(target_folder, mo
     monkeypatch.setattr(device_map, "_memory", lambda device: 3e5)
     monkeypatch.setattr(model, "is_spread", lambda stock: True)
     stock, places = (
-        load.load_stock,
+        load.load_hf_model,
         device_map.device_map(inspect_target(target_folder(family)), torch.float32, GPUS),
     )
     hooked = lambda *given: dispatch_model(stock(*given), dict.fromkeys(places, "cpu"), force_hooks=True)  # noqa: E731
-    monkeypatch.setattr(load, "load_stock", hooked)
+    monkeypatch.setattr(load, "load_hf_model", hooked)
     assert_stock_tokens(open_target(target_folder(family)), target_folder(family))
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import specdec
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.target.recurrent import GatedDeltaNet
 from tests.oracle import Oracle
@@ -45,10 +45,10 @@ def test_a_hybrids_refilled_rows_start_afresh_under_a_common_prefix_and_trees_ar
     target, model = open_target(target_folder(family)), stock_model(target_folder(family))
     prompts = [[7] * 12 + prompt for prompt in random_prompts([3, 70, 5])]
     expected = [stock_greedy(model, prompt, 6) for prompt in prompts]
-    answers = Engine(target).generate(prompts, Settings(6, batch_size=2, stop_tokens=()))
+    answers = Engine(target).generate(prompts, RequestParams(6, batch_size=2, stop_tokens=()))
     assert [answer.token_ids for answer in answers] == expected
     with pytest.raises(specdec.SpecdecError, match="cannot verify a tree"):
-        Engine(target, Oracle(prompts, expected, tree=True)).generate(prompts, Settings(6, tree_nodes=4))
+        Engine(target, Oracle(prompts, expected, tree=True)).generate(prompts, RequestParams(6, tree_nodes=4))
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)
@@ -166,7 +166,9 @@ def test_an_adapter_applies_on_top_of_four_bit_weights(tmp_path, target_folder, 
     model = PeftModel.from_pretrained(save_four_bit(target_folder(), tmp_path / "target"), lora[0])
     tokenizer().save_pretrained(tmp_path / "target")
     decoder, prompts = specdec.load(tmp_path / "target", adapter=lora[0], **CPU).engine, random_prompts([9])
-    assert decoder.generate(prompts, Settings(6, stop_tokens=()))[0].token_ids == stock_greedy(model, prompts[0], 6)
+    assert decoder.generate(prompts, RequestParams(6, stop_tokens=()))[0].token_ids == stock_greedy(
+        model, prompts[0], 6
+    )
 
 
 @pytest.mark.parametrize(("method", "package"), [("awq", "gptqmodel"), ("gptq", "optimum")])

@@ -101,7 +101,7 @@ def test_validation_predicts_the_decoders_accept_length(recipe):
     held_out = compress(Samples(Corpus(folder).shards), Corpus(folder).held_out())
     engine = specdec.load(drafter=folder / "head", dtype="float32", device="cpu").engine
     prompts = [item.tokens[~item.loss_mask].tolist() for item in held_out]
-    answers = engine.generate(prompts, specdec.api.make_settings(40, draft_tokens=3))
+    answers = engine.generate(prompts, specdec.api.make_params(40, draft_tokens=3))
     measured = 1 + torch.tensor([round_.accepted for a in answers for round_ in a.rounds]).float().mean().item()
     validation = report(folder)["training"]["validation"]
     assert measured > 1.05

@@ -12,7 +12,7 @@ from specdec.prompts.reading import Reading
 from specdec.train.data.shards import new_sample
 from specdec.train.guards import sole_use
 from specdec.train.refresh import job, logs, traffic, trial
-from specdec.train.refresh.folder import Exchange, Kept, RefreshFolder
+from specdec.train.refresh.folder import Kept, LoggedRequest, RefreshFolder
 from specdec.train.refresh.logs import NewTraffic
 from tests.bad_schemas import FAILS_LATE
 from tests.serving_engines.subjects import save_learnable_target, texts
@@ -84,7 +84,7 @@ def test_an_unchanged_log_is_not_opened_again(tmp_path, monkeypatch):
 
 
 def test_a_conversation_that_was_trained_on_never_becomes_a_test():
-    new = [Exchange(new_sample([number]), number) for number in range(20)]
+    new = [LoggedRequest(new_sample([number]), number) for number in range(20)]
     tests, training = traffic.divide(new, Kept([], [], trained=[19, 17]))
     assert [each.conversation for each in tests] == [18, *range(16, 9, -1)]
     assert [each.conversation for each in training] == [19, 17, *range(9, -1, -1)]
@@ -126,7 +126,7 @@ def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, r
     model = specdec.load(drafter=current, device="cpu", dtype="float32")
     answers = model.engine.generate(
         [specdec.api.encode_conversation(model.chat, prompt, 99) for prompt in newer[-12:]],
-        specdec.api.make_settings(24, draft_tokens=3, batch_size=12),
+        specdec.api.make_params(24, draft_tokens=3, batch_size=12),
     )
     rounds = [each.accepted + 1 for answer in answers for each in answer.rounds]
     assert first["candidate_accept_length"] == pytest.approx(sum(rounds) / len(rounds), rel=0.05)

@@ -53,7 +53,7 @@ OWN_BUDGETS = {"train.max_minutes", "train.max_steps", "train.epochs"}
 
 
 @dataclass
-class Choice:
+class PlannedKey:
     recipe: Recipe
     keys: dict[str, Any]
     """Those that were chosen, and not given."""
@@ -88,7 +88,7 @@ class Planner:
         keys = self.recipe().target
         return load_for_run(keys, self.info, self.dtype, self.dist.target_devices(keys.gpus))
 
-    def choose(self, target: Target, deadline: float) -> Choice:
+    def choose(self, target: Target, deadline: float) -> PlannedKey:
         """`deadline` is on the clock of `perf_counter`."""
         log.info("Timing this machine, to plan the run.")
         processes, whole = self.dist.world_size, self._left(deadline)
@@ -126,7 +126,7 @@ class Planner:
         keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
         split = self._within_own_budget(split, prompt + answer)
         lines, warnings = self._forecast(split, answer, rounds, image, closing, bool(plan.start))
-        return Choice(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
+        return PlannedKey(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
 
     def _choose_head(self, given: Recipe) -> None:
         self.keys |= {"eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFTS}

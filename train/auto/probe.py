@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Settings
+from specdec.engine.requests import RequestParams
 from specdec.evaluation.timing import clock
 from specdec.ops.sampling import Sampling
 from specdec.support.hardware import synchronize
@@ -48,7 +48,7 @@ def _tokens(target: Target, rows: int, length: int) -> list[list[int]]:
 
 def time_answering(target: Target) -> Answering:
     engine, prompts = Engine(target, greedy_graphs=True), _tokens(target, ROWS, PROMPT_TOKENS)
-    settings = Settings(STEPS, sampling=Sampling(1.0), batch_size=ROWS, stop_tokens=())
+    settings = RequestParams(STEPS, sampling=Sampling(1.0), batch_size=ROWS, stop_tokens=())
     calls = [clock(engine, prompts, settings)[1] for _ in range(2)]
     reading, writing = min(call.prefill_seconds for call in calls), min(call.decode_seconds for call in calls)
     return Answering(ROWS * PROMPT_TOKENS / reading, calls[0].decoded_tokens / writing)
@@ -57,7 +57,7 @@ def time_answering(target: Target) -> Answering:
 def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> Rounds:
     head, _ = plan.build(target, torch.zeros(target.info.vocab_size))
     engines = Engine(target, greedy_graphs=True), Engine(target, drafter_for(head, target), greedy_graphs=True)
-    prompts, settings = _tokens(target, 1, PROMPT_TOKENS), Settings(STEPS, draft_tokens, stop_tokens=())
+    prompts, settings = _tokens(target, 1, PROMPT_TOKENS), RequestParams(STEPS, draft_tokens, stop_tokens=())
 
     def seconds(engine: Engine) -> float:
         (answer,), call = clock(engine, prompts, settings)

@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.drafters.interface import DraftContext, Drafter, DraftParams, History
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.ops.packed_attention import PackedAttention, Segment
@@ -65,7 +65,7 @@ def check_parity(recipe: str | Path, overrides: Mapping[str, Any] | None = None)
 @torch.no_grad()
 def parity_gaps(
     head: Head, target: Target, recipe: Recipe, prompt: list[int], temperature: float = 1.0
-) -> tuple[Tensor, Answer]:
+) -> tuple[Tensor, RequestOutput]:
     """[rounds, depth]: each round of a sampled answer, against a training sample of the text so far and that draft."""
     sampling = Sampling(temperature)
     # A drafter takes its head over. The copy shares what the head borrows from the target.
@@ -116,10 +116,12 @@ class _Recorder:
         return self.drafts[-1]
 
 
-def decode(head: Head, target: Target, prompt: list[int], depth: int, sampling: Sampling) -> tuple[Answer, list[Draft]]:
+def decode(
+    head: Head, target: Target, prompt: list[int], depth: int, sampling: Sampling
+) -> tuple[RequestOutput, list[Draft]]:
     """Sample an answer, and return each round's draft too, with the distribution that verification used."""
     recorder = _Recorder(drafter_for(head, target))
-    settings = Settings(ANSWER_TOKENS, depth, sampling, stop_tokens=())
+    settings = RequestParams(ANSWER_TOKENS, depth, sampling, stop_tokens=())
     return Engine(target, recorder).generate([prompt], settings)[0], recorder.drafts
 
 

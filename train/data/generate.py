@@ -16,7 +16,7 @@ from tqdm import tqdm
 from specdec.engine.engine import Engine
 from specdec.engine.failures import FAILED, Failures
 from specdec.engine.options import with_options
-from specdec.engine.requests import Answer, Settings
+from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
@@ -31,7 +31,7 @@ from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-Answerer = Callable[[Sequence[list[int]], Sequence[Settings]], Iterator[tuple[int, Answer]]]
+Answerer = Callable[[Sequence[list[int]], Sequence[RequestParams]], Iterator[tuple[int, RequestOutput]]]
 """Prompts, each with its settings, to their indices and finished answers, in any order."""
 QUOTED_TOKENS = 40
 MOST_ROWS = 4
@@ -55,9 +55,9 @@ def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], tap
     prompts, longest = max(shard.count for shard in shards), max(shard.longest for shard in shards)
     tokens, rows = answering_size(recipe, prompts, longest, target.context, target.hybrid)
     engine = Engine(target, cache_tokens=tokens, keep_taps=taps, greedy_graphs=True)
-    engine.reserve([longest] * rows, Settings(recipe.data.max_new_tokens, batch_size=rows))
+    engine.reserve([longest] * rows, RequestParams(recipe.data.max_new_tokens, batch_size=rows))
 
-    def answer(prompts: Sequence[list[int]], settings: Sequence[Settings]) -> Iterator[tuple[int, Answer]]:
+    def answer(prompts: Sequence[list[int]], settings: Sequence[RequestParams]) -> Iterator[tuple[int, RequestOutput]]:
         engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
         batched = [replace(each, batch_size=rows) for each in settings]
         for update in engine.stream(prompts, batched, keep_going=True):
@@ -89,7 +89,7 @@ def write_answers(
     dist.barrier()  # So that every process has divided the same list.
     answerer, failures = cache(answerer), Failures()
 
-    def note_failure(shard: Shard, index: int, answer: Answer) -> str:
+    def note_failure(shard: Shard, index: int, answer: RequestOutput) -> str:
         assert answer.error
         number = sum(earlier.count for earlier in corpus.shards[: shard.number]) + index + 1
         ending = chat.decode(answer.prompt_ids[-QUOTED_TOKENS:])
@@ -123,14 +123,14 @@ def _answer_shard(
     answerer: Callable[[], Answerer],
     store: FeatureStore | None,
     bar: tqdm,
-    note_failure: Callable[[int, Answer], str],
+    note_failure: Callable[[int, RequestOutput], str],
 ) -> float:
     """Returns the seconds that it took."""
     data = recipe.data
     # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
     seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
     sampling = Sampling(data.base_temperature, data.top_k, data.top_p)
-    shared = Settings(data.max_new_tokens, None, sampling, seed)
+    shared = RequestParams(data.max_new_tokens, None, sampling, seed)
     samples = dict(enumerate(read_samples(shard.prompts_path)))
     asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]
     bar.update(len(samples) - len(asked))
@@ -157,7 +157,7 @@ def _answer_shard(
     return seconds
 
 
-def _stand_in(failed: Answer, store: FeatureStore | None) -> Answer:
+def _stand_in(failed: RequestOutput, store: FeatureStore | None) -> RequestOutput:
     """Return an answer of one token, which keeps a failed prompt's place in its shard and is never trained on."""
     width = len(store.own.layers) * store.own.width if store else 0
-    return Answer(failed.prompt_ids, [0], states=torch.zeros(len(failed.prompt_ids), width, dtype=STATES_DTYPE))
+    return RequestOutput(failed.prompt_ids, [0], states=torch.zeros(len(failed.prompt_ids), width, dtype=STATES_DTYPE))

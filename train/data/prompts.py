@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from specdec.engine.engine import Engine
-from specdec.engine.options import ADJUSTMENTS, make_settings
+from specdec.engine.options import ADJUSTMENTS, make_params
 from specdec.engine.requests import require_known_tokens
 from specdec.errors import SpecdecError
-from specdec.prompts.chat import Chat, Encoded
+from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_conversations import with_conversations
 from specdec.prompts.self_prompts import Served, write_prompts
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import SELF, PromptStream, is_builtin
 from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
@@ -73,8 +73,8 @@ class PromptPlan:
         if self.data.conversations and not self.written:
             raise SpecdecError("data.conversations is a share of the `self` prompts. Add `self` to data.prompts.")
         stated = self.data.stated_options()
-        require_known_tokens(make_settings(**stated), info.vocab_size)
-        self.serving = Serving(info, stated, self.data.as_served)
+        require_known_tokens(make_params(**stated), info.vocab_size)
+        self.serving = OptionResolver(info, stated, self.data.as_served)
         self.serving.warn_of_config()
         self._shared = {k: v for k, v in stated.items() if self.data.as_served or k not in ANSWER_KEYS}
         # Other sources are compared by their prompts, so that files may move.
@@ -133,7 +133,7 @@ class PromptPlan:
         if follow_ups:
             log.info("%d prompts have later user turns, which only an evaluation asks.", follow_ups)
 
-    def _options(self, prompt: Encoded) -> str:
+    def _options(self, prompt: EncodedPrompt) -> str:
         options = self._shared | prompt.options
         return json.dumps(options) if options else ""
 

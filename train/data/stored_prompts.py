@@ -4,7 +4,7 @@ import logging
 
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import conversation_key, request_key
-from specdec.prompts.messages import Unusable
+from specdec.prompts.messages import UnusableRow
 from specdec.prompts.rows import Prompt
 from specdec.train.data.corpus import Corpus
 
@@ -42,7 +42,7 @@ class StoredPrompts:
         """A prompt that the run once skipped may be usable now. It stays out, so that the samples stay the same."""
         if skipped < self._skipped_then:
             self._left_out += 1
-            raise Unusable("in the place of a row that this run skipped")
+            raise UnusableRow("in the place of a row that this run skipped")
         self._require_all_found()
 
     def finish(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.heads.config import HeadConfig, Origin, choose_taps, origin_for
+from specdec.heads.config import HeadConfig, HeadProvenance, choose_taps, origin_for
 from specdec.heads.io import find_head, find_native_head, new_head
 from specdec.heads.kinds import chosen_kind
 from specdec.publish.engines import named_engines
@@ -142,7 +142,7 @@ def _require_fitting_keys(kind: type[Head], recipe: Recipe) -> None:
         raise SpecdecError(f"head.options has {min(unknown)}, which is not an option of {kind.title}. {remedy}.")
 
 
-def _new_config(kind: type[Head], keys: HeadKeys, info: TargetInfo, origin: Origin) -> HeadConfig:
+def _new_config(kind: type[Head], keys: HeadKeys, info: TargetInfo, origin: HeadProvenance) -> HeadConfig:
     if (keys.mask_token or 0) >= info.vocab_size:
         raise SpecdecError(f"head.mask_token is outside the vocabulary. Use a token below {info.vocab_size}.")
     values = dict(keys) | {

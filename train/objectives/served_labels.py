@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.engine.options import make_settings
-from specdec.ops.adjustments import BatchAdjustments, Preceding, masked
+from specdec.engine.options import make_params
+from specdec.ops.penalties import BatchPenalties, Preceding, masked
 from specdec.support.hardware import send
 from specdec.target.grammar import Grammars, is_allowed
 from specdec.train.data.packing import Pack
@@ -29,7 +29,7 @@ class ServedSample:
     def __init__(self, sample: Sample, grammars: Callable[[], Grammars], vocab_size: int) -> None:
         options = json.loads(sample.options or "{}")
         self._sample, self._grammars, self._vocab_size = sample, grammars, vocab_size
-        self._settings, self._prompt_length = make_settings(**options), int((~sample.loss_mask).sum())
+        self._settings, self._prompt_length = make_params(**options), int((~sample.loss_mask).sum())
         self.greedy = self._settings.sampling.greedy if "temperature" in options else None
         """None if the sample does not say."""
 
@@ -62,11 +62,11 @@ class ServedSample:
             allowed = torch.from_numpy(self._allowed[positions.numpy() + 1 - self._prompt_length])
             whole = masked(whole, send(allowed, device), FORBIDDEN)
         if settings.adjustments.active:
-            own = BatchAdjustments.of([settings.adjustments], [self._prompt_length])
+            own = BatchPenalties.of([settings.adjustments], [self._prompt_length])
             places = torch.arange(int(positions.max()) + 1)
             text = self._sample.tokens[places].long()[None], places, (places <= positions[:, None])[None]
             before = Preceding._make(send(each, device) for each in text)
-            whole = BatchAdjustments._make(send(each, device) for each in own).apply(whole[None], before)[0]
+            whole = BatchPenalties._make(send(each, device) for each in own).apply(whole[None], before)[0]
         return whole[:, ids]
 
 

@@ -24,7 +24,7 @@ HEAD_FILES = ("config.json", "generation_config.json", "*.safetensors", "*.safet
 REMEMBERED_CONVERSATIONS = 2**20
 
 
-class Exchange(NamedTuple):
+class LoggedRequest(NamedTuple):
     """A prompt, with its answer once that is known."""
 
     sample: Sample
@@ -46,8 +46,8 @@ class State(BaseModel):
 
 
 class Kept(NamedTuple):
-    replay: list[Exchange]
-    tests: list[Exchange]
+    replay: list[LoggedRequest]
+    tests: list[LoggedRequest]
     """No head was trained on their conversations."""
     trained: list[int]
     """The conversations that some candidate was trained on."""
@@ -112,9 +112,9 @@ class RefreshFolder:
             return Kept([], [], [])
         keys = read_tensors(self._traffic / f"{state.generation}-keys.safetensors")
 
-        def exchanges(name: str) -> list[Exchange]:
+        def exchanges(name: str) -> list[LoggedRequest]:
             samples = read_samples(self._traffic / f"{state.generation}-{name}.safetensors") if len(keys[name]) else []
-            return list(map(Exchange, samples, keys[name].tolist()))
+            return list(map(LoggedRequest, samples, keys[name].tolist()))
 
         return Kept(exchanges("replay"), exchanges("tests"), keys["trained"].tolist())
 
@@ -128,7 +128,7 @@ class RefreshFolder:
         tensors = {name: torch.from_numpy(np.array(values, np.uint64)) for name, values in keys.items()}
         write_tensors(self._traffic / f"{generation}-keys.safetensors", tensors)
 
-    def tidy(self, state: State, kept: Sequence[Exchange], heads: int) -> None:
+    def tidy(self, state: State, kept: Sequence[LoggedRequest], heads: int) -> None:
         """The first head, the current one and the latest `heads` stay."""
         images = {each.image.digest for exchange in kept for each in exchange.sample.images}
         old = [path for path in self._traffic.glob("*.safetensors") if not path.name.startswith(f"{state.generation}-")]

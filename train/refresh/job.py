@@ -26,7 +26,7 @@ from specdec.train.guards import TO_TRAIN, explaining_compilation, explaining_me
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import build_recipe
 from specdec.train.refresh import traffic
-from specdec.train.refresh.folder import RESULT, Exchange, Kept, RefreshFolder, State
+from specdec.train.refresh.folder import RESULT, Kept, LoggedRequest, RefreshFolder, State
 from specdec.train.refresh.logs import Cursor, NewTraffic, log_files
 from specdec.train.refresh.page import write_page
 from specdec.train.refresh.trial import Read, Trial
@@ -148,8 +148,8 @@ class Refresh:
         self,
         recipe: Recipe,
         state: State,
-        tests: list[Exchange],
-        training: list[Exchange],
+        tests: list[LoggedRequest],
+        training: list[LoggedRequest],
         kept: Kept,
         times: list[float],
     ) -> tuple[dict[str, Any], Kept]:

@@ -12,13 +12,13 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.keys import prompt_key
 from specdec.prompts.readers.locate import Part
 from specdec.prompts.reading import Reading
-from specdec.prompts.served import Serving
+from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptStream
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.train.data.shards import new_sample
 from specdec.train.recipe import Recipe
-from specdec.train.refresh.folder import Exchange, Kept
+from specdec.train.refresh.folder import Kept, LoggedRequest
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ def most_new(recipe: Recipe) -> int:
 
 def read_new(
     parts: Iterable[Part], reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat, seconds: float
-) -> list[Exchange]:
+) -> list[LoggedRequest]:
     """Read the newest requests until the limit, or for so many `seconds`, and return them oldest first.
 
     While they hold too few conversations to test and train on, it takes up to `PATIENCE` times as long.
     """
-    new, conversations = list[Exchange](), set[int]()
+    new, conversations = list[LoggedRequest](), set[int]()
     start = perf_counter()
 
     def rows_until_done(rows: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
@@ -63,11 +63,11 @@ def read_new(
     return new[: most_new(recipe)][::-1]
 
 
-def _exchanges(part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat) -> Iterator[Exchange]:
+def _exchanges(part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat) -> Iterator[LoggedRequest]:
     """Yield one log's requests. An answer is kept where the log has the very tokens that the target wrote."""
     data, found = recipe.data, PromptStream(part.label, reading=reading, as_served=True)
     found.log_part, stated = part, data.stated_options()
-    serving, longest = Serving(info, stated, as_served=True), data.longest_prompt(info.context)
+    serving, longest = OptionResolver(info, stated, as_served=True), data.longest_prompt(info.context)
     try:
         with quietly():
             for request in chat.stream(found, longest, "Raise --data.max_length.", serving=serving):
@@ -79,7 +79,7 @@ def _exchanges(part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, c
                     found.skipped["answers of one token, which no head drafts"] += 1
                     continue
                 sample = new_sample(request.ids, answer, json.dumps(stated | request.options))
-                yield Exchange(sample, request.conversation, request.prompt.place)
+                yield LoggedRequest(sample, request.conversation, request.prompt.place)
     except SpecdecError as error:
         if isinstance(error, MissingExtra) or isinstance(error.__cause__, MissingExtra):
             raise
@@ -89,7 +89,7 @@ def _exchanges(part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, c
         log.info("Skipped in %s: %s.", part.label, found.skipped_text())
 
 
-def divide(new: Sequence[Exchange], kept: Kept) -> tuple[list[Exchange], list[Exchange]]:
+def divide(new: Sequence[LoggedRequest], kept: Kept) -> tuple[list[LoggedRequest], list[LoggedRequest]]:
     """The tests, which are the last turns of the newest conversations, and the rest. Both have the newest first."""
     trained, held = set(kept.trained), {each.conversation for each in kept.tests}
     latest = {each.conversation: each for each in _distinct(reversed(new), lambda each: each.conversation)}
@@ -99,7 +99,7 @@ def divide(new: Sequence[Exchange], kept: Kept) -> tuple[list[Exchange], list[Ex
     return tests, [each for each in _distinct(reversed(new), _prompt) if each.conversation not in held]
 
 
-def with_replay(new: Sequence[Exchange], replay: Sequence[Exchange], seed: int) -> Iterator[Exchange]:
+def with_replay(new: Sequence[LoggedRequest], replay: Sequence[LoggedRequest], seed: int) -> Iterator[LoggedRequest]:
     """So mixed that however few there is time for, the replay has its share."""
     older, taken = random.Random(seed).sample(replay, len(replay)), 0
     for count, exchange in enumerate(new, 1):
@@ -109,11 +109,11 @@ def with_replay(new: Sequence[Exchange], replay: Sequence[Exchange], seed: int) 
             yield older.pop()
 
 
-def kept_after(kept: Kept, tests: Sequence[Exchange], trained: Sequence[Exchange], seed: int) -> Kept:
+def kept_after(kept: Kept, tests: Sequence[LoggedRequest], trained: Sequence[LoggedRequest], seed: int) -> Kept:
     """Older traffic thins out as newer comes, and never falls below half of a pool at once."""
     luck = random.Random(seed)
 
-    def merged(old: Sequence[Exchange], new: Iterable[Exchange], most: int) -> list[Exchange]:
+    def merged(old: Sequence[LoggedRequest], new: Iterable[LoggedRequest], most: int) -> list[LoggedRequest]:
         known = set(map(_prompt, old))
         fresh = [each for each in new if _prompt(each) not in known][: max(most // 2, most - len(old))]
         return [*luck.sample(old, min(len(old), most - len(fresh))), *fresh]
@@ -122,12 +122,12 @@ def kept_after(kept: Kept, tests: Sequence[Exchange], trained: Sequence[Exchange
     return Kept(merged(kept.replay, trained, MOST_REPLAYED), merged(kept.tests, tests, MOST_TESTS), conversations)
 
 
-def _prompt(exchange: Exchange) -> int:
+def _prompt(exchange: LoggedRequest) -> int:
     return prompt_key(exchange.sample.prompt())
 
 
-def _distinct(exchanges: Iterable[Exchange], key: Callable[[Exchange], int]) -> list[Exchange]:
-    firsts: dict[int, Exchange] = {}
+def _distinct(exchanges: Iterable[LoggedRequest], key: Callable[[LoggedRequest], int]) -> list[LoggedRequest]:
+    firsts: dict[int, LoggedRequest] = {}
     for each in exchanges:
         firsts.setdefault(key(each), each)
     return list(firsts.values())

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
-from specdec.engine.options import make_settings
+from specdec.engine.options import make_params
 from specdec.heads.io import HeadSource
 from specdec.heads.kinds import saved_kind
 from specdec.target.model import Target
@@ -29,7 +29,7 @@ from specdec.train.fit.loop import Trainer
 from specdec.train.fit.validation import replay_answers
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import Recipe
-from specdec.train.refresh.folder import Exchange
+from specdec.train.refresh.folder import LoggedRequest
 
 ROWS = {"cpu": 16, "cuda": 256}
 """The clock is read after each so many prompts."""
@@ -41,7 +41,7 @@ RATE_SHARE = 0.25
 
 
 class Read(NamedTuple):
-    exchange: Exchange
+    exchange: LoggedRequest
     states: Tensor
 
 
@@ -51,7 +51,7 @@ class Trial:
         self._room = psutil.virtual_memory().available // 2
         self.failures = Failures()
 
-    def read(self, exchanges: Iterable[Exchange], deadline: float, fewest: int) -> list[Read]:
+    def read(self, exchanges: Iterable[LoggedRequest], deadline: float, fewest: int) -> list[Read]:
         """As many as the time and the memory allow, in order. Those without an answer get the target's."""
         engine, found, coming = Engine(self.target, keep_taps=self._taps), list[Read](), iter(exchanges)
         tried = 0
@@ -68,9 +68,9 @@ class Trial:
             found += [each for each in own if each.exchange.sample.loss_mask.sum() > 1]
         return found
 
-    def _answered(self, engine: Engine, asked: Sequence[Exchange]) -> list[Read]:
+    def _answered(self, engine: Engine, asked: Sequence[LoggedRequest]) -> list[Read]:
         self._seed, most = self._seed + 1, self.recipe.data.max_new_tokens
-        own = [make_settings(**{"max_new_tokens": most} | json.loads(each.sample.options)) for each in asked]
+        own = [make_params(**{"max_new_tokens": most} | json.loads(each.sample.options)) for each in asked]
         settings = [
             replace(each, max_new_tokens=min(each.max_new_tokens, most), seed=self._seed, batch_size=len(asked))
             for each in own

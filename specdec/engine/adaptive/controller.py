@@ -6,7 +6,7 @@ from time import perf_counter
 from specdec.drafters.lookup import Guess, Lookup
 from specdec.drafters.ngram_index import agreement
 from specdec.engine.adaptive.costs import Costs
-from specdec.engine.adaptive.policy import PLAIN, Choice, DraftPolicy, EarlyStop
+from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy, EarlyStop
 from specdec.engine.graph_runner import GraphModelRunner
 from specdec.engine.requests import DraftPlan
 from specdec.engine.runner import ModelRunner
@@ -46,7 +46,7 @@ class DraftController:
             size = min(size, max(map(len, chains), default=0))
         return self._runner.as_draft(chains, size)
 
-    def _from_device(self, choice: Choice) -> Draft:
+    def _from_device(self, choice: DraftChoice) -> Draft:
         """Draft with a head or a model, and cut the draft where its confidence stops paying for more."""
         params, costs, rows = self._runner.shape.params[choice.part], self._costs, len(self._runner.running)
         if not params.rated:

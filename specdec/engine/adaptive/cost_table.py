@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from specdec.engine.adaptive.costs import Costs, costs_at, measure_costs
 from specdec.engine.adaptive.kept_costs import kept_costs
-from specdec.engine.requests import DraftPlan, Request, Settings
+from specdec.engine.requests import DraftPlan, Request, RequestParams
 from specdec.engine.runner import ModelRunner
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Scheduler
@@ -54,7 +54,7 @@ class CostTable:
         scheduler.preempt_all()
         blocks = scheduler.borrow(rows * each)
         # What the blocks hold does not matter here, so rows share them if a bounded cache has too few.
-        dealt, request = cycle(blocks), Request([0], Settings(1, sampling=sampling))
+        dealt, request = cycle(blocks), Request([0], RequestParams(1, sampling=sampling))
         idle = [RunningRequest(request, list(islice(dealt, each)), length, length) for _ in range(rows)]
         self._runner.place(idle, None, scheduler.pool.size)
         self._runner.idle_at(length)

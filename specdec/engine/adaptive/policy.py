@@ -23,14 +23,14 @@ TRIAL_SHARE = 0.01
 FIRST_EXPLORATION_BUDGET = 1.0
 
 
-class Choice(NamedTuple):
+class DraftChoice(NamedTuple):
     speedup: float
     part: int
     size: int
     trial: bool = False
 
 
-PLAIN = Choice(0.0, 0, 0)
+PLAIN = DraftChoice(0.0, 0, 0)
 
 
 def margin(rows: int) -> float:
@@ -45,7 +45,7 @@ class DraftPolicy:
         self.stats = [AcceptanceStats() for _ in lengths]
         self._exploration_budget, self._trials = FIRST_EXPLORATION_BUDGET, 0
 
-    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int) -> Choice:
+    def choose(self, guesses: Mapping[int, Sequence[Guess]], costs: Costs | None, rows: int) -> DraftChoice:
         """Choose the part and the length that promise the most speedup.
 
         `guesses` are the lookups', for each row. Without costs the lengths are fixed, and the gain alone decides.
@@ -55,7 +55,7 @@ class DraftPolicy:
             gains = self._gains(part, guesses.get(part))
             for size in lengths if len(gains) > 1 else ():
                 cost = self.cost(part, size, costs) if costs else 1
-                choices.append(Choice((1 + gains[min(size, len(gains) - 1)]) / cost, part, size))
+                choices.append(DraftChoice((1 + gains[min(size, len(gains) - 1)]) / cost, part, size))
                 if size >= len(gains) - 1:
                     break
         best = max(choices, key=lambda choice: choice.speedup)
@@ -79,7 +79,7 @@ class DraftPolicy:
     def cost(self, part: int, size: int, costs: Costs) -> float:
         return self.verifying(part, size, costs) + (costs.draft[part][size] if part in self.params else 0)
 
-    def _trial(self, costs: Costs, rows: int) -> Choice:
+    def _trial(self, costs: Costs, rows: int) -> DraftChoice:
         """Try a drafter that does not seem to pay, if the budget allows. Lookups are judged without a trial."""
         self._exploration_budget += TRIAL_SHARE
         hopeful = [
@@ -91,9 +91,9 @@ class DraftPolicy:
             return PLAIN
         self._trials += 1
         part = hopeful[self._trials % len(hopeful)]
-        return Choice(1.0, part, self.lengths[part][0], trial=True)
+        return DraftChoice(1.0, part, self.lengths[part][0], trial=True)
 
-    def charge(self, trial: Choice, seconds: float, accepted: Sequence[int], costs: Costs) -> None:
+    def charge(self, trial: DraftChoice, seconds: float, accepted: Sequence[int], costs: Costs) -> None:
         """Take a trial's cost, catching up included, from the exploration budget, and add its gain."""
         # It counts as no less than usual, or a machine that has sped up would make every trial look like a gain.
         cost = max(seconds / costs.step, self.cost(trial.part, trial.size, costs))
@@ -106,7 +106,7 @@ class DraftPolicy:
 class EarlyStop:
     """Follows one draft's confidence, depth by depth, and ends it once more of it would not pay."""
 
-    def __init__(self, policy: DraftPolicy, choice: Choice, size: int, costs: Costs | None) -> None:
+    def __init__(self, policy: DraftPolicy, choice: DraftChoice, size: int, costs: Costs | None) -> None:
         self.policy, self.choice, self.length = policy, choice, size
         self._lengths = [n for n in (0, *policy.lengths[choice.part]) if n <= size]
         self._costs = None if choice.trial else costs

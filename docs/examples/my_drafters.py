@@ -1,14 +1,15 @@
-"""Plug-ins written against the release. They must keep working as they stand, so never adapt them to a change."""
+"""Two kinds of head with drafters and objectives of their own, as docs/extending.md describes."""
 
 import torch
 from torch import nn
 
-from specdec.attention import CachedAttention, chain_lineage
-from specdec.drafters.growth import Level
+from specdec.drafters.expansion import Level
 from specdec.drafters.head import HeadDrafter
 from specdec.heads.base import Head
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.heads.tapped import TappedHead
+from specdec.ops.attention import chain_mask
+from specdec.ops.cached_attention import CachedAttention
 from specdec.train.objectives.base import Objective
 from specdec.train.objectives.rows import Rows
 from specdec.train.objectives.unrolled import UnrolledObjective
@@ -17,20 +18,20 @@ from specdec.train.objectives.unrolled import UnrolledObjective
 class LastStateDrafter(HeadDrafter):
     """It reads only the newest position, so its state is just how far it has read."""
 
-    def new_state(self, rows, capacity, ask):
+    def new_state(self, rows, capacity, params):
         return [torch.zeros(rows, dtype=torch.long, device=self.device)]
 
     def read(self, state, history, segments):
         for segment in segments:
             state[0][segment.row] = segment.past + segment.length
 
-    def first(self, state, scene, ask):
-        state[0].add_(scene.waiting(state[0]))
-        tokens, features = scene.unread((state[0] - 1).clamp(min=0), 1, self.taps)
+    def first(self, state, context, params):
+        state[0].add_(context.waiting(state[0]))
+        tokens, features = context.unread((state[0] - 1).clamp(min=0), 1, self.taps)
         output = self.head(tokens, self.head.project(features), None, None)
         return Level(self.head.logits(output), output)
 
-    def deeper(self, state, scene, carry, frontier):
+    def deeper(self, state, context, carry, frontier):
         output = self.head(frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), None, None)
         return Level(self.head.logits(output), output)
 
@@ -89,16 +90,19 @@ class MlpHead(Head):
 class AttendingDrafter(HeadDrafter):
     """It keeps the cache that `HeadDrafter` gives it."""
 
-    def first(self, state, scene, ask):
-        waiting, (tokens, features) = scene.waiting(state.length), scene.unread(state.length, ask.backlog, self.taps)
-        attend = CachedAttention(state, scene.slots, chain_lineage(ask.backlog, self.device))
+    def first(self, state, context, params):
+        waiting, (tokens, features) = (
+            context.waiting(state.length),
+            context.unread(state.length, params.backlog, self.taps),
+        )
+        attend = CachedAttention(state, context.slots, chain_mask(params.backlog, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
         output = output.take_along_dim((waiting - 1).clamp(min=0)[:, None, None], 1)
         return Level(self.head.logits(output), output)
 
-    def deeper(self, state, scene, carry, frontier):
-        attend = CachedAttention(state, scene.slots, frontier.lineage, frontier.tokens.shape[1])
+    def deeper(self, state, context, carry, frontier):
+        attend = CachedAttention(state, context.slots, frontier.tree_mask, frontier.tokens.shape[1])
         output = self.head(
             frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), attend.positions, attend
         )

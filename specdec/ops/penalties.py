@@ -21,7 +21,7 @@ STRONGEST_REPETITION = 1e6
 
 
 @dataclass(frozen=True)
-class Adjustments:
+class Penalties:
     """One request's, as vLLM defines them."""
 
     repetition_penalty: float = 1.0
@@ -69,8 +69,8 @@ class Preceding(NamedTuple):
         )
 
 
-class BatchAdjustments(NamedTuple):
-    """Each row's `Adjustments`, as tensors. A row whose tensors of shape [B] are all zero is left alone."""
+class BatchPenalties(NamedTuple):
+    """Each row's `Penalties`, as tensors. A row whose tensors of shape [B] are all zero is left alone."""
 
     repetition: Tensor
     presence: Tensor
@@ -82,7 +82,7 @@ class BatchAdjustments(NamedTuple):
     bias_values: Tensor
 
     @classmethod
-    def of(cls, rows: Sequence[Adjustments], prompt_lengths: Sequence[int]) -> "BatchAdjustments":
+    def of(cls, rows: Sequence[Penalties], prompt_lengths: Sequence[int]) -> "BatchPenalties":
         """On the host."""
         penalties = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in rows]
         repetition, presence, frequency = torch.tensor(penalties, dtype=torch.float32).T.contiguous()

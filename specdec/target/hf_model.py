@@ -47,7 +47,7 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
-def load_stock(
+def load_hf_model(
     info: TargetInfo,
     dtype: torch.dtype,
     device: torch.device | dict[str, torch.device],
