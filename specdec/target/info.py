@@ -17,6 +17,7 @@ from specdec.support.hub import files_digest
 from specdec.support.hub_errors import require_hub_up
 from specdec.target.config_files import SIZES, is_known, read_config
 from specdec.target.engine_taps import first_release
+from specdec.target.families import Family, get_family
 from specdec.target.gguf_target import gguf_location, names_gguf, read_gguf_config
 from specdec.target.lora import Adapter, base_of, find_adapter
 from specdec.target.model_files import ADAPTER_CONFIG, folder_digest, model_files, read_json, weight_digests
@@ -51,6 +52,16 @@ class TargetInfo:
     def config(self) -> PreTrainedConfig:
         """The text decoder's config."""
         return self.whole_config.get_text_config(decoder=True)
+
+    @property
+    def family(self) -> Family:
+        """The text decoder's row in the table of model families."""
+        return get_family(self.config.model_type)
+
+    @property
+    def whole_family(self) -> Family:
+        """The whole model's row in the table. It differs from `family` if it is multimodal."""
+        return get_family(self.whole_config.model_type)
 
     @property
     def hub_revision(self) -> str | None:
