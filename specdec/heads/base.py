@@ -1,7 +1,7 @@
 """What every kind of head provides. A head knows nothing of caches, masks or losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -38,6 +38,8 @@ class Head(nn.Module, ABC):
     """The largest `train.depth`."""
     vocabulary_tensors: tuple[str, ...] = ()
     """Every tensor that depends on the draft vocabulary. Naming them lets a run change that vocabulary midway."""
+    engines_draft_trees: bool = False
+    """Whether the serving engines that draft trees can do so with this kind."""
 
     @classmethod
     @abstractmethod
@@ -65,6 +67,37 @@ class Head(nn.Module, ABC):
     @classmethod
     def completed(cls, config: Any, name: str, read: Callable[[], dict[str, Tensor]]) -> HeadConfig:
         """The config of the head `name`, with whatever only its tensors or its other files say."""
+        return config
+
+    @classmethod
+    def planned_keys(cls, draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+        """Return the dotted recipe keys that `specdec train MODEL` sets for a new head.
+
+        `draft_tokens` is the draft length that the head will be evaluated with.
+        """
+        return {}
+
+    @classmethod
+    def extra_activation_bytes(cls, config: HeadConfig, dtype_size: int) -> int:
+        """Return the activation memory per row and layer beyond that of a Llama decoder layer.
+
+        `dtype_size` is the size in bytes of the dtype that matrix products run in.
+        """
+        return 0
+
+    @classmethod
+    def adjust_new_config(
+        cls,
+        config: HeadConfig,
+        saved_shape: Callable[[str], Sequence[int] | None],
+        vllm_derives_head_dim: bool,
+    ) -> HeadConfig:
+        """Return a new head's config, changed in any size that the user's vLLM release dictates.
+
+        `saved_shape(name)` is a tensor's shape in the checkpoint of a run that is being resumed,
+        or None. `vllm_derives_head_dim` says that the release ignores the target's `head_dim`, and
+        divides the hidden size by the number of attention heads.
+        """
         return config
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
@@ -160,6 +193,17 @@ class Head(nn.Module, ABC):
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
         return self
+
+
+def plan_unrolled_training(draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+    """Return the planned recipe keys of a head that is unrolled once per draft token.
+
+    A GPU trains one step deeper than the head will draft. A CPU trains the deeper steps on only a
+    fraction of the anchors.
+    """
+    if on_cpu:
+        return {"train.depth": draft_tokens, "train.keep_ratio": 0.5, "train.keep_floor": 0.1}
+    return {"train.depth": draft_tokens + 1}
 
 
 class TensorMismatch(Exception):

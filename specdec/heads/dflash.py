@@ -18,6 +18,7 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 TAP_COUNT = 5
+CPU_MAX_ANCHORS = 64
 VARIANTS = (
     *("use_swa", "swa_window_size", "conv_kernel_size", "selector_rank", "projector_type"),
     *("attention_sink_bias", "attention_value_scale", "final_logit_softcapping", "mtp_t1_residual"),
@@ -111,6 +112,10 @@ class DFlashHead(TappedHead):
             "is_causal": causal,
             "depth": keys["block_size"] - (not from_anchor),
         }
+
+    @classmethod
+    def planned_keys(cls, draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+        return {"train.max_anchors": CPU_MAX_ANCHORS} if on_cpu else {}
 
     def __init__(self, config: DFlashConfig, target: Target) -> None:
         super().__init__(config, target)

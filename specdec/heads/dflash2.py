@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from specdec.heads.config import HeadConfig
 from specdec.heads.dflash import BlockAttend, DFlashConfig, DFlashHead, table_like
 from specdec.heads.layers import DecoderLayer
 from specdec.limits import HIGHEST_MARKOV_RANK, MOST_DRAFT_TOKENS
@@ -143,6 +144,10 @@ class DFlash2Head(DFlashHead):
             raise NotImplementedError(f"it sets {scale}")
         backbone = super().published_fields({key: value for key, value in keys.items() if key not in OWN_KEYS})
         return backbone | {key: keys[key] for key in OWN_KEYS}
+
+    @classmethod
+    def extra_activation_bytes(cls, config: HeadConfig, dtype_size: int) -> int:
+        return (8 + 2 * dtype_size) * config.hidden_size
 
     def __init__(self, config: DFlash2Config, target: Target) -> None:
         super().__init__(config, target)

@@ -47,6 +47,7 @@ class Eagle1Head(Head):
     config_class = Eagle1Config
     recipe_keys = ("layers", "intermediate_size")
     defaults: Mapping[str, Any] = {"head.draft_vocab": None}
+    engines_draft_trees = True
 
     config: Eagle1Config
 

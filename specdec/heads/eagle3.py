@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec.heads.base import TensorMismatch
+from specdec.heads.base import TensorMismatch, plan_unrolled_training
 from specdec.heads.config import HeadConfig
 from specdec.heads.layers import DecoderLayer, Norm, Rotary
 from specdec.heads.tapped import OUTPUT, TappedHead
@@ -23,6 +23,12 @@ class Eagle3Head(TappedHead):
     vocabulary_tensors = ("d2t", "t2d", OUTPUT)
     drafter, objective = "sequential", "unrolled"
     recipe_keys = (*TappedHead.recipe_keys, "fc_norm", "norm_output", "sliding_window")
+    engines_draft_trees = True
+
+    @classmethod
+    def planned_keys(cls, draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+        # A subclass may have another objective, to which these keys do not apply.
+        return plan_unrolled_training(draft_tokens, on_cpu) if cls is Eagle3Head else {}
 
     @classmethod
     def claims(cls, keys: Mapping[str, Any]) -> bool:

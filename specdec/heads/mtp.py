@@ -1,14 +1,14 @@
 """MTP: one module, reused at every depth, between the target's own embedding and output layer."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from specdec.heads.base import Head, require_match
+from specdec.heads.base import Head, plan_unrolled_training, require_match
 from specdec.heads.config import UNSTATED_DEPTH, HeadConfig, block_like, origin_for
 from specdec.heads.layers import DecoderLayer, Norm, Rotary
 from specdec.heads.mtp_checkpoint import native_layout, read_native
@@ -48,6 +48,30 @@ class MtpHead(Head):
             return None
         origin = origin_for(info, "mtp", UNSTATED_DEPTH, native=layout)
         return HeadConfig(**cls.shape(info), specdec=origin), partial(read_native, info, layout)
+
+    @classmethod
+    def planned_keys(cls, draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+        # A subclass may have another objective, to which these keys do not apply.
+        return plan_unrolled_training(draft_tokens, on_cpu) if cls is MtpHead else {}
+
+    @classmethod
+    def adjust_new_config(
+        cls,
+        config: HeadConfig,
+        saved_shape: Callable[[str], Sequence[int] | None],
+        vllm_derives_head_dim: bool,
+    ) -> HeadConfig:
+        """Return the config with the `head_dim` that vLLM will build the decoder layer with.
+
+        A run that is being resumed keeps the `head_dim` of its checkpoint.
+        """
+        num_heads = config.num_attention_heads
+        head_dim = config.head_dim
+        if query_shape := saved_shape("body.block.self_attn.q_proj.weight"):
+            head_dim = query_shape[0] // num_heads
+        elif vllm_derives_head_dim and config.hidden_size % (2 * num_heads) == 0:
+            head_dim = config.hidden_size // num_heads  # RoPE needs an even size.
+        return config.model_copy(update={"head_dim": head_dim})
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)

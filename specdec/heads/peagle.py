@@ -50,6 +50,7 @@ class PEagleHead(Eagle3Head):
         "train.keep_ratio": 0.5,
     }
     deepest = 10
+    engines_draft_trees = False
 
     @classmethod
     def claims(cls, keys: Mapping[str, Any]) -> bool:
