@@ -25,6 +25,8 @@ KINDS: dict[str, type[Head]] = {
     "eagle1": Eagle1Head,
     "assistant": AssistantHead,
 }
+ENGINE_FALLBACK_KINDS = ("dspark", "dflash")
+"""The kinds to try when a serving engine cannot run the default one, best accept length first."""
 
 
 def chosen_kind(name: str) -> type[Head]:
