@@ -1,76 +1,69 @@
-"""From the options of a request, as Python, flags, recipes and logs name them, to the engine's `RequestParams`."""
+"""Turn the options that a user states into the engine's `RequestParams`."""
 
-import math
-import reprlib
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-from specdec.engine.requests import AUTO, RequestParams
-from specdec.errors import SpecdecError
-from specdec.limits import MOST_STOP_TOKENS
+from specdec.engine.requests import RequestParams
+from specdec.sampling_params import (
+    AUTO,
+    KEYWORD_OPTIONS,
+    OUTPUT_OPTIONS,
+    SamplingParams,
+    as_python,  # noqa: F401
+    option_names,
+    unknown_option_error,
+)
 from specdec.target.grammar import schema_of
 
-SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-ADJUSTMENTS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
-SHAPING = (*SAMPLING, *ADJUSTMENTS, "max_new_tokens", "stop", "stop_tokens", "response_format")
-"""The options that decide what an answer is. The others only decide how it is computed."""
-OPTIONS = (*SHAPING, "seed", "draft_tokens", "draft_rule", "draft_p_min", "draft_n_min", "tree_nodes", "batch_size")
-STRONGEST_BIAS = 100
-"""As in vLLM, a stronger logit bias counts as this."""
+SAMPLER_OPTIONS = option_names("sampler")
+PENALTY_OPTIONS = option_names("penalties")
+SHAPING, ADJUSTMENTS = OUTPUT_OPTIONS, PENALTY_OPTIONS
+DEFAULT_MAX_NEW_TOKENS = 256
+MAX_LOGIT_BIAS = 100
+"""A logit bias is clamped to this magnitude, as in vLLM."""
 
 
-def make_params(max_new_tokens: int = 256, **options: Any) -> RequestParams:
-    return with_options(RequestParams(as_python(max_new_tokens)), options)
+def make_params(max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS, **options: Any) -> RequestParams:
+    """Validate options, named as in `SamplingParams`, and return them as `RequestParams`."""
+    defaults = RequestParams(DEFAULT_MAX_NEW_TOKENS)
+    return with_options(defaults, {"max_new_tokens": max_new_tokens, **options})
 
 
 def with_options(settings: RequestParams, options: Mapping[str, Any]) -> RequestParams:
-    """Check the `options`, and apply them. None stands for one that is not given, but a `seed` of None is random."""
-    if unknown := options.keys() - set(OPTIONS):
-        raise SpecdecError(f"There is no option '{min(unknown)}'. The options are: {', '.join(OPTIONS)}.")
-    given = {name: as_python(value) for name, value in options.items() if value is not None}
-    given |= {name: read(given[name]) for name, read in READERS.items() if name in given}
-    if options.get("seed", 0) is None:
-        given["seed"] = secrets.randbits(63)
-    if "response_format" in given:
-        given["schema"] = schema_of(given.pop("response_format"))
-    sampling, adjustments = ({key: given.pop(key) for key in keys if key in given} for keys in (SAMPLING, ADJUSTMENTS))
-    given["sampling"] = replace(settings.sampling, **sampling)
-    return replace(settings, adjustments=replace(settings.adjustments, **adjustments), **given)
+    """Return a copy of `settings` with `options`, named as in `SamplingParams`, applied.
+
+    An option of None is ignored, except that a `seed` of None asks for a random seed. Raises a
+    `SpecdecError` for an unknown option or a wrong value.
+    """
+    unknown = options.keys() - set(KEYWORD_OPTIONS)
+    if unknown:
+        raise unknown_option_error(min(unknown))
+    changes = SamplingParams.parse(options).stated()
+    if "seed" in options and options["seed"] is None:
+        changes["seed"] = secrets.randbits(63)
+    if changes.get("draft_tokens") == AUTO:
+        changes["draft_tokens"] = None
+    if "logit_bias" in changes:
+        changes["logit_bias"] = _logit_bias_pairs(changes["logit_bias"])
+    if "response_format" in changes:
+        changes["schema"] = schema_of(changes.pop("response_format"))
+    sampling = {name: changes.pop(name) for name in SAMPLER_OPTIONS if name in changes}
+    penalties = {name: changes.pop(name) for name in PENALTY_OPTIONS if name in changes}
+    return replace(
+        settings,
+        sampling=replace(settings.sampling, **sampling),
+        adjustments=replace(settings.adjustments, **penalties),
+        **changes,
+    )
 
 
-def as_python(value: Any) -> Any:
-    """A NumPy or torch value as Python's own."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _stop_tokens(tokens: Any) -> tuple[Any, ...]:
-    if isinstance(tokens, str) or not isinstance(tokens, Iterable):
-        raise SpecdecError(f"stop_tokens is {tokens!r}. Give a list of token ids, which are whole numbers.")
-    return tuple(map(as_python, islice(tokens, MOST_STOP_TOKENS + 1)))  # One too many is enough to be refused.
-
-
-def _stop_strings(stop: Any) -> tuple[Any, ...]:
-    return tuple(stop) if isinstance(stop, list | tuple) else (stop,)
-
-
-def _logit_bias(bias: Any) -> tuple[tuple[int, float], ...]:
-    """JSON has the token ids as text."""
-    fault = SpecdecError(f'logit-bias is {reprlib.repr(bias)}. Map token ids to numbers, as in {{"42": -5}}.')
-    try:
-        pairs = {int(str(as_python(token))): float(value) for token, value in bias.items()}
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise fault from error
-    if any(token < 0 or math.isnan(value) for token, value in pairs.items()):
-        raise fault
-    return tuple((token, max(-STRONGEST_BIAS, min(value, STRONGEST_BIAS))) for token, value in pairs.items() if value)
-
-
-READERS = {
-    "draft_tokens": lambda length: None if length == AUTO else length,
-    "stop_tokens": _stop_tokens,
-    "stop": _stop_strings,
-    "logit_bias": _logit_bias,
-}
+def _logit_bias_pairs(logit_bias: Mapping[str, float]) -> tuple[tuple[int, float], ...]:
+    """Convert a JSON logit bias to (token id, clamped bias) pairs, leaving out biases of 0."""
+    by_token_id = {int(token): bias for token, bias in logit_bias.items()}
+    return tuple(
+        (token_id, max(-MAX_LOGIT_BIAS, min(bias, MAX_LOGIT_BIAS)))
+        for token_id, bias in by_token_id.items()
+        if bias
+    )

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +24,7 @@ from specdec.limits import (
 )
 from specdec.ops.penalties import Penalties
 from specdec.ops.sampling import Sampling
+from specdec.sampling_params import api_fields
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.images import images_of
 from specdec.target.grammar import Matcher
@@ -66,14 +67,23 @@ class RequestParams:
     """Such a draft is dropped if it then has fewer tokens than this."""
 
     def __post_init__(self) -> None:
-        most = {"draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS, "tree_nodes": MOST_TREE_NODES}
+        most = {
+            "draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS,
+            "tree_nodes": MOST_TREE_NODES,
+        }
         for name in ("max_new_tokens", "batch_size", *most):
             value, limit = getattr(self, name), most.get(name, math.inf)
-            if not (value is None and name in most) and not (type(value) is int and 1 <= value <= limit):
+            if not (value is None and name in most) and not (
+                type(value) is int and 1 <= value <= limit
+            ):
                 allowed = f" from 1 to {limit}" if name in most else ", 1 or more"
-                raise SpecdecError(f"{name.replace('_', '-')} is {value!r}. Use a whole number{allowed}.")
+                raise SpecdecError(
+                    f"{name.replace('_', '-')} is {value!r}. Use a whole number{allowed}."
+                )
         stop_tokens = self.stop_tokens or ()
-        if len(stop_tokens) > MOST_STOP_TOKENS or not all(type(token) is int and token >= 0 for token in stop_tokens):
+        if len(stop_tokens) > MOST_STOP_TOKENS or not all(
+            type(token) is int and token >= 0 for token in stop_tokens
+        ):
             raise SpecdecError(
                 f"stop_tokens is {reprlib.repr(stop_tokens)}. Give a list of up to {MOST_STOP_TOKENS} token ids, which "
                 "are whole numbers."
@@ -88,17 +98,26 @@ class RequestParams:
         if self.draft_rule not in (None, *DRAFT_RULES):
             raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample, block or best.")
         if self.draft_rule in DRAWING_RULES and self.tree_nodes:
-            raise SpecdecError("A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule.")
+            raise SpecdecError(
+                "A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule."
+            )
         if not (isinstance(self.draft_p_min, int | float) and 0 <= self.draft_p_min <= 1):
             raise SpecdecError(f"draft-p-min is {self.draft_p_min!r}. Use a number from 0 to 1.")
-        if not (type(self.draft_n_min) is int and 0 <= self.draft_n_min <= (self.draft_tokens or MOST_DRAFT_TOKENS)):
-            raise SpecdecError(f"draft-n-min is {self.draft_n_min!r}. Use a whole number, up to the draft's length.")
+        if not (
+            type(self.draft_n_min) is int
+            and 0 <= self.draft_n_min <= (self.draft_tokens or MOST_DRAFT_TOKENS)
+        ):
+            raise SpecdecError(
+                f"draft-n-min is {self.draft_n_min!r}. Use a whole number, up to the draft's length."
+            )
         if self.cuts_drafts and (self.tree_nodes or self.draft_rule in DRAWING_RULES):
             raise SpecdecError(
                 "draft-p-min and draft-n-min cut a chain of likeliest tokens. Leave out the tree and the draft rule."
             )
         if not (type(self.seed) is int and 0 <= self.seed < 2**63):
-            raise SpecdecError(f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1.")
+            raise SpecdecError(
+                f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1."
+            )
 
     @property
     def cuts_drafts(self) -> bool:
@@ -107,6 +126,13 @@ class RequestParams:
     @cached_property
     def stop_set(self) -> frozenset[int] | None:
         return None if self.stop_tokens is None else frozenset(self.stop_tokens)
+
+    def api_fields(self, dialect: str = "vllm") -> dict[str, Any]:
+        """Return the numeric sampler and penalty options under a serving engine's names for them.
+
+        An unset option has its neutral value. `dialect` is `vllm` or `llama.cpp`.
+        """
+        return api_fields(vars(self.sampling) | vars(self.adjustments), dialect)
 
     def rule(self, parts: int) -> str:
         """The draft rule that applies to a drafter of so many parts."""
@@ -231,7 +257,9 @@ class Request:
     @cached_property
     def noise(self) -> np.random.Generator:
         """The source of the numbers that draw its drafts and judge them."""
-        return np.random.default_rng(np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1]))
+        return np.random.default_rng(
+            np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1])
+        )
 
 
 def _negative(text: str) -> int:
@@ -265,4 +293,6 @@ def require_known_tokens(settings: RequestParams, vocab_size: int) -> None:
     biased = [token for token, _ in settings.adjustments.logit_bias]
     for what, tokens in (("stop token", settings.stop_tokens), ("token of logit-bias", biased)):
         if max(tokens or [0]) >= vocab_size:
-            raise SpecdecError(f"A {what} is outside the target's vocabulary. Use ids below {vocab_size}.")
+            raise SpecdecError(
+                f"A {what} is outside the target's vocabulary. Use ids below {vocab_size}."
+            )

@@ -35,7 +35,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
-            raise SpecdecError(f"The temperature is {self.temperature!r}. Use 0 for greedy, or a positive number.")
+            raise SpecdecError(
+                f"The temperature is {self.temperature!r}. Use 0 for greedy, or a positive number."
+            )
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
             raise SpecdecError(
                 f"top-k is {self.top_k!r}. Use a whole number, 1 or more, or leave it out to keep every token."
@@ -86,6 +88,18 @@ class SamplingWork(NamedTuple):
             any(each.min_p and not each.greedy for each in samplings),
         )
 
+    @classmethod
+    def for_graph(cls, samplings: Collection[Sampling], backend: str) -> "SamplingWork":
+        """Return the sampler steps to capture in a CUDA graph that serves `samplings`.
+
+        Greedy rows, sampled rows, top-k and top-p are always included, so that one graph serves
+        any mix of them. Rarer steps, such as min-p, are included only if a request needs them.
+        """
+        needed = cls.of(samplings, backend)
+        return needed._replace(
+            some_greedy=True, some_sampled=True, some_top_p=True, ranked=EVERY_TOKEN
+        )
+
 
 class BatchSampling(NamedTuple):
     """Each row's `Sampling`, as tensors [B], so that one batch mixes them. A zero turns a setting off."""
@@ -100,11 +114,14 @@ class BatchSampling(NamedTuple):
     def of(cls, samplings: Sequence[Sampling]) -> "BatchSampling":
         """The settings on the host."""
         temperature = torch.tensor(
-            [0 if each.greedy else min(each.temperature, HOTTEST) for each in samplings], dtype=torch.float32
+            [0 if each.greedy else min(each.temperature, HOTTEST) for each in samplings],
+            dtype=torch.float32,
         )
         top_k = torch.tensor([each.ranked if each.top_k else 0 for each in samplings])
         top_p = torch.tensor([each.nucleus for each in samplings], dtype=torch.float32)
-        min_p = torch.tensor([0 if each.greedy else each.min_p for each in samplings], dtype=torch.float32)
+        min_p = torch.tensor(
+            [0 if each.greedy else each.min_p for each in samplings], dtype=torch.float32
+        )
         return cls(temperature, top_k, top_p, min_p, SamplingWork.of(samplings))
 
     @property
@@ -123,7 +140,9 @@ class BatchSampling(NamedTuple):
         probs = self._filtered(logits).softmax(-1)
         if not self.work.some_greedy:
             return probs
-        is_best = torch.arange(logits.shape[-1], device=logits.device) == self.best(logits)[..., None]
+        is_best = (
+            torch.arange(logits.shape[-1], device=logits.device) == self.best(logits)[..., None]
+        )
         return probs.where(self.temperature[:, None, None] > 0, is_best.float())
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
@@ -131,14 +150,20 @@ class BatchSampling(NamedTuple):
         if self.greedy:
             return self.best(logits)
         drawn = draw(self._filtered(logits).softmax(-1), noise)
-        return drawn.where(self.temperature[:, None] > 0, self.best(logits)) if self.work.some_greedy else drawn
+        return (
+            drawn.where(self.temperature[:, None] > 0, self.best(logits))
+            if self.work.some_greedy
+            else drawn
+        )
 
     def best(self, logits: Tensor) -> Tensor:
         """`argmax` over the last axis."""
         if self.work.backend != "native" or logits.dtype not in MODEL_TYPES:
             return best(logits)
         logits, tokens = logits.contiguous(), torch.empty(logits.shape[:-1], dtype=torch.long)
-        kernel("best")(logits.dtype, logits.data_ptr(), tokens.numel(), logits.shape[-1], tokens.data_ptr())
+        kernel("best")(
+            logits.dtype, logits.data_ptr(), tokens.numel(), logits.shape[-1], tokens.data_ptr()
+        )
         return tokens
 
     def _filtered(self, logits: Tensor) -> Tensor:
@@ -149,22 +174,32 @@ class BatchSampling(NamedTuple):
             logits = logits.masked_fill(scores < least, -math.inf)
         scores = self.scaled(logits)
         if self.work.backend == "triton":
-            cutoffs = torch.ops.specdec.sampling_cutoffs(logits, self.temperature, self.top_k, self.top_p)
+            cutoffs = torch.ops.specdec.sampling_cutoffs(
+                logits, self.temperature, self.top_k, self.top_p
+            )
             return scores.masked_fill(logits < cutoffs[..., None], -math.inf)
         if not self.work.ranked:
             return scores
         size, top_k, top_p = scores.shape[-1], self.top_k[:, None, None], self.top_p[:, None, None]
-        ranked = scores.topk(self.work.ranked).values if self.work.ranked < size else scores.sort(-1, True).values
+        ranked = (
+            scores.topk(self.work.ranked).values
+            if self.work.ranked < size
+            else scores.sort(-1, True).values
+        )
         last = (top_k - 1).clamp(0, ranked.shape[-1] - 1).expand(-1, scores.shape[1], -1)
         floor = ranked.gather(-1, last).where((top_k > 0) & (top_k < size), -math.inf)
         if self.work.some_top_p:
             # Tokens that tie with the k-th stay, and count towards the mass, though they may lie beyond those ranked.
             shares = ranked.masked_fill(ranked < floor, -math.inf).softmax(-1)
             if ranked.shape[-1] < size:
-                unranked = (scores >= floor).sum(-1, keepdim=True) - (ranked >= floor).sum(-1, keepdim=True)
+                unranked = (scores >= floor).sum(-1, keepdim=True) - (ranked >= floor).sum(
+                    -1, keepdim=True
+                )
                 shares = shares / (1 + unranked * shares[..., -1:])
             kept = (shares.cumsum(-1) - shares < top_p).sum(-1, keepdim=True)
-            floor = floor.maximum(ranked.gather(-1, (kept - 1).clamp(min=0)).where(top_p > 0, -math.inf))
+            floor = floor.maximum(
+                ranked.gather(-1, (kept - 1).clamp(min=0)).where(top_p > 0, -math.inf)
+            )
         return scores.masked_fill(scores < floor, -math.inf)
 
 
@@ -193,7 +228,9 @@ def draw(weights: Tensor, noise: Tensor) -> Tensor:
 def _invert(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The index that `noise` [..., 1] falls on, and where within its weight, which is again uniform."""
     # In float32, rounding in the running sum would hand mass to entries that have none. Apple GPUs lack float64.
-    totals = weights.cumsum(-1, dtype=torch.float32 if weights.device.type == "mps" else torch.float64)
+    totals = weights.cumsum(
+        -1, dtype=torch.float32 if weights.device.type == "mps" else torch.float64
+    )
     point = noise * totals[..., -1:]
     index = (totals <= point).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
     low, high = F.pad(totals, (1, 0)).gather(-1, index), totals.gather(-1, index)
