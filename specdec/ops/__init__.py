@@ -1,1 +1,1 @@
-"""Tensor code that targets, heads and the engine share: attention, the KV cache, sampling and verification."""
+"""Tensor code that targets, heads and the engine share: attention, KV cache and sampling."""

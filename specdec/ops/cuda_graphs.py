@@ -1,4 +1,4 @@
-"""Replay a fixed-shape function as CUDA graphs, compiled or as it is."""
+"""Capture a fixed-shape function as CUDA graphs, and replay them."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -11,9 +11,14 @@ Output = TypeVar("Output")
 
 
 class GraphRunner(Generic[Output]):
-    """Calls with equal keys must pass the same buffers. An output lasts until the next call."""
+    """Runs a function as one CUDA graph for each key, optionally under `torch.compile`.
 
-    def __init__(self, function: Callable[..., Output], device: torch.device, compile: bool) -> None:
+    Calls with equal keys must pass the same buffers. An output is valid until the next call.
+    """
+
+    def __init__(
+        self, function: Callable[..., Output], device: torch.device, compile: bool
+    ) -> None:
         self._function = compiled(function) if compile else function
         self._device = device
         self._stream = torch.cuda.Stream(device)
@@ -21,11 +26,12 @@ class GraphRunner(Generic[Output]):
         self.clear()
 
     def clear(self) -> None:
-        """Drop the graphs, because their buffers are about to be replaced. The compiled code is kept."""
+        """Drop the graphs, before their buffers are replaced. The compiled code is kept."""
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Output]] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, key: Hashable, *args: Any) -> Output:
+        """Replay the graph for `key`, or run the function and capture one. Returns the output."""
         with torch.cuda.device(self._device):
             if key in self._graphs:
                 graph, output = self._graphs[key]
@@ -34,15 +40,20 @@ class GraphRunner(Generic[Output]):
             return self._run_and_capture(key, args)
 
     def _run_and_capture(self, key: Hashable, args: tuple[Any, ...]) -> Output:
-        # The warm-up that capture needs is this call's real work, and capture executes nothing, so the function's
-        # changes to its buffers happen exactly once.
+        """Run the function once, capture it as the graph for `key`, and return that run's output.
+
+        The warm-up that a capture needs is this call's real work, and capturing executes nothing,
+        so the function changes its buffers exactly once.
+        """
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             output = self._function(*args)
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
-        # Thread-local, because other threads (NCCL's watchdog, for one) keep making CUDA calls meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+        # Thread-local, because other threads, such as NCCL's watchdog, keep making CUDA calls.
+        with torch.cuda.graph(
+            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+        ):
             self._graphs[key] = graph, self._function(*args)
         self.captures += 1
         return output

@@ -1,6 +1,7 @@
-"""A decoder layer for inference, of four matrix products, which targets and heads share. Shapes: B rows, T tokens.
+"""A decoder layer for inference, with fused QKV and gate-up projections.
 
-Its operators are written here in torch. The `native` and `triton` backends have kernels for them.
+Targets and heads share it. Its operators are written here in torch, and the `native` and `triton`
+backends have kernels for them. Shapes: B batch, T tokens.
 """
 
 from ctypes import addressof
@@ -21,16 +22,21 @@ from specdec.ops.rope import Rotation, rotate
 
 
 def runs(backend: str, name: str) -> bool:
-    """Whether to call the kernels of the backend `name`. Torch's compiler gets the torch code, and fuses it itself."""
+    """Return whether `backend` is `name` and its kernels are to be called.
+
+    They are not while `torch.compile` traces, since it fuses the torch code itself.
+    """
     return backend == name and not torch.compiler.is_compiling()
 
 
 class FusedNorm(nn.Module):
-    """An RMS norm that scales by `offset` plus its weight."""
+    """An RMSNorm that runs on the backend's kernel, and scales by `offset` plus its weight."""
 
     def __init__(self, weight: Tensor, eps: float, backend: str, offset: float = 0) -> None:
         super().__init__()
-        self.weight, self.eps, self.backend = weight.detach(), eps, backend
+        self.weight = weight.detach()
+        self.eps = eps
+        self.backend = backend
         self.gain = self.weight.float() + offset
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,43 +46,58 @@ class FusedNorm(nn.Module):
         if size == len(self.gain) and runs(self.backend, "triton"):
             return triton_kernels("layer").rms_norm(x, None, self.gain, self.eps)[1]
         if size == len(self.gain) and runs(self.backend, "native"):
-            x, y = x.contiguous(), x.new_empty(x.shape)
-            sizes = x.numel() // size, size
-            library.kernel("norm")(x.dtype, x.data_ptr(), self.gain.data_ptr(), self.eps, *sizes, y.data_ptr())
-            return y
-        return _normalised(x, self.gain, self.eps)
+            x = x.contiguous()
+            output = x.new_empty(x.shape)
+            num_rows = x.numel() // size
+            library.kernel("norm")(
+                x.dtype,
+                x.data_ptr(),
+                self.gain.data_ptr(),
+                self.eps,
+                num_rows,
+                size,
+                output.data_ptr(),
+            )
+            return output
+        return _rms_norm(x, self.gain, self.eps)
 
     def after_adding(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The sum, and its norm."""
+        """Add `update` to the residual stream `x`, and return the sum and its norm."""
         if update is not None and runs(self.backend, "triton"):
             return triton_kernels("layer").rms_norm(x, update, self.gain, self.eps)
         x = x if update is None else x + update
         return x, self(x)
 
 
-def _normalised(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """On a CPU, torch's own norm takes twice as many small operations."""
-    wide = x.float()
-    squares = torch.linalg.vecdot(wide, wide)[..., None]
-    return (wide * squares.div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(gain).to(x.dtype)
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """Apply RMSNorm in float32, in half as many small operations as torch's own takes on a CPU."""
+    x_float = x.float()
+    sum_of_squares = torch.linalg.vecdot(x_float, x_float)[..., None]
+    inverse_rms = sum_of_squares.div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x_float * inverse_rms).mul_(gain).to(x.dtype)
 
 
 class GatedMLP(nn.Module):
-    """With SiLU, or with the tanh form of GELU."""
+    """A gated MLP, with SiLU or tanh GELU, that fuses the gate and up projections of `mlp`."""
 
     def __init__(self, mlp: Any, backend: str, gelu: bool = False) -> None:
         super().__init__()
-        self.gate_up, self.down = join_linears(mlp, "gate_proj", "up_proj"), mlp.down_proj
-        self.backend, self.gelu = backend, gelu
+        self.gate_up = join_linears(mlp, "gate_proj", "up_proj")
+        self.down = mlp.down_proj
+        self.backend = backend
+        self.gelu = gelu
 
     def forward(self, x: Tensor) -> Tensor:
         if runs(self.backend, "triton"):
             return self.down(triton_kernels("layer").gate(self.gate_up(x), self.gelu))
         gate, up = self.gate_up(x).chunk(2, -1)
-        return self.down((F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate)).mul_(up))
+        activated = F.gelu(gate, approximate="tanh") if self.gelu else F.silu(gate)
+        return self.down(activated.mul_(up))
 
 
 class LayerNorms(NamedTuple):
+    """The norms of one decoder layer. Those that a model family lacks are None."""
+
     attention: FusedNorm
     mlp: FusedNorm
     query: FusedNorm | None = None
@@ -84,20 +105,32 @@ class LayerNorms(NamedTuple):
     attention_out: FusedNorm | None = None
     mlp_out: FusedNorm | None = None
     token: FusedNorm | None = None
-    """With this, attention reads the token's embedding before the state, as in EAGLE-3's first block."""
+    """If set, attention's input is the normed embedding beside the hidden state, as in EAGLE-3."""
     before_residual: bool = False
     """Whether the residual stream goes on from the attention norm's output."""
 
 
 class FusedLayer(nn.Module):
-    """Takes over the linear layers of `attention`, which has transformers' names. `index` is its layer of the cache."""
+    """A decoder layer for inference, built from the projections of a Hugging Face attention module.
 
-    def __init__(self, index: int, attention: Any, mlp: nn.Module, norms: LayerNorms, scoring: Scoring) -> None:
+    `index` is its layer in the KV cache.
+    """
+
+    def __init__(
+        self, index: int, attention: Any, mlp: nn.Module, norms: LayerNorms, scoring: Scoring
+    ) -> None:
         super().__init__()
-        self.index, self.mlp, self.norms, self.scoring = index, mlp, norms, scoring
-        self.backend, self.eps, self.head_dim = norms.attention.backend, norms.attention.eps, attention.head_dim
-        self.heads, self.key_heads = (x.out_features // self.head_dim for x in (attention.q_proj, attention.k_proj))
-        self.qkv, self.out = join_linears(attention, "q_proj", "k_proj", "v_proj"), attention.o_proj
+        self.index = index
+        self.mlp = mlp
+        self.norms = norms
+        self.scoring = scoring
+        self.backend = norms.attention.backend
+        self.eps = norms.attention.eps
+        self.head_dim = attention.head_dim
+        self.heads = attention.q_proj.out_features // self.head_dim
+        self.key_heads = attention.k_proj.out_features // self.head_dim
+        self.qkv = join_linears(attention, "q_proj", "k_proj", "v_proj")
+        self.out = attention.o_proj
         self.qk_gain: Tensor | None = None
         if norms.query is not None and norms.key is not None:
             self.qk_gain = torch.cat(
@@ -113,71 +146,113 @@ class FusedLayer(nn.Module):
         window: int | None,
         embeddings: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Takes the stream and its attention norm. Returns the stream, and an update that the next norm adds to it."""
-        norms = self.norms
-        x = normed if norms.before_residual else x
-        qkv = self.qkv(normed if norms.token is None else torch.cat([norms.token(embeddings), normed], -1))
-        mixed = self._attention(qkv.unflatten(-1, (-1, self.head_dim)), cos_sin, attend, window)
-        update = self.out(mixed.flatten(2))
-        x, normed = norms.mlp.after_adding(x, update if norms.attention_out is None else norms.attention_out(update))
-        update = self.mlp(normed)
-        return x, update if norms.mlp_out is None else norms.mlp_out(update)
+        """Run attention and the MLP, given the residual stream `x` and its input norm, `normed`.
 
-    def _attention(self, qkv: Tensor, cos_sin: Rotation, attend: Attend, window: int | None) -> Tensor:
+        Returns the residual stream and the MLP's output, which the next norm adds to it.
+        """
+        norms = self.norms
+        residual = normed if norms.before_residual else x
+        if norms.token is not None:
+            normed = torch.cat([norms.token(embeddings), normed], -1)
+        qkv = self.qkv(normed).unflatten(-1, (-1, self.head_dim))
+        attention_output = self.out(self._attention(qkv, cos_sin, attend, window).flatten(2))
+        if norms.attention_out is not None:
+            attention_output = norms.attention_out(attention_output)
+        residual, normed = norms.mlp.after_adding(residual, attention_output)
+        mlp_output = self.mlp(normed)
+        if norms.mlp_out is not None:
+            mlp_output = norms.mlp_out(mlp_output)
+        return residual, mlp_output
+
+    def _attention(
+        self, qkv: Tensor, cos_sin: Rotation, attend: Attend, window: int | None
+    ) -> Tensor:
+        """Apply the QK norm and RoPE to `qkv` [B, T, all heads, D], and return the attention
+        output.
+        """
         scoring = self.scoring._replace(window=window)
         if type(attend) is CachedAttention and runs(self.backend, "triton"):
-            stores = attend.cache.keys[self.index], attend.cache.values[self.index]
-            q = triton_kernels("layer").rotate_and_store(qkv, cos_sin, self.qk_gain, self.eps, stores, attend.written)
+            kv_cache = attend.cache.keys[self.index], attend.cache.values[self.index]
+            q = triton_kernels("layer").rotate_and_store(
+                qkv, cos_sin, self.qk_gain, self.eps, kv_cache, attend.written
+            )
             return attend.over_stored(self.index, q.transpose(1, 2), scoring)
         qk, v = qkv.split([self.heads + self.key_heads, self.key_heads], 2)
         if self.qk_gain is not None:
-            qk = _normalised(qk, self.qk_gain, self.eps)
+            qk = _rms_norm(qk, self.qk_gain, self.eps)
         q, k = rotate(qk, cos_sin).transpose(1, 2).split([self.heads, self.key_heads], 1)
         return attend(self.index, q, k, v.transpose(1, 2), scoring)
 
     @cached_property
     def native(self) -> int:
-        """The address of this layer's description for the CPU kernel, or 0 if that cannot run it."""
+        """Return the address of this layer's C struct for the CPU kernel, or 0 if it cannot run
+        there.
+        """
         if not isinstance(self.mlp, GatedMLP) or self.scoring.sinks is not None:
             return 0
         linears = self.qkv, self.out, self.mlp.gate_up, self.mlp.down
-        matrices = [addressof(each.matrix) for each in linears if isinstance(each, NativeLinear)]
+        matrices = [addressof(layer.matrix) for layer in linears if isinstance(layer, NativeLinear)]
         if len(matrices) < len(linears):
             return 0
-        norms, dim = self.norms, self.head_dim
-        in_order = norms.attention, norms.token, norms.attention_out, norms.mlp, norms.mlp_out
-        attention, token, *later = (None if norm is None else norm.gain for norm in in_order)
-        heads = library.Heads(
-            self.heads, self.key_heads, dim, dim, self.scoring.scale_for(dim), self.scoring.softcap or 0
+        norms = self.norms
+        gains = (
+            norms.attention.gain,
+            _gain_of(norms.token),
+            self.qk_gain,
+            _gain_of(norms.attention_out),
+            norms.mlp.gain,
+            _gain_of(norms.mlp_out),
         )
-        gains = map(library.address, (attention, token, self.qk_gain, *later))
-        self._description = library.Layer(*matrices, *gains, heads, self.eps, self.mlp.gelu, norms.before_residual)
+        scale = self.scoring.scale_for(self.head_dim)
+        softcap = self.scoring.softcap or 0
+        heads = library.Heads(
+            self.heads, self.key_heads, self.head_dim, self.head_dim, scale, softcap
+        )
+        self._description = library.Layer(
+            *matrices,
+            *map(library.address, gains),
+            heads,
+            self.eps,
+            self.mlp.gelu,
+            norms.before_residual,
+        )
         return addressof(self._description)
 
 
+def _gain_of(norm: FusedNorm | None) -> Tensor | None:
+    return None if norm is None else norm.gain
+
+
 def join_linears(parent: nn.Module, *names: str) -> nn.Linear:
-    """One layer for several of `parent`'s that read the same input. They give up their weights to it."""
-    parts = [getattr(parent, name) for name in names]
-    ends = list(accumulate(part.out_features for part in parts))
-    joined = nn.Linear(parts[0].in_features, ends[-1], bias=False, device="meta")
-    weights = [part.weight.detach() for part in parts]
-    # On a CPU the rows go straight to where the kernel wants them, which saves a start one copy of them.
-    room = new_weights(joined.weight.shape, weights[0].dtype) if weights[0].is_cpu else None
-    joined.weight = nn.Parameter(torch.cat(weights, out=room), requires_grad=False)
-    if any(part.bias is not None for part in parts):
-        biases = [part.weight.new_zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+    """Fuse the named linear layers of `parent`, which share an input, and return the fused layer.
+
+    Each is replaced in `parent` by a slice of the fused layer, so that no weight is held twice.
+    """
+    layers = [getattr(parent, name) for name in names]
+    ends = list(accumulate(layer.out_features for layer in layers))
+    joined = nn.Linear(layers[0].in_features, ends[-1], bias=False, device="meta")
+    weights = [layer.weight.detach() for layer in layers]
+    # On a CPU the rows go straight into the kernel's memory, which saves a copy at start-up.
+    buffer = new_weights(joined.weight.shape, weights[0].dtype) if weights[0].is_cpu else None
+    joined.weight = nn.Parameter(torch.cat(weights, out=buffer), requires_grad=False)
+    if any(layer.bias is not None for layer in layers):
+        biases = [
+            layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
         joined.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
-    for name, part, end in zip(names, parts, ends, strict=True):
-        setattr(parent, name, _SomeOutputs(joined, slice(end - part.out_features, end)))
+    for name, layer, end in zip(names, layers, ends, strict=True):
+        setattr(parent, name, _LinearSlice(joined, slice(end - layer.out_features, end)))
     return joined
 
 
-class _SomeOutputs(nn.Module):
-    """Stands in for a layer that was joined to others, since a plug-in's head may still call it."""
+class _LinearSlice(nn.Module):
+    """Some outputs of a fused linear layer, in place of a layer that a plug-in's head may call."""
 
     def __init__(self, joined: nn.Linear, outputs: slice) -> None:
         super().__init__()
-        self.joined, self.outputs = joined, outputs
+        self.joined = joined
+        self.outputs = outputs
 
     @property
     def weight(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Run FusedLayers one after another: in a round on a CPU as one compiled call, and otherwise operator by operator."""
+"""Run a stack of `FusedLayer`s: in one C++ call for a round on a CPU, or else layer by layer."""
 
 from array import array
 from collections.abc import Collection, Sequence
@@ -18,6 +18,8 @@ from specdec.ops.rope import Rotation
 
 
 class LayerCall(NamedTuple):
+    """A layer with the RoPE tables and the sliding window that it is to run with."""
+
     layer: FusedLayer
     cos_sin: Rotation
     window: int | None
@@ -31,20 +33,24 @@ def run_layers(
     taps: Collection[int] = (),
     embeddings: Tensor | None = None,
 ) -> tuple[dict[int, Tensor], Tensor]:
-    """Returns the inputs of the layers whose index is in `taps`, and the output. `x` is [B, T, H]."""
-    in_round = type(attend) is CachedAttention and runs(attend.cache.backend, "native")
-    if in_round and calls and all(call.layer.native for call in calls):
+    """Run decoder layers on `x` [B, T, H], and return auxiliary hidden states and the output.
+
+    The auxiliary hidden states are the inputs of the layers whose index is in `taps`.
+    """
+    is_cpu_round = type(attend) is CachedAttention and runs(attend.cache.backend, "native")
+    if is_cpu_round and calls and all(call.layer.native for call in calls):
         assert isinstance(attend, CachedAttention)
         return _run_natively(calls, x, attend, final_norm, taps, embeddings)
-    tapped, update = {}, None
+    aux_states = {}
+    update = None
     for layer, cos_sin, window in calls:
         x, normed = layer.norms.attention.after_adding(x, update)
         if layer.index in taps:
-            tapped[layer.index] = x
+            aux_states[layer.index] = x
         x, update = layer(x, normed, cos_sin, attend, window, embeddings)
     if final_norm is not None:
-        return tapped, final_norm.after_adding(x, update)[1]
-    return tapped, x if update is None else x + update
+        return aux_states, final_norm.after_adding(x, update)[1]
+    return aux_states, x if update is None else x + update
 
 
 def _run_natively(
@@ -55,31 +61,49 @@ def _run_natively(
     taps: Collection[int],
     embeddings: Tensor | None,
 ) -> tuple[dict[int, Tensor], Tensor]:
-    keys, values, first = attend.cache.keys, attend.cache.values, calls[0].layer
-    dtype, shape = first.norms.attention.weight.dtype, (*attend.positions.shape, len(first.norms.attention.gain))
-    _require(keys[first.index], dtype, (len(keys[first.index]), first.key_heads, first.head_dim, BLOCK_SIZE))
-    x = _require(x, dtype, shape)
-    embeddings = None if first.norms.token is None else _require(embeddings, dtype, shape)
-    tapped, out = {tap: x.new_empty(shape) for tap in taps}, x.new_empty(shape)
-    # Few layers differ in their window or their rotation, so what those need is made once for each.
-    shared: dict[tuple[int | None, int], tuple[int, ...]] = {}
-    words, held = array("q"), []
+    """Do what `run_layers` does, in a single call of the CPU kernel."""
+    keys = attend.cache.keys
+    values = attend.cache.values
+    first = calls[0].layer
+    dtype = first.norms.attention.weight.dtype
+    shape = (*attend.positions.shape, len(first.norms.attention.gain))
+    num_blocks = len(keys[first.index])
+    _checked_buffer(
+        keys[first.index], dtype, (num_blocks, first.key_heads, first.head_dim, BLOCK_SIZE)
+    )
+    x = _checked_buffer(x, dtype, shape)
+    embeddings = None if first.norms.token is None else _checked_buffer(embeddings, dtype, shape)
+    aux_states = {index: x.new_empty(shape) for index in taps}
+    output = x.new_empty(shape)
+    # Most layers share their window and their RoPE, so the addresses for each pair are made once.
+    shared_addresses: dict[tuple[int | None, int], tuple[int, ...]] = {}
+    kept_alive = []
+    layer_arguments = array("q")
     for layer, cos_sin, window in calls:
-        if (key := (window, id(cos_sin))) not in shared:
+        key = (window, id(cos_sin))
+        if key not in shared_addresses:
             backend = attend.backend_for(window)
             assert isinstance(backend, NativeAttention)
-            held += [_require(part, dtype, (*shape[:2], 1, layer.head_dim)) for part in cos_sin]
-            shared[key] = addressof(backend.visibility), *map(address, held[-2:])
+            cos, sin = (
+                _checked_buffer(table, dtype, (*shape[:2], 1, layer.head_dim)) for table in cos_sin
+            )
+            kept_alive += [cos, sin]
+            shared_addresses[key] = addressof(backend.visibility), address(cos), address(sin)
         index = layer.index
-        words.extend((layer.native, keys[index].data_ptr(), values[index].data_ptr(), *shared[key]))
-        words.append(address(tapped.get(index)))
-    tensors = x, embeddings, None if final_norm is None else final_norm.gain, out
-    kernel("layers")(dtype, words.buffer_info()[0], len(calls), *map(address, tensors))
-    return tapped, out
+        layer_arguments.extend(
+            (layer.native, keys[index].data_ptr(), values[index].data_ptr(), *shared_addresses[key])
+        )
+        layer_arguments.append(address(aux_states.get(index)))
+    tensors = x, embeddings, None if final_norm is None else final_norm.gain, output
+    kernel("layers")(dtype, layer_arguments.buffer_info()[0], len(calls), *map(address, tensors))
+    return aux_states, output
 
 
-def _require(tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """The kernel trusts its addresses, and a plug-in's drafter may pass anything."""
+def _checked_buffer(tensor: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Return a contiguous CPU tensor of this dtype and shape, by broadcasting, or raise an error.
+
+    The kernel trusts its addresses, and a plug-in's drafter may pass anything.
+    """
     if tensor is None or tensor.dtype != dtype or not tensor.is_cpu:
         raise RuntimeError(f"A fused layer needs a {dtype} tensor of {shape} on the CPU.")
     return (tensor if tensor.shape == shape else tensor.expand(shape)).contiguous()

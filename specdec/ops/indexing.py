@@ -1,13 +1,13 @@
-"""Indexing that several parts of a round share."""
+"""Tensor indexing that drafting, verification and attention share."""
 
 import torch
 from torch import Tensor
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:
-    """The vectors of `source` [..., T, H] at `index` [..., N], as [..., N, H].
+    """Gather the vectors of `source` [..., T, H] at `index` [..., N], as [..., N, H].
 
-    `take_along_dim` does the same, but ties a graph to the sizes that it was first given.
+    `take_along_dim` does the same, but ties a compiled graph to the sizes that it first saw.
     """
     if source.shape[-2] == 1 == index.shape[-1]:
         return source
@@ -15,5 +15,6 @@ def take(source: Tensor, index: Tensor) -> Tensor:
 
 
 def ranges(starts: Tensor, counts: Tensor) -> Tensor:
-    """`counts[i]` numbers from each `starts[i]` on, end to end. All are on the host."""
-    return torch.arange(int(counts.sum())) + (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
+    """Concatenate `arange(start, start + count)` for each start and count, on the CPU."""
+    shifts = starts - counts.cumsum(0) + counts
+    return torch.arange(int(counts.sum())) + shifts.repeat_interleave(counts)

@@ -1,4 +1,4 @@
-"""Packed attention in which some runs of tokens also see the later tokens of their own run."""
+"""Prefill attention that is bidirectional within some spans, such as an image's tokens."""
 
 from collections.abc import Sequence
 
@@ -10,22 +10,40 @@ from specdec.ops.packed_attention import PackedAttention
 
 
 class TwoWayAttention(PackedAttention):
-    """`runs` has each segment's, as positions in its sequence. A run may begin in the past, and must end in it."""
+    """Extends a `causal` packed attention so that the tokens of a span all attend to each other.
+
+    `runs` holds each segment's spans, as positions in its sequence. A span may begin in the cached
+    prefix, and must end within the segment. With `only_in_windows`, layers that have no sliding
+    window stay causal.
+    """
 
     all_causal = False
 
-    def __init__(self, causal: PackedAttention, runs: Sequence[Sequence[range]], only_in_windows: bool) -> None:
+    def __init__(
+        self, causal: PackedAttention, runs: Sequence[Sequence[range]], only_in_windows: bool
+    ) -> None:
         vars(self).update(vars(causal))
-        self._runs, self._only_in_windows = runs, only_in_windows
+        self._spans = runs
+        self._only_in_windows = only_in_windows
 
-    def within_sequence(self, number: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        output, past = super().within_sequence(number, q, k, v, scoring), self.segments[number].past
+    def within_sequence(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """Compute segment `number`'s causal attention, and then redo its spans bidirectionally."""
+        output = super().within_sequence(number, q, k, v, scoring)
         if self._only_in_windows and scoring.window is None:
             return output
-        for run in (run for run in self._runs[number] if run.stop > past):
-            first, keys = max(run.start, past), torch.arange(run.stop, device=q.device)
-            visible = keys > keys[first:, None] - (scoring.window or run.stop)
-            own, seen = slice(first - past, run.stop - past), slice(run.stop)
+        prefix_len = self.segments[number].past
+        for span in self._spans[number]:
+            if span.stop <= prefix_len:
+                continue
+            first_query = max(span.start, prefix_len)
+            positions = torch.arange(span.stop, device=q.device)
+            visible = positions > positions[first_query:, None] - (scoring.window or span.stop)
             bias = bias_from(visible[None], q, k)
-            output[:, own] = biased_attention(q[:, :, own], k[:, :, seen], v[:, :, seen], bias, scoring)
+            queries = slice(first_query - prefix_len, span.stop - prefix_len)
+            keys = slice(span.stop)
+            output[:, queries] = biased_attention(
+                q[:, :, queries], k[:, :, keys], v[:, :, keys], bias, scoring
+            )
         return output

@@ -16,6 +16,6 @@ def require_extra(module: str, extra: str, purpose: str) -> Any:
     if find_spec(package) is None:
         raise MissingExtra(
             f"{purpose} needs {package}, which the `{extra}` extra brings. "
-            f'Run `pip install "specdec-kit[{extra}]"`, or `pip install ".[{extra}]"` in a checkout.'
+            f'Run `pip install ".[{extra}]"` in the folder that you installed specdec from.'
         )
     return import_module(module)

@@ -1,4 +1,4 @@
-"""What a FusedLayer does between its matrix products, in one kernel each. They compute in float32."""
+"""Triton kernels for what a `FusedLayer` does between its matmuls. They compute in float32."""
 
 import torch
 import triton
@@ -22,46 +22,70 @@ def _rms_norm(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Add the residual update to one token's hidden state, if there is one, and apply RMSNorm."""
     columns = tl.arange(0, TILE)
-    at, inside = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    row = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    index = tl.program_id(0).to(tl.int64) * SIZE + columns
+    mask = columns < SIZE
+    row = tl.load(x + index, mask, other=0.0).to(tl.float32)
     if ADDS:
-        # The sum is rounded before its norm is taken, as the stock layer's is.
-        added = (row + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + at, added, inside)
+        # The sum is rounded before its norm is taken, as in transformers.
+        added = (row + tl.load(update + index, mask, other=0.0).to(tl.float32)).to(
+            total.dtype.element_ty
+        )
+        tl.store(total + index, added, mask)
         row = added.to(tl.float32)
-    factor = tl.rsqrt(tl.sum(row * row) / SIZE + eps)
-    tl.store(out + at, row * factor * tl.load(gain + columns, inside, other=0.0), inside)
+    inverse_rms = tl.rsqrt(tl.sum(row * row) / SIZE + eps)
+    tl.store(out + index, row * inverse_rms * tl.load(gain + columns, mask, other=0.0), mask)
 
 
 def rms_norm(x: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`x` plus any `update` of the same shape, and the norm of that."""
-    x, size, tile = x.contiguous(), len(gain), triton.next_power_of_2(len(gain))
-    total, out = x if update is None else torch.empty_like(x), torch.empty_like(x)
+    """Add `update`, if given, to `x`, and return the sum and its RMSNorm."""
+    x = x.contiguous()
+    size = len(gain)
+    tile = triton.next_power_of_2(size)
+    total = x if update is None else torch.empty_like(x)
+    out = torch.empty_like(x)
     update = None if update is None else update.contiguous()
     with torch.cuda.device_of(x):
         _rms_norm[(x.numel() // size,)](
-            x, update, gain, total, out, eps, update is not None, size, tile, num_warps=min(16, max(1, tile // 512))
+            x,
+            update,
+            gain,
+            total,
+            out,
+            eps,
+            update is not None,
+            size,
+            tile,
+            num_warps=min(16, max(1, tile // 512)),
         )
     return total, out
 
 
 @triton.jit
-def _gate(gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside, gate_up = columns < SIZE, gate_up + row * (2 * SIZE) + columns
-    x, up = tl.load(gate_up, inside, other=0.0).to(tl.float32), tl.load(gate_up + SIZE, inside, other=0.0)
+def _gate(
+    gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Compute one tile of `activation(gate) * up` for one token."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < SIZE
+    gate_up = gate_up + row * (2 * SIZE) + columns
+    x = tl.load(gate_up, mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + SIZE, mask, other=0.0)
     # Both SiLU and the tanh form of GELU are x times the sigmoid of a polynomial.
     inner = 1.59576912 * (x + 0.044715 * x * x * x) if GELU else x
-    tl.store(out + row * SIZE + columns, x * tl.sigmoid(inner) * up.to(tl.float32), inside)
+    tl.store(out + row * SIZE + columns, x * tl.sigmoid(inner) * up.to(tl.float32), mask)
 
 
 def gate(gate_up: Tensor, gelu: bool) -> Tensor:
-    """The activation of the first half of the last axis, times the second half."""
+    """Return `activation(gate) * up` for the halves of the last axis, with SiLU or tanh GELU."""
     size = gate_up.shape[-1] // 2
     out = gate_up.new_empty(*gate_up.shape[:-1], size)
     with torch.cuda.device_of(out):
-        _gate[out.numel() // size, triton.cdiv(size, GATE_TILE)](gate_up.contiguous(), out, gelu, size, GATE_TILE)
+        _gate[out.numel() // size, triton.cdiv(size, GATE_TILE)](
+            gate_up.contiguous(), out, gelu, size, GATE_TILE
+        )
     return out
 
 
@@ -84,25 +108,31 @@ def _rotate_and_store(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one token's query head, or one of its key heads together with that head's values."""
-    token, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
-    inside, partners = dims < DIM, (dims + DIM // 2) % DIM
+    """Apply the QK norm and RoPE to one head of one token, and cache it if it is a KV head."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    dims = tl.arange(0, TILE)
+    mask = dims < DIM
+    partners = (dims + DIM // 2) % DIM
     qkv += (token * (HEADS + 2 * KEY_HEADS) + head) * DIM
-    x = tl.load(qkv + dims, inside, other=0.0).to(tl.float32)
-    partner = tl.load(qkv + partners, inside, other=0.0).to(tl.float32)
+    x = tl.load(qkv + dims, mask, other=0.0).to(tl.float32)
+    partner = tl.load(qkv + partners, mask, other=0.0).to(tl.float32)
     if NORMS:
-        factor = tl.rsqrt(tl.sum(x * x) / DIM + eps)
-        x *= factor * tl.load(gain + head * DIM + dims, inside, other=0.0)
-        partner *= factor * tl.load(gain + head * DIM + partners, inside, other=0.0)
-    at = token * DIM + dims
-    x = x * tl.load(cos + at, inside, other=0.0).to(tl.float32)
-    x += partner * tl.load(sin + at, inside, other=0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(x * x) / DIM + eps)
+        x *= inverse_rms * tl.load(gain + head * DIM + dims, mask, other=0.0)
+        partner *= inverse_rms * tl.load(gain + head * DIM + partners, mask, other=0.0)
+    index = token * DIM + dims
+    x = x * tl.load(cos + index, mask, other=0.0).to(tl.float32)
+    x += partner * tl.load(sin + index, mask, other=0.0).to(tl.float32)
     if head < HEADS:
-        tl.store(q + (token * HEADS + head) * DIM + dims, x, inside)
+        tl.store(q + (token * HEADS + head) * DIM + dims, x, mask)
     else:
-        page, offset = (tl.load(blocks + token) * KEY_HEADS + head - HEADS) * (BLOCK * DIM), tl.load(offsets + token)
-        tl.store(keys + page + dims * BLOCK + offset, x, inside)
-        tl.store(values + page + offset * DIM + dims, tl.load(qkv + KEY_HEADS * DIM + dims, inside), inside)
+        page = (tl.load(blocks + token) * KEY_HEADS + head - HEADS) * (BLOCK * DIM)
+        offset = tl.load(offsets + token)
+        tl.store(keys + page + dims * BLOCK + offset, x, mask)
+        tl.store(
+            values + page + offset * DIM + dims, tl.load(qkv + KEY_HEADS * DIM + dims, mask), mask
+        )
 
 
 def rotate_and_store(
@@ -113,18 +143,22 @@ def rotate_and_store(
     stores: tuple[Tensor, Tensor],
     slots: tuple[Tensor, Tensor],
 ) -> Tensor:
-    """Norm and rotate the queries and keys of `qkv` [B, T, all heads, D], and write the keys and values to their
-    `slots` [B, T] in one layer of a `KVCache`. Returns the queries, [B, T, heads, D]."""
-    (rows, count, every, dim), key_heads = qkv.shape, stores[0].shape[1]
-    heads = every - 2 * key_heads
-    q = qkv.new_empty(rows, count, heads, dim)
+    """Apply the QK norm and RoPE, write keys and values to the KV cache, and return the queries.
+
+    `qkv` is [B, T, all heads, D], `stores` are one layer's key and value caches, and `slots` are
+    each token's block and offset, [B, T]. The queries are [B, T, heads, D].
+    """
+    batch_size, num_tokens, all_heads, dim = qkv.shape
+    key_heads = stores[0].shape[1]
+    heads = all_heads - 2 * key_heads
+    q = qkv.new_empty(batch_size, num_tokens, heads, dim)
     with torch.cuda.device_of(q):
-        _rotate_and_store[rows * count, heads + key_heads](
+        _rotate_and_store[batch_size * num_tokens, heads + key_heads](
             qkv.contiguous(),
-            *(part.expand(rows, count, 1, dim).contiguous() for part in cos_sin),
+            *(table.expand(batch_size, num_tokens, 1, dim).contiguous() for table in cos_sin),
             gain,
             *stores,
-            *(part.contiguous() for part in slots),
+            *(indices.contiguous() for indices in slots),
             q,
             eps,
             NORMS=gain is not None,

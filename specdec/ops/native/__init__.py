@@ -1,1 +1,1 @@
-"""Our CPU kernels: C++ that is compiled on first use, and the Python that calls it."""
+"""specdec's CPU kernels: C++ that is compiled on first use, and the Python that calls it."""
