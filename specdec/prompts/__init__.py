@@ -1,1 +1,1 @@
-"""Prompts: from files, data sets or the target itself, to the token ids that serving would send."""
+"""Read prompts from files and data sets, or generate them, and tokenize them as serving would."""

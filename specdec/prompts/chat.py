@@ -1,4 +1,4 @@
-"""Conversations to token ids and back, through the target's own tokenizer and chat template."""
+"""Convert conversations to token ids and back, with the target's tokenizer and chat template."""
 
 import copy
 import logging
@@ -10,11 +10,12 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
-from specdec.prompts.image_tokens import image_prompt
+from specdec.prompts.completion_text import END_THINK, render_completion
+from specdec.prompts.image_tokens import tokenize_with_images
 from specdec.prompts.keys import conversation_key
-from specdec.prompts.messages import REASONING, Message, UnusableRow, read_tools
-from specdec.prompts.rows import LAST_TURN_ONLY, Prompt, raw_or_not
-from specdec.prompts.screening import NO_ANSWER
+from specdec.prompts.messages import Message, UnusableRow, read_tools
+from specdec.prompts.rows import RAW_HINT, Prompt, without_last_turn_fields
+from specdec.prompts.screening import NO_COMPLETION
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
@@ -26,35 +27,48 @@ from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
 
-PIECE_CHARACTERS, CUT_TOKENS = 2**16, 64
-"""A long text's tokens are first counted in pieces of this size. Each cut may add up to so many."""
-REFUSED = "refused by the chat template or tokenizer"
-THINK, END_THINK = "<think>", "</think>"
+CHUNK_CHARACTERS = 2**16
+"""A long text's tokens are first counted in chunks of this size."""
+BOUNDARY_TOKENS = 64
+"""The most tokens that cutting a text into chunks is assumed to add at each cut."""
+REJECTED = "refused by the chat template or tokenizer"
+"""The reason under which prompts that cannot be encoded are counted."""
 
 
 class TooLong(SpecdecError):
-    def __init__(self, most_tokens: int) -> None:
-        super().__init__(f"The prompt is far longer than the {most_tokens} tokens that fit. Shorten it.")
+    """A prompt is so far over the token limit that it was not tokenized in full."""
+
+    def __init__(self, max_tokens: int) -> None:
+        super().__init__(
+            f"The prompt is far longer than the {max_tokens} tokens that fit. Shorten it."
+        )
 
 
 class EncodedPrompt(NamedTuple):
+    """A prompt's token ids, with what training and evaluation need to know about it."""
+
     ids: list[int]
     category: str | None
     conversation: int
-    """64 bits that all turns of one conversation share."""
+    """A 64-bit key that all turns of one conversation share."""
     answer: list[int] | None
-    """With `keep_answers`: as the target would have written it, the end-of-turn token included."""
+    """With `keep_answers`, the completion as the target would emit it, with its stop token."""
     prompt: Prompt
     options: dict[str, Any]
-    """What its row and the target's generation config add to the settings."""
+    """The sampling options that its row and the target's generation config add."""
 
 
 class Chat:
-    """`options` go to the template, as `enable_thinking` does. A target without a template gets the plain text."""
+    """The target's tokenizer and chat template, which turn prompts into token ids as vLLM would.
+
+    `options` are default chat template kwargs, such as `enable_thinking`. A target without a
+    template gets the messages' plain text.
+    """
 
     def __init__(self, info: TargetInfo, options: Mapping[str, Any] | None = None) -> None:
-        self._tools: list[dict[str, Any]] | None = None
-        self._info, self.files = info, load_chat_files(info)
+        self._info = info
+        self._tools_override: list[dict[str, Any]] | None = None
+        self.files = load_chat_files(info)
         self.tokenizer = self.files.tokenizer
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
@@ -62,267 +76,353 @@ class Chat:
         self._image_processor = ImageProcessor(info)
 
     def with_tools(self, tools: Any) -> "Chat":
-        """A chat in which these, unless they are None, take the place of the tools of every prompt of a source."""
-        other = copy.copy(self)
-        try:
-            other._tools = (
-                None if tools is None else read_tools(list(tools) if isinstance(tools, tuple) else tools) or []
-            )
-        except UnusableRow as reason:
-            raise SpecdecError(f"The {reason}. Give them as OpenAI's chat API takes them.") from reason
-        return other
+        """Return a copy that gives `tools` to every streamed prompt, in place of the prompt's own.
 
-    def as_asked(self, prompt: Prompt) -> Prompt:
-        """Give a prompt the tools that take the place of its own, if there are any."""
-        return prompt if self._tools is None else replace(prompt, tools=self._tools or None)
+        With None, prompts keep their own tools. An empty list removes them.
+        """
+        chat = copy.copy(self)
+        chat._tools_override = None
+        if tools is not None:
+            try:
+                tools = list(tools) if isinstance(tools, tuple) else tools
+                chat._tools_override = read_tools(tools) or []
+            except UnusableRow as reason:
+                raise SpecdecError(
+                    f"The {reason}. Give them as OpenAI's chat API takes them."
+                ) from reason
+        return chat
+
+    def override_tools(self, prompt: Prompt) -> Prompt:
+        """Return the prompt with the tools from `with_tools`, or unchanged if none were set."""
+        if self._tools_override is None:
+            return prompt
+        return replace(prompt, tools=self._tools_override or None)
 
     def render(
         self,
         messages: list[Message],
         tools: list[dict[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
-        ask: bool = True,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The conversation's text. With `ask`, it ends with the opening of the assistant's turn."""
-        request = {"add_generation_prompt": ask}
-        return self._template.render(Prompt(messages, tools=tools, options=dict(options or {}), request=request))
+        """Apply the chat template to `messages`, with `options` as its kwargs. Return the text."""
+        request = {"add_generation_prompt": add_generation_prompt}
+        prompt = Prompt(messages, tools=tools, options=dict(options or {}), request=request)
+        return self._template.render(prompt)
 
     def text(self, prompt: Prompt) -> str:
-        """What the target reads."""
+        """Return a prompt's text for the target: rendered, or if raw without its completion."""
         return self._split_raw(prompt)[0] if prompt.raw else self._template.render(prompt)
 
-    def tokenize(self, text: str, raw: bool | None = False, special: bool | None = None) -> list[int]:
-        """`special` says whether the tokenizer adds its own tokens, such as BOS. None leaves that to the text."""
+    def tokenize(
+        self, text: str, raw: bool | None = False, special: bool | None = None
+    ) -> list[int]:
+        """Tokenize text. `special` is the tokenizer's `add_special_tokens`.
+
+        If it is None, special tokens such as BOS are added only to text that is `raw` or for a
+        target without a chat template, and only if the text does not start with BOS already.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise SpecdecError("The prompt is not valid Unicode: it holds half a character. Retype it.") from error
+            raise SpecdecError(
+                "The prompt is not valid Unicode: it holds half a character. Retype it."
+            ) from error
         if special is None:
-            # A template writes its own BOS, and so may ready-made text.
             bos = self.tokenizer.bos_token
             special = (raw or not self.has_template) and not (bos and text.startswith(bos))
         return self.tokenizer.encode(text, add_special_tokens=bool(special), verbose=False)
 
-    def require_short(self, text: str, most_tokens: int) -> str:
-        """Return the text, unless it has far more than `most_tokens`. The cost follows that limit, and not the text."""
-        if len(self._enough_of(text, most_tokens)) < len(text):
-            raise TooLong(most_tokens)
+    def require_short(self, text: str, max_tokens: int) -> str:
+        """Return `text`, or raise `TooLong` if it has far more than `max_tokens` tokens.
+
+        The cost grows with that limit, and not with the text's length.
+        """
+        if len(self._trim_text(text, max_tokens)) < len(text):
+            raise TooLong(max_tokens)
         return text
 
-    def _enough_of(self, text: str, tokens: int, from_end: bool = False) -> str:
-        """Return a part of the text, at its start or its end, that has more than so many tokens, or else all of it."""
-        if len(text) <= tokens:
+    def _trim_text(self, text: str, min_tokens: int, from_end: bool = False) -> str:
+        """Return a prefix of `text` with more than `min_tokens` tokens, or else the whole text.
+
+        With `from_end` it is a suffix. This avoids tokenizing all of a huge text.
+        """
+        if len(text) <= min_tokens:
             return text
-        counted_tokens = 0
-        for taken in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
-            start = len(text) - taken if from_end else taken - PIECE_CHARACTERS
-            counted_tokens += len(self.tokenize(text[start : start + PIECE_CHARACTERS], special=False)) - CUT_TOKENS
-            if counted_tokens > tokens:
-                return text[-taken:] if from_end else text[:taken]
+        num_tokens = 0
+        for length in range(CHUNK_CHARACTERS, len(text), CHUNK_CHARACTERS):
+            start = len(text) - length if from_end else length - CHUNK_CHARACTERS
+            chunk = text[start : start + CHUNK_CHARACTERS]
+            num_tokens += len(self.tokenize(chunk, special=False)) - BOUNDARY_TOKENS
+            if num_tokens > min_tokens:
+                return text[-length:] if from_end else text[:length]
         return text
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Return a prompt's token ids. One that is far longer than the target's context is refused."""
-        ids = self._ids(prompt, self.text(prompt), self._info.context)
-        self._dropped(prompt)
+        """Render and tokenize a prompt. Raise `TooLong` if it far exceeds the max model length."""
+        ids = self._tokenize_prompt(prompt, self.text(prompt), self._info.context)
+        self._check_omissions(prompt)
         return ids
 
-    def _ids(self, prompt: Prompt, text: str, most_tokens: int) -> list[int]:
+    def _tokenize_prompt(self, prompt: Prompt, text: str, max_tokens: int) -> list[int]:
+        """Tokenize a prompt's rendered `text`, with its images and its request's truncation.
+
+        Raises `TooLong` for text that is far over `max_tokens` and is not truncated to fit.
+        """
         request = prompt.request
         tokenize = partial(self.tokenize, raw=prompt.raw, special=request.get("add_special_tokens"))
         if prompt.images:
-            text = self.require_short(text, most_tokens)
-            return image_prompt(prompt, text, self._image_processor, self.options, tokenize)
-        kept = request.get("truncate_prompt_tokens")
-        kept = self._info.context - 1 if kept is not None and kept < 0 else kept
-        if kept is None or kept > self._info.context:
-            text = self.require_short(text, most_tokens)
-        if kept is None:
+            self.require_short(text, max_tokens)
+            return tokenize_with_images(prompt, text, self._image_processor, self.options, tokenize)
+
+        truncate_to = request.get("truncate_prompt_tokens")
+        if truncate_to is not None and truncate_to < 0:
+            truncate_to = self._info.context - 1
+        if truncate_to is None or truncate_to > self._info.context:
+            self.require_short(text, max_tokens)
+        if truncate_to is None:
             ids = tokenize(text)
         elif request.get("truncation_side") == "right":
-            ids = tokenize(self._enough_of(text, kept))[:kept]
+            ids = tokenize(self._trim_text(text, truncate_to))[:truncate_to]
         else:
-            ids = tokenize(self._enough_of(text, kept, from_end=True))
-            ids = ids[max(0, len(ids) - kept) :]
+            ids = tokenize(self._trim_text(text, truncate_to, from_end=True))
+            ids = ids[max(0, len(ids) - truncate_to) :]
         if not ids:
-            raise SpecdecError("The prompt has no tokens left after its template and its truncation. Mend the request.")
+            raise SpecdecError(
+                "The prompt has no tokens left after its template and its truncation. Fix the "
+                "request."
+            )
         return ids
 
-    def _dropped(self, prompt: Prompt) -> list[str]:
+    def _check_omissions(self, prompt: Prompt) -> list[str]:
+        """Return the kinds of message that the template omits from a prompt, warning of each."""
         return [] if prompt.raw else self._template.dropped(prompt)
 
     def encode_all(
-        self, found: PromptSet, max_length: int, remedy: str, serving: OptionResolver | None = None
+        self,
+        prompts: PromptSet,
+        max_length: int,
+        remedy: str,
+        serving: OptionResolver | None = None,
     ) -> list[EncodedPrompt]:
-        return list(self.stream(found, max_length, remedy, serving=serving))
+        """Encode all prompts that render and fit in `max_length` tokens, as `stream` does."""
+        return list(self.stream(prompts, max_length, remedy, serving=serving))
 
     def stream(
         self,
-        found: PromptSet,
+        prompts: PromptSet,
         max_length: int,
         remedy: str,
         max_answer: int | None = None,
         serving: OptionResolver | None = None,
     ) -> Iterator[EncodedPrompt]:
-        """Skip and count what is longer than `max_length` tokens, or cannot be rendered. Kept answers are cut to
-        `max_answer`. A `PromptStream`'s limit counts only the prompts that are left."""
-        keep_answers = isinstance(found, PromptStream) and found.reading.keep_answers
-        if isinstance(found, PromptStream):
-            found.takes_images = self._info.sees_images
-        count, too_long, refusal = 0, f"longer than {max_length} tokens", ""
+        """Encode prompts lazily, skipping and counting those that cannot be rendered or are long.
 
-        def convert(prompt: Prompt) -> EncodedPrompt:
-            nonlocal refusal
-            prompt = self.as_asked(prompt)
+        A prompt may have `max_length` tokens, and `remedy` is the advice shown for longer ones.
+        Kept completions are truncated to `max_answer` tokens. `serving` resolves each prompt's
+        sampling options. A `PromptStream`'s limit counts only the prompts that are not skipped.
+        Raises `SpecdecError` if no prompt is usable.
+        """
+        keep_completions = False
+        if isinstance(prompts, PromptStream):
+            keep_completions = prompts.reading.keep_answers
+            prompts.takes_images = self._info.sees_images
+        too_long = f"longer than {max_length} tokens"
+        first_error = ""
+
+        def encode_prompt(prompt: Prompt) -> EncodedPrompt:
+            """Encode one prompt and any kept completion, or raise `UnusableRow` to skip it."""
+            nonlocal first_error
+            prompt = self.override_tools(prompt)
             if prompt.raw is None and self._is_rendered(prompt.messages[-1]["content"]):
-                raise SpecdecError(f"holds the target's chat template already. {raw_or_not()}")
+                raise SpecdecError(f"holds the target's chat template already. {RAW_HINT}")
             try:
                 text = self.text(prompt)
-                if len(ids := self._ids(prompt, text, max_length)) > max_length:
+                ids = self._tokenize_prompt(prompt, text, max_length)
+                if len(ids) > max_length:
                     raise UnusableRow(too_long)
-                answer = self._answer_ids(prompt, text, ids) if keep_answers else None
+                completion = self._completion_ids(prompt, text, ids) if keep_completions else None
             except TooLong as error:
                 raise UnusableRow(too_long) from error
             except SpecdecError as error:
-                refusal = refusal or str(error)
-                raise UnusableRow(REFUSED) from error
+                first_error = first_error or str(error)
+                raise UnusableRow(REJECTED) from error
             options = serving.options(prompt.served, prompt.is_request) if serving else {}
-            found.cut.update(f"the template left out {kind}" for kind in self._dropped(prompt))
-            if answer and max_answer and len(answer) > max_answer:
-                found.cut[f"answer longer than {max_answer} tokens"] += 1
-            answer = answer and answer[:max_answer]
-            return EncodedPrompt(ids, prompt.category, conversation_key(prompt), answer, prompt, options)
+            for kind in self._check_omissions(prompt):
+                prompts.cut[f"the template left out {kind}"] += 1
+            if completion and max_answer and len(completion) > max_answer:
+                prompts.cut[f"answer longer than {max_answer} tokens"] += 1
+            completion = completion and completion[:max_answer]
+            conversation = conversation_key(prompt)
+            return EncodedPrompt(ids, prompt.category, conversation, completion, prompt, options)
 
-        for count, encoded in enumerate(found.converted(convert, self._info.is_named), 1):
-            if count == 1:
-                shown = self.text(encoded.prompt)
-                shown = shown if len(shown) < 400 else f"{shown[:200]} ... {shown[-150:]}"
-                read_as = f", read as {'; '.join(found.formats)}" if isinstance(found, PromptStream) else ""
-                log.info("%s%s, begins: %r", found.name, read_as, shown)
+        num_encoded = 0
+        for encoded in prompts.converted(encode_prompt, self._info.is_named):
+            if not num_encoded:
+                _log_first_prompt(prompts, self.text(encoded.prompt))
+            num_encoded += 1
             yield encoded
         if serving:
-            serving.warn_of_rows(found.name)
-        if not (count := count + found.resumed):
-            remedy = found.remedy() or refusal or remedy
-            raise SpecdecError(f"{found.name} has no usable prompt; skipped: {found.skipped_text()}. {remedy}")
-        log.info("%s: %s; skipped: %s.", found.name, counted(count, "prompt"), found.skipped_text())
-        if skipped := found.skipped[too_long]:
-            log.warning(
-                "%d of %d prompts in %s are %s, and were left out. %s",
-                *(skipped, count + skipped, found.name, too_long, remedy),
-            )
-        if refusal:
-            log.warning("%s: %d left out as %s. The first: %s", found.name, found.skipped[REFUSED], REFUSED, refusal)
+            serving.warn_of_rows(prompts.name)
+        _report_counts(prompts, num_encoded, too_long, remedy, first_error)
 
     def _is_rendered(self, text: str) -> bool:
-        return text.startswith(self.special_texts) and bool(self._opening) and self._opening in text
+        """Return whether text starts with a special token and holds the generation prompt."""
+        if not text.startswith(self.special_texts):
+            return False
+        return bool(self._generation_prompt) and self._generation_prompt in text
 
     @cached_property
-    def _opening(self) -> str:
-        """What the template writes to open an assistant's turn."""
+    def _generation_prompt(self) -> str:
+        """The text with which the template opens an assistant turn, or "" if that is unknown."""
+        messages = [{"role": "user", "content": "?"}]
         with suppress(SpecdecError):
-            asked, bare = (self.render([{"role": "user", "content": "?"}], ask=ask) for ask in (True, False))
-            return asked.removeprefix(bare) if asked.startswith(bare) else ""
+            with_prompt = self.render(messages)
+            without_prompt = self.render(messages, add_generation_prompt=False)
+            if with_prompt.startswith(without_prompt):
+                return with_prompt.removeprefix(without_prompt)
         return ""
 
     @cached_property
     def stops(self) -> list[int]:
+        """The ids of the tokens that end the target's turn."""
         return list(stop_tokens(self._info, self.tokenizer))
 
     def _split_raw(self, prompt: Prompt) -> tuple[str, str]:
-        """Ready-made text may hold its answer too, after the last opening of an assistant's turn."""
+        """Split a raw prompt's text into the prompt and its completion, which may be empty.
+
+        The completion is what follows the last generation prompt, if that holds a stop token.
+        """
         text = prompt.messages[0]["content"]
-        if self._opening and self._opening in text:
-            before, opening, after = text.rpartition(self._opening)
+        if self._generation_prompt and self._generation_prompt in text:
+            before, generation_prompt, after = text.rpartition(self._generation_prompt)
             if any(stop in after for stop in self.tokenizer.convert_ids_to_tokens(self.stops)):
-                return before + opening, after
+                return before + generation_prompt, after
         return text, ""
 
-    def _answer_ids(self, prompt: Prompt, text: str, ids: list[int]) -> list[int]:
-        if logged := prompt.origin.token_ids:
-            if max(logged) >= self._info.vocab_size:
+    def _completion_ids(self, prompt: Prompt, prompt_text: str, prompt_ids: list[int]) -> list[int]:
+        """Return the token ids of a prompt's logged completion, or raise `UnusableRow`.
+
+        Logged ids are used as they are. Text is tokenized to end with exactly one stop token.
+        """
+        logged_ids = prompt.origin.token_ids
+        if logged_ids:
+            if max(logged_ids) >= self._info.vocab_size:
                 raise UnusableRow("an answer with tokens outside the target's vocabulary")
-            return logged
+            return logged_ids
         if prompt.raw or not self.has_template or prompt.request.get("continue_final_message"):
-            written = (prompt.raw and self._split_raw(prompt)[1]) or (prompt.answer or {}).get("content")
-            if not written:
-                raise UnusableRow(NO_ANSWER)
+            embedded = self._split_raw(prompt)[1] if prompt.raw else ""
+            completion = embedded or (prompt.answer or {}).get("content")
+            if not completion:
+                raise UnusableRow(NO_COMPLETION)
         else:
-            written = self._answer_text(prompt, text)
-        # Alone, the answer could gain a leading space; after the prompt, its start could merge with the prompt's end.
-        whole = self.tokenize(text + written, prompt.raw)
-        if whole[: len(ids)] != ids:
-            whole = ids + self.tokenizer.encode(written, add_special_tokens=False, verbose=False)
-        answer = whole[len(ids) :]
-        end = next((index for index, token in enumerate(answer) if token in self.stops), None)
-        return answer + self.stops[:1] if end is None else answer[: end + 1]
+            completion = render_completion(self._template, prompt, prompt_text)
 
-    def _answer_text(self, prompt: Prompt, text: str) -> str:
-        """What follows `text` when the template renders the conversation with its answer."""
-        assert prompt.answer is not None
-        bare = {key: value for key, value in prompt.answer.items() if key not in REASONING}
-        called = [str(call["function"].get("name")) for call in prompt.answer.get("tool_calls", ())]
-        for answer in (prompt.answer, bare):
-            whole = self._template.render(prompt, answer)
-            # A template that knows no tools leaves the calls out.
-            if whole.startswith(text) and all(name in whole[len(text) :] for name in called):
-                return whole[len(text) :]
-        # The template writes a finished turn otherwise than it opens one, as when it strips the thinking.
-        content = prompt.answer["content"].strip()
-        thought = next((prompt.answer[key] for key in REASONING if key in prompt.answer), None)
-        visible = content.rpartition(END_THINK)[2].strip()
-        if not called and visible and visible in whole:
-            ending = whole.rpartition(visible)[2]
-            if not text.rstrip().endswith(THINK):
-                return visible + ending
-            if END_THINK in content:
-                return content.removeprefix(THINK).lstrip() + ending
-            if thought:
-                return f"{thought.strip()}\n{END_THINK}\n\n{content}{ending}"
-        raise UnusableRow("an answer that the target could not have written under this template")
+        # Tokenized alone, the completion could gain a leading space. Tokenized after the prompt,
+        # its start could merge with the prompt's end.
+        full_ids = self.tokenize(prompt_text + completion, prompt.raw)
+        if full_ids[: len(prompt_ids)] == prompt_ids:
+            ids = full_ids[len(prompt_ids) :]
+        else:
+            ids = self.tokenizer.encode(completion, add_special_tokens=False, verbose=False)
+        end = next((index for index, token in enumerate(ids) if token in self.stops), None)
+        return ids + self.stops[:1] if end is None else ids[: end + 1]
 
-    def followed(self, earlier: EncodedPrompt, answer: Sequence[int]) -> EncodedPrompt:
-        """The next of a prompt's `follow_ups`, asked after the target has given `answer`."""
-        prompt = earlier.prompt
-        turns = [
-            {"role": "assistant", "content": self.final_text(answer)},
+    def followed(self, previous: EncodedPrompt, completion: Sequence[int]) -> EncodedPrompt:
+        """Encode a multi-turn prompt's next turn: `previous`, its `completion`, and a follow-up."""
+        prompt = previous.prompt
+        new_turns = [
+            {"role": "assistant", "content": self.final_text(completion)},
             {"role": "user", "content": prompt.follow_ups[0]},
         ]
-        request = {key: value for key, value in prompt.request.items() if key not in LAST_TURN_ONLY}
-        later = prompt.follow_ups[1:]
-        prompt = replace(prompt, messages=prompt.messages + turns, follow_ups=later, raw=False, request=request)
-        return earlier._replace(ids=self.encode(prompt), prompt=prompt)
+        prompt = replace(
+            prompt,
+            messages=prompt.messages + new_turns,
+            follow_ups=prompt.follow_ups[1:],
+            raw=False,
+            request=without_last_turn_fields(prompt.request),
+        )
+        return previous._replace(ids=self.encode(prompt), prompt=prompt)
 
-    def final_text(self, answer: Sequence[int]) -> str:
-        """What a client would send back as the assistant's turn: the answer without the reasoning before it."""
-        special = self._special_ids
-        if not answer or answer[0] not in special:
-            text = self.decode(answer)
+    def final_text(self, completion: Sequence[int]) -> str:
+        """Decode a completion without its reasoning, as a client would send it back as history."""
+        special_ids = self._special_ids
+        if not completion or completion[0] not in special_ids:
+            text = self.decode(completion)
             return text.rpartition(END_THINK)[2].lstrip() if END_THINK in text else text
-        # The answer is in channels, and the last one is for the user, unless the answer was cut before that began.
-        if self._final_channel and self._final_channel not in self.tokenizer.decode(answer):
+        # The completion is in channels, as gpt-oss writes them. The last one is for the user,
+        # unless the completion was truncated before that began.
+        header = self._final_channel_header
+        if header and header not in self.tokenizer.decode(completion):
             return ""
-        pieces = [self.decode(list(run)) for is_special, run in groupby(answer, special.__contains__) if not is_special]
-        return next((piece for piece in reversed(pieces) if piece.strip()), "")
+        runs = groupby(completion, special_ids.__contains__)
+        texts = [self.decode(list(tokens)) for is_special, tokens in runs if not is_special]
+        return next((text for text in reversed(texts) if text.strip()), "")
 
     @cached_property
     def special_texts(self) -> tuple[str, ...]:
-        return tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        """The text of each of the tokenizer's special tokens."""
+        added_tokens = self.tokenizer.added_tokens_decoder.values()
+        return tuple(token.content for token in added_tokens if token.special)
 
     @cached_property
     def _special_ids(self) -> set[int]:
-        return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        """The ids of the tokenizer's special tokens."""
+        added_tokens = self.tokenizer.added_tokens_decoder.items()
+        return {token_id for token_id, token in added_tokens if token.special}
 
     @cached_property
-    def _final_channel(self) -> str:
-        """What the template writes between the opening of an assistant's turn and its text."""
-        question, mark = {"role": "user", "content": "?"}, "SPECDEC-ANSWER"
+    def _final_channel_header(self) -> str:
+        """What the template writes between the generation prompt and an assistant's text."""
+        question = {"role": "user", "content": "?"}
+        marker = "SPECDEC-ANSWER"
         with suppress(SpecdecError):
-            asked = self.render([question])
-            before = self.render([question, {"role": "assistant", "content": mark}, question]).partition(mark)[0]
-            return before.removeprefix(asked).strip() if before.startswith(asked) else ""
+            prompt_text = self.render([question])
+            full_text = self.render([question, {"role": "assistant", "content": marker}, question])
+            before_marker = full_text.partition(marker)[0]
+            if before_marker.startswith(prompt_text):
+                return before_marker.removeprefix(prompt_text).strip()
         return ""
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text that `ids` add to the tokens `after`."""
+        """Detokenize `ids` as the continuation of the tokens `after`, and return the new text."""
         return decode(self.tokenizer, ids, after)
+
+
+def _log_first_prompt(prompts: PromptSet, text: str) -> None:
+    """Log a source's format and its first rendered prompt, shortened, for the user to check."""
+    if len(text) >= 400:
+        text = f"{text[:200]} ... {text[-150:]}"
+    formats = f", read as {'; '.join(prompts.formats)}" if isinstance(prompts, PromptStream) else ""
+    log.info("%s%s, begins: %r", prompts.name, formats, text)
+
+
+def _report_counts(
+    prompts: PromptSet, num_encoded: int, too_long: str, remedy: str, first_error: str
+) -> None:
+    """Log how many prompts were used and skipped, or raise `SpecdecError` if none was usable.
+
+    `too_long` is the skip reason of long prompts, and `remedy` the advice for them. `first_error`
+    is the first message from the template or tokenizer, if they rejected a prompt.
+    """
+    name = prompts.name
+    num_usable = num_encoded + prompts.resumed
+    if not num_usable:
+        advice = prompts.remedy() or first_error or remedy
+        raise SpecdecError(
+            f"{name} has no usable prompt; skipped: {prompts.skipped_text()}. {advice}"
+        )
+    log.info("%s: %s; skipped: %s.", name, counted(num_usable, "prompt"), prompts.skipped_text())
+    num_too_long = prompts.skipped[too_long]
+    if num_too_long:
+        log.warning(
+            "%d of %d prompts in %s are %s, and were left out. %s",
+            num_too_long,
+            num_usable + num_too_long,
+            name,
+            too_long,
+            remedy,
+        )
+    if first_error:
+        count = prompts.skipped[REJECTED]
+        log.warning("%s: %d left out as %s. The first: %s", name, count, REJECTED, first_error)

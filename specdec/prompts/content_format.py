@@ -1,4 +1,4 @@
-"""Whether a chat template takes a message's content as a list of parts, judged as vLLM judges it."""
+"""Detect, as vLLM does, whether a chat template takes a message's content as a list of parts."""
 
 import re
 from collections.abc import Iterator
@@ -9,70 +9,93 @@ from jinja2 import Environment, TemplateError, nodes
 
 @lru_cache(maxsize=16)
 def takes_parts(template: str) -> bool:
-    """It does if it loops over a message's content: directly, in a macro, or in a variable named `content`."""
+    """Return whether a Jinja chat template expects content as a list of parts, and not a string.
+
+    It does if it loops over a message's content: directly, in a macro, or through a variable named
+    `content`. This is vLLM's "openai" content format.
+    """
     environment = Environment(extensions=["jinja2.ext.loopcontrols"])
     try:
-        tree = environment.parse(_without_generation_tags(template))
+        tree = environment.parse(_replace_generation_tags(template))
     except TemplateError:
         return False
-    loops, lists = list(tree.find_all(nodes.For)), _names_of_messages(tree)
-    contents = {f"{_name(loop.target)}.content" for loop in loops if _source(loop.iter) in lists}
-    if any(_source(loop.iter) in contents for loop in loops):
+    loops = list(tree.find_all(nodes.For))
+    message_lists = _message_list_names(tree)
+    content_names = {
+        f"{_dotted_name(loop.target)}.content"
+        for loop in loops
+        if _base_name(loop.iter) in message_lists
+    }
+    if any(_base_name(loop.iter) in content_names for loop in loops):
         return True
-    in_macros = set()
+
+    macro_loop_ids = set()
     for macro in tree.find_all(nodes.Macro):
-        given = {name for name, value in _arguments(tree, macro) if _source(value) in contents}
+        content_parameters = {
+            parameter
+            for parameter, argument in _macro_arguments(tree, macro)
+            if _base_name(argument) in content_names
+        }
         for loop in macro.find_all(nodes.For):
-            in_macros.add(id(loop))
-            if _name(loop.iter) in given:
+            macro_loop_ids.add(id(loop))
+            if _dotted_name(loop.iter) in content_parameters:
                 return True
-    return any(_name(loop.iter) == "content" for loop in loops if id(loop) not in in_macros)
+    other_loops = [loop for loop in loops if id(loop) not in macro_loop_ids]
+    return any(_dotted_name(loop.iter) == "content" for loop in other_loops)
 
 
-def _without_generation_tags(template: str) -> str:
-    """transformers adds this tag to Jinja. A `with` block has the same shape."""
+def _replace_generation_tags(template: str) -> str:
+    """Rewrite transformers' `{% generation %}` blocks as `with` blocks, which Jinja can parse."""
     return re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
 
 
-def _names_of_messages(tree: nodes.Template) -> set[str]:
-    """`messages`, and every variable or namespace field that is set from it or from a slice of it."""
-    sources = []
+def _message_list_names(tree: nodes.Template) -> set[str]:
+    """Return `messages` and every variable or namespace field set from it or from a slice of it."""
+    assignments = []
     for assignment in tree.find_all(nodes.Assign):
-        target, value = _name(assignment.target), assignment.node
-        sources.append((target, _source(value)))
-        if isinstance(value, nodes.Call) and _name(value.node) == "namespace":
-            sources += [(f"{target}.{field.key}", _source(field.value)) for field in value.kwargs]
+        target = _dotted_name(assignment.target)
+        value = assignment.node
+        assignments.append((target, _base_name(value)))
+        if isinstance(value, nodes.Call) and _dotted_name(value.node) == "namespace":
+            for field in value.kwargs:
+                assignments.append((f"{target}.{field.key}", _base_name(field.value)))
     names = {"messages"}
-    while more := {target for target, source in sources if target and source in names} - names:
-        names |= more
-    return names
+    while True:
+        aliases = {target for target, source in assignments if target and source in names}
+        if aliases <= names:
+            return names
+        names |= aliases
 
 
-def _arguments(tree: nodes.Template, macro: nodes.Macro) -> Iterator[tuple[str, nodes.Node]]:
-    """Each parameter of a macro, with each value that some call gives it."""
+def _macro_arguments(tree: nodes.Template, macro: nodes.Macro) -> Iterator[tuple[str, nodes.Node]]:
+    """Yield (parameter name, argument) for each argument of each call of `macro` in a template."""
     for call in tree.find_all(nodes.Call):
-        if _name(call.node) == macro.name:
+        if _dotted_name(call.node) == macro.name:
             yield from zip((parameter.name for parameter in macro.args), call.args, strict=False)
             yield from ((keyword.key, keyword.value) for keyword in call.kwargs)
 
 
-def _source(node: nodes.Node | None) -> str:
-    """The name of what an expression filters, tests or slices."""
+def _base_name(node: nodes.Node | None) -> str:
+    """Return the dotted name of the variable under an expression's filters, tests and slices."""
     while isinstance(node, nodes.Filter | nodes.Test) or (
         isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
     ):
         node = node.node
-    return _name(node)
+    return _dotted_name(node)
 
 
-def _name(node: nodes.Node | None) -> str:
-    """A variable's dotted name. Any other expression has none."""
+def _dotted_name(node: nodes.Node | None) -> str:
+    """Return a Jinja variable's name, such as "message.content", or "" for other expressions."""
     if isinstance(node, nodes.Name):
         return node.name
     if isinstance(node, nodes.NSRef):
         return f"{node.name}.{node.attr}"
     if isinstance(node, nodes.Getattr):
-        return f"{_name(node.node)}.{node.attr}"
-    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and node.arg.value == "content":
-        return f"{_name(node.node)}.content"
+        return f"{_dotted_name(node.node)}.{node.attr}"
+    if (
+        isinstance(node, nodes.Getitem)
+        and isinstance(node.arg, nodes.Const)
+        and node.arg.value == "content"
+    ):
+        return f"{_dotted_name(node.node)}.content"
     return ""

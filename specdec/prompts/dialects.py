@@ -1,4 +1,4 @@
-"""Conversations in the shapes of other APIs and of public data sets, to a list of chat messages."""
+"""Convert conversations from the layouts of other APIs and public data sets to chat messages."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,134 +6,188 @@ from typing import Any
 
 from specdec.prompts.messages import Message, UnusableRow, is_message, read_message
 from specdec.prompts.readers.values import structured
-from specdec.prompts.tuning_formats import from_call_with_text, from_valued_parts, has_valued_parts
+from specdec.prompts.tuning_formats import convert_valued_parts, has_valued_parts, split_call_turn
 
-PRINTED = re.compile(r"""\s*\[\s*((array\(|list\()?\[\s*)?\{\s*["']""")
+PRINTED_LIST = re.compile(r"""\s*\[\s*((array\(|list\()?\[\s*)?\{\s*["']""")
+"""The beginning of a list of objects, as JSON, Python or NumPy prints it."""
 SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
-TRANSCRIPTS = (
+TRANSCRIPT_PATTERNS = (
     (re.compile(r"\n\nHuman: "), re.compile(r"\n\n(Human|Assistant):(?: |$)")),
     (re.compile(r"### Human: "), re.compile(r"### (Human|Assistant):(?: |$)")),
-    (re.compile(r"USER: (?=.*<\|endoftext\|>)", re.S), re.compile(r"(?:^|\n\n)(USER|ASSISTANT|FUNCTION RESPONSE): ")),
+    (
+        re.compile(r"USER: (?=.*<\|endoftext\|>)", re.S),
+        re.compile(r"(?:^|\n\n)(USER|ASSISTANT|FUNCTION RESPONSE): "),
+    ),
 )
 """How a whole chat in one string begins, and what opens each turn: hh-rlhf, Guanaco and Glaive."""
 
 
-def printed_messages(text: str) -> Any:
-    """The list of messages that `text` spells out, or else `text`. Raises if such a list is broken."""
-    if not (PRINTED.match(text) and SPEAKER_KEY.search(text) and text.rstrip().endswith(("]", "..."))):
-        return text
-    value = structured(text)
-    first = value[0][0] if isinstance(value[0], list) else value[0]
-    return value if is_message(first) or {"role", "type"} & first.keys() else text
+def parse_printed_messages(text: str) -> Any:
+    """Return the list of messages that `text` holds as JSON or as a repr, or else `text` itself.
 
-
-def transcript_messages(text: str) -> list[Message] | None:
-    for beginning, speaker in TRANSCRIPTS:
-        if beginning.match(text):
-            pieces = speaker.split(text)[1:]
-            turns = zip(pieces[::2], pieces[1::2], strict=True)
-            messages = [
-                {"role": name.split()[0], "content": said.replace("<|endoftext|>", "").strip()} for name, said in turns
-            ]
-            return messages if len(messages) > 1 else None
-    return None
-
-
-def user_turns(value: list[Any]) -> list[Any] | None:
-    """The turns of a benchmark that leaves the answers to the model, or None for an ordinary conversation.
-
-    MT-Bench lists texts, Arena-Hard objects with nothing but `content`, and BFCL a list of messages for each turn.
+    Raises `SpecdecError` if it looks like such a list and cannot be parsed.
     """
-    if all(isinstance(turn, Mapping) and turn.keys() == {"content"} for turn in value):
-        value = [turn["content"] for turn in value]
-    if all(isinstance(turn, str) for turn in value):
-        return None if all(turn.startswith("{") and SPEAKER_KEY.search(turn) for turn in value) else value
-    if all(isinstance(turn, list) and all(isinstance(each, Mapping) for each in turn) for turn in value):
-        later = (read_message(each) for turn in value[1:] for each in turn)
-        return [value[0], *(each["content"] for each in later if each["role"] == "user")]
+    if not (PRINTED_LIST.match(text) and SPEAKER_KEY.search(text)):
+        return text
+    if not text.rstrip().endswith(("]", "...")):
+        return text
+    items = structured(text)
+    first = items[0][0] if isinstance(items[0], list) else items[0]
+    return items if is_message(first) or {"role", "type"} & first.keys() else text
+
+
+def parse_transcript(text: str) -> list[Message] | None:
+    """Split a "Human: ... Assistant: ..." transcript into messages. Return None for other text."""
+    for beginning, speaker_pattern in TRANSCRIPT_PATTERNS:
+        if not beginning.match(text):
+            continue
+        pieces = speaker_pattern.split(text)[1:]
+        messages = [
+            {"role": speaker.split()[0], "content": content.replace("<|endoftext|>", "").strip()}
+            for speaker, content in zip(pieces[::2], pieces[1::2], strict=True)
+        ]
+        return messages if len(messages) > 1 else None
     return None
+
+
+def benchmark_user_turns(turns: list[Any]) -> list[Any] | None:
+    """Return the turns of a multi-turn benchmark row that has no assistant turns, or else None.
+
+    MT-Bench lists texts, Arena-Hard objects with only `content`, and BFCL a list of messages for
+    each turn. The first turn returned is text or a list of messages, and the others are text.
+    """
+    if all(isinstance(turn, Mapping) and turn.keys() == {"content"} for turn in turns):
+        turns = [turn["content"] for turn in turns]
+    if all(isinstance(turn, str) for turn in turns):
+        are_messages = all(turn.startswith("{") and SPEAKER_KEY.search(turn) for turn in turns)
+        return None if are_messages else turns
+    if all(map(is_list_of_objects, turns)):
+        later = (read_message(message) for turn in turns[1:] for message in turn)
+        return [turns[0], *(message["content"] for message in later if message["role"] == "user")]
+    return None
+
+
+def is_list_of_objects(value: Any) -> bool:
+    """Return whether `value` is a list that holds only mappings."""
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
 
 
 def read_messages(items: list[Any]) -> list[Message]:
-    """Read a conversation, which may be in the items of the Responses API or the blocks of the Messages API."""
+    """Convert a conversation to OpenAI chat messages, from any supported layout.
+
+    That includes the items of the Responses API and the content blocks of the Messages API.
+    """
     messages: list[Message] = []
     for item in items:
-        for turn in _chat_messages(item):
+        for turn in _expand_item(item):
             message = read_message(turn)
-            # The Responses API and ms-swift list the reasoning, the text and each call of one turn apart.
-            if messages and _is_same_turn(messages[-1], message, _is_call(turn)):
-                messages[-1] = _joined(messages[-1], message)
+            # The Responses API and ms-swift list a turn's reasoning, text and calls separately.
+            if messages and _is_same_turn(messages[-1], message, _is_standalone_call(turn)):
+                messages[-1] = _merge_messages(messages[-1], message)
             else:
                 messages.append(message)
     return messages
 
 
-def _is_call(turn: Mapping[str, Any]) -> bool:
-    """Whether it is a tool call that stands as a message of its own."""
+def _is_standalone_call(turn: Mapping[str, Any]) -> bool:
+    """Return whether a raw message has the role of a tool call, and not that of the assistant."""
     return turn.get("role", turn.get("from")) in ("function_call", "tool_call")
 
 
-def _is_same_turn(first: Message, second: Message, is_call: bool) -> bool:
+def _is_same_turn(first: Message, second: Message, second_is_call: bool) -> bool:
+    """Return whether two consecutive assistant messages are pieces of one turn.
+
+    They are if the second is a standalone tool call, or if the first holds only reasoning.
+    """
     if not first["role"] == second["role"] == "assistant":
         return False
-    return is_call or (not first["content"] and first.keys() == {"role", "content", "reasoning"})
+    if second_is_call:
+        return True
+    return not first["content"] and first.keys() == {"role", "content", "reasoning"}
 
 
-def _joined(first: Message, second: Message) -> Message:
-    calls = first.get("tool_calls", []) + second.get("tool_calls", [])
-    return (
-        first | second | {"content": first["content"] or second["content"]} | ({"tool_calls": calls} if calls else {})
-    )
+def _merge_messages(first: Message, second: Message) -> Message:
+    """Merge two pieces of an assistant turn: the first non-empty content, and all tool calls."""
+    merged = first | second
+    merged["content"] = first["content"] or second["content"]
+    tool_calls = first.get("tool_calls", []) + second.get("tool_calls", [])
+    if tool_calls:
+        merged["tool_calls"] = tool_calls
+    return merged
 
 
-def _chat_messages(item: Any) -> Iterator[Any]:
+def _expand_item(item: Any) -> Iterator[Any]:
+    """Yield the raw chat messages that one item of a conversation stands for, in any layout."""
     item = structured(item)
     if not isinstance(item, Mapping):
         yield item
-    elif (kind := item.get("type")) == "function_call":
-        yield {"role": "tool_call", "content": _call(item.get("call_id"), item.get("name"), item.get("arguments"))}
-    elif kind == "function_call_output":
+        return
+    item_type = item.get("type")
+    if item_type == "function_call":
+        call = _tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+        yield {"role": "tool_call", "content": call}
+    elif item_type == "function_call_output":
         yield {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
-    elif kind == "reasoning":
-        thought = read_message({"role": "assistant", "content": item.get("content") or item.get("summary")})["content"]
-        yield {"role": "assistant", "reasoning": str(thought) or None}
-    elif _is_call(item) and isinstance(text := item.get("content", item.get("value")), str):
-        yield from from_call_with_text(text)
+    elif item_type == "reasoning":
+        content = item.get("content") or item.get("summary")
+        reasoning = read_message({"role": "assistant", "content": content})["content"]
+        yield {"role": "assistant", "reasoning": str(reasoning) or None}
+    elif _is_standalone_call(item) and isinstance(
+        text := item.get("content", item.get("value")), str
+    ):
+        yield from split_call_turn(text)
     elif has_valued_parts(item):
-        yield from_valued_parts(item)
+        yield convert_valued_parts(item)
     elif isinstance(item.get("content"), list):
-        yield from _from_blocks(item)
+        yield from _convert_content_blocks(item)
     elif {"input", "output"} <= item.keys() and "role" not in item:  # Capybara's exchanges.
-        yield from ({"role": "user", "content": item["input"]}, {"role": "assistant", "content": item["output"]})
+        yield {"role": "user", "content": item["input"]}
+        yield {"role": "assistant", "content": item["output"]}
     elif "human" in item and "role" not in item:  # ms-swift's exchanges.
-        yield from ({"role": role, "content": item[role]} for role in ("human", "assistant") if item.get(role))
+        for role in ("human", "assistant"):
+            if item.get(role):
+                yield {"role": role, "content": item[role]}
     else:
         yield item
 
 
-def _from_blocks(message: Mapping[str, Any]) -> Iterator[Any]:
-    """The Messages API puts tool calls, their results and signed thinking among a message's text."""
-    parts, calls, more, results = [], [], {}, False
+def _convert_content_blocks(message: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield chat messages for one whose content is a list of blocks, as in the Messages API.
+
+    Tool results become messages of their own. Tool calls and signed thinking become fields.
+    """
+    parts = []
+    tool_calls = []
+    extra_fields: dict[str, Any] = {}
+    has_results = False
     for block in message["content"]:
-        kind = block.get("type") if isinstance(block, Mapping) else None
-        if kind == "tool_use":
-            calls.append(_call(block.get("id"), block.get("name"), block.get("input")))
-        elif kind == "tool_result":
-            results = True
-            yield {"role": "tool", "content": block.get("content"), "tool_call_id": block.get("tool_use_id")}
-        elif kind == "thinking" and "signature" in block:
-            more["reasoning"] = block.get("thinking")
-        elif kind != "redacted_thinking":
-            parts.append(block.get("text") if kind == "output_text" else block)
-    if parts or not results:
-        yield {**message, "content": parts, **more, **({"tool_calls": calls} if calls else {})}
+        block_type = block.get("type") if isinstance(block, Mapping) else None
+        if block_type == "tool_use":
+            tool_calls.append(_tool_call(block.get("id"), block.get("name"), block.get("input")))
+        elif block_type == "tool_result":
+            has_results = True
+            call_id = block.get("tool_use_id")
+            yield {"role": "tool", "content": block.get("content"), "tool_call_id": call_id}
+        elif block_type == "thinking" and "signature" in block:
+            extra_fields["reasoning"] = block.get("thinking")
+        elif block_type != "redacted_thinking":
+            parts.append(block.get("text") if block_type == "output_text" else block)
+    if tool_calls:
+        extra_fields["tool_calls"] = tool_calls
+    if parts or not has_results:
+        yield {**message, "content": parts, **extra_fields}
 
 
-def _call(identifier: Any, name: Any, arguments: Any) -> dict[str, Any]:
-    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    """Build a tool call in the format of OpenAI's chat API."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def require_first_of_tree(fields: Mapping[str, Any]) -> None:
-    """OpenAssistant has a row for each message, and only the first of a conversation makes sense alone."""
-    if fields.get("role") in ("assistant", "system", "tool") or (fields.get("role") and fields.get("parent_id")):
+def require_root_message(fields: Mapping[str, Any]) -> None:
+    """Raise `UnusableRow` for a row that is a single message from the middle of a conversation.
+
+    OpenAssistant has a row for each message, and only a conversation's first makes sense alone.
+    """
+    role = fields.get("role")
+    if role in ("assistant", "system", "tool") or (role and fields.get("parent_id")):
         raise UnusableRow("a single message from within a conversation")

@@ -1,4 +1,7 @@
-"""Find a row's images and read them. A row may name only what lies in its own folder, unless the user opts in."""
+"""Find a row's images and load them.
+
+A row may name only files in its own folder, unless the user allows more.
+"""
 
 import base64
 import io
@@ -15,142 +18,212 @@ from specdec.prompts.readers.values import structured
 from specdec.prompts.rows import Prompt
 from specdec.support.images import BROKEN, OVERSIZED, BadImage, Image
 
-COLUMNS = ("images", "image", "image_url", "image_path", "decoded_image")
-EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-MARK = "<image>"
-"""Where LLaVA's data sets want an image in a text."""
-REMOTE, OUTSIDE, MISSING = "a remote image", "an image outside the prompts' folder", "a missing image"
-FETCH_SECONDS = 30
-URL_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)
-"""Cuts no escape in two. Decoding a long URL whole takes hundreds of bytes for each escape."""
+IMAGE_COLUMNS = ("images", "image", "image_url", "image_path", "decoded_image")
+IMAGE_EXTENSIONS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+IMAGE_MARKER = "<image>"
+"""The marker with which LLaVA's data sets place an image in a text."""
+
+# The reasons under which skipped rows are counted.
+REMOTE_IMAGE = "a remote image"
+IMAGE_OUTSIDE_FOLDER = "an image outside the prompts' folder"
+MISSING_IMAGE = "a missing image"
+
+DOWNLOAD_TIMEOUT_SECONDS = 30
+URL_CHUNK = re.compile(r".{1,65536}[^%]*", re.DOTALL)
+"""A chunk of a URL that splits no escape. Decoding it whole takes hundreds of bytes an escape."""
 
 
 class Access(NamedTuple):
-    """Where images may come from, beside the rows themselves."""
+    """Where images may be loaded from, besides the data that a row itself holds."""
 
     folders: tuple[Path, ...] = ()
-    """A relative path is looked for in each."""
+    """The folders whose files may be read. A relative path is looked for in each."""
     any_file: bool = False
+    """Whether any local path may be read."""
     remote: bool = False
+    """Whether URLs may be downloaded."""
 
 
 def column_images(row: Any) -> list[Any]:
-    """A text counts only if it looks like an image's place, as a column of that name may hold a container's."""
+    """Return the unloaded images in a row's first image column that has any.
+
+    Text counts only if it looks like an image's path or URL, because a column named `image` may
+    also name a container image.
+    """
     fields = fields_of(row) if isinstance(row, Mapping) else {}
-    for name in (name for name in COLUMNS if name in fields):
-        value = structured(fields[name]) if str(fields[name])[:2] in ('["', "['") else fields[name]
-        if found := [each for each in (value if isinstance(value, list) else [value]) if _is_image(each)]:
-            return found
+    for name in IMAGE_COLUMNS:
+        if name not in fields:
+            continue
+        value = fields[name]
+        if str(value)[:2] in ('["', "['"):
+            value = structured(value)
+        candidates = value if isinstance(value, list) else [value]
+        sources = [source for source in candidates if _is_image_source(source)]
+        if sources:
+            return sources
     return []
 
 
-def _is_image(value: Any) -> bool:
+def _is_image_source(value: Any) -> bool:
+    """Return whether a cell is an image's path, URL or bytes, a dict of these or a Pillow image."""
     if isinstance(value, str):
         text = value.strip().lower()
-        return text.startswith(("data:image", "http://", "https://")) or text.endswith(EXTENSIONS)
-    named = isinstance(value, Mapping) and not value.keys().isdisjoint(("bytes", "path", "url"))
-    return named or isinstance(value, bytes) or hasattr(value, "getexif")
+        is_url = text.startswith(("data:image", "http://", "https://"))
+        return is_url or text.endswith(IMAGE_EXTENSIONS)
+    if isinstance(value, Mapping) and not value.keys().isdisjoint(("bytes", "path", "url")):
+        return True
+    return isinstance(value, bytes) or hasattr(value, "getexif")
 
 
 def with_images_read(prompt: Prompt, column: list[Any], access: Access) -> Prompt:
-    """The `column` fills the parts that name no image, or else the text's marks, or else opens the first question."""
-    messages, spare = prompt.messages, list(column)
-    if spare and not any(map(image_parts, messages)):
-        messages = _with_slots(messages, len(spare))
+    """Return a copy of `prompt` in which every image part holds a loaded `Image`.
+
+    `column` lists the images from the row's image column. They fill the image parts that name no
+    image, or else the text's `<image>` markers, or else they open the first user turn. Raises
+    `UnusableRow` if an image is missing, corrupt or not allowed by `access`.
+    """
+    messages = prompt.messages
+    unused_sources = list(column)
+    if unused_sources and not any(map(image_parts, messages)):
+        messages = _insert_image_parts(messages, len(unused_sources))
     if sum(len(image_parts(message)) for message in messages) > MOST_IMAGES:
         raise UnusableRow(f"more than {MOST_IMAGES} images")
 
-    def read(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    def load_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return an image part with its image loaded, and any other part unchanged."""
         if part["type"] != "image":
             return part
-        if part["image"] is None and not spare:
-            raise UnusableRow(MISSING)
-        return {**part, "image": read_image(spare.pop(0) if part["image"] is None else part["image"], access)}
+        source = part["image"]
+        if source is None:
+            if not unused_sources:
+                raise UnusableRow(MISSING_IMAGE)
+            source = unused_sources.pop(0)
+        return {**part, "image": load_image(source, access)}
 
-    own = [
-        each | {"content": Parts.of(list(map(read, each["content"].parts)))} if image_parts(each) else each
-        for each in messages
-    ]
-    return replace(prompt, messages=own, raw=prompt.raw or False)
-
-
-def _with_slots(messages: list[Message], count: int) -> list[Message]:
-    slot = {"type": "image", "text": "", "image": None}
-    first = next((message for message in messages if message["role"] == "user"), messages[-1])
-    marked = any(MARK in message["content"] for message in messages if message["role"] == "user")
-
-    def slotted(message: Message) -> Message:
-        texts = message["content"].split(MARK) if marked else [""] * count + [str(message["content"])]
-        parts = [part for text in texts for part in (slot, {"type": "text", "text": text.strip("\n")})][1:]
-        return message | {"content": Parts.of([part for part in parts if part is slot or part["text"]])}
-
-    def takes_images(message: Message) -> bool:
-        return message["role"] == "user" and MARK in message["content"] if marked else message is first
-
-    return [slotted(message) if takes_images(message) else message for message in messages]
+    loaded_messages = []
+    for message in messages:
+        if image_parts(message):
+            parts = [load_part(part) for part in message["content"].parts]
+            message = message | {"content": Parts.of(parts)}
+        loaded_messages.append(message)
+    return replace(prompt, messages=loaded_messages, raw=prompt.raw or False)
 
 
-def read_image(source: Any, access: Access) -> Image:
+def _insert_image_parts(messages: list[Message], num_images: int) -> list[Message]:
+    """Return the messages with an empty image part in place of each `<image>` in a user turn.
+
+    If there is no such marker, `num_images` parts go at the start of the first user turn.
+    """
+    user_turns = [message for message in messages if message["role"] == "user"]
+    first_turn = user_turns[0] if user_turns else messages[-1]
+    has_markers = any(IMAGE_MARKER in message["content"] for message in user_turns)
+    result = []
+    for message in messages:
+        content = message["content"]
+        if has_markers and message["role"] == "user" and IMAGE_MARKER in content:
+            message = message | {"content": _join_with_image_parts(content.split(IMAGE_MARKER))}
+        elif not has_markers and message is first_turn:
+            texts = [""] * num_images + [str(content)]
+            message = message | {"content": _join_with_image_parts(texts)}
+        result.append(message)
+    return result
+
+
+def _join_with_image_parts(texts: list[str]) -> Parts:
+    """Return content with an empty image part between each two texts. Empty texts are dropped."""
+    parts: list[dict[str, Any]] = []
+    for index, text in enumerate(texts):
+        if index:
+            parts.append({"type": "image", "text": "", "image": None})
+        text = text.strip("\n")
+        if text:
+            parts.append({"type": "text", "text": text})
+    return Parts.of(parts)
+
+
+def load_image(source: Any, access: Access) -> Image:
+    """Load and validate an image from any supported source, or raise `UnusableRow`."""
     try:
-        return Image.of(_bytes(source, access))
+        return Image.of(_read_bytes(source, access))
     except BadImage as reason:
         raise UnusableRow(str(reason)) from reason
 
 
-def _bytes(source: Any, access: Access) -> bytes:
+def _read_bytes(source: Any, access: Access) -> bytes:
+    """Return an image's encoded bytes, from bytes, a path, a URL, a dict or a Pillow image."""
     if isinstance(source, Mapping):
         if source.get("type") == "base64":  # The Messages API.
-            return _bytes(f"data:;base64,{source.get('data')}", access)
+            return _read_bytes(f"data:;base64,{source.get('data')}", access)
         source = source.get("bytes") or source.get("url") or source.get("path")
     if isinstance(source, bytes):
         return source
-    if hasattr(source, "getexif"):  # A Hub data set hands out Pillow's images.
-        source.convert("RGBA").save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
+    if hasattr(source, "getexif"):  # A Hub data set yields Pillow images.
+        buffer = io.BytesIO()
+        source.convert("RGBA").save(buffer, "PNG")
+        return buffer.getvalue()
     if not isinstance(source, str | Path):
         raise BadImage(BROKEN)
-    text = str(source).strip()
-    scheme = text.partition(":")[0].lower()
+    location = str(source).strip()
+    scheme = location.partition(":")[0].lower()
     if scheme == "data":
-        header, _, body = text.partition(",")
-        try:
-            data = b"".join(unquote_to_bytes(piece[0]) for piece in URL_PIECE.finditer(body))
-            if not header.lower().endswith(";base64"):
-                return data
-            # Clients write both the standard alphabet and the URL-safe one.
-            return base64.b64decode(data.translate(bytes.maketrans(b"-_", b"+/")) + b"==")
-        except ValueError as error:
-            raise BadImage(BROKEN) from error
-    if scheme != "file" and "://" in text:
-        return _fetched(text, access)
-    return _file(unquote(text[len("file://") :]) if scheme == "file" else text, access)
+        return _decode_data_url(location)
+    if scheme == "file":
+        return _read_local_file(unquote(location[len("file://") :]), access)
+    if "://" in location:
+        return _download(location, access)
+    return _read_local_file(location, access)
 
 
-def _file(name: str, access: Access) -> bytes:
+def _decode_data_url(url: str) -> bytes:
+    """Return the payload of a `data:` URL, or raise `BadImage` if it is malformed."""
+    header, _, body = url.partition(",")
     try:
-        # Logs that were written on Windows have its separator.
-        paths = [Path(name).expanduser()] if access.any_file else [f / name.replace("\\", "/") for f in access.folders]
+        data = b"".join(unquote_to_bytes(chunk[0]) for chunk in URL_CHUNK.finditer(body))
+        if not header.lower().endswith(";base64"):
+            return data
+        # Clients write both the standard alphabet and the URL-safe one.
+        return base64.b64decode(data.translate(bytes.maketrans(b"-_", b"+/")) + b"==")
+    except ValueError as error:
+        raise BadImage(BROKEN) from error
+
+
+def _read_local_file(name: str, access: Access) -> bytes:
+    """Read an image file, or raise `UnusableRow` if it is missing or outside the allowed folders.
+
+    Reading stops one byte past the size limit.
+    """
+    try:
         roots = [folder.resolve() for folder in access.folders]
-        allowed = [path for path in paths if access.any_file or any(map(path.resolve().is_relative_to, roots))]
+        if access.any_file:
+            allowed = [Path(name).expanduser()]
+        else:
+            # Logs that were written on Windows have its separator.
+            paths = [folder / name.replace("\\", "/") for folder in access.folders]
+            allowed = [path for path in paths if any(map(path.resolve().is_relative_to, roots))]
         if not allowed:
-            raise UnusableRow(OUTSIDE)
-        with next(path for path in allowed if path.is_file()).open("rb") as file:
+            raise UnusableRow(IMAGE_OUTSIDE_FOLDER)
+        existing = next(path for path in allowed if path.is_file())
+        with existing.open("rb") as file:
             return file.read(LARGEST_IMAGE + 1)
     except (OSError, ValueError, RuntimeError, StopIteration) as error:
-        raise UnusableRow(MISSING) from error
+        raise UnusableRow(MISSING_IMAGE) from error
 
 
-def _fetched(url: str, access: Access) -> bytes:
+def _download(url: str, access: Access) -> bytes:
+    """Download an image up to the size limit. Raise `UnusableRow` if that is barred or fails."""
     if not access.remote:
-        raise UnusableRow(REMOTE)
+        raise UnusableRow(REMOTE_IMAGE)
     import httpx  # Slow to import, and needed only here.
 
     data = bytearray()
     try:
-        with httpx.stream("GET", url, follow_redirects=True, timeout=FETCH_SECONDS) as response:
+        with httpx.stream(
+            "GET", url, follow_redirects=True, timeout=DOWNLOAD_TIMEOUT_SECONDS
+        ) as response:
             for chunk in response.raise_for_status().iter_bytes():
-                if len(data := data + chunk) > LARGEST_IMAGE:
+                data += chunk
+                if len(data) > LARGEST_IMAGE:
                     raise BadImage(OVERSIZED)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UnusableRow(MISSING) from error
+        raise UnusableRow(MISSING_IMAGE) from error
     return bytes(data)

@@ -1,4 +1,4 @@
-"""Short names for prompts and conversations that are the same in every process and release."""
+"""64-bit hashes of prompts and conversations, which are the same in every process and release."""
 
 import json
 from collections.abc import Sequence
@@ -11,28 +11,38 @@ from specdec.prompts.rows import Prompt
 from specdec.support.images import images_of
 
 KEYS_FILE = "samples/prompt-keys.npy"
-"""In a run folder: the `prompt_key` of every training prompt, as a sorted uint64 array."""
+"""The file in a run folder that holds every training prompt's `prompt_key`, as sorted uint64."""
 
 
 def prompt_key(ids: Sequence[int] | np.ndarray) -> int:
+    """Return a 64-bit hash of a prompt's token ids and of any images that they carry."""
     images = "".join(image.identity for image in images_of(ids))
-    return _key(np.asarray(ids, dtype="<i4").tobytes() + images.encode())
+    return _hash64(np.asarray(ids, dtype="<i4").tobytes() + images.encode())
 
 
 def conversation_key(prompt: Prompt) -> int:
-    """From the first user turn, which every later request of a conversation repeats."""
-    first = next((message for message in prompt.messages if message["role"] == "user"), prompt.messages[-1])
-    images = "".join(part["image"].digest for part in image_parts(first))
-    return _key((first["content"] + images).encode(errors="surrogatepass"))
+    """Return a 64-bit hash of the first user turn, which all requests of a conversation share."""
+    user_turns = (message for message in prompt.messages if message["role"] == "user")
+    first_turn = next(user_turns, prompt.messages[-1])
+    images = "".join(part["image"].digest for part in image_parts(first_turn))
+    return _hash64((first_turn["content"] + images).encode(errors="surrogatepass"))
 
 
 def request_key(prompt: Prompt, with_answer: bool) -> int:
-    """From what a request says, and not from its tokens, which change with the date if the template writes that."""
-    messages = [*prompt.messages, *([prompt.answer] if with_answer and prompt.answer else [])]
-    said = [[(each["role"], each["content"]) for each in messages], prompt.tools, prompt.options]
-    said += [image.digest for image in prompt.images]
-    return _key(json.dumps(said, default=str, skipkeys=True).encode())
+    """Return a 64-bit hash of a request's messages, tools, template options and images.
+
+    `with_answer` includes the row's completion. Tokens are not hashed, because they change with
+    the date if the chat template writes it.
+    """
+    messages = prompt.messages
+    if with_answer and prompt.answer:
+        messages = [*messages, prompt.answer]
+    turns = [(message["role"], message["content"]) for message in messages]
+    request = [turns, prompt.tools, prompt.options]
+    request += [image.digest for image in prompt.images]
+    return _hash64(json.dumps(request, default=str, skipkeys=True).encode())
 
 
-def _key(data: bytes) -> int:
+def _hash64(data: bytes) -> int:
+    """Return the 64-bit BLAKE2b hash of `data`, as an unsigned integer."""
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")

@@ -1,4 +1,4 @@
-"""The `specdec-prompts` file, written as the prompts stream by."""
+"""Write a `specdec-prompts` JSON file incrementally, while the prompts are being read."""
 
 import json
 import shutil
@@ -16,20 +16,27 @@ FORMAT = Format("specdec-prompts", 1)
 
 @contextmanager
 def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Prompt], None]]:
-    """Yield the function that adds a prompt. Without a path, it does nothing."""
+    """Open a `specdec-prompts` file at `path`, and yield a function that appends a prompt to it.
+
+    When the block ends, the file gets the counts of the rows that `stream` skipped or cut, and
+    replaces any old one. If `path` is None, the function does nothing.
+    """
     if path is None:
         yield lambda prompt: None
         return
     with (
-        replacing(path, private=True) as scratch,
-        scratch.open("w", encoding="utf-8") as file,
-        TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options,
+        replacing(path, private=True) as temporary_path,
+        temporary_path.open("w", encoding="utf-8") as file,
+        # The options follow all the conversations, so they wait in a file of their own.
+        TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options_file,
     ):
-        separator, encode = "\n", json.JSONEncoder(default=str, check_circular=False).encode
+        separator = "\n"
+        encode = json.JSONEncoder(default=str, check_circular=False).encode
 
-        def write(prompt: Prompt) -> None:
+        def write_prompt(prompt: Prompt) -> None:
+            """Append a prompt's messages, and those of its other fields that are not empty."""
             nonlocal separator
-            extras = {
+            options = {
                 "tools": prompt.tools,
                 "chat_template_kwargs": prompt.options,
                 "category": prompt.category,
@@ -40,14 +47,18 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
                 "answer": stream.reading.keep_answers and prompt.answer,
             }
             file.write(separator + encode(prompt.messages))
-            given = any(extras.values()) and {key: value for key, value in extras.items() if value}
-            options.write(separator + (encode(given) if given else "{}"))
+            options_json = "{}"
+            if any(options.values()):
+                options_json = encode({key: value for key, value in options.items() if value})
+            options_file.write(separator + options_json)
             separator = ",\n"
 
         file.write(json.dumps(FORMAT.stamp({})).removesuffix("}") + ', "conversations": [')
-        yield write
+        yield write_prompt
         file.write('\n], "options": [')
-        options.seek(0)
-        shutil.copyfileobj(options, file)
-        counts = {"skipped": stream.skipped} | ({"cut": stream.cut} if stream.cut else {})
+        options_file.seek(0)
+        shutil.copyfileobj(options_file, file)
+        counts = {"skipped": stream.skipped}
+        if stream.cut:
+            counts["cut"] = stream.cut
         file.write("\n], " + json.dumps(counts).removeprefix("{") + "\n")

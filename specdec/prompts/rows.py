@@ -1,4 +1,4 @@
-"""Find the conversation in one row of a prompt source."""
+"""Turn one row of a prompt source into `Prompt`s."""
 
 import re
 import unicodedata
@@ -8,53 +8,68 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
+from specdec.prompts.columns import find_request, has_content, has_text
 from specdec.prompts.dialects import (
-    printed_messages,
+    benchmark_user_turns,
+    parse_printed_messages,
+    parse_transcript,
     read_messages,
-    require_first_of_tree,
-    transcript_messages,
-    user_turns,
 )
-from specdec.prompts.logged_answers import LoggedAnswer, has_api_response, logged_answer
+from specdec.prompts.logged_completions import (
+    LoggedCompletion,
+    has_api_response,
+    read_logged_completion,
+)
 from specdec.prompts.messages import (
     Message,
     UnusableRow,
-    column_name,
     fields_of,
     image_parts,
-    object_fields,
     read_content,
     read_tools,
 )
 from specdec.prompts.readers.values import structured
-from specdec.prompts.reading import ANY_COLUMN, Reading, option
+from specdec.prompts.reading import Reading, option_hint
 from specdec.prompts.request_fields import read_request_fields
 from specdec.prompts.served_fields import read_served_fields
 from specdec.prompts.tuning_formats import MEDIA_COLUMNS, require_no_media
 
-CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
-TEXTS = ("prompt", "question", "instruction", "query", "problem", "input")
-ENVELOPES = ("body", "request", "request_body", "params")
-COLUMNS = {*CONVERSATIONS, *TEXTS, *ENVELOPES, "text"}
 API_COLUMNS = ("messages", "prompt", "input")
-SYSTEMS = ("system", "system_prompt", "instructions")
-TIMES = ("timestamp", "@timestamp", "time", "ts", "created", "created_at", "start_time", "arrival_time")
-LAST_RESORTS = ("text", "chat", "chosen", "chosen_messages")
-MARKER = re.compile(r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)")
-LAST_TURN_ONLY = ("add_generation_prompt", "continue_final_message")
-NO_COLUMN = "no prompt column"
-AS_TYPED = Reading(raw=False)
+"""The fields in which API requests hold their prompt."""
+SYSTEM_COLUMNS = ("system", "system_prompt", "instructions")
+TIME_COLUMNS = (
+    "timestamp",
+    "@timestamp",
+    "time",
+    "ts",
+    "created",
+    "created_at",
+    "start_time",
+    "arrival_time",
+)
+TEMPLATE_MARKER = re.compile(
+    r"\s*(<[|\uff5c]\S+?[|\uff5c]>|(<s>|<bos>)?\s*(\[INST\]|<start_of_turn>|<\|\w)|<bos>)"
+)
+"""The special tokens with which common chat templates begin."""
+LAST_TURN_FIELDS = ("add_generation_prompt", "continue_final_message")
+"""The request fields that apply only to a conversation's last turn."""
+RAW_HINT = (
+    f"Use {option_hint('raw', True)} if it is ready-made text, or --no-raw if a user typed it."
+)
+NOT_RAW = Reading(raw=False)
 
 
 class CompletionOrigin(NamedTuple):
+    """What a log says about a completion: which model generated it, and whether it is usable."""
+
     fault: str | None = None
-    """Why the answer cannot be kept, as the reason that it is counted under."""
+    """Why the completion cannot be kept, as the reason that it is counted under."""
     answered_by: str | None = None
     """The model that the response names."""
     asked_of: str | None = None
     """The model that the request or the row names."""
     token_ids: list[int] | None = None
-    """The answer's, if the log has them."""
+    """The completion's token ids, if the log has them."""
 
 
 UNKNOWN_ORIGIN = CompletionOrigin()
@@ -62,255 +77,286 @@ UNKNOWN_ORIGIN = CompletionOrigin()
 
 @dataclass(slots=True)
 class Prompt:
+    """One chat request from a prompt source, before the chat template is applied."""
+
     messages: list[Message]
-    """What the target is asked: it ends with a user turn or a tool result, and any instructions after that."""
+    """The conversation. It ends with a user turn or tool result, and any instructions after it."""
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    """For the chat template."""
+    """The keyword arguments for the chat template."""
     answer: Message | None = None
-    """What the row holds as the reply."""
+    """The completion that the row holds, if any."""
     follow_ups: tuple[str, ...] = ()
-    """User turns to ask one by one, each after the target's answer to the one before."""
+    """Later user turns, each to be sent after the target's reply to the one before."""
     raw: bool | None = False
-    """Whether the one message is ready-made text, which no template touches. None is text of unstated kind."""
+    """Whether the one message is already rendered, and bypasses the template. None is unknown."""
     cut: str | None = None
     """What was dropped from the row's conversation, as the reason that it is counted under."""
     request: dict[str, Any] = field(default_factory=dict)
     """The request's other fields that change its tokens, such as `continue_final_message`."""
     origin: CompletionOrigin = UNKNOWN_ORIGIN
-    """What the row says about its answer. It is read only for answers that are to be kept."""
+    """What the row says about its completion. It is read only if completions are kept."""
     served: dict[str, Any] = field(default_factory=dict)
-    """The request's fields that say how to answer it, such as `temperature`."""
+    """The request's sampling parameters, such as `temperature`, as the row spells them."""
     time: Any = None
-    """When it was sent, as the row has that."""
+    """When the request was sent, as the row spells it."""
     is_request: bool = False
     """Whether the row is a logged API request, which is sampled unless it says otherwise."""
     place: str = field(default="", compare=False)
-    """Its file and line, for messages."""
+    """The row's file and line, for messages."""
 
     @property
     def images(self) -> list[Any]:
+        """The images of all messages, in order."""
         return [
-            part["image"] for each in self.messages if type(each["content"]) is not str for part in image_parts(each)
+            part["image"]
+            for message in self.messages
+            if type(message["content"]) is not str
+            for part in image_parts(message)
         ]
 
 
 def read_row(row: Any) -> Prompt:
-    """The last request in a row."""
-    return read_requests(row, AS_TYPED)[-1]
+    """Return the prompt for a row's last request. Plain text is taken as a user's message."""
+    return read_requests(row, NOT_RAW)[-1]
 
 
 def read_requests(row: Any, reading: Reading) -> list[Prompt]:
-    """Raises `UnusableRow` for a row to skip. The message of a `SpecdecError` follows the row's file and line."""
+    """Convert a row to prompts: one, or with `reading.every_turn` one for each assistant turn.
+
+    Raises `UnusableRow` for a row to skip. A row that the user must fix raises a `SpecdecError`,
+    whose message completes a sentence that begins with the row's file and line.
+    """
     columns = reading.column
     if isinstance(row, str | list):
-        row, columns = {"prompt": row}, ()
+        row = {"prompt": row}
+        columns = ()
     if not isinstance(row, Mapping):
         raise UnusableRow("not an object")
-    outer = fields_of(row)
-    fields, column, value = _request(outer, columns)
+    row_fields = fields_of(row)
+    fields, column, value = find_request(row_fields, columns)
     if not fields.keys().isdisjoint(MEDIA_COLUMNS):
         require_no_media(fields)
     options, request = read_request_fields(fields)
+
     raw = reading.raw if isinstance(value, str) else False
     if raw is None:
-        raw, value = _text_of_unstated_kind(value, fields, outer)
+        raw, value = _classify_text(value, fields, row_fields)
     follow_ups: tuple[str, ...] = ()
-    if isinstance(value, list) and value and (turns := user_turns(value)):
-        if isinstance(turns[0], str) and column != "turns" and len(turns) > 1:
-            raise UnusableRow("a list of texts without roles")
-        value, follow_ups = turns[0], tuple(turn for turn in turns[1:] if turn.strip())
-    messages, cut = ([{"role": "user", "content": value}], None) if raw else _conversation(fields, column, value)
-    # These requests are whole as they stand, even if they end with the assistant's words.
-    whole = "add_generation_prompt" in request or request.get("continue_final_message") or has_api_response(outer)
-    exchanges = _exchanges(messages, reading.every_turn, bool(whole))
-    origins = [UNKNOWN_ORIGIN] * len(exchanges)
+    if isinstance(value, list) and value:
+        value, follow_ups = _split_follow_ups(value, column)
+    if raw:
+        messages = [{"role": "user", "content": value}]
+        cut = None
+    else:
+        messages, cut = _build_conversation(fields, column, value)
+
+    has_response = has_api_response(row_fields)
+    # These requests are complete as they stand, even if they end with the assistant's words.
+    keep_final_messages = bool(
+        has_response or "add_generation_prompt" in request or request.get("continue_final_message")
+    )
+    exchanges = _split_exchanges(messages, reading.every_turn, keep_final_messages)
+    earlier_origin = last_origin = UNKNOWN_ORIGIN
     if reading.keep_answers:
-        logged = logged_answer({key: each for key, each in (fields | outer).items() if key != column})
-        exchanges[-1] = (exchanges[-1][0], exchanges[-1][1] or logged.message)
-        origins = _origins(logged, fields.get("model", outer.get("model")), len(exchanges))
-    category = fields.get("category", outer.get("category"))
-    category = None if category is None else unicodedata.normalize("NFKC", str(category)).strip() or None
-    tools = _tools(fields, column, messages)
-    earlier = {key: each for key, each in request.items() if key not in LAST_TURN_ONLY} if request else request
-    time = None if outer.keys().isdisjoint(TIMES) else next(outer[key] for key in TIMES if key in outer)
+        other_fields = fields | row_fields
+        other_fields.pop(column, None)
+        logged = read_logged_completion(other_fields)
+        history, completion = exchanges[-1]
+        exchanges[-1] = (history, completion or logged.message)
+        requested_model = fields.get("model", row_fields.get("model"))
+        earlier_origin, last_origin = _completion_origins(logged, requested_model)
+
+    category = fields.get("category", row_fields.get("category"))
+    if category is not None:
+        category = unicodedata.normalize("NFKC", str(category)).strip() or None
+    tools = _find_tools(fields, column, messages)
+    time = None
+    if not row_fields.keys().isdisjoint(TIME_COLUMNS):
+        time = next(row_fields[key] for key in TIME_COLUMNS if key in row_fields)
+    served = read_served_fields(fields)
     names_model = "model" in fields and column in API_COLUMNS
-    sent = read_served_fields(fields), time, names_model or fields is not outer or has_api_response(outer)
-    return [
-        Prompt(
-            asked, category, tools, options, answer, follow_ups, raw, cut, request if last else earlier, origin, *sent
+    is_request = names_model or fields is not row_fields or has_response
+
+    prompts = []
+    last_history = exchanges[-1][0]
+    for history, completion in exchanges:
+        is_last = history is last_history
+        # Passed by position, which is faster, since this runs for every row.
+        prompts.append(
+            Prompt(
+                history,
+                category,
+                tools,
+                options,
+                completion,
+                follow_ups,
+                raw,
+                cut,
+                request if is_last else without_last_turn_fields(request),
+                last_origin if is_last else earlier_origin,
+                served,
+                time,
+                is_request,
+            )
         )
-        for (asked, answer), origin in zip(exchanges, origins, strict=True)
-        for last in [asked is exchanges[-1][0]]
-    ]
+    return prompts
 
 
-def _text_of_unstated_kind(text: str, fields: dict[str, Any], outer: dict[str, Any]) -> tuple[bool | None, Any]:
-    """Whether it is ready-made, and the messages that it spells out or else the text itself."""
-    if "url" in outer or "path" in outer or "endpoint" in outer:
-        address = str(outer.get("url") or outer.get("path") or outer.get("endpoint"))
-        if address.rstrip("/").endswith("v1/completions"):
+def without_last_turn_fields(request: dict[str, Any]) -> dict[str, Any]:
+    """Return a request's rendering fields without those that apply only to its last turn."""
+    return {key: value for key, value in request.items() if key not in LAST_TURN_FIELDS}
+
+
+def _classify_text(
+    text: str, fields: dict[str, Any], row_fields: dict[str, Any]
+) -> tuple[bool | None, Any]:
+    """Guess whether a prompt's text is already rendered, if the user has not said so.
+
+    Returns (True, text) for a logged `/v1/completions` request, (False, messages) for text that
+    spells out a conversation, and otherwise (None, text). Text that starts with a chat template's
+    marker is an error.
+    """
+    if "url" in row_fields or "path" in row_fields or "endpoint" in row_fields:
+        address = row_fields.get("url") or row_fields.get("path") or row_fields.get("endpoint")
+        if str(address).rstrip("/").endswith("v1/completions"):
             return True, text
-    if MARKER.match(text):
-        raise SpecdecError(f"starts with a chat template's marker. {raw_or_not()}")
-    # A request to an API holds what a user typed, whatever that looks like.
-    value = text if fields is not outer else transcript_messages(text) or printed_messages(text)
+    if TEMPLATE_MARKER.match(text):
+        raise SpecdecError(f"starts with a chat template's marker. {RAW_HINT}")
+    if fields is not row_fields:
+        # A request to an API holds what a user typed, whatever that looks like.
+        return None, text
+    value = parse_transcript(text) or parse_printed_messages(text)
     return (None if isinstance(value, str) else False), value
 
 
-def _origins(logged: LoggedAnswer, asked_of: Any, count: int) -> list[CompletionOrigin]:
-    """A failure concerns only the last answer, and not those in the request's history."""
-    origin = CompletionOrigin(None, logged.model, asked_of if isinstance(asked_of, str) else None)
-    return [origin] * (count - 1) + [origin._replace(fault=logged.fault, token_ids=logged.token_ids)]
+def _split_follow_ups(value: list[Any], column: str) -> tuple[Any, tuple[str, ...]]:
+    """Split a multi-turn benchmark's list into its first turn and the later user turns.
+
+    An ordinary list of messages is returned whole, with no later turns.
+    """
+    turns = benchmark_user_turns(value)
+    if not turns:
+        return value, ()
+    if isinstance(turns[0], str) and column != "turns" and len(turns) > 1:
+        raise UnusableRow("a list of texts without roles")
+    return turns[0], tuple(turn for turn in turns[1:] if turn.strip())
 
 
-def _tools(fields: dict[str, Any], column: str, messages: list[Message]) -> list[dict[str, Any]] | None:
+def _completion_origins(
+    logged: LoggedCompletion, requested_model: Any
+) -> tuple[CompletionOrigin, CompletionOrigin]:
+    """Return the origin of the completions in a request's history, and that of the logged one.
+
+    Both name the same models. A failure and the token ids concern only the logged one.
+    """
+    if not isinstance(requested_model, str):
+        requested_model = None
+    earlier = CompletionOrigin(None, logged.model, requested_model)
+    last = CompletionOrigin(logged.skip_reason, logged.model, requested_model, logged.token_ids)
+    return earlier, last
+
+
+def _find_tools(
+    fields: dict[str, Any], column: str, messages: list[Message]
+) -> list[dict[str, Any]] | None:
+    """Return a request's tool definitions, or None if it has none or its system prompt has them."""
     if fields.keys().isdisjoint(("tools", "functions", "function")):
         return None
-    if column == "conversations" and messages[0]["role"] == "system" and "</tools>" in messages[0]["content"]:
-        return None  # The Hermes sets have them in the system message already.
+    has_system_prompt = column == "conversations" and messages[0]["role"] == "system"
+    if has_system_prompt and "</tools>" in messages[0]["content"]:
+        return None  # The Hermes data sets.
     if "tools" in fields or "functions" in fields:
         return read_tools(fields.get("tools", fields.get("functions")))
-    # BFCL's name for them. In a set of programming tasks, it is some code instead.
+    # `function` is BFCL's name for tools. In a set of programming tasks, it is some code instead.
     with suppress(UnusableRow, SpecdecError):
         return read_tools(fields["function"])
     return None
 
 
-def raw_or_not() -> str:
-    return f"Use {option('raw', True)} if it is ready-made text, or --no-raw if a user typed it."
+def _build_conversation(
+    fields: dict[str, Any], column: str, value: Any
+) -> tuple[list[Message], str | None]:
+    """Build the messages from the prompt column's `value`, the system prompt and any history.
 
-
-def _request(outer: dict[str, Any], columns: tuple[str, ...]) -> tuple[dict[str, Any], str, Any]:
-    """The request's fields, the name of its prompt column, and what that holds."""
-    fields = outer if columns and outer.keys() & map(column_name, columns) else _opened(outer)
-    column, value = _named(outer | fields, columns) if columns else _found(fields)
-    if column in CONVERSATIONS:
-        value = structured(value)
-    if (column in ENVELOPES or isinstance(value, dict)) and (inner := object_fields(value)):
-        fields = _opened(inner)
-        column, value = _found(fields)
-    return fields, column, value
-
-
-def _conversation(fields: dict[str, Any], column: str, value: Any) -> tuple[list[Message], str | None]:
-    """The messages, and what was cut from them."""
+    Returns them with a description of what was dropped from them, or None if nothing was.
+    """
     if isinstance(value, str):
         if column == "instruction" and value.strip():
-            value += next((f"\n\n{fields[key]}" for key in ("input", "context") if _is_text(fields.get(key))), "")
-        messages = [*_history(fields), {"role": "user", "content": value}]
+            for key in ("input", "context"):
+                if has_text(fields.get(key)):
+                    value += f"\n\n{fields[key]}"
+                    break
+        messages = [*_read_history(fields), {"role": "user", "content": value}]
     elif isinstance(value, list):
         messages = read_messages(value)
     else:
         raise UnusableRow("neither text nor a list of messages")
-    systems = () if fields.keys().isdisjoint(SYSTEMS) else [key for key in SYSTEMS if key in fields and key != column]
-    system = next(filter(_is_filled, map(fields.get, systems)), None)
-    if system and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": read_content(system)})
-        if column == "chat":  # Glaive's sets.
-            messages[0]["content"] = messages[0]["content"].removeprefix("SYSTEM: ").strip()
+
+    if not fields.keys().isdisjoint(SYSTEM_COLUMNS):
+        _insert_system_prompt(messages, fields, column)
     if column == "conversations":
-        # A shared chat that was split into parts may begin in the middle.
-        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-        if any(message["role"] == "assistant" for message in messages[:first]):
-            opening = [message for message in messages[:first] if message["role"] == "system"]
-            return opening + messages[first:], "leading assistant turn"
+        # A shared chat that was split into several rows may begin in the middle.
+        user_indices = (i for i, message in enumerate(messages) if message["role"] == "user")
+        first_user = next(user_indices, 0)
+        leading = messages[:first_user]
+        if any(message["role"] == "assistant" for message in leading):
+            system_messages = [message for message in leading if message["role"] == "system"]
+            return system_messages + messages[first_user:], "leading assistant turn"
     return messages, None
 
 
-def _exchanges(messages: list[Message], every_turn: bool, whole: bool) -> list[tuple[list[Message], Message | None]]:
-    """Each request, with its history, and the answer that followed it. With `whole`, all messages are the last."""
-    if len(messages) == 1 and messages[0]["role"] == "user" and _is_filled(messages[0]["content"]):
+def _insert_system_prompt(messages: list[Message], fields: dict[str, Any], column: str) -> None:
+    """Put a row's system column at the start of `messages`, unless a system message is there."""
+    candidates = (fields.get(key) for key in SYSTEM_COLUMNS if key != column)
+    system_prompt = next(filter(has_content, candidates), None)
+    if system_prompt and messages and messages[0]["role"] != "system":
+        content = read_content(system_prompt)
+        if column == "chat":  # Glaive's data sets.
+            content = content.removeprefix("SYSTEM: ").strip()
+        messages.insert(0, {"role": "system", "content": content})
+
+
+def _split_exchanges(
+    messages: list[Message], every_turn: bool, keep_final_messages: bool
+) -> list[tuple[list[Message], Message | None]]:
+    """Split a conversation into pairs of a request's messages and the assistant's reply, if any.
+
+    Only the last request is returned, unless `every_turn` is set. With `keep_final_messages`, that
+    request includes all the messages, even if the assistant's come last.
+    """
+    if len(messages) == 1 and messages[0]["role"] == "user" and has_content(messages[0]["content"]):
         return [(messages, None)]
-    turns, exchanges = [index for index, each in enumerate(messages) if each["role"] in ("user", "tool")], []
+    turns = [index for index, message in enumerate(messages) if message["role"] in ("user", "tool")]
+    exchanges = []
     for index in turns if every_turn else turns[-1:]:
-        message, end = messages[index], len(messages) if whole and index == turns[-1] else index + 1
+        message = messages[index]
+        is_last = index == turns[-1]
+        end = len(messages) if keep_final_messages and is_last else index + 1
         while end < len(messages) and messages[end]["role"] in ("system", "developer"):
             end += 1
-        answer = messages[end] if end < len(messages) and messages[end]["role"] == "assistant" else None
-        asks = message["role"] == "tool" or message["content"].strip() or image_parts(message)
-        if asks and (answer or index == turns[-1]):
-            exchanges.append((messages[:end], answer))
+        has_reply = end < len(messages) and messages[end]["role"] == "assistant"
+        has_input = message["role"] == "tool" or message["content"].strip() or image_parts(message)
+        if has_input and (has_reply or is_last):
+            exchanges.append((messages[:end], messages[end] if has_reply else None))
     if not exchanges:
         raise UnusableRow("empty")
     return exchanges
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_filled(value: Any) -> bool:
-    return _is_text(value) or (isinstance(value, list) and bool(value))
-
-
-def _opened(fields: dict[str, Any]) -> dict[str, Any]:
-    """The request inside a line of a log or a batch file."""
-    if fields.keys() & ENVELOPES and not any(_is_filled(fields.get(key)) for key in (*CONVERSATIONS, *TEXTS)):
-        for key in ENVELOPES:
-            if inner := object_fields(fields.get(key)):
-                return _opened(inner)
-    return fields
-
-
-def _named(fields: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, Any]:
-    for column in map(column_name, columns):
-        if column in fields:
-            return column, fields[column]
-        value: Any = fields
-        for part in column.split("."):
-            value = object_fields(value).get(part)
-        if value is not None:
-            return part, value
-    if ANY_COLUMN in columns:
-        return _found(fields)
-    raise UnusableRow(NO_COLUMN)
-
-
-def _found(fields: dict[str, Any]) -> tuple[str, Any]:
-    if len(fields) == 1 and (only := next(iter(fields))) in TEXTS:
-        return only, fields[only]
-    # Alpaca's `input` belongs to its instruction, and `text` is often the prompt and the answer together.
-    present = [
-        key for key in (*CONVERSATIONS, *TEXTS) if key in fields and (key != "input" or "instruction" not in fields)
-    ]
-    if not present:
-        present = [key for key in LAST_RESORTS if key in fields][:1]
-        require_first_of_tree(fields)
-    if not present:
-        raise UnusableRow(NO_COLUMN)
-    column, *others = [key for key in present if _is_filled(fields[key])] or present[:1]
-    value = structured(fields[column]) if column in CONVERSATIONS else fields[column]
-    for other in others:
-        if not _repeats(fields[other], value):
-            raise SpecdecError(
-                f"has both `{column}` and `{other}`, and either could be the prompt. Choose one, as in "
-                f"{option('column', column)}."
-            )
-    return column, value
-
-
-def _repeats(other: Any, value: Any) -> bool:
-    """Whether a second column only repeats one of the first's turns, as data sets often do."""
-    turns = value if isinstance(value, list) else [value]
-    texts = turns if all(isinstance(turn, str) for turn in turns) else [m["content"] for m in read_messages(turns)]
-    return other == value or (isinstance(other, str) and _letters(other) in map(_letters, texts))
-
-
-def _letters(text: str) -> str:
-    """Data sets often mend the case and the spacing of only one copy."""
-    return "".join(text.casefold().split())
-
-
-def _history(fields: dict[str, Any]) -> list[Message]:
-    """Alpaca's earlier turns, as pairs of a request and its answer, or as messages."""
+def _read_history(fields: dict[str, Any]) -> list[Message]:
+    """Return the messages in Alpaca's `history` column: (user, assistant) pairs, or messages."""
     if "history" not in fields:
         return []
-    history, messages = structured(fields["history"]), []
-    for turn in history if isinstance(history, list) else []:
+    history = structured(fields["history"])
+    if not isinstance(history, list):
+        return []
+    messages = []
+    for turn in history:
         if isinstance(turn, list) and len(turn) == 2:
-            messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+            messages.append({"role": "user", "content": turn[0]})
+            messages.append({"role": "assistant", "content": turn[1]})
         else:
             messages.append(turn)
     return read_messages(messages)

@@ -96,7 +96,7 @@ def test_an_answer_is_kept_only_as_the_target_could_have_written_it(chats, tmp_p
 @pytest.mark.parametrize("family", ["llama", "gemma"])
 def test_ready_made_text_is_never_templated_twice(chats, tmp_path, family):
     chat = chats[family]
-    asked, whole = chat.render([USER]), chat.render([USER, REPLY], ask=False)
+    asked, whole = chat.render([USER]), chat.render([USER, REPLY], add_generation_prompt=False)
     with pytest.raises(SpecdecError, match=r"line 1, holds the target's chat template.*--raw"):
         encode(chat, tmp_path, [{"text": asked}])
     (quoting,), _ = encode(chat, tmp_path, [{"messages": [USER | {"content": asked}]}])

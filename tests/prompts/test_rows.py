@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 
 from specdec import SpecdecError
+from specdec.prompts.columns import PROMPT_COLUMNS
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import UnusableRow
 from specdec.prompts.reading import Reading
-from specdec.prompts.rows import COLUMNS, read_requests, read_row
+from specdec.prompts.rows import read_requests, read_row
 from tests.prompts.samples import CALL, REPLY, RESULT, SYSTEM, TEXT, TOOLS, USER
 
 API_CALL = {
@@ -130,7 +131,7 @@ def test_any_conversation_reads_the_same_in_every_dialect():
 def test_any_json_row_is_a_request_a_counted_skip_or_a_message():
     rng, outcomes = random.Random(0), Counter()
     keys = ["role", "content", "text", "from", "value", "tool_calls", "function", "function_call", "arguments"]
-    columns = [*sorted(COLUMNS), "tools", "system", "history", "response", "chat_template_kwargs", "category"]
+    columns = [*sorted(PROMPT_COLUMNS), "tools", "system", "history", "response", "chat_template_kwargs", "category"]
 
     def value(depth):
         kind = rng.randrange(6 if depth else 1)

@@ -62,13 +62,13 @@ def test_poor_endings_are_dropped_and_long_ones_cut_at_a_sentence(chat):
 
 def test_repeats_and_evaluation_prompts_are_dropped(chat, monkeypatch, caplog):
     builtin = texts(read_prompts("builtin", 1))[0]
-    monkeypatch.setattr(self_prompts, "_openings", lambda rng: cycle([("chat", "Why")]))
+    monkeypatch.setattr(self_prompts, "_sample_openings", lambda rng: cycle([("chat", "Why")]))
     endings = [(" tea?", "stop"), ("  TEA ?", "stop"), (builtin.removeprefix("Why"), "stop")]
     assert texts(write_prompts(Scripted(chat, endings), chat, 2, seed=0)) == ["Why tea?"]
     assert "only 1 distinct prompts" in caplog.text
 
 
 def test_every_slot_of_every_opening_is_filled():
-    openings = [text for _, text in islice(self_prompts._openings(random.Random(0)), 1500)]
+    openings = [text for _, text in islice(self_prompts._sample_openings(random.Random(0)), 1500)]
     assert not any(self_prompts.SLOT.search(text) or ".." in text for text in openings)
     assert len(set(openings)) > 900

@@ -13,7 +13,7 @@ from specdec.clients.answers import AnswerServer, answer_all
 from specdec.clients.pool import ServerPool
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
-from specdec.prompts.self_prompts import Served
+from specdec.prompts.self_prompts import RemoteGenerator
 from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, describe_target, inspect_target
 from specdec.target.layerless import LayerlessTarget
@@ -86,7 +86,7 @@ class AnswerSource:
         """What the user must do before the run."""
         return []
 
-    def prompt_writer(self) -> Engine | Served:
+    def prompt_writer(self) -> Engine | RemoteGenerator:
         return Engine(self.target())
 
     def answerer(self, with_states: bool) -> Answerer:
@@ -158,8 +158,8 @@ class StateServers(AnswerSource):
         longest = self._longest_request(longest_prompt)
         return [f"{SERVER_COMMAND}:", server_command(self.recipe, self.info, self.taps, longest)]
 
-    def prompt_writer(self) -> Engine | Served:
-        return Served(self.answerer(with_states=False), self.target().stop_tokens)
+    def prompt_writer(self) -> Engine | RemoteGenerator:
+        return RemoteGenerator(self.answerer(with_states=False), self.target().stop_tokens)
 
     def answerer(self, with_states: bool) -> Answerer:
         return self.states.answerer(with_states)

@@ -16,7 +16,7 @@ from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_conversations import with_conversations
-from specdec.prompts.self_prompts import Served, write_prompts
+from specdec.prompts.self_prompts import RemoteGenerator, write_prompts
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import SELF, PromptStream, is_builtin
 from specdec.support.images import images_of
@@ -144,7 +144,7 @@ class PromptPlan:
             raise SpecdecError(f"Another process has added prompts to {corpus.folder}. Run the same command again.")
         self._append(corpus, self.entries, {})
 
-    def write(self, engine: Callable[[], Engine | Served], dist: Distributed) -> None:
+    def write(self, engine: Callable[[], Engine | RemoteGenerator], dist: Distributed) -> None:
         """Have the target write the prompts that are missing. They do not depend on the number of processes."""
         if not self.written:
             return

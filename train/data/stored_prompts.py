@@ -31,14 +31,14 @@ class StoredPrompts:
         if self._next == len(self._requests):
             return False
         if key := int(self._requests[self._next]):
-            return key == request_key(self._chat.as_asked(prompt), self._with_answers)
+            return key == request_key(self._chat.override_tools(prompt), self._with_answers)
         # A run without request keys knows each prompt by its first user turn.
         return int(self._conversations[self._next]) == conversation_key(prompt)
 
     def advance(self) -> None:
         self._next += 1
 
-    def admit(self, skipped: int) -> None:
+    def require_new(self, skipped: int) -> None:
         """A prompt that the run once skipped may be usable now. It stays out, so that the samples stay the same."""
         if skipped < self._skipped_then:
             self._left_out += 1

@@ -1,1 +1,1 @@
-"""From files to rows: finding them, and reading each format."""
+"""Find the files of a prompt source, and read each file format as rows."""

@@ -1,26 +1,29 @@
-"""From a source's name to its rows: a file, a folder, a Hub data set or the packaged prompts."""
+"""Resolve a source's name to its rows: a file, a folder, a Hub data set or the packaged prompts."""
 
 import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from importlib.resources import files
+from importlib import resources
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError, first_line
-from specdec.prompts.readers.containers import ARCHIVES, COMPRESSIONS, File, members
-from specdec.prompts.readers.files import BINARY, EXTENSIONS, file_rows
-from specdec.prompts.readers.typed_tables import saved_rows, without_nulls
-from specdec.prompts.reading import Reading, option
+from specdec.prompts.readers.containers import ARCHIVES, COMPRESSIONS, File, open_archive
+from specdec.prompts.readers.files import BINARY_FORMATS, EXTENSIONS, read_file_rows
+from specdec.prompts.readers.typed_tables import enumerate_without_nulls, read_saved_dataset
+from specdec.prompts.reading import Reading, option_hint
 from specdec.support.hub_errors import require_hub_up
 
 log = logging.getLogger(__name__)
 
-BUILTIN, SELF = "builtin", "self"
+BUILTIN = "builtin"
+"""The name of the packaged prompts."""
+SELF = "self"
+"""The name of the prompts that the target generates itself."""
 HUB_SOURCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
-DESCRIPTIONS = {
+FORMAT_DESCRIPTIONS = {
     "json": "JSON",
     "csv": "a table with a header",
     "tsv": "a table with a header",
@@ -32,108 +35,143 @@ DESCRIPTIONS = {
 
 
 class Part(NamedTuple):
-    """One file of a source. Nothing is read before `rows` is."""
+    """One file or data set of a prompt source. Nothing is read until `rows` is iterated."""
 
     label: str
+    """Its path or name, for messages."""
     description: str
+    """Its format in words, for messages."""
     unit: str
-    """What the number beside each row counts."""
+    """What the number beside each row counts, such as "line"."""
     rows: Iterable[tuple[int, Any]]
     folder: Path | None = None
-    """The one that it lies in, if it is on disk."""
+    """The folder that holds it, if it is on disk."""
 
 
 def is_builtin(name: str) -> bool:
-    """Whether a source is the packaged prompts, or some categories of them."""
+    """Return whether a source is the packaged prompts, or some categories of them."""
     return name.partition(":")[0] == BUILTIN
 
 
 def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
-    """Archives stay open until `stack` closes."""
+    """Resolve a prompt source to lazy row readers, one for each of its files or data sets.
+
+    `name` is a path, a Hub data set or `builtin`. Archives stay open until `stack` closes.
+    """
     if is_builtin(name):
-        return [Part(name, "the packaged prompts", "row", enumerate(_builtin_rows(name.partition(":")[2]), 1))]
+        rows = _read_builtin_rows(name.partition(":")[2])
+        return [Part(name, "the packaged prompts", "row", enumerate(rows, 1))]
     if name == SELF:
-        raise SpecdecError("`self` prompts are written by a target. Give `self` to `train` or `eval`.")
+        raise SpecdecError(
+            "`self` prompts are written by a target. Give `self` to `train` or `eval`."
+        )
     path = Path(name).expanduser()
     if path.exists():
-        return _path_parts(path, reading, stack)
-    hub = HUB_SOURCE.fullmatch(name)
-    if hub is None or path.suffix.lower() in {*EXTENSIONS, *ARCHIVES, *COMPRESSIONS}:
+        return _locate_path(path, reading, stack)
+    hub_match = HUB_SOURCE.fullmatch(name)
+    if hub_match is None or path.suffix.lower() in {*EXTENSIONS, *ARCHIVES, *COMPRESSIONS}:
         raise SpecdecError(
-            f"The prompt source {name} does not exist. Give a file, a folder, a Hub data set as OWNER/NAME, "
-            "`builtin` or `self`."
+            f"The prompt source {name} does not exist. Give a file, a folder, a Hub data set as "
+            "OWNER/NAME, `builtin` or `self`."
         )
-    return [Part(name, "a Hub data set", "row", without_nulls(_hub_rows(name, **hub.groupdict())))]
+    hub_rows = _stream_hub_rows(name, **hub_match.groupdict())
+    return [Part(name, "a Hub data set", "row", enumerate_without_nulls(hub_rows))]
 
 
-def _path_parts(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
+def _locate_path(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
+    """Return the row readers for a local file, archive, folder or `save_to_disk` data set."""
     if (path / "dataset_dict.json").is_file():
-        splits = sorted(each.parent.name for each in path.glob("*/state.json"))
-        if (split := _default_split(splits)) not in splits:
-            raise SpecdecError(f"{path} has the splits {', '.join(splits)}. Give the folder of one of them.")
+        splits = sorted(state.parent.name for state in path.glob("*/state.json"))
+        split = _default_split(splits)
+        if split not in splits:
+            raise SpecdecError(
+                f"{path} has the splits {', '.join(splits)}. Give the folder of one of them."
+            )
         path /= split
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
-        return [Part(str(path), "a saved data set", "row", saved_rows(path), path)]
-    found = [File.on_disk(path)]
+        return [Part(str(path), "a saved data set", "row", read_saved_dataset(path), path)]
+
+    files = [File.on_disk(path)]
     if path.is_dir():
-        below = [File.on_disk(each) for each in sorted(path.rglob("*")) if each.is_file()]
-        found = _prompt_files(path, below, reading)
+        candidates = [File.on_disk(child) for child in sorted(path.rglob("*")) if child.is_file()]
+        files = _select_prompt_files(path, candidates, reading)
     parts = []
-    for file in found:
+    for file in files:
         if file.extension in ARCHIVES:
-            inside = [each for each in stack.enter_context(members(file)) if each.extension not in ARCHIVES]
-            parts += [_file_part(each, reading) for each in _prompt_files(file.path, inside, reading)]
+            members = stack.enter_context(open_archive(file))
+            members = [member for member in members if member.extension not in ARCHIVES]
+            for member in _select_prompt_files(file.path, members, reading):
+                parts.append(_file_part(member, reading))
         else:
             parts.append(_file_part(file, reading)._replace(folder=Path(file.path).parent))
     return parts
 
 
 def _default_split(splits: list[str]) -> str:
+    """Return the only split, or "train" if there is not exactly one."""
     return splits[0] if len(splits) == 1 else "train"
 
 
 def _file_part(file: File, reading: Reading) -> Part:
-    kind = reading.format or EXTENSIONS.get(file.extension, "")
-    unit = "row" if kind in BINARY else "line"
-    return Part(str(file.path), DESCRIPTIONS.get(kind, ""), unit, file_rows(file, reading))
+    """Return the lazy row reader for one file, with its label and the description of its format."""
+    file_format = reading.format or EXTENSIONS.get(file.extension, "")
+    description = FORMAT_DESCRIPTIONS.get(file_format, "")
+    unit = "row" if file_format in BINARY_FORMATS else "line"
+    return Part(str(file.path), description, unit, read_file_rows(file, reading))
 
 
-def _prompt_files(folder: PurePath, found: list[File], reading: Reading) -> list[File]:
-    """Those of a folder's or an archive's files that are to be read."""
-    # Hidden files are editors' backups, Excel's locks and macOS's resource forks.
-    found = [
-        file for file in found if not any(part.startswith((".", "~$")) for part in file.path.relative_to(folder).parts)
-    ]
-    known = {file: kind for file in found if (kind := EXTENSIONS.get(file.extension))}
+def _select_prompt_files(folder: PurePath, files: list[File], reading: Reading) -> list[File]:
+    """Return the files of a folder or archive that hold prompts, and log which are left out.
+
+    Raises `SpecdecError` if there are none.
+    """
+    files = [file for file in files if not _is_hidden(file.path.relative_to(folder))]
+    formats = {file: EXTENSIONS[file.extension] for file in files if file.extension in EXTENSIONS}
     if reading.format:
-        chosen = [file for file in known if known[file] == reading.format] or found
+        selected = [file for file in formats if formats[file] == reading.format] or files
     else:
-        # Beside data files, a text file is a licence or a note, and an archive or a workbook is likely their source.
-        chosen = [file for file in known if known[file] not in ("text", "xlsx")]
-        chosen = chosen or [file for file in found if file.extension in ARCHIVES or known.get(file) == "xlsx"]
-        chosen = chosen or list(known)
-    if not chosen:
+        # Beside data files, a text file is a licence or a note, and an archive or a workbook is
+        # likely what they were made from.
+        data_files = [file for file in formats if formats[file] not in ("text", "xlsx")]
+        bundles = [
+            file for file in files if file.extension in ARCHIVES or formats.get(file) == "xlsx"
+        ]
+        selected = data_files or bundles or list(formats)
+    if not selected:
         raise SpecdecError(
-            f"{folder} has no file of prompts. Put in one of: {', '.join(EXTENSIONS)}; or say what its files are with "
-            f"{option('format', 'json')}."
+            f"{folder} has no file of prompts. Put in one of: {', '.join(EXTENSIONS)}; or say "
+            f"what its files are with {option_hint('format', 'json')}."
         )
-    if left := sorted(file.path.relative_to(folder) for file in set(found) - set(chosen)):
-        names = ", ".join(map(str, left[:5])) + (", ..." if len(left) > 5 else "")
-        log.info("Not read in %s: %s. Name a file as a source of its own to read it.", folder, names)
-    return chosen
+    ignored = sorted(file.path.relative_to(folder) for file in set(files) - set(selected))
+    if ignored:
+        names = ", ".join(map(str, ignored[:5])) + (", ..." if len(ignored) > 5 else "")
+        log.info(
+            "Not read in %s: %s. Name a file as a source of its own to read it.", folder, names
+        )
+    return selected
 
 
-def _builtin_rows(wanted: str) -> list[dict[str, str]]:
-    lines = files("specdec.prompts").joinpath("builtin.jsonl").read_bytes().splitlines()
+def _is_hidden(path: PurePath) -> bool:
+    """Return whether a path is hidden, as backups, Excel's locks and macOS resource forks are."""
+    return any(name.startswith((".", "~$")) for name in path.parts)
+
+
+def _read_builtin_rows(selection: str) -> list[dict[str, str]]:
+    """Return the packaged prompts in the categories of `selection` ("a+b"), or all if empty."""
+    lines = resources.files("specdec.prompts").joinpath("builtin.jsonl").read_bytes().splitlines()
     rows = [json.loads(line) for line in lines]
-    known = list(dict.fromkeys(row["category"] for row in rows))
-    categories = wanted.split("+") if wanted else known
-    if not set(categories) <= set(known):
-        raise SpecdecError(f"`builtin` has no category in '{wanted}'. Join any of these with +: {', '.join(known)}.")
+    available = list(dict.fromkeys(row["category"] for row in rows))
+    categories = selection.split("+") if selection else available
+    if not set(categories) <= set(available):
+        raise SpecdecError(
+            f"`builtin` has no category in '{selection}'. Join any of these with +: "
+            f"{', '.join(available)}."
+        )
     return [row for row in rows if row["category"] in categories]
 
 
-def _hub_rows(name: str, repo: str, config: str | None, split: str | None) -> Iterator[Any]:
+def _stream_hub_rows(name: str, repo: str, config: str | None, split: str | None) -> Iterator[Any]:
+    """Stream the rows of a Hub data set's split. `name` is the source as typed, for messages."""
     import datasets  # Slow to import, and needed only here.
 
     try:
@@ -141,17 +179,20 @@ def _hub_rows(name: str, repo: str, config: str | None, split: str | None) -> It
     except Exception as error:  # datasets passes on the errors of many libraries.
         require_hub_up(error, repo)
         raise SpecdecError(
-            f"The prompt source {name} is neither a path nor a Hub data set that loads: {first_line(error)}. Check the "
-            "name, written OWNER/NAME[:CONFIG][@SPLIT]; for a private or gated one, run `hf auth login` first."
+            f"The prompt source {name} is neither a path nor a Hub data set that loads: "
+            f"{first_line(error)}. Check the name, written OWNER/NAME[:CONFIG][@SPLIT]; for a "
+            "private or gated one, run `hf auth login` first."
         ) from error
     split = split or _default_split(list(splits))
     if split not in splits:
-        raise SpecdecError(f"{repo} has no split '{split}'. Name one of {', '.join(splits)}, as in {repo}@SPLIT.")
+        raise SpecdecError(
+            f"{repo} has no split '{split}'. Name one of {', '.join(splits)}, as in {repo}@SPLIT."
+        )
     try:
         yield from splits[split]
     except Exception as error:
         require_hub_up(error, repo)
         raise SpecdecError(
-            f"The data set {name} stopped streaming: {first_line(error)}. Run again, or fetch its files with "
-            f"`hf download --repo-type dataset {repo}` and give their folder."
+            f"The data set {name} stopped streaming: {first_line(error)}. Run again, or fetch its "
+            f"files with `hf download --repo-type dataset {repo}` and give their folder."
         ) from error
