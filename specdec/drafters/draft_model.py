@@ -26,10 +26,10 @@ class _LanguageModelDrafter(SteppedDrafter):
     """The context tokens that it attends to, or 0 for all."""
 
     def __init__(self, model: Target, tokens: TokenMap) -> None:
-        self.model, self.host_read, self.vocab_size = model, model.host_read, len(tokens.read_as)
+        self.model, self.host_read, self.vocab_size = model, model.host_read, len(tokens.target_to_draft)
         self.network: nn.Module = model
         self.read_as, self.own_ids, self.ids = (part.to(model.device) for part in tokens)
-        self._whole = torch.equal(tokens.own_ids, torch.arange(model.info.vocab_size))
+        self._whole = torch.equal(tokens.draft_ids, torch.arange(model.info.vocab_size))
 
     def deeper(self, state: object, context: DraftContext, carry: KVCache, frontier: Frontier) -> Level:
         return self._level(self._guess(carry, context, frontier.tokens, frontier.tree_mask), carry)

@@ -1,15 +1,15 @@
-"""From a drafter's name to the parts that the engine runs."""
+"""Resolve a drafter's name, and build the proposers that the engine runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from specdec.drafters.ahead import Place
 from specdec.drafters.assistant import AssistantDrafter
 from specdec.drafters.block import BlockDrafter
+from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.parallel import ParallelDrafter
-from specdec.drafters.parse import SYNTHETIC, Build, Proposer, kind_of, training_free
+from specdec.drafters.parse import SYNTHETIC, Proposer, ProposerFactory, kind_of, training_free
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
@@ -26,32 +26,44 @@ DRAFTERS: dict[str, type[HeadDrafter]] = {
 
 
 def drafter_for(head: Head, target: Target) -> HeadDrafter:
-    return DRAFTERS.get(head.drafter, head.drafter)(head, target)
+    """Wrap a head in the drafter that `head.drafter` gives, as a class or a key of `DRAFTERS`."""
+    drafter_class = DRAFTERS.get(head.drafter, head.drafter)
+    return drafter_class(head, target)
 
 
 def part_names(name: str) -> list[str]:
-    """The drafters in a mix. A folder's name may hold a plus sign too, so the longest existing path counts as one."""
-    pieces, parts = name.split("+"), []
+    """Split a drafter's name of the form `A+B` into the names of its proposers.
+
+    A folder's name may contain a plus sign too, so the longest existing path counts as one name.
+    """
+    pieces = name.split("+")
+    names = []
     while pieces:
-        joins = ("+".join(pieces[:count]) for count in range(len(pieces), 1, -1))
-        parts.append(next((join for join in joins if Path(join.removeprefix("model:")).is_dir()), pieces[0]))
-        del pieces[: parts[-1].count("+") + 1]
-    if not all(part.strip() for part in parts):
-        raise SpecdecError(f"The drafter '{name}' has an empty part. Write a mix as A+B, as in HEAD+suffix.")
-    return [part.strip() for part in parts]
+        count = len(pieces)
+        while count > 1 and not Path("+".join(pieces[:count]).removeprefix("model:")).is_dir():
+            count -= 1
+        names.append("+".join(pieces[:count]).strip())
+        del pieces[:count]
+    if not all(names):
+        raise SpecdecError(
+            f"The drafter '{name}' has an empty part. Write a mix as A+B, as in HEAD+suffix."
+        )
+    return names
 
 
 @dataclass(frozen=True)
 class DrafterSource:
-    """A drafter or a mix that has been found and checked against its target, with no weights loaded yet."""
+    """A drafter or a mix that has been found and checked against its target, but not loaded."""
 
     name: str
-    parts: dict[str, Build]
+    parts: dict[str, ProposerFactory]
+    """The function that builds each proposer, by the proposer's name."""
     heads: tuple[HeadSource, ...] = ()
-    """The trained heads in it."""
-    ahead: bool = False
-    """Whether it drafts while the target verifies."""
+    """The trained heads among the proposers."""
+    has_draft_device: bool = False
+    """Whether it drafts on a separate device, while the target verifies."""
     sparse_verify: int = 0
+    """The token budget of sparse verification, or 0 for dense verification."""
 
     @classmethod
     def of(
@@ -59,28 +71,47 @@ class DrafterSource:
         name: str,
         heads: Mapping[str, HeadSource],
         info: TargetInfo,
-        place: Place | None = None,
+        draft_device: DraftDevice | None = None,
         sparse_verify: int = 0,
     ) -> "DrafterSource":
-        """`heads` holds each part that is a head, fitted to the target."""
+        """Parse and check a drafter's name for the target that `info` describes.
+
+        `heads` maps each proposer name that is a head to that head, already fitted to the target.
+        """
         names = part_names(name)
-        if place and list(map(kind_of, names)) != ["model"]:
-            raise SpecdecError(f"--draft-device is for a draft model, which '{name}' is not. Give --drafter model:ID.")
-        parts = {part: _loader(heads[part]) if part in heads else training_free(part, info, place) for part in names}
-        return cls(name, parts, tuple(heads[part] for part in parts if part in heads), bool(place), sparse_verify)
+        if draft_device and list(map(kind_of, names)) != ["model"]:
+            raise SpecdecError(
+                f"--draft-device is for a draft model, which '{name}' is not. "
+                "Give --drafter model:ID."
+            )
+        factories = {}
+        for proposer_name in names:
+            if proposer_name in heads:
+                factories[proposer_name] = _head_factory(heads[proposer_name])
+            else:
+                factories[proposer_name] = training_free(proposer_name, info, draft_device)
+        used_heads = tuple(heads[head_name] for head_name in factories if head_name in heads)
+        return cls(name, factories, used_heads, bool(draft_device), sparse_verify)
 
     @classmethod
     def of_head(cls, head: HeadSource) -> "DrafterSource":
-        return cls(head.name, {head.name: _loader(head)}, (head,))
+        """Return the source of a drafter that consists of this one head."""
+        return cls(head.name, {head.name: _head_factory(head)}, (head,))
+
+    @property
+    def ahead(self) -> bool:
+        return self.has_draft_device
 
     @property
     def exact(self) -> bool:
-        """False if its output is not the target's."""
-        return not self.sparse_verify and all(kind_of(part) != SYNTHETIC for part in self.parts)
+        """Whether the output is the target's, which sparse verification and `synthetic` break."""
+        return not self.sparse_verify and all(kind_of(name) != SYNTHETIC for name in self.parts)
 
     def build(self, target: Target) -> list[Proposer]:
-        return [build(target) for build in self.parts.values()]
+        """Load the weights of every proposer, and return the proposers."""
+        return [factory(target) for factory in self.parts.values()]
 
 
-def _loader(head: HeadSource) -> Build:
+def _head_factory(head: HeadSource) -> ProposerFactory:
+    """Return a function that loads the head for a target and wraps it in its drafter."""
     return lambda target: drafter_for(head.load(target), target)

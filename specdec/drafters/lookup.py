@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.lookup_cache import CacheWriter
 from specdec.drafters.ngram_index import BREAK, NgramIndex, agreement
 
@@ -26,7 +27,7 @@ NOTHING = Guess([], [])
 Rule = Callable[["Lookup", NgramIndex, int], Guess]
 
 
-class Lookup:
+class Lookup(ProposerHooks):
     """`rule` matches keys of up to `n` tokens, and drafts up to `m`."""
 
     def __init__(self, rule: Rule, orders: Sequence[int], m: int, remembers: bool) -> None:
@@ -160,14 +161,14 @@ def suffix(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
     return guess
 
 
-class Variant(NamedTuple):
+class LookupVariant(NamedTuple):
     rule: Rule
     n: int
     m: int
     shortest: int | None = None
     """The shortest key, if keys below `n` are tried."""
     remembers: bool = False
-    tuned_by: str | None = None
+    extra_option: str | None = None
     """The further option that its rule reads."""
 
     def build(self, n: int, m: int) -> Lookup:
@@ -176,12 +177,12 @@ class Variant(NamedTuple):
         return Lookup(self.rule, orders, m, self.remembers)
 
 
-SUFFIX = Variant(suffix, 16, 31, shortest=1, remembers=True)
+SUFFIX = LookupVariant(suffix, 16, 31, shortest=1, remembers=True)
 NGRAMS = {
-    "longest": Variant(latest, 4, 31, shortest=2),
-    "simple": Variant(latest, 12, 48),
-    "map-k": Variant(map_k, 12, 48, tuned_by="min-hits"),
-    "map-k4v": Variant(map_k4v, 12, 48, tuned_by="min-hits"),
-    "mod": Variant(mod, 24, 64, remembers=True, tuned_by="n-min"),
-    "cache": Variant(cache, 4, 8, shortest=1, remembers=True),
+    "longest": LookupVariant(latest, 4, 31, shortest=2),
+    "simple": LookupVariant(latest, 12, 48),
+    "map-k": LookupVariant(map_k, 12, 48, extra_option="min-hits"),
+    "map-k4v": LookupVariant(map_k4v, 12, 48, extra_option="min-hits"),
+    "mod": LookupVariant(mod, 24, 64, remembers=True, extra_option="n-min"),
+    "cache": LookupVariant(cache, 4, 8, shortest=1, remembers=True),
 }

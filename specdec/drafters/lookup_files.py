@@ -42,14 +42,14 @@ def read_saved(path: Path, info: TargetInfo) -> list[int]:
     return tokens
 
 
-def preload(lookup: Lookup, target: Target, corpus: str) -> None:
+def preload_corpus(lookup: Lookup, target: Target, corpus: str) -> None:
     if target.tokenizer is None:
         raise SpecdecError("A corpus needs the target's tokenizer. Save it beside the weights.")
     tokens = target.tokenizer.encode(corpus, add_special_tokens=False, verbose=False)
     lookup.preloaded.append(NgramIndex(lookup.orders, [*tokens, BREAK]))
 
 
-def keep_in(lookup: Lookup, path: Path, saved: list[int], info: TargetInfo) -> None:
+def attach_cache_file(lookup: Lookup, path: Path, saved: list[int], info: TargetInfo) -> None:
     """Start a lookup from the `saved` tokens, and have it keep its latest answers in the file."""
     stamp = {"specdec": json.dumps(FORMAT.stamp({"vocab_size": info.vocab_size}))}
 

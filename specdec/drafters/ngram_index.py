@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-KEPT_PLACES = 8
+MAX_OCCURRENCES = 8
 LONGEST_MATCH = 64
 BREAK = -1
 """Between one answer and the next."""
@@ -25,7 +25,7 @@ class NgramIndex:
             for order in self.orders:
                 if order <= len(tail):
                     key = hash(tail[-order:])
-                    places[key] = (*places.get(key, ())[1 - KEPT_PLACES :], len(own))
+                    places[key] = (*places.get(key, ())[1 - MAX_OCCURRENCES :], len(own))
             own.append(token)
 
     def places(self, context: Sequence[int], order: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The names of training-free drafters, such as `ngram:map-k,n=8`, checked before any weights load."""
+"""Parse the names of training-free drafters, such as `ngram:map-k,n=8`, before any weights load."""
 
 import logging
 import math
@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from specdec.drafters import lookup_files
-from specdec.drafters.ahead import AheadDrafter, Place
+from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.draft_model import ModelDrafter, SkipDrafter, SparseDrafter
 from specdec.drafters.interface import Drafter
-from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, Variant
-from specdec.drafters.ngram_index import KEPT_PLACES
+from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, LookupVariant
+from specdec.drafters.ngram_index import MAX_OCCURRENCES
+from specdec.drafters.ssd.drafter import SSDDrafter
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
 from specdec.limits import LONGEST_NGRAM, MOST_GUESSES
 from specdec.ops.cpu_linear import round_linears
-from specdec.ops.sparse_attention import LEAST_BUDGET
+from specdec.ops.sparse_attention import MIN_BUDGET
 from specdec.support.hardware import dtype_name
 from specdec.target.info import TargetInfo, inspect_target
 from specdec.target.layer_skip import require_skippable
@@ -29,162 +30,252 @@ from specdec.target.model import Target
 log = logging.getLogger(__name__)
 
 Proposer = Drafter[Any] | Lookup
-Build = Callable[[Target], Proposer]
-SKIPPED_SHARE = 0.25
+"""Whatever proposes draft tokens: a drafter on the device, or a lookup on the host."""
+ProposerFactory = Callable[[Target], Proposer]
+DEFAULT_SKIPPED_SHARE = 0.25
 SYNTHETIC = "synthetic"
-LOOKUP_FILES = ("corpus", "cache")
-AHEAD = ("guesses", "saguaro")
+LOOKUP_FILE_OPTIONS = ("corpus", "cache")
+SSD_OPTIONS = ("guesses", "saguaro")
+
+
+class _DrafterSyntaxError(Exception):
+    """A drafter's arguments are invalid. The message says how to write them."""
 
 
 def kind_of(name: str) -> str:
+    """Return the part of a drafter's name before the colon, such as `ngram`."""
     return name.partition(":")[0]
 
 
 def words_of(name: str) -> list[str]:
-    """What follows the kind: a variant or a model, and options."""
+    """Return the comma-separated arguments after the colon: a variant or a model, and options."""
     return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
 
 
-def training_free(name: str, info: TargetInfo, place: Place | None = None) -> Build:
-    """With a `place`, it is a draft model that drafts there while the target verifies."""
-    words = words_of(name)
+def training_free(
+    name: str, info: TargetInfo, draft_device: DraftDevice | None = None
+) -> ProposerFactory:
+    """Parse a training-free drafter's name, and return the function that builds it for a target.
+
+    With a `draft_device`, it must be a draft model, which drafts there while the target verifies.
+    """
+    arguments = words_of(name)
     try:
-        return _model(words, info, place) if place else TRAINING_FREE[kind_of(name)](words, info)
-    except _Misspelt as remedy:
+        if draft_device:
+            return _parse_model(arguments, info, draft_device)
+        return TRAINING_FREE[kind_of(name)](arguments, info)
+    except _DrafterSyntaxError as remedy:
         raise SpecdecError(f"The drafter '{name}' cannot be read. {remedy}") from None
 
 
-class _Misspelt(Exception):
-    pass
+def warn_of_small_budget(budget: int) -> None:
+    """Warn if a sparse-attention budget is below the tokens that are always attended to."""
+    if budget < MIN_BUDGET:
+        log.warning(
+            "Sparse attention always sees the first block and the latest two, which is %d tokens.",
+            MIN_BUDGET,
+        )
 
 
-def _counts(words: list[str], **defaults: int) -> dict[str, int]:
-    for word in words:
-        key, _, value = (part.strip() for part in word.partition("="))
-        if key not in defaults or not value.isdecimal() or len(value) > 18 or not int(value):
-            known = " and ".join(f"{option}={default}" for option, default in defaults.items())
-            raise _Misspelt(f"'{word}' is no option. It takes whole numbers from 1, as in {known}.")
-        defaults[key] = int(value)
-    return defaults
+def _split_option(argument: str) -> tuple[str, str]:
+    """Split `key=value` into its key and value, without surrounding spaces."""
+    key, _, value = argument.partition("=")
+    return key.strip(), value.strip()
 
 
-def _number(word: str) -> float:
+def _parse_int_options(arguments: list[str], **defaults: int) -> dict[str, int]:
+    """Return `defaults` updated by `key=N` arguments. Other keys, and N below 1, are errors."""
+    options = dict(defaults)
+    for argument in arguments:
+        key, value = _split_option(argument)
+        if key not in options or not value.isdecimal() or len(value) > 18 or not int(value):
+            examples = " and ".join(f"{option}={number}" for option, number in options.items())
+            raise _DrafterSyntaxError(
+                f"'{argument}' is no option. It takes whole numbers from 1, as in {examples}."
+            )
+        options[key] = int(value)
+    return options
+
+
+def _float_or_nan(text: str) -> float:
+    """Parse a float. Invalid text gives NaN, which fails every range check."""
     try:
-        return float(word)
+        return float(text)
     except ValueError:
         return math.nan
 
 
-def _lookup(variant: Variant, words: list[str], info: TargetInfo) -> Build:
-    given = {key.strip(): value.strip() for key, _, value in (word.partition("=") for word in words)}
-    files = {key: Path(given[key]).expanduser() for key in LOOKUP_FILES if key in given}
-    if files and not variant.remembers:
-        raise _Misspelt("Only suffix, ngram:mod and ngram:cache look beyond a request, so use one of those.")
-    counts = [word for word in words if word.partition("=")[0].strip() not in files]
-    options = _counts(counts, n=variant.n, m=variant.m, **({variant.tuned_by: 1} if variant.tuned_by else {}))
+def _parse_lookup(
+    variant: LookupVariant, arguments: list[str], info: TargetInfo
+) -> ProposerFactory:
+    """Check a lookup's options, read its corpus and cache files, and return its factory."""
+    user_options = dict(map(_split_option, arguments))
+    paths = {
+        key: Path(user_options[key]).expanduser()
+        for key in LOOKUP_FILE_OPTIONS
+        if key in user_options
+    }
+    if paths and not variant.remembers:
+        raise _DrafterSyntaxError(
+            "Only suffix, ngram:mod and ngram:cache look beyond a request, so use one of those."
+        )
+    defaults = {"n": variant.n, "m": variant.m}
+    if variant.extra_option:
+        defaults[variant.extra_option] = 1
+    int_arguments = [argument for argument in arguments if _split_option(argument)[0] not in paths]
+    options = _parse_int_options(int_arguments, **defaults)
     if max(options.values()) > LONGEST_NGRAM or options.get("n-min", 0) > options["m"]:
-        raise _Misspelt(f"Use an n and an m of at most {LONGEST_NGRAM}, and no n-min above m.")
-    if options.get("min-hits", 0) > KEPT_PLACES:
-        raise _Misspelt(f"Use a min-hits of at most {KEPT_PLACES}, as so many places of a key are kept.")
-    corpus = lookup_files.read_corpus(files["corpus"]) if "corpus" in files else None
-    saved = lookup_files.read_saved(files["cache"], info) if "cache" in files else []
+        raise _DrafterSyntaxError(
+            f"Use an n and an m of at most {LONGEST_NGRAM}, and no n-min above m."
+        )
+    if options.get("min-hits", 0) > MAX_OCCURRENCES:
+        raise _DrafterSyntaxError(
+            f"Use a min-hits of at most {MAX_OCCURRENCES}, as only so many occurrences of a key "
+            "are kept."
+        )
+    corpus = lookup_files.read_corpus(paths["corpus"]) if "corpus" in paths else None
+    saved_tokens = lookup_files.read_saved(paths["cache"], info) if "cache" in paths else []
 
     def build(target: Target) -> Proposer:
         lookup = variant.build(options["n"], options["m"])
-        lookup.tuning = {key: value for key, value in options.items() if key == variant.tuned_by and key in given}
+        if variant.extra_option and variant.extra_option in user_options:
+            lookup.tuning = {variant.extra_option: options[variant.extra_option]}
         if corpus is not None:
-            lookup_files.preload(lookup, target, corpus)
-        if "cache" in files:
-            lookup_files.keep_in(lookup, files["cache"], saved, info)
+            lookup_files.preload_corpus(lookup, target, corpus)
+        if "cache" in paths:
+            lookup_files.attach_cache_file(lookup, paths["cache"], saved_tokens, info)
         return lookup
 
     return build
 
 
-def _ngram(words: list[str], info: TargetInfo) -> Build:
-    variant, *options = words if words and "=" not in words[0] else ["longest", *words]
+def _parse_ngram(arguments: list[str], info: TargetInfo) -> ProposerFactory:
+    """Parse `ngram[:VARIANT][,options]`, whose default variant is `longest`, into a factory."""
+    if not arguments or "=" in arguments[0]:
+        arguments = ["longest", *arguments]
+    variant, *options = arguments
     if variant not in NGRAMS:
-        raise _Misspelt(f"The variants are {', '.join(NGRAMS)}.")
-    return _lookup(NGRAMS[variant], options, info)
+        raise _DrafterSyntaxError(f"The variants are {', '.join(NGRAMS)}.")
+    return _parse_lookup(NGRAMS[variant], options, info)
 
 
-def _model(words: list[str], info: TargetInfo, place: Place | None = None) -> Build:
-    ahead = {key: _number(value) for key, _, value in (word.partition("=") for word in words[1:]) if key in AHEAD}
-    words = words[:1] + [word for word in words[1:] if word.partition("=")[0] not in AHEAD]
-    guesses, saguaro = ahead.get("guesses"), ahead.get("saguaro", 1)
-    if (ahead and not place) or not 0 < saguaro <= 1 or guesses not in (None, *range(1, MOST_GUESSES + 1)):
-        raise _Misspelt(f"With --draft-device, it takes guesses from 1 to {MOST_GUESSES}, and saguaro above 0 up to 1.")
-    if not words or words[1:] not in ([], ["cross"]):
-        raise _Misspelt("Write model:ID with a Hub id or a folder, or model:ID,cross for another vocabulary.")
-    draft = inspect_target(words[0])
-    tokens = match_tokens(info, draft, cross=len(words) > 1)
+def _parse_model(
+    arguments: list[str], info: TargetInfo, draft_device: DraftDevice | None = None
+) -> ProposerFactory:
+    """Parse `model:ID[,cross]`, check the draft model's vocabulary, and return its factory.
+
+    With a `draft_device` it builds an SSD drafter, which also takes `guesses` and `saguaro`.
+    """
+    ssd_options = {}
+    flags = []
+    for argument in arguments[1:]:
+        key, _, value = argument.partition("=")
+        if key in SSD_OPTIONS:
+            ssd_options[key] = _float_or_nan(value)
+        else:
+            flags.append(argument)
+    guesses = ssd_options.get("guesses")
+    saguaro = ssd_options.get("saguaro", 1)
+    in_range = 0 < saguaro <= 1 and guesses in (None, *range(1, MOST_GUESSES + 1))
+    if (ssd_options and not draft_device) or not in_range:
+        raise _DrafterSyntaxError(
+            f"With --draft-device, it takes guesses from 1 to {MOST_GUESSES}, "
+            "and saguaro above 0 up to 1."
+        )
+    if not arguments or flags not in ([], ["cross"]):
+        raise _DrafterSyntaxError(
+            "Write model:ID with a Hub id or a folder, or model:ID,cross for another vocabulary."
+        )
+    draft_info = inspect_target(arguments[0])
+    token_map = match_tokens(info, draft_info, cross=bool(flags))
 
     def build(target: Target) -> Proposer:
-        mode = "tuned" if target.tuned else "eager"
-        device = place.device if place else target.device
-        if place and device == target.device and device.type != "cpu":
-            raise SpecdecError(f"The target is on {device} too. Give another GPU or cpu as the draft device.")
-        model = load_target(
-            draft, dtype_name(target.dtype) if device.type == target.device.type else "auto", str(device), mode
-        )
-        if not target.exact_drafters:
-            round_linears(model)
-        if place is None:
-            return ModelDrafter(model, tokens)
+        model = _load_draft_model(draft_info, target, draft_device)
+        if draft_device is None:
+            return ModelDrafter(model, token_map)
         if model.hybrid:
-            raise SpecdecError("A draft model with recurrent layers cannot branch. Leave out --draft-device.")
-        return AheadDrafter(model, tokens, place.threads, int(guesses or 0), saguaro)
+            raise SpecdecError(
+                "A draft model with recurrent layers cannot branch. Leave out --draft-device."
+            )
+        return SSDDrafter(model, token_map, draft_device.threads, int(guesses or 0), saguaro)
 
     return build
 
 
-def _skip(words: list[str], info: TargetInfo) -> Build:
-    layers, share = info.layers, _number(words[0]) if words else SKIPPED_SHARE
-    if len(words) <= 1 and 0 < share < 1:
-        # The first and the last layer are those that a model can least do without.
-        count = min(max(1, round(share * layers)), layers - 2)
-        skipped = [1 + (2 * index + 1) * (layers - 2) // (2 * count) for index in range(count)]
-    elif all(word.isdecimal() and int(word) < layers for word in words):
-        skipped = list(map(int, words))
+def _load_draft_model(info: TargetInfo, target: Target, draft_device: DraftDevice | None) -> Target:
+    """Load a draft model in the target's mode, on `draft_device` or else the target's device."""
+    device = draft_device.device if draft_device else target.device
+    if draft_device and device == target.device and device.type != "cpu":
+        raise SpecdecError(
+            f"The target is on {device} too. Give another GPU or cpu as the draft device."
+        )
+    dtype = dtype_name(target.dtype) if device.type == target.device.type else "auto"
+    mode = "tuned" if target.tuned else "eager"
+    model = load_target(info, dtype, str(device), mode)
+    if not target.exact_drafters:
+        round_linears(model)
+    return model
+
+
+def _parse_skip(arguments: list[str], info: TargetInfo) -> ProposerFactory:
+    """Parse `skip[:SHARE]` or `skip:1,3` into a factory for the target without those layers."""
+    num_layers = info.layers
+    share = _float_or_nan(arguments[0]) if arguments else DEFAULT_SKIPPED_SHARE
+    if len(arguments) <= 1 and 0 < share < 1:
+        # Space the skipped layers evenly, and keep the first and the last, which matter most.
+        inner_layers = num_layers - 2
+        count = min(max(1, round(share * num_layers)), inner_layers)
+        skipped = [1 + (2 * index + 1) * inner_layers // (2 * count) for index in range(count)]
+    elif all(argument.isdecimal() and int(argument) < num_layers for argument in arguments):
+        skipped = list(map(int, arguments))
     else:
-        raise _Misspelt(f"Give a share, as in skip:0.3, or layers from 0 to {layers - 1}, as in skip:1,3.")
+        raise _DrafterSyntaxError(
+            f"Give a share, as in skip:0.3, or layers from 0 to {num_layers - 1}, as in skip:1,3."
+        )
     require_skippable(info)
     return lambda target: SkipDrafter(target, skipped)
 
 
-def _sparse(words: list[str], info: TargetInfo) -> Build:
-    if len(words) != 1 or not words[0].isdecimal() or len(words[0]) > 9 or not int(words[0]):
-        raise _Misspelt("Give the tokens of the context that it attends to, as in sparse:1024.")
-    warn_of_small_budget(int(words[0]))
-    return lambda target: SparseDrafter(target, int(words[0]))
-
-
-def warn_of_small_budget(budget: int) -> None:
-    if budget < LEAST_BUDGET:
-        log.warning(
-            "Sparse attention always sees the first block and the latest two, which is %d tokens.", LEAST_BUDGET
+def _parse_sparse(arguments: list[str], info: TargetInfo) -> ProposerFactory:
+    """Parse `sparse:N` into a factory for the target with a sparse-attention budget of N tokens."""
+    text = arguments[0] if len(arguments) == 1 else ""
+    if not text.isdecimal() or len(text) > 9 or not int(text):
+        raise _DrafterSyntaxError(
+            "Give the tokens of the context that it attends to, as in sparse:1024."
         )
+    budget = int(text)
+    warn_of_small_budget(budget)
+    return lambda target: SparseDrafter(target, budget)
 
 
-def _synthetic(words: list[str], info: TargetInfo) -> Build:
-    lengths = [_number(word.partition("=")[2]) for word in words if word.partition("=")[0].strip() == "length"]
-    rates = [_number(word) for word in words if "=" not in word]
-    falling = all(0 <= later <= earlier for earlier, later in pairwise([1, *rates]))
-    if len(lengths) + bool(rates) != 1 or not falling or not all(1 <= length < math.inf for length in lengths):
-        raise _Misspelt(
-            "Give each token's chance of acceptance, from 0 to 1, as in synthetic:0.7; the falling share of rounds "
-            "that reach each position, as in synthetic:0.8,0.6,0.3; or an accept length, as in synthetic:length=2.5."
+def _parse_synthetic(arguments: list[str], info: TargetInfo) -> ProposerFactory:
+    """Parse `synthetic:` with a rate, per-position rates or an accept length into a factory."""
+    lengths = [
+        _float_or_nan(value) for key, value in map(_split_option, arguments) if key == "length"
+    ]
+    rates = [_float_or_nan(argument) for argument in arguments if "=" not in argument]
+    has_one_form = len(lengths) + bool(rates) == 1
+    rates_fall = all(0 <= later <= earlier for earlier, later in pairwise([1, *rates]))
+    if not (has_one_form and rates_fall and all(1 <= length < math.inf for length in lengths)):
+        raise _DrafterSyntaxError(
+            "Give each token's chance of acceptance, from 0 to 1, as in synthetic:0.7; the falling "
+            "share of rounds that reach each position, as in synthetic:0.8,0.6,0.3; or an accept "
+            "length, as in synthetic:length=2.5."
         )
-    options = _counts([word for word in words if "=" in word and not word.startswith("length")], vocab=32000)
+    int_arguments = [
+        argument for argument in arguments if "=" in argument and not argument.startswith("length")
+    ]
+    vocab_size = _parse_int_options(int_arguments, vocab=32000)["vocab"]
     rate = rates[0] if len(rates) == 1 else rates
-    return lambda target: SyntheticDrafter(target, rate, options["vocab"], *lengths)
+    return lambda target: SyntheticDrafter(target, rate, vocab_size, *lengths)
 
 
-TRAINING_FREE: dict[str, Callable[[list[str], TargetInfo], Build]] = {
-    "ngram": _ngram,
-    "suffix": partial(_lookup, SUFFIX),
-    "model": _model,
-    "skip": _skip,
-    "sparse": _sparse,
-    SYNTHETIC: _synthetic,
+TRAINING_FREE: dict[str, Callable[[list[str], TargetInfo], ProposerFactory]] = {
+    "ngram": _parse_ngram,
+    "suffix": partial(_parse_lookup, SUFFIX),
+    "model": _parse_model,
+    "skip": _parse_skip,
+    "sparse": _parse_sparse,
+    SYNTHETIC: _parse_synthetic,
 }
+"""The argument parser of each kind of training-free drafter."""

@@ -1,4 +1,4 @@
-"""How a draft model's tokens correspond to its target's."""
+"""The mapping between a draft model's vocabulary and its target's."""
 
 from typing import Any, NamedTuple
 
@@ -11,56 +11,100 @@ from specdec.target.serving_files import load_chat_files
 
 
 class TokenMap(NamedTuple):
-    read_as: Tensor
-    """For each of the target's tokens, the one that the draft model reads."""
-    own_ids: Tensor
-    """The tokens that it may draft."""
+    """Translates token ids between a target and a draft model."""
+
+    target_to_draft: Tensor
+    """For each of the target's tokens, the input id that the draft model gets in its place."""
+    draft_ids: Tensor
+    """The tokens that the draft model may propose, in its own vocabulary."""
     target_ids: Tensor
-    """The same, as the target numbers them."""
+    """The same tokens, in the target's vocabulary."""
 
     @classmethod
-    def alike(cls, target_size: int, own_size: int) -> "TokenMap":
-        """For one vocabulary, whose tables may be padded to different sizes."""
-        shared = torch.arange(min(target_size, own_size))
-        return cls(torch.arange(target_size).clamp(max=own_size - 1), shared, shared)
+    def alike(cls, target_size: int, draft_size: int) -> "TokenMap":
+        """Return the identity map for one vocabulary, which may be padded to different sizes."""
+        shared = torch.arange(min(target_size, draft_size))
+        return cls(torch.arange(target_size).clamp(max=draft_size - 1), shared, shared)
 
 
 def match_tokens(target: TargetInfo, draft: TargetInfo, cross: bool) -> TokenMap:
-    theirs, ours = load_chat_files(target).tokenizer, load_chat_files(draft).tokenizer
-    if not (fault := _difference(theirs, ours)):
+    """Build the token map between a target and a draft model from their tokenizers.
+
+    Different vocabularies raise a `SpecdecError`, unless `cross` allows matching tokens by text.
+    """
+    target_tokenizer = load_chat_files(target).tokenizer
+    draft_tokenizer = load_chat_files(draft).tokenizer
+    mismatch = _describe_mismatch(target_tokenizer, draft_tokenizer)
+    if not mismatch:
         return TokenMap.alike(target.vocab_size, draft.vocab_size)
     if not cross:
         raise SpecdecError(
-            f"The draft model {draft.name} does not share the vocabulary of {target.name}: {fault}. Choose one from "
-            f"the same family, or draft only the tokens that both have, with model:{draft.name},cross."
+            f"The draft model {draft.name} does not share the vocabulary of {target.name}: "
+            f"{mismatch}. Choose one from the same family, or draft only the tokens that both "
+            f"have, with model:{draft.name},cross."
         )
-    texts = _texts(theirs, target.vocab_size)
-    own_id = {text: number for number, text in reversed(list(enumerate(_texts(ours, draft.vocab_size)))) if text}
-    shared = {own_id[text]: number for number, text in reversed(list(enumerate(texts))) if text in own_id}
-    if not shared:
-        raise SpecdecError(f"{draft.name} and {target.name} have no token in common. Choose another draft model.")
-    # One token for each keeps the two caches in step. Where there is no twin, the first piece of the text stands in.
-    pieces = ours(texts, add_special_tokens=False)["input_ids"]
-    read_as = [own_id.get(text, own[0] if own else 0) for text, own in zip(texts, pieces, strict=True)]
-    return TokenMap(torch.tensor(read_as), torch.tensor(list(shared)), torch.tensor(list(shared.values())))
+    target_texts = _token_texts(target_tokenizer, target.vocab_size)
+    draft_texts = _token_texts(draft_tokenizer, draft.vocab_size)
+    # Both loops run backwards, so that the lowest id wins among tokens with the same text.
+    draft_id_by_text = {
+        text: draft_id for draft_id, text in reversed(list(enumerate(draft_texts))) if text
+    }
+    draft_to_target = {
+        draft_id_by_text[text]: target_id
+        for target_id, text in reversed(list(enumerate(target_texts)))
+        if text in draft_id_by_text
+    }
+    if not draft_to_target:
+        raise SpecdecError(
+            f"{draft.name} and {target.name} have no token in common. Choose another draft model."
+        )
+    # One draft token per target token keeps the two KV caches aligned. A token with no exact
+    # match is replaced by the first token of its text.
+    encodings = draft_tokenizer(target_texts, add_special_tokens=False)["input_ids"]
+    target_to_draft = [
+        draft_id_by_text.get(text, encoding[0] if encoding else 0)
+        for text, encoding in zip(target_texts, encodings, strict=True)
+    ]
+    return TokenMap(
+        torch.tensor(target_to_draft),
+        torch.tensor(list(draft_to_target)),
+        torch.tensor(list(draft_to_target.values())),
+    )
 
 
-def _difference(theirs: Any, ours: Any) -> str | None:
-    """Tokens that only one side has added at the end are no fault: the other simply never drafts them."""
-    count = min(len(theirs), len(ours))
-    names = (tokenizer.convert_ids_to_tokens(list(range(count))) for tokenizer in (theirs, ours))
-    if unlike := [(n, their, our) for n, (their, our) in enumerate(zip(*names, strict=True)) if their != our]:
-        number, their, our = unlike[0]
-        return f"{len(unlike):,} tokens differ, as token {number} does, which is {our!r} and not {their!r}"
-    for role in ("bos_token_id", "eos_token_id"):
-        if (number := getattr(theirs, role)) is not None and number >= count:
-            return f"it lacks the special token {theirs.convert_ids_to_tokens(number)!r}"
+def _describe_mismatch(target_tokenizer: Any, draft_tokenizer: Any) -> str | None:
+    """Return a phrase that says how two vocabularies differ, or None if they are compatible.
+
+    Tokens that only one side has appended are allowed, since they are simply never drafted, unless
+    they are the target's BOS or EOS token.
+    """
+    shared_size = min(len(target_tokenizer), len(draft_tokenizer))
+    shared_ids = list(range(shared_size))
+    target_tokens = target_tokenizer.convert_ids_to_tokens(shared_ids)
+    draft_tokens = draft_tokenizer.convert_ids_to_tokens(shared_ids)
+    differing = [index for index in shared_ids if target_tokens[index] != draft_tokens[index]]
+    if differing:
+        example = differing[0]
+        return (
+            f"{len(differing):,} tokens differ, as token {example} does, which is "
+            f"{draft_tokens[example]!r} and not {target_tokens[example]!r}"
+        )
+    for token_id in (target_tokenizer.bos_token_id, target_tokenizer.eos_token_id):
+        if token_id is not None and token_id >= shared_size:
+            token = target_tokenizer.convert_ids_to_tokens(token_id)
+            return f"it lacks the special token {token!r}"
     return None
 
 
-def _texts(tokenizer: Any, size: int) -> list[str]:
-    """Each token's text in mid-sentence, where a leading space is kept. Empty for padding and partial characters."""
-    before = tokenizer.encode("a", add_special_tokens=False)
-    start, count = len(tokenizer.decode(before)), min(size, len(tokenizer))
-    texts = tokenizer.batch_decode([[*before, number] for number in range(count)], clean_up_tokenization_spaces=False)
-    return ["" if "\ufffd" in text else text[start:] for text in texts] + [""] * (size - count)
+def _token_texts(tokenizer: Any, vocab_size: int) -> list[str]:
+    """Return the text of each token id in mid-sentence, where a leading space is kept.
+
+    The text is empty for padding ids and for tokens that are part of a character.
+    """
+    prefix_ids = tokenizer.encode("a", add_special_tokens=False)
+    prefix_length = len(tokenizer.decode(prefix_ids))
+    num_tokens = min(vocab_size, len(tokenizer))
+    sequences = [[*prefix_ids, token_id] for token_id in range(num_tokens)]
+    decoded = tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
+    texts = ["" if "\ufffd" in text else text[prefix_length:] for text in decoded]
+    return texts + [""] * (vocab_size - num_tokens)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from specdec.drafters.ahead import AheadDrafter
+from specdec.drafters.hooks import hooks_of
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Proposer
 from specdec.engine.core import EngineCore, EngineOptions, Timing, plan_for
@@ -149,8 +149,7 @@ class Engine:
             if self._core is not None:
                 self._core.forget()
             for part in self.parts:
-                if isinstance(part, Lookup | AheadDrafter):
-                    part.forget()
+                hooks_of(part).forget()
 
     def replace_parts(self, parts: Sequence[Proposer]) -> None:
         """Draft with these from the next step on. Running requests are read again, and go on where they were."""

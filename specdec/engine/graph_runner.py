@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.drafters.ahead import AheadDrafter
+from specdec.drafters.hooks import hooks_of
 from specdec.drafters.interface import Drafter, DraftParams
 from specdec.engine.round import run_drafter, run_target
 from specdec.engine.rows import RoundShape, RowTensors
@@ -77,7 +77,7 @@ class GraphModelRunner(ModelRunner):
         return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend, SamplingWork.of(samplings).some_min_p)
 
     def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
-        if isinstance(self.drafters[part], AheadDrafter):  # Its work is on another device, and in no graph.
+        if not hooks_of(self.drafters[part]).capturable:  # Its work is on another device, and in no graph.
             return super()._run_drafter(part, rows, params)
         params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)
         key = part, self._row_count(), params.size, rows.sampling.work

@@ -8,20 +8,20 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from specdec.drafters.ahead import AheadDrafter, threads_beside
+from specdec.drafters.hooks import fixed_draft_length, hooks_of
 from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.parse import Proposer
 from specdec.engine.constrained import constrained
 from specdec.engine.requests import DraftPlan
 from specdec.engine.runner import ModelRunner
 from specdec.ops.kv_cache import BLOCK_SIZE
-from specdec.ops.sparse_attention import require_shallow
+from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
 
 
 def fixed_length(parts: Sequence[Proposer]) -> int | None:
     """The draft length that `auto` must keep to, if one of these drafters guesses ahead for a single length."""
-    return next((part.longest for part in parts if isinstance(part, AheadDrafter)), None)
+    return fixed_draft_length(parts)
 
 
 class RoundVariants:
@@ -32,7 +32,7 @@ class RoundVariants:
 
     def require_draft_length(self, longest: int) -> None:
         if self.sparse:
-            require_shallow(longest)
+            BlockSelector(0, {}).require_draft_depth(longest)
 
     def before_round(self, runner: ModelRunner) -> None:
         """Under sparse attention, give the blocks that have become whole their summaries."""
@@ -50,7 +50,7 @@ class RoundVariants:
         requests = [each.request for each in runner.running]
         if any(each.matcher for each in requests):
             draft = constrained(draft, requests, self._room_for_forced(runner, plan))
-        with threads_beside(self._parts):
+        with hooks_of(self._parts[0] if self._parts else None).during_verification():
             return runner.verify(draft)
 
     def _room_for_forced(self, runner: ModelRunner, plan: DraftPlan) -> int:

@@ -1,4 +1,4 @@
-"""The KV cache: keys and values in blocks of a fixed size, and a block table that gives each row its blocks.
+"""The paged KV cache: keys and values in fixed-size blocks, and a block table for the batch.
 
 Shapes: B rows, T tokens, D head size.
 """
@@ -11,77 +11,95 @@ from torch import Tensor
 
 BLOCK_SIZE = 32
 NULL_BLOCK = 0
-"""Where a table points when a row has no block. Whatever is written there is never attended to by a live row."""
+"""The block id in unused block-table entries. No live row attends to what is written there."""
 
 
 class LayerShape(NamedTuple):
+    """The number of KV heads in one attention layer, and the head sizes of its keys and values."""
+
     heads: int
     key_dim: int
     value_dim: int
 
 
 class Slots(NamedTuple):
-    """Places in a cache, as two index tensors of one shape."""
+    """A slot mapping: block ids and offsets within those blocks, as two tensors of one shape."""
 
     block: Tensor
     offset: Tensor
 
 
 def blocks_for(tokens: int) -> int:
+    """Return the number of blocks needed to hold this many tokens."""
     return -(-tokens // BLOCK_SIZE)
 
 
-def locate(table: Tensor, positions: Tensor, rows: Tensor | None = None) -> Slots:
-    """The slots of `positions` [B, T] in each row of `table`, or of `positions` [T] in the given `rows` [T]."""
-    column = positions // BLOCK_SIZE
-    return Slots(table.gather(1, column) if rows is None else table[rows, column], positions % BLOCK_SIZE)
+def locate(block_table: Tensor, positions: Tensor, rows: Tensor | None = None) -> Slots:
+    """Map token positions to KV cache slots through a block table.
+
+    `positions` is [B, T], for every row of the table. With `rows` [T] it is [T], and each position
+    is looked up in the row given for it.
+    """
+    columns = positions // BLOCK_SIZE
+    blocks = block_table.gather(1, columns) if rows is None else block_table[rows, columns]
+    return Slots(blocks, positions % BLOCK_SIZE)
 
 
 class KVCache(NamedTuple):
-    """The slots past a row's `length` are scratch, so a draft is rejected by not advancing the length.
+    """A model's paged keys and values, with the block table and the length of each row.
 
+    The slots past a row's `length` are scratch, so a draft is rejected by not advancing the length.
     Only the methods here and the attention backends know how a block is laid out.
     """
 
     keys: dict[int, Tensor]
-    """[blocks, heads, D, BLOCK_SIZE] for each attention layer. They are transposed, as the kernels multiply them."""
+    """[blocks, heads, D, BLOCK_SIZE] per attention layer: transposed, as the kernels use them."""
     values: dict[int, Tensor]
-    """[blocks, heads, BLOCK_SIZE, D]."""
+    """[blocks, heads, BLOCK_SIZE, D] per attention layer."""
     recurrent: dict[int, list[Tensor]]
     """For each recurrent layer, each row's state after `length` tokens."""
     length: Tensor
-    """[B]."""
+    """[B]: the number of committed tokens in each row."""
     table: Tensor
-    """[B, blocks of a row]. Rows may share the blocks of a common prefix."""
+    """[B, blocks per row]: the block table. Rows may share the blocks of a common prefix."""
     backend: str
-    """The name of the attention backend that reads it."""
+    """The name of the attention backend that reads this cache."""
     shift: Tensor | None = None
-    """[B]: how far the RoPE position of a row's next token is from its slot, for a target in which that can differ."""
+    """[B]: the RoPE position of each row's next token minus its slot, where the two can differ."""
     summaries: dict[int, Tensor] | None = None
-    """[blocks, heads, D] for each attention layer: the mean key of each whole block, if attention is to be sparse."""
 
     def write(self, layer: int, slots: Slots, k: Tensor, v: Tensor) -> None:
-        """Store `k` and `v` [..., heads, D] in `slots` [...]."""
+        """Store one layer's `k` and `v` [..., heads, D] in `slots` [...]."""
         self.keys[layer][slots.block, :, :, slots.offset] = k
         self.values[layer][slots.block, :, slots.offset] = v
 
     def read(self, layer: int, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and the values of whole `blocks` [N], end to end, as [N * BLOCK_SIZE, heads, D] each."""
-        k, v = self.keys[layer].index_select(0, blocks), self.values[layer].index_select(0, blocks)
+        """Return one layer's keys and values in `blocks` [N], each [N * BLOCK_SIZE, heads, D]."""
+        k = self.keys[layer].index_select(0, blocks)
+        v = self.values[layer].index_select(0, blocks)
         return k.permute(0, 3, 1, 2).flatten(0, 1).contiguous(), v.transpose(1, 2).flatten(0, 1)
+
+    def mean_keys(self, layer: int, blocks: Tensor) -> Tensor:
+        """Return the mean key of each of `blocks` [N] in one layer, as [N, heads, D]."""
+        return self.keys[layer].index_select(0, blocks).mean(-1)
 
     def summarise(self, blocks: Tensor) -> None:
         assert self.summaries is not None
-        for layer, keys in self.keys.items():
-            self.summaries[layer][blocks] = keys.index_select(0, blocks).mean(-1)
+        for layer in self.keys:
+            self.summaries[layer][blocks] = self.mean_keys(layer, blocks)
 
     def with_summaries(self) -> "KVCache":
-        return self._replace(summaries={layer: keys.new_zeros(keys.shape[:-1]) for layer, keys in self.keys.items()})
+        summaries = {layer: keys.new_zeros(keys.shape[:-1]) for layer, keys in self.keys.items()}
+        return self._replace(summaries=summaries)
 
     def move(self, source: Slots, destination: Slots) -> None:
-        """Copy slots in every layer. All are read before any is written, so the two may overlap."""
+        """Copy keys and values from the `source` slots to the `destination` slots in every layer.
+
+        All slots are read before any is written, so the two may overlap.
+        """
         for layer, keys in self.keys.items():
-            k, v = keys[source.block, :, :, source.offset], self.values[layer][source.block, :, source.offset]
+            k = keys[source.block, :, :, source.offset]
+            v = self.values[layer][source.block, :, source.offset]
             self.write(layer, destination, k, v)
 
 
@@ -93,20 +111,23 @@ def new_cache(
     device: torch.device,
     backend: str = "gather",
 ) -> KVCache:
-    """A cache in which each row has blocks of its own for `capacity` tokens.
+    """Allocate an empty KV cache in which each row has private blocks for `capacity` tokens.
 
-    With a capacity of 0 it has only the null block, and waits for an engine to attach it to its block pool. A
-    recurrent layer's entry in `shapes` is the state of one row.
+    With a capacity of 0 it has only the null block, and an engine later attaches it to the block
+    pool. A recurrent layer's entry in `shapes` is an example of one row's state.
     """
-    width = blocks_for(capacity)
-    table = torch.arange(1, 1 + rows * width, device=device).view(rows, width)
-    cache = KVCache({}, {}, {}, torch.zeros(rows, dtype=torch.long, device=device), table, backend)
+    blocks_per_row = blocks_for(capacity)
+    num_blocks = 1 + rows * blocks_per_row
+    block_table = torch.arange(1, num_blocks, device=device).view(rows, blocks_per_row)
+    lengths = torch.zeros(rows, dtype=torch.long, device=device)
+    cache = KVCache({}, {}, {}, lengths, block_table, backend)
     for layer, shape in shapes.items():
         if isinstance(shape, LayerShape):
-            # A masked slot still meets a zero weight, and zero times an uninitialised NaN is NaN.
-            blocks = 1 + rows * width, shape.heads
-            cache.keys[layer] = torch.zeros(*blocks, shape.key_dim, BLOCK_SIZE, dtype=dtype, device=device)
-            cache.values[layer] = torch.zeros(*blocks, BLOCK_SIZE, shape.value_dim, dtype=dtype, device=device)
+            key_shape = (num_blocks, shape.heads, shape.key_dim, BLOCK_SIZE)
+            value_shape = (num_blocks, shape.heads, BLOCK_SIZE, shape.value_dim)
+            # Zeros, since a masked slot is still multiplied by a zero weight, and 0 * NaN is NaN.
+            cache.keys[layer] = torch.zeros(key_shape, dtype=dtype, device=device)
+            cache.values[layer] = torch.zeros(value_shape, dtype=dtype, device=device)
         else:
-            cache.recurrent[layer] = [part.new_zeros(rows, *part.shape[1:]) for part in shape]
+            cache.recurrent[layer] = [state.new_zeros(rows, *state.shape[1:]) for state in shape]
     return cache

@@ -1,7 +1,9 @@
-"""Block-sparse attention for a round. Each query sees the first block, the latest, and those that score best for it.
+"""Block-sparse attention: each query sees the first block, the latest ones and its best matches.
 
-A query chooses alone, and only among blocks that were whole before the draft began. So one pass over a draft equals as
-many single steps. Shapes: B rows, T queries, D head size.
+Each query selects its blocks independently, and only among blocks that were full before the draft
+began. So one pass over a draft equals the same number of single decode steps.
+
+Shapes: B rows, T queries, D head size.
 """
 
 import math
@@ -17,53 +19,123 @@ from specdec.ops.kv_cache import BLOCK_SIZE, KVCache, blocks_for
 from specdec.ops.native.library import address, kernel
 
 LATEST_BLOCKS = 2
-"""A query's own block, and the one before."""
-LEAST_BUDGET, DEEPEST_DRAFT = (1 + LATEST_BLOCKS) * BLOCK_SIZE, (LATEST_BLOCKS - 1) * BLOCK_SIZE
+"""The number of recent blocks that a query always sees: its own and the one before."""
+MIN_BUDGET = (1 + LATEST_BLOCKS) * BLOCK_SIZE
+"""The tokens in the blocks that are always selected. A smaller budget acts as this one."""
+DEEPEST_DRAFT = (LATEST_BLOCKS - 1) * BLOCK_SIZE
+"""The deepest draft whose tokens all lie within the latest blocks of its last query."""
 
 
-def require_shallow(depth: int) -> None:
-    if depth > DEEPEST_DRAFT:
-        raise SpecdecError(f"Sparse attention takes drafts of up to {DEEPEST_DRAFT} tokens. Lower --draft-tokens.")
+class BlockSelector:
+    """Selects the KV cache blocks that each query attends to, within a budget of tokens."""
+
+    def __init__(self, budget: int, summaries: dict[int, Tensor]) -> None:
+        self.budget = budget
+        """The number of context tokens that a query attends to. With 0, attention is dense."""
+        self.summaries = summaries
+        """[blocks, heads, D] per attention layer: the mean key of each full block."""
+
+    @classmethod
+    def for_cache(cls, budget: int, cache: KVCache) -> "BlockSelector":
+        """Create a selector with a zeroed summary for every block of `cache`."""
+        summaries = {layer: keys.new_zeros(keys.shape[:-1]) for layer, keys in cache.keys.items()}
+        return cls(budget, summaries)
+
+    def with_budget(self, budget: int) -> "BlockSelector":
+        """Return a selector with another budget that shares this one's summaries."""
+        return BlockSelector(budget, self.summaries)
+
+    def require_draft_depth(self, depth: int) -> None:
+        """Raise a `SpecdecError` if drafts of this depth are too deep for sparse attention."""
+        if depth > DEEPEST_DRAFT:
+            raise SpecdecError(
+                f"Sparse attention takes drafts of up to {DEEPEST_DRAFT} tokens. "
+                "Lower --draft-tokens."
+            )
+
+    def summarise(self, cache: KVCache, blocks: Tensor) -> None:
+        """Compute and store the summaries of the full blocks whose ids are in `blocks`."""
+        for layer in cache.keys:
+            self.summaries[layer][blocks] = cache.mean_keys(layer, blocks)
+
+    def select(
+        self, layer: int, q: Tensor, block_table: Tensor, always_selected: Tensor, backend: str
+    ) -> Tensor:
+        """Return the mask [B, KV heads, T, blocks] of the blocks that each query attends to.
+
+        These are the `always_selected` blocks, and the best-scoring others up to the budget. Query
+        heads that share a KV head also share their blocks.
+        """
+        summaries = self.summaries[layer]
+        grouped_q = q.unflatten(1, (summaries.shape[1], -1)).sum(2, dtype=torch.float32)
+        scores = _score_blocks(grouped_q, summaries, block_table, backend)
+        scores = scores.masked_fill(always_selected, -math.inf)
+        num_free_blocks = blocks_for(max(self.budget, MIN_BUDGET)) - 1 - LATEST_BLOCKS
+        best = scores.topk(min(num_free_blocks, block_table.shape[1]), sorted=False).indices
+        return always_selected.expand_as(scores).scatter(-1, best, True)
 
 
-def attention_for(cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None, budget: int) -> CachedAttention:
-    """`budget` is the context tokens that a query attends to, and 0 is all."""
-    if not budget:
-        return CachedAttention(cache, slots, tree_mask, fresh)
-    return SparseAttention(cache, slots, tree_mask, fresh, budget)
+def _score_blocks(q: Tensor, summaries: Tensor, block_table: Tensor, backend: str) -> Tensor:
+    """Return each query's dot product with each block summary: float32 [B, KV heads, T, blocks]."""
+    if backend != "native":
+        gathered = summaries.index_select(0, block_table.flatten()).unflatten(0, block_table.shape)
+        return q @ gathered.float().permute(0, 2, 3, 1)
+    q = q.contiguous()
+    block_table = block_table.contiguous()
+    scores = q.new_empty(*q.shape[:3], block_table.shape[1])
+    inputs = map(address, (q, summaries, block_table))
+    kernel("block_scores")(summaries.dtype, *inputs, *scores.shape, q.shape[3], address(scores))
+    return scores
 
 
 class SparseAttention(CachedAttention):
-    def __init__(self, cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None, budget: int) -> None:
+    """A `CachedAttention` whose queries attend only to the blocks that `selector` selects."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        slots: Tensor,
+        tree_mask: Tensor,
+        fresh: int | None,
+        selector: BlockSelector,
+    ) -> None:
         super().__init__(cache, slots, tree_mask, fresh)
-        self._blocks = cache.table[:, : blocks_for(slots.shape[0])]
-        columns = torch.arange(self._blocks.shape[1], device=slots.device)
-        latest = columns > (self.positions // BLOCK_SIZE - LATEST_BLOCKS)[:, None, :, None]
-        self._always = latest | (columns == 0)
-        self._scored = min(blocks_for(max(budget, LEAST_BUDGET)) - 1 - LATEST_BLOCKS, self._blocks.shape[1])
+        self._selector = selector
+        self._block_table = cache.table[:, : blocks_for(slots.shape[0])]
+        columns = torch.arange(self._block_table.shape[1], device=slots.device)
+        is_latest = columns > (self.positions // BLOCK_SIZE - LATEST_BLOCKS)[:, None, :, None]
+        self._always_selected = is_latest | (columns == 0)
 
     def over_stored(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
-        """A layer with a window reads little already, and stays as it is."""
+        """Attend from `q` to the selected blocks, which already hold the new keys and values.
+
+        A sliding-window layer reads few blocks anyway, and attends as usual.
+        """
         if scoring.window is not None:
             return super().over_stored(layer, q, scoring)
-        backend = new_backend(self.cache.backend, self._metadata._replace(chosen=self._choose(layer, q)))
-        return backend(q, self.cache.keys[layer], self.cache.values[layer], scoring)
+        cache = self.cache
+        chosen = self._selector.select(
+            layer, q, self._block_table, self._always_selected, cache.backend
+        )
+        backend = new_backend(cache.backend, self._metadata._replace(chosen=chosen))
+        return backend(q, cache.keys[layer], cache.values[layer], scoring)
 
-    def _choose(self, layer: int, q: Tensor) -> Tensor:
-        """[B, key heads, T, blocks]. The heads that share their keys also share their blocks."""
-        assert self.cache.summaries is not None
-        summaries = self.cache.summaries[layer]
-        together = q.unflatten(1, (summaries.shape[1], -1)).sum(2, dtype=torch.float32)
-        scores = self._scores(together, summaries).masked_fill(self._always, -math.inf)
-        return self._always.expand_as(scores).scatter(-1, scores.topk(self._scored, sorted=False).indices, True)
 
-    def _scores(self, q: Tensor, summaries: Tensor) -> Tensor:
-        """[B, key heads, T, blocks], in float32."""
-        if self.cache.backend != "native":
-            own = summaries.index_select(0, self._blocks.flatten()).unflatten(0, self._blocks.shape)
-            return q @ own.float().permute(0, 2, 3, 1)
-        q, table = q.contiguous(), self._blocks.contiguous()
-        scores = q.new_empty(*q.shape[:3], table.shape[1])
-        tensors = map(address, (q, summaries, table))
-        kernel("block_scores")(summaries.dtype, *tensors, *scores.shape, q.shape[3], address(scores))
-        return scores
+def decode_attention(
+    cache: KVCache,
+    slots: Tensor,
+    tree_mask: Tensor,
+    fresh: int | None,
+    selector: BlockSelector | None,
+) -> CachedAttention:
+    """Return the attention for one decode pass: sparse if `selector` has a budget, else dense."""
+    if selector is None or not selector.budget:
+        return CachedAttention(cache, slots, tree_mask, fresh)
+    return SparseAttention(cache, slots, tree_mask, fresh, selector)
+
+
+def attention_for(
+    cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None, budget: int
+) -> CachedAttention:
+    selector = BlockSelector(budget, cache.summaries or {})
+    return decode_attention(cache, slots, tree_mask, fresh, selector)

@@ -177,8 +177,8 @@ def test_another_vocabulary_is_refused_unless_asked_for(engine_for, target_folde
     with pytest.raises(SpecdecError, match=r"tokens differ, as token 3 does.*,cross"):
         engine_for(f"model:{tmp_path}")
     tokens = match_tokens(inspect_target(target_folder()), inspect_target(tmp_path), cross=True)
-    assert len(tokens.own_ids) > 120
-    assert torch.equal(order[tokens.target_ids], tokens.own_ids)
+    assert len(tokens.draft_ids) > 120
+    assert torch.equal(order[tokens.target_ids], tokens.draft_ids)
     engine = engine_for(f"model:{tmp_path},cross")
     prompts = tokens.target_ids[torch.tensor(random_prompts([6] * 60, vocab=120))].tolist()
     answers = engine.generate(prompts, RequestParams(2, 1, batch_size=60, stop_tokens=()))

@@ -6,10 +6,11 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from specdec.drafters.ahead import AheadDrafter, hit_rate
 from specdec.drafters.draft_model import ModelDrafter, SkipDrafter
+from specdec.drafters.hooks import proposer_statistics
 from specdec.drafters.load import drafter_for
 from specdec.drafters.lookup import NGRAMS, SUFFIX
+from specdec.drafters.ssd.drafter import SSDDrafter
 from specdec.drafters.token_map import TokenMap
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import DraftChoice, DraftPolicy, EarlyStop
@@ -164,9 +165,9 @@ def test_a_biased_verifier_fails_the_same_test(folder, biased, monkeypatch):
 def test_drafting_ahead_with_saguaro_sampling_is_exact_on_hits_and_on_misses(folder, monkeypatch):
     monkeypatch.setattr(f"{__name__}.SAMPLES", 800)
     target, sampling = open_target(folder), Sampling(1.0)
-    drafter = AheadDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), 1, 3, 0.3)
+    drafter = SSDDrafter(without_layers(target, [0]), TokenMap.alike(VOCAB, VOCAB), 1, 3, 0.3)
     answers = Engine(target, drafter).generate(
         [PROMPT] * SAMPLES, RequestParams(LENGTH, 1, sampling, batch_size=50, stop_tokens=())
     )
-    assert 0.2 < hit_rate([drafter]) < 0.9
+    assert 0.2 < proposer_statistics([drafter])["hit_rate"] < 0.9
     assert fit(answers, folder, sampling) > 0.001

@@ -57,7 +57,7 @@ def test_a_timed_call_gains_nothing_from_the_one_before(model):
 def test_another_temperature_builds_and_times_nothing(model, monkeypatch):
     for temperature in (0, 0.7):
         model.generate(PROMPTS[0], max_new_tokens=3, temperature=temperature)
-    for module, name in ((cost_table, "kept_costs"), (runner, "Rows"), (core, "DraftPolicy")):
+    for module, name in ((cost_table, "kept_costs"), (runner, "InputBatch"), (core, "DraftPolicy")):
         monkeypatch.setattr(module, name, None)
     for prompt, temperature in zip(PROMPTS, (0, 0.8, 0, 1.1), strict=False):
         assert len(model.generate(prompt * 9, max_new_tokens=5, temperature=temperature, stop_tokens=[]).token_ids) == 5

@@ -8,7 +8,7 @@ import torch
 from specdec.ops import backends
 from specdec.ops.attention import Scoring
 from specdec.ops.kv_cache import BLOCK_SIZE, LayerShape, locate, new_cache
-from specdec.ops.sparse_attention import attention_for
+from specdec.ops.sparse_attention import BlockSelector, decode_attention
 from specdec.ops.verify import Draft
 from tests.tiny import open_target
 
@@ -77,9 +77,10 @@ def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), d
                 seen = at[kept_by_sparse_attention(own, k[row, at, head], budget)]
                 stored = k[row, seen, head, None], v[row, seen, head, None]
                 expected[row, query].chunk(heads[1])[head].copy_(plain_attention(own, *stored, seen, scoring))
-    if budget:
-        (cache := cache.with_summaries()).summarise(cache.table.flatten())
-    attend = attention_for(cache, torch.arange(max(lengths) + nodes, device=device), mask.to(device), fresh, budget)
+    selector = BlockSelector.for_cache(budget, cache)
+    selector.summarise(cache, cache.table.flatten())
+    slots = torch.arange(max(lengths) + nodes, device=device)
+    attend = decode_attention(cache, slots, mask.to(device), fresh, selector)
     scoring = scoring._replace(sinks=None if scoring.sinks is None else scoring.sinks.to(device))
     out = attend(0, *(x.transpose(1, 2).to(device) for x in (q, *new)), scoring)
     torch.testing.assert_close(out.float().cpu(), expected, atol=2e-5 if dtype == torch.float32 else 1e-2, rtol=0)
@@ -121,11 +122,12 @@ def test_a_gpu_without_triton_is_told_of_the_slower_backend(monkeypatch, caplog)
 
 def assert_unread(backend, device):
     """A NaN in a block that is read would reach the output, even under a weight of zero."""
-    cache = new_cache({0: LayerShape(1, 16, 16)}, 1, 8 * BLOCK_SIZE, torch.float32, device, backend).with_summaries()
+    cache = new_cache({0: LayerShape(1, 16, 16)}, 1, 8 * BLOCK_SIZE, torch.float32, device, backend)
     cache.length.fill_(7 * BLOCK_SIZE)
     cache.values[0][cache.table[0, 1:6]] = math.nan
     x, slots = torch.ones(1, 1, 1, 16, device=device), torch.arange(8 * BLOCK_SIZE, device=device)
-    outputs = [attention_for(cache, slots, x[..., 0].bool(), None, budget)(0, x, x, x) for budget in (96, 128)]
+    selectors = [BlockSelector.for_cache(budget, cache) for budget in (96, 128)]
+    outputs = [decode_attention(cache, slots, x[..., 0].bool(), None, selector)(0, x, x, x) for selector in selectors]
     assert [bool(each.isnan().any()) for each in outputs] == [False, True]
 
 

@@ -1,4 +1,4 @@
-"""Attention over a paged KV cache. Each backend computes the same, and a cache names the one that reads it."""
+"""Paged attention backends. All compute the same result, and a KV cache names the one to use."""
 
 import logging
 from collections.abc import Callable
@@ -27,24 +27,35 @@ BACKENDS: dict[str, Callable[[AttentionMetadata], AttentionBackend]] = {
 
 
 def new_backend(name: str, metadata: AttentionMetadata) -> AttentionBackend:
-    # The sums of the `cpu` backend are indexed once for all layers, and each layer chooses blocks of its own.
-    return BACKENDS["gather" if name == "cpu" and metadata.chosen is not None else name](metadata)
+    """Create the named backend for one forward pass. Sparse attention uses `gather` for `cpu`."""
+    # The `cpu` backend builds its indices once for all layers, but each layer selects other blocks.
+    if name == "cpu" and metadata.chosen is not None:
+        name = "gather"
+    return BACKENDS[name](metadata)
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype, tuned: bool) -> str:
-    """The fastest backend for the device if `tuned`, and otherwise the reference."""
-    if tuned and device.type == "cpu":
+    """Return the name of the fastest backend for the device, or the reference if not `tuned`."""
+    if not tuned:
+        return "gather"
+    if device.type == "cpu":
         if dtype not in library.MODEL_TYPES:
-            log.warning("specdec's CPU kernels take float32 and bfloat16, so this type decodes more slowly.")
-        return "native" if dtype in library.MODEL_TYPES and library.load() else "cpu"
-    return "triton" if tuned and device.type == "cuda" and load_triton_kernels() else "gather"
+            log.warning(
+                "specdec's CPU kernels take float32 and bfloat16, so this dtype decodes slower."
+            )
+            return "cpu"
+        return "native" if library.load() else "cpu"
+    return "triton" if device.type == "cuda" and load_triton_kernels() else "gather"
 
 
 @cache
 def load_triton_kernels() -> bool:
-    """Register our kernels as `torch.ops.specdec`. Returns False, and says so, where Triton is not installed."""
+    """Register the kernels as `torch.ops.specdec`, or warn and return False without Triton."""
     if find_spec("triton") is None:
-        log.warning("Triton is not installed, so attention copies the KV cache in every layer, which is slower.")
+        log.warning(
+            "Triton is not installed, so attention copies the KV cache in every layer, "
+            "which is slower."
+        )
         return False
     for name in ("paged_attention", "sampling_cutoffs", "experts"):
         triton_kernels(name)
@@ -52,5 +63,8 @@ def load_triton_kernels() -> bool:
 
 
 def triton_kernels(name: str) -> Any:
-    """A module of `specdec.ops.kernels`. These import Triton, which a CPU build of torch lacks."""
+    """Import and return the module `specdec.ops.kernels.<name>`.
+
+    These modules are imported late because they import Triton, which a CPU build of torch lacks.
+    """
     return import_module(f"specdec.ops.kernels.{name}")

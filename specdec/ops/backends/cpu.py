@@ -1,10 +1,11 @@
-"""The CPU backend, which reads the blocks where they lie, and only those that a row uses.
+"""The pure-torch CPU attention backend, which reads in place only the blocks that a row uses.
 
-Both of attention's products are weighted sums of rows of the cache, which `embedding_bag` computes in one pass. A
-query's scores for a block are the sum of the block's D key rows, weighted by the query. Its output is the sum of its
-value rows, weighted by the softmax. Where many queries share their keys, matrix products over a copy are faster.
+Both of attention's products are weighted sums of rows of the cache, which `embedding_bag` computes
+in one pass. A query's scores for a block are the sum of the block's D key rows, weighted by the
+query. Its output is the sum of its value rows, weighted by the softmax. Where many queries share
+their keys, matrix products over a copy of the blocks are faster.
 
-Shapes: B rows, T queries, S keys, D head size. A page is one key head's part of a block.
+Shapes: B rows, T queries, S keys, D head size. A page is one KV head's part of a block.
 """
 
 import math
@@ -19,21 +20,24 @@ from specdec.ops.attention import Scoring, attention_weights
 from specdec.ops.backends.interface import AttentionMetadata
 from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 
-DENSE_ROWS = 16
-"""From this many rows on, a copy that is padded to the longest costs more than matrix products gain."""
-DENSE_QUERIES = 9
-"""The queries for each key head from which matrix products are faster."""
-DENSE_SCORES = 2500
-"""With fewer scores than this for each key head, starting a matrix product takes longer than the sums do."""
+MATMUL_ROW_LIMIT = 16
+"""From this many rows on, a copy padded to the longest row costs more than matmuls gain."""
+MATMUL_MIN_QUERIES = 9
+"""The number of queries per KV head from which matmuls are faster."""
+MATMUL_MIN_SCORES = 2500
+"""With fewer scores than this per KV head, starting a matmul takes longer than the sums do."""
 
 
-class _Bags(NamedTuple):
-    """The indices for one shape of layer. A pair is a query with one block; those past a row's end are left out."""
+class _BagIndices(NamedTuple):
+    """The `embedding_bag` indices for one layer shape.
+
+    A pair is a query together with one block. Pairs past the end of a row are left out.
+    """
 
     pairs: Tensor | None
-    """Each pair's place among all [B, heads, T, blocks], or None if none is left out."""
+    """Each pair's flat index into [B, heads, T, blocks], or None if no pair is left out."""
     queries: Tensor
-    """Each pair's query, among all [B, T, heads]."""
+    """The flat index of each pair's query into [B, T, heads]."""
     key_rows: Tensor
     key_offsets: Tensor
     value_rows: Tensor
@@ -41,80 +45,122 @@ class _Bags(NamedTuple):
 
 
 class CpuAttention:
+    """Paged attention by `embedding_bag` sums or by matmuls, whichever is faster for the shapes."""
+
     def __init__(self, metadata: AttentionMetadata) -> None:
-        nodes = metadata.tree_mask.shape[2]
-        self._counts = [blocks_for(length + nodes) for length in metadata.lengths.tolist()]
-        self._table = metadata.table[:, : max(self._counts)]
-        self._visible = metadata.visible(self._table.shape[1] * BLOCK_SIZE)
+        num_nodes = metadata.tree_mask.shape[2]
+        lengths = metadata.lengths.tolist()
+        self._block_counts = [blocks_for(length + num_nodes) for length in lengths]
+        self._block_table = metadata.block_table[:, : max(self._block_counts)]
+        self._mask = metadata.dense_mask(self._block_table.shape[1] * BLOCK_SIZE)
         self._bias: Tensor | None = None
-        self._bags: dict[tuple[int, ...], _Bags] = {}
+        self._bag_indices: dict[tuple[int, ...], _BagIndices] = {}
         self._pages: dict[int, Tensor] = {}
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        rows, heads, count, dim = q.shape
-        stacked = heads // keys.shape[1] * count
-        dense = rows < DENSE_ROWS and stacked >= DENSE_QUERIES and stacked * self._visible.shape[2] >= DENSE_SCORES
-        # The queries are scaled first, so that a score is rounded once, and does not overflow float16.
-        out = (self._by_products if dense else self._by_sums)(q * scoring.scale_for(dim), keys, values, scoring)
-        return out.view(rows, heads, count, -1).transpose(1, 2)
+        """Attend from `q` [B, heads, T, D] to one layer's blocks, and return [B, T, heads, D]."""
+        rows, heads, num_queries, head_dim = q.shape
+        queries_per_kv_head = heads // keys.shape[1] * num_queries
+        use_matmul = (
+            rows < MATMUL_ROW_LIMIT
+            and queries_per_kv_head >= MATMUL_MIN_QUERIES
+            and queries_per_kv_head * self._mask.shape[2] >= MATMUL_MIN_SCORES
+        )
+        attend = self._attend_by_matmul if use_matmul else self._attend_by_sums
+        # Scale the queries first, so that a score is rounded once and does not overflow float16.
+        output = attend(q * scoring.scale_for(head_dim), keys, values, scoring)
+        return output.view(rows, heads, num_queries, -1).transpose(1, 2)
 
-    def _by_sums(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        rows, heads, count, dim = q.shape
-        shape = heads, keys.shape[1], count, dim
-        if shape not in self._bags:
-            table = tuple(tuple(own[:used]) for own, used in zip(self._table.tolist(), self._counts, strict=True))
-            self._bags[shape] = (_recent_bags if rows == 1 else _bags_for)(table, *shape)
-        pairs, queries, key_rows, key_offsets, value_rows, value_offsets = self._bags[shape]
-        scores = _sums(keys, key_rows, key_offsets, q.transpose(1, 2).reshape(-1, dim).index_select(0, queries))
-        weights = self._softmax(scores.view(rows, heads, count, -1), scoring)
-        if pairs is not None:
-            weights = weights.reshape(-1, BLOCK_SIZE).index_select(0, pairs)
-        return _sums(values, value_rows, value_offsets, weights)
+    def _attend_by_sums(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Attend from the scaled `q` with `embedding_bag`, reading the blocks in place."""
+        rows, heads, num_queries, head_dim = q.shape
+        shape = (heads, keys.shape[1], num_queries, head_dim)
+        if shape not in self._bag_indices:
+            padded = zip(self._block_table.tolist(), self._block_counts, strict=True)
+            block_table = tuple(tuple(blocks[:count]) for blocks, count in padded)
+            build = _cached_bag_indices if rows == 1 else _build_bag_indices
+            self._bag_indices[shape] = build(block_table, *shape)
+        bags = self._bag_indices[shape]
+        pair_queries = q.transpose(1, 2).reshape(-1, head_dim).index_select(0, bags.queries)
+        scores = _weighted_sums(keys, bags.key_rows, bags.key_offsets, pair_queries)
+        weights = self._softmax(scores.view(rows, heads, num_queries, -1), scoring)
+        if bags.pairs is not None:
+            weights = weights.reshape(-1, BLOCK_SIZE).index_select(0, bags.pairs)
+        return _weighted_sums(values, bags.value_rows, bags.value_offsets, weights)
 
-    def _by_products(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        (rows, heads, count, dim), key_heads = q.shape, keys.shape[1]
-        if key_heads not in self._pages:
-            self._pages[key_heads] = (self._table[:, None] * key_heads + torch.arange(key_heads)[:, None]).flatten()
-        pages, groups = self._pages[key_heads], rows * key_heads
-        k = keys.flatten(0, 1).index_select(0, pages).view(groups, -1, dim, BLOCK_SIZE).transpose(1, 2).flatten(2)
+    def _attend_by_matmul(
+        self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """Attend from the scaled `q` with batched matmuls over a copy of each row's blocks."""
+        rows, heads, num_queries, head_dim = q.shape
+        kv_heads = keys.shape[1]
+        if kv_heads not in self._pages:
+            pages = self._block_table[:, None] * kv_heads + torch.arange(kv_heads)[:, None]
+            self._pages[kv_heads] = pages.flatten()
+        pages = self._pages[kv_heads]
+        groups = rows * kv_heads
+        k = keys.flatten(0, 1).index_select(0, pages)
+        k = k.view(groups, -1, head_dim, BLOCK_SIZE).transpose(1, 2).flatten(2)
         v = values.flatten(0, 1).index_select(0, pages).view(groups, -1, values.shape[3])
-        weights = self._softmax(torch.bmm(q.reshape(groups, -1, dim), k).view(rows, heads, count, -1), scoring)
+        scores = torch.bmm(q.reshape(groups, -1, head_dim), k)
+        weights = self._softmax(scores.view(rows, heads, num_queries, -1), scoring)
         return torch.bmm(weights.reshape(groups, -1, v.shape[1]), v)
 
     def _softmax(self, scores: Tensor, scoring: Scoring) -> Tensor:
-        """The weights for the scaled `scores` [B, heads, T, S], which it may overwrite."""
+        """Return the attention weights for `scores` [B, heads, T, S], which it may overwrite.
+
+        The scores are already scaled.
+        """
         if self._bias is None:
-            self._bias = torch.where(self._visible, 0.0, -math.inf).to(scores.dtype)[:, None]
+            self._bias = torch.where(self._mask, 0.0, -math.inf).to(scores.dtype)[:, None]
         if scoring.softcap is None and scoring.sinks is None:
             return scores.add_(self._bias).softmax(-1)
-        return attention_weights(scores, 1, self._bias, scoring._replace(scale=1.0)).to(scores.dtype)
+        weights = attention_weights(scores, 1, self._bias, scoring._replace(scale=1.0))
+        return weights.to(scores.dtype)
 
 
-def _bags_for(table: tuple[tuple[int, ...], ...], heads: int, key_heads: int, count: int, dim: int) -> _Bags:
-    """`table` has the blocks that each row uses. NumPy's small operations take a fraction of the time of torch's."""
-    width = max(map(len, table))
-    blocks = np.array([own + (-1,) * (width - len(own)) for own in table], np.int32)
-    used = np.broadcast_to(blocks[:, None, None] >= 0, (len(table), heads, count, width))
-    row, head, position, column = used.nonzero()
-    pages = (blocks[row, column] * key_heads + head // (heads // key_heads)).astype(np.int32)[:, None]
-    # A pair that is left out gets an empty bag, so that the scores come out as a dense table.
-    before = np.zeros(used.size + 1, np.int32)
-    np.cumsum(used, out=before[1:])
-    return _Bags(
-        None if len(row) == used.size else torch.from_numpy(np.flatnonzero(used)),
-        torch.from_numpy((row * count + position) * heads + head),
-        torch.from_numpy((pages * dim + np.arange(dim, dtype=np.int32)).ravel()),
-        torch.from_numpy(before * dim),
-        torch.from_numpy((pages * BLOCK_SIZE + np.arange(BLOCK_SIZE, dtype=np.int32)).ravel()),
-        torch.from_numpy(before[::width] * BLOCK_SIZE),
+def _build_bag_indices(
+    block_table: tuple[tuple[int, ...], ...],
+    heads: int,
+    kv_heads: int,
+    num_queries: int,
+    head_dim: int,
+) -> _BagIndices:
+    """Build the `embedding_bag` indices for a `block_table` that lists only the blocks in use.
+
+    This uses NumPy, whose small operations take a fraction of the time of torch's.
+    """
+    max_blocks = max(map(len, block_table))
+    padded = [row_blocks + (-1,) * (max_blocks - len(row_blocks)) for row_blocks in block_table]
+    blocks = np.array(padded, np.int32)
+    pair_shape = (len(block_table), heads, num_queries, max_blocks)
+    is_used = np.broadcast_to(blocks[:, None, None] >= 0, pair_shape)
+    row, head, position, column = is_used.nonzero()
+    kv_head = head // (heads // kv_heads)
+    pages = (blocks[row, column] * kv_heads + kv_head).astype(np.int32)[:, None]
+    key_rows = pages * head_dim + np.arange(head_dim, dtype=np.int32)
+    value_rows = pages * BLOCK_SIZE + np.arange(BLOCK_SIZE, dtype=np.int32)
+    # A pair that is left out gets an empty bag, so that the scores come out as a dense tensor.
+    pairs_before = np.zeros(is_used.size + 1, np.int32)
+    np.cumsum(is_used, out=pairs_before[1:])
+    return _BagIndices(
+        pairs=None if len(row) == is_used.size else torch.from_numpy(np.flatnonzero(is_used)),
+        queries=torch.from_numpy((row * num_queries + position) * heads + head),
+        key_rows=torch.from_numpy(key_rows.ravel()),
+        key_offsets=torch.from_numpy(pairs_before * head_dim),
+        value_rows=torch.from_numpy(value_rows.ravel()),
+        value_offsets=torch.from_numpy(pairs_before[::max_blocks] * BLOCK_SIZE),
     )
 
 
-_recent_bags = lru_cache(maxsize=8)(_bags_for)
-"""A single row keeps its blocks for many rounds, and building its indices would cost a head as much as attending."""
+_cached_bag_indices = lru_cache(maxsize=8)(_build_bag_indices)
+"""For a single row, which keeps its blocks for many rounds. Building its indices each time would
+cost a draft head as much as attending does."""
 
 
-def _sums(store: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
-    """For each bag between two `offsets`, the sum of those `rows` of the store, times their `weights`."""
-    table = store.view(-1, store.shape[-1])
-    return torch.embedding_bag(table, rows, offsets, per_sample_weights=weights.flatten(), include_last_offset=True)[0]
+def _weighted_sums(blocks: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    """Sum the given `rows` of `blocks` times their `weights`, per bag between two `offsets`."""
+    matrix = blocks.view(-1, blocks.shape[-1])
+    return torch.embedding_bag(
+        matrix, rows, offsets, per_sample_weights=weights.flatten(), include_last_offset=True
+    )[0]

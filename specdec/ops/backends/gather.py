@@ -1,4 +1,4 @@
-"""The reference backend, for any device: copy each row's blocks side by side, and attend under a dense mask."""
+"""The reference attention backend, which runs on any device."""
 
 from torch import Tensor
 
@@ -8,20 +8,23 @@ from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 
 
 class GatherAttention:
+    """Copies each row's blocks into contiguous keys and values, and attends under a dense mask."""
+
     def __init__(self, metadata: AttentionMetadata) -> None:
-        self._blocks = metadata.table[:, : blocks_for(metadata.span)]
-        self._visible = metadata.visible(self._blocks.shape[1] * BLOCK_SIZE)
+        self._block_table = metadata.block_table[:, : blocks_for(metadata.span)]
+        self._mask = metadata.dense_mask(self._block_table.shape[1] * BLOCK_SIZE)
         self._chosen = metadata.chosen
         self._biases: dict[int, Tensor] = {}
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        k = keys[self._blocks].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)
-        v = values[self._blocks].transpose(1, 2).flatten(2, 3)
-        group = q.shape[1] // k.shape[1]
+        """Attend from `q` [B, heads, T, D] to one layer's blocks, and return [B, T, heads, D]."""
+        k = keys[self._block_table].permute(0, 2, 1, 4, 3).contiguous().flatten(2, 3)
+        v = values[self._block_table].transpose(1, 2).flatten(2, 3)
         if self._chosen is not None:
-            visible = self._visible[:, None] & self._chosen.repeat_interleave(BLOCK_SIZE, -1)
-            bias = bias_from(visible.flatten(0, 1), q, k).view(*k.shape[:2], -1, k.shape[2])
+            mask = self._mask[:, None] & self._chosen.repeat_interleave(BLOCK_SIZE, -1)
+            bias = bias_from(mask.flatten(0, 1), q, k).view(*k.shape[:2], -1, k.shape[2])
             return biased_attention(q, k, v, bias, scoring)
-        if group not in self._biases:
-            self._biases[group] = bias_from(self._visible, q, k)
-        return biased_attention(q, k, v, self._biases[group], scoring)
+        group_size = q.shape[1] // k.shape[1]
+        if group_size not in self._biases:
+            self._biases[group_size] = bias_from(self._mask, q, k)
+        return biased_attention(q, k, v, self._biases[group_size], scoring)

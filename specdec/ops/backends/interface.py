@@ -1,4 +1,4 @@
-"""What an attention backend is given, and what it returns. Shapes: B rows, T queries, N tree nodes, S keys."""
+"""The interface of an attention backend. Shapes: B rows, T queries, N tree nodes, D head size."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,37 +10,39 @@ from specdec.ops.attention import Scoring
 
 
 class AttentionMetadata(NamedTuple):
-    """Which keys each query sees: its row's context, and some of the N nodes that are stored right after it."""
+    """Which keys each query sees: its row's context, and some of the N nodes stored after it."""
 
-    table: Tensor
-    """[B, blocks of a row]: the block table."""
+    block_table: Tensor
+    """[B, blocks per row]."""
     lengths: Tensor
-    """[B]: how many keys the context has."""
+    """[B]: the number of keys in each row's context."""
     tree_mask: Tensor
-    """[B or 1, T, N]: the nodes that each query sees. Each sees at least one."""
+    """[B or 1, T, N]: the nodes that each query sees. Each query sees at least one."""
     starts: Tensor | None
-    """[B, T]: under a sliding window, the first key of the context that each query sees. At most `lengths`."""
+    """[B, T]: under a sliding window, the first context key a query sees. At most `lengths`."""
     span: int
-    """No row's context and nodes reach past this many keys."""
+    """An upper bound on any row's context length plus N."""
     chosen: Tensor | None = None
-    """[B, key heads, T, blocks]: under sparse attention, the blocks of the context that each query sees."""
+    """[B, KV heads, T, blocks]: under sparse attention, the context blocks that a query sees."""
 
-    def visible(self, keys: int) -> Tensor:
-        """The same as a dense mask over the first `keys`, [B, T, keys]."""
-        queries, nodes = self.tree_mask.shape[1:]
-        slots = torch.arange(keys, device=self.table.device)
-        # A true column before the nodes stands for the context, and a false one after them for all that is unused.
-        columns = F.pad(F.pad(self.tree_mask, (1, 0), value=True), (0, 1)).expand(self.table.shape[0], -1, -1)
-        column = (slots + 1 - self.lengths[:, None, None]).clamp(0, nodes + 1)
-        visible = columns.gather(2, column.expand(-1, queries, -1))
-        return visible if self.starts is None else visible & (slots >= self.starts[..., None])
+    def dense_mask(self, num_keys: int) -> Tensor:
+        """Return the boolean attention mask [B, T, num_keys], without applying `chosen`."""
+        num_queries, num_nodes = self.tree_mask.shape[1:]
+        slots = torch.arange(num_keys, device=self.block_table.device)
+        # A true column before the nodes stands for the context, and a false one after them for all
+        # unused slots.
+        padded = F.pad(F.pad(self.tree_mask, (1, 0), value=True), (0, 1))
+        padded = padded.expand(self.block_table.shape[0], -1, -1)
+        columns = (slots + 1 - self.lengths[:, None, None]).clamp(0, num_nodes + 1)
+        mask = padded.gather(2, columns.expand(-1, num_queries, -1))
+        return mask if self.starts is None else mask & (slots >= self.starts[..., None])
 
 
 class AttentionBackend(Protocol):
-    """Built from an `AttentionMetadata` once, and then called for every layer."""
+    """Paged attention that is built once from an `AttentionMetadata` and called for every layer."""
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Attend from `q` [B, heads, T, D] to one layer of a `KVCache`. Returns [B, T, heads, D].
+        """Attend from `q` [B, heads, T, D] to one layer of a `KVCache`; return [B, T, heads, D].
 
-        The window of `scoring` is already in the metadata.
+        The window of `scoring` is already part of the metadata.
         """

@@ -1,4 +1,4 @@
-"""The CPU backend of our own compiled kernel, which reads the blocks where they lie."""
+"""The CPU attention backend that calls specdec's C++ kernel, which reads the blocks in place."""
 
 from ctypes import addressof
 
@@ -10,21 +10,46 @@ from specdec.ops.native.library import Heads, Visibility, address, kernel
 
 
 class NativeAttention:
+    """Paged attention by the C++ kernel. `visibility` is the metadata as the kernel's C struct."""
+
     def __init__(self, metadata: AttentionMetadata) -> None:
-        table, lengths, tree_mask, starts, _, chosen = metadata
-        # These are held for as long as their addresses are.
-        self._tensors = [x if x is None else x.contiguous() for x in (table, lengths, tree_mask, starts, chosen)]
-        masks, queries, nodes = tree_mask.shape
-        strides = table.shape[1], queries * nodes if masks > 1 else 0, 0 if chosen is None else chosen.shape[-1]
-        self.visibility = Visibility(*map(address, self._tensors), table.shape[0], queries, nodes, *strides)
+        block_table, lengths, tree_mask, starts, _, chosen = metadata
+        # The struct holds only addresses, so these references keep the tensors alive.
+        self._tensors = [
+            None if tensor is None else tensor.contiguous()
+            for tensor in (block_table, lengths, tree_mask, starts, chosen)
+        ]
+        num_masks, num_queries, num_nodes = tree_mask.shape
+        rows, table_stride = block_table.shape
+        mask_stride = num_queries * num_nodes if num_masks > 1 else 0
+        chosen_stride = 0 if chosen is None else chosen.shape[-1]
+        self.visibility = Visibility(
+            *map(address, self._tensors),
+            rows,
+            num_queries,
+            num_nodes,
+            table_stride,
+            mask_stride,
+            chosen_stride,
+        )
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        (rows, heads, count, dim), (_, key_heads, _, value_dim) = q.shape, values.shape
-        if (rows, count, dim) != (self.visibility.rows, self.visibility.queries, keys.shape[2]) or heads % key_heads:
-            raise RuntimeError(f"Queries of {q.shape} do not fit their mask, or keys of {keys.shape}.")
-        q, out = q.transpose(1, 2).to(keys.dtype).contiguous(), keys.new_empty(rows, count, heads, value_dim)
+        """Attend from `q` [B, heads, T, D] to one layer's blocks, and return [B, T, heads, D]."""
+        rows, heads, num_queries, head_dim = q.shape
+        _, kv_heads, _, value_dim = values.shape
+        expected = (self.visibility.rows, self.visibility.queries, keys.shape[2])
+        if (rows, num_queries, head_dim) != expected or heads % kv_heads:
+            raise RuntimeError(
+                f"Queries of {q.shape} do not fit their mask, or keys of {keys.shape}."
+            )
+        q = q.transpose(1, 2).to(keys.dtype).contiguous()
+        output = keys.new_empty(rows, num_queries, heads, value_dim)
         sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
-        shape = Heads(heads, key_heads, dim, value_dim, scoring.scale_for(dim), scoring.softcap or 0, address(sinks))
-        tensors = map(address, (q, keys, values))
-        kernel("attention")(keys.dtype, *tensors, addressof(self.visibility), addressof(shape), address(out))
-        return out
+        scale = scoring.scale_for(head_dim)
+        softcap = scoring.softcap or 0
+        layout = Heads(heads, kv_heads, head_dim, value_dim, scale, softcap, address(sinks))
+        inputs = map(address, (q, keys, values))
+        kernel("attention")(
+            keys.dtype, *inputs, addressof(self.visibility), addressof(layout), address(output)
+        )
+        return output

@@ -1,4 +1,4 @@
-"""The GPU backend: one Triton kernel, in which each row reads only its own blocks. It needs no bound on the span."""
+"""The GPU attention backend, which calls the Triton paged-attention kernel."""
 
 import torch
 from torch import Tensor
@@ -8,12 +8,17 @@ from specdec.ops.backends.interface import AttentionMetadata
 
 
 class TritonAttention:
+    """Paged attention in one kernel. Each row reads only its own blocks, so `span` is unused."""
+
     def __init__(self, metadata: AttentionMetadata) -> None:
         self._metadata = metadata
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        table, lengths, tree_mask, starts, _, chosen = self._metadata
-        scale, softcap = scoring.scale_for(q.shape[-1]), scoring.softcap or 0.0
+        """Attend from `q` [B, heads, T, D] to one layer's blocks, and return [B, T, heads, D]."""
+        block_table, lengths, tree_mask, starts, _, chosen = self._metadata
+        visibility = (block_table, lengths, tree_mask, starts, chosen)
+        scale = scoring.scale_for(q.shape[-1])
+        softcap = scoring.softcap or 0.0
         return torch.ops.specdec.paged_attention(
-            q, keys, values, table, lengths, tree_mask, starts, chosen, scoring.sinks, scale, softcap
+            q, keys, values, *visibility, scoring.sinks, scale, softcap
         )

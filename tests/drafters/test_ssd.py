@@ -5,8 +5,8 @@ from itertools import cycle
 import pytest
 
 import specdec
-from specdec.drafters.ahead import hit_rate
-from specdec.drafters.branches import Branches, split_guesses
+from specdec.drafters.hooks import proposer_statistics
+from specdec.drafters.ssd.branches import BranchDrafter, split_guesses
 from specdec.engine import variants
 from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy
 from specdec.engine.options import make_params
@@ -30,9 +30,8 @@ def pair(made_once):
 def answers(pair, options="", device=None, **settings):
     model = specdec.load(pair[0], f"model:{pair[1]}{options}", draft_device=device, **CPU)
     settings = make_params(40, draft_tokens=3, stop_tokens=[], batch_size=2, **settings)
-    return [(each.token_ids, each.rounds) for each in model.engine.generate(PROMPTS, settings)], hit_rate(
-        model.engine.parts
-    )
+    outputs = [(output.token_ids, output.rounds) for output in model.engine.generate(PROMPTS, settings)]
+    return outputs, proposer_statistics(model.engine.parts).get("hit_rate")
 
 
 def test_hits_and_misses_give_ordinary_speculations_tokens_and_rounds(pair):
@@ -69,7 +68,7 @@ def test_guesses_fall_with_depth_and_rise_for_a_wholly_accepted_draft():
 def test_a_worker_that_fails_ends_the_call_and_not_the_model(pair, monkeypatch):
     model = specdec.load(pair[0], f"model:{pair[1]}", draft_device="cpu", **CPU)
     with monkeypatch.context() as failing:
-        failing.setattr(Branches, "for_each", lambda *_: 1 / 0)
+        failing.setattr(BranchDrafter, "draft_for_outcomes", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.generate("Why?", max_new_tokens=20, stop_tokens=[])
     assert len(model.generate("Why?", max_new_tokens=20, stop_tokens=[]).token_ids) == 20

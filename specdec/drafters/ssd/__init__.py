@@ -1,0 +1,1 @@
+"""Speculative speculative decoding (SSD): draft on another device while the target verifies."""
