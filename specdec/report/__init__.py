@@ -1,1 +1,1 @@
-"""An evaluation's results, and the forms that they are shown in."""
+"""An evaluation's result types, metrics and verdict, and their text, JSON and HTML forms."""

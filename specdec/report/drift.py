@@ -1,90 +1,168 @@
-"""For scheduled jobs: a report against an earlier one, and against fixed minimums."""
+"""Checks for scheduled jobs: compare a report with an earlier one, and with fixed minimums."""
 
 from collections.abc import Collection
 from typing import Any
 
-from specdec.report.intervals import NORMAL, Estimate
+from specdec.report.intervals import NORMAL_QUANTILE, Estimate
 from specdec.report.metrics import accept_length_estimate
-from specdec.report.model import Drift, Report
 from specdec.report.pairing import Gain, change, paired_gain
+from specdec.report.results import Drift, ReportData, Result
 from specdec.report.stored import StoredReport, StoredResult
 
-SETTING = ("batch_size", "draft_tokens", "as_served")
-CONDITIONS = (
-    *("drafter", "prompts", "prompt_count", "max_new_tokens", "top_k", "top_p", "options"),
-    *("draft_rule", "tree_nodes", "draft_p_min", "draft_n_min", "sparse_verify", "chat_options"),
+SETTING_KEYS = ("batch_size", "draft_tokens", "as_served")
+"""The keys on which two results must agree to be compared."""
+ENVIRONMENT_KEYS = ("target", "hardware", "threads", "dtype", "decode_mode")
+"""The keys of a report whose changes a comparison lists."""
+CONDITION_KEYS = (
+    "drafter",
+    "prompts",
+    "prompt_count",
+    "max_new_tokens",
+    "top_k",
+    "top_p",
+    "options",
+    "draft_rule",
+    "tree_nodes",
+    "draft_p_min",
+    "draft_n_min",
+    "sparse_verify",
+    "chat_options",
 )
+"""The keys of a result whose changes a comparison lists."""
 
 
 def drift(new: StoredReport, old: StoredReport) -> list[Drift]:
-    before, now = (each.environment | {"target": each.target} for each in (old, new))
-    shared = _differences(before, now, ("target", "hardware", "threads", "dtype", "decode_mode"))
-    return [_drift(result, _counterpart(result, new, old), shared) for result in new.every]
+    """Compare each result of the `new` report with its counterpart in the `old` one."""
+    old_environment = old.environment | {"target": old.target}
+    new_environment = new.environment | {"target": new.target}
+    environment_changes = _describe_changes(old_environment, new_environment, ENVIRONMENT_KEYS)
+    return [
+        _compare_results(result, _find_counterpart(result, new, old), environment_changes)
+        for result in new.all_results
+    ]
 
 
-def _counterpart(result: StoredResult, new: StoredReport, old: StoredReport) -> StoredResult | None:
-    """Fresh traffic or a retrained head has a new name, so one name that is gone stands for one that is new."""
+def _find_counterpart(
+    result: StoredResult, new: StoredReport, old: StoredReport
+) -> StoredResult | None:
+    """Find the result in `old` with the same setting, drafter and source as `result` of `new`.
 
-    def matches(before: StoredResult, key: str) -> bool:
-        then, now = ({getattr(each, key) for each in report.every} for report in (old, new))
-        names = getattr(before, key), getattr(result, key)
-        return names[0] == names[1] or (then - now, now - then) == ({names[0]}, {names[1]})
+    A drafter or a source that was renamed between the reports still matches.
+    """
+    old_drafter = _name_in_old_report(result, "drafter", new, old)
+    old_source = _name_in_old_report(result, "prompts", new, old)
+    candidates = [
+        candidate
+        for candidate in old.all_results
+        if (candidate.drafter, candidate.prompts) == (old_drafter, old_source)
+        and all(getattr(candidate, key) == getattr(result, key) for key in SETTING_KEYS)
+    ]
+    for candidate in candidates:
+        if candidate.temperature == result.temperature:
+            return candidate
+    # As served, the temperature is only the requests' most common, which changes with the traffic.
+    if result.as_served and len(candidates) == 1:
+        return candidates[0]
+    return None
 
-    alike = [each for each in old.every if all(getattr(each, key) == getattr(result, key) for key in SETTING)]
-    alike = [each for each in alike if matches(each, "drafter") and matches(each, "prompts")]
-    # As served, the temperature is only the commonest of the requests', which may change with the traffic.
-    lone = alike[0] if result.as_served and len(alike) == 1 else None
-    return next((each for each in alike if each.temperature == result.temperature), lone)
+
+def _name_in_old_report(
+    result: StoredResult, key: str, new: StoredReport, old: StoredReport
+) -> str:
+    """Return the name that the result's `drafter` or `prompts`, as `key` says, has in `old`.
+
+    Fresh traffic or a retrained head has a new name. So if exactly one name has disappeared and
+    exactly one has appeared, they are taken to be the same thing. Any other name is unchanged.
+    """
+    name = getattr(result, key)
+    old_names = {getattr(old_result, key) for old_result in old.all_results}
+    new_names = {getattr(new_result, key) for new_result in new.all_results}
+    removed_names = old_names - new_names
+    if new_names - old_names == {name} and len(removed_names) == 1:
+        return removed_names.pop()
+    return name
 
 
-def _differences(before: dict[str, Any], now: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
-    return [f"{key} was {before[key]}" for key in keys if key in before and key in now and before[key] != now[key]]
+def _describe_changes(old: dict[str, Any], new: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
+    """Return `KEY was OLD_VALUE` for each of `keys` that both dictionaries have, and differ in."""
+    shared_keys = [key for key in keys if key in old and key in new]
+    return [f"{key} was {old[key]}" for key in shared_keys if old[key] != new[key]]
 
 
-def _drift(result: StoredResult, old: StoredResult | None, shared: list[str]) -> Drift:
-    names = result.drafter, result.prompts, result.batch_size, result.draft_tokens, result.temperature
+def _compare_results(
+    new: StoredResult, old: StoredResult | None, environment_changes: list[str]
+) -> Drift:
+    """Describe how a result has changed from `old`, which is None if it has no counterpart."""
+    setting = (new.drafter, new.prompts, new.batch_size, new.draft_tokens, new.temperature)
     if old is None:
-        return Drift(*names, "not in the old report")
-    gain, before, now = _gain(result, old), old.accept_length_by_category, result.accept_length_by_category
+        return Drift(*setting, change="not in the old report")
+    gain = _accept_length_gain(new, old)
+    speedups = None if old.speedup is None or new.speedup is None else (old.speedup, new.speedup)
+    by_category = {
+        category: (old.accept_length_by_category[category], accept_length)
+        for category, accept_length in new.accept_length_by_category.items()
+        if category in old.accept_length_by_category
+    }
+    condition_changes = _describe_changes(old.model_dump(), new.model_dump(), CONDITION_KEYS)
     return Drift(
-        *names,
-        change(gain.accept_length_gain_interval),
-        (old.accept_length, result.accept_length),
-        None if old.speedup is None or result.speedup is None else (old.speedup, result.speedup),
-        {name: (before[name], value) for name, value in now.items() if name in before},
-        _differences(old.model_dump(), result.model_dump(), CONDITIONS) + shared,
+        *setting,
+        change=change(gain.accept_length_gain_interval),
+        accept_length=(old.accept_length, new.accept_length),
+        speedup=speedups,
+        by_category=by_category,
+        differences=condition_changes + environment_changes,
         **gain._asdict(),
     )
 
 
-def _gain(new: StoredResult, old: StoredResult) -> Gain:
-    """Paired, if the two share at least half of the fewer prompts. Otherwise they count as independent."""
+def _accept_length_gain(new: StoredResult, old: StoredResult) -> Gain:
+    """Return the new accept length minus the old, with its confidence interval.
+
+    The comparison is paired if the results share at least half of the smaller set of prompts.
+    Otherwise they count as independent samples.
+    """
     paired = paired_gain(new.by_prompt, old.by_prompt)
-    if 2 * paired.paired_prompts >= max(1, min(len(new.by_prompt), len(old.by_prompt))):
+    smaller_count = min(len(new.by_prompt), len(old.by_prompt))
+    if 2 * paired.paired_prompts >= max(1, smaller_count):
         return paired
-    ours, theirs = _estimate(new), _estimate(old)
-    return Gain(new.accept_length - old.accept_length, ours.less(theirs).interval if ours and theirs else None)
+    new_estimate = _estimate_accept_length(new)
+    old_estimate = _estimate_accept_length(old)
+    interval = new_estimate.minus(old_estimate).interval if new_estimate and old_estimate else None
+    return Gain(new.accept_length - old.accept_length, interval)
 
 
-def _estimate(result: StoredResult) -> Estimate | None:
+def _estimate_accept_length(result: StoredResult) -> Estimate | None:
+    """Return a saved result's accept length with its standard error, or None if that is unknown."""
     if result.by_prompt or not result.accept_length_interval:
         return accept_length_estimate(result.by_prompt)
-    low, high = result.accept_length_interval  # The first release kept only a bootstrap's interval.
-    return Estimate(result.accept_length, (high - low) / (2 * NORMAL), max(1, result.prompt_count - 1))
+    # The first release stored a bootstrap interval, and no counts by prompt.
+    low, high = result.accept_length_interval
+    standard_error = (high - low) / (2 * NORMAL_QUANTILE)
+    return Estimate(result.accept_length, standard_error, max(1, result.prompt_count - 1))
 
 
 def missed_minimums(
-    report: Report, accept_length: float | None, speedup: float | None, draft_lengths: Collection[int | None]
+    report: ReportData,
+    accept_length: float | None,
+    speedup: float | None,
+    draft_lengths: Collection[int | None],
 ) -> list[str]:
-    """Describe each result below a minimum. An untimed pass adds shorter drafts, and only `draft_lengths` count."""
-    asked_for = [result for result in report.acceptance if result.draft_tokens in draft_lengths]
-    return [
-        f"Missed: the {name} of {result.drafter} on {result.prompts} ({result.drafts}, {result.sampling}, batch "
-        f"{result.batch_size}) is {value:.3f}, and the minimum is {minimum:g}."
-        for result in (*report.results, *asked_for)
-        for name, value, minimum in (
-            ("accept length", result.accept_length, accept_length),
-            ("speedup", getattr(result, "end_to_end_speedup", None), speedup),
-        )
-        if minimum is not None and value is not None and value < minimum
-    ]
+    """Return a message for each result below the minimum `accept_length` or end-to-end `speedup`.
+
+    A minimum of None is not checked. An acceptance-only evaluation also reports shorter drafts
+    than were requested, so only those of its results that are in `draft_lengths` are checked.
+    """
+    requested = [result for result in report.acceptance if result.draft_tokens in draft_lengths]
+    messages = []
+    for result in (*report.results, *requested):
+        checks = [("accept length", result.accept_length, accept_length)]
+        if isinstance(result, Result):
+            checks.append(("speedup", result.end_to_end_speedup, speedup))
+        setting = f"{result.drafts}, {result.sampling}, batch {result.batch_size}"
+        for metric, value, minimum in checks:
+            if minimum is not None and value < minimum:
+                messages.append(
+                    f"Missed: the {metric} of {result.drafter} on {result.prompts} ({setting}) "
+                    f"is {value:.3f}, and the minimum is {minimum:g}."
+                )
+    return messages

@@ -1,6 +1,7 @@
-"""95% intervals for figures that are pooled over prompts or timings: Student's t, with the jackknife's error.
+"""95% confidence intervals for metrics that are pooled over prompts or timings.
 
-Unlike a percentile bootstrap, this holds its level for a dozen units, and is honestly wide for two.
+They use Student's t with the jackknife's standard error. Unlike a percentile bootstrap, this keeps
+its coverage with a dozen observations, and is suitably wide with two.
 """
 
 import math
@@ -9,38 +10,65 @@ from typing import NamedTuple
 
 import numpy as np
 
-NORMAL = 1.959964
-SMALL_T = {1: 12.706, 2: 4.303, 3: 3.182}
+NORMAL_QUANTILE = 1.959964
+"""The 97.5% quantile of the standard normal distribution."""
+SMALL_SAMPLE_T_QUANTILES = {1: 12.706, 2: 4.303, 3: 3.182}
+"""The 97.5% quantile of Student's t, by degrees of freedom."""
 
 
-def t_quantile(freedom: float) -> float:
-    """At 97.5%. From four degrees of freedom on, Fisher's series is within a thousandth."""
-    if freedom < 4:
-        return SMALL_T[max(1, int(freedom))]
-    return NORMAL + 2.37227 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3 + 1.5895 / freedom**4
+def t_quantile(degrees_of_freedom: float) -> float:
+    """Return the 97.5% quantile of Student's t distribution.
+
+    From four degrees of freedom on it uses Fisher's series, which is within a thousandth.
+    """
+    if degrees_of_freedom < 4:
+        return SMALL_SAMPLE_T_QUANTILES[max(1, int(degrees_of_freedom))]
+    return (
+        NORMAL_QUANTILE
+        + 2.37227 / degrees_of_freedom
+        + 2.8225 / degrees_of_freedom**2
+        + 2.5558 / degrees_of_freedom**3
+        + 1.5895 / degrees_of_freedom**4
+    )
 
 
 class Estimate(NamedTuple):
+    """An estimated value with its uncertainty."""
+
     value: float
-    error: float
-    freedom: float
+    standard_error: float
+    degrees_of_freedom: float
 
     @property
     def interval(self) -> list[float]:
-        margin = t_quantile(self.freedom) * self.error
+        """Return the 95% confidence interval as `[low, high]`."""
+        margin = t_quantile(self.degrees_of_freedom) * self.standard_error
         return [self.value - margin, self.value + margin]
 
-    def less(self, other: "Estimate") -> "Estimate":
-        """The difference from an independent estimate, with Welch's degrees of freedom."""
-        variance = self.error**2 + other.error**2
-        parts = sum(each.error**4 / each.freedom for each in (self, other))
-        return Estimate(self.value - other.value, math.sqrt(variance), variance**2 / parts if parts else 1)
+    def minus(self, other: "Estimate") -> "Estimate":
+        """Subtract an independent estimate. The result has Welch's degrees of freedom."""
+        variance = self.standard_error**2 + other.standard_error**2
+        denominator = (
+            self.standard_error**4 / self.degrees_of_freedom
+            + other.standard_error**4 / other.degrees_of_freedom
+        )
+        degrees_of_freedom = variance**2 / denominator if denominator else 1
+        return Estimate(self.value - other.value, math.sqrt(variance), degrees_of_freedom)
 
 
-def jackknife(units: Sequence[Sequence[float]], figure: Callable[[np.ndarray], np.ndarray]) -> Estimate | None:
-    """`figure` takes the sum of each column over the units. With fewer than two there is no estimate."""
-    if len(units) < 2:
+def jackknife(
+    observations: Sequence[Sequence[float]], statistic: Callable[[np.ndarray], np.ndarray]
+) -> Estimate | None:
+    """Estimate `statistic` and its standard error, by leaving out one observation at a time.
+
+    Each observation is a row of numbers, and `statistic` takes the columns' sums along its first
+    axis. Fewer than two observations give None.
+    """
+    if len(observations) < 2:
         return None
-    table = np.array(units, dtype=float)
-    without_each = figure((table.sum(0) - table).T)
-    return Estimate(float(figure(table.sum(0))), float(without_each.std() * math.sqrt(len(table) - 1)), len(table) - 1)
+    table = np.array(observations, dtype=float)
+    totals = table.sum(0)
+    leave_one_out = statistic((totals - table).T)
+    degrees_of_freedom = len(table) - 1
+    standard_error = leave_one_out.std() * math.sqrt(degrees_of_freedom)
+    return Estimate(float(statistic(totals)), float(standard_error), degrees_of_freedom)

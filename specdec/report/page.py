@@ -1,7 +1,7 @@
-"""A report as one HTML page, with no script and nothing to fetch."""
+"""Render a report as one HTML page, with no script and nothing to fetch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
@@ -13,115 +13,221 @@ from markupsafe import Markup
 
 from specdec.engine.requests import AUTO
 from specdec.prompts.sources import is_builtin
-from specdec.report import text
+from specdec.report import formatting, text
 from specdec.report.charts import COLOURS, Chart, Line, line_chart
-from specdec.report.model import Report, Result, Verdict
-from specdec.report.verdict import outcome, runners
+from specdec.report.outcomes import classify_speedup, supporting_engines
+from specdec.report.results import ReportData, Result, Verdict
 from specdec.support.formats import read_metrics, write_text
 from specdec.support.terminal import printable
 
-CURVE_POINTS = 150
+MAX_CURVE_POINTS = 150
+"""A longer training curve is averaged down to this many points."""
+CURVE_TITLES = {
+    "loss": "Training loss",
+    "validation/accept_length": "Accept length on held-out answers",
+}
+"""The title of each training curve, by its key in metrics.jsonl."""
 
 
 class PageSection(NamedTuple):
-    """One prompt source at one temperature."""
+    """The page's section for one prompt source at one temperature."""
 
     verdict: Verdict
     chosen: Result
-    """The verdict's setting, or the first if it has none."""
+    """The result that the verdict recommends, or the first result if it recommends none."""
     results: list[Result]
     charts: list[Chart]
 
 
-def write_page(report: Report, path: Path, metrics: Path | None = None) -> None:
+def write_page(report: ReportData, path: Path, metrics: Path | None = None) -> None:
+    """Write `report` to `path` as HTML, with training curves if `metrics` is a metrics.jsonl.
+
+    If the page quotes any of the user's own prompts, only its owner can read the file.
+    """
     environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_escape_controls,
     )
-    template, style = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.html.jinja", "page.css"))
-    names = [name for each in report.results for name in (each.drafter, *each.rounds_by_proposer)]
-    colours = dict(zip(dict.fromkeys(names), cycle(COLOURS), strict=False))
-    page = environment.from_string(template).render(
+    resources = files(__package__)
+    template = environment.from_string(resources.joinpath("page.html.jinja").read_text("utf-8"))
+    colours = _assign_colours(report.results)
+    html = template.render(
         report=report,
-        sections=[_section(verdict, report.results, colours) for verdict in report.verdicts],
-        curves=_curves(metrics) if metrics and metrics.is_file() else [],
+        sections=[_build_section(verdict, report.results, colours) for verdict in report.verdicts],
+        curves=_training_curves(metrics) if metrics and metrics.is_file() else [],
         colours=colours,
-        style=Markup(style),
+        style=Markup(resources.joinpath("page.css").read_text("utf-8")),
         text=text,
-        outcome=outcome,
-        runners=runners,
+        formatting=formatting,
+        classify_speedup=classify_speedup,
+        supporting_engines=supporting_engines,
     )
-    quotes_user = any(result.samples and not is_builtin(result.prompts) for result in report.results)
-    write_text(path, page, private=quotes_user)
+    quotes_user_prompts = any(
+        result.samples and not is_builtin(result.prompts) for result in report.results
+    )
+    write_text(path, html, private=quotes_user_prompts)
 
 
-def _visible(value: Any) -> Any:
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+def _escape_controls(value: Any) -> Any:
+    """Escape the control characters of a plain string. Return markup and other values unchanged."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return value
 
 
-def _section(verdict: Verdict, everything: list[Result], colours: dict[str, str]) -> PageSection:
+def _assign_colours(results: list[Result]) -> dict[str, str]:
+    """Return a colour for the name of each drafter in `results`, and of each proposer in a mix."""
+    names = []
+    for result in results:
+        names += [result.drafter, *result.rounds_by_proposer]
+    return dict(zip(dict.fromkeys(names), cycle(COLOURS), strict=False))
+
+
+def _build_section(
+    verdict: Verdict, all_results: list[Result], colours: dict[str, str]
+) -> PageSection:
+    """Gather the results of a verdict's prompt source and temperature, and draw their charts."""
     results = [
-        each for each in everything if (each.prompts, each.temperature) == (verdict.prompts, verdict.temperature)
+        result
+        for result in all_results
+        if (result.prompts, result.temperature) == (verdict.prompts, verdict.temperature)
     ]
-    setting = verdict.drafter, verdict.draft_tokens, verdict.batch_size
-    chosen = next(
-        (each for each in results if (each.drafter, each.draft_tokens, each.batch_size) == setting), results[0]
-    )
-    by_drafter: dict[str, list[Result]] = defaultdict(list)
-    for each in results:
-        by_drafter[each.drafter].append(each)
-    at_batch = [[each for each in own if each.batch_size == chosen.batch_size] for own in by_drafter.values()]
-
-    def label(result: Result, drafts: bool = True) -> str:
-        return result.drafter + f", {result.drafts}" * drafts + " (not the target's output)" * (not result.exact)
-
-    def speedups(title: str, series: Iterable[list[Result]], x_label: str, x: Callable[[Result], Any]) -> Chart:
-        ticks, lines = sorted({x(each) for each in results}, key=lambda tick: (tick == AUTO, tick)), []
-        for own in (sorted(own, key=lambda each: ticks.index(x(each))) for own in series):
-            points = [ticks.index(x(each)) for each in own], [each.end_to_end_speedup for each in own]
-            name = label(own[0], drafts=len({each.draft_tokens for each in own}) == 1)
-            lines.append(Line(name, colours[own[0].drafter], *points, [each.end_to_end_interval for each in own]))
-        return line_chart(title, lines, x_label, "{x:.2f}x", list(map(str, ticks)), level=1)
-
-    positions = []
-    for own in at_batch:
-        longest = max(own, key=lambda each: (each.draft_tokens != AUTO, len(each.acceptance_by_position)))
-        shares = longest.acceptance_by_position
-        positions.append(Line(label(longest), colours[longest.drafter], range(1, len(shares) + 1), shares))
-    lengths = [
-        chosen.draft_tokens if own[0].drafter == chosen.drafter else max(own, key=_gain).draft_tokens
-        for own in at_batch
-    ]
-    by_batch = [
-        [each for each in own if each.draft_tokens == length]
-        for own, length in zip(by_drafter.values(), lengths, strict=True)
-    ]
+    chosen = _recommended_result(verdict, results)
+    at_chosen_batch = [result for result in results if result.batch_size == chosen.batch_size]
+    by_draft_length = _group_by_drafter(at_chosen_batch)
     charts = [
-        line_chart("Acceptance by position (cumulative)", positions, "draft position", "{x:.0%}", y_range=(0, 1.03)),
-        speedups(
+        _acceptance_chart(by_draft_length, colours),
+        _speedup_chart(
             "Speedup by draft length",
-            at_batch,
-            f"draft tokens, at batch {text.batch(chosen)}",
-            lambda each: each.draft_tokens,
+            by_draft_length,
+            x_field="draft_tokens",
+            x_values={result.draft_tokens for result in results},
+            x_label=f"draft tokens, at batch {formatting.format_batch_size(chosen)}",
+            colours=colours,
         ),
     ]
-    if len({each.largest_batch for each in results}) > 1:
-        charts.append(speedups("Speedup by batch size", by_batch, "batch size", lambda r: r.largest_batch))
+    batch_sizes = {result.largest_batch for result in results}
+    if len(batch_sizes) > 1:
+        chart = _speedup_chart(
+            "Speedup by batch size",
+            _batch_size_series(results, chosen),
+            x_field="largest_batch",
+            x_values=batch_sizes,
+            x_label="batch size",
+            colours=colours,
+        )
+        charts.append(chart)
     return PageSection(verdict, chosen, results, charts)
 
 
-def _gain(result: Result) -> float:
-    return result.end_to_end_speedup
+def _recommended_result(verdict: Verdict, results: list[Result]) -> Result:
+    """Return the result with the setting that `verdict` recommends, or else the first result."""
+    setting = (verdict.drafter, verdict.draft_tokens, verdict.batch_size)
+    for result in results:
+        if (result.drafter, result.draft_tokens, result.batch_size) == setting:
+            return result
+    return results[0]
 
 
-def _curves(path: Path) -> list[Chart]:
-    titles = {"loss": "Training loss", "validation/accept_length": "Accept length on held-out answers"}
-    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for row in read_metrics(path):
-        for key in titles.keys() & row.keys():
-            points[key].append((row["step"], row[key]))
+def _group_by_drafter(results: list[Result]) -> list[list[Result]]:
+    """Split `results` into one list for each drafter, keeping their order."""
+    by_drafter = defaultdict[str, list[Result]](list)
+    for result in results:
+        by_drafter[result.drafter].append(result)
+    return list(by_drafter.values())
+
+
+def _batch_size_series(results: list[Result], chosen: Result) -> list[list[Result]]:
+    """Return, for each drafter, its results at every batch size for one draft length.
+
+    That length is the one of `chosen` for its drafter. For any other, it is the drafter's fastest
+    at the batch size of `chosen`.
+    """
+    series = []
+    for group in _group_by_drafter(results):
+        if group[0].drafter == chosen.drafter:
+            best = chosen
+        else:
+            at_chosen_batch = [result for result in group if result.batch_size == chosen.batch_size]
+            best = max(at_chosen_batch, key=lambda result: result.end_to_end_speedup)
+        series.append([result for result in group if result.draft_tokens == best.draft_tokens])
+    return series
+
+
+def _acceptance_chart(series: list[list[Result]], colours: dict[str, str]) -> Chart:
+    """Plot cumulative acceptance by draft position, with a line for each drafter in `series`.
+
+    A line shows the drafter's longest fixed draft length, or `auto` if it has no other.
+    """
+
+    def draft_length_rank(result: Result) -> tuple[bool, int]:
+        return result.draft_tokens != AUTO, len(result.acceptance_by_position)
+
+    lines = []
+    for results in series:
+        longest = max(results, key=draft_length_rank)
+        rates = longest.acceptance_by_position
+        positions = range(1, len(rates) + 1)
+        label = _legend_label(longest, with_drafts=True)
+        lines.append(Line(label, colours[longest.drafter], positions, rates))
+    title = "Acceptance by position (cumulative)"
+    return line_chart(title, lines, "draft position", "{x:.0%}", y_range=(0, 1.03))
+
+
+def _speedup_chart(
+    title: str,
+    series: list[list[Result]],
+    x_field: str,
+    x_values: Iterable[Any],
+    x_label: str,
+    colours: dict[str, str],
+) -> Chart:
+    """Plot end-to-end speedup against the result field `x_field`, with a line for each series.
+
+    `x_values` are the axis's ticks, which are shown in ascending order with `auto` last.
+    """
+    ticks = sorted(x_values, key=lambda value: (value == AUTO, value))
+
+    def tick_index(result: Result) -> int:
+        return ticks.index(getattr(result, x_field))
+
+    lines = []
+    for unsorted_results in series:
+        results = sorted(unsorted_results, key=tick_index)
+        has_one_length = len({result.draft_tokens for result in results}) == 1
+        line = Line(
+            label=_legend_label(results[0], with_drafts=has_one_length),
+            colour=colours[results[0].drafter],
+            x=[tick_index(result) for result in results],
+            y=[result.end_to_end_speedup for result in results],
+            intervals=[result.end_to_end_interval for result in results],
+        )
+        lines.append(line)
+    return line_chart(title, lines, x_label, "{x:.2f}x", list(map(str, ticks)), level=1)
+
+
+def _legend_label(result: Result, with_drafts: bool) -> str:
+    """Return a chart line's label: the drafter, optionally its draft shape, and if it's inexact."""
+    label = result.drafter
+    if with_drafts:
+        label += f", {result.drafts}"
+    if not result.exact:
+        label += " (not the target's output)"
+    return label
+
+
+def _training_curves(path: Path) -> list[Chart]:
+    """Plot the training loss and validation accept length in the metrics.jsonl at `path`."""
+    records = read_metrics(path)
     charts = []
-    for key in filter(points.__contains__, titles):
-        parts = np.array_split(np.array(points[key]), min(CURVE_POINTS, len(points[key])))
-        steps, values = np.array([part.mean(0) for part in parts]).T
-        charts.append(line_chart(titles[key], [Line("", COLOURS[0], steps, values)], "step", "{x:.3g}"))
+    for key, title in CURVE_TITLES.items():
+        points = [(record["step"], record[key]) for record in records if key in record]
+        if not points:
+            continue
+        bins = np.array_split(np.array(points), min(MAX_CURVE_POINTS, len(points)))
+        steps, values = np.array([bin_points.mean(0) for bin_points in bins]).T
+        charts.append(line_chart(title, [Line("", COLOURS[0], steps, values)], "step", "{x:.3g}"))
     return charts

@@ -1,4 +1,7 @@
-"""Read a saved report back. Each reader checks only the fields that it uses, so reports of any release open."""
+"""Read a saved report.
+
+Each schema checks only the fields that its reader uses, so that reports of any release open.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,7 +15,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class StoredResult(BaseModel):
-    """What a comparison needs of a `Result`."""
+    """The fields of a saved `Result` that comparing two reports needs."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -31,17 +34,26 @@ class StoredResult(BaseModel):
 
 
 class StoredReport(BaseModel):
+    """The fields of a saved `Report` that comparing two reports needs."""
+
     target: str | None = None
     environment: dict[str, Any] = {}
     results: list[StoredResult]
     acceptance: list[StoredResult] = []
 
     @property
-    def every(self) -> list[StoredResult]:
+    def all_results(self) -> list[StoredResult]:
+        """Return the timed results, followed by the acceptance-only ones."""
         return self.results + self.acceptance
+
+    @property
+    def every(self) -> list[StoredResult]:
+        return self.all_results
 
 
 class _CardResult(StoredResult):
+    """The fields of a saved `Result` that a model card needs."""
+
     speedup: float
     end_to_end_speedup: float
     acceptance_rate: float
@@ -52,19 +64,23 @@ class _CardResult(StoredResult):
 
 
 class _CardEnvironment(BaseModel):
+    """The fields of a report's `environment` that a model card needs."""
+
     hardware: str
     threads: int
     dtype: str
 
 
 class _CardFinding(BaseModel):
+    """The fields of a saved `Finding` that a model card needs."""
+
     drafter: str
     prompts: str
     kind: str
 
 
 class CardReport(BaseModel):
-    """What a model card needs of a report."""
+    """The fields of a saved `Report` that a model card needs."""
 
     environment: _CardEnvironment
     results: list[_CardResult]
@@ -72,18 +88,26 @@ class CardReport(BaseModel):
     training: dict[str, Any] | None = None
 
 
-def validated(schema: type[Schema], fields: Any, fault: str, remedy: str, strict: bool = False) -> Schema:
-    """Check a file's `fields`. The error says `fault`, names the first wrong field, and gives the `remedy`."""
+def validated(
+    schema: type[Schema], fields: Any, problem: str, remedy: str, strict: bool = False
+) -> Schema:
+    """Validate a file's `fields` against a pydantic `schema`, and return the model.
+
+    On failure it raises a `SpecdecError` that states `problem`, names the first invalid field, and
+    ends with `remedy`.
+    """
     try:
         return schema.model_validate(fields, strict=strict)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the whole"
-        raise SpecdecError(f"{fault} ({place}: {first['msg']}). {remedy}") from error
+        first_error = error.errors()[0]
+        location = ".".join(map(str, first_error["loc"])) or "the whole"
+        raise SpecdecError(f"{problem} ({location}: {first_error['msg']}). {remedy}") from error
 
 
 def read_old_report(name: str | Path) -> StoredReport:
-    path, remedy = Path(name).expanduser(), "Give a file that `specdec eval --json` or a training run wrote."
+    """Read and validate the saved JSON report at the path `name`, to compare with another."""
+    path = Path(name).expanduser()
+    remedy = "Give a file that `specdec eval --json` or a training run wrote."
     if not path.is_file():
         raise SpecdecError(f"There is no report {name} to compare with. {remedy}")
     return validated(StoredReport, FORMAT.read(path), f"{name} is not a whole report", remedy)

@@ -1,193 +1,278 @@
-"""The decision: what to serve, how much it gains end to end, and up to which batch size."""
+"""Decide what to serve, how much it gains end to end, and up to which batch size."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from specdec.report.intervals import NORMAL, t_quantile
-from specdec.report.model import OWN_DECODER, Result, Verdict
+from specdec.report.outcomes import (
+    DOES_NOT_PAY,
+    MIN_TIMINGS,
+    NEGLIGIBLE_CHANGE,
+    PAYS,
+    UNCLEAR,
+    classify_speedup,
+    extra_timings_needed,
+    serving_factor,
+    supporting_engines,
+)
 from specdec.report.pairing import HIGHER, change, paired_gain
+from specdec.report.results import OWN_DECODER, Result, Verdict
 from specdec.support.terminal import counted
 
-PAYS, UNCLEAR, LOSES, NOTHING = "pays", "unclear", "does not pay", "nothing to serve"
-FEWEST_TIMINGS = 4
-NEGLIGIBLE = 0.05
-"""A gain or a loss of less than this share does not matter."""
-CLOSE = f"It is too close to call: any gain or loss is under {NEGLIGIBLE:.0%}."
-SAME_COST = 0.02
-"""Two heads whose shares of a round's time are as close as this cost the same."""
-BUSY_SHARE, DRIFTING = 0.85, 0.25
+NOTHING_TO_SERVE = "nothing to serve"
+SAME_COST_TOLERANCE = 0.02
+"""Two heads cost the same if their fractions of decode time spent drafting are this close."""
+MIN_CPU_SHARE = 0.85
+"""The machine counts as busy if the timed work had a core for a smaller fraction of the time."""
+MAX_SPEED_DRIFT = 0.25
+"""A larger drift in the machine's speed is reported."""
 
 
 def decide(results: Sequence[Result], engines: Sequence[str]) -> list[Verdict]:
-    """One for each prompt source and temperature. `engines` are the user's; none stands for any serving engine."""
-    workloads: dict[tuple[str, float], list[Result]] = {}
+    """Return a verdict on what to serve, for each prompt source and temperature in `results`.
+
+    `engines` holds the titles of the engines that the user serves with, or is empty for any.
+    """
+    by_workload = defaultdict[tuple[str, float], list[Result]](list)
     for result in results:
-        workloads.setdefault((result.prompts, result.temperature), []).append(result)
-    return [_verdict(group, engines) for group in workloads.values()]
+        by_workload[result.prompts, result.temperature].append(result)
+    return [_decide_workload(group, engines) for group in by_workload.values()]
 
 
-def outcome(result: Result, engines: Sequence[str] = ()) -> str:
-    """A gain or a loss counts only if enough timings show it, with their whole interval. Every line follows this."""
-    if result.end_to_end_interval is None or result.timings < FEWEST_TIMINGS:
-        return UNCLEAR
-    low, high = result.end_to_end_interval
-    return PAYS if low * _engine_share(result, engines) > 1 else UNCLEAR if high > 1 else LOSES
+def gain(speedup: float, interval: list[float] | None) -> str:
+    """Format a speedup with its confidence interval, as in `1.60x (95% interval 1.55 to 1.65)`."""
+    if not interval:
+        return f"{speedup:.2f}x (one timing, so no spread)"
+    return f"{speedup:.2f}x (95% interval {interval[0]:.2f} to {interval[1]:.2f})"
 
 
-def _engine_share(result: Result, engines: Sequence[str]) -> float:
-    """How much of our accept length, and so of our speed, is left in a serving engine."""
-    if result.engine_accept_length is None or OWN_DECODER in engines or not runners(result, engines):
-        return 1.0
-    return min(1.0, result.engine_accept_length / result.accept_length)
+def _decide_workload(results: list[Result], engines: Sequence[str]) -> Verdict:
+    """Return the verdict for `results`, which all share one prompt source and temperature."""
+    exact = [result for result in results if result.exact]
+    servable = [result for result in exact if supporting_engines(result, engines)]
+    best_overall = _best_result(exact, engines)
+    best = _best_result(servable, engines)
+    if best_overall is None:
+        return _no_exact_result_verdict(results[0])
+    if best is None:
+        return _unsupported_verdict(best_overall, engines)
+
+    outcome = classify_speedup(best, engines)
+    own_decoder_wins = best_overall is not best and classify_speedup(best_overall, engines) == PAYS
+    details: list[str] = []
+    stops_paying_at = None
+    timings_needed = None
+    if outcome == PAYS:
+        stops_paying_at, details = _follow_larger_batches(best, servable, engines)
+    elif outcome == UNCLEAR:
+        timings_needed = extra_timings_needed(best, engines)
+        details.append(_timings_note(best, timings_needed))
+    details += _machine_notes(results)
+
+    serving_engines = [title for title in supporting_engines(best, engines) if title != OWN_DECODER]
+    details += _serving_notes(best, serving_engines, serving_factor(best, engines))
+    commands = {}
+    if outcome == PAYS:
+        commands = {
+            title: best.commands[title] for title in serving_engines if title in best.commands
+        }
+    # A user who named no engine is shown one command, as an example.
+    for title in list(commands)[: len(engines) or 1]:
+        details.append(f"{title}: {commands[title]}")
+    if own_decoder_wins:
+        details.append(_own_decoder_note(best_overall))
+    return Verdict(
+        prompts=best.prompts,
+        temperature=best.temperature,
+        outcome=outcome,
+        headline=_headline(best, outcome, own_decoder_wins),
+        details=details,
+        drafter=best.drafter,
+        draft_tokens=best.draft_tokens,
+        batch_size=best.batch_size,
+        end_to_end_speedup=best.end_to_end_speedup,
+        stops_paying_at=stops_paying_at,
+        commands=commands,
+        timings_needed=timings_needed,
+    )
 
 
-def timings_needed(result: Result, engines: Sequence[str]) -> int | None:
-    """How many more would show a gain, a loss, or that either is negligible. None if the last is shown already."""
-    count, least = result.timings, max(FEWEST_TIMINGS, result.timings + 1)
-    if result.end_to_end_interval is None or count < 2:
-        return least - count
-    (low, high), speedup = result.end_to_end_interval, result.end_to_end_speedup
-    margin, served = math.log(high / low) / 2, math.log(speedup * _engine_share(result, engines))
-    room = math.log1p(NEGLIGIBLE) - abs(served)
-    if margin < room and count >= FEWEST_TIMINGS:
-        return None
-    spread = margin / t_quantile(count - 1) * math.sqrt(count)
-    enough = max(abs(served), room)
-    total = max(least, math.ceil((NORMAL * spread / enough) ** 2))
-    while t_quantile(total - 1) * spread / math.sqrt(total) >= enough:
-        total += 1
-    return total - count
+def _best_result(results: Sequence[Result], engines: Sequence[str]) -> Result | None:
+    """Return the result to recommend, or None if `results` is empty.
+
+    The best outcome wins, then the smallest batch size, then the highest end-to-end speedup. A head
+    is passed over if another with the same setting, outcome and cost has a higher accept length.
+    """
+
+    def rank(result: Result) -> tuple[float, ...]:
+        outcome_rank = (PAYS, UNCLEAR, DOES_NOT_PAY).index(classify_speedup(result, engines))
+        speedup = result.end_to_end_speedup * serving_factor(result, engines)
+        return outcome_rank, result.largest_batch, -speedup
+
+    comparable = defaultdict(list)
+    for result in results:
+        setting = (result.largest_batch, result.draft_tokens, result.tree_nodes)
+        comparable[setting, classify_speedup(result, engines)].append(result)
+    contenders = []
+    for group in comparable.values():
+        for result in group:
+            if not any(_dominates(rival, result) for rival in group):
+                contenders.append(result)
+    return min(contenders, key=rank, default=None)
 
 
-def machine_notes(results: Sequence[Result]) -> list[str]:
-    notes = []
-    if (share := min((each.cpu_share or 1 for each in results), default=1)) < BUSY_SHARE:
+def _dominates(result: Result, other: Result) -> bool:
+    """Return whether `result` has a significantly higher accept length than `other` at equal cost.
+
+    Both must be single heads at a fixed draft length. Where their rounds cost the same, accept
+    lengths tell which is faster more reliably than timings do.
+    """
+    if not (result.head_digest and other.head_digest) or result.draft_tokens == "auto":
+        return False
+    if abs(result.draft_share - other.draft_share) > SAME_COST_TOLERANCE:
+        return False
+    difference = paired_gain(result.by_prompt, other.by_prompt)
+    return change(difference.accept_length_gain_interval) == HIGHER
+
+
+def _no_exact_result_verdict(result: Result) -> Verdict:
+    """Return the verdict for the workload of `result`, where no output was the target's own."""
+    headline = "There is nothing to serve yet."
+    reason = (
+        "Only a synthetic drafter or sparse verification was measured. "
+        "That output is not the target's."
+    )
+    return Verdict(result.prompts, result.temperature, NOTHING_TO_SERVE, headline, [reason])
+
+
+def _unsupported_verdict(best: Result, engines: Sequence[str]) -> Verdict:
+    """Return the verdict that no engine can run any setting, with why each cannot run `best`."""
+    titles_by_reason = defaultdict[str | None, list[str]](list)
+    for title in engines or best.engines:
+        titles_by_reason[best.engines[title]].append(title)
+    details = [_own_decoder_note(best)]
+    details += [f"{', '.join(titles)}: {reason}" for reason, titles in titles_by_reason.items()]
+    engine_names = " or ".join(engines) or "a serving engine"
+    headline = f"No measured setting is one that {engine_names} can run."
+    return Verdict(best.prompts, best.temperature, NOTHING_TO_SERVE, headline, details)
+
+
+def _headline(best: Result, outcome: str, own_decoder_wins: bool) -> str:
+    """Return a verdict's first line, which states the `outcome` of the `best` servable result.
+
+    `own_decoder_wins` says that a better setting pays, but only in specdec's own decoder.
+    """
+    setting = _describe_setting(best)
+    speedup = _describe_speedup(best)
+    if outcome == PAYS:
+        return f"Serve {setting}: {speedup}."
+    if outcome == UNCLEAR:
+        conclusion = "Too few timings to tell" if best.timings < MIN_TIMINGS else "No clear gain"
+    else:
+        conclusion = f"Speculation does not pay {'in an engine' if own_decoder_wins else 'here'}"
+    qualifier = " that an engine can run" if own_decoder_wins else ""
+    return f"{conclusion}. The best setting{qualifier}, {setting}, is {speedup}."
+
+
+def _follow_larger_batches(
+    best: Result, results: list[Result], engines: Sequence[str]
+) -> tuple[int | None, list[str]]:
+    """Find the first larger batch size in `results` at which the setting of `best` does not pay.
+
+    Return that size, or None if there is none, and the verdict's sentences about it.
+    """
+    larger = [result for result in results if result.largest_batch > best.largest_batch]
+    larger.sort(key=lambda result: result.largest_batch)
+    setting = _describe_setting(best)
+    same_setting = [result for result in larger if _describe_setting(result) == setting]
+    if not same_setting:
+        return None, [
+            f"No batch above {best.largest_batch} was measured. "
+            "Add --batch-size 1 8 32 to see where it stops paying."
+        ]
+    not_paying = [result for result in same_setting if classify_speedup(result, engines) != PAYS]
+    if not not_paying:
+        speedup = _describe_speedup(same_setting[-1])
+        return None, [f"It still pays in the largest batch that was measured: {speedup}."]
+
+    first = not_paying[0]
+    batch_size = first.largest_batch
+    is_slower = classify_speedup(first, engines) == DOES_NOT_PAY
+    wording = "stops paying" if is_slower else "is not shown to pay"
+    speedup = gain(first.end_to_end_speedup, first.end_to_end_interval)
+    notes = [f"It {wording} at batch {batch_size}: {speedup}."]
+    at_that_size = [result for result in larger if result.largest_batch == batch_size]
+    alternative = _best_result(at_that_size, engines)
+    if alternative and classify_speedup(alternative, engines) == PAYS:
         notes.append(
-            f"The machine was busy: the timed work had a core for only {share:.0%} of the time, which distorts "
-            "speedups. Stop other work, and run again. Accept lengths are not affected."
+            f"There, {_describe_setting(alternative)} still pays: "
+            f"{alternative.end_to_end_speedup:.2f}x."
         )
-    if (drift := max((each.speed_drift or 0 for each in results), default=0)) > DRIFTING:
+    return batch_size, notes
+
+
+def _timings_note(result: Result, timings_needed: int | None) -> str:
+    """Say how many timings an unclear result has, and how many more would settle it.
+
+    If `timings_needed` is None, say that it is too close to call.
+    """
+    if timings_needed:
+        advice = f"About {timings_needed} more would settle it: add prompts, or --repeats."
+    else:
+        advice = f"It is too close to call: any gain or loss is under {NEGLIGIBLE_CHANGE:.0%}."
+    return f"This rests on {counted(result.timings, 'timing')}. {advice}"
+
+
+def _machine_notes(results: Sequence[Result]) -> list[str]:
+    """Return warnings if the machine was busy, or its speed drifted, while `results` were timed."""
+    notes = []
+    cpu_share = min((result.cpu_share or 1 for result in results), default=1)
+    if cpu_share < MIN_CPU_SHARE:
         notes.append(
-            f"The machine's speed drifted by {drift:.0%} during the timings. Each speedup is paired, and holds; do not "
-            "compare tokens a second between settings."
+            f"The machine was busy: the timed work had a core for only {cpu_share:.0%} of the "
+            "time, which distorts speedups. Stop other work, and run again. Accept lengths are "
+            "not affected."
+        )
+    speed_drift = max((result.speed_drift or 0 for result in results), default=0)
+    if speed_drift > MAX_SPEED_DRIFT:
+        notes.append(
+            f"The machine's speed drifted by {speed_drift:.0%} during the timings. Each speedup "
+            "is paired, and holds; do not compare tokens a second between settings."
         )
     return notes
 
 
-def gain(speedup: float, interval: list[float] | None) -> str:
-    spread = f"95% interval {interval[0]:.2f} to {interval[1]:.2f}" if interval else "one timing, so no spread"
-    return f"{speedup:.2f}x ({spread})"
+def _serving_notes(result: Result, serving_engines: list[str], factor: float) -> list[str]:
+    """Return sentences on the speedup to expect in a serving engine, and on which can run it.
 
-
-def runners(result: Result, engines: Sequence[str]) -> list[str]:
-    able = [*(title for title, fault in result.engines.items() if fault is None), OWN_DECODER]
-    return [title for title in able if title in (engines or result.engines)]
-
-
-def _best(results: Sequence[Result], engines: Sequence[str]) -> Result | None:
-    """Among those with the best outcome, the fastest at the smallest batch size."""
-
-    def rank(result: Result) -> tuple[float, ...]:
-        speedup = result.end_to_end_speedup * _engine_share(result, engines)
-        return (PAYS, UNCLEAR, LOSES).index(outcome(result, engines)), result.largest_batch, -speedup
-
-    alike = defaultdict(list)
-    for each in results:
-        alike[each.largest_batch, each.draft_tokens, each.tree_nodes, outcome(each, engines)].append(each)
-    contenders = [
-        each for group in alike.values() for each in group if not any(_outdoes(rival, each) for rival in group)
-    ]
-    return min(contenders, key=rank, default=None)
-
-
-def _outdoes(one: Result, other: Result) -> bool:
-    """Where two heads' rounds cost the same, their accept lengths say which is faster more surely than timings do."""
-    if not (one.head_digest and other.head_digest) or one.draft_tokens == "auto":
-        return False
-    if abs(one.draft_share - other.draft_share) > SAME_COST:
-        return False
-    return change(paired_gain(one.by_prompt, other.by_prompt).accept_length_gain_interval) == HIGHER
-
-
-def _setting(result: Result) -> str:
-    return f"{result.drafter} with {result.drafts}"
-
-
-def _verdict(results: list[Result], engines: Sequence[str]) -> Verdict:
-    workload = results[0].prompts, results[0].temperature
-    real = [result for result in results if result.exact]
-    servable = [result for result in real if runners(result, engines)]
-    best, ours = _best(servable, engines), _best(real, engines)
-    if ours is None:
-        why = "Only a synthetic drafter or sparse verification was measured. That output is not the target's."
-        return Verdict(*workload, NOTHING, "There is nothing to serve yet.", [why])
-    if best is None:
-        faults: dict[str | None, list[str]] = {}
-        for title in engines or ours.engines:
-            faults.setdefault(ours.engines[title], []).append(title)
-        who = f"{' or '.join(engines)} can" if engines else "a serving engine can"
-        details = [_own_decoder(ours), *(f"{', '.join(titles)}: {fault}" for fault, titles in faults.items())]
-        return Verdict(*workload, NOTHING, f"No measured setting is one that {who} run.", details)
-    own, figure = outcome(best, engines), _figure(best)
-    only_ours = ours is not best and outcome(ours, engines) == PAYS
-    setting = f"The best setting{' that an engine can run' * only_ours}, {_setting(best)}, is {figure}."
-    headline = {
-        PAYS: f"Serve {_setting(best)}: {figure}.",
-        UNCLEAR: f"{'Too few timings to tell' if best.timings < FEWEST_TIMINGS else 'No clear gain'}. {setting}",
-        LOSES: f"Speculation does not pay {'in an engine' if only_ours else 'here'}. {setting}",
-    }[own]
-    stops, details = _under_load(best, servable, engines) if own == PAYS else (None, [])
-    needed = timings_needed(best, engines) if own == UNCLEAR else None
-    if own == UNCLEAR:
-        more = f"About {needed} more would settle it: add prompts, or --repeats." if needed else CLOSE
-        details.append(f"This rests on {counted(best.timings, 'timing')}. {more}")
-    details += machine_notes(results)
-    if (share := _engine_share(best, engines)) < 1:
-        details.append(
-            f"An engine accepts {best.engine_accept_length:.2f} tokens a round here, and we {best.accept_length:.2f}. "
-            f"At our costs, that would make it about {best.end_to_end_speedup * share:.2f}x."
+    `factor` is the fraction of the measured speedup that such an engine keeps.
+    """
+    notes = []
+    if factor < 1:
+        notes.append(
+            f"An engine accepts {result.engine_accept_length:.2f} tokens a round here, and we "
+            f"{result.accept_length:.2f}. At our costs, that would make it about "
+            f"{result.end_to_end_speedup * factor:.2f}x."
         )
-    serving = [title for title in runners(best, engines) if title != OWN_DECODER]
-    if serving:
-        names = ", ".join(best.releases.get(title, title) for title in serving)
-        details.append(
+    if serving_engines:
+        names = ", ".join(result.releases.get(title, title) for title in serving_engines)
+        notes.append(
             f"{names} can run this setting. The times are of specdec's decoder, prefill included; "
             "--server times an engine."
         )
-    commands = {title: best.commands[title] for title in serving if own == PAYS and title in best.commands}
-    details += [f"{title}: {commands[title]}" for title in list(commands)[: len(engines) or 1]]
-    if only_ours:
-        details.append(_own_decoder(ours))
-    chosen = {key: getattr(best, key) for key in ("drafter", "draft_tokens", "batch_size", "end_to_end_speedup")}
-    return Verdict(
-        *workload, own, headline, details, **chosen, stops_paying_at=stops, commands=commands, timings_needed=needed
-    )
+    return notes
 
 
-def _own_decoder(result: Result) -> str:
-    return f"In specdec's own decoder, {_setting(result)} is {_figure(result)}."
+def _own_decoder_note(result: Result) -> str:
+    """Return a sentence that gives the result's setting and speedup in specdec's own decoder."""
+    return f"In specdec's own decoder, {_describe_setting(result)} is {_describe_speedup(result)}."
 
 
-def _figure(result: Result) -> str:
-    return f"{gain(result.end_to_end_speedup, result.end_to_end_interval)} end to end at batch {result.largest_batch}"
+def _describe_setting(result: Result) -> str:
+    """Name the drafter and the draft's shape, as in `ngram with 4 drafts`."""
+    return f"{result.drafter} with {result.drafts}"
 
 
-def _under_load(best: Result, results: list[Result], engines: Sequence[str]) -> tuple[int | None, list[str]]:
-    larger = sorted(
-        (each for each in results if each.largest_batch > best.largest_batch), key=lambda r: r.largest_batch
-    )
-    same = [each for each in larger if _setting(each) == _setting(best)]
-    if not same:
-        return None, [
-            f"No batch above {best.largest_batch} was measured. Add --batch-size 1 8 32 to see where it stops paying."
-        ]
-    stop = next((each for each in same if outcome(each, engines) != PAYS), None)
-    if stop is None:
-        return None, [f"It still pays in the largest batch that was measured: {_figure(same[-1])}."]
-    words = "stops paying" if outcome(stop, engines) == LOSES else "is not shown to pay"
-    lines = [f"It {words} at batch {stop.largest_batch}: {gain(stop.end_to_end_speedup, stop.end_to_end_interval)}."]
-    other = _best([each for each in larger if each.largest_batch == stop.largest_batch], engines)
-    if other and outcome(other, engines) == PAYS:
-        lines.append(f"There, {_setting(other)} still pays: {other.end_to_end_speedup:.2f}x.")
-    return stop.largest_batch, lines
+def _describe_speedup(result: Result) -> str:
+    """Describe the end-to-end speedup, with its confidence interval and the batch size."""
+    speedup = gain(result.end_to_end_speedup, result.end_to_end_interval)
+    return f"{speedup} end to end at batch {result.largest_batch}"

@@ -2,8 +2,8 @@ import json
 from dataclasses import replace
 from html.parser import HTMLParser
 
-from specdec.report.model import Finding, Group, QuotedOutput
-from specdec.report.text import NOT_THE_TARGETS, report_lines
+from specdec.report.results import Finding, Group, QuotedOutput
+from specdec.report.text import INEXACT_NOTE, report_lines
 from specdec.report.verdict import decide
 from specdec.support.terminal import show_lines
 from tests.tiny import tokenizer
@@ -56,9 +56,9 @@ def test_users_text_stays_text_and_a_synthetic_drafter_is_marked(measured, tmp_p
         report.verdicts, report.findings = decide(results, []), [Finding(*[HOSTILE] * 5)]
         show_lines(report_lines(report))
         output = capsys.readouterr().out
-        assert ("\x1b" in output, NOT_THE_TARGETS in output) == (False, True)
+        assert ("\x1b" in output, INEXACT_NOTE in output) == (False, True)
     report.save_page(tmp_path / "r.html")
     page = Page(tmp_path / "r.html")
     assert not {"script", "img"} & set(page.tags)
     assert page.text.count(HOSTILE.encode("unicode_escape").decode()) > 15
-    assert NOT_THE_TARGETS in page.text
+    assert INEXACT_NOTE in page.text

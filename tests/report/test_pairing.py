@@ -47,7 +47,7 @@ def test_on_twelve_prompts_pairing_finds_a_gain_that_separate_intervals_miss():
     truth, records = trials(12, lead=0.3)
     paired = [change(paired_gain(*pair).accept_length_gain_interval) for pair in records]
     apart = [
-        change(accept_length_estimate(ours).less(accept_length_estimate(other)).interval) for ours, other in records
+        change(accept_length_estimate(ours).minus(accept_length_estimate(other)).interval) for ours, other in records
     ]
     assert 0.35 < truth < 0.6
     assert paired.count(HIGHER) > 0.9 * TRIALS > 0.6 * TRIALS > apart.count(HIGHER)
