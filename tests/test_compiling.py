@@ -24,7 +24,7 @@ def test_a_varying_axis_compiles_once(graphs):
 
 
 def test_variants_pass_torchs_limit_and_ours_is_an_error(graphs, monkeypatch):
-    monkeypatch.setattr(compiling, "MOST_VARIANTS", 10)
+    monkeypatch.setattr(compiling, "RECOMPILE_LIMIT", 10)
     double = traced(lambda x: 2 * x, graphs)
     for rank in range(10):
         double(torch.ones([2] * rank))

@@ -1,1 +1,1 @@
-"""Plumbing that the other packages share: files, the Hub, devices and the terminal."""
+"""Utilities that the other packages share: files, the Hub, devices and the terminal."""

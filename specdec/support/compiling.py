@@ -1,4 +1,4 @@
-"""Compile a function once for all the sizes that it will meet, and never fall back to running it uncompiled."""
+"""A strict `torch.compile`: one graph for all input sizes, and no fallback to eager mode."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -9,35 +9,45 @@ from torch import Tensor
 Inputs = ParamSpec("Inputs")
 Output = TypeVar("Output")
 
-MOST_VARIANTS = 128
-"""Each model, dtype and drafter makes a variant of the same function. Torch allows 8."""
-INDUCTOR = {
-    # Whether to pad a matrix product is decided by its rows, which would make variants of sizes.
+RECOMPILE_LIMIT = 128
+"""Each model, dtype and drafter recompiles the same function, so torch's limit of 8 is too low."""
+INDUCTOR_OVERRIDES = {
+    # Inductor decides from a matmul's row count whether to pad it, which recompiles for new sizes.
     "shape_padding": False,
-    # It is for fixed shapes only, and in torch 2.11 it fails on a round whose draft length varies.
+    # This is for static shapes only. In torch 2.11 it fails on a round whose draft length varies.
     "triton.coalesce_tiling_analysis": False,
 }
 
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
-    """Mark the axes whose size changes from call to call. Returns the same tensor.
+    """Mark `axes` of `tensor` as dynamic for `torch.compile`, and return the same tensor.
 
-    Torch gives a size of 1 a variant of its own, whatever the marks.
+    Torch still compiles a separate graph for a size of 1.
     """
     torch._dynamo.maybe_mark_dynamic(tensor, [axis % tensor.ndim for axis in axes])
     return tensor
 
 
-def compiled(function: Callable[Inputs, Output], backend: Any = "inductor") -> Callable[Inputs, Output]:
-    """One graph, for every size of the axes that are marked as `varying`. What cannot be compiled is an error."""
+def compiled(
+    function: Callable[Inputs, Output], backend: Any = "inductor"
+) -> Callable[Inputs, Output]:
+    """Wrap `function` in `torch.compile` with `fullgraph=True` and a higher recompile limit.
+
+    One graph serves every size of the axes that are marked with `varying`. Code that cannot be
+    compiled raises an error, and never runs eagerly instead.
+    """
     from torch._inductor import config as inductor_config
 
-    # These are private settings, and a torch that has dropped one no longer has the fault that it avoids.
-    settings = {name: value for name, value in INDUCTOR.items() if name in inductor_config.get_config_copy()}
-    whole = torch.compile(function, fullgraph=True, backend=backend)
+    # These settings are private. A torch that has dropped one no longer has the bug that it avoids.
+    available = inductor_config.get_config_copy()
+    overrides = {name: value for name, value in INDUCTOR_OVERRIDES.items() if name in available}
+    compiled_function = torch.compile(function, fullgraph=True, backend=backend)
 
     def call(*args: Inputs.args, **kwargs: Inputs.kwargs) -> Output:
-        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS), inductor_config.patch(settings):
-            return whole(*args, **kwargs)
+        with (
+            torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT),
+            inductor_config.patch(overrides),
+        ):
+            return compiled_function(*args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""Files of a folder or a Hub repository."""
+"""Find a model's files in a folder or on the Hugging Face Hub, and fingerprint them."""
 
 import hashlib
 from pathlib import Path
@@ -8,11 +8,20 @@ from huggingface_hub import snapshot_download
 from specdec.errors import SpecdecError
 from specdec.support.hub_errors import require_hub_up
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+DIGEST_CHUNKS = 256
+DIGEST_CHUNK_BYTES = 4096
 
 
-def fetch(name: str | Path, files: list[str] | None, what: str, revision: str | None = None) -> Path:
-    """`name` if it is a folder; otherwise a local copy of those files of the Hub repository, or of all of them."""
+def fetch(
+    name: str | Path, files: list[str] | None, what: str, revision: str | None = None
+) -> Path:
+    """Return the local folder for `name`, downloading it from the Hub unless it is a local path.
+
+    `files` holds the patterns of the files to download, or is None for all. `what` names the thing
+    in error messages, as in `target` or `head`.
+    """
     folder = Path(name).expanduser()
     if folder.exists():
         return folder
@@ -23,22 +32,26 @@ def fetch(name: str | Path, files: list[str] | None, what: str, revision: str | 
         if not isinstance(error, OSError | ValueError):
             raise
         raise SpecdecError(
-            f"The {what} {name} is neither a folder nor a Hub repository that can be reached. Check the path or id; "
-            "for a private or gated repository, run `hf auth login` first."
+            f"The {what} {name} is neither a folder nor a Hub repository that can be reached. "
+            "Check the path or id; for a private or gated repository, run `hf auth login` first."
         ) from error
 
 
 def weights_digest(folder: Path) -> str:
+    """Return a quick fingerprint of the safetensors files in `folder`, from samples of them."""
     return files_digest(sorted(folder.glob("*.safetensors")))
 
 
 def files_digest(paths: list[Path]) -> str:
-    """Reads 256 spots of each file: enough to notice other weights under the same path, and instant at any size."""
+    """Return a quick fingerprint of files: a hash of 256 evenly spaced chunks of each.
+
+    That is enough to notice other weights under the same path, and is instant at any size.
+    """
     digest = hashlib.sha256()
     for path in paths:
         size = path.stat().st_size
         with path.open("rb") as file:
-            for spot in range(256):
-                file.seek(size * spot // 256)
-                digest.update(file.read(4096))
+            for chunk in range(DIGEST_CHUNKS):
+                file.seek(size * chunk // DIGEST_CHUNKS)
+                digest.update(file.read(DIGEST_CHUNK_BYTES))
     return digest.hexdigest()[:40]

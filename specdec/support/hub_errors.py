@@ -1,29 +1,42 @@
-"""Tell a failure of the Hub from a wrong name. Reading prompts needs this too, so it imports nothing heavy."""
+"""Tell an outage of the Hub or the network from a wrong repository name.
+
+Reading prompts needs this too, so it imports nothing heavy.
+"""
 
 import re
+from http import HTTPStatus
 from pathlib import Path
 
 from specdec.errors import SpecdecError, first_line
 
-BROKEN = re.compile("Consistency check failed|CAS service error|CAS Client Error")
-"""How the Hub's client words a download that ended early."""
+BROKEN_DOWNLOAD = re.compile("Consistency check failed|CAS service error|CAS Client Error")
+"""Matches the messages with which the Hub's client reports a download that ended early."""
 
 
 def require_hub_up(error: BaseException, name: str | Path) -> None:
-    """Raise a `SpecdecError` if `error` comes from the Hub or the network, and so says nothing about `name`.
+    """Raise a `SpecdecError` that advises retrying, if an outage caused `error` in fetching `name`.
 
-    The Hub's client has changed its HTTP library before, so that library's errors are known by their names.
+    An outage of the Hub or the network says nothing about whether `name` is right. The whole chain
+    of causes is searched. For any other error this returns, and the caller reports it.
     """
     cause: BaseException | None = error
     while cause is not None:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status == 429 or (isinstance(status, int) and status >= 500):
-            fault = f"The Hub is busy or down (status {status})"
-        elif "TransportError" in (kind.__name__ for kind in type(cause).__mro__) or BROKEN.search(str(cause)):
-            fault = f"The connection to the Hub failed ({first_line(cause)[:200]})"
-        else:
-            cause = cause.__cause__ or cause.__context__
-            continue
-        raise SpecdecError(
-            f"{fault}, so {name} could not be fetched. Run the same command again later; finished downloads are kept."
-        ) from error
+        outage = _describe_outage(cause)
+        if outage:
+            raise SpecdecError(
+                f"{outage}, so {name} could not be fetched. "
+                "Run the same command again later; finished downloads are kept."
+            ) from error
+        cause = cause.__cause__ or cause.__context__
+
+
+def _describe_outage(error: BaseException) -> str | None:
+    """Describe `error` if it is a rate limit, server error or failed connection, or return None."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status == HTTPStatus.TOO_MANY_REQUESTS or (isinstance(status, int) and status >= 500):
+        return f"The Hub is busy or down (status {status})"
+    # The Hub's client has changed its HTTP library before, so that error class is matched by name.
+    is_transport_error = any(base.__name__ == "TransportError" for base in type(error).__mro__)
+    if is_transport_error or BROKEN_DOWNLOAD.search(str(error)):
+        return f"The connection to the Hub failed ({first_line(error)[:200]})"
+    return None

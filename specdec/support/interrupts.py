@@ -1,4 +1,4 @@
-"""Ctrl-C in the command line."""
+"""Handle Ctrl-C and SIGTERM in the command line."""
 
 import os
 import signal
@@ -10,31 +10,45 @@ from typing import NoReturn
 from specdec.errors import SpecdecError
 
 INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
 GRACE_SECONDS = 2
-_saving = threading.Lock()
+"""How long the process has to exit by itself after Ctrl-C."""
+_exit_lock = threading.Lock()
 
 
 def leave_promptly_when_interrupted() -> None:
+    """Install a SIGINT handler that raises `KeyboardInterrupt`, and forces an exit soon after.
+
+    A handler other than Python's default is left in place.
+    """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt)
+        signal.signal(signal.SIGINT, _handle_sigint)
 
 
-def _interrupt(*_: object) -> NoReturn:
-    """Unwind as usual, but leave all the same if a library then waits for threads that are stuck in a download."""
-    timer = threading.Timer(GRACE_SECONDS, _leave)
+def _handle_sigint(*_: object) -> NoReturn:
+    """Raise `KeyboardInterrupt`, and start a timer that ends the process after `GRACE_SECONDS`.
+
+    Without the timer, a library could wait for ever on threads that are stuck in a download.
+    """
+    timer = threading.Timer(GRACE_SECONDS, _force_exit)
     timer.daemon = True
     timer.start()
     raise KeyboardInterrupt
 
 
-def _leave() -> None:
-    with _saving:
+def _force_exit() -> None:
+    """End the process without cleanup, as soon as no `saving` block is running."""
+    with _exit_lock:
         os._exit(INTERRUPTED)
 
 
 @contextmanager
 def interrupts_unmasked() -> Iterator[None]:
-    """An interrupt can land where cleaning up then fails, as between two steps of a lock. It is still an interrupt."""
+    """Re-raise a `KeyboardInterrupt` in place of an exception that occurred while handling it.
+
+    An interrupt can land where cleanup then fails, as between two steps of a lock. A
+    `SpecdecError` or an `OSError` in the chain is a real failure, and is not replaced.
+    """
     try:
         yield
     except Exception as error:
@@ -48,17 +62,19 @@ def interrupts_unmasked() -> Iterator[None]:
 
 @contextmanager
 def saving() -> Iterator[None]:
-    """After an interrupt, the process does not leave until this block has ended."""
-    with _saving:
+    """Delay the forced exit that follows Ctrl-C until this block has ended."""
+    with _exit_lock:
         yield
 
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    in_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main else None
+    """Make SIGTERM raise `KeyboardInterrupt` within the block. It works only in the main thread."""
+    previous_handler = None
+    if threading.current_thread() is threading.main_thread():
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        if previous_handler is not None:
+            signal.signal(signal.SIGTERM, previous_handler)

@@ -1,4 +1,7 @@
-"""What the commands print: results to standard output, progress to standard error. Users' text stays text."""
+"""Print results to standard output, and progress to standard error.
+
+Control characters are escaped, so that text from a user or a model cannot drive the terminal.
+"""
 
 import io
 import logging
@@ -12,34 +15,54 @@ from typing import Any
 from tqdm import tqdm
 
 LOGGED_SECONDS = 30
-LOGGED_LINE = "{desc}: {percentage:.0f}% [{elapsed}<{remaining}{postfix}]"
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+"""The seconds between two progress lines, when standard error is not a terminal."""
+LOGGED_BAR_FORMAT = "{desc}: {percentage:.0f}% [{elapsed}<{remaining}{postfix}]"
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+"""Matches lone surrogates, and control characters other than tab and newline."""
+ANSI_GREEN = "\x1b[32m"
+ANSI_RESET = "\x1b[0m"
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text cannot drive the terminal."""
-    return CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Replace control characters with backslash escapes, so that `text` cannot drive a terminal.
+
+    Tabs and newlines are kept.
+    """
+    return CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def table_lines(rows: list[list[str]]) -> list[str]:
-    """Align the first column to the left, and the others to the right. No line is wrapped, however long."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    """Format rows of cells as lines, with the first column aligned left and the others right.
+
+    No line is wrapped, however long.
+    """
+    first_width, *other_widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for first_cell, *other_cells in rows:
+        cells = [first_cell.ljust(first_width), *map(str.rjust, other_cells, other_widths)]
+        lines.append("  ".join(cells))
+    return lines
 
 
 def counted(count: int | str, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Return `count` followed by `noun`, in the plural unless it is 1: `1 prompt`, `3 prompts`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-class _AboveBars(logging.Handler):
+class _TqdmLogHandler(logging.Handler):
+    """A logging handler that writes to standard error without breaking progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        """Print the message above any progress bar, with a prefix if it is a warning or worse."""
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
 def progress_messages() -> Iterator[None]:
-    logger, handler = logging.getLogger("specdec"), _AboveBars()
+    """Print the `specdec` logger's messages, from INFO up, to standard error within the block."""
+    logger = logging.getLogger("specdec")
+    handler = _TqdmLogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -48,51 +71,82 @@ def progress_messages() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
+@contextmanager
+def quietly(level: int = logging.ERROR) -> Iterator[None]:
+    """Hide the `specdec` logger's messages below `level` within the block.
+
+    It is for work that would otherwise log everything a second time.
+    """
+    logger = logging.getLogger("specdec")
+    previous_level = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(previous_level)
+
+
 class _LoggedProgress(tqdm):
-    """Writes a plain line for each update, where a bar would fill a log file with carriage returns."""
+    """A progress bar for log files, which prints plain lines and no carriage returns."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        """Print the progress as a new line, unless the work has taken under `LOGGED_SECONDS`."""
         if msg is None and self.format_dict["elapsed"] >= LOGGED_SECONDS:
             print(str(self), file=sys.stderr, flush=True)
 
 
 def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """Show a bar on a terminal. A log file gets a line every `LOGGED_SECONDS` instead."""
+    """Return a tqdm progress bar, made with `options`.
+
+    If standard error is not a terminal, it prints a plain line every `LOGGED_SECONDS` instead.
+    """
     if sys.stderr.isatty():
         return tqdm(iterable, **options)
-    options |= {"bar_format": LOGGED_LINE, "mininterval": LOGGED_SECONDS, "maxinterval": LOGGED_SECONDS}
-    return _LoggedProgress(iterable, file=io.StringIO(), **options)  # tqdm's own control characters go nowhere.
+    options |= {
+        "bar_format": LOGGED_BAR_FORMAT,
+        "mininterval": LOGGED_SECONDS,
+        "maxinterval": LOGGED_SECONDS,
+    }
+    # The buffer swallows the control characters that tqdm itself writes.
+    return _LoggedProgress(iterable, file=io.StringIO(), **options)
 
 
 def keep_library_bars_out_of_logs() -> None:
-    """Turn off the bars of transformers, datasets and the Hub, which read these variables when they are imported."""
+    """Disable the progress bars of Hugging Face's libraries, if standard error is not a terminal.
+
+    Call it before importing transformers, datasets or the Hub's client, which read these
+    environment variables on import.
+    """
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
 
 def show_lines(lines: Iterable[str]) -> None:
+    """Print `lines` to standard output, with their control characters escaped."""
     print("\n".join(printable(line) for line in lines))
 
 
 def show_pieces(pieces: Iterable[tuple[str, bool]], last: bool) -> None:
-    """Accepted draft tokens are green, on a terminal."""
-    from rich.console import Console  # Slow to import, and `--help` does not need it.
+    """Print streamed `(text, from_draft)` pieces, and end the line if they are the `last`.
 
-    console = Console()
+    On a terminal, text from accepted draft tokens is green.
+    """
+    use_colour = _stdout_takes_colour()
     for text, from_draft in pieces:
-        console.out(printable(text), style="green" if from_draft else None, highlight=False, end="")
+        escaped = printable(text)
+        if use_colour and from_draft and escaped:
+            escaped = f"{ANSI_GREEN}{escaped}{ANSI_RESET}"
+        print(escaped, end="", flush=True)
     if last:
-        console.out()
+        print(flush=True)
 
 
-@contextmanager
-def quietly(least: int = logging.ERROR) -> Iterator[None]:
-    """Show only messages from the level `least` up, around work that would otherwise say everything twice."""
-    logger = logging.getLogger("specdec")
-    level = logger.level
-    logger.setLevel(least)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+def _stdout_takes_colour() -> bool:
+    """Return whether to colour standard output: on a terminal, or with `FORCE_COLOR` set.
+
+    `NO_COLOR` and a dumb terminal turn colour off in either case.
+    """
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") in ("dumb", "unknown"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or sys.stdout.isatty()

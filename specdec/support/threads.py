@@ -1,4 +1,4 @@
-"""Threads that work beside the one that computes."""
+"""Thread pools for background work that must not slow down the main thread's computation."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -7,18 +7,22 @@ import torch
 
 
 def side_threads(name: str, count: int = 1, cores: int = 1) -> ThreadPoolExecutor:
-    """A pool of `count` threads, in each of which torch uses only `cores` cores.
+    """Start a pool of `count` threads called `name`, in each of which torch uses only `cores`.
 
-    Each thread that calls torch gets its own team of OpenMP threads. Once all teams together outnumber the cores, they
-    sleep between operators where they would have spun, and decoding on a CPU takes twice as long.
+    Every thread that calls torch gets its own team of OpenMP threads. Once all teams together
+    outnumber the cores, they sleep between operators where they would have spun, and decoding on a
+    CPU takes twice as long. The caller's own thread count is left unchanged.
     """
-    pool, own, all_started = ThreadPoolExecutor(count, name), torch.get_num_threads(), threading.Barrier(count)
+    pool = ThreadPoolExecutor(count, name)
+    caller_thread_count = torch.get_num_threads()
+    all_started = threading.Barrier(count)
 
-    def limit() -> None:
-        torch.get_num_threads()  # A thread's first call takes the count that was set last, and would undo ours.
+    def limit_cores() -> None:
+        # A thread's first call to torch adopts the count that was set last, and would undo ours.
+        torch.get_num_threads()
         torch.set_num_threads(cores)
         all_started.wait()
 
-    wait([pool.submit(limit) for _ in range(count)])
-    torch.set_num_threads(own)
+    wait([pool.submit(limit_cores) for _ in range(count)])
+    torch.set_num_threads(caller_thread_count)
     return pool
