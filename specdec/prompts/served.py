@@ -94,7 +94,7 @@ class OptionResolver:
 
     def warn_of_config(self) -> None:
         if self.info:
-            warn_of_generation_settings(self.info, applied=NUMBERS)
+            warn_of_generation_settings(self.info)
 
 
 def _configured_options(info: TargetInfo) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The target: a stock transformers model, run with our cache and masks."""
+"""The target model: a Hugging Face model that runs with specdec's KV cache and masks."""

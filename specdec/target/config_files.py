@@ -1,4 +1,4 @@
-"""Read a target's config, also for a family that transformers does not know, and without its repository's code."""
+"""Read a target's config without running remote code, even if transformers lacks its family."""
 
 import json
 from collections.abc import Mapping
@@ -8,47 +8,77 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-ALIASES = {"mimo": "qwen2", "kimi_k2": "deepseek_v3"}
-"""Families whose repositories bring their own code for what transformers has under another name."""
-SIZES = ("hidden_size", "num_hidden_layers", "vocab_size", "num_attention_heads", "max_position_embeddings")
-"""What every head needs to know of its target."""
-OTHER_KEYS = (
-    *("model_type", "architectures", "quantization_config", "eos_token_id", "tie_word_embeddings", "rms_norm_eps"),
-    *("intermediate_size", "num_key_value_heads", "hc_mult", "attn_res_block_size"),
+from specdec.target.families import get_family
+
+SIZE_KEYS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "vocab_size",
+    "num_attention_heads",
+    "max_position_embeddings",
 )
+"""The config keys that every head needs from its target."""
+OPTIONAL_KEYS = (
+    "model_type",
+    "architectures",
+    "quantization_config",
+    "eos_token_id",
+    "tie_word_embeddings",
+    "rms_norm_eps",
+    "intermediate_size",
+    "num_key_value_heads",
+    "hc_mult",
+    "attn_res_block_size",
+)
+"""The other keys that are kept from the config of a family that transformers does not know."""
 MODELOPT = "hf_quant_config.json"
+"""The file in which ModelOpt describes a checkpoint's quantisation."""
 
 
-def read_config(name: str, revision: str | None, document: Mapping[str, Any]) -> PreTrainedConfig:
-    """`document` is what its config.json holds."""
-    family = document.get("model_type")
-    if family in ALIASES:
-        fields = {key: value for key, value in document.items() if key not in ("model_type", "auto_map")}
-        config = CONFIG_MAPPING[ALIASES[family]].from_dict(fields)
-    elif family is None or family in CONFIG_MAPPING:
+def read_config(
+    name: str, revision: str | None, config_dict: Mapping[str, Any]
+) -> PreTrainedConfig:
+    """Build the config object of model `name`, whose config.json holds `config_dict`.
+
+    A family that transformers does not know gets a plain `PreTrainedConfig` with its main sizes.
+    """
+    model_type = config_dict.get("model_type")
+    if alias := get_family(model_type).loads_as:
+        dropped_keys = ("model_type", "auto_map")
+        fields = {key: value for key, value in config_dict.items() if key not in dropped_keys}
+        config = CONFIG_MAPPING[alias].from_dict(fields)
+    elif model_type is None or model_type in CONFIG_MAPPING:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     else:
-        config = _sizes_alone(document)
+        config = _build_generic_config(config_dict)
     if "quant_method" not in (getattr(config, "quantization_config", None) or ()):
         _add_modelopt_settings(config, name, revision)
     return config
 
 
-def is_known(config: PreTrainedConfig) -> bool:
-    """Whether transformers has the family's classes."""
+def is_known_to_transformers(config: PreTrainedConfig) -> bool:
+    """Return whether transformers has classes for this config's model family."""
     return type(config) is not PreTrainedConfig
 
 
-def _sizes_alone(document: Mapping[str, Any]) -> PreTrainedConfig:
+def _build_generic_config(config_dict: Mapping[str, Any]) -> PreTrainedConfig:
+    """Build a plain config with only the keys that specdec reads, for an unknown family."""
     config = PreTrainedConfig()
-    vars(config).update({key: document[key] for key in (*SIZES, *OTHER_KEYS) if key in document})
-    if text := document.get("text_config"):
-        config.text_config = _sizes_alone(text)
+    kept_keys = (*SIZE_KEYS, *OPTIONAL_KEYS)
+    vars(config).update({key: config_dict[key] for key in kept_keys if key in config_dict})
+    if text_config := config_dict.get("text_config"):
+        config.text_config = _build_generic_config(text_config)
     return config
 
 
 def _add_modelopt_settings(config: PreTrainedConfig, name: str, revision: str | None) -> None:
-    """ModelOpt's older checkpoints declare their quantisation only in a file of its own."""
-    if found := cached_file(name, MODELOPT, revision=revision, _raise_exceptions_for_missing_entries=False):
-        settings = json.loads(Path(found).read_bytes()).get("quantization") or {}
+    """Set `config.quantization_config` from the model's hf_quant_config.json, if it has one.
+
+    ModelOpt's older checkpoints declare their quantisation only in that file.
+    """
+    path = cached_file(
+        name, MODELOPT, revision=revision, _raise_exceptions_for_missing_entries=False
+    )
+    if path:
+        settings = json.loads(Path(path).read_bytes()).get("quantization") or {}
         config.quantization_config = settings | {"quant_method": "modelopt"}

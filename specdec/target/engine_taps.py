@@ -1,4 +1,7 @@
-"""The architectures for which an engine hands out taps. `benchmarks.engine_taps` writes the list from its source."""
+"""Look up the architectures for which a serving engine exposes auxiliary hidden states.
+
+`benchmarks.engine_taps` generates the list from the engines' source.
+"""
 
 from functools import cache
 from importlib.resources import files
@@ -9,13 +12,18 @@ FILE = "engine_taps.yaml"
 
 
 @cache
-def _listed() -> dict[str, dict[str, list[str]]]:
+def _load_architectures() -> dict[str, dict[str, list[str]]]:
+    """Load the packaged list, as interface -> release -> the architectures that it added."""
     return yaml.safe_load(files(__package__).joinpath(FILE).read_bytes())
 
 
 def first_release(interface: str, architecture: str | None) -> str | None:
-    """The release from which on the engine has these taps, or None if its newest has none.
+    """Return the first engine release that exposes this architecture's auxiliary hidden states.
 
-    An `interface` is `vllm`, or one of SGLang's, such as `sglang eagle3`.
+    Return None if the newest release does not. `interface` is `vllm`, or one of SGLang's, such as
+    `sglang eagle3`.
     """
-    return next((release for release, names in _listed()[interface].items() if architecture in names), None)
+    for release, architectures in _load_architectures()[interface].items():
+        if architecture in architectures:
+            return release
+    return None

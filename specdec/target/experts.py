@@ -1,4 +1,4 @@
-"""A mixture's experts on a GPU, through our Triton kernel, under transformers' interface for such code."""
+"""Run mixture-of-experts layers with our Triton kernel, through transformers' experts interface."""
 
 from typing import Any
 
@@ -8,56 +8,94 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 IMPLEMENTATION = "specdec"
-ALIGNMENT = 16
-"""The grouped product needs each row of a weight to be a multiple of so many bytes."""
-MOST_ROWS = 256
-"""With more rows than this for an average expert, as in a long prefill, torch's grouped products take over."""
+"""The name under which `our_experts` is registered with transformers."""
+ALIGNMENT_BYTES = 16
+"""torch's grouped matmul needs each row of a weight to be a multiple of this many bytes."""
+MAX_TOKENS_PER_EXPERT = 256
+"""Above this average, as in a long prefill, torch's grouped matmul takes over from our kernel."""
 
 
 def use_our_experts(model: PreTrainedModel) -> bool:
-    """Returns whether the model has experts, and all of them are of a form that our kernel computes."""
-    found: list[Any] = [module for name, module in model.named_modules() if name.endswith(".experts")]
-    usable = (getattr(each, "has_gate", False) and not getattr(each, "has_post_expert_norm", False) for each in found)
-    if not (found and all(usable)):
+    """Switch the model's experts to our Triton kernel, and return whether that was done.
+
+    Nothing changes if the model has no experts, or has any of a form that the kernel lacks.
+    """
+    modules: list[Any] = [
+        module for name, module in model.named_modules() if name.endswith(".experts")
+    ]
+    if not modules or not all(map(_is_supported, modules)):
         return False
     ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, our_experts)
-    for each in found:
-        each.config._experts_implementation = IMPLEMENTATION
+    for experts in modules:
+        experts.config._experts_implementation = IMPLEMENTATION
     return True
 
 
 def loop_over_unaligned_experts(model: nn.Module) -> None:
-    """Have transformers loop over experts whose widths torch's grouped product refuses."""
+    """Switch experts whose sizes torch's grouped matmul rejects to transformers' eager loop."""
     for name, module in model.named_modules():
         if name.endswith(".experts") and hasattr(module, "config") and not _is_aligned(module):
             module.config._experts_implementation = "eager"
 
 
+def _is_supported(experts: nn.Module) -> bool:
+    """Return whether our kernel computes these experts: gated MLPs with no norm after them."""
+    is_gated = getattr(experts, "has_gate", False)
+    return is_gated and not getattr(experts, "has_post_expert_norm", False)
+
+
 def _is_aligned(experts: nn.Module) -> bool:
+    """Return whether the sizes of all expert weights meet the grouped matmul's alignment."""
     weights = (weight for weight in experts.parameters(recurse=False) if weight.dim() == 3)
-    return all(size * weight.element_size() % ALIGNMENT == 0 for weight in weights for size in weight.shape[1:])
+    return all(
+        size * weight.element_size() % ALIGNMENT_BYTES == 0
+        for weight in weights
+        for size in weight.shape[1:]
+    )
 
 
 def has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch has a kernel for them. Elsewhere it loops over the experts, and reads the device to do so."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) and dtype == torch.bfloat16
+    """Return whether torch has a native grouped matmul kernel for this device and dtype.
+
+    Without one it loops over the experts, and synchronises with the host to do so.
+    """
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        and dtype == torch.bfloat16
+    )
 
 
-def our_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """`hidden_states` is [tokens, H], and each token's experts and their weights are [tokens, K]."""
-    x, count = hidden_states, len(module.down_proj)
-    # A compiled round must not branch on its rows.
-    long = not torch.compiler.is_compiling() and top_k_index.numel() > MOST_ROWS * count
-    if long and has_grouped_products(x.device, x.dtype) and _is_aligned(module):
-        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, x, top_k_index, top_k_weights)
-    experts, order = top_k_index.flatten().sort()
-    starts = torch.searchsorted(experts, torch.arange(count + 1, device=x.device))
+def our_experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Return the weighted sum of each token's routed experts, computed with our Triton kernel.
 
-    def product(inputs: Tensor, name: str) -> Tensor:
-        weights, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
-        return torch.ops.specdec.expert_products(
-            inputs, weights.mT if module.is_transposed else weights, bias, order, starts
-        )
+    `module` holds the experts' weights. `hidden_states` and the result are [tokens, H], and each
+    token's experts and their weights are [tokens, K]. Long prefills use torch's grouped matmul.
+    """
+    device = hidden_states.device
+    dtype = hidden_states.dtype
+    num_experts = len(module.down_proj)
+    # A compiled round must not branch on its number of tokens.
+    is_long = (
+        not torch.compiler.is_compiling()
+        and top_k_index.numel() > MAX_TOKENS_PER_EXPERT * num_experts
+    )
+    if is_long and has_grouped_products(device, dtype) and _is_aligned(module):
+        grouped_mm = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+        return grouped_mm(module, hidden_states, top_k_index, top_k_weights)
+    sorted_experts, order = top_k_index.flatten().sort()
+    expert_starts = torch.searchsorted(sorted_experts, torch.arange(num_experts + 1, device=device))
 
-    outputs = product(module._apply_gate(product(x, "gate_up_proj")), "down_proj")
-    return (outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(x.dtype)
+    def project(inputs: Tensor, name: str) -> Tensor:
+        """Apply the projection `name` of the routed expert, for every (token, expert) pair."""
+        weights = getattr(module, name)
+        if module.is_transposed:
+            weights = weights.mT
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        return torch.ops.specdec.expert_products(inputs, weights, bias, order, expert_starts)
+
+    activations = module._apply_gate(project(hidden_states, "gate_up_proj"))
+    outputs = project(activations, "down_proj").unflatten(0, top_k_index.shape)
+    return (outputs * top_k_weights[..., None]).sum(1).to(dtype)

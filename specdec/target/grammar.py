@@ -1,6 +1,7 @@
-"""Answers that follow a JSON schema, through llguidance: which of the target's tokens may come next."""
+"""Structured outputs: use llguidance to find the tokens that a JSON schema allows next."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -14,165 +15,227 @@ from specdec.limits import LONGEST_SCHEMA
 
 Compiled = TypeVar("Compiled")
 ANY_OBJECT = '{"type": "object"}'
-KEPT_GRAMMARS, KEPT_LARGE_GRAMMARS, LARGE_SCHEMA = 128, 2, 2**14
-"""How many compiled schemas are cached, how many large ones, and from how many characters one is large."""
-FORCED_BYTES = 2048
-"""A mask needs only the first token of a forced text, so no more than this is tokenised at each step."""
-FORMS = 'Give {"type": "json_object"}, or {"type": "json_schema", "json_schema": {"schema": SCHEMA}}.'
+"""The schema of a `json_object` response format that gives none."""
+LARGE_SCHEMA_LENGTH = 2**14
+"""A schema of at least this many characters goes to the cache for large ones."""
+MAX_CACHED_SCHEMAS = 128
+MAX_CACHED_LARGE_SCHEMAS = 2
+MAX_FORCED_BYTES = 2048
+"""How much of a forced text is tokenised at each step. A mask needs only its first token."""
+FORMAT_ADVICE = (
+    'Give {"type": "json_object"}, or {"type": "json_schema", "json_schema": {"schema": SCHEMA}}.'
+)
 
 
 class SchemaError(SpecdecError):
-    """One request's schema cannot be compiled, or is past llguidance's limits at some point of the answer."""
+    """One request's schema cannot be compiled, or exceeds llguidance's limits during decoding."""
 
 
 def schema_of(response_format: Any) -> str | None:
-    """The schema, as JSON text, that a `response_format` of OpenAI's API asks for. None stands for free text."""
-    if not isinstance(response_format, Mapping) or (kind := response_format.get("type")) is None:
-        raise SpecdecError(f"response-format is no object with a type. {FORMS}")
-    if kind == "text":
+    """Validate an OpenAI `response_format`, and return its JSON schema as JSON text.
+
+    Return None if it asks for free text. Raise an error if the schema cannot be enforced.
+    """
+    if not isinstance(response_format, Mapping) or response_format.get("type") is None:
+        raise SpecdecError(f"response-format is not an object with a type. {FORMAT_ADVICE}")
+    format_type = response_format["type"]
+    if format_type == "text":
         return None
     # The chat API nests the schema, and the Responses API and llama.cpp do not.
-    holder = response_format.get("json_schema") or response_format
-    schema = holder.get("schema") if isinstance(holder, Mapping) else None
-    if kind not in ("json_object", "json_schema") or not isinstance(schema, Mapping | None):
-        raise SpecdecError(f"response-format is of the type {kind!r}, or its schema is no object. {FORMS}")
-    if schema is None and kind == "json_schema":
-        raise SpecdecError(f"response-format has no schema. {FORMS}")
+    container = response_format.get("json_schema") or response_format
+    schema = container.get("schema") if isinstance(container, Mapping) else None
+    if format_type not in ("json_object", "json_schema") or not isinstance(schema, Mapping | None):
+        raise SpecdecError(
+            f"response-format is of the type {format_type!r}, or its schema is not an object. "
+            f"{FORMAT_ADVICE}"
+        )
+    if schema is None and format_type == "json_schema":
+        raise SpecdecError(f"response-format has no schema. {FORMAT_ADVICE}")
     try:
         text = ANY_OBJECT if schema is None else json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise SpecdecError(f"The schema is not JSON: {first_line(error)}. Give it as plain objects.") from error
+        raise SpecdecError(
+            f"The schema is not JSON: {first_line(error)}. Give it as plain objects."
+        ) from error
     if len(text) > LONGEST_SCHEMA:
-        raise SpecdecError(f"The schema has {len(text):,} characters. Use at most {LONGEST_SCHEMA:,}.")
-    _grammar(text)
+        raise SpecdecError(
+            f"The schema has {len(text):,} characters. Use at most {LONGEST_SCHEMA:,}."
+        )
+    _compile_grammar(text)
     return text
 
 
-def _llguidance(module: str = "llguidance") -> Any:
+def _import_llguidance(module: str = "llguidance") -> Any:
+    """Import llguidance or one of its modules, or raise an error that names the extra."""
     if find_spec("llguidance") is None:
-        raise MissingExtra("A response_format needs llguidance. Install it with `pip install llguidance`.")
+        raise MissingExtra("A response_format needs llguidance. Run `pip install llguidance`.")
     return import_module(module)
 
 
-def _cached(compile_schema: Callable[[str], Compiled]) -> Callable[[str], Compiled]:
-    """Cache by the schema's text. Large schemas have a cache of their own, so that they cannot fill the memory."""
-    small, large = (lru_cache(size)(compile_schema) for size in (KEPT_GRAMMARS, KEPT_LARGE_GRAMMARS))
-    return lambda schema: (small if len(schema) < LARGE_SCHEMA else large)(schema)
+def _cache_by_schema(compile_schema: Callable[[str], Compiled]) -> Callable[[str], Compiled]:
+    """Wrap a function of a schema's text in an LRU cache.
+
+    Large schemas have a separate, much shorter cache, so that they cannot fill the memory.
+    """
+    compile_small = lru_cache(MAX_CACHED_SCHEMAS)(compile_schema)
+    compile_large = lru_cache(MAX_CACHED_LARGE_SCHEMAS)(compile_schema)
+
+    def compile_cached(schema: str) -> Compiled:
+        return compile_small(schema) if len(schema) < LARGE_SCHEMA_LENGTH else compile_large(schema)
+
+    return compile_cached
 
 
-@_cached
-def _grammar(schema: str) -> str:
-    """Any white space may stand between the values, as in vLLM."""
-    matcher = _llguidance().LLMatcher
+@_cache_by_schema
+def _compile_grammar(schema: str) -> str:
+    """Convert a JSON schema to a validated llguidance grammar, or raise a `SchemaError`.
+
+    As in vLLM, any white space may stand between the values.
+    """
+    matcher_class = _import_llguidance().LLMatcher
     try:
-        grammar = matcher.grammar_from_json_schema(schema, defaults={"whitespace_flexible": True})
-        fault = matcher.validate_grammar(grammar)
+        defaults = {"whitespace_flexible": True}
+        grammar = matcher_class.grammar_from_json_schema(schema, defaults=defaults)
+        error_text = matcher_class.validate_grammar(grammar)
     except ValueError as error:
-        fault = str(error)
-    if fault:
-        raise SchemaError(f"The schema cannot be enforced: {fault.splitlines()[0][:200]}. Mend or simplify it.")
+        error_text = str(error)
+    if error_text:
+        reason = error_text.splitlines()[0][:200]
+        raise SchemaError(f"The schema cannot be enforced: {reason}. Fix or simplify it.")
     return grammar
 
 
 class _PlainTextTokenizer:
-    """A vocabulary for llguidance that spells a special token's text with ordinary tokens.
+    """A tokenizer for llguidance that spells a special token's text with ordinary tokens.
 
-    llguidance tokenises the text that a schema forces. A constant such as "a</s>b" must not end the answer.
+    llguidance tokenises the text that a schema forces. A constant such as "a</s>b" must not end
+    the completion.
     """
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Any, tokenizer: Any) -> None:
-        self._vocabulary, self.eos_token_id = vocabulary, vocabulary.eos_token
+    def __init__(self, ll_tokenizer: Any, hf_tokenizer: Any) -> None:
+        self._ll_tokenizer = ll_tokenizer
+        self.eos_token_id = ll_tokenizer.eos_token
         self._spellings = {
-            token: vocabulary.greedy_tokenize(entry.content)
-            for token, entry in tokenizer.added_tokens_decoder.items()
-            if vocabulary.is_special_token(token)
+            token: ll_tokenizer.greedy_tokenize(added_token.content)
+            for token, added_token in hf_tokenizer.added_tokens_decoder.items()
+            if ll_tokenizer.is_special_token(token)
         }
         self.special_token_ids = list(self._spellings)
-        known = set(tokenizer.get_vocab().values())  # The output layer may have spare rows.
-        self.tokens = [vocabulary.decode_bytes([n]) if n in known else b"" for n in range(vocabulary.vocab_size)]
+        # The output layer may have more rows than the tokenizer has tokens.
+        defined_tokens = set(hf_tokenizer.get_vocab().values())
+        self.tokens = [
+            ll_tokenizer.decode_bytes([token]) if token in defined_tokens else b""
+            for token in range(ll_tokenizer.vocab_size)
+        ]
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens = self._vocabulary.tokenize_bytes(text[:FORCED_BYTES])
+        """Tokenise the first `MAX_FORCED_BYTES` of `text`, without using any special token."""
+        tokens = self._ll_tokenizer.tokenize_bytes(text[:MAX_FORCED_BYTES])
         return [plain for token in tokens for plain in self._spellings.get(token, (token,))]
 
 
 class Grammars:
-    """Compiles schemas for one vocabulary. An answer may end with one of the `stops` once its JSON is complete."""
+    """Compiles and caches JSON schemas for one vocabulary, and makes a `Matcher` per request.
+
+    A completion may end with one of the stop tokens `stops` once its JSON is complete.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int, stops: Sequence[int]) -> None:
         if not (getattr(tokenizer, "is_fast", False) and stops):
-            raise SpecdecError("A response_format needs a target with a tokenizer.json and a stop token.")
-        llguidance, size = _llguidance(), max(vocab_size, len(tokenizer))
-        stock = _llguidance("llguidance.hf").from_tokenizer(tokenizer, size, list(stops), slices=[])
-        plain = llguidance.TokenizerWrapper(_PlainTextTokenizer(stock, tokenizer))
-        self._vocabulary, self._stops = llguidance.LLTokenizer(plain, eos_token=list(stops)), frozenset(stops)
-        every_token = np.arange(-(-size // 32) * 32)
-        self._all_but_stops = np.packbits((every_token < size) & ~np.isin(every_token, stops), bitorder="little")
-        self._at_start = _cached(self._compile)
+            raise SpecdecError(
+                "A response_format needs a target with a tokenizer.json and a stop token."
+            )
+        llguidance = _import_llguidance()
+        from_tokenizer = _import_llguidance("llguidance.hf").from_tokenizer
+        num_tokens = max(vocab_size, len(tokenizer))
+        converted = from_tokenizer(tokenizer, num_tokens, list(stops), slices=[])
+        plain_text = llguidance.TokenizerWrapper(_PlainTextTokenizer(converted, tokenizer))
+        self._ll_tokenizer = llguidance.LLTokenizer(plain_text, eos_token=list(stops))
+        self._stops = frozenset(stops)
+        # llguidance pads its bitmasks to whole 32-bit words.
+        token_ids = np.arange(math.ceil(num_tokens / 32) * 32)
+        is_not_stop = (token_ids < num_tokens) & ~np.isin(token_ids, stops)
+        self._all_but_stops = np.packbits(is_not_stop, bitorder="little")
+        self._cached_start_state = _cache_by_schema(self._compile_start_state)
 
-    def _compile(self, schema: str) -> Any:
-        matcher = _llguidance().LLMatcher(self._vocabulary, _grammar(schema), log_level=0)
-        matcher.compute_bitmask()  # The first mask may be slow, or past a limit. Here it delays no other request.
-        if matcher.is_error():
-            raise _error_of(matcher)
-        return matcher
+    def _compile_start_state(self, schema: str) -> Any:
+        """Build llguidance's matcher for `schema`, positioned before the first token."""
+        grammar = _compile_grammar(schema)
+        state = _import_llguidance().LLMatcher(self._ll_tokenizer, grammar, log_level=0)
+        # The first mask may be slow, or exceed a limit. Here it delays no other request.
+        state.compute_bitmask()
+        if state.is_error():
+            raise _to_schema_error(state)
+        return state
 
     def matcher(self, schema: str) -> "Matcher":
-        return Matcher(self._at_start(schema), self._stops, self._all_but_stops)
+        """Return a new `Matcher` for one completion that must follow this JSON schema."""
+        return Matcher(self._cached_start_state(schema), self._stops, self._all_but_stops)
 
 
 class Matcher:
-    """Follows one answer through its grammar. After a `SchemaError` it is of no use until `restart`."""
+    """Tracks one completion's position in its grammar, and says which tokens may come next.
+
+    After a `SchemaError` it is unusable until `restart`.
+    """
 
     def __init__(self, start: Any, stops: frozenset[int], unchecked: np.ndarray) -> None:
-        self._start, self.stops, self.unchecked = start, stops, unchecked
-        """`unchecked` stands in for a mask that could not be computed: any token may be tried, but none that stops."""
+        self._start = start
+        self.stops = stops
+        self.unchecked = unchecked
+        """The bitmask to use where none could be computed. It allows all but the stop tokens."""
         self._first_error: SchemaError | None = None
 
     @cached_property
     def _state(self) -> Any:
-        """Copied only when the request starts to run, so that those that wait share one."""
+        """This request's llguidance matcher, copied on first use so that waiting ones share one."""
         return self._start.deep_copy()
 
     def allowed(self) -> np.ndarray:
-        """Return a bit for each token, in bytes, from the lowest bit up."""
+        """Return the bitmask of the tokens that may come next, as uint8 with the low bit first."""
         bits = np.frombuffer(self._state.compute_bitmask(), np.uint8, len(self.unchecked))
-        self._require_sound()
+        self._raise_if_failed()
         return bits
 
     def advance(self, token: int) -> None:
-        """Take a token that is no stop token."""
+        """Move past `token`, which must not be a stop token."""
         self._state.consume_token(token)
-        self._require_sound()
+        self._raise_if_failed()
 
     def step_back(self) -> None:
+        """Undo the last `advance`."""
         self._state.rollback(1)
 
     def restart(self, tokens: Sequence[int]) -> None:
-        """Go to the position after these tokens of the answer, from any state."""
+        """Reset to the position after the completion's `tokens`, even after an error."""
         self._state = self._start.deep_copy()
         self._state.consume_tokens(list(tokens))
 
-    def _require_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
+        """Raise this request's first `SchemaError` if llguidance is in an error state."""
         if self._state.is_error():
-            # A later error only follows from the first: a token that was chosen without a mask is refused.
-            self._first_error = self._first_error or _error_of(self._state)
+            # A later error only follows from the first: a token sampled without a mask is rejected.
+            self._first_error = self._first_error or _to_schema_error(self._state)
             raise self._first_error
 
 
 def is_allowed(bits: np.ndarray, token: int) -> bool:
+    """Return whether a bitmask from `Matcher.allowed` allows `token`."""
     return bool(bits[token >> 3] >> (token & 7) & 1)
 
 
 def forced_token(bits: np.ndarray) -> int | None:
-    """The token, if just one is allowed."""
+    """Return the only token that a bitmask allows, or None unless it allows exactly one."""
     if np.count_nonzero(bits) != 1:
         return None
-    byte = int(bits[place := int(bits.argmax())])
-    return 8 * place + byte.bit_length() - 1 if byte.bit_count() == 1 else None
+    byte_index = int(bits.argmax())
+    byte = int(bits[byte_index])
+    return 8 * byte_index + byte.bit_length() - 1 if byte.bit_count() == 1 else None
 
 
-def _error_of(state: Any) -> SchemaError:
-    return SchemaError(f"A schema could not be followed: {state.get_error().splitlines()[0][:200]}. Simplify it.")
+def _to_schema_error(state: Any) -> SchemaError:
+    """Build a `SchemaError` from the message of a failed llguidance matcher."""
+    reason = state.get_error().splitlines()[0][:200]
+    return SchemaError(f"A schema could not be followed: {reason}. Simplify it.")

@@ -1,4 +1,7 @@
-"""A stock model's own layers, with attention handed to an `Attend` and taps read by hooks."""
+"""Run a Hugging Face model's own layers, with attention handed to an `Attend`.
+
+Hooks on the layers collect the auxiliary hidden states.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -14,53 +17,80 @@ from specdec.target.recurrent import MIXERS
 from specdec.target.vision import ImageInputs
 
 IMPLEMENTATION = "specdec"
+"""The name under which our attention function is registered with transformers."""
 Windows = tuple[int | None, ...]
+"""Each layer's sliding window, or None for full attention."""
 
 
 @dataclass
 class ForwardContext:
-    """Travels down through the model's keyword arguments, so that there is no global state.
+    """The state of one forward pass, passed down as a keyword argument to avoid global state.
 
-    It is no tuple, which the hooks of a spread model would copy.
+    It is not a tuple, because the hooks of a model that is split by `device_map` would copy one.
     """
 
     attend: Attend
     windows: Windows
-    inputs: dict[int, Tensor | None]
+    aux_states: dict[int, Tensor | None]
+    """Has a key for each layer whose input is wanted. The hooks fill in the values."""
     chunked: bool = False
+    """Whether the windows are fixed chunks of the sequence, and do not slide."""
     query_scales: Tensor | None = None
-    """[B, 1, T, 1], for the layers that have no RoPE."""
+    """[B, 1, T, 1]: Llama 4's attention temperature, for the layers that have no RoPE."""
 
 
 class ContextDropped(Exception):
     """The model does not pass keyword arguments down to its attention function."""
 
 
-def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The stack of layers, without the output layer. Llama 4 names itself as its own decoder."""
+def get_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model's text decoder, without the output layer.
+
+    Llama 4's `get_decoder` returns the causal LM itself, which is unwrapped here.
+    """
     decoder = model.get_decoder()
     return decoder if decoder.get_output_embeddings() is None else decoder.model
 
 
+def find_layer_stacks(decoder: nn.Module, num_layers: int) -> list[nn.ModuleList]:
+    """Return the decoder's direct children that are lists of exactly `num_layers` modules."""
+    return [
+        child
+        for child in decoder.children()
+        if isinstance(child, nn.ModuleList) and len(child) == num_layers
+    ]
+
+
 class HFBody(nn.Module):
+    """A target's embedding, decoder layers and final norm, run as transformers' own modules.
+
+    Building it modifies `model` in place, to use our attention function and recurrent layers.
+    """
+
     def __init__(self, model: PreTrainedModel, info: TargetInfo) -> None:
         super().__init__()
-        self.decoder = decoder_of(model)
-        stacks = [c for c in self.decoder.children() if isinstance(c, nn.ModuleList) and len(c) == info.layers]
+        self.decoder = get_decoder(model)
+        stacks = find_layer_stacks(self.decoder, info.layers)
         if len(stacks) != 1:
             raise info.refusal("its decoder is not one stack of layers")
-        for index, layer in enumerate(stacks[0]):
-            recurrent = info.layer_types[index] in RECURRENT_LAYERS
-            if recurrent:
-                attribute, mixer = MIXERS[info.config.model_type]
-                setattr(layer, attribute, mixer(getattr(layer, attribute), index))
-            layer.register_forward_pre_hook(partial(_enter_layer, index, recurrent), with_kwargs=True)
-        stacks[0][-1].register_forward_hook(partial(_leave_last_layer, info.layers), with_kwargs=True)
+        layers = stacks[0]
+        for index, layer in enumerate(layers):
+            is_recurrent = info.layer_types[index] in RECURRENT_LAYERS
+            if is_recurrent:
+                assert info.family.recurrent_layer is not None
+                attribute, mixer_class = MIXERS[info.family.recurrent_layer]
+                setattr(layer, attribute, mixer_class(getattr(layer, attribute), index))
+            pre_hook = partial(_before_layer, index, is_recurrent)
+            layer.register_forward_pre_hook(pre_hook, with_kwargs=True)
+        layers[-1].register_forward_hook(partial(_after_last_layer, info.layers), with_kwargs=True)
         use_our_attention(self.decoder)
-        self._chunked, self._tunes_temperature = info.chunked, getattr(info.config, "attn_temperature_tuning", False)
+
+        self._chunked = info.chunked
+        self._tunes_temperature = getattr(info.config, "attn_temperature_tuning", False)
         if self._tunes_temperature:
-            # Llama 4 counts these positions from the start of the call, which in ours is not that of the sequence.
-            for layer in stacks[0]:
+            # Llama 4 counts the temperature's positions from the start of the call, which here is
+            # not the start of the sequence. `forward` computes the scales instead.
+            for layer in layers:
                 vars(layer.get_submodule("self_attn")).update(attn_temperature_tuning=False)
 
     def forward(
@@ -68,54 +98,74 @@ class HFBody(nn.Module):
         tokens: Tensor,
         positions: Tensor,
         attend: Attend,
-        taps: tuple[int, ...],
+        aux_layers: tuple[int, ...],
         windows: Windows,
         images: ImageInputs | None,
     ) -> tuple[list[Tensor | None], Tensor]:
-        context = ForwardContext(attend, windows, dict.fromkeys(taps), self._chunked)
+        """Run `tokens` [B, T], and return the inputs of `aux_layers` and the normed final states.
+
+        Each result is [B, T, H]. An index equal to the number of layers stands for the last
+        layer's output, before the final norm.
+        """
+        context = ForwardContext(attend, windows, dict.fromkeys(aux_layers), self._chunked)
         if self._tunes_temperature:
             config = self.decoder.config
-            scales = 1 + config.attn_scale * ((positions + 1) // config.floor_scale).float().log1p()
+            steps = (positions + 1) // config.floor_scale
+            scales = 1 + config.attn_scale * steps.float().log1p()
             context.query_scales = scales[:, None, :, None]
-        inputs = {"input_ids": tokens} if images is None else self._with_images(tokens, images)
-        output = self.decoder(**{"position_ids": positions} | inputs, use_cache=False, specdec_context=context)
-        return [context.inputs[tap] for tap in taps], output.last_hidden_state
+        inputs = {"input_ids": tokens} if images is None else self._image_kwargs(tokens, images)
+        inputs = {"position_ids": positions} | inputs
+        output = self.decoder(**inputs, use_cache=False, specdec_context=context)
+        return [context.aux_states[layer] for layer in aux_layers], output.last_hidden_state
 
-    def _with_images(self, tokens: Tensor, images: ImageInputs) -> dict[str, Any]:
-        """The keywords that the family's multimodal model would give its decoder."""
-        (rows, vectors, positions), config = images, self.decoder.config
-        inputs: dict[str, Any] = {} if positions is None else {"position_ids": positions}
-        inputs["inputs_embeds"] = self.decoder.get_input_embeddings()(tokens).index_copy(1, rows, vectors[:1])
+    def _image_kwargs(self, tokens: Tensor, images: ImageInputs) -> dict[str, Any]:
+        """Build the keyword arguments that the multimodal model would give its text decoder."""
+        token_indices, embeddings, positions = images
+        config = self.decoder.config
+        kwargs: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        text_embeddings = self.decoder.get_input_embeddings()(tokens)
+        kwargs["inputs_embeds"] = text_embeddings.index_copy(1, token_indices, embeddings[:1])
         if getattr(config, "hidden_size_per_layer_input", 0):
-            padded = tokens.index_fill(1, rows, config.pad_token_id)
-            inputs["per_layer_inputs"] = self.decoder.get_per_layer_inputs(padded, None)
-        if len(vectors) > 1:
-            inputs["visual_pos_masks"] = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(1, rows, True)
-            inputs["deepstack_visual_embeds"] = list(vectors[1:])
-        return inputs
+            padded_tokens = tokens.index_fill(1, token_indices, config.pad_token_id)
+            kwargs["per_layer_inputs"] = self.decoder.get_per_layer_inputs(padded_tokens, None)
+        if len(embeddings) > 1:
+            image_mask = torch.zeros_like(tokens, dtype=torch.bool)
+            kwargs["visual_pos_masks"] = image_mask.index_fill_(1, token_indices, True)
+            kwargs["deepstack_visual_embeds"] = list(embeddings[1:])
+        return kwargs
 
 
 def use_our_attention(decoder: PreTrainedModel) -> None:
+    """Make the decoder's attention layers call the `Attend` of each pass's `ForwardContext`."""
     AttentionInterface.register(IMPLEMENTATION, _attention)
     decoder.config._attn_implementation = IMPLEMENTATION
 
 
-def _enter_layer(
-    index: int, recurrent: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _before_layer(
+    index: int, is_recurrent: bool, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Record a layer's input if it is wanted, and pass the `Attend` to a recurrent layer.
+
+    This is a forward pre-hook, so it returns the arguments with which the layer is called.
+    """
     context = kwargs.get("specdec_context")
-    if context is not None and index in context.inputs:
-        context.inputs[index] = args[0] if args else kwargs["hidden_states"]
-    if context is not None and recurrent:
+    if context is None:
+        return args, kwargs
+    if index in context.aux_states:
+        context.aux_states[index] = args[0] if args else kwargs["hidden_states"]
+    if is_recurrent:
         # The mask is the one argument that every family passes on to its recurrent module.
         kwargs = {**kwargs, "attention_mask": context.attend}
     return args, kwargs
 
 
-def _leave_last_layer(tap: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+def _after_last_layer(
+    num_layers: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+) -> None:
+    """Record the last layer's output as auxiliary hidden state `num_layers`, if it is wanted."""
     context = kwargs.get("specdec_context")
-    if context is not None and tap in context.inputs:
-        context.inputs[tap] = output[0] if isinstance(output, tuple) else output
+    if context is not None and num_layers in context.aux_states:
+        context.aux_states[num_layers] = output[0] if isinstance(output, tuple) else output
 
 
 def _attention(
@@ -130,10 +180,16 @@ def _attention(
     specdec_context: ForwardContext | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if specdec_context is None:
+    """Compute attention with the context's `Attend`, under transformers' `AttentionInterface`.
+
+    `attention_mask` is ignored, because the `Attend` owns the masks. `s_aux` is the attention
+    sinks. No attention weights are returned.
+    """
+    context = specdec_context
+    if context is None:
         raise ContextDropped
-    if specdec_context.query_scales is not None and not module.use_rope:
-        query = (query * specdec_context.query_scales.to(query.device)).to(query.dtype)
-    window = specdec_context.windows[module.layer_idx]
-    scoring = Scoring(scaling, window, softcap, s_aux, specdec_context.chunked and window is not None)
-    return specdec_context.attend(module.layer_idx, query, key, value, scoring).contiguous(), None
+    if context.query_scales is not None and not module.use_rope:
+        query = (query * context.query_scales.to(query.device)).to(query.dtype)
+    window = context.windows[module.layer_idx]
+    scoring = Scoring(scaling, window, softcap, s_aux, context.chunked and window is not None)
+    return context.attend(module.layer_idx, query, key, value, scoring).contiguous(), None

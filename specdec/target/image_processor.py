@@ -1,4 +1,4 @@
-"""A vision-language target's own processor, for images alone: the text that stands for one, and its pixels."""
+"""Run a vision-language target's Hugging Face processor, for an image's tokens and pixels."""
 
 import inspect
 import json
@@ -16,66 +16,94 @@ from specdec.errors import SpecdecError, first_line
 from specdec.support.images import Image
 from specdec.target.info import TargetInfo, explaining_load_errors
 
-REMEMBERED_TEXTS = 4096
+MAX_CACHED_EXPANSIONS = 4096
 
 
 def _processor_class(info: TargetInfo) -> Any:
-    if info.whole_config.model_type != "mistral3" or find_spec("torchvision"):
+    """Return the target's Hugging Face processor class, even for Pixtral without torchvision."""
+    if not info.whole_family.uses_pixtral_processor or find_spec("torchvision"):
         return PROCESSOR_MAPPING[type(info.whole_config)]
-    # Pixtral's needs torchvision only to import one function, which the module for Pillow has too.
-    module = "transformers.models.pixtral.{}_pixtral"
-    sys.modules.setdefault(module.format("image_processing"), import_module(module.format("image_processing_pil")))
-    return import_module(module.format("processing")).PixtralProcessor
+    # Pixtral's needs torchvision only to import one function, which the Pillow module has too.
+    package = "transformers.models.pixtral"
+    pillow_module = import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{package}.image_processing_pixtral", pillow_module)
+    return import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 class ImageProcessor:
-    """`options` are the stock processor's keywords, such as `do_image_splitting`, as JSON text."""
+    """A target's Hugging Face processor, loaded on first use and applied to one image at a time.
+
+    Methods that take `options` as a string expect the processor's keyword arguments, such as
+    `do_image_splitting`, as JSON text.
+    """
 
     def __init__(self, info: TargetInfo) -> None:
-        self.info, self.token = info, getattr(info.whole_config, "image_token_id", None)
-        self._texts: dict[tuple[str, str], tuple[str, int]] = {}
+        self.info = info
+        self.token = getattr(info.whole_config, "image_token_id", None)
+        """The id of the token that stands for a part of an image."""
+        self._expansions: dict[tuple[str, str], tuple[str, int]] = {}
 
     @cached_property
-    def stock(self) -> Any:
-        """Built without its parts for video and sound, which would need torchvision."""
-        name, place = self.info.location
+    def hf_processor(self) -> Any:
+        """The Hugging Face processor, without the video and audio parts that need torchvision."""
+        name, location_kwargs = self.info.location
         with explaining_load_errors(self.info.name):
-            whole = _processor_class(self.info)
-            fields, _ = whole.get_processor_dict(name, **place)
-            parts = {
-                "image_processor": AutoImageProcessor.from_pretrained(name, **place, backend="pil"),
-                "tokenizer": AutoTokenizer.from_pretrained(name, **place, trust_remote_code=False),
-            }
-        own = {key: fields[key] for key in inspect.signature(whole).parameters if key in fields}
-        lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
-        return lenient(**own | dict.fromkeys(whole.get_attributes()) | parts)
+            processor_class = _processor_class(self.info)
+            saved_fields, _ = processor_class.get_processor_dict(name, **location_kwargs)
+            image_processor = AutoImageProcessor.from_pretrained(
+                name, **location_kwargs, backend="pil"
+            )
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, **location_kwargs, trust_remote_code=False
+            )
+        parameters = inspect.signature(processor_class).parameters
+        kwargs = {key: saved_fields[key] for key in parameters if key in saved_fields}
+        kwargs |= dict.fromkeys(processor_class.get_attributes())
+        kwargs |= {"image_processor": image_processor, "tokenizer": tokenizer}
+        # This subclass accepts None for the parts that were left out.
+        overrides = {"check_argument_for_proper_class": lambda *_: None}
+        lenient_class = type(processor_class.__name__, (processor_class,), overrides)
+        return lenient_class(**kwargs)
 
     @property
     def placeholder(self) -> str:
-        """What the chat template writes for an image."""
-        return str(self.stock.image_token)
+        """The text that the chat template writes for an image."""
+        return str(self.hf_processor.image_token)
 
     def options_among(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        known = self.stock.image_processor.valid_kwargs.__annotations__
-        return {name: options[name] for name in sorted(options) if name in known and name != "return_tensors"}
+        """Return those of `options` that the image processor accepts, sorted by name."""
+        accepted = self.hf_processor.image_processor.valid_kwargs.__annotations__
+        return {
+            name: options[name]
+            for name in sorted(options)
+            if name in accepted and name != "return_tensors"
+        }
 
     def inputs(self, image: Image, options: str, text: str | None = None) -> dict[str, Any]:
-        """What the stock model takes for a prompt of this image alone, or for a `text` with its placeholder."""
-        texts, pictures = [text or self.placeholder], [[image.decoded()]]
+        """Return the Hugging Face model's inputs for a prompt with one image.
+
+        The prompt is `text`, which contains the placeholder, or else the placeholder alone.
+        """
+        texts = [text or self.placeholder]
+        images = [[image.decoded()]]
         try:
-            keywords = {"add_special_tokens": False, "return_tensors": "pt", **json.loads(options)}
-            return dict(self.stock(text=texts, images=pictures, **keywords))
+            kwargs = {"add_special_tokens": False, "return_tensors": "pt", **json.loads(options)}
+            return dict(self.hf_processor(text=texts, images=images, **kwargs))
         except (ValueError, TypeError, ArithmeticError) as error:
             raise SpecdecError(
-                f"The processor of {self.info.name} refuses an image: {first_line(error)}. Change its size or options."
+                f"The processor of {self.info.name} refuses an image: {first_line(error)}. "
+                "Change its size or options."
             ) from error
 
     def expansion(self, image: Image, options: str) -> tuple[str, int]:
-        """The text that takes the placeholder's place, and how many image tokens are in it."""
-        if (known := self._texts.get(key := (image.digest, options))) is None:
-            if len(self._texts) >= REMEMBERED_TEXTS:
-                self._texts.clear()
-            ids = self.inputs(image, options)["input_ids"][0].tolist()
-            text = self.stock.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            known = self._texts[key] = text, ids.count(self.token)
-        return known
+        """Return the text that replaces an image's placeholder, and its number of image tokens."""
+        key = (image.digest, options)
+        expansion = self._expansions.get(key)
+        if expansion is None:
+            if len(self._expansions) >= MAX_CACHED_EXPANSIONS:
+                self._expansions.clear()
+            token_ids = self.inputs(image, options)["input_ids"][0].tolist()
+            text = self.hf_processor.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+            expansion = (text, token_ids.count(self.token))
+            self._expansions[key] = expansion
+        return expansion

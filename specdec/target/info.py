@@ -1,4 +1,4 @@
-"""What a target's config says about it. Nothing here loads weights, so mistakes surface at once."""
+"""Describe a target model from its config. No weights are loaded, so mistakes surface at once."""
 
 import re
 from collections.abc import Iterator
@@ -15,38 +15,41 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hub import files_digest
 from specdec.support.hub_errors import require_hub_up
-from specdec.target.config_files import SIZES, is_known, read_config
+from specdec.target.config_files import SIZE_KEYS, is_known_to_transformers, read_config
 from specdec.target.engine_taps import first_release
-from specdec.target.families import Family, get_family
+from specdec.target.families import SUPPORTED_FAMILIES_TEXT, Family, get_family
 from specdec.target.gguf_target import gguf_location, names_gguf, read_gguf_config
-from specdec.target.lora import Adapter, base_of, find_adapter
-from specdec.target.model_files import ADAPTER_CONFIG, folder_digest, model_files, read_json, weight_digests
-from specdec.target.recurrent import MIXERS
+from specdec.target.lora import Adapter, find_adapter, resolve_base_model
+from specdec.target.model_files import (
+    ADAPTER_CONFIG,
+    folder_digest,
+    model_files,
+    read_json,
+    weight_digests,
+)
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
-TEXT_ALONE = ("mistral3",)
-"""Multimodal families whose language model is loaded as a family of its own."""
-VISION_MODEL_TYPES = {
-    *("idefics3", "smolvlm", "gemma3", "gemma4", "mistral3"),
-    *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
-}
-"""The families whose images we read."""
-FILE_DETAILS = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
-MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+FORMAT_SUFFIXES = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
+"""Matches the dtype, quantisation and extension that end a model's name, as in `-q4_k_m.gguf`."""
+MTP_LAYER_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """A target model's location, config and LoRA adapter, with the facts that follow from them."""
+
     name: str
     """A Hub id, or the absolute path of a folder or a GGUF file."""
     revision: str | None
-    """The Hub commit, or a digest of the folder's weights."""
+    """The Hub commit, or a digest of the local weights."""
     whole_config: PreTrainedConfig
+    """The checkpoint's top-level config. A multimodal model nests its text decoder's in it."""
     adapter: Adapter | None = None
     promises_mtp: bool = False
-    brings_code: bool = False
-    """Whether its repository has classes of its own."""
+    """Whether config.json declares MTP layers. The checkpoint may still lack their weights."""
+    has_remote_code: bool = False
+    """Whether the repository ships its own model classes (`auto_map`)."""
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -65,211 +68,274 @@ class TargetInfo:
 
     @property
     def hub_revision(self) -> str | None:
-        """What to ask the Hub for. A folder has no revisions."""
+        """The `revision` to pass to the Hub's functions, which is None for a local target."""
         return None if Path(self.name).exists() else self.revision
 
     @property
     def is_gguf(self) -> bool:
+        """Whether the target is a GGUF file."""
         return names_gguf(self.name)
 
     @property
     def location(self) -> tuple[str, dict[str, Any]]:
-        """What transformers' `from_pretrained` takes: a name, and its keywords."""
-        return gguf_location(self.name) if self.is_gguf else (self.name, {"revision": self.hub_revision})
+        """The name and the keyword arguments with which `from_pretrained` finds the target."""
+        if self.is_gguf:
+            return gguf_location(self.name)
+        return self.name, {"revision": self.hub_revision}
 
     @property
     def identity(self) -> str:
-        """Changes whenever the weights do, and also with any other commit. Compare a stored one by `has_identity`."""
+        """A string that identifies the weights and the adapter, for storing with a run or a head.
+
+        It changes whenever the weights do, but also with any other Hub commit, so compare a stored
+        one by `has_identity`.
+        """
         return f"{self.revision}+{self.adapter.digest}" if self.adapter else str(self.revision)
 
     def has_identity(self, stored: str) -> bool:
-        """Whether a stored `identity` stands for these weights and this adapter."""
-        revision, _, adapter = stored.partition("+")
-        return adapter == (self.adapter.digest if self.adapter else "") and self.has_weights(revision, self.name)
+        """Return whether a stored `identity` stands for these weights and this adapter."""
+        revision, _, stored_adapter_digest = stored.partition("+")
+        adapter_digest = self.adapter.digest if self.adapter else ""
+        return stored_adapter_digest == adapter_digest and self.has_weights(revision, self.name)
 
     def has_weights(self, revision: str, name: str | None) -> bool:
-        """Whether its weight files are those that the model `name` had at `revision`, a commit or a digest."""
-        if revision == self.revision or self.is_gguf:
-            return revision == self.revision
-        then = {revision} if name is None or Path(name).is_absolute() else {revision, *weight_digests(name, revision)}
-        return not then.isdisjoint(weight_digests(self.name, self.hub_revision))
+        """Return whether the target's weight files are those that model `name` had at `revision`.
+
+        `revision` is a Hub commit or a digest of local weights.
+        """
+        if revision == self.revision:
+            return True
+        if self.is_gguf:
+            return False
+        other_digests = {revision}
+        if name is not None and not Path(name).is_absolute():
+            other_digests |= weight_digests(name, revision)
+        return not other_digests.isdisjoint(weight_digests(self.name, self.hub_revision))
 
     @property
     def causal_config(self) -> PreTrainedConfig:
         """The config that transformers builds the language model from."""
-        return self.config if self.whole_config.model_type in TEXT_ALONE else self.whole_config
+        return self.config if self.whole_family.loads_text_model_alone else self.whole_config
 
     @property
     def architecture(self) -> str | None:
-        """The name by which an engine chooses its class for the target."""
-        stated = self.whole_config.architectures
-        return stated[0] if stated else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.whole_config.model_type)
+        """The class name, such as `LlamaForCausalLM`, by which engines choose their model code."""
+        if self.whole_config.architectures:
+            return self.whole_config.architectures[0]
+        return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.whole_config.model_type)
 
     @property
     def quantization_settings(self) -> dict[str, Any]:
-        configs = self.whole_config, self.config
-        return next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), {})
+        """The `quantization_config` of the whole model, or else of its decoder. Empty if none."""
+        for config in (self.whole_config, self.config):
+            if settings := getattr(config, "quantization_config", None):
+                return settings
+        return {}
 
     @property
     def quantization(self) -> str | None:
-        return self.quantization_settings.get("quant_method", "bitsandbytes") if self.quantization_settings else None
+        """The quantisation method, such as `fp8`, or None for unquantised weights."""
+        settings = self.quantization_settings
+        return settings.get("quant_method", "bitsandbytes") if settings else None
 
     @property
     def mixes_streams(self) -> bool:
-        """Whether its final state is a learnt mix of several residual streams, as in DeepSeek-V4 and Kimi K3."""
+        """Whether the final hidden state is a learnt mix of several residual streams.
+
+        That is so in DeepSeek-V4 and Kimi K3.
+        """
         return any(getattr(self.config, key, None) for key in ("hc_mult", "attn_res_block_size"))
 
     @property
     def layer_types(self) -> list[str]:
+        """Each layer's type. Where the config lists none, a sliding window covers all layers."""
         return getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
 
     @property
     def layers(self) -> int:
+        """The number of decoder layers."""
         return self.config.num_hidden_layers
 
     @property
     def width(self) -> int:
+        """The hidden size."""
         return self.config.hidden_size
 
     @property
     def vocab_size(self) -> int:
+        """The vocabulary size, including any tokens that the adapter added."""
         return (self.adapter and self.adapter.vocab_size) or self.config.vocab_size
 
     @property
     def rope(self) -> dict[str, Any]:
-        """The RoPE parameters of the full-attention layers; empty for a model with learned positions."""
+        """The RoPE parameters of the full-attention layers. Empty with learned positions."""
         parameters = getattr(self.config, "rope_parameters", None) or {}
         return dict(parameters.get("full_attention", parameters))
 
     @property
     def sees_images(self) -> bool:
-        config = self.whole_config
-        return (
-            config.model_type in VISION_MODEL_TYPES
-            and getattr(config, "vision_config", None) is not None
-            and not self.is_gguf
-        )
+        """Whether specdec can run prompts with images on this target."""
+        has_vision_tower = getattr(self.whole_config, "vision_config", None) is not None
+        return self.whole_family.supports_images and has_vision_tower and not self.is_gguf
 
     @property
-    def has_position_axes(self) -> bool:
-        """Whether an image's tokens have a row and a column as their positions, as in Qwen's M-RoPE."""
-        return self.sees_images and self.whole_config.model_type.startswith("qwen")
+    def uses_mrope(self) -> bool:
+        """Whether an image's tokens have a row and a column as positions, as in Qwen's M-RoPE."""
+        return self.sees_images and self.whole_family.uses_mrope
 
     @property
-    def rope_varies(self) -> bool:
-        """Whether the frequencies change once a sequence outgrows `context`."""
+    def has_dynamic_rope(self) -> bool:
+        """Whether the RoPE frequencies change once a sequence outgrows the max model length."""
         return self.rope.get("rope_type") in ("dynamic", "longrope")
 
     @property
     def context(self) -> int:
-        """The most tokens, prompt and answer together, that we decode exactly."""
+        """The max model length: the most tokens, prompt and completion, that decode exactly."""
         if self.rope.get("rope_type") == "longrope":
-            # Past this the stock model swaps frequencies and recomputes every key, which a cache cannot follow.
+            # Past this length transformers swaps frequencies and recomputes every key, which a
+            # KV cache cannot follow.
             return self.rope["original_max_position_embeddings"]
         return self.config.max_position_embeddings
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """Each layer's sliding window. From the config, as some families never pass it to the attention function."""
+        """Each layer's sliding window or attention chunk size, or None for full attention.
+
+        They come from the config, as some families never pass them to the attention function.
+        """
         if self.chunked:
-            return tuple(self.config.attention_chunk_size if "chunked" in kind else None for kind in self.layer_types)
-        # A stray key in the file means nothing to a family whose config class does not declare it.
-        window = self.config.sliding_window or None if hasattr(type(self.config), "sliding_window") else None
+            chunk_size = self.config.attention_chunk_size
+            return tuple(chunk_size if "chunked" in kind else None for kind in self.layer_types)
+        window = None
+        # A stray key in config.json means nothing if the family's config class does not declare it.
+        if hasattr(type(self.config), "sliding_window"):
+            window = self.config.sliding_window or None
         return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)
 
     @property
     def chunked(self) -> bool:
-        """Whether the windows are fixed chunks of the sequence, as in Llama 4, and do not slide."""
+        """Whether the attention windows are fixed chunks, as in Llama 4, and do not slide."""
         return "chunked_attention" in self.layer_types
 
     def is_named(self, served: str) -> bool:
-        """Whether a server's name for a model is this target's. It may hold a local copy, or a GGUF file."""
-        names = served, self.adapter.name if self.adapter else self.name
-        return len({FILE_DETAILS.sub("", name.rstrip("/").rpartition("/")[2].lower()) for name in names}) == 1
+        """Return whether `served`, a server's name for its model, appears to mean this target.
+
+        The server may hold a local copy or a GGUF file, so the owner or folder, the case and the
+        format suffixes are ignored. A target with an adapter goes by the adapter's name.
+        """
+        name = self.adapter.name if self.adapter else self.name
+        return _bare_model_name(served) == _bare_model_name(name)
 
     def refusal(self, reason: str) -> SpecdecError:
-        """Why our decoder cannot run it, with the way round that."""
-        remedy = (
-            "vLLM hands out its hidden states, so a head can still be trained: set data.features to server, and "
-            "data.server to that vLLM's URL. Measure the head with `specdec eval --server`."
-            if first_release("vllm", self.architecture)
-            else "Choose a target of a supported family: Llama 2 to 4, Mistral, Qwen2 to 3.6, Gemma 2 to 4, Phi, "
-            "gpt-oss, DeepSeek-V3, MiMo, LFM2, SmolVLM, Qwen-VL or GPT-2."
+        """Build the error that says that our decoder cannot run this target, with a remedy."""
+        if first_release("vllm", self.architecture):
+            remedy = (
+                "vLLM can return its hidden states, so a head can still be trained: set "
+                "data.features to server, and data.server to that vLLM's URL. Measure the head "
+                "with `specdec eval --server`."
+            )
+        else:
+            remedy = f"Choose a target of a supported family: {SUPPORTED_FAMILIES_TEXT}."
+        model_type = self.whole_config.model_type
+        return SpecdecError(
+            f"The target {self.name} ({model_type}) is not supported: {reason}. {remedy}"
         )
-        family = self.whole_config.model_type
-        return SpecdecError(f"The target {self.name} ({family}) is not supported: {reason}. {remedy}")
 
     @property
     def obstacle(self) -> str | None:
-        """What rules our decoder out, of that which a short comparison with the stock model could miss or not run."""
+        """The reason, visible in the config, why our decoder cannot run the target, or None.
+
+        It covers what the short comparison with transformers at load could miss or could not run.
+        """
         config = self.causal_config
-        if not is_known(config):
-            code = "it needs code from its repository, which specdec does not run"
-            return code if self.brings_code else "this release of transformers does not know its family"
-        others = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
-        if others and not (self.config.model_type in MIXERS and others <= RECURRENT_LAYERS):
-            return f"it has {' and '.join(sorted(others))} layers"
-        loads = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self.sees_images
-        if not loads and getattr(config, "vision_config", None):
+        if not is_known_to_transformers(config):
+            if self.has_remote_code:
+                return "it needs code from its repository, which specdec does not run"
+            return "this release of transformers does not know its family"
+        other_layers = set(getattr(self.config, "layer_types", None) or ()) - ATTENTION_LAYERS
+        is_known_hybrid = self.family.recurrent_layer and other_layers <= RECURRENT_LAYERS
+        if other_layers and not is_known_hybrid:
+            return f"it has {' and '.join(sorted(other_layers))} layers"
+        is_loadable = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self.sees_images
+        if not is_loadable and getattr(config, "vision_config", None):
             return "it is a multimodal model, and transformers cannot load its language model alone"
-        if not loads or config.is_encoder_decoder:
+        if not is_loadable or config.is_encoder_decoder:
             return "it is not a decoder-only language model"
         if not getattr(self.config, "max_position_embeddings", None):
             return "it is not a transformer with rotary or learned positions"
         return None
 
     def require_supported(self) -> None:
-        if self.obstacle:
-            raise self.refusal(self.obstacle)
+        """Raise an error if the config shows that our decoder cannot run the target."""
+        if reason := self.obstacle:
+            raise self.refusal(reason)
 
 
-def inspect_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
-    """A target for our own decoder."""
+def inspect_target(
+    name: str | Path, revision: str | None = None, adapter: str | Path | None = None
+) -> TargetInfo:
+    """Describe a target as `describe_target` does, and raise if our decoder cannot run it."""
     info = describe_target(name, revision, adapter)
     info.require_supported()
     return info
 
 
-def describe_target(name: str | Path, revision: str | None = None, adapter: str | Path | None = None) -> TargetInfo:
-    """A target that only an engine may be able to run."""
-    folder = Path(name).expanduser()
+def describe_target(
+    name: str | Path, revision: str | None = None, adapter: str | Path | None = None
+) -> TargetInfo:
+    """Read a target's config into a `TargetInfo`, even if only a serving engine can run it.
+
+    `name` is a Hub id, a folder or a GGUF file. If it holds only a LoRA, the result describes that
+    LoRA's base model with the LoRA as its adapter.
+    """
+    path = Path(name).expanduser()
     if names_gguf(name):
-        config, found = read_gguf_config(folder), None if adapter is None else find_adapter(adapter)
-        return TargetInfo(str(folder.absolute()), files_digest([folder]), config, found)
-    name = str(folder.resolve()) if folder.is_dir() else str(name)
+        config = read_gguf_config(path)
+        lora = None if adapter is None else find_adapter(adapter)
+        return TargetInfo(str(path.absolute()), files_digest([path]), config, lora)
+
+    name = str(path.resolve()) if path.is_dir() else str(name)
     with explaining_load_errors(name):
-        # Weights beside an adapter are merged ones. Axolotl saves the base's config.json beside a bare adapter.
-        if (lora := read_json(name, ADAPTER_CONFIG, revision)) is not None and not model_files(name, revision):
+        lora_config = read_json(name, ADAPTER_CONFIG, revision)
+        # Weights beside an adapter are merged ones. A config.json proves nothing, as Axolotl saves
+        # the base model's beside a bare adapter.
+        if lora_config is not None and not model_files(name, revision):
             if adapter is not None:
                 raise SpecdecError(
-                    f"The target {name} is itself a LoRA. Name its base model, or leave out the adapter."
+                    f"The target {name} is itself a LoRA. Name its base model, or leave out the "
+                    "adapter."
                 )
-            base = describe_target(base_of(name, lora), lora.get("revision"))
-            if base.adapter:
-                raise SpecdecError(f"The base of the LoRA {name} is a LoRA too. Merge that one, and name it as target.")
-            return replace(base, adapter=find_adapter(name, revision))
-        if folder.is_dir() and not (folder / "config.json").is_file():
-            raise SpecdecError(f"The target folder {name} has no config.json. {_saves_inside(folder)}")
-        document, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
-        config = read_config(name, revision, document)
-    if "draft_vocab_size" in document:
+            return _describe_lora(name, revision, lora_config)
+        if path.is_dir() and not (path / "config.json").is_file():
+            raise SpecdecError(
+                f"The target folder {name} has no config.json. {_suggest_checkpoints(path)}"
+            )
+        config_dict, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
+        config = read_config(name, revision, config_dict)
+    if "draft_vocab_size" in config_dict:
         raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
-    commit = folder_digest(folder) if folder.is_dir() else _hub_commit(name, revision)
-    promises_mtp = any(part.get(key) for part in (document, document.get("text_config") or {}) for key in MTP_COUNTS)
-    found = None if adapter is None else find_adapter(adapter)
-    info = TargetInfo(name, commit, config, found, promises_mtp, "auto_map" in document)
-    if not all(getattr(info.config, size, None) for size in SIZES):
+
+    info = TargetInfo(
+        name,
+        revision=folder_digest(path) if path.is_dir() else _cached_commit(name, revision),
+        whole_config=config,
+        adapter=None if adapter is None else find_adapter(adapter),
+        promises_mtp=_declares_mtp(config_dict),
+        has_remote_code="auto_map" in config_dict,
+    )
+    if not all(getattr(info.config, key, None) for key in SIZE_KEYS):
         raise info.refusal(info.obstacle or "its config lacks the sizes of a transformer")
     return info
 
 
 @contextmanager
 def explaining_load_errors(name: str) -> Iterator[None]:
-    """Turn what transformers raises for a target that cannot be had into a cause and a remedy."""
+    """Re-raise transformers' errors in loading model `name` as `SpecdecError`s with a remedy."""
     try:
         yield
     except ImportError as error:
-        raise SpecdecError(f"The target {name} needs a package that is not installed. {error}".strip()) from error
+        message = f"The target {name} needs a package that is not installed. {error}"
+        raise SpecdecError(message.strip()) from error
     except SpecdecError:
         raise
     except Exception as error:
@@ -287,21 +353,53 @@ def explaining_load_errors(name: str) -> Iterator[None]:
                 "Use a checkpoint whose class is part of transformers."
             ) from error
         raise SpecdecError(
-            f"The target {name} could not be loaded: {first_line(error)}. Give the Hub id or folder of a model with "
-            "safetensors weights and a tokenizer; for a private or gated one, run `hf auth login` first."
+            f"The target {name} could not be loaded: {first_line(error)}. Give the Hub id or "
+            "folder of a model with safetensors weights and a tokenizer; for a private or gated "
+            "one, run `hf auth login` first."
         ) from error
 
 
-def _saves_inside(folder: Path) -> str:
-    """Point to the models in a trainer's output folder. Which of them is wanted is the user's to say."""
-    patterns = [f"{depth}/{name}" for depth in ("*", "*/*") for name in ("config.json", ADAPTER_CONFIG)]
-    saves = {path.parent for pattern in patterns for path in folder.glob(pattern)}
-    newest = sorted(saves, key=lambda save: save.stat().st_mtime, reverse=True)[:3]
+def _describe_lora(name: str, revision: str | None, lora_config: dict[str, Any]) -> TargetInfo:
+    """Describe the base model that a LoRA's config names, with the LoRA `name` as its adapter."""
+    base = describe_target(resolve_base_model(name, lora_config), lora_config.get("revision"))
+    if base.adapter:
+        raise SpecdecError(
+            f"The base of the LoRA {name} is a LoRA too. Merge that one, and name it as target."
+        )
+    return replace(base, adapter=find_adapter(name, revision))
+
+
+def _declares_mtp(config_dict: dict[str, Any]) -> bool:
+    """Return whether config.json, or the text config in it, gives a number of MTP layers."""
+    sections = (config_dict, config_dict.get("text_config") or {})
+    return any(section.get(key) for section in sections for key in MTP_LAYER_COUNT_KEYS)
+
+
+def _bare_model_name(name: str) -> str:
+    """Return the last component of a Hub id or path, in lower case and without format suffixes."""
+    last_component = name.rstrip("/").rpartition("/")[2]
+    return FORMAT_SUFFIXES.sub("", last_component.lower())
+
+
+def _suggest_checkpoints(folder: Path) -> str:
+    """Return advice that lists the three newest checkpoints inside a trainer's output folder.
+
+    Only the user knows which of them is wanted, so none is chosen.
+    """
+    checkpoints = {
+        path.parent
+        for subfolders in ("*", "*/*")
+        for filename in ("config.json", ADAPTER_CONFIG)
+        for path in folder.glob(f"{subfolders}/{filename}")
+    }
+    newest = sorted(checkpoints, key=lambda path: path.stat().st_mtime, reverse=True)[:3]
     if not newest:
         return "Give the folder of a transformers model or of a LoRA."
-    return f"Name one of the checkpoints inside it, of which the newest is first: {', '.join(map(str, newest))}."
+    listed = ", ".join(map(str, newest))
+    return f"Name one of the checkpoints inside it, of which the newest is first: {listed}."
 
 
-def _hub_commit(name: str, revision: str | None) -> str | None:
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else revision
+def _cached_commit(name: str, revision: str | None) -> str | None:
+    """Return the commit to which the Hub cache resolves `revision`, or else `revision` itself."""
+    config_path = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config_path).parent.name if isinstance(config_path, str) else revision

@@ -1,4 +1,4 @@
-"""A target that passes over some of its layers, and shares every weight with the whole one."""
+"""Build a copy of the target that skips some layers and shares all of its weights."""
 
 import copy
 from collections.abc import Sequence
@@ -13,30 +13,41 @@ from specdec.target.model import Target
 
 
 def require_skippable(info: TargetInfo) -> None:
-    if shared := getattr(info.config, "num_kv_shared_layers", 0):
+    """Raise an error if the target's layers share keys and values, so none can be skipped."""
+    if num_shared := getattr(info.config, "num_kv_shared_layers", 0):
         raise SpecdecError(
-            f"The last {shared} layers of {info.name} reuse others' keys, so none can be skipped. Use ngram."
+            f"The last {num_shared} layers of {info.name} reuse others' keys, so none can be "
+            "skipped. Use ngram."
         )
 
 
 def without_layers(target: Target, skipped: Sequence[int]) -> Target:
-    """A shallow copy of the target, whose `skipped` layers pass their input on. The target itself is unchanged."""
-    return _twin(target, target.info.layers, skipped)
+    """Return a shallow copy of the target that skips these layers. The target is unchanged."""
+    return _copy_without_layers(target, target.info.layers, skipped)
 
 
-def _twin(module: Any, layers: int, skipped: Sequence[int]) -> Any:
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
+def _copy_without_layers(module: Any, num_layers: int, skipped: Sequence[int]) -> Any:
+    """Shallow-copy `module` down to its list of decoder layers, and disable the `skipped` ones."""
+    copied = copy.copy(module)
+    copied._modules = dict(module._modules)
     for name, child in module.named_children():
         if isinstance(module, FusedBody) and child is module.layers:
-            twin._modules[name] = nn.ModuleList(layer for n, layer in enumerate(child) if n not in skipped)
-        elif isinstance(child, nn.ModuleList) and len(child) == layers:
-            twin._modules[name] = nn.ModuleList(_Bypass() if n in skipped else layer for n, layer in enumerate(child))
+            # Fused layers know their own index, so the skipped ones can simply be left out.
+            copied._modules[name] = nn.ModuleList(
+                layer for index, layer in enumerate(child) if index not in skipped
+            )
+        elif isinstance(child, nn.ModuleList) and len(child) == num_layers:
+            copied._modules[name] = nn.ModuleList(
+                _SkippedLayer() if index in skipped else layer for index, layer in enumerate(child)
+            )
         elif name in ("body", "decoder"):
-            twin._modules[name] = _twin(child, layers, skipped)
-    return twin
+            copied._modules[name] = _copy_without_layers(child, num_layers, skipped)
+    return copied
 
 
-class _Bypass(nn.Module):
+class _SkippedLayer(nn.Module):
+    """Takes the place of a Hugging Face decoder layer, and does nothing."""
+
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        """Return the hidden states unchanged."""
         return hidden_states

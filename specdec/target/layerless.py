@@ -1,4 +1,7 @@
-"""A target without its layers: the embedding, the final norm and the output layer, which is all that training needs."""
+"""Load only a target's embedding, final norm and output layer.
+
+Training needs no more than those once it has the target's hidden states.
+"""
 
 import copy
 import re
@@ -16,72 +19,113 @@ from specdec.target.model import OutputLayer
 from specdec.target.serving_files import stop_tokens
 from specdec.target.weights import read_plain, tensor_files
 
-DECODER = r"((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*"
-MODULES = {
+DECODER_PREFIX = r"((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*"
+MODULE_PATTERNS = {
     "embedding": "embed_tokens|embeddings?|tok_embeddings|embed_in|embed|wte",
     "final norm": "norm|norm_f|ln_f|final_norm|final_layer_?norm|embedding_norm",
     "output layer": "lm_head|embed_out|output|head",
 }
-"""What the families call them in their files."""
+"""For each module, a regular expression for the names that checkpoints give it."""
 
 
 class LayerlessTarget(MetaTarget):
-    """It turns final states into logits, and reads no text. Without a `dtype` it keeps that of the files."""
+    """A target without decoder layers, which turns final hidden states into logits.
+
+    It cannot run a forward pass on tokens. With a `dtype` of None it keeps the checkpoint's.
+    """
 
     def __init__(
-        self, info: TargetInfo, dtype: torch.dtype | None, device: torch.device, tokenizer: Any = None
+        self,
+        info: TargetInfo,
+        dtype: torch.dtype | None,
+        device: torch.device,
+        tokenizer: Any = None,
     ) -> None:
         super().__init__(info)
-        self.device, self.tokenizer = device, tokenizer
+        self.device = device
+        self.tokenizer = tokenizer
         self.stop_tokens = stop_tokens(info, tokenizer)
-        names = tensor_files(info)
-        self.embedding = _rows(_read(info, names, "embedding"), "embedding", info).to(device, dtype)
-        self.dtype = dtype = self.embedding.dtype
-        output = _read(info, names, "output layer")
-        weight = _rows(output, "output layer", info).to(device, dtype) if output else self.embedding
+        tensor_names = tensor_files(info)
+        embedding_tensors = _read_module(info, tensor_names, "embedding")
+        self.embedding = _vocab_weight(embedding_tensors, "embedding", info).to(device, dtype)
+        self.dtype = self.embedding.dtype
+
+        output_tensors = _read_module(info, tensor_names, "output layer")
+        if output_tensors:
+            weight = _vocab_weight(output_tensors, "output layer", info).to(device, self.dtype)
+        else:
+            weight = self.embedding  # A checkpoint with tied weights stores them once.
         linear = nn.Linear(info.width, info.vocab_size, bias=False, device="meta")
         linear.weight = nn.Parameter(weight, requires_grad=False)
-        if "bias" in output:
-            linear.bias = nn.Parameter(output["bias"].to(device, dtype), requires_grad=False)
+        if "bias" in output_tensors:
+            bias = output_tensors["bias"].to(device, self.dtype)
+            linear.bias = nn.Parameter(bias, requires_grad=False)
         self.output = OutputLayer(linear, info)
 
     def final_norm(self) -> nn.Module:
-        """In float32 on the CPU. It is of the family's own class, since some scale by one plus their weight."""
-        norm, saved = _new_norm(self.info), _read(self.info, tensor_files(self.info), "final norm")
-        if saved.keys() != norm.state_dict().keys():
-            raise _not_found("final norm", self.info)
-        norm.load_state_dict({name: tensor.float() for name, tensor in saved.items()}, assign=True)
+        """Load the target's final norm from its checkpoint, in float32 on the CPU.
+
+        It is of the family's own class, since some families scale by one plus the weight.
+        """
+        norm = _build_final_norm(self.info)
+        tensors = _read_module(self.info, tensor_files(self.info), "final norm")
+        if tensors.keys() != norm.state_dict().keys():
+            raise _missing_module_error("final norm", self.info)
+        state_dict = {name: tensor.float() for name, tensor in tensors.items()}
+        norm.load_state_dict(state_dict, assign=True)
         return norm.requires_grad_(False).eval()
 
 
-def _read(info: TargetInfo, names: Iterable[str], part: str) -> dict[str, Tensor]:
-    """The module's tensors, by the last word of their names."""
-    own = [name for name in names if re.fullmatch(rf"{DECODER}({MODULES[part]})\.\w+", name)]
-    return {name.rpartition(".")[2]: tensor for name, tensor in read_plain(info, own).items()} if own else {}
+def _read_module(info: TargetInfo, tensor_names: Iterable[str], module: str) -> dict[str, Tensor]:
+    """Read and dequantise the tensors of `module`, which is a key of `MODULE_PATTERNS`.
+
+    The result's keys are parameter names such as `weight`. It is empty if the module is absent.
+    """
+    pattern = rf"{DECODER_PREFIX}({MODULE_PATTERNS[module]})\.\w+"
+    matching = [name for name in tensor_names if re.fullmatch(pattern, name)]
+    if not matching:
+        return {}
+    return {name.rpartition(".")[2]: tensor for name, tensor in read_plain(info, matching).items()}
 
 
-def _rows(tensors: dict[str, Tensor], part: str, info: TargetInfo) -> Tensor:
-    """A table may be padded past the vocabulary."""
-    if "weight" not in tensors or tensors["weight"][: info.vocab_size].shape != (info.vocab_size, info.width):
-        raise _not_found(part, info)
-    return tensors["weight"][: info.vocab_size]
+def _vocab_weight(tensors: dict[str, Tensor], module: str, info: TargetInfo) -> Tensor:
+    """Return a module's weight as [vocab size, hidden size], without any rows of padding.
+
+    Raise an error that names `module` if the weight is missing or has another shape.
+    """
+    if "weight" in tensors:
+        weight = tensors["weight"][: info.vocab_size]
+        if weight.shape == (info.vocab_size, info.width):
+            return weight
+    raise _missing_module_error(module, info)
 
 
-def _not_found(part: str, info: TargetInfo) -> SpecdecError:
+def _missing_module_error(module: str, info: TargetInfo) -> SpecdecError:
+    """Build the error that says that the checkpoint has no usable `module`."""
     return SpecdecError(
-        f"The safetensors files of {info.name} have no {part} of a name that specdec knows and of the size that "
-        "config.json gives. Use a complete checkpoint in transformers' layout."
+        f"The safetensors files of {info.name} have no {module} of a name that specdec knows and "
+        "of the size that config.json gives. Use a complete checkpoint in transformers' layout."
     )
 
 
-def _new_norm(info: TargetInfo) -> nn.Module:
-    """A family that transformers lacks gets the usual RMS norm. The check against the server shows if that is wrong."""
-    config = next((each for each in (info.config, info.whole_config) if type(each) in MODEL_MAPPING), None)
+def _build_final_norm(info: TargetInfo) -> nn.Module:
+    """Build the final norm of the target's family on the meta device, without weights.
+
+    A family that transformers lacks gets the usual RMS norm. If that is wrong, the check against
+    the server shows it.
+    """
+    configs = [
+        config for config in (info.config, info.whole_config) if type(config) in MODEL_MAPPING
+    ]
     with torch.device("meta"):
-        if config is None:
+        if not configs:
             return nn.RMSNorm(info.width, getattr(info.config, "rms_norm_eps", 1e-6))
-        decoder = AutoModel.from_config(copy.deepcopy(config), trust_remote_code=False).get_decoder()
-    norms = [module for name, module in decoder.named_children() if re.fullmatch(MODULES["final norm"], name)]
+        model = AutoModel.from_config(copy.deepcopy(configs[0]), trust_remote_code=False)
+    norms = [
+        module
+        for name, module in model.get_decoder().named_children()
+        if re.fullmatch(MODULE_PATTERNS["final norm"], name)
+    ]
     if not norms:
-        raise _not_found("final norm", info)
+        raise _missing_module_error("final norm", info)
     return norms[-1]

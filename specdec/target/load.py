@@ -1,6 +1,8 @@
-"""Load a target's weights, and refuse it unless we compute what the stock model does."""
+"""Load a target's weights, and reject it unless we compute what transformers does."""
 
 from contextlib import suppress
+
+import torch
 
 from specdec.errors import SpecdecError
 from specdec.support.hardware import pick_device, pick_dtype
@@ -18,32 +20,55 @@ from specdec.target.serving_files import load_chat_files, stop_tokens
 MODES = ("tuned", "eager")
 
 
-def load_target(info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned") -> Target:
-    """`device` may list several GPUs, with commas."""
+def load_target(
+    info: TargetInfo, dtype: str = "auto", device: str = "auto", mode: str = "tuned"
+) -> Target:
+    """Load the target model with its adapter, and check its logits against transformers.
+
+    `device` may list several GPUs, with commas. The `tuned` mode uses our fused kernels, and
+    `eager` runs the Hugging Face modules as they are.
+    """
     if mode not in MODES:
         raise SpecdecError(f"Unknown decode mode '{mode}'. Use one of: {', '.join(MODES)}.")
-    places = [pick_device(name.strip()) for name in device.split(",")]
-    if len(places) > 1 and (len(set(places)) < len(places) or any(place.type != "cuda" for place in places)):
-        raise SpecdecError(f"A target cannot be spread over {device}. List distinct GPUs, as in cuda:0,cuda:1.")
-    kind = pick_dtype(dtype, places[0])
+    devices = _parse_devices(device)
+    torch_dtype = pick_dtype(dtype, devices[0])
     if reason := quantization_obstacle(info):
         raise info.refusal(reason)
-    model = load_hf_model(info, kind, places[0] if len(places) == 1 else device_map(info, kind, places))
+    placement = devices[0] if len(devices) == 1 else device_map(info, torch_dtype, devices)
+    model = load_hf_model(info, torch_dtype, placement)
     if not model._can_set_attn_implementation():
         raise info.refusal("its attention cannot be replaced")
     loop_over_unaligned_experts(model)
+
     if info.adapter:
-        adapted = load_adapter(model, info.adapter)
-        reference = record_reference(adapted, info)
-        # Quantised weights would be rounded again by a merge, so there the adapter stays beside them.
-        model = adapted.get_base_model() if has_quantized_layers(model) else merge_adapter(adapted)
+        peft_model = load_adapter(model, info.adapter)
+        reference = record_reference(peft_model, info)
+        if has_quantized_layers(model):
+            # A merge would round the weights again, so the adapter stays beside them.
+            model = peft_model.get_base_model()
+        else:
+            model = merge_adapter(peft_model)
     else:
         reference = record_reference(model, info)
+
     tokenizer = None
-    # Token ids can be decoded without a tokenizer. Whatever needs text has already said that it is missing.
+    # Decoding from token ids needs no tokenizer. Whatever needs text has already reported it.
     with suppress(SpecdecError):
         tokenizer = load_chat_files(info).tokenizer
-    target = Target(model, info, mode == "tuned", stop_tokens(info, tokenizer), reference, tokenizer)
+    stops = stop_tokens(info, tokenizer)
+    target = Target(model, info, mode == "tuned", stops, reference, tokenizer)
     target.exact_drafters = dtype == "float32"
     require_exact(target)
     return target
+
+
+def _parse_devices(names: str) -> list[torch.device]:
+    """Parse a comma-separated list of devices. If there are several, they must be distinct GPUs."""
+    devices = [pick_device(name.strip()) for name in names.split(",")]
+    are_distinct = len(set(devices)) == len(devices)
+    are_gpus = all(device.type == "cuda" for device in devices)
+    if len(devices) > 1 and not (are_distinct and are_gpus):
+        raise SpecdecError(
+            f"A target cannot be split over {names}. List distinct GPUs, as in cuda:0,cuda:1."
+        )
+    return devices

@@ -1,4 +1,4 @@
-"""A target's sizes without its weights, so that a head can be checked and saved again on any machine."""
+"""A target's sizes without its weights, so that a head can be checked and saved on any machine."""
 
 import torch
 from torch import nn
@@ -9,7 +9,10 @@ from specdec.target.model import OutputLayer, Target
 
 
 class MetaTarget(Target):
-    """Has only what a head's constructor borrows. A head built on it holds its own tensors, and cannot draft."""
+    """A target without weights, which has only the attributes that a head's constructor reads.
+
+    A head that is built on it holds its own tensors, but cannot draft.
+    """
 
     def __init__(self, info: TargetInfo) -> None:
         nn.Module.__init__(self)

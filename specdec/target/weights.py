@@ -1,4 +1,4 @@
-"""A few tensors out of a target's checkpoint. Only the files that hold them are downloaded."""
+"""Read a few tensors from a target's checkpoint, downloading only the files that hold them."""
 
 from collections.abc import Sequence
 
@@ -12,22 +12,30 @@ from specdec.target.quantized import expanded
 
 
 def tensor_files(info: TargetInfo) -> dict[str, str]:
-    """Each tensor's name, and the file that holds it."""
+    """Map each of the target's tensor names to its safetensors file. A GGUF target has none."""
     with explaining_load_errors(info.name):
         return {} if info.is_gguf else weight_map(info.name, info.hub_revision)
 
 
 def read_saved(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:
-    """A tensor that the index lists and its file lacks is left out."""
-    files, wanted, tensors = tensor_files(info), set(names), dict[str, Tensor]()
-    needed = sorted({files[name] for name in wanted})
-    folder = fetch(info.name, needed, "target", info.revision)
-    for name in needed:
-        with opened(folder / name, "Fetch it again") as file:
-            tensors |= {key: file.get_tensor(key) for key in wanted.intersection(file.keys())}
+    """Read the named tensors from the target's checkpoint, exactly as they are stored.
+
+    A tensor that the index lists and its file lacks is left out.
+    """
+    file_by_tensor = tensor_files(info)
+    wanted = set(names)
+    filenames = sorted({file_by_tensor[name] for name in wanted})
+    folder = fetch(info.name, filenames, "target", info.revision)
+    tensors: dict[str, Tensor] = {}
+    for filename in filenames:
+        with opened(folder / filename, "Fetch it again") as file:
+            tensors |= {name: file.get_tensor(name) for name in wanted.intersection(file.keys())}
     return tensors
 
 
 def read_plain(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:
-    """Quantised weights are expanded, so the `names` must include their scales."""
+    """Read the named tensors from the target's checkpoint, and dequantise them.
+
+    `names` must include the scales of any quantised weights. The result leaves those out.
+    """
     return expanded(read_saved(info, names), info)

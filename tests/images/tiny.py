@@ -1,4 +1,4 @@
-"""Tiny random vision-language targets with their real processors, and the stock model's own answers."""
+"""Tiny random vision-language targets with their real processors, and the Hugging Face model's own completions."""
 
 import base64
 import io
@@ -128,7 +128,7 @@ class Stock:
         self.model = AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         ).eval()
-        self.processor = ImageProcessor(inspect_target(folder)).stock
+        self.processor = ImageProcessor(inspect_target(folder)).hf_processor
 
     def inputs(self, parts, template=None, **options):
         content = [{"type": "image"} if isinstance(part, bytes) else {"type": "text", "text": part} for part in parts]

@@ -59,7 +59,7 @@ def test_loading_refuses_a_target_whose_taps_are_not_its_hidden_states(target_fo
 
     monkeypatch.setattr(hf_body.HFBody, "forward", one_layer_early)
     for dtype in ("float32", "bfloat16"):
-        with pytest.raises(SpecdecError, match=r"our hidden states differ .*\(taps by"):
+        with pytest.raises(SpecdecError, match=r"our hidden states differ .*\(auxiliary hidden states by"):
             open_target(target_folder("phi3"), dtype=dtype)
 
 

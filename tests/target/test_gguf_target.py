@@ -1,5 +1,7 @@
 """A GGUF file as the target."""
 
+import sys
+
 import gguf
 import pytest
 import torch
@@ -57,3 +59,10 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, content, message):
         (tmp_path / "model.gguf").write_bytes(content)
     with pytest.raises(specdec.SpecdecError, match=message):
         specdec.load(tmp_path / "model.gguf")
+
+
+def test_a_missing_gguf_package_names_the_extra(cli, tmp_path, monkeypatch):
+    (tmp_path / "model.gguf").touch()
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    status, _, error = cli("check", "--target", tmp_path / "model.gguf")
+    assert (status, "`gguf` extra" in error) == (2, True)

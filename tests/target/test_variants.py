@@ -102,7 +102,7 @@ def test_an_adapter_that_is_incomplete_or_for_another_model_is_refused(lora, tar
 def test_a_missing_peft_is_named(cli, target_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, error = cli("check", "--target", target_folder(), "--adapter", "owner/lora")
-    assert (status, "pip install peft" in error) == (2, True)
+    assert (status, "`lora` extra" in error) == (2, True)
 
 
 @pytest.fixture
