@@ -1,4 +1,4 @@
-"""The folder that is published: the head, its recipe and report with nothing private left, a card and a plot."""
+"""Write the folder that is published: the head, its redacted recipe and report, and its card."""
 
 import logging
 import shlex
@@ -12,13 +12,15 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from specdec.errors import SpecdecError
+from specdec.heads.config import HeadConfig, HeadProvenance
 from specdec.heads.io import save_head
 from specdec.publish import redact
-from specdec.publish.card import PLOT, Card, draw_plot
-from specdec.publish.engines import ENGINES
-from specdec.publish.records import RECIPE, REPORT, read_records, records_folder, results_of
-from specdec.publish.source import ExportSource, is_local
+from specdec.publish.card import PLOT, Card, save_acceptance_plot
+from specdec.publish.records import RECIPE, REPORT, card_results, read_records, records_folder
+from specdec.publish.source import ExportSource
 from specdec.report.model import FORMAT as REPORT_FORMAT
+from specdec.serving_engines.deployment import is_local
+from specdec.serving_engines.registry import default_engine
 from specdec.support.formats import write_text
 from specdec.support.hub import fetch
 
@@ -26,11 +28,13 @@ log = logging.getLogger(__name__)
 
 CARD = "README.md"
 UNKNOWN_LICENSE = "unknown"
+HUB_KEYS = ("base_model", "license", "data_credit")
+"""The fields of `Bundle` that default to the recipe's key of the same name under `hub`."""
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """Each of the last three defaults to the key of the same name in the `hub` section of the head's recipe."""
+    """The files to publish for `head` as the Hub repository `repo`, and the options for them."""
 
     head: str | Path
     repo: str
@@ -38,77 +42,154 @@ class Bundle:
     draft_tokens: int | None = None
     allow_pickle: bool = False
     base_model: str | None = None
+    """The Hub id to name as the target. It is needed if the target is a local folder."""
     license: str | None = None
     data_credit: str | None = None
+    """A line for the card that credits the training prompts."""
 
     def write(self, folder: Path) -> None:
+        """Write the head and its card into `folder`, with any recipe, report and plot."""
         require_repo_id(self.repo)
-        found = ExportSource.find(self.head, self.target, self.allow_pickle)
+        source = ExportSource.find(self.head, self.target, self.allow_pickle)
         recipe, report = read_records(self.head)
-        stated = (recipe or {}).get("hub") or {}
-        keys = {key: getattr(self, key) or stated.get(key) for key in ("base_model", "license", "data_credit")}
-        base_model = keys["base_model"] or (None if is_local(found.info.name) else found.info.name)
-        if base_model is None:
-            log.warning("The target is a local folder, so the head will name none. Give its Hub id as --base-model.")
-        else:
-            require_repo_id(base_model)
+        recipe_hub = (recipe or {}).get("hub") or {}
+        hub = {key: getattr(self, key) or recipe_hub.get(key) for key in HUB_KEYS}
+        base_model = _choose_base_model(hub["base_model"], source.info.name)
 
-        head, dtype = found.load()
-        origin = redact.public_origin(head.config.specdec, base_model)
-        if withheld := head.config.specdec.chat_options.keys() - origin.chat_options.keys():
-            log.warning("The chat options %s may hold private text, and are left out.", ", ".join(sorted(withheld)))
-        head.config = head.config.model_copy(update={"specdec": origin})
-        if refusal := ENGINES["vllm"].refusal(head.config, found.info):
-            log.warning("%s will not run this head, and the card says so. %s", ENGINES["vllm"].name, refusal)
+        head, dtype = source.load()
+        head.config = _redact_config(head.config, base_model)
+        provenance = head.config.specdec
+        engine = default_engine()
+        if reason := engine.unsupported_reason(head.config, source.info):
+            log.warning("%s will not run this head, and the card says so. %s", engine.name, reason)
+
         if recipe:
-            hub = {key: value for key, value in keys.items() if value}
-            recipe = redact.public_recipe(recipe, origin) | ({"hub": hub} if hub else {})
+            recipe = redact.public_recipe(recipe, provenance)
+            if any(hub.values()):
+                recipe["hub"] = {key: value for key, value in hub.items() if value}
             write_text(folder / RECIPE, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
-        results = results_of(report, found.source) if report else []
-        if report := redact.public_report(report, results, origin, self.repo) if report and results else None:
-            REPORT_FORMAT.write(folder / REPORT, report)
-            draw_plot(report["results"], folder / PLOT)
+        report = self._write_report(folder, report, source, provenance)
+
+        if hub["license"]:
+            license_fields = {"license": hub["license"]}
         else:
-            log.warning(
-                "No %s with the head has figures of these weights, so the card says that it has not been measured.%s",
-                *(REPORT, _how_to_measure(self.head)),
-            )
-        found = replace(found, source=replace(found.source, config=head.config))
-        license_ = {"license": keys["license"]} if keys["license"] else _target_license(found.info.name, base_model)
-        card = Card(self.repo, found, self.draft_tokens, recipe, report, license_, keys["data_credit"])
-        write_text(folder / CARD, card.text())
+            license_fields = _read_target_license(source.info.name, base_model)
+        public_source = replace(source, files=replace(source.files, config=head.config))
+        card = Card(
+            repo=self.repo,
+            source=public_source,
+            draft_tokens=self.draft_tokens,
+            recipe=recipe,
+            report=report,
+            license=license_fields,
+            data_credit=hub["data_credit"],
+        )
+        write_text(folder / CARD, card.render())
         save_head(head, folder, dtype)
 
+    def _write_report(
+        self,
+        folder: Path,
+        report: dict[str, Any] | None,
+        source: ExportSource,
+        provenance: HeadProvenance,
+    ) -> dict[str, Any] | None:
+        """Write the redacted report and its plot into `folder`, and return that report.
 
-def _how_to_measure(head: str | Path) -> str:
+        If `report` has no publishable results for this head, this warns and returns None.
+        """
+        results = card_results(report, source.files) if report else []
+        if not report or not results:
+            log.warning(
+                "No %s with the head has figures of these weights, so the card says that it has "
+                "not been measured.%s",
+                REPORT,
+                _measuring_hint(self.head),
+            )
+            return None
+        public_report = redact.public_report(report, results, provenance, self.repo)
+        REPORT_FORMAT.write(folder / REPORT, public_report)
+        save_acceptance_plot(public_report["results"], folder / PLOT)
+        return public_report
+
+
+def _choose_base_model(base_model: str | None, target: str) -> str | None:
+    """Return the Hub id to name as the target: `base_model`, or else `target` unless it is local.
+
+    It warns if there is none, and raises a `SpecdecError` if the id is malformed.
+    """
+    if not base_model and is_local(target):
+        log.warning(
+            "The target is a local folder, so the head will name none. Give its Hub id as "
+            "--base-model."
+        )
+        return None
+    require_repo_id(base_model or target)
+    return base_model or target
+
+
+def _redact_config(config: HeadConfig, base_model: str | None) -> HeadConfig:
+    """Return the head's config without private text, and warn of any dropped chat options."""
+    provenance = redact.public_provenance(config.specdec, base_model)
+    withheld = config.specdec.chat_options.keys() - provenance.chat_options.keys()
+    if withheld:
+        names = ", ".join(sorted(withheld))
+        log.warning("The chat options %s may hold private text, and are left out.", names)
+    return config.model_copy(update={"specdec": provenance})
+
+
+def _measuring_hint(head: str | Path) -> str:
+    """Return a sentence with the command that measures a local head, or "" for one on the Hub."""
     if not Path(head).expanduser().is_dir():
         return ""
-    command = ["specdec", "eval", "--drafter", str(head), "--json", str(records_folder(head) / REPORT)]
+    report_path = records_folder(head) / REPORT
+    command = ["specdec", "eval", "--drafter", str(head), "--json", str(report_path)]
     return f" For figures, first run: {shlex.join(command)}"
 
 
 def require_repo_id(name: str) -> None:
+    """Raise a `SpecdecError` unless `name` is a valid Hub id of the form OWNER/NAME."""
     try:
         validate_repo_id(name)
-        valid = "/" in name
+        is_valid = "/" in name
     except HFValidationError:
-        valid = False
-    if not valid:
-        raise SpecdecError(f"'{name}' is not a Hub id. Write OWNER/NAME, in letters, digits, '-', '_' and '.'.")
+        is_valid = False
+    if not is_valid:
+        raise SpecdecError(
+            f"'{name}' is not a Hub id. Write OWNER/NAME, in letters, digits, '-', '_' and '.'."
+        )
 
 
-def _target_license(target: str, base_model: str | None) -> dict[str, Any]:
-    """A head holds rows of its target and learns from its answers, so it takes the target's licence."""
-    for name in dict.fromkeys([target, base_model or target]):
+def _read_target_license(target: str, base_model: str | None) -> dict[str, Any]:
+    """Return the licence fields in the model card of `target`, or else of `base_model`.
+
+    A head contains rows of its target's weights and learns from its completions, so it inherits
+    the licence. If neither card states one, this warns and returns `unknown`.
+    """
+    for model in dict.fromkeys([target, base_model or target]):
         try:
-            stated = ModelCard.load(fetch(name, [CARD], "target") / CARD, ignore_metadata_errors=True).data.to_dict()
+            card_path = fetch(model, [CARD], "target") / CARD
+            metadata = ModelCard.load(card_path, ignore_metadata_errors=True).data.to_dict()
         except (OSError, ValueError, yaml.YAMLError):
             continue
-        if stated.get("license"):
-            link = str(stated.get("license_link") or "LICENSE")
-            if not link.startswith("https://"):
-                link = f"https://huggingface.co/{base_model}/blob/main/{link}" if base_model else ""
-            custom = {"license_name": stated.get("license_name"), "license_link": link or None}
-            return {"license": stated["license"], **(custom if stated["license"] == "other" else {})}
-    log.warning("No licence could be read from the target's card, so the head's is unknown. State it with --license.")
+        if metadata.get("license"):
+            return _license_fields(metadata, base_model)
+    log.warning(
+        "No licence could be read from the target's card, so the head's is unknown. State it with "
+        "--license."
+    )
     return {"license": UNKNOWN_LICENSE}
+
+
+def _license_fields(metadata: dict[str, Any], base_model: str | None) -> dict[str, Any]:
+    """Copy the licence from a card's `metadata`, with a custom one's name and absolute link."""
+    if metadata["license"] != "other":
+        return {"license": metadata["license"]}
+    link = str(metadata.get("license_link") or "LICENSE")
+    if not link.startswith("https://"):
+        link = f"https://huggingface.co/{base_model}/blob/main/{link}" if base_model else ""
+    return {
+        "license": "other",
+        "license_name": metadata.get("license_name"),
+        "license_link": link or None,
+    }

@@ -1,4 +1,4 @@
-"""A head's model card, and its plot. Everything that it is given is already fit to publish."""
+"""Render a head's model card and its plot, from inputs that are already free of private text."""
 
 import re
 import shlex
@@ -13,39 +13,62 @@ from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from specdec.heads.kinds import saved_kind
-from specdec.publish.engines import ENGINES, NATIVE, exported_name, needs_target_gguf, route_name
-from specdec.publish.launch import TARGET_GGUF
-from specdec.publish.redact import HUB_PROMPTS, OWN_PROMPTS, OWN_TARGET
-from specdec.publish.source import MERGED_TARGET, ExportSource
+from specdec.publish.redact import HUB_PROMPTS, YOUR_PROMPTS, YOUR_TARGET
+from specdec.publish.source import ExportSource
+from specdec.serving_engines.base import NATIVE, ServingEngine, route_name
+from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF
+from specdec.serving_engines.registry import ENGINES
 from specdec.support.terminal import counted, printable
 
 PLOT = "acceptance.png"
-METRICS = {"accept_length": "Accept length", "acceptance_rate": "Acceptance rate", "end_to_end_speedup": "Speedup"}
+METRIC_TITLES = {
+    "accept_length": "Accept length",
+    "acceptance_rate": "Acceptance rate",
+    "end_to_end_speedup": "Speedup",
+}
+"""The metrics that go into the card's Hub metadata."""
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!]|^[-+=]|(?<=^\d)[.)]")
+"""The characters that Markdown or HTML would interpret."""
 
 
 class ServingInstructions(NamedTuple):
+    """One engine's entry on the card: its shell commands, or why it cannot run the head."""
+
     title: str
     commands: list[str]
-    refusal: str
+    unsupported_reason: str
 
 
 @dataclass(frozen=True)
 class Card:
+    """The model card of a head that is published as the Hub repository `repo`."""
+
     repo: str
-    found: ExportSource
+    source: ExportSource
     draft_tokens: int | None
+    """The draft length in the serving commands. None is the trained depth."""
     recipe: Mapping[str, Any] | None
     report: Mapping[str, Any] | None
     license: Mapping[str, Any]
+    """The licence fields of the Hub metadata."""
     data_credit: str | None
 
-    def text(self) -> str:
-        loader = PackageLoader("specdec.publish", "")
-        environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-        environment.filters |= {"text": _as_text, "source": _source_title, "setting": _setting}
-        config = self.found.config
-        recipe = {key: part for key, part in (self.recipe or {}).items() if key != "hub"}
+    def render(self) -> str:
+        """Return the README: the Hub metadata, the Markdown body, and a checksum of both."""
+        environment = Environment(
+            loader=PackageLoader("specdec.publish", ""),
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters |= {
+            "text": _escape_markup,
+            "source": _prompts_title,
+            "setting": _describe_setting,
+        }
+        config = self.source.config
+        recipe = {key: section for key, section in (self.recipe or {}).items() if key != "hub"}
+        engines = ENGINES.values()
         body = environment.get_template("card.md.jinja").render(
             card=self,
             config=config,
@@ -54,7 +77,8 @@ class Card:
             plugin=config.specdec.kind.rpartition(":")[0],
             training=(self.report or {}).get("training") or {},
             recipe_text=yaml.safe_dump(recipe, sort_keys=False),
-            serving=[self._serving(name) for name in ENGINES],
+            serving=[self._serving_instructions(engine) for engine in engines],
+            chat_option_engines=[engine.title for engine in engines if engine.takes_chat_options],
             target_flag=self._target_flag(),
             plot=PLOT,
         )
@@ -62,98 +86,132 @@ class Card:
         return text + _checksum_line(text.encode()).decode()
 
     def _metadata(self) -> ModelCardData:
-        origin = self.found.config.specdec
-        sources = (self.recipe or {}).get("data", {}).get("prompts", [])
-        results = [
+        """Build the card's Hub metadata: base model, tags, data sets, results and licence."""
+        provenance = self.source.config.specdec
+        prompt_sources = (self.recipe or {}).get("data", {}).get("prompts", [])
+        datasets = [_dataset_id(name) for name in prompt_sources if HUB_PROMPTS.fullmatch(name)]
+        eval_results = [
             EvalResult(
                 task_type="text-generation",
-                dataset_type=re.split("[:@]", result["prompts"])[0].lower(),
-                dataset_name=_source_title(result["prompts"]),
+                dataset_type=_dataset_id(result["prompts"]).lower(),
+                dataset_name=_prompts_title(result["prompts"]),
                 metric_type=metric,
-                metric_name=f"{title} ({_setting(result)})",
+                metric_name=f"{title} ({_describe_setting(result)})",
                 metric_value=round(result[metric], 3),
             )
             for result in (self.report or {}).get("results", [])
-            for metric, title in METRICS.items()
+            for metric, title in METRIC_TITLES.items()
         ]
         return ModelCardData(
             model_name=self.repo.partition("/")[2],
-            base_model=origin.target,
+            base_model=provenance.target,
             library_name="specdec",
             pipeline_tag="text-generation",
-            tags=["speculative-decoding", "draft-head", origin.kind, "specdec"],
-            datasets=[re.split("[:@]", name)[0] for name in sources if HUB_PROMPTS.fullmatch(name)] or None,
-            eval_results=results or None,
+            tags=["speculative-decoding", "draft-head", provenance.kind, "specdec"],
+            datasets=datasets or None,
+            eval_results=eval_results or None,
             **self.license,
         )
 
     def _target_flag(self) -> list[str]:
-        origin = self.found.config.specdec
-        if origin.adapter_digest and not origin.adapter:
+        """Return `--target` with a placeholder if the target or its adapter is unpublished."""
+        provenance = self.source.config.specdec
+        if provenance.adapter_digest and not provenance.adapter:
             return ["--target", MERGED_TARGET]
-        return [] if origin.target else ["--target", OWN_TARGET]
+        return [] if provenance.target else ["--target", YOUR_TARGET]
 
-    def _serving(self, name: str) -> ServingInstructions:
-        engine, config = ENGINES[name], self.found.config
-        engine = engine.able(config, self.found.info, self.draft_tokens)
-        if faults := engine.faults(config, self.found.info, self.draft_tokens):
-            return ServingInstructions(engine.title, [], " ".join(f"{fault.reason}." for fault in faults))
-        origin, commands, head = config.specdec, [], self.repo
-        route = engine.route(config, self.found.info)
+    def _serving_instructions(self, engine: ServingEngine) -> ServingInstructions:
+        """Return the commands that serve the published head in `engine`, or why there are none."""
+        config = self.source.config
+        info = self.source.info
+        engine = engine.at_supporting_release(config, info, self.draft_tokens)
+        if incompatibilities := engine.incompatibilities(config, info, self.draft_tokens):
+            reasons = " ".join(f"{problem.reason}." for problem in incompatibilities)
+            return ServingInstructions(engine.title, [], reasons)
+
+        route = engine.route(config, info)
+        commands = []
+        head = self.repo
         if not engine.reads_published_folder or route_name(config) == NATIVE or route.adapt:
-            head = exported_name(name, "head")
-            length = ["--draft-tokens", str(self.draft_tokens)] if self.draft_tokens else []
-            length += ["--target-gguf", TARGET_GGUF] if needs_target_gguf(name, config) else []
-            commands.append(["specdec", "export", self.repo, head, "--format", name, *self._target_flag(), *length])
-        target = MERGED_TARGET if origin.adapter_digest else origin.target or OWN_TARGET
-        plan = self.found.deployment(head, self.draft_tokens)._replace(
+            head = engine.export_name("head")
+            commands.append(self._export_command(engine, head))
+
+        provenance = config.specdec
+        target = provenance.target or YOUR_TARGET
+        if provenance.adapter_digest:
+            target = MERGED_TARGET
+        deployment = self.source.deployment(head, self.draft_tokens)._replace(
             target=TARGET_GGUF if engine.reads_gguf else target,
-            revision=origin.revision if target == origin.target else None,
+            revision=provenance.revision if target == provenance.target else None,
         )
         engine.require_servable_name(config, head)
-        commands.append(route.command(plan))
-        title = engine.needed(config, self.found.info, self.draft_tokens) or engine.title
-        return ServingInstructions(title, [shlex.join(words) for words in commands], "")
+        commands.append(route.command(deployment))
+        title = engine.release_requirement(config, info, self.draft_tokens) or engine.title
+        return ServingInstructions(title, [shlex.join(command) for command in commands], "")
+
+    def _export_command(self, engine: ServingEngine, out: str) -> list[str]:
+        """Return the `specdec export` command that converts the published head for `engine`."""
+        command = ["specdec", "export", self.repo, out, "--format", engine.key]
+        command += self._target_flag()
+        if self.draft_tokens:
+            command += ["--draft-tokens", str(self.draft_tokens)]
+        if engine.needs_target_gguf(self.source.config):
+            command += ["--target-gguf", TARGET_GGUF]
+        return command
 
 
 def is_unedited(card: bytes) -> bool:
-    """Whether a card is as specdec wrote it, so that replacing it loses nothing."""
+    """Return whether a README still matches its checksum, so that replacing it loses no edits."""
     text = card[: -len(_checksum_line(b""))]
     return card == text + _checksum_line(text)
 
 
 def _checksum_line(text: bytes) -> bytes:
+    """Return the HTML comment with the CRC-32 of `text`, with which a card ends."""
     return f"<!-- specdec card {zlib.crc32(text):08x} -->\n".encode()
 
 
-def draw_plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
+def save_acceptance_plot(results: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Plot each result's acceptance rate by draft position, and save the image to `path`."""
     from matplotlib.figure import Figure  # Slow to import, and only a measured head needs it.
 
     figure = Figure(figsize=(6.4, 3.4), dpi=120, layout="constrained")
     axes = figure.subplots()
     for result in results:
-        shares = [100 * share for share in result["acceptance_by_position"]]
-        label = f"{_source_title(result['prompts'])}: {_setting(result)}"
-        axes.plot(range(1, len(shares) + 1), shares, marker="o", label=label, clip_on=False)
+        percents = [100 * rate for rate in result["acceptance_by_position"]]
+        label = f"{_prompts_title(result['prompts'])}: {_describe_setting(result)}"
+        axes.plot(range(1, len(percents) + 1), percents, marker="o", label=label, clip_on=False)
+    num_positions = max(len(result["acceptance_by_position"]) for result in results)
     axes.set(xlabel="Draft position", ylabel="Rounds accepted up to here (%)", ylim=(0, 100))
-    axes.set_xticks(range(1, max(len(result["acceptance_by_position"]) for result in results) + 1))
+    axes.set_xticks(range(1, num_positions + 1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(frameon=False, fontsize="small")
     figure.savefig(path, metadata={"Software": None})
 
 
-def _source_title(name: str) -> str:
-    titles = {OWN_PROMPTS: "unpublished prompts", "self": "prompts written by the target"}
-    return titles.get(name, name)
+def _dataset_id(prompt_source: str) -> str:
+    """Return the name of a prompt source without its `:config` and `@split`."""
+    return re.split("[:@]", prompt_source)[0]
 
 
-def _setting(result: Mapping[str, Any]) -> str:
-    sampling = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    sampling = "as served" if result.get("as_served") else ", ".join([sampling, *result.get("options", ())])
+def _prompts_title(prompt_source: str) -> str:
+    """Return a prompt source's name for readers, with `self` and the placeholder spelt out."""
+    titles = {YOUR_PROMPTS: "unpublished prompts", "self": "prompts written by the target"}
+    return titles.get(prompt_source, prompt_source)
+
+
+def _describe_setting(result: Mapping[str, Any]) -> str:
+    """Describe a result's draft length, sampling and batch size: `3 drafts, greedy, batch 1`."""
+    temperature = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
+    if result.get("as_served"):
+        sampling = "as served"
+    else:
+        sampling = ", ".join([temperature, *result.get("options", ())])
     return f"{counted(result['draft_tokens'], 'draft')}, {sampling}, batch {result['batch_size']}"
 
 
-def _as_text(value: object) -> str:
-    """One line, in which nothing is Markdown, HTML or a control character."""
-    return MARKUP.sub(lambda match: f"\\{match[0]}", printable(" ".join(str(value).split())))
+def _escape_markup(value: object) -> str:
+    """Return `value` as one line of text, with Markdown, HTML and control characters escaped."""
+    line = printable(" ".join(str(value).split()))
+    return MARKUP.sub(lambda match: f"\\{match[0]}", line)

@@ -1,20 +1,19 @@
-"""Write a head as an engine reads it, and give the command that serves it."""
+"""Write a head in the format that a serving engine reads, and return the command to serve it."""
 
 import logging
-import shlex
 from pathlib import Path
-
-import yaml
 
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_back
-from specdec.publish.engines import ENGINES, NATIVE, ServingEngine, parse_engine, warn_if_unchecked, warn_of_cautions
 from specdec.publish.gguf_file import QUANTIZATIONS
 from specdec.publish.gguf_heads import write_head
 from specdec.publish.gguf_mtp import write_mtp
-from specdec.publish.launch import MODELFILE, TARGET_GGUF, TRTLLM_OPTIONS, modelfile, ollama_name
-from specdec.publish.source import MERGED_TARGET, ExportSource, new_folder, require_vacant
+from specdec.publish.source import ExportSource, new_folder, require_vacant
+from specdec.serving_engines.base import NATIVE, ServingEngine
+from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF, serving_dtype
+from specdec.serving_engines.registry import ENGINES, default_engine, get_engine
+from specdec.serving_engines.support import warn_if_unchecked, warn_of_cautions
 
 log = logging.getLogger(__name__)
 
@@ -32,97 +31,155 @@ def export_head(
     target_gguf: str | None = None,
     allow_pickle: bool = False,
 ) -> str:
-    """Returns the shell command that serves `out`. Nothing is written for an engine that would draft differently.
+    """Write `head` to `out` for a serving engine, and return the shell command that serves it.
 
-    A `format` may name a release, as in `vllm==0.33`. Otherwise it is enough that some release runs the head.
+    If the engine would draft differently from specdec, this raises a `SpecdecError` and writes
+    nothing. `format` may name a release, as in `vllm==0.33`. Otherwise it is enough that some
+    release runs the head. `quantization` and `target_gguf` are for engines that read GGUF files.
     """
-    if format.partition("==")[0].strip() not in FORMATS or quantization not in (None, *QUANTIZATIONS):
-        raise SpecdecError(f"Use a format out of {', '.join(FORMATS)}, and quantization {' or '.join(QUANTIZATIONS)}.")
-    key, engine = parse_engine("vllm" if format == NATIVE else format)
+    is_known_format = format.partition("==")[0].strip() in FORMATS
+    if not is_known_format or quantization not in (None, *QUANTIZATIONS):
+        raise SpecdecError(
+            f"Use a format out of {', '.join(FORMATS)}, and quantization "
+            f"{' or '.join(QUANTIZATIONS)}."
+        )
+    engine = default_engine() if format == NATIVE else get_engine(format)
     warn_if_unchecked(engine)
     if not engine.reads_gguf and (quantization or target_gguf):
-        raise SpecdecError("--quantization and --target-gguf are for llama.cpp. Leave them out, or use --format gguf.")
-    found, path = ExportSource.find(head, target, allow_pickle), Path(out).expanduser().resolve()
-    if format == NATIVE and found.config.specdec.native is None:
         raise SpecdecError(
-            f"{head} was not trained from a target's own MTP weights, so it has no place in a checkpoint. "
-            "Export it with --format vllm."
+            "--quantization and --target-gguf are for llama.cpp. Leave them out, or use "
+            "--format gguf."
         )
-    if (options := found.config.specdec.chat_options) and key in ("trtllm", "ollama", "lmstudio"):
+
+    source = ExportSource.find(head, target, allow_pickle)
+    provenance = source.config.specdec
+    out = Path(out).expanduser().resolve()
+    if format == NATIVE and provenance.native is None:
+        raise SpecdecError(
+            f"{head} was not trained from a target's own MTP weights, so it has no place in a "
+            "checkpoint. Export it with --format vllm."
+        )
+    if provenance.chat_options and not engine.takes_chat_options:
         log.info(
-            "%s has no flag for the head's chat options, so send them with each request: %s", engine.title, options
+            "%s has no flag for the head's chat options, so send them with each request: %s",
+            engine.title,
+            provenance.chat_options,
         )
+
     if engine.reads_gguf:
-        target_gguf = target_gguf or (found.info.name if found.info.is_gguf else None)
-        return _export_gguf(found, path, draft_tokens, quantization or "f16", target_gguf, key)
-    return _export_folder(found, path, draft_tokens, engine.able(found.config, found.info, draft_tokens))
+        if not target_gguf:
+            target_gguf = source.info.name if source.info.is_gguf else None
+        return _export_gguf(source, out, engine, draft_tokens, quantization or "f16", target_gguf)
+    engine = engine.at_supporting_release(source.config, source.info, draft_tokens)
+    return _export_safetensors(source, out, engine, draft_tokens)
 
 
-def _export_folder(found: ExportSource, out: Path, draft_tokens: int | None, engine: ServingEngine) -> str:
-    origin = found.config.specdec
-    if origin.native and found.info.adapter:
+def _export_safetensors(
+    source: ExportSource, out: Path, engine: ServingEngine, draft_tokens: int | None
+) -> str:
+    """Write the head as a Hugging Face folder, and return the shell command that serves it.
+
+    For a native MTP head, the folder is a copy of the target with the trained tensors in it.
+    """
+    config = source.config
+    info = source.info
+    native_layout = config.specdec.native
+    if native_layout and info.adapter:
         raise SpecdecError(
-            f"This head goes into a copy of {found.info.name}, which lacks the adapter {found.info.adapter.name}. "
-            "Merge the adapter, as peft's merge_and_unload does, and name the merged model as --target."
+            f"This head goes into a copy of {info.name}, which lacks the adapter "
+            f"{info.adapter.name}. Merge the adapter, as peft's merge_and_unload does, and name "
+            "the merged model as --target."
         )
-    plan, route = found.deployment(str(out), draft_tokens), engine.route(found.config, found.info, draft_tokens)
-    engine.require_servable_name(found.config, str(out))
-    command = shlex.join(route.command(plan))
+    deployment = source.deployment(str(out), draft_tokens)
+    route = engine.route(config, info, draft_tokens)
+    engine.require_servable_name(config, str(out))
+
     with new_folder(out) as folder:
-        if origin.native:
-            found.load()  # This refuses tensors that do not fit the target's own layers.
-            write_back(found.info, origin.native, found.source.read(), folder)
+        # Loading also rejects tensors that do not fit the target's own layers.
+        head, saved_dtype = source.load()
+        if native_layout:
+            write_back(info, native_layout, source.files.read(), folder)
         else:
-            head, dtype = found.load()
-            engine.route(head.config, found.info)  # Only its weights show that a head has its own embedding.
+            # Check again, because only its weights show that a head has its own embedding.
+            engine.route(head.config, info)
             if route.adapt:
                 route.adapt(head)
-            save_head(head, folder, found.serving_dtype if engine.keeps_saved_dtype else dtype)
-        if route.options:
-            options = yaml.safe_dump({"speculative_config": route.options(plan)}, sort_keys=False)
-            (folder / TRTLLM_OPTIONS).write_text(options, encoding="utf-8")
-    if found.info.adapter:
-        log.info("%s stands for the target with the adapter %s merged in.", MERGED_TARGET, found.info.adapter.name)
-    needed = engine.needed(found.config, found.info, draft_tokens)
-    if needed and engine.releases[-1] not in engine.running(found.config, found.info, draft_tokens):
-        log.warning("This head needs %s. Its newest release, %s, does not run it.", needed, engine.releases[-1])
-    log.info("Wrote %s. Serve it in %s with:", out, needed or engine.title)
-    return command
+            dtype = serving_dtype(info) if engine.keeps_saved_dtype else saved_dtype
+            save_head(head, folder, dtype)
+        if engine.config_file:
+            text = engine.config_text(config, deployment)
+            (folder / engine.config_file).write_text(text, encoding="utf-8")
+
+    if info.adapter:
+        log.info(
+            "%s stands for the target with the adapter %s merged in.",
+            MERGED_TARGET,
+            info.adapter.name,
+        )
+    requirement = engine.release_requirement(config, info, draft_tokens)
+    supporting = engine.supporting_releases(config, info, draft_tokens)
+    if requirement and engine.releases[-1] not in supporting:
+        log.warning(
+            "This head needs %s. Its newest release, %s, does not run it.",
+            requirement,
+            engine.releases[-1],
+        )
+    log.info("Wrote %s. Serve it in %s with:", out, requirement or engine.title)
+    return engine.command_after_export(config, deployment)
 
 
 def _export_gguf(
-    found: ExportSource, out: Path, draft_tokens: int | None, quantization: str, target_gguf: str | None, key: str
+    source: ExportSource,
+    out: Path,
+    engine: ServingEngine,
+    draft_tokens: int | None,
+    quantization: str,
+    target_gguf: str | None,
 ) -> str:
-    engine, name = ENGINES[key], f"head-{quantization}.gguf"
-    route = engine.route(found.config, found.info, draft_tokens)
-    warn_of_cautions(engine, found.config, found.info)
-    if key != "ollama" and out.suffix != ".gguf":
-        require_vacant(out)
-        out /= name
-    if key != "ollama" and out.exists():
-        raise SpecdecError(f"{out} already exists. Name a new file.")
+    """Write the head as a GGUF file, and return the shell command that serves it.
 
-    def write(path: Path) -> None:
-        if found.config.specdec.native:
-            write_mtp(found, target_gguf, path, quantization)
-        else:
-            write_head(found.load()[0], found.info, path, quantization)
+    `out` is the file itself if it ends in `.gguf` and the engine needs no settings file.
+    Otherwise it is a new folder for the file.
+    """
+    config = source.config
+    filename = f"head-{quantization}.gguf"
+    engine.route(config, source.info, draft_tokens)
+    warn_of_cautions(engine, config, source.info)
+    if engine.exports_single_file:
+        if out.suffix != ".gguf":
+            require_vacant(out)
+            out /= filename
+        if out.exists():
+            raise SpecdecError(f"{out} already exists. Name a new file.")
 
-    plan = found.deployment(str(out), draft_tokens)._replace(target=target_gguf or TARGET_GGUF)
-    commands = [route.command(plan)]
-    if key == "ollama":
-        # Ollama reads a relative path from the Modelfile's folder. Anything that is no file is one of its models.
-        if target_gguf and (file := Path(target_gguf).expanduser()).is_file():
-            plan = plan._replace(target=str(file.absolute()))
+    deployment = source.deployment(str(out), draft_tokens)
+    deployment = deployment._replace(target=target_gguf or TARGET_GGUF, head_file=filename)
+    if engine.config_file:
+        # The engine resolves a relative path against the settings file's folder. A name that is
+        # not a file is left alone, since it may be one of the engine's installed models.
+        if target_gguf and Path(target_gguf).expanduser().is_file():
+            deployment = deployment._replace(target=str(Path(target_gguf).expanduser().absolute()))
         with new_folder(out) as folder:
-            (folder / MODELFILE).write_text(modelfile(plan, name), encoding="utf-8")
-            write(folder / name)
-        commands.append(["ollama", "run", ollama_name(plan)])
+            text = engine.config_text(config, deployment)
+            (folder / engine.config_file).write_text(text, encoding="utf-8")
+            _write_gguf(source, folder / filename, quantization, target_gguf)
     else:
-        write(out)
-    if target_gguf is None and key != "lmstudio":
-        place = f" in {out / MODELFILE}" if key == "ollama" else ""
-        log.info("%s%s stands for a GGUF file of %s.", TARGET_GGUF, place, found.config.specdec.describe_target())
-    verb = "Add it to LM Studio, where it is chosen as the target's draft sidecar," if key == "lmstudio" else None
-    log.info("Wrote %s. %s with:", out, verb or f"Serve it in {engine.title}")
-    return " && ".join(map(shlex.join, commands))
+        _write_gguf(source, out, quantization, target_gguf)
+
+    if target_gguf is None and engine.names_target:
+        location = f" in {out / engine.config_file}" if engine.config_file else ""
+        target_name = config.specdec.describe_target()
+        log.info("%s%s stands for a GGUF file of %s.", TARGET_GGUF, location, target_name)
+    log.info("Wrote %s. %s with:", out, engine.export_hint)
+    return engine.command_after_export(config, deployment)
+
+
+def _write_gguf(
+    source: ExportSource, path: Path, quantization: str, target_gguf: str | None
+) -> None:
+    """Write the head's GGUF file. Only a native MTP head needs the target's, `target_gguf`."""
+    if source.config.specdec.native:
+        write_mtp(source, target_gguf, path, quantization)
+    else:
+        head, _ = source.load()
+        write_head(head, source.info, path, quantization)

@@ -1,4 +1,4 @@
-"""The recipe and the report that go with a head, checked for what a card needs of them."""
+"""Find and read the recipe and the report that go with a head, and select its card's results."""
 
 import logging
 from pathlib import Path
@@ -17,27 +17,35 @@ from specdec.support.yaml_text import parse_yaml
 
 log = logging.getLogger(__name__)
 
-RECIPE, REPORT = "recipe.yaml", "report.json"
+RECIPE = "recipe.yaml"
+REPORT = "report.json"
 RESOLVED_RECIPE = "recipe.resolved.yaml"
-"""Where a run saves its recipe if the folder's recipe.yaml is the user's own."""
+"""The file in which a run saves its recipe if the folder's recipe.yaml is the user's own."""
+DAMAGE_REMEDY = "Restore it from a copy, or remove it to publish without."
 
 
-class _Sources(BaseModel):
+class _CardPromptKeys(BaseModel):
+    """The keys of a recipe's `data` and `eval` sections that a model card reads."""
+
     prompts: str | list[str] = []
 
 
-class _Hub(BaseModel):
+class _CardHubKeys(BaseModel):
+    """The keys of a recipe's `hub` section that a model card reads."""
+
     base_model: str | None = None
     license: str | None = None
     data_credit: str | None = None
 
 
-class _Recipe(BaseModel):
+class _CardRecipe(BaseModel):
+    """The sections of a saved recipe that a model card reads."""
+
     target: dict[str, Any]
     head: dict[str, Any] = {}
-    data: _Sources = _Sources()
-    eval: _Sources = _Sources()
-    hub: _Hub = _Hub()
+    data: _CardPromptKeys = _CardPromptKeys()
+    eval: _CardPromptKeys = _CardPromptKeys()
+    hub: _CardHubKeys = _CardHubKeys()
 
 
 def recipe_file(folder: Path) -> Path:
@@ -46,54 +54,81 @@ def recipe_file(folder: Path) -> Path:
 
 
 def records_folder(head: str | Path) -> Path:
-    """A run keeps them beside its head, and any other head keeps them inside."""
+    """Return the folder with a head's recipe and report, downloading them for a Hub id.
+
+    A training run keeps them beside its `head` folder. Any other head keeps them inside its own.
+    """
     folder = fetch(head, [RECIPE, REPORT], "head").resolve()
-    beside = folder.name == "head" and not any((folder / name).is_file() for name in (RECIPE, REPORT))
-    return folder.parent if beside else folder
+    has_records = any((folder / name).is_file() for name in (RECIPE, REPORT))
+    return folder.parent if folder.name == "head" and not has_records else folder
 
 
 def read_records(head: str | Path) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """Either may be absent."""
+    """Return a head's recipe and its report, each as a dict, or as None if its file is missing."""
     folder = records_folder(head)
-    return _read(recipe_file(folder), _Recipe), _read(folder / REPORT, CardReport)
+    return _read_recipe(recipe_file(folder)), _read_report(folder / REPORT)
 
 
-def results_of(report: dict[str, Any], head: HeadSource) -> list[dict[str, Any]]:
-    """Select the results for this head's card: exact ones, on unseen prompts, whose answers do not loop."""
+def card_results(report: dict[str, Any], head: HeadSource) -> list[dict[str, Any]]:
+    """Select the results in `report` that may go on the head's model card.
+
+    They must be exact, of this head alone, on prompts that it was not trained on, and of
+    completions that do not loop.
+    """
     findings = report.get("findings", ())
-    looping = {each["prompts"] for each in findings if each["kind"] == LOOPS}
-    trained_on = {(each["drafter"], each["prompts"]) for each in findings if each["kind"] == OVERLAP}
-    fit = []
+    looping = {finding["prompts"] for finding in findings if finding["kind"] == LOOPS}
+    trained_on = {
+        (finding["drafter"], finding["prompts"])
+        for finding in findings
+        if finding["kind"] == OVERLAP
+    }
+    selected = []
     for result in _results_of_head(report["results"], head):
         if result["prompts"] in looping or (result["drafter"], result["prompts"]) in trained_on:
-            log.info("The figures for %s stay off the card, since the report finds them flattered.", result["prompts"])
+            log.info(
+                "The figures for %s stay off the card, since the report finds them flattered.",
+                result["prompts"],
+            )
         elif result.get("exact", True):
-            fit.append(result)
-    return fit
+            selected.append(result)
+    return selected
 
 
 def _results_of_head(results: list[dict[str, Any]], head: HeadSource) -> list[dict[str, Any]]:
-    """Select those that measured this head alone. A report that has no digests is judged by its drafters' names."""
+    """Select the results that measured this head alone, by its digest or else by its name."""
     if any(result.get("head_digest") for result in results):
         return [result for result in results if result.get("head_digest") == head.digest]
-    names = {result["drafter"] for result in results if kind_of(result["drafter"]) not in TRAINING_FREE}
-    heads = [name for name in names if len(part_names(name)) == 1]
-    own = [name for name in heads if Path(name).expanduser().resolve() == Path(head.name).expanduser().resolve()]
-    # A lone head of another name is this one, moved or published, unless that other one is still there.
-    own = own or (heads if len(heads) == 1 and not Path(heads[0]).exists() else [])
-    return [result for result in results if result["drafter"] in own]
+    drafters = {result["drafter"] for result in results}
+    head_names = [
+        name
+        for name in drafters
+        if kind_of(name) not in TRAINING_FREE and len(part_names(name)) == 1
+    ]
+    head_path = Path(head.name).expanduser().resolve()
+    matching = [name for name in head_names if Path(name).expanduser().resolve() == head_path]
+    # If the report has a single head, whose path is gone, it is this one, moved or published.
+    if not matching and len(head_names) == 1 and not Path(head_names[0]).exists():
+        matching = head_names
+    return [result for result in results if result["drafter"] in matching]
 
 
-def _read(path: Path, shape: type[BaseModel]) -> dict[str, Any] | None:
+def _read_recipe(path: Path) -> dict[str, Any] | None:
+    """Read a saved recipe and check the keys that a card needs. Return None if it is missing."""
     if not path.is_file():
         return None
-    remedy = "Restore it from a copy, or remove it to publish without."
-    is_report = path.name == REPORT
     try:
-        fields = FORMAT.read(path) if is_report else parse_yaml(path.read_bytes(), "it", typed=lambda keys: True)
+        recipe = parse_yaml(path.read_bytes(), "it", typed=lambda keys: True)
     except SpecdecError as error:
-        if is_report:
-            raise
-        raise SpecdecError(f"{path} is damaged, since {str(error).partition('. ')[0]}. {remedy}") from error
-    validated(shape, fields, f"{path} is damaged", remedy, strict=True)
-    return fields
+        cause = str(error).partition(". ")[0]
+        raise SpecdecError(f"{path} is damaged, since {cause}. {DAMAGE_REMEDY}") from error
+    validated(_CardRecipe, recipe, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
+    return recipe
+
+
+def _read_report(path: Path) -> dict[str, Any] | None:
+    """Read a saved report and check the keys that a card needs. Return None if it is missing."""
+    if not path.is_file():
+        return None
+    report = FORMAT.read(path)
+    validated(CardReport, report, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
+    return report

@@ -1,7 +1,7 @@
-"""What may leave this machine, out of a head's config, recipe and report.
+"""Remove private text from a head's config, recipe and report before they are published.
 
-Numbers and short setting words go out. Any other text stays behind unless it is known to be public, so that a key
-added later cannot leak a path, a prompt or a token.
+Numbers and short lower-case words are kept. Any other text is dropped unless it is known to be
+public, so that a key that is added later cannot leak a path, a prompt or an access token.
 """
 
 import re
@@ -10,100 +10,136 @@ from pathlib import Path
 from typing import Any
 
 from specdec.heads.config import HeadProvenance
-from specdec.publish.engines import ENGINES
-from specdec.publish.source import is_local
+from specdec.serving_engines.deployment import is_local
+from specdec.serving_engines.registry import ENGINES
 from specdec.support.plugins import PLUGIN
 
-SETTING = re.compile(r"[a-z][a-z0-9_]{0,19}")
-OPTION = re.compile(r"[a-z_]{1,20}( [0-9.e+-]{1,12})?")
-ENGINE = re.compile(rf"({'|'.join(ENGINES)})(==[0-9.]{{3,9}})?")
-KEY = re.compile(r"[\w +-]{1,40}")
+SAFE_KEY = re.compile(r"[\w +-]{1,40}")
+SAFE_WORD = re.compile(r"[a-z][a-z0-9_]{0,19}")
+SAFE_OPTION = re.compile(r"[a-z_]{1,20}( [0-9.e+-]{1,12})?")
+"""A result's label for a sampling option: its name, and perhaps a number."""
+SAFE_ENGINE = re.compile(rf"({'|'.join(ENGINES)})(==[0-9.]{{3,9}})?")
+PRIVATE_KEYS = re.compile(
+    r"output|hub|wandb.*|server.*|.*_(key|dir|folder|path|file|name|ids)|name"
+)
 PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
-"""Only with its split: a bare OWNER/NAME could as well be a relative folder."""
-OWN_PROMPTS, OWN_TARGET, OWN_ADAPTER, OWN_HEAD = "YOUR_PROMPTS", "YOUR_TARGET", "YOUR_ADAPTER", "YOUR_HEAD"
-OWN_LOSS, OWN_RUN = "YOUR_MODULE:YOUR_LOSS", "YOUR_RUN"
-ENVIRONMENT = ("hardware", "threads", "versions", "dtype", "decode_mode")
-PRIVATE_KEYS = re.compile(r"output|hub|wandb.*|server.*|.*_(key|dir|folder|path|file|name|ids)|name")
+"""A Hub data set with its split. A bare OWNER/NAME could also be a relative folder."""
+PUBLIC_ENVIRONMENT_KEYS = ("hardware", "threads", "versions", "dtype", "decode_mode")
+DROPPED_RESULT_KEYS = ("engines", "releases", "commands", "by_prompt")
+"""The card lists the engines in full, and a prompt's hash would confirm a guess at its text."""
+USER_TEXT_KEYS = ("stop", "response_format", "tools")
+"""The keys of `data` and `eval` that hold the user's text, however short it is."""
+
+# The placeholders that replace private names.
+YOUR_PROMPTS = "YOUR_PROMPTS"
+YOUR_TARGET = "YOUR_TARGET"
+YOUR_ADAPTER = "YOUR_ADAPTER"
+YOUR_HEAD = "YOUR_HEAD"
+YOUR_LOSS = "YOUR_MODULE:YOUR_LOSS"
+YOUR_RUN = "YOUR_RUN"
 
 
-def public_origin(origin: HeadProvenance, base_model: str | None) -> HeadProvenance:
-    """Digests stay, so that loading the head still notices a target other than its own."""
-    update: dict[str, Any] = {"chat_options": _settings(origin.chat_options)}
-    if base_model != origin.target:
-        update |= {"target": base_model, "revision": None if base_model else origin.revision}
-    if origin.adapter and is_local(origin.adapter):
+def public_provenance(provenance: HeadProvenance, base_model: str | None) -> HeadProvenance:
+    """Return a head's provenance with `base_model` as its target, and no paths or free text.
+
+    The digests are kept, so that loading the head with another target is still noticed.
+    """
+    update: dict[str, Any] = {"chat_options": _drop_private(provenance.chat_options)}
+    if base_model != provenance.target:
+        update["target"] = base_model
+        update["revision"] = None if base_model else provenance.revision
+    if provenance.adapter and is_local(provenance.adapter):
         update["adapter"] = None
-    return origin.model_copy(update=update)
+    return provenance.model_copy(update=update)
 
 
 def public_source(name: str) -> str:
-    public = PACKAGED_PROMPTS.fullmatch(name) or (HUB_PROMPTS.fullmatch(name) and not Path(name).exists())
-    return name if public else OWN_PROMPTS
+    """Return a prompt source's name if it is packaged or on the Hub, or else a placeholder."""
+    is_packaged = PACKAGED_PROMPTS.fullmatch(name)
+    is_on_hub = HUB_PROMPTS.fullmatch(name) and not Path(name).exists()
+    return name if is_packaged or is_on_hub else YOUR_PROMPTS
 
 
-def public_recipe(recipe: Mapping[str, Any], origin: HeadProvenance) -> dict[str, Any]:
-    """Still a recipe that runs, once its placeholders are filled in. `origin` is the public one."""
-    kept: dict[str, Any] = {"output": "run", "target": {}} | _settings(recipe)
-    kept["target"] |= {
-        "model": origin.target or OWN_TARGET,
-        "revision": origin.revision if origin.target else None,
-        "adapter": origin.adapter or (OWN_ADAPTER if origin.adapter_digest else None),
+def public_recipe(recipe: Mapping[str, Any], provenance: HeadProvenance) -> dict[str, Any]:
+    """Return the recipe without private text. It still runs once its placeholders are filled in.
+
+    `provenance` must come from `public_provenance`.
+    """
+    public: dict[str, Any] = {"output": "run", "target": {}} | _drop_private(recipe)
+    unpublished_adapter = YOUR_ADAPTER if provenance.adapter_digest else None
+    public["target"] |= {
+        "model": provenance.target or YOUR_TARGET,
+        "revision": provenance.revision if provenance.target else None,
+        "adapter": provenance.adapter or unpublished_adapter,
     }
     for section in ("data", "eval"):
         if sources := recipe.get(section, {}).get("prompts"):
             names = [sources] if isinstance(sources, str) else sources
-            kept[section]["prompts"] = [public_source(name) for name in names]
-        for key in ("stop", "response_format", "tools"):  # These are the user's text, however short.
-            kept.get(section, {}).pop(key, None)
-    # Left out, these would fall back to their defaults, and the recipe would train something else.
-    if PLUGIN.fullmatch(origin.kind):
-        kept.setdefault("head", {})["kind"] = origin.kind
+            public[section]["prompts"] = [public_source(name) for name in names]
+        for key in USER_TEXT_KEYS:
+            public.get(section, {}).pop(key, None)
+
+    # If these keys were dropped, they would take their defaults and train something else.
+    if PLUGIN.fullmatch(provenance.kind):
+        public.setdefault("head", {})["kind"] = provenance.kind
     if PLUGIN.fullmatch(recipe.get("train", {}).get("loss", "")):
-        kept["train"]["loss"] = OWN_LOSS
+        public["train"]["loss"] = YOUR_LOSS
     if runs := recipe.get("data", {}).get("samples"):
-        kept["data"]["samples"] = [OWN_RUN] * len(runs) if isinstance(runs, list) else OWN_RUN
-    if (engines := recipe.get("head", {}).get("engines")) and all(ENGINE.fullmatch(str(name)) for name in engines):
-        kept["head"]["engines"] = engines
+        public["data"]["samples"] = [YOUR_RUN] * len(runs) if isinstance(runs, list) else YOUR_RUN
+    engines = recipe.get("head", {}).get("engines")
+    if engines and all(SAFE_ENGINE.fullmatch(str(name)) for name in engines):
+        public["head"]["engines"] = engines
     if recipe.get("head", {}).get("init") not in (None, "random"):
-        kept["head"]["init"] = OWN_HEAD
-    return kept
+        public["head"]["init"] = YOUR_HEAD
+    return public
 
 
 def public_report(
-    report: Mapping[str, Any], results: Sequence[Any], origin: HeadProvenance, repo: str
+    report: Mapping[str, Any], results: Sequence[Any], provenance: HeadProvenance, repo: str
 ) -> dict[str, Any]:
-    """`results` are those of the report that measured this head."""
-    kept = {
-        "target": origin.target or OWN_TARGET,
-        "environment": {key: value for key, value in report["environment"].items() if key in ENVIRONMENT},
+    """Return the report without private text, and with only `results`, whose drafter is `repo`."""
+    environment = {
+        key: value for key, value in report["environment"].items() if key in PUBLIC_ENVIRONMENT_KEYS
+    }
+    public = {
+        "target": provenance.target or YOUR_TARGET,
+        "environment": environment,
         "results": [_public_result(result, repo) for result in results],
     }
-    return kept | ({"training": _settings(report["training"])} if report.get("training") else {})
+    if report.get("training"):
+        public["training"] = _drop_private(report["training"])
+    return public
 
 
 def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
-    source = public_source(result["prompts"])
-    # The keys of a breakdown, such as category names, are the user's text.
-    flat: dict[str, Any] = {
-        key: {} if isinstance(value, dict) and source == OWN_PROMPTS else value for key, value in result.items()
-    }
-    # The card lists the engines in full, and a prompt's key would confirm a guess at its text.
-    flat = {key: value for key, value in flat.items() if key not in ("engines", "releases", "commands", "by_prompt")}
-    options = [name for name in result.get("options", ()) if OPTION.fullmatch(str(name))]
-    return _settings(flat) | {"drafter": repo, "prompts": source, "options": options}
+    """Return one result of a report without private text, and with `repo` as its drafter."""
+    prompts = public_source(result["prompts"])
+    fields = {key: value for key, value in result.items() if key not in DROPPED_RESULT_KEYS}
+    if prompts == YOUR_PROMPTS:
+        # The keys of a breakdown, such as category names, are the user's text.
+        fields |= {key: {} for key, value in fields.items() if isinstance(value, dict)}
+    options = [label for label in result.get("options", ()) if SAFE_OPTION.fullmatch(str(label))]
+    return _drop_private(fields) | {"drafter": repo, "prompts": prompts, "options": options}
 
 
-def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _settings(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if KEY.fullmatch(str(key)) and not PRIVATE_KEYS.fullmatch(str(key))
-        if isinstance(value, dict) or _is_setting(value)
-    }
+def _drop_private(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a nested mapping, keeping only the entries whose key and value are safe to publish."""
+    public: dict[str, Any] = {}
+    for key, value in values.items():
+        if not SAFE_KEY.fullmatch(str(key)) or PRIVATE_KEYS.fullmatch(str(key)):
+            continue
+        if isinstance(value, dict):
+            public[key] = _drop_private(value)
+        elif _is_safe_value(value):
+            public[key] = value
+    return public
 
 
-def _is_setting(value: Any) -> bool:
+def _is_safe_value(value: Any) -> bool:
+    """Return whether a value is a number, a boolean, None, a short word, or a list of those."""
     if isinstance(value, list):
-        return all(map(_is_setting, value))
-    return SETTING.fullmatch(value) is not None if isinstance(value, str) else isinstance(value, int | float | None)
+        return all(map(_is_safe_value, value))
+    if isinstance(value, str):
+        return SAFE_WORD.fullmatch(value) is not None
+    return isinstance(value, int | float | None)

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
 from specdec.heads.io import find_head, find_native_head, new_head, save_head
-from specdec.publish.engines import engine_support, warn_about_engines
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
+from specdec.serving_engines.support import engine_support, warn_about_engines
 from specdec.target.info import inspect_target
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe, packaged_recipes

@@ -8,8 +8,9 @@ import torch
 
 import specdec
 from specdec.heads.io import find_head, new_head, save_head
-from specdec.publish.engines import engine_support, parse_engine
 from specdec.publish.push import preview
+from specdec.serving_engines.registry import get_engine
+from specdec.serving_engines.support import engine_support
 from specdec.target.info import describe_target
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe
@@ -43,7 +44,7 @@ def test_peagle_needs_an_older_vllm_and_every_stage_says_so(cli, recipe, tmp_pat
     ("name", "release"), [("vllm", "0.36"), ("vLLM == 0.33.1", "0.33"), ("vllm==0.9", "0.32"), ("vllm==1.2", "0.36")]
 )
 def test_a_head_is_checked_against_the_nearest_release(name, release):
-    assert parse_engine(name)[1].release == release
+    assert get_engine(name).release == release
 
 
 @pytest.mark.parametrize("name", ["vllm>=0.33", "vllm==new", "tgi", "trtllm==1.2"])
@@ -56,8 +57,8 @@ def test_an_engine_that_cannot_be_understood_is_refused(name):
 def test_an_mtp_head_has_the_head_size_that_its_vllm_builds(tmp_path, engine, size, needed):
     small = {"model_type": "qwen3", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128}
     config, info = planned(tmp_path, small, kind="mtp", engines=engine)
-    assert (config.head_dim, parse_engine(engine)[1].faults(config, info)) == (size, [])
-    assert parse_engine("vllm")[1].needed(config, info) == f"vLLM {needed}"
+    assert (config.head_dim, get_engine(engine).incompatibilities(config, info)) == (size, [])
+    assert get_engine("vllm").release_requirement(config, info) == f"vLLM {needed}"
 
 
 def test_a_begun_mtp_run_keeps_its_head_size(target_folder, tmp_path):
@@ -85,8 +86,10 @@ def test_each_family_has_the_engines_that_tap_it_rightly(tmp_path, family, keys,
 
 
 def test_a_family_that_vllm_tapped_late_names_the_first_release(tmp_path):
-    assert parse_engine("vllm")[1].needed(*planned(tmp_path, {"model_type": "llama"})) is None
-    assert "vLLM from 0.35" in parse_engine("vllm==0.33")[1].refusal(*planned(tmp_path, {"model_type": "qwen2_moe"}))
+    assert get_engine("vllm").release_requirement(*planned(tmp_path, {"model_type": "llama"})) is None
+    assert "vLLM from 0.35" in get_engine("vllm==0.33").unsupported_reason(
+        *planned(tmp_path, {"model_type": "qwen2_moe"})
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from specdec.heads.io import save_head
-from specdec.publish.engines import parse_engine
 from specdec.publish.export import export_head
+from specdec.serving_engines.registry import get_engine
 from specdec.target.info import inspect_target
 from tests.serving_engines.servers import VLLM_ENVIRONMENT
 from tests.serving_engines.subjects import DRAFTS, Subject, save_learnable_target
@@ -51,7 +51,7 @@ def vllm(tmp_path_factory):
 
 def faults(name, subject):
     config = subject.model.engine.parts[0].head.config
-    return parse_engine(name)[1].faults(config, inspect_target(subject.target))
+    return get_engine(name).incompatibilities(config, inspect_target(subject.target))
 
 
 @pytest.mark.parametrize("case", CASES)
