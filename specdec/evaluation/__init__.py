@@ -1,1 +1,1 @@
-"""Measuring drafters against plain decoding."""
+"""Measure drafters against plain decoding."""

@@ -1,20 +1,22 @@
-"""`specdec.evaluate`: from a caller's keywords to an evaluation."""
+"""`specdec.evaluate`: turn a caller's keyword arguments into an evaluation, and run it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from specdec.api import Name, Setup
-from specdec.engine.options import SHAPING, as_python, make_params
-from specdec.engine.requests import AUTO, require_known_tokens
+from specdec.engine.options import make_params
+from specdec.engine.requests import require_known_tokens
 from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
-from specdec.evaluation.run import Evaluation, Plan
+from specdec.evaluation.plan import Plan
+from specdec.evaluation.run import Evaluation
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import Workload
 from specdec.prompts.reading import Reading
 from specdec.prompts.served import OptionResolver
 from specdec.report.model import Report
+from specdec.sampling_params import AUTO, OUTPUT_OPTIONS, as_python
 from specdec.target.load import load_target
 
 DEFAULT_MAX_NEW_TOKENS = 128
@@ -48,30 +50,57 @@ def evaluate(
     sparse_verify: int | None = None,
     **options: Any,
 ) -> Report:
-    """Measure each drafter on each prompt source, against plain decoding, at every combination of `draft_tokens`,
-    `batch_size` and `temperature`. `options` are as for `Model`."""
-    names = list(map(str, _listed(drafter)))
-    if not names:
-        raise SpecdecError("There is no drafter to evaluate. Name a head's folder or Hub id, or ngram.")
-    given: dict[str, Any] = options | {"max_new_tokens": max_new_tokens, "temperature": temperature}
-    explicit = {name: value for name, value in given.items() if name in SHAPING and value is not None}
+    """Measure drafters against plain decoding, and return the report.
+
+    Each `drafter` runs on each source in `prompts`, at every combination of `draft_tokens`,
+    `batch_size` and `temperature`. All five may be lists. `limit` caps the prompts of each source.
+    `engine` names the serving engines that the verdict is for, `oracle` adds the oracle bound, and
+    `samples` is how many prompts the page quotes. `acceptance_only` skips the baseline and the
+    timing. `options` are the sampling options of `Model.generate`, and the other keywords are those
+    of `load`.
+    """
+    drafter_names = [str(name) for name in _as_list(drafter)]
+    if not drafter_names:
+        raise SpecdecError(
+            "There is no drafter to evaluate. Name a head's folder or Hub id, or ngram."
+        )
+    all_options = options | {"max_new_tokens": max_new_tokens, "temperature": temperature}
+    explicit_options: dict[str, Any] = {
+        name: value
+        for name, value in all_options.items()
+        if name in OUTPUT_OPTIONS and value is not None
+    }
     if batch_size is None:
         batch_size = untimed.BATCH_SIZE if acceptance_only else 1
-    lengths = [None if length == AUTO else length for length in _listed(draft_tokens)]
-    sweep = Sweep(_listed(batch_size), lengths, _listed(explicit.get("temperature", 0.0)))
-    settings = sweep.settings(make_params(explicit.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), **options))
-    plan = Plan(settings, repeats, _listed(engine), oracle, samples, timed=not acceptance_only)
-    setup = Setup.of(target, names, adapter, allow_pickle, draft_device, sparse_verify)
+    sweep = Sweep(
+        batch_sizes=_as_list(batch_size),
+        draft_tokens=[None if length == AUTO else length for length in _as_list(draft_tokens)],
+        temperatures=_as_list(explicit_options.get("temperature", 0.0)),
+    )
+    token_limit = explicit_options.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
+    settings = sweep.settings(make_params(token_limit, **options))
+    plan = Plan(settings, repeats, _as_list(engine), oracle, samples, timed=not acceptance_only)
+
+    setup = Setup.of(target, drafter_names, adapter, allow_pickle, draft_device, sparse_verify)
     require_known_tokens(settings[0], setup.info.vocab_size)
-    serving = OptionResolver(setup.info, explicit, as_served)
-    serving.warn_of_config()
+    option_resolver = OptionResolver(setup.info, explicit_options, as_served)
+    option_resolver.warn_of_config()
     chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
-    sources = list(map(str, _listed(prompts)))
-    workload = Workload(setup.info, chat, sources, limit, reading, serving)
+    sources = [str(source) for source in _as_list(prompts)]
+    workload = Workload(setup.info, chat, sources, limit, reading, option_resolver)
     workload.warn_if_fewer(1 if acceptance_only else settings[-1].batch_size)
-    return Evaluation(workload, plan, load_target(setup.info, dtype, device, mode), setup.drafters).run()
+
+    # The weights load last, so that every mistake above is reported at once.
+    target_model = load_target(setup.info, dtype, device, mode)
+    return Evaluation(workload, plan, target_model, setup.drafters).run()
 
 
-def _listed(given: Any) -> list[Any]:
-    given = as_python(given)
-    return list(map(as_python, given)) if isinstance(given, Sequence) and not isinstance(given, str | Path) else [given]
+def _as_list(value: Any) -> list[Any]:
+    """Return a sequence as a list, and any other value, strings included, as a list of one.
+
+    NumPy and torch values become plain Python ones.
+    """
+    value = as_python(value)
+    if isinstance(value, Sequence) and not isinstance(value, str | Path):
+        return [as_python(item) for item in value]
+    return [value]

@@ -1,95 +1,69 @@
-"""Measure drafters against plain decoding: the same engine, prompts and mode, timed side by side."""
+"""Run an evaluation: measure drafters against plain decoding with the same decoder and prompts."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
-from specdec.drafters.ahead import hit_rate
+from specdec.drafters.hooks import fixed_draft_length, proposer_statistics
 from specdec.drafters.load import DrafterSource
 from specdec.drafters.lookup import Lookup
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestOutput, RequestParams
-from specdec.errors import SpecdecError
 from specdec.evaluation import untimed
-from specdec.evaluation.diagnosis import Diagnostics, line_ending_findings, looping_findings
+from specdec.evaluation.diagnosis import HeadDiagnostics, line_ending_findings, looping_findings
 from specdec.evaluation.divergence import sparse_divergence
 from specdec.evaluation.engines import support_for
-from specdec.evaluation.memory import Memory
-from specdec.evaluation.oracle import OracleBound, require_oracle_setting
-from specdec.evaluation.results import acceptance_fields, comparison_of, samples_of, timing_fields
-from specdec.evaluation.timing import (
-    Case,
-    EvalPrompt,
-    NoRounds,
-    PairedTimer,
-    ProcessGroup,
-    Runs,
-    SingleProcess,
-    own_settings,
+from specdec.evaluation.memory import MemoryTracker
+from specdec.evaluation.oracle import OracleBound
+from specdec.evaluation.plan import Plan
+from specdec.evaluation.process_group import ProcessGroup, SingleProcess
+from specdec.evaluation.records import Case, EvalPrompt, NoRounds, Runs, params_per_prompt
+from specdec.evaluation.result_fields import (
+    ResultWithRuns,
+    acceptance_fields,
+    compare_drafters,
+    quote_outputs,
+    timing_fields,
 )
+from specdec.evaluation.timing import PairedTimer
 from specdec.evaluation.workload import HELD_OUT, Workload
-from specdec.prompts.sources import is_builtin
-from specdec.publish.engines import named_engines, parse_engine, warn_if_unchecked
-from specdec.report.metrics import Acceptance
-from specdec.report.model import LOOPS, OWN_DECODER, AcceptanceResult, Finding, Report, Result, describe_environment
+from specdec.report.metrics import mean_accept_length
+from specdec.report.model import Report, describe_environment
+from specdec.report.results import LOOPS, AcceptanceResult, Finding, Result
 from specdec.report.verdict import decide
 from specdec.target.model import Target
 
 log = logging.getLogger(__name__)
 
-PUBLIC_SAMPLES = 3
-
 
 class _Candidate(NamedTuple):
+    """A drafter under evaluation, with the engine that runs it."""
+
     drafter: DrafterSource
     engine: Engine
-    diagnostics: list[Diagnostics]
-    """One for each head in it."""
+    diagnostics: list[HeadDiagnostics]
+    """The diagnostics of each head in the drafter."""
 
 
-@dataclass
-class Plan:
-    """What to measure. The constructor checks it."""
+class _DrafterMeasurement(NamedTuple):
+    """All that was measured of one drafter on one prompt source at one setting."""
 
-    settings: list[RequestParams]
-    repeats: int = 1
-    engines: Sequence[str] = ()
-    """Those that the user can serve with; by default, any."""
-    oracle: bool = False
-    samples: int | None = None
-    """How many prompts of each source the page quotes. None quotes only `builtin` ones, which are public."""
-    timed: bool = True
-    newest_first: bool = False
-    """A comparison is of a later drafter against an earlier one, or with this the other way round."""
-
-    def __post_init__(self) -> None:
-        if self.repeats < 1:
-            raise SpecdecError(f"Repeats is {self.repeats}. It must be 1 or more.")
-        if self.settings[0].max_new_tokens < 2:
-            raise SpecdecError("An answer's first token is never drafted. Set max-new-tokens to 2 or more.")
-        if (self.samples or 0) < 0:
-            raise SpecdecError(f"The number of samples is {self.samples}. Use 0 for none, or more.")
-        if not self.timed and (self.oracle or not all(each.draft_tokens for each in self.settings)):
-            raise SpecdecError("--oracle and `auto` rest on timings. Leave them out, or --acceptance-only.")
-        if self.oracle:
-            require_oracle_setting(self.settings)
-        serving = [name for name in self.engines if name.lower() != OWN_DECODER]
-        self.releases = named_engines(serving)
-        for engine in self.releases.values():
-            warn_if_unchecked(engine)
-        self.engines = [parse_engine(name)[1].title if name in serving else OWN_DECODER for name in self.engines]
-
-    def samples_from(self, source: str) -> int:
-        """How many of this source's prompts the page quotes."""
-        if self.samples is None:
-            return PUBLIC_SAMPLES if is_builtin(source) else 0
-        return 0 if source == HELD_OUT else self.samples
+    runs: Runs
+    serving_outputs: list[RequestOutput] | None = None
+    """The outputs when drafting as a serving engine does, if that differs from `runs`."""
+    statistics: Mapping[str, Any] = {}
+    """What the drafter's proposers report about themselves, by `Result` field."""
 
 
 class Evaluation:
-    """With `dist`, every process runs one, times its own batches and gets the whole report."""
+    """Measures each drafter on a workload at every setting of a plan, and builds the report.
+
+    With `dist`, every process runs an `Evaluation`, times its share of the batches, and gets the
+    whole report.
+    """
 
     def __init__(
         self,
@@ -99,163 +73,304 @@ class Evaluation:
         drafters: Sequence[DrafterSource],
         dist: ProcessGroup | None = None,
     ) -> None:
-        self.workload, self.plan, self.dist = workload, plan, dist or SingleProcess()
-        self._memory, self._baseline = Memory(target.device), Engine(target, greedy_graphs=True)
-        workload.write_own(target, plan.settings[0].seed, self.dist)
-        self._hit_rates: dict[Engine, float | None] = {}
+        """Build an engine for the baseline and for each drafter, all on the same `target`."""
+        self.workload = workload
+        self.plan = plan
+        self.dist = dist or SingleProcess()
+        self._memory = MemoryTracker(target.device)
+        self._baseline = Engine(target, greedy_graphs=True)
+        workload.generate_self_prompts(target, plan.settings[0].seed, self.dist)
         self._candidates: list[_Candidate] = []
-        for number, drafter in enumerate(drafters, 1):
-            with self._memory.watching(number):
-                engine = Engine(target, drafter.build(target), greedy_graphs=True, sparse_verify=drafter.sparse_verify)
+        # The timer knows engines by the same indices, with 0 for the baseline.
+        for engine_index, drafter in enumerate(drafters, 1):
+            with self._memory.watching(engine_index):
+                engine = Engine(
+                    target,
+                    drafter.build(target),
+                    greedy_graphs=True,
+                    sparse_verify=drafter.sparse_verify,
+                )
             engine.forget()
-            diagnostics = [Diagnostics(head, target, workload.chat) for head in drafter.heads]
+            diagnostics = [HeadDiagnostics(head, target, workload.chat) for head in drafter.heads]
             self._candidates.append(_Candidate(drafter, engine, diagnostics))
-        environment = describe_environment(self._baseline)
-        self.report = Report(target.info.name, environment, [], list(plan.engines), workload.counts)
+        self.report = Report(
+            target=target.info.name,
+            environment=describe_environment(self._baseline),
+            results=[],
+            engines=list(plan.engines),
+            sources=workload.counts,
+        )
 
     def run(self) -> Report:
-        """An exception that ends it early has what was measured until then as its `report`, if anything was."""
+        """Measure everything in the plan, and return the report with its verdicts.
+
+        An exception that ends the evaluation early gets a `report` attribute. That holds what was
+        measured until then, or None if nothing was.
+        """
         report = self.report
         try:
-            self._time() if self.plan.timed else self._count()
+            if self.plan.timed:
+                self._run_timed()
+            else:
+                self._run_acceptance_only()
         except BaseException as error:
             report.interrupted = True
             vars(error)["report"] = report if report.results or report.acceptance else None
             raise
         finally:
-            self.workload.count_failures()
-            for results in (report.results, report.acceptance):
-                results.sort(key=lambda result: self.workload.sources.index(result.prompts))
-            report.verdicts = decide(report.results, report.engines)
-            for verdict in report.verdicts:
-                verdict.details[:0] = self._caveats(verdict.prompts)
+            self._finish_report()
         return report
 
-    def _caveats(self, source: str) -> list[str]:
-        """Say what makes a source's figures differ from those of its real traffic."""
-        loops = [each.message for each in self.report.findings if (each.prompts, each.kind) == (source, LOOPS)]
-        return loops + self.workload.left_out(source)
+    def _finish_report(self) -> None:
+        """Count the failed prompts, sort the results by source, and add the verdicts.
 
-    def _time(self) -> None:
-        plan, workload, engines = self.plan, self.workload, [each.engine for each in self._candidates]
-        timer = PairedTimer([self._baseline, *engines], workload.chat, self._memory, self.dist, plan.repeats)
-        contestants = [(each.drafter, each.engine) for each in self._candidates]
-        bounds = {source: OracleBound(source, contestants) for source in workload.sources if plan.oracle}
+        A verdict's details begin with what makes its figures differ from those of real traffic.
+        """
+        report = self.report
+        self.workload.count_failures()
+        for results in (report.results, report.acceptance):
+            results.sort(key=lambda result: self.workload.sources.index(result.prompts))
+        report.verdicts = decide(report.results, report.engines)
+        for verdict in report.verdicts:
+            loop_warnings = [
+                finding.message
+                for finding in report.findings
+                if finding.prompts == verdict.prompts and finding.kind == LOOPS
+            ]
+            verdict.details[:0] = loop_warnings + self.workload.describe_skipped(verdict.prompts)
+
+    def _run_timed(self) -> None:
+        """Time the baseline and all drafters on every setting and source, and add the results.
+
+        If the timing is interrupted, the batches that were finished are still added.
+        """
+        plan = self.plan
+        workload = self.workload
+        engines = [self._baseline, *(candidate.engine for candidate in self._candidates)]
+        timer = PairedTimer(engines, workload.chat, self._memory, self.dist, plan.repeats)
+        drafters = [(candidate.drafter, candidate.engine) for candidate in self._candidates]
+        oracle_sources = workload.sources if plan.oracle else []
+        bounds = {source: OracleBound(source, drafters) for source in oracle_sources}
         # Sources are the inner loop, since an engine keeps the buffers of its largest batch so far.
-        for step, (settings, source) in enumerate(product(plan.settings, workload.sources), 1):
-            label = f"Evaluating {step}/{len(plan.settings) * len(workload.sources)}"
+        steps = list(product(plan.settings, workload.sources))
+        for step, (settings, source) in enumerate(steps, 1):
+            label = f"Evaluating {step}/{len(steps)}"
             try:
-                plain, *records = timer.run(workload.prompts[source], settings, label, workload.failures[source])
-                self._hit_rates = {engine: hit_rate(engine.parts) for engine in engines}
-                pairs = zip(engines, records, strict=True)
-                plainer = [untimed.as_an_engine_drafts(*pair, settings, self.dist) for pair in pairs]
+                baseline, *drafter_runs = timer.run(
+                    workload.prompts[source], settings, label, workload.failures[source]
+                )
+                measurements = [
+                    self._complete_measurement(candidate.engine, runs, settings)
+                    for candidate, runs in zip(self._candidates, drafter_runs, strict=True)
+                ]
             except NoRounds:
                 if source != HELD_OUT:
                     raise
-                log.warning("The answers to the held-out prompts all ended at once, so they have no result.")
+                log.warning(
+                    "The completions of the held-out prompts all ended at once, at their first "
+                    "token, so they have no result."
+                )
                 continue
             except BaseException:
-                if finished := timer.finished_batches():
-                    self._add_timed(Case(source, settings, finished[0]), finished[1:], [None] * len(engines), timer)
+                self._add_finished_batches(source, settings, timer)
                 raise
-            self._add_timed(case := Case(source, settings, plain), records, plainer, timer)
+            case = Case(source, settings, baseline)
+            self._add_timed_results(case, measurements, timer)
             if plan.oracle:
-                bounds[source].observe(records, case)
-        self.report.oracle = [bound.probe(self.dist) for bound in bounds.values()]
+                bounds[source].record_costs(drafter_runs, case)
+        self.report.oracle = [bound.compute(self.dist) for bound in bounds.values()]
 
-    def _add_timed(
-        self, case: Case, records: list[Runs], plainer: Sequence[list[RequestOutput] | None], timer: PairedTimer
+    def _complete_measurement(
+        self, engine: Engine, runs: Runs, settings: RequestParams
+    ) -> _DrafterMeasurement:
+        """Bundle an engine's `runs` with its proposers' statistics and serving-engine outputs.
+
+        The latter take another pass over the prompts, if a serving engine would draft differently.
+        """
+        # The statistics are read first, since generating again resets them.
+        statistics = proposer_statistics(engine.parts)
+        serving_outputs = untimed.rerun_like_serving_engine(engine, runs, settings, self.dist)
+        return _DrafterMeasurement(runs, serving_outputs, statistics)
+
+    def _add_finished_batches(
+        self, source: str, settings: RequestParams, timer: PairedTimer
     ) -> None:
-        machine: dict[str, Any] = {"cpu_share": timer.watch.cpu_share, "speed_drift": timer.watch.speed_drift}
-        shown, results = self.plan.samples_from(case.source), []
-        for candidate, runs, answers in zip(self._candidates, records, plainer, strict=True):
-            samples = samples_of(runs, candidate.drafter, self.workload.chat, shown)
-            fields = self._fields(candidate, runs, case, answers) | timing_fields(runs, case) | machine
-            results.append(Result(**fields, samples=samples, hit_rate=self._hit_rates.get(candidate.engine)))
-        self.report.results += results
-        self._compare(list(zip(results, records, strict=True)))
-        if case.settings is self.plan.settings[0]:
-            self.report.findings += self._findings(records, case)
-        turns = sum(1 + len(each.prompt.follow_ups) for each in self.workload.prompts[case.source])
-        unasked = turns - len(case.plain.asked) - len(self.workload.failures[case.source])
-        if timer.complete and unasked > 0:
-            self.workload.counts[case.source]["cut"]["later turns that outgrew the context"] = unasked
+        """Add results for the batches that `timer` finished before it was interrupted, if any."""
+        finished = timer.finished_batches()
+        if finished:
+            baseline, *drafter_runs = finished
+            measurements = [_DrafterMeasurement(runs) for runs in drafter_runs]
+            self._add_timed_results(Case(source, settings, baseline), measurements, timer)
 
-    def _count(self) -> None:
-        """Settings that differ only in their draft length are taken together, since one pass may give them all."""
-        lengths: dict[RequestParams, list[int]] = {}
-        for each in self.plan.settings:
-            lengths.setdefault(replace(each, draft_tokens=1), []).append(each.draft_tokens or 0)
-        for number, ((settings, asked_for), source) in enumerate(product(lengths.items(), self.workload.sources)):
-            found: dict[int, list[tuple[AcceptanceResult, Runs]]] = {}
-            for candidate in self._candidates:
-                for length, (runs, plainer) in self._passes(candidate, source, settings, asked_for).items():
-                    case = Case(source, replace(settings, draft_tokens=length), runs)
-                    self.report.acceptance.append(AcceptanceResult(**self._fields(candidate, runs, case, plainer)))
-                    found.setdefault(length, []).append((self.report.acceptance[-1], runs))
-            for length in dict.fromkeys(asked_for):
-                self._compare(found[length])
-            if number < len(self.workload.sources):
-                records = [runs for _, runs in found[max(asked_for)]]
-                self.report.findings += self._findings(records, Case(source, settings, records[0]))
+    def _add_timed_results(
+        self, case: Case, measurements: list[_DrafterMeasurement], timer: PairedTimer
+    ) -> None:
+        """Add each drafter's timed result on `case` to the report, with their comparisons.
 
-    def _passes(
-        self, candidate: _Candidate, source: str, settings: RequestParams, lengths: list[int]
-    ) -> dict[int, tuple[Runs, list[RequestOutput] | None]]:
-        """For each length: the runs, and the answers that an engine's way of drafting gives, where that differs."""
-        engine, prompts = candidate.engine, self.workload.prompts[source]
-
-        def run(own: RequestParams) -> tuple[Runs, list[RequestOutput] | None]:
-            label = f"{candidate.drafter.name} on {source}"
-            runs = untimed.converse(engine, self.workload.chat, prompts, own, label, self.workload.failures[source])
-            if not any(answer.rounds for answer in runs.answers):
-                raise NoRounds
-            return runs, untimed.as_an_engine_drafts(engine, runs, own, self.dist)
-
-        at_once = untimed.one_pass_gives_every_length(engine, EvalPrompt.first_turns(prompts), settings)
-        if not (at_once and candidate.drafter.exact) or candidate.drafter.ahead:
-            return {length: run(replace(settings, draft_tokens=length)) for length in lengths}
-        probed, plainer = run(replace(settings, draft_tokens=max(lengths), probe=True))
-        return {
-            length: (
-                replace(probed, answers=[untimed.at_length(each, length) for each in probed.answers]),
-                plainer and [untimed.at_length(each, length) for each in plainer],
+        Findings are added only at the plan's first setting.
+        """
+        workload = self.workload
+        quote_count = self.plan.quote_count(case.source)
+        results = []
+        for candidate, measurement in zip(self._candidates, measurements, strict=True):
+            result = Result(
+                **self._acceptance_fields(candidate, measurement, case),
+                **timing_fields(measurement.runs, case),
+                **measurement.statistics,
+                cpu_share=timer.watch.cpu_share,
+                speed_drift=timer.watch.speed_drift,
+                samples=quote_outputs(
+                    measurement.runs, candidate.drafter, workload.chat, quote_count
+                ),
             )
-            for length in range(1, max(lengths) + 1)
-        }
+            results.append(result)
+        self.report.results += results
+        drafter_runs = [measurement.runs for measurement in measurements]
+        self._add_comparisons(list(map(ResultWithRuns, results, drafter_runs)))
+        if case.settings is self.plan.settings[0]:
+            self.report.findings += self._diagnose(drafter_runs, case)
+        if timer.complete:
+            workload.count_dropped_turns(case.source, len(case.baseline.prompts))
 
-    def _fields(
-        self, candidate: _Candidate, runs: Runs, case: Case, plainer: list[RequestOutput] | None
+    def _run_acceptance_only(self) -> None:
+        """Measure every drafter's acceptance without timing, and add the results to the report.
+
+        Settings that differ only in draft length go together, since one pass may give them all.
+        """
+        lengths_by_setting = defaultdict[RequestParams, list[int]](list)
+        for setting in self.plan.settings:
+            lengths_by_setting[replace(setting, draft_tokens=1)].append(setting.draft_tokens or 0)
+        for setting_index, (settings, lengths) in enumerate(lengths_by_setting.items()):
+            for source in self.workload.sources:
+                by_length = self._add_acceptance_results(source, settings, lengths)
+                for length in dict.fromkeys(lengths):
+                    self._add_comparisons(by_length[length])
+                if setting_index == 0:
+                    drafter_runs = [entry.runs for entry in by_length[max(lengths)]]
+                    case = Case(source, settings, drafter_runs[0])
+                    self.report.findings += self._diagnose(drafter_runs, case)
+
+    def _add_acceptance_results(
+        self, source: str, settings: RequestParams, lengths: list[int]
+    ) -> dict[int, list[ResultWithRuns]]:
+        """Measure each drafter untimed at the draft `lengths`, and add the results to the report.
+
+        Return the same results by draft length, in the drafters' order.
+        """
+        by_length = defaultdict[int, list[ResultWithRuns]](list)
+        for candidate in self._candidates:
+            measurements = self._measure_lengths(candidate, source, settings, lengths)
+            for length, measurement in measurements.items():
+                case = Case(source, replace(settings, draft_tokens=length), measurement.runs)
+                result = AcceptanceResult(**self._acceptance_fields(candidate, measurement, case))
+                self.report.acceptance.append(result)
+                by_length[length].append(ResultWithRuns(result, measurement.runs))
+        return by_length
+
+    def _measure_lengths(
+        self, candidate: _Candidate, source: str, settings: RequestParams, lengths: list[int]
+    ) -> dict[int, _DrafterMeasurement]:
+        """Measure one drafter without timing, and return its measurements by draft length.
+
+        If one probing pass is enough, it gives every length from 1 to the longest of `lengths`.
+        Otherwise each of `lengths` gets a pass of its own.
+        """
+        prompts = EvalPrompt.first_turns(self.workload.prompts[source])
+        one_pass_is_enough = (
+            untimed.one_pass_gives_every_length(candidate.engine, prompts, settings)
+            and candidate.drafter.exact
+            and fixed_draft_length(candidate.engine.parts) is None
+        )
+        if not one_pass_is_enough:
+            return {
+                length: self._run_pass(candidate, source, replace(settings, draft_tokens=length))
+                for length in lengths
+            }
+        probe_settings = replace(settings, draft_tokens=max(lengths), probe=True)
+        probed = self._run_pass(candidate, source, probe_settings)
+        measurements = {}
+        for length in range(1, max(lengths) + 1):
+            outputs = untimed.replay_at_length(probed.runs.outputs, length)
+            serving_outputs = untimed.replay_at_length(probed.serving_outputs or [], length)
+            runs = replace(probed.runs, outputs=outputs)
+            measurements[length] = _DrafterMeasurement(runs, serving_outputs)
+        return measurements
+
+    def _run_pass(
+        self, candidate: _Candidate, source: str, settings: RequestParams
+    ) -> _DrafterMeasurement:
+        """Generate all of a source's prompts with one drafter, untimed. It may raise `NoRounds`."""
+        workload = self.workload
+        runs = untimed.run_conversations(
+            candidate.engine,
+            workload.chat,
+            workload.prompts[source],
+            settings,
+            label=f"{candidate.drafter.name} on {source}",
+            failures=workload.failures[source],
+        )
+        if not any(output.rounds for output in runs.outputs):
+            raise NoRounds
+        return self._complete_measurement(candidate.engine, runs, settings)
+
+    def _acceptance_fields(
+        self, candidate: _Candidate, measurement: _DrafterMeasurement, case: Case
     ) -> dict[str, Any]:
+        """Return all fields of the `AcceptanceResult` for one drafter's measurement on `case`."""
         drafter, engine, diagnostics = candidate
-        each = own_settings(runs.asked, case.settings)
-        chat_options = self.workload.chat.options
-        support = support_for(drafter, engine.parts, each, self.workload.info, self.plan.releases, chat_options)
-        as_served = self.workload.serving.as_served or any(asked.encoded.options for asked in runs.asked)
+        workload = self.workload
+        runs = measurement.runs
+        support = support_for(
+            drafter,
+            engine.parts,
+            params_per_prompt(runs.prompts, case.settings),
+            workload.info,
+            self.plan.serving_engines,
+            workload.chat.options,
+        )
+        as_served = workload.serving.as_served or any(
+            prompt.encoded.options for prompt in runs.prompts
+        )
+        divergence = None
+        if drafter.sparse_verify:
+            divergence = sparse_divergence(engine.target, runs.outputs, drafter.sparse_verify)
+        coverage = diagnostics[0].vocabulary_coverage(case.baseline) if diagnostics else None
+        serving_accept_length = None
+        if measurement.serving_outputs:
+            serving_accept_length = mean_accept_length(measurement.serving_outputs)
         return {
             **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, as_served),
-            "chat_options": chat_options,
             **support._asdict(),
+            "chat_options": workload.chat.options,
             "sparse_verify": drafter.sparse_verify or None,
-            "divergence": sparse_divergence(engine.target, runs.answers, sparse)
-            if (sparse := drafter.sparse_verify)
-            else None,
-            "vocabulary_coverage": diagnostics[0].coverage(case.plain) if diagnostics else None,
-            "engine_accept_length": plainer and Acceptance.of((r for a in plainer for r in a.rounds), 0).length,
+            "divergence": divergence,
+            "vocabulary_coverage": coverage,
+            "engine_accept_length": serving_accept_length,
         }
 
-    def _compare(self, finished: Sequence[tuple[AcceptanceResult, Runs]]) -> None:
-        for earlier, later in combinations(finished, 2):
-            pair = (earlier, later) if self.plan.newest_first else (later, earlier)
-            self.report.comparisons.append(comparison_of(*pair[0], *pair[1]))
+    def _add_comparisons(self, results: Sequence[ResultWithRuns]) -> None:
+        """Add to the report a comparison of every two drafters' `results` on the same case."""
+        for earlier, later in combinations(results, 2):
+            subject, reference = (earlier, later) if self.plan.newest_first else (later, earlier)
+            self.report.comparisons.append(compare_drafters(subject, reference))
 
-    def _findings(self, records: list[Runs], case: Case) -> list[Finding]:
-        """A head that runs both alone and in a mix is examined once, where it first runs."""
-        finished = reversed(list(zip(self._candidates, records, strict=True)))
-        heads = {each.head.name: (each, runs) for candidate, runs in finished for each in candidate.diagnostics}
-        findings = [found for each, runs in reversed(heads.values()) for found in each.findings(runs, case)]
+    def _diagnose(self, drafter_runs: list[Runs], case: Case) -> list[Finding]:
+        """Return the findings for `case`: on each head, on looping output, and on line endings.
+
+        A head that runs both alone and in a mix is examined once, where it first runs.
+        """
+        candidate_runs = list(zip(self._candidates, drafter_runs, strict=True))
+        findings = []
+        examined_heads = set()
+        for candidate, runs in candidate_runs:
+            for diagnostics in candidate.diagnostics:
+                if diagnostics.head.name not in examined_heads:
+                    examined_heads.add(diagnostics.head.name)
+                    findings += diagnostics.findings(runs, case)
         findings += looping_findings(self._candidates[0].drafter.name, case)
-        for (drafter, engine, _), runs in zip(self._candidates, records, strict=True):
-            if any(isinstance(part, Lookup) for part in engine.parts):
-                return findings + line_ending_findings(drafter.name, runs, case.source, self.workload.chat)
+        for candidate, runs in candidate_runs:
+            if any(isinstance(proposer, Lookup) for proposer in candidate.engine.parts):
+                name = candidate.drafter.name
+                findings += line_ending_findings(name, runs, case.source, self.workload.chat)
+                break
         return findings

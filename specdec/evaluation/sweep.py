@@ -1,4 +1,4 @@
-"""The settings that an evaluation runs through."""
+"""The grid of batch sizes, draft lengths and temperatures that an evaluation measures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,21 +9,25 @@ from specdec.engine.requests import RequestParams
 
 @dataclass(frozen=True)
 class Sweep:
-    """Every combination is measured. An empty list keeps the one value of the evaluation's settings."""
+    """The values to combine in an evaluation. An empty list keeps the base setting's value."""
 
     batch_sizes: Sequence[int] = ()
     draft_tokens: Sequence[int | None] = ()
-    """None is `auto`."""
+    """The draft lengths, with None for `auto`."""
     temperatures: Sequence[float] = ()
 
     def settings(self, base: RequestParams) -> list[RequestParams]:
-        """Batch sizes ascend, so that running out of memory comes last; the rest keep their order."""
-        sizes = sorted(set(self.batch_sizes or [base.batch_size]))
+        """Return a copy of `base` for each combination of batch size, temperature and draft length.
+
+        Batch sizes ascend, so that running out of memory comes last. The rest keep their order.
+        """
+        batch_sizes = sorted(set(self.batch_sizes or [base.batch_size]))
         temperatures = dict.fromkeys(self.temperatures or [base.sampling.temperature])
-        lengths = dict.fromkeys(self.draft_tokens or [base.draft_tokens])
-        return [
-            replace(
-                base, batch_size=size, draft_tokens=length, sampling=replace(base.sampling, temperature=temperature)
+        draft_lengths = dict.fromkeys(self.draft_tokens or [base.draft_tokens])
+        settings = []
+        for batch_size, temperature, length in product(batch_sizes, temperatures, draft_lengths):
+            sampling = replace(base.sampling, temperature=temperature)
+            settings.append(
+                replace(base, batch_size=batch_size, draft_tokens=length, sampling=sampling)
             )
-            for size, temperature, length in product(sizes, temperatures, lengths)
-        ]
+        return settings

@@ -1,236 +1,259 @@
-"""Time engines side by side on the same batches, so that the machine's drift falls on all alike."""
+"""Time engines side by side on the same batches, so that the machine's drift affects all alike."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import replace
+from typing import NamedTuple
 
 from specdec.engine.core import Timing
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
-from specdec.engine.options import with_options
 from specdec.engine.requests import RequestOutput, RequestParams
-from specdec.errors import SpecdecError
 from specdec.evaluation.machine import MachineWatch
-from specdec.evaluation.memory import Memory
+from specdec.evaluation.memory import MemoryTracker
+from specdec.evaluation.process_group import ProcessGroup
+from specdec.evaluation.records import (
+    EvalPrompt,
+    NoRounds,
+    Runs,
+    next_turns,
+    params_per_prompt,
+    record_failures,
+)
 from specdec.prompts.chat import Chat, EncodedPrompt
-from specdec.prompts.keys import request_key
 from specdec.report.metrics import Clocked
 from specdec.support.terminal import progress_bar
 
-Item = TypeVar("Item")
 WARM_UP_ROUNDS = 4
 ENOUGH_BATCHES = 5
-
-
-class ProcessGroup(Protocol):
-    """The processes that share an evaluation."""
-
-    @property
-    def is_main(self) -> bool: ...
-
-    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This process's share."""
-
-    def all_gather(self, items: list[Item]) -> list[Item]:
-        """Every process's items, joined."""
-
-
-class SingleProcess:
-    is_main = True
-
-    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
-        return items
-
-    def all_gather(self, items: list[Item]) -> list[Item]:
-        return items
-
-
-class EvalPrompt(NamedTuple):
-    number: int
-    turn: int
-    encoded: EncodedPrompt
-    key: str
-    """Of its first turn, the same in every report."""
-
-    @property
-    def place(self) -> str:
-        """Name it for the user, as no other prompt or turn of its source is named."""
-        turn, row = f"turn {self.turn + 1} of " if self.turn else "", self.encoded.prompt.place
-        return f"{turn}prompt {self.number + 1}" + (f" ({row})" if row else "")
-
-    @classmethod
-    def first_turns(cls, prompts: Sequence[EncodedPrompt]) -> list["EvalPrompt"]:
-        return [cls(n, 0, each, f"{request_key(each.prompt, False):016x}") for n, each in enumerate(prompts)]
-
-
-class NoRounds(SpecdecError):
-    def __init__(self) -> None:
-        super().__init__(
-            "Every answer ended at its first token, so there is nothing to measure. "
-            "Use prompts that call for longer answers."
-        )
-
-
-def own_settings(asked: Sequence[EvalPrompt], settings: RequestParams) -> list[RequestParams]:
-    return [with_options(settings, each.encoded.options) if each.encoded.options else settings for each in asked]
-
-
-def without_failed(
-    batch: Sequence[EvalPrompt], answers: Sequence[RequestOutput], failures: Failures
-) -> list[tuple[EvalPrompt, RequestOutput]]:
-    """Pair each prompt with its answer. Those whose schema failed are added to the `failures` instead."""
-    for asked, answer in zip(batch, answers, strict=True):
-        if answer.error:
-            failures.add(asked.place, answer.error)
-    return [(asked, answer) for asked, answer in zip(batch, answers, strict=True) if not answer.error]
-
-
-def later_turns(
-    chat: Chat, batch: Sequence[EvalPrompt], answers: Sequence[RequestOutput], context: int
-) -> list[EvalPrompt]:
-    """The next turn of each prompt that has one, if it fits."""
-    later = [
-        each._replace(turn=each.turn + 1, encoded=chat.followed(each.encoded, answer.token_ids))
-        for each, answer in zip(batch, answers, strict=True)
-        if each.encoded.prompt.follow_ups
-    ]
-    return [each for each in later if len(each.encoded.ids) <= context - 2]
-
-
-class _Call(NamedTuple):
-    batch: int
-    turn: int
-    repeat: int
-    engine: int
-    asked: list[EvalPrompt]
-    answers: list[RequestOutput]
-    clocked: Clocked
-    peak: int | None
-
-
-@dataclass(frozen=True)
-class Runs:
-    """One engine's record at one setting. Repeats use the same seeds, so only their times are new."""
-
-    asked: list[EvalPrompt]
-    answers: list[RequestOutput]
-    """Of the first repeat, beside `asked`."""
-    timed: list[tuple[EvalPrompt, RequestOutput]]
-    """Of every repeat."""
-    calls: list[Clocked]
-    """The units of an interval."""
-    peak: int | None
-
-    @classmethod
-    def of(cls, calls: list[_Call]) -> "Runs":
-        timed = [pair for call in calls for pair in zip(call.asked, call.answers, strict=True)]
-        first = [pair for call in calls if not call.repeat for pair in zip(call.asked, call.answers, strict=True)]
-        first.sort(key=lambda pair: pair[0][:2])
-        # Repeats of a batch say nothing new about other prompts, so they count apart only where batches are few.
-        apart, units = len({call.batch for call in calls}) < ENOUGH_BATCHES, dict[tuple[int, int], list[Clocked]]()
-        for call in calls:
-            units.setdefault((call.batch, call.repeat if apart else 0), []).append(call.clocked)
-        peak = max((call.peak for call in calls if call.peak is not None), default=None)
-        return cls([a for a, _ in first], [a for _, a in first], timed, list(map(_joined, units.values())), peak)
-
-
-class Case(NamedTuple):
-    """One prompt source at one setting, with the baseline's record there."""
-
-    source: str
-    settings: RequestParams
-    plain: Runs
-
-
-def _joined(calls: list[Clocked]) -> Clocked:
-    return Clocked._make(map(sum, zip(*calls, strict=True)))
+"""With fewer batches than this, each repeat of a batch counts as a separate observation."""
 
 
 def clock(
-    engine: Engine, prompts: Sequence[Sequence[int]], settings: RequestParams | Sequence[RequestParams]
+    engine: Engine,
+    prompts: Sequence[Sequence[int]],
+    settings: RequestParams | Sequence[RequestParams],
 ) -> tuple[list[RequestOutput], Clocked]:
-    """Decode and time, from an empty prefix cache, with no image encoded, so that no call gains from an earlier one.
+    """Generate completions of `prompts`, and return them with the call's token counts and times.
 
-    A call that had to capture a graph is run again.
+    The prefix cache and the cache of encoded images are cleared first, so that no call gains from
+    an earlier one. A call that had to capture a graph is run again.
     """
     while True:
         engine.clear_prefix_cache()
         if engine.target.vision:
             engine.target.vision.forget()
-        timing = engine.timing = Timing()
-        answers = engine.generate(prompts, settings, keep_going=True)
+        timing = Timing()
+        engine.timing = timing
+        outputs = engine.generate(prompts, settings, keep_going=True)
         if not timing.captured:
             break
         engine.forget()
-    decoded = sum(len(answer.token_ids) - 1 for answer in answers)
-    return answers, Clocked(len(answers), decoded, timing.prefill_seconds, timing.decode_seconds, timing.draft_seconds)
+    return outputs, Clocked(
+        completions=len(outputs),
+        decoded_tokens=sum(len(output.token_ids) - 1 for output in outputs),
+        prefill_seconds=timing.prefill_seconds,
+        decode_seconds=timing.decode_seconds,
+        draft_seconds=timing.draft_seconds,
+    )
+
+
+class _TimedCall(NamedTuple):
+    """One engine's timed `generate` call, on one turn of one batch in one repeat."""
+
+    batch_index: int
+    turn: int
+    repeat: int
+    engine_index: int
+    prompts: list[EvalPrompt]
+    outputs: list[RequestOutput]
+    clocked: Clocked
+    peak_memory_bytes: int | None
 
 
 class PairedTimer:
-    """The first engine is the baseline. Its answers are the history of later turns, so that all get the same."""
+    """Times several engines on the same batches, taking turns batch by batch.
 
-    def __init__(self, engines: list[Engine], chat: Chat, memory: Memory, dist: ProcessGroup, repeats: int) -> None:
-        self.engines, self.chat, self.memory, self.dist, self.repeats = engines, chat, memory, dist, repeats
-        self._order = list(range(len(engines)))
-        self.watch, self.complete = MachineWatch(engines[0].target), False
-        """Both are of the latest run."""
-        self._calls: list[_Call] = []
+    The first engine is the baseline. Its completions are the history of later turns, so that all
+    engines get the same prompts.
+    """
 
-    def run(self, prompts: list[EncodedPrompt], settings: RequestParams, label: str, failures: Failures) -> list[Runs]:
-        asked, size = EvalPrompt.first_turns(prompts), settings.batch_size
-        self.watch, self.complete, self._calls = MachineWatch(self.engines[0].target), False, []
-        longest = replace(settings, max_new_tokens=max(each.max_new_tokens for each in own_settings(asked, settings)))
-        batches = self.dist.shard(list(enumerate(asked[start : start + size] for start in range(0, len(asked), size))))
-        self._order.sort()
-        for number, engine in enumerate(self.engines if batches else []):
-            with self.memory.watching(number):
-                engine.reserve([len(each.ids) for each in prompts], longest)
-                warm_up = [replace(s, max_new_tokens=WARM_UP_ROUNDS + 1) for s in own_settings(batches[0][1], settings)]
-                engine.generate([each.encoded.ids for each in batches[0][1]], warm_up, keep_going=True)
-        total = self.repeats * sum(len(batch) for _, batch in batches)
-        with progress_bar(total=total, desc=label, unit="prompt", disable=not self.dist.is_main) as bar:
+    def __init__(
+        self,
+        engines: list[Engine],
+        chat: Chat,
+        memory: MemoryTracker,
+        dist: ProcessGroup,
+        repeats: int,
+    ) -> None:
+        self.engines = engines
+        self.chat = chat
+        self.memory = memory
+        self.dist = dist
+        self.repeats = repeats
+        self._reset()
+
+    def _reset(self) -> None:
+        """Discard the latest run's state: its calls, its machine watch and its engine order."""
+        self.watch = MachineWatch(self.engines[0].target)
+        """The machine's load and drift during the latest run."""
+        self.complete = False
+        """Whether the latest run finished all its batches."""
+        self._calls: list[_TimedCall] = []
+        self._engine_order = list(range(len(self.engines)))
+
+    def run(
+        self,
+        prompts: list[EncodedPrompt],
+        settings: RequestParams,
+        label: str,
+        failures: Failures,
+    ) -> list[Runs]:
+        """Warm up, time every engine on all turns of `prompts`, and return each engine's runs.
+
+        The processes share the batches, and each gets all the runs. `label` is the progress bar's.
+        A prompt whose schema fails is left out and added to `failures`. If some engine decoded no
+        token after prefill, this raises `NoRounds`.
+        """
+        self._reset()
+        first_turns = EvalPrompt.first_turns(prompts)
+        size = settings.batch_size
+        batches = [first_turns[start : start + size] for start in range(0, len(first_turns), size)]
+        local_batches = self.dist.shard(list(enumerate(batches)))
+        if local_batches:
+            _, first_batch = local_batches[0]
+            self._warm_up(first_turns, first_batch, settings)
+        total = self.repeats * sum(len(batch) for _, batch in local_batches)
+        bar = progress_bar(total=total, desc=label, unit="prompt", disable=not self.dist.is_main)
+        with bar:
             for repeat in range(self.repeats):
                 for engine in self.engines:
                     engine.forget()
-                for index, batch in batches:
+                for index, batch in local_batches:
                     with self.watch.timing():
-                        self._calls += self._converse(index, repeat, batch, settings, failures)
+                        self._calls += self._time_batch(index, repeat, batch, settings, failures)
                     bar.update(len(batch))
         failures.merge(self.dist.all_gather(list(failures.places)))
-        records, self.complete = self._records(self.dist.all_gather(self._calls)), True
-        if not records:
+        runs = self._runs_by_engine(self.dist.all_gather(self._calls))
+        self.complete = True
+        if not runs:
             raise NoRounds
-        return records
+        return runs
 
     def finished_batches(self) -> list[Runs]:
-        """After a run was cut short: each engine's record of the batches that this process had them all answer."""
-        return self._records(self._calls)
+        """Return each engine's runs on the batches that all finished before an interruption.
 
-    def _records(self, calls: list[_Call]) -> list[Runs]:
-        calls = sorted(calls, key=lambda call: call[:4])
-        decoded = {call.engine for call in calls if call.clocked.decoded_tokens}
-        if len(decoded) < len(self.engines):
-            return []
-        return [Runs.of([call for call in calls if call.engine == number]) for number in sorted(decoded)]
+        It covers only this process's batches, and is empty if there are none.
+        """
+        return self._runs_by_engine(self._calls)
 
-    def _converse(
-        self, index: int, repeat: int, batch: list[EvalPrompt], settings: RequestParams, failures: Failures
-    ) -> list[_Call]:
-        """Time every turn of a batch on every engine. A turn in which a schema fails is timed again without it."""
-        calls: list[_Call] = []
-        while batch := [asked for asked in batch if asked.place not in failures.places]:
-            turn, ids, known_failures = batch[0].turn, [each.encoded.ids for each in batch], len(failures)
-            seeded = replace(settings, seed=(settings.seed * 1_000_003 + index + (turn << 40)) % 2**63)
-            each_own, by_engine = own_settings(batch, seeded), dict[int, _Call]()
-            for number in self._order:
-                with self.memory.watching(number):
-                    answers, clocked = clock(self.engines[number], ids, each_own)
-                by_engine[number] = _Call(index, turn, repeat, number, batch, answers, clocked, self.memory.peak)
-                without_failed(batch, answers, failures)
-            if len(failures) > known_failures:
+    def _warm_up(
+        self, prompts: list[EvalPrompt], batch: list[EvalPrompt], settings: RequestParams
+    ) -> None:
+        """Reserve each engine's buffers for all `prompts`, and run a few rounds on `batch`."""
+        prompt_lengths = [len(prompt.encoded.ids) for prompt in prompts]
+        longest = max(params.max_new_tokens for params in params_per_prompt(prompts, settings))
+        prompt_ids = [prompt.encoded.ids for prompt in batch]
+        warm_up_params = [
+            replace(params, max_new_tokens=WARM_UP_ROUNDS + 1)
+            for params in params_per_prompt(batch, settings)
+        ]
+        for engine_index, engine in enumerate(self.engines):
+            with self.memory.watching(engine_index):
+                engine.reserve(prompt_lengths, replace(settings, max_new_tokens=longest))
+                engine.generate(prompt_ids, warm_up_params, keep_going=True)
+
+    def _time_batch(
+        self,
+        batch_index: int,
+        repeat: int,
+        batch: list[EvalPrompt],
+        settings: RequestParams,
+        failures: Failures,
+    ) -> list[_TimedCall]:
+        """Time every turn of one batch on every engine, and return the calls.
+
+        A turn in which a prompt's schema fails is timed again without that prompt.
+        """
+        calls: list[_TimedCall] = []
+        while True:
+            batch = [prompt for prompt in batch if prompt.place not in failures.places]
+            if not batch:
+                return calls
+            failure_count = len(failures)
+            by_engine = self._time_turn(batch_index, repeat, batch, settings, failures)
+            if len(failures) > failure_count:
                 continue
             calls += by_engine.values()
-            # Rotated, so that no engine always runs first while the machine's speed drifts.
-            self._order = self._order[1:] + self._order[:1]
-            batch = later_turns(self.chat, batch, by_engine[0].answers, self.engines[0].target.context)
+            # The order rotates, so that no engine always runs first while the machine drifts.
+            self._engine_order = self._engine_order[1:] + self._engine_order[:1]
+            max_model_len = self.engines[0].target.context
+            batch = next_turns(self.chat, batch, by_engine[0].outputs, max_model_len)
+
+    def _time_turn(
+        self,
+        batch_index: int,
+        repeat: int,
+        batch: list[EvalPrompt],
+        settings: RequestParams,
+        failures: Failures,
+    ) -> dict[int, _TimedCall]:
+        """Time one turn of a batch on every engine, and return the calls by engine index.
+
+        All engines and repeats get the same seed. Prompts that fail are added to `failures`.
+        """
+        turn = batch[0].turn
+        seed = (settings.seed * 1_000_003 + batch_index + (turn << 40)) % 2**63
+        params = params_per_prompt(batch, replace(settings, seed=seed))
+        prompt_ids = [prompt.encoded.ids for prompt in batch]
+        calls = {}
+        for engine_index in self._engine_order:
+            with self.memory.watching(engine_index):
+                outputs, clocked = clock(self.engines[engine_index], prompt_ids, params)
+            calls[engine_index] = _TimedCall(
+                batch_index, turn, repeat, engine_index, batch, outputs, clocked, self.memory.peak
+            )
+            record_failures(batch, outputs, failures)
         return calls
+
+    def _runs_by_engine(self, calls: list[_TimedCall]) -> list[Runs]:
+        """Merge `calls` into one `Runs` for each engine. Return none if any decoded no token."""
+        decoding_engines = {call.engine_index for call in calls if call.clocked.decoded_tokens}
+        if len(decoding_engines) < len(self.engines):
+            return []
+        calls = sorted(calls, key=lambda call: (call.batch_index, call.turn, call.repeat))
+        return [
+            _merge_calls([call for call in calls if call.engine_index == engine_index])
+            for engine_index in range(len(self.engines))
+        ]
+
+
+def _merge_calls(calls: list[_TimedCall]) -> Runs:
+    """Combine one engine's timed calls into its `Runs`."""
+    all_pairs = []
+    first_repeat_pairs = []
+    for call in calls:
+        pairs = list(zip(call.prompts, call.outputs, strict=True))
+        all_pairs += pairs
+        if call.repeat == 0:
+            first_repeat_pairs += pairs
+    peaks = [call.peak_memory_bytes for call in calls if call.peak_memory_bytes is not None]
+    return replace(
+        Runs.untimed(first_repeat_pairs),
+        timed=all_pairs,
+        calls=_independent_timings(calls),
+        peak_memory_bytes=max(peaks, default=None),
+    )
+
+
+def _independent_timings(calls: list[_TimedCall]) -> list[Clocked]:
+    """Sum one engine's timings over each batch's turns and repeats, into one observation a batch.
+
+    Repeats of a batch say nothing new about other prompts, so they count separately only if there
+    are too few batches.
+    """
+    separate_repeats = len({call.batch_index for call in calls}) < ENOUGH_BATCHES
+    groups = defaultdict[tuple[int, int], list[Clocked]](list)
+    for call in calls:
+        groups[call.batch_index, call.repeat if separate_repeats else 0].append(call.clocked)
+    return [Clocked._make(map(sum, zip(*group, strict=True))) for group in groups.values()]

@@ -1,35 +1,49 @@
-"""Acceptance alone: answers in large batches, with no baseline and no clock."""
+"""Measure acceptance alone: generate in large batches, with no baseline and no timing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from specdec.drafters.lookup import Lookup, latest
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
 from specdec.engine.requests import DRAWING_RULES, RequestOutput, RequestParams, Round
-from specdec.evaluation.timing import EvalPrompt, ProcessGroup, Runs, later_turns, own_settings, without_failed
+from specdec.evaluation.process_group import ProcessGroup
+from specdec.evaluation.records import (
+    EvalPrompt,
+    PromptAndOutput,
+    Runs,
+    next_turns,
+    params_per_prompt,
+    record_failures,
+)
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.support.terminal import progress_bar
 
 BATCH_SIZE = 64
+"""The default batch size of an acceptance-only evaluation."""
 
 
-def answer_all(
-    engine: Engine, asked: Sequence[EvalPrompt], settings: RequestParams, label: str | None = None
+def generate_outputs(
+    engine: Engine, prompts: Sequence[EvalPrompt], settings: RequestParams, label: str | None = None
 ) -> list[RequestOutput]:
+    """Generate one output for each prompt, in order, showing a progress bar if there is a `label`.
+
+    Lookup drafters forget earlier completions first. A prompt that fails has its output's `error`
+    set, and the others go on.
+    """
     engine.forget()
-    answers: dict[int, RequestOutput] = {}
-    with progress_bar(total=len(asked), desc=label, unit="prompt", disable=label is None) as bar:
-        for update in engine.stream(
-            [each.encoded.ids for each in asked], own_settings(asked, settings), keep_going=True
-        ):
+    prompt_ids = [prompt.encoded.ids for prompt in prompts]
+    params = params_per_prompt(prompts, settings)
+    outputs: dict[int, RequestOutput] = {}
+    with progress_bar(total=len(prompts), desc=label, unit="prompt", disable=label is None) as bar:
+        for update in engine.stream(prompt_ids, params, keep_going=True):
             if update.finish:
-                answers[update.request.number] = update.answer
+                outputs[update.request.number] = update.answer
                 bar.update()
-    return [answers[number] for number in range(len(asked))]
+    return [outputs[number] for number in range(len(prompts))]
 
 
-def converse(
+def run_conversations(
     engine: Engine,
     chat: Chat,
     prompts: Sequence[EncodedPrompt],
@@ -37,55 +51,92 @@ def converse(
     label: str,
     failures: Failures,
 ) -> Runs:
-    """Every turn of every prompt. A later turn follows this engine's own answer."""
-    batch, pairs = EvalPrompt.first_turns(prompts), list[tuple[EvalPrompt, RequestOutput]]()
+    """Generate every turn of every prompt without timing, and return the runs.
+
+    A later turn follows this engine's own completion. A prompt whose schema fails is left out and
+    added to `failures`. `label` is the progress bar's.
+    """
+    batch = EvalPrompt.first_turns(prompts)
+    pairs: list[PromptAndOutput] = []
     while batch:
-        seeded = replace(settings, seed=(settings.seed + (batch[0].turn << 40)) % 2**63)
-        answered = without_failed(batch, answer_all(engine, batch, seeded, label), failures)
-        pairs += answered
-        batch = later_turns(chat, [asked for asked, _ in answered], [own for _, own in answered], engine.target.context)
-    pairs.sort(key=lambda pair: pair[0][:2])
-    return Runs([asked for asked, _ in pairs], [answer for _, answer in pairs], [], [], None)
+        seed = (settings.seed + (batch[0].turn << 40)) % 2**63
+        outputs = generate_outputs(engine, batch, replace(settings, seed=seed), label)
+        record_failures(batch, outputs, failures)
+        batch = [prompt for prompt, output in zip(batch, outputs, strict=True) if not output.error]
+        outputs = [output for output in outputs if not output.error]
+        pairs += zip(batch, outputs, strict=True)
+        batch = next_turns(chat, batch, outputs, engine.target.context)
+    return Runs.untimed(pairs)
 
 
-def draws_drafts(engine: Engine, asked: Sequence[EvalPrompt], settings: RequestParams) -> bool:
-    on_device = not all(isinstance(part, Lookup) for part in engine.parts)
-    sampled = not all(each.sampling.greedy for each in own_settings(asked, settings))
-    return on_device and sampled and settings.rule(len(engine.parts)) in DRAWING_RULES
+def samples_drafts(engine: Engine, prompts: Sequence[EvalPrompt], settings: RequestParams) -> bool:
+    """Return whether the engine samples its draft tokens for any of `prompts`.
+
+    That needs a proposer other than a lookup, a request that samples, and a sampling draft rule.
+    """
+    only_lookups = all(isinstance(proposer, Lookup) for proposer in engine.parts)
+    all_greedy = all(params.sampling.greedy for params in params_per_prompt(prompts, settings))
+    return not (only_lookups or all_greedy) and settings.rule(len(engine.parts)) in DRAWING_RULES
 
 
-def as_an_engine_drafts(
+def rerun_like_serving_engine(
     engine: Engine, runs: Runs, settings: RequestParams, dist: ProcessGroup
 ) -> list[RequestOutput] | None:
-    """Serving engines draft their likeliest tokens, and none that a schema forces. None if we drafted just so."""
-    constrained = any(each.schema for each in own_settings(runs.asked, settings))
-    if not (constrained or draws_drafts(engine, runs.asked, settings)):
+    """Generate the prompts of `runs` again, drafting as a serving engine such as vLLM would.
+
+    Serving engines draft greedily, and do not draft the tokens that a schema forces. Return the
+    outputs that did not fail, or None if `runs` was already drafted that way.
+    """
+    has_schema = any(params.schema for params in params_per_prompt(runs.prompts, settings))
+    if not (has_schema or samples_drafts(engine, runs.prompts, settings)):
         return None
-    plainer = replace(settings, draft_rule="best", drafts_forced=False)
-    return dist.all_gather(
-        [answer for answer in answer_all(engine, dist.shard(runs.asked), plainer) if not answer.error]
+    greedy_draft_params = replace(settings, draft_rule="best", drafts_forced=False)
+    outputs = generate_outputs(engine, dist.shard(runs.prompts), greedy_draft_params)
+    return dist.all_gather([output for output in outputs if not output.error])
+
+
+def one_pass_gives_every_length(
+    engine: Engine, prompts: Sequence[EvalPrompt], settings: RequestParams
+) -> bool:
+    """Return whether one pass that drafts from every position gives the rounds of shorter drafts.
+
+    It does if a shorter draft is a prefix of a longer one, and depends only on the text before it.
+    That rules out trees, mixes, sampled or truncated drafts, and lookups that learn.
+    """
+    proposer, *other_proposers = engine.parts
+    if isinstance(proposer, Lookup):
+        depends_only_on_text = proposer.rule is latest
+    else:
+        depends_only_on_text = not getattr(proposer, "length", None)
+    is_fixed_chain = settings.draft_tokens is not None and not (
+        settings.tree_nodes or settings.cuts_drafts
+    )
+    return (
+        depends_only_on_text
+        and is_fixed_chain
+        and not other_proposers
+        and not samples_drafts(engine, prompts, settings)
     )
 
 
-def one_pass_gives_every_length(engine: Engine, asked: Sequence[EvalPrompt], settings: RequestParams) -> bool:
-    """It does if a shorter draft is the start of a longer one, and depends on nothing but the text before it."""
-    part, *others = engine.parts
-    steady = part.rule is latest if isinstance(part, Lookup) else not getattr(part, "length", None)
-    chain = settings.draft_tokens is not None and not (settings.tree_nodes or settings.cuts_drafts)
-    return steady and chain and not others and not draws_drafts(engine, asked, settings)
+def replay_at_length(probed: Sequence[RequestOutput], draft_length: int) -> list[RequestOutput]:
+    """Return copies of the `probed` outputs, with the rounds that `draft_length` would have given.
+
+    The outputs must come from a probing pass, which records a round from every position.
+    """
+    return [replace(output, rounds=_replay_rounds(output, draft_length)) for output in probed]
 
 
-def at_length(probed: RequestOutput, length: int) -> RequestOutput:
-    """The answer with the rounds that drafts of this length make, given one with a round from every position."""
-    return replace(probed, rounds=list(_rounds(probed, length)))
-
-
-def _rounds(probed: RequestOutput, length: int) -> Iterator[Round]:
-    position, count = 0, len(probed.rounds)
-    while position < count:
+def _replay_rounds(probed: RequestOutput, draft_length: int) -> list[Round]:
+    """Return the rounds that drafts of `draft_length` make, given a round from every position."""
+    rounds = []
+    position = 0
+    position_count = len(probed.rounds)
+    while position < position_count:
         drafted, accepted, proposer = probed.rounds[position]
-        accepted = min(accepted, length)
-        # As in a real round, drafts past a stop do not count, and those past the length limit do.
-        kept = min(accepted, count - position) if probed.finish == "stop" else accepted
-        yield Round(min(drafted, length), kept, proposer)
+        accepted = min(accepted, draft_length)
+        # As in a real round, drafts past a stop token do not count, but past the length limit do.
+        counted = min(accepted, position_count - position) if probed.finish == "stop" else accepted
+        rounds.append(Round(min(drafted, draft_length), counted, proposer))
         position += accepted + 1
+    return rounds

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specdec.engine.requests import RequestOutput, Round
-from specdec.evaluation.memory import Memory
+from specdec.evaluation.memory import MemoryTracker
 from specdec.evaluation.oracle import cheapest_path
 from specdec.report.metrics import (
     Acceptance,
@@ -60,7 +60,7 @@ def test_the_oracle_finds_the_cheapest_path_and_not_the_greediest():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak")
 def test_peak_memory_is_that_of_the_latest_call():
-    memory = Memory(torch.device("cpu"))
+    memory = MemoryTracker(torch.device("cpu"))
     with memory.watching(0):
         torch.ones(100_000_000, dtype=torch.uint8)
     large = memory.peak
@@ -75,7 +75,7 @@ def test_a_gpus_peak_leaves_out_what_other_decoders_keep(monkeypatch):
     monkeypatch.setattr("torch.cuda.memory_allocated", lambda _: used["now"])
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda _: used["peak"])
     monkeypatch.setattr("torch.cuda.reset_peak_memory_stats", lambda _: used.update(peak=used["now"]))
-    memory = Memory(torch.device("cuda"))
+    memory = MemoryTracker(torch.device("cuda"))
     for owner, now, peak, expected in [("a", 120, 125, 125), ("b", 150, 160, 140), ("a", 150, 155, 125)]:
         with memory.watching(owner):
             used.update(now=now, peak=peak)

@@ -9,6 +9,7 @@ from specdec.api import Setup
 from specdec.engine.requests import RequestParams
 from specdec.evaluation import api
 from specdec.evaluation import run as evaluation
+from specdec.evaluation.plan import Plan
 from specdec.evaluation.workload import Workload
 from specdec.prompts.served import OptionResolver
 from specdec.report.text import break_even
@@ -127,7 +128,7 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
 
     def run(dist, target):
         workload = Workload(setup.info, chat, ["builtin"], 3, None, OptionResolver(setup.info, {}, False))
-        plan = evaluation.Plan([RequestParams(4, 2, batch_size=2)])
+        plan = Plan([RequestParams(4, 2, batch_size=2)])
         return evaluation.Evaluation(workload, plan, target, setup.drafters, dist).run().results[0]
 
     chat, members = setup.chat(None), [Member(rank) for rank in range(3)]
