@@ -107,6 +107,7 @@ def one_pass_gives_every_length(
     if isinstance(proposer, Lookup):
         depends_only_on_text = proposer.rule is latest
     else:
+        # A synthetic drafter with a set accept length adapts its acceptance to the draft's length.
         depends_only_on_text = not getattr(proposer, "length", None)
     is_fixed_chain = settings.draft_tokens is not None and not (
         settings.tree_nodes or settings.cuts_drafts
