@@ -32,7 +32,7 @@ __all__ = [
     "run_recipe",
 ]
 
-_HOMES = {
+_MODULE_BY_NAME = {
     "SpecdecError": "errors",
     "evaluate": "evaluation.api",
     "Reading": "prompts.reading",
@@ -43,17 +43,19 @@ _HOMES = {
     "check_parity": "train.checks.parity",
     "run_recipe": "train.pipeline",
 }
+"""The module that defines each public name. The others are in `specdec.api`."""
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `specdec --help` does not wait for torch.
+    """Import a public name on first use, so that `specdec --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'specdec' has no attribute '{name}'")
-    # Torch and transformers make many lasting objects. Searching those for cycles would add a second.
-    collecting = gc.isenabled()
+    # torch and transformers create many lasting objects. Scanning them for cycles adds a second.
+    gc_was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return getattr(import_module(f"specdec.{_HOMES.get(name, 'api')}"), name)
+        module = import_module(f"specdec.{_MODULE_BY_NAME.get(name, 'api')}")
+        return getattr(module, name)
     finally:
-        if collecting:
+        if gc_was_enabled:
             gc.enable()

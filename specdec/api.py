@@ -1,4 +1,4 @@
-"""The Python interface: load a target with a drafter, generate text, and evaluate."""
+"""The Python API: load a target with a drafter, and generate text."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.drafters.ahead import Place
+from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.load import DrafterSource, part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of, warn_of_small_budget
 from specdec.engine.engine import Engine
@@ -27,31 +27,39 @@ from specdec.target.load import load_target
 log = logging.getLogger(__name__)
 
 Name = str | Path
+"""A Hub id, a local path, or a drafter's description such as `ngram`."""
 Conversation = str | list[Message]
+"""A user's message as text, or a list of chat messages."""
 
 
 class Piece(NamedTuple):
+    """A fragment of streamed text, and whether the drafter proposed the token that completed it."""
+
     text: str
     from_draft: bool
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The generated output for one prompt."""
+
     text: str
     token_ids: list[int]
     finish: str
-    """`stop` or `length`."""
+    """The finish reason: `stop` or `length`."""
     accept_length: float
+    """The mean number of tokens emitted in a round, including the bonus token."""
     exact: bool = True
-    """False if the text is not the target's."""
+    """False under sparse verification or a synthetic drafter, whose text is not the target's."""
 
 
 class Setup(NamedTuple):
-    """A target and its drafters, found and checked against each other, with no weights loaded yet."""
+    """A target and its drafters, located and checked against each other, with no weights loaded."""
 
     info: TargetInfo
     drafters: list[DrafterSource]
     sparse_verify: int = 0
+    """How many context tokens verification attends to, or 0 for all of them."""
 
     @classmethod
     def of(
@@ -63,35 +71,67 @@ class Setup(NamedTuple):
         draft_device: str | None = None,
         sparse_verify: int | None = None,
     ) -> "Setup":
+        """Locate a target and drafters by name, and check that they fit, without loading weights.
+
+        With no `target`, it is the one that the first head that names one was trained for. Raises
+        a `SpecdecError` if something is missing, unsupported or does not fit.
+        """
         if sparse_verify is not None:
             if type(sparse_verify) is not int or sparse_verify < 1:
-                raise SpecdecError(f"sparse-verify is {sparse_verify!r}. Give the context tokens that a query sees.")
+                raise SpecdecError(
+                    f"sparse-verify is {sparse_verify!r}. "
+                    "Give the number of context tokens that a query attends to."
+                )
             warn_of_small_budget(sparse_verify)
+        sparse_budget = sparse_verify or 0
         if draft_device and not drafters:
             raise SpecdecError("--draft-device is for a draft model. Give --drafter model:ID too.")
-        place, sparse = Place.of(draft_device) if draft_device else None, sparse_verify or 0
-        parts = [part for name in drafters for part in part_names(str(name)) if kind_of(part) not in TRAINING_FREE]
-        heads = {part: find_head(part, allow_pickle) for part in parts if part != NATIVE}
-        origins = [head.config.specdec for head in heads.values() if head.config.specdec.target]
-        if target is None and not origins:
-            raise SpecdecError("There is no target, and no head that names its own. Name one with --target.")
-        info = trained_target(origins[0], adapter) if target is None else describe_target(target, adapter=adapter)
+        placement = DraftDevice.of(draft_device) if draft_device else None
+
+        proposer_names = [name for drafter in drafters for name in part_names(str(drafter))]
+        head_names = [name for name in proposer_names if kind_of(name) not in TRAINING_FREE]
+        heads = {name: find_head(name, allow_pickle) for name in head_names if name != NATIVE}
+        provenances = [head.config.specdec for head in heads.values() if head.config.specdec.target]
+        if target is not None:
+            info = describe_target(target, adapter=adapter)
+        elif provenances:
+            info = trained_target(provenances[0], adapter)
+        else:
+            raise SpecdecError(
+                "There is no target, and no head that names its own. Name one with --target."
+            )
         info.require_supported()
-        if NATIVE in parts:
-            if (native := find_native_head(info)) is None:
-                raise SpecdecError(f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp.")
-            heads[NATIVE] = native
-        heads = {part: head.fitted(info) for part, head in heads.items()}
-        return cls(info, [DrafterSource.of(str(name), heads, info, place, sparse) for name in drafters], sparse)
+
+        if NATIVE in head_names:
+            native_head = find_native_head(info)
+            if native_head is None:
+                raise SpecdecError(
+                    f"{info.name} ships no MTP weights. Train a head for it, with head.kind: mtp."
+                )
+            heads[NATIVE] = native_head
+        heads = {name: head.fitted(info) for name, head in heads.items()}
+        sources = [
+            DrafterSource.of(str(name), heads, info, placement, sparse_budget) for name in drafters
+        ]
+        return cls(info, sources, sparse_budget)
 
     def chat(self, options: Mapping[str, Any] | None, tools: Any = None) -> Chat:
-        """Build the chat template for answering. It takes nothing from the drafters, which never change the text."""
+        """Load the target's tokenizer and chat template, with template `options` and `tools`.
+
+        Nothing is taken from the drafters, since they must never change the text.
+        """
         return Chat(self.info, options).with_tools(tools)
 
     @property
     def trained_chat_options(self) -> dict[str, Any]:
-        """The chat options of the first head's training. An evaluation measures that mode by default."""
-        return next((head.config.specdec.chat_options for each in self.drafters for head in each.heads), {})
+        """The chat template options that the first head was trained with; empty with no head.
+
+        An evaluation uses these by default.
+        """
+        for drafter in self.drafters:
+            if drafter.heads:
+                return drafter.heads[0].config.specdec.chat_options
+        return {}
 
     def model(
         self,
@@ -102,78 +142,141 @@ class Setup(NamedTuple):
         cache_tokens: int | None = None,
         as_served: bool | None = None,
     ) -> "Model":
-        serving = OptionResolver(self.info, {}, as_served)
-        serving.warn_of_config()
-        if unset := {key: value for key, value in self.trained_chat_options.items() if key not in chat.options}:
-            log.info("The head was trained with the chat options %s, and drafts best if you give them too.", unset)
+        """Load the weights of the target and of the first drafter, and return them as a `Model`.
+
+        The arguments after `chat` are those of `load`.
+        """
+        resolver = OptionResolver(self.info, {}, as_served)
+        resolver.warn_of_config()
+        missing_options = {
+            key: value
+            for key, value in self.trained_chat_options.items()
+            if key not in chat.options
+        }
+        if missing_options:
+            log.info(
+                "The head was trained with the chat options %s, and drafts best if you give them "
+                "too.",
+                missing_options,
+            )
         target = load_target(self.info, dtype, device, mode)
         drafter = self.drafters[0].build(target) if self.drafters else None
-        exact = not self.sparse_verify and all(each.exact for each in self.drafters)
-        engine = Engine(target, drafter, cache_tokens=cache_tokens, sparse_verify=self.sparse_verify)
-        return Model(engine, chat, exact, serving.defaults())
+        exact = not self.sparse_verify and all(source.exact for source in self.drafters)
+        engine = Engine(
+            target, drafter, cache_tokens=cache_tokens, sparse_verify=self.sparse_verify
+        )
+        return Model(engine, chat, exact, resolver.defaults())
 
 
-def encode_conversation(chat: Chat, conversation: Conversation, context: int, tools: Any = None) -> list[int]:
+def encode_conversation(
+    chat: Chat, conversation: Conversation, context: int, tools: Any = None
+) -> list[int]:
+    """Apply the chat template to a conversation, and return its token ids.
+
+    Images may be data: URLs or any local files. Raises a `SpecdecError` if the conversation is
+    malformed, or leaves no room for output within the max model length, `context`.
+    """
     try:
         prompt = read_row({"prompt": conversation, "tools": tools})
-        ids = chat.encode(with_images_read(prompt, [], Access(any_file=True)) if prompt.images else prompt)
-    except UnusableRow as reason:
+        if prompt.images:
+            prompt = with_images_read(prompt, [], Access(any_file=True))
+        prompt_ids = chat.encode(prompt)
+    except UnusableRow as error:
         raise SpecdecError(
-            f"The prompt cannot be used ({reason}). Give some text, or messages that end with the user's. An image "
-            "is a data: URL or a local file, of up to 20 MiB."
-        ) from reason
-    require_room(len(ids), context)
-    return ids
+            f"The prompt cannot be used ({error}). Give some text, or messages that end with the "
+            "user's. An image is a data: URL or a local file, of up to 20 MiB."
+        ) from error
+    require_room(len(prompt_ids), context)
+    return prompt_ids
 
 
 class Model:
-    """A loaded target, with or without a drafter, that threads may share. `options` are those of a request."""
+    """A loaded target, with or without a drafter. Threads may share it.
 
-    def __init__(self, engine: Engine, chat: Chat, exact: bool, defaults: Mapping[str, Any]) -> None:
-        self.engine, self.chat, self.exact, self._defaults = engine, chat, exact, defaults
+    The `options` of its methods are the fields of `SamplingParams`, and `tools` for the chat
+    template. `defaults` are the options from the target's generation config.
+    """
+
+    def __init__(
+        self, engine: Engine, chat: Chat, exact: bool, defaults: Mapping[str, Any]
+    ) -> None:
+        self.engine = engine
+        self.chat = chat
+        self.exact = exact
+        self._defaults = defaults
 
     def settings(self, **options: Any) -> RequestParams:
-        """Complete a call's options with those of the generation config, and with a fresh seed."""
-        given = {name: value for name, value in options.items() if value is not None or name not in self._defaults}
-        return make_params(**{"seed": None, **self._defaults, **given})
+        """Validate a call's options, and fill in the generation config's and a random seed."""
+        overrides = {
+            name: value
+            for name, value in options.items()
+            if value is not None or name not in self._defaults
+        }
+        return make_params(**{"seed": None, **self._defaults, **overrides})
 
     def generate(self, prompt: Conversation, **options: Any) -> Completion:
+        """Generate the completion of one prompt."""
         return self.generate_batch([prompt], **options)[0]
 
-    def generate_batch(self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any) -> list[Completion]:
-        if isinstance(prompts, str | Mapping) or any(map(is_message, prompts := list(prompts))):
-            raise SpecdecError("generate_batch takes a list of prompts. Put this one in a list, or use generate.")
+    def generate_batch(
+        self, prompts: Sequence[Conversation], batch_size: int = 8, **options: Any
+    ) -> list[Completion]:
+        """Generate a completion for each prompt, in order, running `batch_size` at a time."""
+        is_single_prompt = isinstance(prompts, str | Mapping)
+        if not is_single_prompt:
+            prompts = list(prompts)
+            is_single_prompt = any(map(is_message, prompts))
+        if is_single_prompt:
+            raise SpecdecError(
+                "generate_batch takes a list of prompts. Put this one in a list, or use generate."
+            )
         tools = options.pop("tools", None)
-        ids = [encode_conversation(self.chat, prompt, self.engine.target.context, tools) for prompt in prompts]
-        answers = self.engine.generate(ids, self.settings(batch_size=batch_size, **options))
-        return [self.completion(answer) for answer in answers]
+        prompt_ids = [self._encode(prompt, tools) for prompt in prompts]
+        outputs = self.engine.generate(prompt_ids, self.settings(batch_size=batch_size, **options))
+        return [self.completion(output) for output in outputs]
 
     def stream(self, prompt: Conversation, **options: Any) -> Iterator[Piece]:
-        """The answer's text as it is verified. The pieces add up to the text that `generate` returns."""
-        ids = encode_conversation(self.chat, prompt, self.engine.target.context, options.pop("tools", None))
-        return (piece for _, pieces in self.stream_ids(ids, self.settings(**options)) for piece in pieces)
+        """Return an iterator over the completion's text, which yields it as it is verified.
 
-    def stream_ids(self, ids: list[int], settings: RequestParams) -> Iterator[tuple[Update, list[Piece]]]:
-        """Yield each of the engine's updates with its text."""
-        return self._with_text(
-            self.engine.stream([ids], settings), Detokenizer(self.chat.tokenizer, ids, settings.stop)
-        )
+        The pieces add up to the text that `generate` returns.
+        """
+        prompt_ids = self._encode(prompt, options.pop("tools", None))
+        updates = self.stream_ids(prompt_ids, self.settings(**options))
+        return (piece for _, pieces in updates for piece in pieces)
 
-    def _with_text(self, updates: Iterator[Update], detokenizer: Detokenizer) -> Iterator[tuple[Update, list[Piece]]]:
-        for update in updates:
-            answer, pieces = update.answer, []
-            for index in range(update.start, update.end):
-                last = update.finish is not None and index == update.end - 1
-                if text := detokenizer.add([answer.token_ids[index]], last):
-                    pieces.append(Piece(text, answer.from_draft[index]))
-            yield update, pieces
+    def stream_ids(
+        self, ids: list[int], settings: RequestParams
+    ) -> Iterator[tuple[Update, list[Piece]]]:
+        """Stream the completion of a tokenised prompt, as engine updates with their new text."""
+        updates = self.engine.stream([ids], settings)
+        return _detokenize_updates(updates, Detokenizer(self.chat.tokenizer, ids, settings.stop))
 
-    def completion(self, answer: RequestOutput) -> Completion:
-        text = self.chat.decode(answer.token_ids, after=answer.prompt_ids[-1:])
-        text = text.partition(answer.stop_string)[0] if answer.stop_string else text
-        return Completion(
-            text, answer.token_ids, str(answer.finish), Acceptance.of(answer.rounds, 0).length, self.exact
-        )
+    def completion(self, output: RequestOutput) -> Completion:
+        """Decode the engine's output to a `Completion`, whose text ends before any stop string."""
+        text = self.chat.decode(output.token_ids, after=output.prompt_ids[-1:])
+        if output.stop_string:
+            text = text.partition(output.stop_string)[0]
+        accept_length = Acceptance.of(output.rounds, 0).length
+        return Completion(text, output.token_ids, str(output.finish), accept_length, self.exact)
+
+    def _encode(self, prompt: Conversation, tools: Any) -> list[int]:
+        """Return a prompt's token ids under this model's chat template."""
+        return encode_conversation(self.chat, prompt, self.engine.target.context, tools)
+
+
+def _detokenize_updates(
+    updates: Iterator[Update], detokenizer: Detokenizer
+) -> Iterator[tuple[Update, list[Piece]]]:
+    """Yield each update with a `Piece` for every one of its tokens that completes some text."""
+    for update in updates:
+        output = update.answer
+        pieces = []
+        for index in range(update.start, update.end):
+            is_last = update.finish is not None and index == update.end - 1
+            text = detokenizer.add([output.token_ids[index]], is_last)
+            if text:
+                pieces.append(Piece(text, output.from_draft[index]))
+        yield update, pieces
 
 
 def load(
@@ -191,12 +294,16 @@ def load(
     sparse_verify: int | None = None,
     as_served: bool | None = None,
 ) -> Model:
-    """Load a target, with a drafter if one is named. With a head, `target` defaults to its own.
+    """Load a target model, with a drafter if one is named.
 
-    `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests need. With
-    `as_served=False`, calls take no settings from the target's generation config.
+    With a head as the drafter, `target` defaults to the model that the head was trained for.
+    `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests
+    need. With `as_served=False`, calls take no options from the target's generation config.
     """
     if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < 1):
-        raise SpecdecError(f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out.")
-    setup = Setup.of(target, [] if drafter is None else [drafter], adapter, allow_pickle, draft_device, sparse_verify)
+        raise SpecdecError(
+            f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out."
+        )
+    drafters = [] if drafter is None else [drafter]
+    setup = Setup.of(target, drafters, adapter, allow_pickle, draft_device, sparse_verify)
     return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens, as_served)

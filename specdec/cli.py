@@ -1,9 +1,9 @@
-"""The command line: find the command, and turn a user's mistake into a message."""
+"""The command line's entry point: run a command, and turn a user's mistake into a message."""
 
 import argparse
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from typing import NoReturn
 
@@ -11,25 +11,37 @@ from specdec import __version__
 from specdec.commands import COMMANDS, train
 from specdec.errors import SpecdecError
 from specdec.support import terminal
-from specdec.support.interrupts import INTERRUPTED, interrupts_unmasked, leave_promptly_when_interrupted
+from specdec.support.interrupts import (
+    INTERRUPTED,
+    interrupts_unmasked,
+    leave_promptly_when_interrupted,
+)
 from specdec.support.plugins import import_plugin
 
-USER_ERROR, PIPE_CLOSED = 2, 141
+EXIT_USER_ERROR = 2
+EXIT_PIPE_CLOSED = 141
+COMMANDS_WITHOUT_PLUGIN_FLAG = ("train", "prompts", "compare")
+"""A recipe names its own plugins, and the other two load no head."""
 
 
-def run(*first: str) -> NoReturn:
-    """The process's entry point. `first` are arguments that go before the command line's own."""
+def run(*leading_arguments: str) -> NoReturn:
+    """Run the process's command line, after `leading_arguments`, and exit with its status."""
     leave_promptly_when_interrupted()
     terminal.keep_library_bars_out_of_logs()
-    sys.exit(main([*first, *sys.argv[1:]]))
+    sys.exit(main([*leading_arguments, *sys.argv[1:]]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or in `sys.argv`, and return its exit status.
+
+    A user's mistake, a file error or an interrupt prints one message and no traceback.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # As standard error is, for a locale that lacks a character.
-    parser = _parser()
+        # Escape what the locale cannot encode, as standard error does.
+        sys.stdout.reconfigure(errors="backslashreplace")
     argv, overrides = _split_overrides(list(sys.argv[1:] if argv is None else argv))
-    arguments = parser.parse_args(argv)
+    command_name = [word for word in argv if not word.startswith("-")][:1]
+    arguments = _parser(command_name).parse_args(argv)
     arguments.overrides = overrides
     try:
         with terminal.progress_messages():
@@ -39,43 +51,75 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return arguments.run(arguments) or 0
     except BrokenPipeError:
         sys.stdout = None  # Otherwise the flush at exit fails again.
-        return PIPE_CLOSED
+        return EXIT_PIPE_CLOSED
     except (SpecdecError, OSError) as error:
-        remedy = "" if isinstance(error, SpecdecError) else ". Check the path, its permissions and the free space."
-        print(f"specdec: error: {terminal.printable(str(error))}{remedy}", file=sys.stderr)
-        return USER_ERROR
+        message = terminal.printable(str(error))
+        if not isinstance(error, SpecdecError):
+            message += ". Check the path, its permissions and the free space."
+        print(f"specdec: error: {message}", file=sys.stderr)
+        return EXIT_USER_ERROR
     except KeyboardInterrupt:
         print("\nspecdec: interrupted.", file=sys.stderr)
         return INTERRUPTED
 
 
 def _split_overrides(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Take the recipe keys out, with their values, so that they may stand before or after the recipe."""
+    """Split `argv` into the words for argparse, and the recipe overrides with their values.
+
+    Only `train` and `refresh` take overrides, such as `--train.lr 1e-4`. They may stand before or
+    after the recipe.
+    """
     if argv[:1] not in (["train"], ["refresh"]):
         return argv, []
-    own: list[str] = []
+    parser_words: list[str] = []
     overrides: list[str] = []
-    takes_value = False
+    expects_value = False
     for word in argv:
-        flag = word.partition("=")[0]
-        is_key = flag.startswith("--") and (flag not in (*train.FLAGS, "--help") if argv[0] == "train" else "." in flag)
-        (overrides if is_key or takes_value else own).append(word)
-        takes_value = is_key and "=" not in word
-    return own, overrides
+        is_key = _is_recipe_key(word.partition("=")[0], command=argv[0])
+        if is_key or expects_value:
+            overrides.append(word)
+        else:
+            parser_words.append(word)
+        expects_value = is_key and "=" not in word
+    return parser_words, overrides
 
 
-def _parser() -> argparse.ArgumentParser:
+def _is_recipe_key(flag: str, command: str) -> bool:
+    """Return whether `flag` is a recipe override: any unknown to `train`, or else a dotted one."""
+    if not flag.startswith("--"):
+        return False
+    if command == "train":
+        return flag not in (*train.FLAGS, "--help")
+    return "." in flag
+
+
+def _parser(commands_with_arguments: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Build the parser. It lists every command, but only `commands_with_arguments` get their flags.
+
+    The sampling flags come from a pydantic model, whose import would slow down `specdec --help`.
+    """
     parser = argparse.ArgumentParser(
-        prog="specdec", description="Train speculative-decoding draft heads, and measure them.", allow_abbrev=False
+        prog="specdec",
+        description="Train speculative-decoding draft heads, and measure them.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"specdec {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = import_module(f"specdec.commands.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
-        if name not in ("train", "prompts", "compare"):  # A recipe names its own plugins.
-            text = "import this module, which defines the head's kind; repeatable"
-            command.add_argument("--plugin", metavar="MODULE", action="append", default=[], help=text)
+        subparser = subparsers.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        subparser.set_defaults(run=module.run)
+        if name not in commands_with_arguments:
+            continue
+        module.add_arguments(subparser)
+        if name not in COMMANDS_WITHOUT_PLUGIN_FLAG:
+            subparser.add_argument(
+                "--plugin",
+                metavar="MODULE",
+                action="append",
+                default=[],
+                help="import this module, which defines the head's kind; repeatable",
+            )
     return parser

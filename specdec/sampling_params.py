@@ -69,6 +69,11 @@ class OptionSpec:
         """The name as a flag spells it, without the leading dashes."""
         return self.name.replace("_", "-")
 
+    @property
+    def flag_help(self) -> str:
+        """The help text in argparse's style, with no capital and no full stop."""
+        return self.help[0].lower() + self.help[1:].removesuffix(".")
+
     def label(self, value: Any) -> str | None:
         """Return how a report names this option at `value`, or None if that value has no effect.
 

@@ -1,6 +1,19 @@
-"""One module for each command, with `add_arguments` and `run`. Its docstring is the command's summary.
+"""The commands of the command line, one module each.
 
-Heavy imports sit inside `run`, so that `--help` answers at once and a command loads only what it needs.
+A command's module has `add_arguments` and `run`, and its docstring is the summary in `--help`.
+Heavy imports sit inside functions, so that `--help` is instant and a command loads only what it
+needs.
 """
 
-COMMANDS = ("train", "generate", "eval", "compare", "prompts", "check", "export", "push", "serve", "refresh")
+COMMANDS = (
+    "train",
+    "generate",
+    "eval",
+    "compare",
+    "prompts",
+    "check",
+    "export",
+    "push",
+    "serve",
+    "refresh",
+)

@@ -4,7 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from specdec.commands.options import add_model
+from specdec.commands.options import add_model_flags, drafter_names
 from specdec.errors import SpecdecError
 from specdec.support import terminal
 
@@ -16,10 +16,12 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_model(parser)
+    """Add the arguments of `specdec check`."""
+    add_model_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
+    """Compare the target's logits with transformers', load the drafter, and print the results."""
     from specdec.api import Setup
     from specdec.engine.engine import Engine
     from specdec.prompts.served import OptionResolver
@@ -30,29 +32,43 @@ def run(arguments: Namespace) -> None:
     from specdec.target.load import load_target
 
     setup = Setup.of(
-        arguments.target, [arguments.drafter] if arguments.drafter else [], arguments.adapter, arguments.allow_pickle
+        arguments.target, drafter_names(arguments), arguments.adapter, arguments.allow_pickle
     )
-    OptionResolver(setup.info, {}).warn_of_config()
-    info, pictured = setup.info, _image_reference(setup.info, arguments)
+    info = setup.info
+    OptionResolver(info, {}).warn_of_config()
+    image_reference = _record_image_reference(info, arguments)
     target = load_target(info, arguments.dtype, arguments.device, arguments.mode)
-    checks = compare_with_hf(target) + ([compare_image(target, pictured)] if pictured else [])
+    checks = list(compare_with_hf(target))
+    if image_reference:
+        checks.append(compare_image(target, image_reference))
     if not checks[-1].passed:
-        raise info.refusal(f"our logits after an image differ from the stock model's by {checks[-1].error:.2g}")
+        raise info.refusal(
+            "our logits after an image differ from the Hugging Face model's by "
+            f"{checks[-1].error:.2g}"
+        )
+
     lines = [
-        f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, context {info.context}.",
+        f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, "
+        f"context {info.context}.",
         environment_line(describe_environment(Engine(target))),
-        *(
-            f"  {each.subject} match the stock forward (error {each.error:.1e}, limit {each.tolerance:.1e})"
-            for each in checks
-        ),
     ]
-    for source in setup.drafters:
-        source.build(target)
-        lines.append(f"The drafter {source.name} is whole and fits this target.")
+    for check in checks:
+        lines.append(
+            f"  {check.subject} match transformers' forward "
+            f"(error {check.error:.1e}, limit {check.tolerance:.1e})"
+        )
+    for drafter in setup.drafters:
+        drafter.build(target)
+        lines.append(f"The drafter {drafter.name} loads and fits this target.")
     terminal.show_lines(lines)
 
 
-def _image_reference(info: "TargetInfo", arguments: Namespace) -> "ImageReference | None":
+def _record_image_reference(info: "TargetInfo", arguments: Namespace) -> "ImageReference | None":
+    """Run the Hugging Face model on a test image, and return its result to compare ours with.
+
+    Returns None for a text-only target. Also returns None, with a warning, with an adapter, on
+    several GPUs, or if the target's images cannot be processed.
+    """
     from specdec.support.hardware import pick_device, pick_dtype
     from specdec.target.image_check import record_image_reference
 

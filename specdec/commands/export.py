@@ -5,30 +5,57 @@ from argparse import ArgumentParser, Namespace
 from specdec.support import terminal
 
 
-def add_head(parser: ArgumentParser) -> None:
-    """The arguments that `export` and `push` share."""
+def add_head_arguments(parser: ArgumentParser) -> None:
+    """Add the head argument and the flags that `export` and `push` share."""
     add = parser.add_argument
     add("head", metavar="HEAD", help="the head's folder or Hub id")
     add("--target", metavar="T", help="a Hub id or a folder (default: the head's own target)")
-    add("--draft-tokens", metavar="N", type=int, help="in the serving command (default: the trained depth)")
+    add(
+        "--draft-tokens",
+        metavar="N",
+        type=int,
+        help="in the serving command (default: the trained depth)",
+    )
     add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_head(parser)
+    """Add the arguments of `specdec export`."""
+    add_head_arguments(parser)
     add = parser.add_argument
     add("out", metavar="OUT", help="a new folder, or for gguf a new .gguf file")
-    formats = (
-        "vllm, sglang, trtllm, gguf (for llama.cpp), ollama, lmstudio, or native, which puts fine-tuned MTP weights "
-        "back in a copy of their target; vllm==0.33 names a release"
+    add(
+        "--format",
+        metavar="F",
+        required=True,
+        help="vllm, sglang, trtllm, gguf (for llama.cpp), ollama, lmstudio, or native, which puts "
+        "fine-tuned MTP weights back in a copy of their target; vllm==0.33 names a release",
     )
-    add("--format", metavar="F", required=True, help=formats)
-    add("--quantization", type=str.lower, choices=["f16", "q8_0"], help="of a GGUF file (default f16)")
-    add("--target-gguf", metavar="FILE", help="the target's own GGUF file, for the command or the Modelfile to name")
+    add(
+        "--quantization",
+        type=str.lower,
+        choices=["f16", "q8_0"],
+        help="of a GGUF file (default f16)",
+    )
+    add(
+        "--target-gguf",
+        metavar="FILE",
+        help="the target's own GGUF file, for the command or the Modelfile to name",
+    )
 
 
 def run(arguments: Namespace) -> None:
+    """Export the head, and print the command that serves it."""
     from specdec.publish.export import export_head
 
-    names = ("head", "out", "format", "target", "draft_tokens", "quantization", "target_gguf", "allow_pickle")
-    terminal.show_lines([export_head(**{name: getattr(arguments, name) for name in names})])
+    serving_command = export_head(
+        arguments.head,
+        arguments.out,
+        arguments.format,
+        target=arguments.target,
+        draft_tokens=arguments.draft_tokens,
+        quantization=arguments.quantization,
+        target_gguf=arguments.target_gguf,
+        allow_pickle=arguments.allow_pickle,
+    )
+    terminal.show_lines([serving_command])

@@ -3,35 +3,59 @@
 import logging
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from specdec.commands.options import SOURCES, require_writable
+from specdec.commands.options import SOURCES_HELP, require_writable
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import FORMATS, Reading
 from specdec.support import terminal
 from specdec.support.terminal import counted
 
 if TYPE_CHECKING:
+    from specdec.prompts.chat import Chat
     from specdec.prompts.rows import Prompt
+    from specdec.prompts.sources import PromptStream
 
-SHOWN_CHARACTERS = 2000
+MAX_SHOWN_CHARACTERS = 2000
+"""Each message of the example prompt is cut to this length."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `specdec prompts`."""
     add = parser.add_argument
-    add("sources", metavar="P", nargs="+", help=f"{SOURCES}, or builtin")
+    add("sources", metavar="P", nargs="+", help=f"{SOURCES_HELP}, or builtin")
     add("--limit", metavar="N", type=int, help="read only this many prompts")
     add("--json", metavar="FILE", help="write the conversations here")
-    add("--target", metavar="T", help="also render them with this model's chat template, and count what it refuses")
-    add("--weights", metavar="W", type=float, nargs="+", default=[], help="mix the sources in these proportions")
-    add("--keep-answers", action="store_true", help="take each row's own answer, and skip rows without a finished one")
-    add("--server-model", metavar="NAME", help="keep only the answers that the log gives to this model")
-    add_reading(parser)
+    add(
+        "--target",
+        metavar="T",
+        help="also render them with this model's chat template, and count what it rejects",
+    )
+    add(
+        "--weights",
+        metavar="W",
+        type=float,
+        nargs="+",
+        default=[],
+        help="mix the sources in these proportions",
+    )
+    add(
+        "--keep-answers",
+        action="store_true",
+        help="take each row's own completion, and skip rows without a finished one",
+    )
+    add(
+        "--server-model",
+        metavar="NAME",
+        help="keep only the completions that the log attributes to this model",
+    )
+    add_reading_flags(parser)
 
 
-def add_reading(parser: ArgumentParser) -> None:
+def add_reading_flags(parser: ArgumentParser) -> None:
+    """Add the flags that say how prompt files are read. `reading_options` collects them."""
     add = parser.add_argument_group("reading prompts").add_argument
     add(
         "--column",
@@ -42,28 +66,69 @@ def add_reading(parser: ArgumentParser) -> None:
     )
     add("--format", choices=FORMATS, help="default: by each file's extension")
     add("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, UTF-16 or UTF-32)")
-    add("--no-quoting", dest="quoting", action="store_false", help="a table's quotation marks are text")
-    add("--raw", action=BooleanOptionalAction, help="the text already holds the chat template's markers")
-    add("--every-turn", action="store_true", help="a prompt for each assistant turn of a logged conversation")
-    add("--image-folder", metavar="FOLDER", help="rows may name image files in here too, not only beside their file")
+    add(
+        "--no-quoting",
+        dest="quoting",
+        action="store_false",
+        help="a table's quotation marks are text",
+    )
+    add(
+        "--raw",
+        action=BooleanOptionalAction,
+        help="the text already holds the chat template's markers",
+    )
+    add(
+        "--every-turn",
+        action="store_true",
+        help="a prompt for each assistant turn of a logged conversation",
+    )
+    add(
+        "--image-folder",
+        metavar="FOLDER",
+        help="rows may name image files in here too, not only beside their file",
+    )
     add("--remote-images", action="store_true", help="fetch the images that rows name by a URL")
 
 
-def reading(arguments: Namespace) -> Reading:
-    given = {each.name: getattr(arguments, each.name) for each in fields(Reading) if each.name in arguments}
-    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return Reading(**given)
+def reading_options(arguments: Namespace) -> Reading:
+    """Build a `Reading` from whichever of its fields the command has flags for."""
+    values: dict[str, Any] = {}
+    for field in fields(Reading):
+        if field.name in arguments:
+            value = getattr(arguments, field.name)
+            values[field.name] = tuple(value) if isinstance(value, list) else value
+    return Reading(**values)
+
+
+@dataclass
+class _PromptCounts:
+    """Running totals over the prompts that have been read."""
+
+    prompts: int = 0
+    with_images: int = 0
+    with_completion: int = 0
+    later_turns: int = 0
+
+    def add(self, prompt: "Prompt") -> None:
+        """Count one more prompt."""
+        self.prompts += 1
+        self.with_images += bool(prompt.images)
+        self.with_completion += bool(prompt.answer)
+        self.later_turns += len(prompt.follow_ups)
 
 
 def run(arguments: Namespace) -> None:
+    """Read the sources, print what was found and skipped with an example, and write `--json`."""
     from specdec.prompts.listing import listing
     from specdec.prompts.sources import PromptStream
 
     require_writable(arguments.json)
-    path = Path(arguments.json).expanduser() if arguments.json else None
-    if path and any(path.resolve() == Path(source).expanduser().resolve() for source in arguments.sources):
-        raise SpecdecError(f"--json would write over the source {path}. Give another file.")
-    stream = PromptStream(arguments.sources, arguments.limit, unique=True, reading=reading(arguments))
+    json_path = Path(arguments.json).expanduser() if arguments.json else None
+    source_paths = (Path(source).expanduser().resolve() for source in arguments.sources)
+    if json_path and json_path.resolve() in source_paths:
+        raise SpecdecError(f"--json would write over the source {json_path}. Give another file.")
+    reading = reading_options(arguments)
+    stream = PromptStream(arguments.sources, arguments.limit, unique=True, reading=reading)
     prompts: Iterator[Prompt] = iter(stream)
     chat = None
     if arguments.target:
@@ -72,31 +137,54 @@ def run(arguments: Namespace) -> None:
 
         info = inspect_target(arguments.target)
         chat = Chat(info)
-        prompts = (each.prompt for each in chat.stream(stream, info.context - 1, "Give prompts that fit its context."))
+        rendered = chat.stream(stream, info.context - 1, "Give prompts that fit its context.")
+        prompts = (encoded.prompt for encoded in rendered)
+
+    counts = _PromptCounts()
     example: list[str] = []
-    count = later = answered = seen = 0
-    with listing(path, stream) as write, terminal.quietly(logging.WARNING):
+    with listing(json_path, stream) as write, terminal.quietly(logging.WARNING):
         for prompt in prompts:
             write(prompt)
-            count, later, answered = count + 1, later + len(prompt.follow_ups), answered + bool(prompt.answer)
-            seen += bool(prompt.images)
-            if count == 1:
-                turns = [f"  {message['role']}: {message['content']}" for message in prompt.messages]
-                example = [chat.text(prompt)] if chat else turns
-        if not count:
+            counts.add(prompt)
+            if counts.prompts == 1:
+                example = _example_lines(prompt, chat)
+        if not counts.prompts:
             raise SpecdecError(
-                f"{stream.name} has no usable prompt; skipped: {stream.skipped_text()}. {stream.remedy()}"
+                f"{stream.name} has no usable prompt; skipped: {stream.skipped_text()}. "
+                f"{stream.remedy()}"
             )
-    lines = [f"{stream.name}: {counted(count, 'prompt')}; skipped: {stream.skipped_text()}."]
-    lines += [f"  The first skipped as '{reason}': {place}." for reason, place in stream.first_skipped.items()]
-    lines += [f"Read as {'; '.join(stream.formats)}."]
-    if seen:
-        lines += [f"{seen} have images."]
-    if later:
-        lines += [f"They have {later} later turns, which `eval` asks after the target's own answers."]
-    if answered:
-        lines += [
-            f"{answered} have an answer, " + ("which is kept." if arguments.keep_answers else "to be regenerated.")
-        ]
-    shown = [line if len(line) <= SHOWN_CHARACTERS else f"{line[:SHOWN_CHARACTERS]} ..." for line in example]
-    terminal.show_lines([*lines, "The first:", *shown])
+    summary = _summary_lines(stream, counts, arguments.keep_answers)
+    terminal.show_lines([*summary, "The first:", *example])
+
+
+def _example_lines(prompt: "Prompt", chat: "Chat | None") -> list[str]:
+    """Format a prompt for display, shortened: rendered by `chat`, or else a message to a line."""
+    if chat:
+        lines = [chat.text(prompt)]
+    else:
+        lines = [f"  {message['role']}: {message['content']}" for message in prompt.messages]
+    return [
+        line if len(line) <= MAX_SHOWN_CHARACTERS else f"{line[:MAX_SHOWN_CHARACTERS]} ..."
+        for line in lines
+    ]
+
+
+def _summary_lines(stream: "PromptStream", counts: _PromptCounts, keep_answers: bool) -> list[str]:
+    """Describe a stream that has been read: its prompts, its skipped rows and its file formats."""
+    lines = [
+        f"{stream.name}: {counted(counts.prompts, 'prompt')}; skipped: {stream.skipped_text()}."
+    ]
+    for reason, place in stream.first_skipped.items():
+        lines.append(f"  The first skipped as '{reason}': {place}.")
+    lines.append(f"Read as {'; '.join(stream.formats)}.")
+    if counts.with_images:
+        lines.append(f"{counts.with_images} have images.")
+    if counts.later_turns:
+        lines.append(
+            f"They have {counts.later_turns} later turns, which `eval` sends after the target's "
+            "own completions."
+        )
+    if counts.with_completion:
+        outcome = "which is kept" if keep_answers else "to be regenerated"
+        lines.append(f"{counts.with_completion} have an answer, {outcome}.")
+    return lines

@@ -1,8 +1,6 @@
-"""What goes into the engine, and what comes out."""
+"""The engine's inputs and outputs: a request, its parameters, its output and updates to it."""
 
 import hashlib
-import math
-import reprlib
 import time
 from collections import deque
 from collections.abc import Collection
@@ -14,117 +12,98 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.limits import (
-    DEEPEST_TREE,
-    LONGEST_STOP_STRING,
-    MOST_DRAFT_TOKENS,
-    MOST_STOP_STRINGS,
-    MOST_STOP_TOKENS,
-    MOST_TREE_NODES,
-)
+from specdec.limits import DEEPEST_TREE
 from specdec.ops.penalties import Penalties
 from specdec.ops.sampling import Sampling
-from specdec.sampling_params import api_fields
+from specdec.sampling_params import (
+    AUTO,  # noqa: F401
+    OPTION_SPECS,
+    SamplingParams,
+    api_fields,
+)
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.images import images_of
 from specdec.target.grammar import Matcher
 
-AUTO = "auto"
-"""How users and reports write a draft length of None."""
 DRAWING_RULES = ("sample", "block")
-DRAFT_RULES = (*DRAWING_RULES, "best")
+"""The draft rules under which draft tokens are sampled from the drafter's distribution."""
 
 
 @dataclass(frozen=True)
 class RequestParams:
+    """The complete, validated parameters of a request, in the form that the engine uses.
+
+    `specdec.engine.options` builds them from the options that a user states (`SamplingParams`).
+    """
+
     max_new_tokens: int = 128
     draft_tokens: int | None = None
-    """The length of a chain, or the depth of a tree. None chooses it for each round."""
+    """The length of a chain, or the depth of a tree. None chooses it for each round (`auto`)."""
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     batch_size: int = 1
     """How many prompts of one call run at once."""
     stop_tokens: tuple[int, ...] | None = None
-    """None stops where the target's generation config does."""
+    """The token ids that end the output. None takes those of the target's generation config."""
     draft_rule: str | None = None
-    """When sampling: `sample` draws each draft token, `block` also verifies them jointly, and `best` takes the
-    drafter's likeliest. All are exact. None is `sample` for one drafter's fixed chain. Otherwise it is `best`, under
-    which an answer follows its seed whatever is drafted."""
+    """How to draft when sampling: `sample` samples each draft token, `block` also verifies them
+    jointly, and `best` takes the drafter's likeliest. All are exact. None means `sample` for one
+    proposer's fixed-length chain, and otherwise `best`, under which the output depends only on the
+    seed and not on what is drafted."""
     tree_nodes: int | None = None
     """Draft a tree of this many tokens in place of a chain."""
     probe: bool = False
-    """Emit one token a round, so that the rounds record what a draft from every position would have gained."""
+    """Emit one token a round, so that the rounds record how much of a draft from every position
+    would have been accepted."""
     adjustments: Penalties = field(default_factory=Penalties)
+    """The penalties and the logit bias."""
     stop: tuple[str, ...] = ()
-    """The answer ends with the token that completes one of these, and its text ends before the string."""
+    """Stop strings. The output ends with the token that completes one, and its text ends before
+    the string."""
     schema: str | None = None
-    """A JSON schema that the answer follows, as JSON text."""
+    """A JSON schema that the output must follow, as JSON text."""
     drafts_forced: bool = True
-    """Whether the tokens that the schema forces go into the draft, as they do in no serving engine."""
+    """Whether tokens that the schema forces go into the draft. No serving engine does that."""
     draft_p_min: float = 0.0
-    """A head's or a model's draft ends before the first token that it gives a smaller chance than this."""
+    """A head's or a draft model's chain ends before its first token of a lower probability."""
     draft_n_min: int = 0
-    """Such a draft is dropped if it then has fewer tokens than this."""
+    """Such a chain is dropped if it then has fewer tokens than this."""
 
     def __post_init__(self) -> None:
-        most = {
-            "draft_tokens": DEEPEST_TREE if self.tree_nodes else MOST_DRAFT_TOKENS,
-            "tree_nodes": MOST_TREE_NODES,
-        }
-        for name in ("max_new_tokens", "batch_size", *most):
-            value, limit = getattr(self, name), most.get(name, math.inf)
-            if not (value is None and name in most) and not (
-                type(value) is int and 1 <= value <= limit
-            ):
-                allowed = f" from 1 to {limit}" if name in most else ", 1 or more"
-                raise SpecdecError(
-                    f"{name.replace('_', '-')} is {value!r}. Use a whole number{allowed}."
-                )
-        stop_tokens = self.stop_tokens or ()
-        if len(stop_tokens) > MOST_STOP_TOKENS or not all(
-            type(token) is int and token >= 0 for token in stop_tokens
-        ):
+        options = {name: value for name, value in vars(self).items() if name in OPTION_SPECS}
+        SamplingParams.parse(options)
+        self._check_drafting_options_agree()
+
+    def _check_drafting_options_agree(self) -> None:
+        """Raise a `SpecdecError` if drafting options that are each valid cannot be combined."""
+        samples_draft = self.draft_rule in DRAWING_RULES
+        if self.tree_nodes and self.draft_tokens and self.draft_tokens > DEEPEST_TREE:
             raise SpecdecError(
-                f"stop_tokens is {reprlib.repr(stop_tokens)}. Give a list of up to {MOST_STOP_TOKENS} token ids, which "
-                "are whole numbers."
+                f"draft-tokens is {self.draft_tokens}. For a tree, use a whole number from 1 to "
+                f"{DEEPEST_TREE}."
             )
-        if len(self.stop) > MOST_STOP_STRINGS or not all(
-            isinstance(each, str) and 0 < len(each) <= LONGEST_STOP_STRING for each in self.stop
-        ):
+        if self.tree_nodes and samples_draft:
             raise SpecdecError(
-                f"stop is {reprlib.repr(self.stop)}. Give up to {MOST_STOP_STRINGS} strings, of 1 to "
-                f"{LONGEST_STOP_STRING} characters each."
+                "A tree holds the likeliest tokens, not sampled ones. Leave out the draft rule."
             )
-        if self.draft_rule not in (None, *DRAFT_RULES):
-            raise SpecdecError(f"The draft rule is '{self.draft_rule}'. Use sample, block or best.")
-        if self.draft_rule in DRAWING_RULES and self.tree_nodes:
+        if self.draft_tokens and self.draft_n_min > self.draft_tokens:
             raise SpecdecError(
-                "A tree holds the likeliest tokens, not drawn ones. Leave out the draft rule."
+                f"draft-n-min is {self.draft_n_min}. Use a whole number, up to the draft's length."
             )
-        if not (isinstance(self.draft_p_min, int | float) and 0 <= self.draft_p_min <= 1):
-            raise SpecdecError(f"draft-p-min is {self.draft_p_min!r}. Use a number from 0 to 1.")
-        if not (
-            type(self.draft_n_min) is int
-            and 0 <= self.draft_n_min <= (self.draft_tokens or MOST_DRAFT_TOKENS)
-        ):
+        if self.cuts_drafts and (self.tree_nodes or samples_draft):
             raise SpecdecError(
-                f"draft-n-min is {self.draft_n_min!r}. Use a whole number, up to the draft's length."
-            )
-        if self.cuts_drafts and (self.tree_nodes or self.draft_rule in DRAWING_RULES):
-            raise SpecdecError(
-                "draft-p-min and draft-n-min cut a chain of likeliest tokens. Leave out the tree and the draft rule."
-            )
-        if not (type(self.seed) is int and 0 <= self.seed < 2**63):
-            raise SpecdecError(
-                f"The seed is {self.seed!r}. Use a whole number from 0 to 2**63 - 1."
+                "draft-p-min and draft-n-min cut a chain of likeliest tokens. "
+                "Leave out the tree and the draft rule."
             )
 
     @property
     def cuts_drafts(self) -> bool:
+        """Whether `draft_p_min` or `draft_n_min` may shorten or drop a draft."""
         return bool(self.draft_p_min or self.draft_n_min)
 
     @cached_property
     def stop_set(self) -> frozenset[int] | None:
+        """`stop_tokens` as a set, or None if the target's own stop tokens apply."""
         return None if self.stop_tokens is None else frozenset(self.stop_tokens)
 
     def api_fields(self, dialect: str = "vllm") -> dict[str, Any]:
@@ -135,139 +114,175 @@ class RequestParams:
         return api_fields(vars(self.sampling) | vars(self.adjustments), dialect)
 
     def rule(self, parts: int) -> str:
-        """The draft rule that applies to a drafter of so many parts."""
-        fixed_chain = self.draft_tokens and parts == 1 and not (self.tree_nodes or self.cuts_drafts)
-        return self.draft_rule or ("sample" if fixed_chain else "best")
+        """Return `draft_rule`, or else the default rule for a drafter of `parts` proposers.
+
+        The default is `sample` for one proposer's fixed-length chain, and `best` otherwise.
+        """
+        if self.draft_rule:
+            return self.draft_rule
+        is_fixed_chain = self.draft_tokens and not (self.tree_nodes or self.cuts_drafts)
+        return "sample" if is_fixed_chain and parts == 1 else "best"
 
 
 class DraftPlan(NamedTuple):
-    """How rounds are drafted. Requests run in one batch only if they agree on this."""
+    """How rounds are drafted. Requests run in one batch only if their plans are equal."""
 
     draft_tokens: int | None = None
     tree_nodes: int | None = None
     draws: bool = False
-    """Whether draft tokens are drawn."""
+    """Whether draft tokens are sampled, instead of being the drafter's likeliest."""
     probe: bool = False
     as_block: bool = False
-    """Whether drawn tokens are verified as a block."""
+    """Whether sampled draft tokens get block verification."""
     p_min: float = 0.0
     n_min: int = 0
 
 
 class Round(NamedTuple):
+    """How many tokens one round drafted for a request, and how many of them were accepted."""
+
     drafted: int
     accepted: int
     proposer: int = 0
-    """Which part of a mix drafted."""
+    """The index of the proposer that drafted, in a drafter that mixes several."""
 
 
 @dataclass
 class RequestOutput:
+    """What the engine has generated for a request so far."""
+
     prompt_ids: list[int]
     token_ids: list[int] = field(default_factory=list)
-    """A stop token is included."""
+    """The generated token ids, including a final stop token."""
     from_draft: list[bool] = field(default_factory=list)
     """For each token, whether the drafter proposed it."""
     rounds: list[Round] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list, repr=False, compare=False)
     """For each token, the seconds from the start of the call until it was known."""
     finish: str | None = None
-    """`stop`, `length` or `error`, once it has ended."""
+    """The finish reason, once it has ended: `stop`, `length` or `error`."""
     states: Tensor | None = field(default=None, repr=False, compare=False)
-    """If the engine keeps them: [tokens, (taps + 1) * H] on the CPU, for every position but the last."""
+    """The auxiliary and final hidden states, if the engine keeps them. They are on the CPU, as
+    [tokens, (auxiliary layers + 1) * hidden size], for every position but the last."""
     stop_string: str | None = None
-    """The one that ended it, if one did."""
+    """The stop string that ended the output, if one did."""
     error: Exception | None = field(default=None, compare=False)
-    """What ended it, if it failed. A `SpecdecError` is the request's own fault."""
+    """The error that ended it, if it failed. A `SpecdecError` was caused by the request itself."""
 
 
 @dataclass(eq=False)
 class Request:
-    """A prompt to answer. All its random numbers come from its settings' seed and its `number`."""
+    """A prompt to complete, with its parameters and its output so far (`answer`).
+
+    All its random numbers come from its seed and its `number`.
+    """
 
     prompt_ids: list[int]
     settings: RequestParams
     number: int = 0
-    """Its place among the prompts of a call."""
+    """Its index among the prompts of one call."""
     start: float = field(default_factory=time.perf_counter)
     outbox: deque["Update"] = field(default_factory=deque, repr=False)
     """Whichever thread steps the engine leaves this request's updates here."""
     salt: str = ""
-    """Requests share cached prefixes only if they agree on this."""
+    """The cache salt: requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
-        self.answer, self.images = RequestOutput(self.prompt_ids), images_of(self.prompt_ids)
+        self.answer = RequestOutput(self.prompt_ids)
+        self.images = images_of(self.prompt_ids)
         self.matcher: Matcher | None = None
+        """The grammar's state, which the engine sets for a schema. It outlasts a preemption."""
         self.text: Detokenizer | None = None
-        """The engine gives it these, if it has a schema or stop strings. They outlast a preemption."""
+        """The detokenizer, which the engine sets for stop strings. It outlasts a preemption."""
         self.prepared = False
-        self._reported = 0
+        self._num_delivered = 0
 
     def append(self, token: int, stop_tokens: Collection[int], context: int) -> None:
-        """Add a token to the answer, and end that if a stop token, a stop string or the limit says so.
+        """Add a token to the output, and finish it at a stop token, a stop string or the limit.
 
-        Raises a `SchemaError`, and adds nothing, if the request's grammar cannot take the token.
+        `stop_tokens` are the target's, which apply unless the request has its own. `context` is
+        the max model length. Raises a `SchemaError`, and adds nothing, if the request's grammar
+        does not allow the token.
         """
-        answer, matcher = self.answer, self.matcher
-        stops = token in (stop_tokens if self.settings.stop_set is None else self.settings.stop_set)
-        # Nothing can follow a stop token in a grammar, even if this request does not count it as one.
-        stops = stops or (matcher is not None and token in matcher.stops)
-        if matcher is not None and not stops:
-            matcher.advance(token)
-        full = len(answer.token_ids) + 1 == self.limit(context)
+        output = self.answer
+        if self.settings.stop_set is not None:
+            stop_tokens = self.settings.stop_set
+        is_stop_token = token in stop_tokens
+        if self.matcher is not None:
+            # Nothing can follow a grammar's stop token, even if this request does not stop at it.
+            is_stop_token = is_stop_token or token in self.matcher.stops
+            if not is_stop_token:
+                self.matcher.advance(token)
+        reaches_limit = len(output.token_ids) + 1 == self.limit(context)
         if self.text is not None:
-            self.text.add([token], last=stops or full)
-            answer.stop_string = self.text.stopped_by
-        answer.token_ids.append(token)
-        if stops or answer.stop_string or full:
-            answer.finish = "stop" if stops or answer.stop_string else "length"
+            self.text.add([token], last=is_stop_token or reaches_limit)
+            output.stop_string = self.text.stopped_by
+        output.token_ids.append(token)
+        if is_stop_token or output.stop_string:
+            output.finish = "stop"
+        elif reaches_limit:
+            output.finish = "length"
 
     def fail(self, error: Exception) -> None:
-        self.answer.finish, self.answer.error = "error", error
+        """Finish the output with `error` as its reason."""
+        self.answer.finish = "error"
+        self.answer.error = error
 
     @property
     def has_news(self) -> bool:
-        """Whether the answer has grown or ended since the last update was delivered."""
-        return bool(self.answer.finish) or len(self.answer.token_ids) > self._reported
+        """Whether the output has finished, or has grown since the last update was delivered."""
+        return bool(self.answer.finish) or len(self.answer.token_ids) > self._num_delivered
 
     def deliver(self) -> "Update":
-        """Put what is new since the last update into the outbox, and return it."""
-        update = Update(self, self._reported, len(self.answer.token_ids), self.answer.finish)
-        self._reported = update.end
+        """Put an update with the tokens since the last one into the outbox, and return it."""
+        update = Update(self, self._num_delivered, len(self.answer.token_ids), self.answer.finish)
+        self._num_delivered = update.end
         self.outbox.append(update)
         return update
 
     def cache_keys(self) -> list[int]:
-        """Its tokens as the prefix cache knows them. Each of an image's is a negative number that names the image."""
+        """Return the prefix cache's key for each token of the prompt and the output.
+
+        A key is the token's id, except that an image's tokens get a negative hash of the image,
+        and that a cache salt is hashed into the first key.
+        """
         keys = self.prompt_ids + self.answer.token_ids
         for image in self.images:
-            keys[image.start : image.end] = [_negative(image.identity)] * (image.end - image.start)
+            image_key = _negative_hash(image.identity)
+            keys[image.start : image.end] = [image_key] * (image.end - image.start)
         if self.salt:
-            keys[0] = _negative(f"{keys[0]} {self.salt}")
+            keys[0] = _negative_hash(f"{keys[0]} {self.salt}")
         return keys
 
     def limit(self, context: int) -> int:
-        """The most tokens that its answer can have."""
+        """Return the most tokens that the output can have, if the max model length is `context`."""
         return min(self.settings.max_new_tokens, context - len(self.prompt_ids))
 
     def uniforms(self, count: int) -> np.ndarray:
-        """The numbers that choose its first `count` tokens."""
+        """Return the uniform random numbers that sample the output's first `count` tokens.
+
+        Every call gives the same numbers.
+        """
         return np.random.default_rng([self.settings.seed, self.number]).random(count, np.float32)
 
     @cached_property
     def noise(self) -> np.random.Generator:
-        """The source of the numbers that draw its drafts and judge them."""
-        return np.random.default_rng(
-            np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1])
-        )
+        """The random generator for sampling drafts and verifying them, apart from `uniforms`."""
+        seed = np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1])
+        return np.random.default_rng(seed)
 
 
-def _negative(text: str) -> int:
-    return -1 - int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16])
+def _negative_hash(text: str) -> int:
+    """Hash `text` to a negative integer, which can never equal a token id."""
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+    return -1 - int.from_bytes(digest[:16])
 
 
 class Update(NamedTuple):
-    """An answer has gained the tokens from `start` to `end`. It may have grown further by the time this is read."""
+    """Says that a request's output has gained the tokens `start:end`, and whether it finished.
+
+    The output may have grown further by the time that the update is read.
+    """
 
     request: Request
     start: int
@@ -276,23 +291,30 @@ class Update(NamedTuple):
 
     @property
     def answer(self) -> RequestOutput:
+        """The request's output as it is now."""
         return self.request.answer
 
 
 def require_room(prompt_length: int, context: int) -> None:
+    """Raise a `SpecdecError` if a prompt is empty or fills the max model length, `context`."""
     if prompt_length == 0:
-        raise SpecdecError("The prompt is empty. Give some text for the target to answer.")
+        raise SpecdecError("The prompt is empty. Give some text for the target to complete.")
     if prompt_length >= context:
         raise SpecdecError(
-            f"The prompt has {prompt_length} tokens, which leaves no room for an answer in the target's context of "
-            f"{context}. Shorten the prompt, or use a target with a longer context."
+            f"The prompt has {prompt_length} tokens, which leaves no room for an answer in the "
+            f"target's context of {context}. Shorten the prompt, or use a target with a longer "
+            "context."
         )
 
 
 def require_known_tokens(settings: RequestParams, vocab_size: int) -> None:
-    biased = [token for token, _ in settings.adjustments.logit_bias]
-    for what, tokens in (("stop token", settings.stop_tokens), ("token of logit-bias", biased)):
-        if max(tokens or [0]) >= vocab_size:
+    """Raise a `SpecdecError` if a stop token or a biased token is outside the vocabulary."""
+    token_ids_by_role = {
+        "stop token": settings.stop_tokens or (),
+        "token of logit-bias": [token for token, _ in settings.adjustments.logit_bias],
+    }
+    for role, token_ids in token_ids_by_role.items():
+        if max(token_ids, default=0) >= vocab_size:
             raise SpecdecError(
-                f"A {what} is outside the target's vocabulary. Use ids below {vocab_size}."
+                f"A {role} is outside the target's vocabulary. Use ids below {vocab_size}."
             )

@@ -1,4 +1,4 @@
-"""Logits to probabilities, and a draw that needs neither a host sync nor a random generator.
+"""Turn logits into probabilities and tokens, without a host sync or a random generator.
 
 Shapes: B rows, T positions, V vocabulary.
 """
@@ -6,27 +6,34 @@ Shapes: B rows, T positions, V vocabulary.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.errors import SpecdecError
 from specdec.ops.indexing import take
 from specdec.ops.native.library import MODEL_TYPES, kernel
+from specdec.sampling_params import SamplingParams
 
-BLOCK = 256
-COLDEST, HOTTEST = 1e-5, 1e30
-"""A lower temperature is greedy, as in vLLM. Past either, dividing by it would leave the range of float32."""
+VOCAB_BLOCK_SIZE = 256
+"""A search of the vocabulary first finds a block of this many tokens, and then a token in it."""
+MIN_TEMPERATURE = 1e-5
+"""A lower temperature is greedy, as in vLLM. Dividing by it could overflow float32."""
+MAX_TEMPERATURE = 1e30
+"""A higher temperature is clamped to this, to stay within the range of float32."""
+MIN_TOP_P = 1e-30
+"""A lower top-p is clamped to this, because float32 could round it to 0, which means off."""
 EVERY_TOKEN = 2**31 - 1
-"""As a count of tokens: the whole vocabulary, whatever its size."""
+"""A token count that stands for the whole vocabulary, whatever its size."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How one request's tokens are chosen. Temperature 0 is greedy; min-p applies first, then top-k, then top-p."""
+    """One request's sampler options: the `sampler` fields of `SamplingParams`.
+
+    Temperature 0 is greedy. min-p applies first, then top-k, then top-p.
+    """
 
     temperature: float = 0.0
     top_k: int | None = None
@@ -34,58 +41,61 @@ class Sampling:
     min_p: float = 0.0
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
-            raise SpecdecError(
-                f"The temperature is {self.temperature!r}. Use 0 for greedy, or a positive number."
-            )
-        if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
-            raise SpecdecError(
-                f"top-k is {self.top_k!r}. Use a whole number, 1 or more, or leave it out to keep every token."
-            )
-        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise SpecdecError(f"top-p is {self.top_p!r}. Use a number above 0 and at most 1.")
-        if not (isinstance(self.min_p, Real) and 0 <= self.min_p <= 1):
-            raise SpecdecError(f"min-p is {self.min_p!r}. Use a number from 0 to 1.")
+        # Defaults are skipped, so that building `Sampling()` between rounds costs no validation.
+        options = vars(self).items()
+        changed = {name: value for name, value in options if value is not getattr(Sampling, name)}
+        if changed:
+            SamplingParams.parse(changed)
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < COLDEST
+        """Whether the temperature is so low that the likeliest token is always taken."""
+        return self.temperature < MIN_TEMPERATURE
 
     @property
     def nucleus(self) -> float:
-        """`top_p` if it can leave a token out, and otherwise 0. It is never so small that float32 would make it 0."""
-        return 0.0 if self.greedy or self.top_p in (None, 1) else max(self.top_p or 0, 1e-30)
+        """The top-p to apply, or 0 if it cannot leave a token out: when greedy, unset or 1."""
+        if self.greedy or self.top_p is None or self.top_p == 1:
+            return 0.0
+        return max(self.top_p, MIN_TOP_P)
 
     @property
     def ranked(self) -> int:
-        """How many of the likeliest tokens must be put in order to apply top-k and top-p."""
+        """How many of the likeliest tokens must be sorted to apply top-k and top-p; 0 for none."""
         if self.greedy:
             return 0
-        return min(self.top_k or (EVERY_TOKEN if self.nucleus else 0), EVERY_TOKEN)
+        if self.top_k:
+            return min(self.top_k, EVERY_TOKEN)
+        return EVERY_TOKEN if self.nucleus else 0
 
 
 class SamplingWork(NamedTuple):
-    """Which parts of the sampler a batch needs. The host knows this, so that the others can be left out."""
+    """Which steps of the sampler a batch needs. It is known on the host, so the rest is skipped."""
 
     some_greedy: bool
+    """Whether any row is greedy."""
     some_sampled: bool
+    """Whether any row has a temperature above 0."""
     some_top_p: bool
+    """Whether any row applies top-p."""
     ranked: int
-    """The largest `Sampling.ranked`."""
+    """The largest `Sampling.ranked` of the rows."""
     backend: str = "gather"
-    """`triton` has a kernel that finds the cutoffs of top-k and top-p, and `native` one that finds the best token."""
+    """`triton` has a kernel for the top-k and top-p cutoffs, and `native` has one for argmax."""
     some_min_p: bool = False
+    """Whether any row applies min-p."""
 
     @classmethod
     def of(cls, samplings: Collection[Sampling], backend: str = "gather") -> "SamplingWork":
-        greedy = [each.greedy for each in samplings]
+        """Return the sampler steps that at least one of `samplings` needs."""
+        is_greedy = [sampling.greedy for sampling in samplings]
         return cls(
-            any(greedy),
-            not all(greedy),
-            any(each.nucleus for each in samplings),
-            max(each.ranked for each in samplings),
-            backend,
-            any(each.min_p and not each.greedy for each in samplings),
+            some_greedy=any(is_greedy),
+            some_sampled=not all(is_greedy),
+            some_top_p=any(sampling.nucleus for sampling in samplings),
+            ranked=max(sampling.ranked for sampling in samplings),
+            backend=backend,
+            some_min_p=any(sampling.min_p and not sampling.greedy for sampling in samplings),
         )
 
     @classmethod
@@ -102,7 +112,10 @@ class SamplingWork(NamedTuple):
 
 
 class BatchSampling(NamedTuple):
-    """Each row's `Sampling`, as tensors [B], so that one batch mixes them. A zero turns a setting off."""
+    """The sampler for a batch: each row's `Sampling` as tensors [B], so that rows can differ.
+
+    A zero turns an option off. A zero temperature is greedy.
+    """
 
     temperature: Tensor
     top_k: Tensor
@@ -112,66 +125,77 @@ class BatchSampling(NamedTuple):
 
     @classmethod
     def of(cls, samplings: Sequence[Sampling]) -> "BatchSampling":
-        """The settings on the host."""
-        temperature = torch.tensor(
-            [0 if each.greedy else min(each.temperature, HOTTEST) for each in samplings],
-            dtype=torch.float32,
+        """Stack the requests' sampler options into CPU tensors."""
+        temperatures = [
+            0 if sampling.greedy else min(sampling.temperature, MAX_TEMPERATURE)
+            for sampling in samplings
+        ]
+        top_ks = [sampling.ranked if sampling.top_k else 0 for sampling in samplings]
+        top_ps = [sampling.nucleus for sampling in samplings]
+        min_ps = [0 if sampling.greedy else sampling.min_p for sampling in samplings]
+        return cls(
+            temperature=torch.tensor(temperatures, dtype=torch.float32),
+            top_k=torch.tensor(top_ks),
+            top_p=torch.tensor(top_ps, dtype=torch.float32),
+            min_p=torch.tensor(min_ps, dtype=torch.float32),
+            work=SamplingWork.of(samplings),
         )
-        top_k = torch.tensor([each.ranked if each.top_k else 0 for each in samplings])
-        top_p = torch.tensor([each.nucleus for each in samplings], dtype=torch.float32)
-        min_p = torch.tensor(
-            [0 if each.greedy else each.min_p for each in samplings], dtype=torch.float32
-        )
-        return cls(temperature, top_k, top_p, min_p, SamplingWork.of(samplings))
 
     @property
     def greedy(self) -> bool:
-        """Whether every row is known to be greedy."""
+        """Whether the host knows that every row is greedy."""
         return not self.work.some_sampled
 
     def scaled(self, logits: Tensor) -> Tensor:
-        """`logits` [B, T, V] over the temperature, in float32. A greedy row's are left as they are."""
+        """Divide `logits` [B, T, V] by each row's temperature, in float32.
+
+        A greedy row's logits are only converted.
+        """
         if self.greedy:
             return logits.float()
         return logits.float() / self.temperature.where(self.temperature > 0, 1.0)[:, None, None]
 
     def probs(self, logits: Tensor) -> Tensor:
-        """The float32 distributions for `logits` [B, T, V]. A greedy row has all its mass on its best token."""
-        probs = self._filtered(logits).softmax(-1)
+        """Return the float32 distributions [B, T, V] after temperature, min-p, top-k and top-p.
+
+        A greedy row has all its mass on its likeliest token.
+        """
+        probs = self._filtered_logits(logits).softmax(-1)
         if not self.work.some_greedy:
             return probs
-        is_best = (
-            torch.arange(logits.shape[-1], device=logits.device) == self.best(logits)[..., None]
-        )
+        token_ids = torch.arange(logits.shape[-1], device=logits.device)
+        is_best = token_ids == self.best(logits)[..., None]
         return probs.where(self.temperature[:, None, None] > 0, is_best.float())
 
     def choose(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """One token for each position of `logits` [B, T, V]. `noise` [B, T] is uniform on [0, 1)."""
+        """Sample one token id [B, T] for each position of `logits` [B, T, V].
+
+        `noise` [B, T] is uniform on [0, 1). A greedy row ignores it and takes the argmax.
+        """
         if self.greedy:
             return self.best(logits)
-        drawn = draw(self._filtered(logits).softmax(-1), noise)
-        return (
-            drawn.where(self.temperature[:, None] > 0, self.best(logits))
-            if self.work.some_greedy
-            else drawn
-        )
+        sampled = draw(self._filtered_logits(logits).softmax(-1), noise)
+        if not self.work.some_greedy:
+            return sampled
+        return sampled.where(self.temperature[:, None] > 0, self.best(logits))
 
     def best(self, logits: Tensor) -> Tensor:
-        """`argmax` over the last axis."""
+        """Return the argmax over the last axis, by the native CPU kernel if the backend has it."""
         if self.work.backend != "native" or logits.dtype not in MODEL_TYPES:
             return best(logits)
-        logits, tokens = logits.contiguous(), torch.empty(logits.shape[:-1], dtype=torch.long)
+        logits = logits.contiguous()
+        tokens = torch.empty(logits.shape[:-1], dtype=torch.long)
         kernel("best")(
             logits.dtype, logits.data_ptr(), tokens.numel(), logits.shape[-1], tokens.data_ptr()
         )
         return tokens
 
-    def _filtered(self, logits: Tensor) -> Tensor:
-        """The scaled logits, with minus infinity for the tokens that min-p, top-k and top-p leave out."""
+    def _filtered_logits(self, logits: Tensor) -> Tensor:
+        """Scale `logits` by the temperature, and set what min-p, top-k and top-p drop to -inf."""
         if self.work.some_min_p:
             scores = self.scaled(logits)
-            least = scores.amax(-1, keepdim=True) + self.min_p.log()[:, None, None]
-            logits = logits.masked_fill(scores < least, -math.inf)
+            min_p_cutoff = scores.amax(-1, keepdim=True) + self.min_p.log()[:, None, None]
+            logits = logits.masked_fill(scores < min_p_cutoff, -math.inf)
         scores = self.scaled(logits)
         if self.work.backend == "triton":
             cutoffs = torch.ops.specdec.sampling_cutoffs(
@@ -180,58 +204,76 @@ class BatchSampling(NamedTuple):
             return scores.masked_fill(logits < cutoffs[..., None], -math.inf)
         if not self.work.ranked:
             return scores
-        size, top_k, top_p = scores.shape[-1], self.top_k[:, None, None], self.top_p[:, None, None]
-        ranked = (
-            scores.topk(self.work.ranked).values
-            if self.work.ranked < size
-            else scores.sort(-1, True).values
-        )
-        last = (top_k - 1).clamp(0, ranked.shape[-1] - 1).expand(-1, scores.shape[1], -1)
-        floor = ranked.gather(-1, last).where((top_k > 0) & (top_k < size), -math.inf)
-        if self.work.some_top_p:
-            # Tokens that tie with the k-th stay, and count towards the mass, though they may lie beyond those ranked.
-            shares = ranked.masked_fill(ranked < floor, -math.inf).softmax(-1)
-            if ranked.shape[-1] < size:
-                unranked = (scores >= floor).sum(-1, keepdim=True) - (ranked >= floor).sum(
-                    -1, keepdim=True
-                )
-                shares = shares / (1 + unranked * shares[..., -1:])
-            kept = (shares.cumsum(-1) - shares < top_p).sum(-1, keepdim=True)
-            floor = floor.maximum(
-                ranked.gather(-1, (kept - 1).clamp(min=0)).where(top_p > 0, -math.inf)
-            )
-        return scores.masked_fill(scores < floor, -math.inf)
+        return scores.masked_fill(scores < self._top_k_top_p_cutoff(scores), -math.inf)
+
+    def _top_k_top_p_cutoff(self, scores: Tensor) -> Tensor:
+        """Return the lowest of the scaled logits [B, T, V] that top-k and then top-p keep.
+
+        The result is [B, T, 1], and is -inf for a row that applies neither.
+        """
+        vocab_size = scores.shape[-1]
+        top_k = self.top_k[:, None, None]
+        top_p = self.top_p[:, None, None]
+        if self.work.ranked < vocab_size:
+            top_scores = scores.topk(self.work.ranked).values
+        else:
+            top_scores = scores.sort(-1, True).values
+        kth_index = (top_k - 1).clamp(0, top_scores.shape[-1] - 1).expand(-1, scores.shape[1], -1)
+        kth_score = top_scores.gather(-1, kth_index)
+        cutoff = kth_score.where((top_k > 0) & (top_k < vocab_size), -math.inf)
+        if not self.work.some_top_p:
+            return cutoff
+
+        top_probs = top_scores.masked_fill(top_scores < cutoff, -math.inf).softmax(-1)
+        if top_scores.shape[-1] < vocab_size:
+            # Tokens that tie with the k-th stay and count towards the mass, even unsorted ones.
+            num_kept = (scores >= cutoff).sum(-1, keepdim=True)
+            num_unsorted_ties = num_kept - (top_scores >= cutoff).sum(-1, keepdim=True)
+            top_probs = top_probs / (1 + num_unsorted_ties * top_probs[..., -1:])
+        nucleus_size = (top_probs.cumsum(-1) - top_probs < top_p).sum(-1, keepdim=True)
+        top_p_cutoff = top_scores.gather(-1, (nucleus_size - 1).clamp(min=0))
+        return cutoff.maximum(top_p_cutoff.where(top_p > 0, -math.inf))
 
 
 def best(logits: Tensor) -> Tensor:
-    """`argmax` over the last axis. On a CPU that is not vectorised, so the best block is found first."""
-    if logits.device.type != "cpu" or logits.shape[-1] % BLOCK:
+    """Return the argmax over the last axis.
+
+    torch does not vectorise argmax on a CPU, so there the best block of tokens is found first.
+    """
+    if logits.device.type != "cpu" or logits.shape[-1] % VOCAB_BLOCK_SIZE:
         return logits.argmax(-1)
-    blocks = logits.unflatten(-1, (-1, BLOCK))
-    block = blocks.amax(-1).argmax(-1)
-    return block * BLOCK + take(blocks, block[..., None])[..., 0, :].argmax(-1)
+    blocks = logits.unflatten(-1, (-1, VOCAB_BLOCK_SIZE))
+    block_index = blocks.amax(-1).argmax(-1)
+    offset = take(blocks, block_index[..., None])[..., 0, :].argmax(-1)
+    return block_index * VOCAB_BLOCK_SIZE + offset
 
 
 def draw(weights: Tensor, noise: Tensor) -> Tensor:
-    """Sample from unnormalised `weights` [..., V] by inverting their running sum at `noise` [...].
+    """Sample an index [...] from unnormalised `weights` [..., V] by inverting their running sum.
 
-    One number a row is far cheaper than V of them, and leaves the round a pure function of its inputs.
+    `noise` [...] is uniform on [0, 1). One random number for each row is far cheaper than V of
+    them, and keeps a round a pure function of its inputs.
     """
-    # A block is found first and then a token in it, since one long running sum is slow on every device.
-    size = min(BLOCK, weights.shape[-1])
-    blocks = F.pad(weights, (0, -weights.shape[-1] % size)).unflatten(-1, (-1, size))
-    block, remainder = _invert(blocks.sum(-1), noise[..., None])
-    offset, _ = _invert(take(blocks, block)[..., 0, :], remainder)
-    return (block * size + offset)[..., 0].clamp(max=weights.shape[-1] - 1)
+    # Find a block first and then a token in it, since one long running sum is slow on any device.
+    vocab_size = weights.shape[-1]
+    block_size = min(VOCAB_BLOCK_SIZE, vocab_size)
+    blocks = F.pad(weights, (0, -vocab_size % block_size)).unflatten(-1, (-1, block_size))
+    block_index, leftover_noise = _inverse_cdf(blocks.sum(-1), noise[..., None])
+    offset, _ = _inverse_cdf(take(blocks, block_index)[..., 0, :], leftover_noise)
+    return (block_index * block_size + offset)[..., 0].clamp(max=vocab_size - 1)
 
 
-def _invert(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The index that `noise` [..., 1] falls on, and where within its weight, which is again uniform."""
-    # In float32, rounding in the running sum would hand mass to entries that have none. Apple GPUs lack float64.
-    totals = weights.cumsum(
-        -1, dtype=torch.float32 if weights.device.type == "mps" else torch.float64
-    )
-    point = noise * totals[..., -1:]
-    index = (totals <= point).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
-    low, high = F.pad(totals, (1, 0)).gather(-1, index), totals.gather(-1, index)
+def _inverse_cdf(weights: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the index of `weights` that uniform `noise` [..., 1] selects, and leftover noise.
+
+    The leftover is how far into that index's weight the noise fell. It is uniform on [0, 1) again.
+    """
+    # In float32, rounding in the running sum would give mass to entries that have none.
+    # Apple GPUs lack float64.
+    dtype = torch.float32 if weights.device.type == "mps" else torch.float64
+    cumulative = weights.cumsum(-1, dtype=dtype)
+    point = noise * cumulative[..., -1:]
+    index = (cumulative <= point).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
+    low = F.pad(cumulative, (1, 0)).gather(-1, index)
+    high = cumulative.gather(-1, index)
     return index, ((point - low) / (high - low)).clamp(0, 1 - 2**-24)

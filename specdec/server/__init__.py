@@ -1,1 +1,1 @@
-"""`specdec serve`: OpenAI's interface on our own engine."""
+"""The server behind `specdec serve`: an OpenAI-compatible API on our own engine."""

@@ -1,4 +1,4 @@
-"""From the body of an API request to the engine's requests, or to the reason for refusing it."""
+"""Validate the body of an API request, and turn it into the engine's requests."""
 
 import hashlib
 import json
@@ -19,38 +19,49 @@ from specdec.prompts.images import Access, with_images_read
 from specdec.prompts.messages import UnusableRow, object_fields
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import OptionResolver
-from specdec.prompts.served_fields import OPTION_OF, read_served_fields
+from specdec.prompts.served_fields import (
+    SAMPLING_FIELDS,
+    UNSUPPORTED_FIELDS,
+    flatten_nested_options,
+    read_request_fields,
+)
+from specdec.server.api_error import ApiError
 from specdec.server.bodies import parse_body
 
-NOT_OFFERED = ("logprobs", "top_logprobs", "prompt_logprobs", "echo", "suffix", "audio")
-LONGEST_MESSAGE = 1000
-"""Of a refusal, which may quote what a client sent."""
-SOME = Field(min_length=1, fail_fast=True)
-"""A list is refused at its first wrong item, and not with an error for each."""
-Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-Limit = Annotated[StrictInt, Field(ge=1)] | None
+UNSUPPORTED_OUTPUT_FIELDS = (
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "echo",
+    "suffix",
+    "audio",
+)
+DEFAULT_TEXT_MAX_TOKENS = 16
+"""OpenAI's text completions stop after this many tokens unless the request says otherwise."""
 
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        if len(message) > LONGEST_MESSAGE:
-            message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"
-        super().__init__(message)
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+NON_EMPTY = Field(min_length=1, fail_fast=True)
+"""`fail_fast` rejects a list at its first wrong item, instead of building an error for each."""
+PromptIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+OptionalCount = Annotated[StrictInt, Field(ge=1)] | None
+Tools = list[dict[str, Any]] | None
 
 
 class StreamOptions(BaseModel):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class Body(BaseModel):
-    """The fields that the server itself reads. The others are read as those of a logged request are."""
+    """The fields of a request body that the server itself reads.
+
+    The sampling options are validated apart, against `SamplingParams`.
+    """
 
     model: str | None = None
-    n: Limit = None
-    max_tokens: Limit = None
-    max_completion_tokens: Limit = None
+    n: OptionalCount = None
+    max_tokens: OptionalCount = None
+    max_completion_tokens: OptionalCount = None
     seed: StrictInt | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -59,118 +70,194 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[dict[str, Any]], SOME]
+    """The body of a request to `/v1/chat/completions`."""
+
+    messages: Annotated[list[dict[str, Any]], NON_EMPTY]
 
 
 class TextBody(Body):
-    prompt: str | Annotated[list[StrictInt], SOME] | Annotated[list[str], SOME] | Annotated[list[Ids], SOME]
+    """The body of a request to `/v1/completions`: one prompt or several, as text or token ids."""
+
+    prompt: (
+        str
+        | Annotated[list[StrictInt], NON_EMPTY]
+        | Annotated[list[str], NON_EMPTY]
+        | Annotated[list[PromptIds], NON_EMPTY]
+    )
 
 
 @dataclass
 class Job:
-    """One API request. It has an engine request for each of its choices."""
+    """One API request, with an engine request for each choice of each of its prompts."""
 
     body: Body
     fields: dict[str, Any]
-    """As they came."""
+    """The whole JSON body, as the client sent it."""
     requests: list[Request]
-    tools: list[dict[str, Any]] | None
+    tools: Tools
+    """The tools whose calls are to be parsed from the output, if any."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
 
     @property
     def choices_per_prompt(self) -> int:
+        """The request's `n`."""
         return self.body.n or 1
 
     @property
     def is_chat(self) -> bool:
+        """Whether it is a chat completion, as opposed to a text completion."""
         return isinstance(self.body, ChatBody)
 
 
 class JobReader:
-    """`drafting` has the settings that are the server's own. `name` is the one that it serves the target under."""
+    """Turns request bodies into `Job`s for one model.
+
+    `drafting` holds the server's own drafting options, to which each request's options are added.
+    `name` is the served model name.
+    """
 
     def __init__(self, model: Model, drafting: RequestParams, name: str) -> None:
-        self._engine, self._chat, self._drafting, self.name = model.engine, model.chat, drafting, name
+        self.name = name
+        self._engine = model.engine
+        self._chat = model.chat
+        self._server_params = drafting
         self._info = model.engine.target.info
-        self._serving = OptionResolver(self._info, {}, as_served=True)
-        self._longest = min(self._info.context, self._engine.options.cache_tokens or self._info.context)
+        self._resolver = OptionResolver(self._info, {}, as_served=True)
+        cache_tokens = self._engine.options.cache_tokens or self._info.context
+        self._max_sequence_length = min(self._info.context, cache_tokens)
 
-    def read(self, data: bytes | bytearray, kind: type[Body]) -> Job:
+    def read(self, data: bytes | bytearray, body_type: type[Body]) -> Job:
+        """Parse, validate and tokenise a request body. Raises an `ApiError` if it is wrong."""
         try:
             fields = parse_body(data)
-            return self._job(kind.model_validate(fields), fields)
+            return self._build_job(body_type.model_validate(fields), fields)
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = fault["loc"][0] if fault["loc"] else "the body"
-            raise ApiError(400, f"The request is wrong at {place}. {fault['msg']}.") from error
-        except UnusableRow as reason:
-            cause = reason.__cause__ if isinstance(reason.__cause__, SpecdecError) else None
-            advice = f"The prompt cannot be used ({reason}). Send text, and images as data: URLs of up to 20 MiB."
-            raise ApiError(400, str(cause or advice)) from reason
+            first_error = error.errors()[0]
+            place = first_error["loc"][0] if first_error["loc"] else "the body"
+            message = f"The request is wrong at {place}. {first_error['msg']}."
+            raise ApiError(400, message) from error
+        except UnusableRow as error:
+            if isinstance(error.__cause__, SpecdecError):
+                raise ApiError(400, str(error.__cause__)) from error
+            message = (
+                f"The prompt cannot be used ({error}). "
+                "Send text, and images as data: URLs of up to 20 MiB."
+            )
+            raise ApiError(400, message) from error
         except SpecdecError as error:
             raise ApiError(400, str(error)) from error
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from error
 
     def require_model(self, name: str | None) -> None:
+        """Raise a 404 `ApiError` if `name` is given, and is not the served name or the target's."""
         if name and name != self.name and not self._info.is_named(name):
-            raise ApiError(
-                404, f"The model {json.dumps(name[:200])} is not here. Ask for {self.name}.", "model_not_found"
-            )
+            message = f"The model {json.dumps(name[:200])} is not here. Ask for {self.name}."
+            raise ApiError(404, message, "model_not_found")
 
-    def _job(self, body: Body, fields: dict[str, Any]) -> Job:
+    def _build_job(self, body: Body, fields: dict[str, Any]) -> Job:
+        """Check a body's options, and prepare an engine request for each prompt and choice."""
         self.require_model(body.model)
-        served = read_served_fields({key: value for key, value in fields.items() if value is not None})
-        asked = [name for name, value in served.items() if name not in OPTION_OF and value]
-        if asked := asked + [name for name in NOT_OFFERED if fields.get(name)] + _not_neutral(fields):
-            raise SpecdecError(f"This server does not offer {asked[0]} as it was asked for. Leave it out.")
-        prompts, tools = self._prompts(body, fields)
-        options, requests = self._serving.options(served), list[Request]()
-        shared = with_options(self._drafting, options | {"seed": None if body.seed is None else body.seed % 2**63})
+        _reject_misspelt_options(fields)
+        sampling_fields = read_request_fields(fields)
+        _reject_unsupported_fields(fields, sampling_fields)
+        prompts, tools = self._tokenize_prompts(body, fields)
+        options = self._resolver.request_options(sampling_fields)
+        seed = None if body.seed is None else body.seed % 2**63
+        shared_params = with_options(self._server_params, options | {"seed": seed})
         salt = hashlib.sha256(body.cache_salt.encode()).hexdigest() if body.cache_salt else ""
-        for ids in prompts:
-            # OpenAI's text completions stop after 16 tokens unless they are told otherwise.
-            room = max(1, self._longest - len(ids))
-            most = min(options.get("max_new_tokens", room if isinstance(body, ChatBody) else 16), room)
-            settings = replace(shared, max_new_tokens=most)
-            self._engine.require_servable(ids, settings)
+
+        requests: list[Request] = []
+        for prompt_ids in prompts:
+            room = max(1, self._max_sequence_length - len(prompt_ids))
+            default_limit = room if isinstance(body, ChatBody) else DEFAULT_TEXT_MAX_TOKENS
+            limit = min(options.get("max_new_tokens", default_limit), room)
+            params = replace(shared_params, max_new_tokens=limit)
+            self._engine.require_servable(prompt_ids, params)
             for _ in range(body.n or 1):
-                requests.append(Request(ids, settings, len(requests), salt=salt))
-                self._engine.prepare(requests[-1])
-        calls_off = "none" in (fields.get("tool_choice"), fields.get("function_call"))
-        return Job(body, fields, requests, None if calls_off else tools)
+                request = Request(prompt_ids, params, len(requests), salt=salt)
+                self._engine.prepare(request)
+                requests.append(request)
+        tool_calls_off = "none" in (fields.get("tool_choice"), fields.get("function_call"))
+        return Job(body, fields, requests, None if tool_calls_off else tools)
 
-    def _prompts(self, body: Body, fields: dict[str, Any]) -> tuple[list[list[int]], list[dict[str, Any]] | None]:
-        given: Any = body.prompt if isinstance(body, TextBody) else ""
-        texts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        if len(texts) * (body.n or 1) > MOST_CHOICES:
-            raise SpecdecError(f"A request may ask for {MOST_CHOICES} answers. Lower n, or send fewer prompts.")
-        if isinstance(body, TextBody):
-            special = fields.get("add_special_tokens")
-            return [self._text_ids(text, special) if isinstance(text, str) else text for text in texts], None
-        if len(fields["messages"]) > self._longest:
-            raise TooLong(self._longest)
-        prompt = read_row(as_whole(fields))
+    def _tokenize_prompts(
+        self, body: Body, fields: dict[str, Any]
+    ) -> tuple[list[list[int]], Tools]:
+        """Return the token ids of each of a body's prompts, and a chat's tools."""
+        if not isinstance(body, TextBody):
+            _require_few_choices(body.n or 1)
+            prompt_ids, tools = self._tokenize_chat(fields)
+            return [prompt_ids], tools
+        is_single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+        prompts: Any = [body.prompt] if is_single else body.prompt
+        _require_few_choices(len(prompts) * (body.n or 1))
+        add_special_tokens = fields.get("add_special_tokens")
+        return [self._tokenize_text(prompt, add_special_tokens) for prompt in prompts], None
+
+    def _tokenize_chat(self, fields: dict[str, Any]) -> tuple[list[int], Tools]:
+        """Render a chat body's messages and images to token ids. Return those and its tools."""
+        if len(fields["messages"]) > self._max_sequence_length:
+            raise TooLong(self._max_sequence_length)
+        # A log's last assistant message is its completion, but a request's is part of the prompt.
+        defaults = {"add_generation_prompt": not fields.get("continue_final_message")}
+        prompt = read_row(defaults | fields)
         for name, value in object_fields(prompt.request.get("mm_processor_kwargs")).items():
-            # A size of a client's choosing could take all the memory.
+            # An image size of the client's choosing could take all the memory.
             if not isinstance(value, bool) and value != self._chat.options.get(name):
-                raise SpecdecError(f"A request may only switch the processor's options on or off. Leave out {name}.")
-        prompt = with_images_read(prompt, [], Access()) if prompt.images else prompt
-        return [self._chat.encode(prompt)], prompt.tools
+                raise SpecdecError(
+                    "A request may only switch the processor's options on or off. "
+                    f"Leave out {name}."
+                )
+        if prompt.images:
+            prompt = with_images_read(prompt, [], Access())
+        return self._chat.encode(prompt), prompt.tools
 
-    def _text_ids(self, text: str, special: bool | None) -> list[int]:
-        ids = self._chat.tokenize(self._chat.require_short(text, self._longest), True, special)
-        require_room(len(ids), self._info.context)  # Before the next prompt of a list is tokenised.
-        return ids
+    def _tokenize_text(self, prompt: str | list[int], add_special_tokens: bool | None) -> list[int]:
+        """Tokenise a text completion's prompt without the chat template. Ids are passed through."""
+        if not isinstance(prompt, str):
+            return prompt
+        text = self._chat.require_short(prompt, self._max_sequence_length)
+        prompt_ids = self._chat.tokenize(text, True, add_special_tokens)
+        # Checked here, so that a list's later prompts are not tokenised in vain.
+        require_room(len(prompt_ids), self._info.context)
+        return prompt_ids
 
 
-def _not_neutral(fields: dict[str, Any]) -> list[str]:
-    """Name the fields that this server takes only at a value that asks for nothing."""
-    neutral = {"function_call": ("auto", "none"), "best_of": (1, fields.get("n"))}
-    return [name for name, values in neutral.items() if fields.get(name) not in (None, *values)]
+def _require_few_choices(num_choices: int) -> None:
+    """Raise a `SpecdecError` if a request asks for more than `MOST_CHOICES` completions in all."""
+    if num_choices > MOST_CHOICES:
+        raise SpecdecError(
+            f"A request may ask for {MOST_CHOICES} completions. Lower n, or send fewer prompts."
+        )
 
 
-def as_whole(fields: dict[str, Any]) -> dict[str, Any]:
-    """In a log, a last message of the assistant's is the answer. In a request, it is part of the prompt."""
-    return {"add_generation_prompt": not fields.get("continue_final_message")} | fields
+def _reject_misspelt_options(fields: dict[str, Any]) -> None:
+    """Raise a `SpecdecError` for a sampling field in a spreadsheet's spelling, such as `Top P`.
+
+    Other unknown fields are ignored, as in vLLM. Ignoring these would silently change the
+    completion, and the log reader would later apply an option that the server had not.
+    """
+    known_fields = set(SAMPLING_FIELDS)
+    for key in flatten_nested_options(fields):
+        name = key.strip().lower().replace(" ", "_").replace("-", "_")
+        if name != key and name in known_fields:
+            raise SpecdecError(f"There is no field {json.dumps(key)}. Spell it {name}.")
+
+
+def _reject_unsupported_fields(fields: dict[str, Any], sampling_fields: dict[str, Any]) -> None:
+    """Raise a `SpecdecError` if a body asks for a feature that this server lacks.
+
+    Such a field is accepted at a value that asks for nothing, such as `logprobs: false`.
+    """
+    neutral_values = {"function_call": ("auto", "none"), "best_of": (1, fields.get("n"))}
+    unsupported = [name for name in UNSUPPORTED_FIELDS if sampling_fields.get(name)]
+    unsupported += [name for name in UNSUPPORTED_OUTPUT_FIELDS if fields.get(name)]
+    for name, values in neutral_values.items():
+        if fields.get(name) not in (None, *values):
+            unsupported.append(name)
+    if unsupported:
+        raise SpecdecError(
+            f"This server does not offer {unsupported[0]} as it was asked for. Leave it out."
+        )

@@ -1,4 +1,4 @@
-"""What the server keeps of finished requests: counters under vLLM's names, and the log that training reads."""
+"""Record finished requests: Prometheus metrics under vLLM's names, and the log for training."""
 
 import asyncio
 import collections
@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,95 +17,123 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from specdec.engine.requests import RequestOutput
 from specdec.errors import first_line
 from specdec.prompts.chat import Chat
-from specdec.prompts.served_fields import KNOWN
+from specdec.prompts.served_fields import SAMPLING_FIELDS
 from specdec.server.jobs import Job
 
 log = logging.getLogger(__name__)
 
-WAIT_SECONDS, MOST_UNWRITTEN = 1.0, 256
-"""An answer waits so long for its line in the log. With so many lines still to write, further ones are dropped."""
+WAIT_SECONDS = 1.0
+"""A response waits at most this long for its line in the log to be written."""
+MAX_PENDING_WRITES = 256
+"""While this many requests are still to be logged, further ones are left out of the log."""
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.registry = own = CollectorRegistry()
-        self._prompt = Counter("vllm:prompt_tokens", "Tokens of prompts.", registry=own)
-        self._generated = Counter("vllm:generation_tokens", "Tokens of answers.", registry=own)
-        self._rounds = Counter("vllm:spec_decode_num_drafts", "Rounds.", registry=own)
-        self._drafted = Counter("vllm:spec_decode_num_draft_tokens", "Drafted tokens.", registry=own)
-        self._accepted = Counter("vllm:spec_decode_num_accepted_tokens", "Accepted tokens.", registry=own)
-        self._by_position = Counter(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by position.", ["position"], registry=own
-        )
-        self.running = Gauge("vllm:num_requests_running", "Answers that the engine is writing.", registry=own)
-        self.waiting = Gauge("vllm:num_requests_waiting", "Requests that wait for their turn.", registry=own)
-        self.swaps = Gauge("specdec:head_swaps", "How often another head has been taken up.", registry=own)
+    """The server's Prometheus counters and gauges, in a registry of their own."""
 
-    def count(self, answer: RequestOutput, drafting: bool) -> None:
-        self._prompt.inc(len(answer.prompt_ids))
-        self._generated.inc(len(answer.token_ids))
-        rounds = list(answer.rounds) if drafting else []
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens.")
+        self._generated_tokens = counter("vllm:generation_tokens", "Generated tokens.")
+        self._rounds = counter("vllm:spec_decode_num_drafts", "Rounds.")
+        self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Drafted tokens.")
+        self._accepted_tokens = counter("vllm:spec_decode_num_accepted_tokens", "Accepted tokens.")
+        self._accepted_by_position = counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens by position.",
+            ["position"],
+        )
+        self.running = gauge("vllm:num_requests_running", "Requests that the engine is running.")
+        self.waiting = gauge("vllm:num_requests_waiting", "Requests that wait for their turn.")
+        self.swaps = gauge("specdec:head_swaps", "How often a new head has been swapped in.")
+
+    def record(self, output: RequestOutput, has_drafter: bool) -> None:
+        """Count a finished or aborted request's tokens, and with a drafter its rounds too."""
+        self._prompt_tokens.inc(len(output.prompt_ids))
+        self._generated_tokens.inc(len(output.token_ids))
+        # A copy, since the engine's thread may still be adding to an aborted request's rounds.
+        rounds = list(output.rounds) if has_drafter else []
+        drafted = [round_.drafted for round_ in rounds]
+        accepted = [round_.accepted for round_ in rounds]
         self._rounds.inc(len(rounds))
-        self._drafted.inc(sum(each.drafted for each in rounds))
-        self._accepted.inc(sum(each.accepted for each in rounds))
-        ended_at, reaching = collections.Counter(each.accepted for each in rounds), len(rounds)
-        for position in range(max((each.drafted for each in rounds), default=0)):
-            reaching -= ended_at[position]
-            self._by_position.labels(position).inc(reaching)
+        self._draft_tokens.inc(sum(drafted))
+        self._accepted_tokens.inc(sum(accepted))
+        rounds_ending_at = collections.Counter(accepted)
+        num_accepting = len(rounds)
+        for position in range(max(drafted, default=0)):
+            num_accepting -= rounds_ending_at[position]
+            self._accepted_by_position.labels(position).inc(num_accepting)
 
 
 class RequestLog:
-    """Appends a line for each answered prompt, in a thread. The file is opened each time, so it can be rotated."""
+    """A JSON Lines log with a line for each completed prompt, written in a background thread.
+
+    The file is opened for each write, so it can be rotated. `target` is logged as the model's name.
+    """
 
     def __init__(self, path: Path, target: str) -> None:
-        self._path, self._target = path, target
-        self._thread, self._unwritten = ThreadPoolExecutor(1, "request-log"), set[asyncio.Future[None]]()
+        self._path = path
+        self._target_name = target
+        self._writer_thread = ThreadPoolExecutor(1, "request-log")
+        self._pending_writes = set[asyncio.Future[None]]()
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._append([])
+        self._append([])  # So that a file that cannot be written is reported at startup.
 
     async def record(self, job: Job, response: dict[str, Any], chat: Chat) -> None:
-        """Log a finished request. A full or stalled disk loses the line, with a warning, and never the answer."""
-        if len(self._unwritten) >= MOST_UNWRITTEN:
+        """Log a finished job and its response, waiting up to `WAIT_SECONDS` for the write.
+
+        A full or stalled disk loses the line, with a warning, but never fails the request.
+        """
+        if len(self._pending_writes) >= MAX_PENDING_WRITES:
             log.warning("A request is missing from %s, as the disk does not keep up.", self._path)
             return
-        writing = asyncio.wrap_future(self._thread.submit(self._write, job, response, chat))
-        self._unwritten.add(writing)
-        writing.add_done_callback(self._unwritten.discard)
-        await asyncio.wait([writing], timeout=WAIT_SECONDS)
+        write = asyncio.wrap_future(self._writer_thread.submit(self._write, job, response, chat))
+        self._pending_writes.add(write)
+        write.add_done_callback(self._pending_writes.discard)
+        await asyncio.wait([write], timeout=WAIT_SECONDS)
 
     def close(self) -> None:
         """Wait for the lines that are still to be written."""
-        self._thread.shutdown()
+        self._writer_thread.shutdown()
 
     def _write(self, job: Job, response: dict[str, Any], chat: Chat) -> None:
+        """Append a job's rows to the file, and turn any error into a warning."""
         try:
             self._append(self._rows(job, response, chat))
         except Exception as error:
             log.warning("A request is missing from %s: %s", self._path, first_line(error))
 
     def _rows(self, job: Job, response: dict[str, Any], chat: Chat) -> Iterator[dict[str, Any]]:
-        count, fields = job.choices_per_prompt, job.fields
-        for first in range(0, len(job.requests), count):
-            request, choices = job.requests[first], response["choices"][first : first + count]
-            asked = fields | {"seed": request.settings.seed}
+        """Yield a log row for each of a job's prompts: the request, its seed and its choices."""
+        fields = job.fields
+        for start in range(0, len(job.requests), job.choices_per_prompt):
+            request = job.requests[start]
+            choices = response["choices"][start : start + job.choices_per_prompt]
+            logged_request = fields | {"seed": request.settings.seed}
             if not job.is_chat and not isinstance(job.fields["prompt"], str):
-                asked |= {"prompt": chat.tokenizer.decode(request.prompt_ids), "add_special_tokens": False}
+                logged_request["prompt"] = chat.tokenizer.decode(request.prompt_ids)
+                logged_request["add_special_tokens"] = False
             yield {
                 "timestamp": datetime.fromtimestamp(job.created, UTC).isoformat(),
                 "endpoint": "/v1/chat/completions" if job.is_chat else "/v1/completions",
-                "request": asked,
+                "request": logged_request,
                 "response": {
                     "id": response["id"],
-                    "model": self._target,  # Training knows an answer's author by this, whatever clients call it.
+                    # Training identifies a completion's author by this, whatever clients call it.
+                    "model": self._target_name,
                     "choices": [choice | {"index": index} for index, choice in enumerate(choices)],
                 },
             }
-            # The later prompts of a list repeat only what shapes their answers, and not the likes of `metadata`.
-            fields = {name: fields[name] for name in ("model", "n", *KNOWN) if name in fields}
+            # Later prompts repeat only what affects their completions, not the likes of `metadata`.
+            repeated_names = ("model", "n", *SAMPLING_FIELDS)
+            fields = {name: fields[name] for name in repeated_names if name in fields}
 
     def _append(self, rows: Iterable[dict[str, Any]]) -> None:
-        with open(self._path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            # A kill or a full disk may have cut the last line, which must not spoil the next one too.
+        """Append `rows` as JSON lines. A new file is readable only by its owner."""
+        with open(self._path, "a+b", opener=partial(os.open, mode=0o600)) as file:
+            # A kill or a full disk may have cut the last line, which must not spoil the next one.
             if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
                 file.write(b"\n")
             for row in rows:

@@ -1,9 +1,8 @@
-"""The engine's updates as OpenAI's responses: whole, or as the chunks of a stream."""
+"""Build OpenAI's responses from the engine's updates: whole, or as the chunks of a stream."""
 
 import json
 import uuid
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -14,126 +13,231 @@ from specdec.prompts.chat import Chat
 from specdec.server.jobs import Job
 from specdec.support.detokenizer import Detokenizer
 
-FIELDS = {"content": "content", **dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "reasoning")}
+MESSAGE_FIELD_BY_REGION = {
+    "content": "content",
+    "reasoning_content": "reasoning",
+    "thinking": "reasoning",
+    "reasoning": "reasoning",
+}
+"""The field of a message that gets each text region of transformers' response parser."""
 
 
-class _Family:
-    """Releases of transformers differ in whether they take a model or its config here, so this is both."""
+class _ModelOrConfig:
+    """Passes for both a model and its config, since transformers' releases expect either one."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config, self.model_type = config, config.model_type
+        self.config = config
+        self.model_type = config.model_type
 
 
 def response_template(chat: Chat, config: PreTrainedConfig) -> dict[str, Any] | None:
-    """How transformers parses this model's tool calls and reasoning, if it can."""
-    return get_response_template(chat.tokenizer, _Family(config))
+    """Return transformers' template for parsing the model's tool calls and reasoning, if any."""
+    return get_response_template(chat.tokenizer, _ModelOrConfig(config))
 
 
 class ChoiceBuilder:
-    """One answer. `template` is given where its reasoning and its tool calls are to be told from its text."""
+    """Builds the assistant `message` of one choice, as its tokens arrive.
 
-    def __init__(self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any, prompt: str) -> None:
-        self.request, self._stops = request, request.settings.stop_set or frozenset(chat.stops)
-        self._text = Detokenizer(chat.tokenizer, request.prompt_ids, request.settings.stop, special=bool(template))
-        self._parser = template and chat.tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
-        self._markers = chat.special_texts if template else ()
-        self._parses_calls, self._unparsed = bool(tools), ""
+    With a response `template`, reasoning and tool calls are split from the content. Without
+    `tools`, a tool call stays text. `prompt` is the prompt's text, which the parser needs.
+    """
+
+    def __init__(
+        self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any, prompt: str
+    ) -> None:
+        self.request = request
         self.message: dict[str, Any] = {"role": "assistant", "content": ""}
+        self._stop_tokens = request.settings.stop_set or frozenset(chat.stops)
+        self._detokenizer = Detokenizer(
+            chat.tokenizer, request.prompt_ids, request.settings.stop, special=bool(template)
+        )
+        self._parser: Any = None
+        if template:
+            self._parser = chat.tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
+        self._special_texts = chat.special_texts if template else ()
+        self._has_tools = bool(tools)
+        self._unsent_text = ""
+        """The text that the parser has been fed and has not given back yet."""
 
     @property
     def finish_reason(self) -> str | None:
+        """OpenAI's finish reason: the engine's, or `tool_calls` if it stopped after a call."""
         finish = self.request.answer.finish
         return "tool_calls" if finish == "stop" and "tool_calls" in self.message else finish
 
     def add(self, update: Update) -> dict[str, Any]:
-        """What the update adds to the message."""
-        tokens, last = update.answer.token_ids[update.start : update.end], update.finish is not None
-        if self._markers and last and tokens[-1] in self._stops:
-            tokens = tokens[:-1]
-        text = "".join(self._text.add([token], last and n == len(tokens)) for n, token in enumerate(tokens, 1))
-        text += self._text.add([], True) if last and not tokens else ""
+        """Add an update's tokens to `message`, and return what they added, as a stream's delta."""
+        text = self._detokenize(update)
+        additions: list[tuple[str, Any]] = [("content", text)]
+        if self._parser:
+            additions = list(self._parse(text, is_last=update.finish is not None))
         delta: dict[str, Any] = {}
-        pieces: list[tuple[str, Any]] = list(self._parsed(text, last)) if self._parser else [("content", text)]
-        for key, value in pieces:
+        for key, value in additions:
             if key == "tool_calls":
                 value = [value | {"index": len(self.message.get(key, ()))}]
-            else:  # The parser has seen the special tokens, and plain decoding would not show them.
-                value = reduce(lambda shown, marker: shown.replace(marker, ""), self._markers, value)
+            else:
+                # The parser needed the special tokens, but plain decoding would not show them.
+                for special_text in self._special_texts:
+                    value = value.replace(special_text, "")
             for fields in (delta, self.message):
                 fields[key] = fields[key] + value if key in fields else value
         return delta
 
-    def _parsed(self, text: str, last: bool) -> Iterator[tuple[str, Any]]:
-        assert self._parser
-        self._unparsed += text
+    def _detokenize(self, update: Update) -> str:
+        """Return the text that an update's tokens add. The parser never gets a final stop token."""
+        tokens = update.answer.token_ids[update.start : update.end]
+        is_last = update.finish is not None
+        if self._special_texts and is_last and tokens[-1] in self._stop_tokens:
+            tokens = tokens[:-1]
+        if is_last and not tokens:
+            return self._detokenizer.add([], True)
+        return "".join(
+            self._detokenizer.add([token], is_last and count == len(tokens))
+            for count, token in enumerate(tokens, 1)
+        )
+
+    def _parse(self, text: str, is_last: bool) -> Iterator[tuple[str, Any]]:
+        """Feed `text` to the response parser, and yield (message field, text or tool call) pairs.
+
+        If the model wrote a malformed tool call, parsing stops for good and the call stays text.
+        """
+        self._unsent_text += text
         try:
-            events = self._parser.feed(text) + (self._parser.finalize()[1] if last else [])
-            calls = [_call(each["value"]) for each in events if each["type"] == "region_close" and _is_call(each)]
-        except (ValueError, TypeError, LookupError):  # A model may write a broken call, which then stays text.
+            events = self._parser.feed(text)
+            if is_last:
+                events = events + self._parser.finalize()[1]
+            tool_calls = [
+                _openai_tool_call(event["value"])
+                for event in events
+                if event["type"] == "region_close" and event["field"] == "tool_calls"
+            ]
+        except (ValueError, TypeError, LookupError):
             self._parser = None
-            yield "content", self._unparsed
+            yield "content", self._unsent_text
             return
         for event in events:
-            if event["type"] == "region_chunk" and event["field"] in FIELDS and not event.get("dirty"):
-                self._unparsed = self._unparsed.partition(event["text"])[2]
-                yield FIELDS[event["field"]], event["text"]
-        if calls:
-            shown, self._unparsed = self._unparsed, ""
-            yield from [("tool_calls", call) for call in calls] if self._parses_calls else [("content", shown)]
+            is_text = event["type"] == "region_chunk" and event["field"] in MESSAGE_FIELD_BY_REGION
+            if is_text and not event.get("dirty"):
+                self._unsent_text = self._unsent_text.partition(event["text"])[2]
+                yield MESSAGE_FIELD_BY_REGION[event["field"]], event["text"]
+        if not tool_calls:
+            return
+        calls_text = self._unsent_text
+        self._unsent_text = ""
+        if self._has_tools:
+            yield from (("tool_calls", call) for call in tool_calls)
+        else:
+            yield "content", calls_text
 
 
-def _is_call(event: dict[str, Any]) -> bool:
-    return bool(event["field"] == "tool_calls")
-
-
-def _call(parsed: dict[str, Any]) -> dict[str, Any]:
-    name, arguments = parsed["function"]["name"], parsed["function"].get("arguments", {})
-    function = {"name": name, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+def _openai_tool_call(parsed: dict[str, Any]) -> dict[str, Any]:
+    """Convert a tool call from transformers' parser to OpenAI's format, with a fresh id."""
+    name = parsed["function"]["name"]
+    arguments = parsed["function"].get("arguments", {})
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+    return {
+        "id": f"call_{uuid.uuid4().hex[:24]}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
 
 
 class ResponseBuilder:
-    def __init__(self, job: Job, chat: Chat, template: dict[str, Any] | None, model: str) -> None:
-        self.job, self._model = job, model
-        first = job.requests[0]  # A chat's choices share their prompt and their settings.
-        template = template if job.is_chat and not first.settings.schema else None
-        prompt = chat.tokenizer.decode(first.prompt_ids) if template else ""
-        self.choices = [ChoiceBuilder(request, chat, template, job.tools, prompt) for request in job.requests]
+    """Builds the response to one job, with all its choices. `model` is the served model name.
 
-    def chunk(self, update: Update) -> dict[str, Any] | None:
-        """None if the update shows nothing yet."""
-        choice = self.choices[update.request.number]
+    The response `template` is used only for a chat completion that has no JSON schema.
+    """
+
+    def __init__(self, job: Job, chat: Chat, template: dict[str, Any] | None, model: str) -> None:
+        self.job = job
+        self._model_name = model
+        first_request = job.requests[0]  # A chat's choices share their prompt and parameters.
+        if not job.is_chat or first_request.settings.schema:
+            template = None
+        prompt = chat.tokenizer.decode(first_request.prompt_ids) if template else ""
+        self.choices = [
+            ChoiceBuilder(request, chat, template, job.tools, prompt) for request in job.requests
+        ]
+
+    def add_update(self, update: Update) -> dict[str, Any] | None:
+        """Add an update to its choice, and return the chunk to stream, or None if it is empty.
+
+        Every update must be added, whether or not the response is streamed.
+        """
+        index = update.request.number
+        choice = self.choices[index]
         delta = {key: value for key, value in choice.add(update).items() if value}
-        finish = update.finish and choice.finish_reason
-        entry: dict[str, Any] = {"index": update.request.number, "logprobs": None, "finish_reason": finish}
+        is_first = update.start == 0
+        finish_reason = choice.finish_reason if update.finish else None
+        entry: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": finish_reason}
         if self.job.body.return_token_ids:
             entry["token_ids"] = update.answer.token_ids[update.start : update.end]
-        elif not (delta or update.finish or not update.start):
+        elif not (delta or update.finish or is_first):
             return None
-        opening = {} if update.start else {"role": "assistant", "content": ""}
-        shown = {"delta": opening | delta} if self.job.is_chat else {"text": delta.get("content", "")}
-        return self._envelope(".chunk") | {"choices": [entry | shown]}
+        if not self.job.is_chat:
+            entry["text"] = delta.get("content", "")
+        elif is_first:
+            entry["delta"] = {"role": "assistant", "content": ""} | delta
+        else:
+            entry["delta"] = delta
+        return self._header(is_chunk=True) | {"choices": [entry]}
 
     def usage_chunk(self) -> dict[str, Any]:
-        return self._envelope(".chunk") | {"choices": [], "usage": self._usage()}
+        """Return a stream's closing chunk, which has the token counts and no choices."""
+        return self._header(is_chunk=True) | {"choices": [], "usage": self._usage()}
 
-    def whole(self, with_ids: bool) -> dict[str, Any]:
+    def full_response(self, with_ids: bool) -> dict[str, Any]:
+        """Return the non-streaming response. `with_ids` adds each choice's `token_ids`."""
         entries = []
         for index, choice in enumerate(self.choices):
-            message = choice.message
-            if "tool_calls" in message:
-                calls = [{key: each[key] for key in ("id", "type", "function")} for each in message["tool_calls"]]
-                message = message | {"content": message["content"].strip() or None, "tool_calls": calls}
-            shown = {"message": message} if self.job.is_chat else {"text": message["content"]}
-            ids = {"token_ids": choice.request.answer.token_ids} if with_ids else {}
-            entries.append({"index": index, **shown, "logprobs": None, "finish_reason": choice.finish_reason, **ids})
-        return self._envelope("") | {"choices": entries, "usage": self._usage()}
+            entry: dict[str, Any] = {"index": index}
+            if self.job.is_chat:
+                entry["message"] = _final_message(choice.message)
+            else:
+                entry["text"] = choice.message["content"]
+            entry |= {"logprobs": None, "finish_reason": choice.finish_reason}
+            if with_ids:
+                entry["token_ids"] = choice.request.answer.token_ids
+            entries.append(entry)
+        return self._header(is_chunk=False) | {"choices": entries, "usage": self._usage()}
 
-    def _envelope(self, ending: str) -> dict[str, Any]:
-        prefix, kind = ("chatcmpl", f"chat.completion{ending}") if self.job.is_chat else ("cmpl", "text_completion")
-        return {"id": f"{prefix}-{self.job.id}", "object": kind, "created": int(self.job.created), "model": self._model}
+    def _header(self, is_chunk: bool) -> dict[str, Any]:
+        """Return the `id`, `object`, `created` and `model` fields of a response or a chunk."""
+        if self.job.is_chat:
+            id_prefix = "chatcmpl"
+            object_type = "chat.completion.chunk" if is_chunk else "chat.completion"
+        else:
+            id_prefix = "cmpl"
+            object_type = "text_completion"
+        return {
+            "id": f"{id_prefix}-{self.job.id}",
+            "object": object_type,
+            "created": int(self.job.created),
+            "model": self._model_name,
+        }
 
     def _usage(self) -> dict[str, int]:
-        prompt = sum(len(each.prompt_ids) for each in self.job.requests[:: self.job.choices_per_prompt])
-        answer = sum(len(each.answer.token_ids) for each in self.job.requests)
-        return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        """Return OpenAI's `usage`. A prompt counts once, however many choices it has."""
+        requests = self.job.requests
+        one_per_prompt = requests[:: self.job.choices_per_prompt]
+        prompt_tokens = sum(len(request.prompt_ids) for request in one_per_prompt)
+        completion_tokens = sum(len(request.answer.token_ids) for request in requests)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+
+
+def _final_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Return a message as a non-streaming response has it.
+
+    If it has tool calls, they lose their stream `index`, and the content is stripped or None.
+    """
+    if "tool_calls" not in message:
+        return message
+    tool_calls = [
+        {key: call[key] for key in ("id", "type", "function")} for call in message["tool_calls"]
+    ]
+    return message | {"content": message["content"].strip() or None, "tool_calls": tool_calls}

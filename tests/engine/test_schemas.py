@@ -1,6 +1,7 @@
 """Answers under a `response_format`: valid, the same with and without drafts, and faster where tokens are forced."""
 
 import json
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -111,6 +112,6 @@ def test_any_object_is_an_object_and_text_is_free(target_folder):
 def test_a_schema_that_cannot_be_enforced_or_a_missing_library_is_named(monkeypatch):
     with pytest.raises(specdec.SpecdecError, match="cannot be enforced"):
         make_params(response_format=response_format({"type": "colour"}))
-    monkeypatch.setattr(grammar, "find_spec", lambda name: None)
-    with pytest.raises(specdec.SpecdecError, match="pip install llguidance"):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(specdec.SpecdecError, match=r"needs llguidance.*pip install"):
         make_params(response_format=response_format({"type": "null"}))

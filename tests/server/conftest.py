@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from specdec.api import Setup
-from specdec.commands.serve import _bound
+from specdec.commands.serve import _bind_socket
 from specdec.engine.options import make_params
 from specdec.server.app import Api, Policy
 from specdec.server.http_server import HttpServer
@@ -23,7 +23,7 @@ def running(target, drafter=None, log=None, rows=64, waiting=256, key=None, name
     reader, policy = JobReader(model, make_params(draft_tokens=3), name), Policy(rows, waiting, key, not key)
     api = Api(model, reader, worker, policy, log and RequestLog(log, setup.info.name))
     server = HttpServer(api.app(), 5)
-    with _bound("127.0.0.1", 0) as listener:
+    with _bind_socket("127.0.0.1", 0) as listener:
         listener.listen()
         url, thread = (
             f"http://127.0.0.1:{listener.getsockname()[1]}",

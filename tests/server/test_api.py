@@ -96,6 +96,7 @@ def test_every_refusal_has_openais_shape(serve, target_folder, monkeypatch):
         *(said | {key: value} for key, value in {"tool_choice": "required", "logit_bias": {"9999": 1}}.items()),
         *(said | {key: value} for key, value in {"function_call": {"name": "f"}, "best_of": 3}.items()),
         *(said | {key: value} for key, value in {"stop": 5, "top_p": "x", "tools": 3, "response_format": 1}.items()),
+        *(said | {key: value} for key, value in {"top p": 0.9, "temperature": "0,7", "top_p": "N/A"}.items()),
         *({"messages": [{"role": "user", "content": each}]} for each in ("x" * 2000, "x" * 2**18 + "x", "\ud800", 4)),
         {"messages": asking(png(0), "Why?")},
     ]
@@ -128,6 +129,13 @@ def test_a_key_is_required_beyond_loopback_and_then_checked(cli, serve, target_f
     ]
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="wrong"), "Why?")
+
+
+@pytest.mark.parametrize("module", ["starlette", "uvicorn", "prometheus_client"])
+def test_a_missing_package_names_the_extra(cli, target_folder, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    status, _, error = cli("serve", "--target", target_folder(), "--port=0")
+    assert (status, module in error, "[serve]" in error) == (2, True, True)
 
 
 def test_only_requests_with_the_same_salt_share_a_prefix(serve, target_folder):

@@ -16,7 +16,8 @@ from specdec import limits
 from specdec.api import Setup
 from specdec.engine.options import make_params
 from specdec.server import http_server, jobs, records
-from specdec.server.jobs import ApiError, ChatBody, JobReader, TextBody
+from specdec.server.api_error import ApiError
+from specdec.server.jobs import ChatBody, JobReader, TextBody
 from tests.bad_schemas import BAD_SCHEMAS
 from tests.tiny import ROOT
 
@@ -125,6 +126,8 @@ def reader(target_folder):
         {"messages": [{"role": "user", "content": "some words here"}] * 30_000},
         {"prompt": "Hi", "stop_token_ids": [1000] * 200_000, "n": 64},
         {"prompt": "Hi", "temperature": "x" * 1_000_000},
+        {"prompt": "Hi", "stop": [10_000] * 200_000},
+        {"prompt": "Hi", "logit_bias": dict.fromkeys(range(10**9, 10**9 + 100_000), "")},
         {"prompt": "Hi", "metadata": [[]] * limits.MOST_BODY_VALUES},
         {"prompt": "Hi", "metadata": "x" * limits.LONGEST_BODY_TEXT},
     ],
@@ -170,3 +173,34 @@ def test_the_options_are_checked_once_for_all_choices(reader, monkeypatch):
     monkeypatch.setattr(jobs, "with_options", lambda *arguments: checks.append(1) or with_options(*arguments))
     job = reader.read(json.dumps({"messages": HELLO, "n": 64}).encode(), ChatBody)
     assert (len(job.requests), len(checks)) == (64, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"top p": 0.9}, 'no field "top p". Spell it top_p'),
+        ({"Temperature": 0.7}, "Spell it temperature"),
+        ({"extra_body": {"min-p": 0.1}}, "Spell it min_p"),
+        ({"temperature": "0,7"}, "temperature is '0,7'. Use a number"),
+        ({"temperature": "0.7"}, "temperature is '0.7'. Use a number"),
+        ({"temperature": True}, "temperature is True"),
+        ({"top_p": "N/A"}, "top-p is 'N/A'. Use a number above 0 and at most 1"),
+        ({"options": {"repeat_penalty": "1,1"}}, "repetition-penalty is '1,1'"),
+        ({"ignore_eos": "yes"}, "ignore_eos is 'yes'. Use true or false"),
+        ({"stop_token_ids": "[9]"}, "Give a list of token ids"),
+        ({"logit_bias": '{"5": -3}'}, "token ids to numbers"),
+    ],
+    ids=str,
+)
+def test_a_request_is_not_read_like_a_spreadsheet(reader, fields, message):
+    with pytest.raises(ApiError, match=message) as error:
+        reader.read(json.dumps({"messages": HELLO} | fields).encode(), ChatBody)
+    assert error.value.status == 400
+
+
+def test_nulls_aliases_and_the_engines_values_for_no_limit_are_accepted(reader):
+    fields = {"temperature": 1, "top_p": None, "top_k": -1, "stop": "N/A", "logit_bias": {}, "repeat_penalty": 1.1}
+    fields |= {"guided_json": '{"type": "object"}', "stop_token_ids": [], "user": "ada"}
+    params = reader.read(json.dumps({"messages": HELLO} | fields).encode(), ChatBody).requests[0].settings
+    assert params.api_fields() == make_params(temperature=1, repetition_penalty=1.1).api_fields()
+    assert (params.stop, params.stop_tokens, json.loads(params.schema)) == (("N/A",), None, {"type": "object"})
