@@ -9,8 +9,9 @@ from specdec.evaluation.oracle import require_oracle_setting
 from specdec.evaluation.records import MIN_OUTPUT_TOKENS
 from specdec.evaluation.workload import HELD_OUT
 from specdec.prompts.sources import is_builtin
-from specdec.publish.engines import named_engines, parse_engine, warn_if_unchecked
 from specdec.report.results import OWN_DECODER
+from specdec.serving_engines.registry import engines_at_releases, get_engine
+from specdec.serving_engines.support import warn_if_unchecked
 
 DEFAULT_BUILTIN_QUOTES = 3
 """How many `builtin` prompts the page quotes by default."""
@@ -38,12 +39,12 @@ class Plan:
         """Validate the plan, and look up the serving engines that it names."""
         self._validate()
         serving_names = [name for name in self.engines if name.lower() != OWN_DECODER]
-        self.serving_engines = named_engines(serving_names)
+        self.serving_engines = engines_at_releases(serving_names)
         """Every serving engine by name, at the release that the user gave, if any."""
         for engine in self.serving_engines.values():
             warn_if_unchecked(engine)
         self.engines = [
-            parse_engine(name)[1].title if name in serving_names else OWN_DECODER
+            get_engine(name).title if name in serving_names else OWN_DECODER
             for name in self.engines
         ]
 

@@ -95,7 +95,7 @@ def _compare_results(
     """Describe how a result has changed from `old`, which is None if it has no counterpart."""
     setting = (new.drafter, new.prompts, new.batch_size, new.draft_tokens, new.temperature)
     if old is None:
-        return Drift(*setting, change="not in the old report")
+        return Drift(*setting, "not in the old report")
     gain = _accept_length_gain(new, old)
     speedups = None if old.speedup is None or new.speedup is None else (old.speedup, new.speedup)
     by_category = {
@@ -106,7 +106,7 @@ def _compare_results(
     condition_changes = _describe_changes(old.model_dump(), new.model_dump(), CONDITION_KEYS)
     return Drift(
         *setting,
-        change=change(gain.accept_length_gain_interval),
+        change(gain.accept_length_gain_interval),
         accept_length=(old.accept_length, new.accept_length),
         speedup=speedups,
         by_category=by_category,

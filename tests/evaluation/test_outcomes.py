@@ -12,7 +12,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
 from specdec.evaluation import machine, timing
 from specdec.evaluation.engines import support_for
-from specdec.publish.engines import named_engines
+from specdec.serving_engines.registry import engines_at_releases
 from tests.tiny import ROOT, open_target
 from tests.train.runs import count_calls
 
@@ -108,7 +108,7 @@ def support(trained, target_folder):
         name = name.replace("HEAD", str(trained / "head")).replace("TARGET", str(target_folder()))
         (source,) = Setup.of(target_folder(), [name]).drafters
         settings = make_params(draft_tokens=3, **options)
-        return support_for(source, source.build(target), [settings], target.info, named_engines(engines), {})
+        return support_for(source, source.build(target), [settings], target.info, engines_at_releases(engines), {})
 
     return of
 
