@@ -7,7 +7,7 @@ import torch
 from benchmarks.baseline import TARGET, builtin_ids
 from benchmarks.drafters import MIXED
 from specdec.api import Setup
-from specdec.drafters.ahead import hit_rate
+from specdec.drafters.hooks import proposer_statistics
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.evaluation.timing import clock
@@ -35,7 +35,8 @@ def main(argv: list[str] | None = None) -> None:
             calls[name].append(clock(engine, [prompt], settings)[1])
     torch.set_num_threads(threads)
     base = calls["ordinary, one core"]
-    print(f"The most to gain is {1 / (1 - draft_share(base)):.3f}x. The hit rate is {hit_rate(ahead.parts)}.")
+    hit_rate = proposer_statistics(ahead.parts).get("hit_rate")
+    print(f"The most to gain is {1 / (1 - draft_share(base)):.3f}x. The hit rate is {hit_rate}.")
     for name, timed in calls.items():
         speed = decode_speed(timed)
         print(f"{name}: {speed:.2f} tokens/s, {speed / decode_speed(base):.3f}x {speedup_interval(timed, base)}")

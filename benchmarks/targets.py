@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from specdec.heads.config import HeadConfig, origin_for
 from specdec.heads.eagle3 import Eagle3Head
-from specdec.publish.engines import ENGINES
+from specdec.serving_engines.registry import ENGINES
 from specdec.target.config_files import MODELOPT
 from specdec.target.engine_taps import first_release
 from specdec.target.info import describe_target
@@ -38,7 +38,7 @@ def routes(config: Path) -> Routes:
         info = describe_target(folder)
     head = HeadConfig(**Eagle3Head.shape(info), specdec=origin_for(info, "eagle3", 3))
     decoder, server = not (info.obstacle or quantization_obstacle(info)), bool(first_release("vllm", info.architecture))
-    engines = tuple(engine.title for engine in ENGINES.values() if not engine.faults(head, info))
+    engines = tuple(engine.title for engine in ENGINES.values() if not engine.incompatibilities(head, info))
     return Routes(name.rpartition("--")[2], info.whole_config.model_type, decoder, server, engines)
 
 

@@ -14,7 +14,7 @@ from specdec.target.info import inspect_target
 from specdec.target.load import load_target
 from specdec.train.data.shards import read_samples
 from specdec.train.fit.head_init import HeadPlan
-from specdec.train.recipe import Recipe
+from specdec.train.recipe_io import build_recipe
 
 ROOT = Path(__file__).parent.parent
 VOCAB, BOS, EOS = 264, 0, 1
@@ -152,7 +152,8 @@ def random_prompts(lengths, seed=0, vocab=VOCAB):
 
 
 def recipe_for(target, depth=3, **head):
-    return Recipe(output="unused", target={"model": target.info.name}, head=head, train={"depth": depth})
+    keys = {"output": "unused", "target": {"model": target.info.name}, "head": head, "train": {"depth": depth}}
+    return build_recipe(keys, None)
 
 
 def random_head(target, depth=3, seed=0, **keys):
