@@ -4,14 +4,13 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
 
-from specdec.errors import MissingExtra, SpecdecError, first_line
+from specdec.errors import SpecdecError, first_line
 from specdec.limits import LONGEST_SCHEMA
+from specdec.support.extras import require_extra
 
 Compiled = TypeVar("Compiled")
 ANY_OBJECT = '{"type": "object"}'
@@ -67,9 +66,7 @@ def schema_of(response_format: Any) -> str | None:
 
 def _import_llguidance(module: str = "llguidance") -> Any:
     """Import llguidance or one of its modules, or raise an error that names the extra."""
-    if find_spec("llguidance") is None:
-        raise MissingExtra("A response_format needs llguidance. Run `pip install llguidance`.")
-    return import_module(module)
+    return require_extra(module, "json", "A response_format")
 
 
 def _cache_by_schema(compile_schema: Callable[[str], Compiled]) -> Callable[[str], Compiled]:
