@@ -111,14 +111,6 @@ def test_the_manual_lists_every_recipe_key_as_the_code_defines_it():
     assert dict(rows) == {key: " ".join(field.description.split()) for key, field in recipe_keys().items()}
 
 
-def test_the_readmes_python_example_runs(trained, capsys, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    exec(example.replace("checkpoints/smollm2-135m-instruct", str(trained)), {})
-    assert sum(map(bool, example.splitlines())) <= 5
-    assert float(capsys.readouterr().out.split()[-2]) >= 1
-
-
 def documented_commands():
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]:
         for block in re.findall(r"```(?:sh|console)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):

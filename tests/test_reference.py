@@ -1,6 +1,7 @@
 """The reference head, on its real target. A change that quietly breaks drafting shows here as a lower accept length."""
 
 import os
+import re
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
@@ -44,3 +45,12 @@ def test_it_holds_after_a_long_system_prompt(model):
     """A head that was trained on short contexts alone gets about 1.7 after these 2,000 tokens."""
     licence = " ".join((ROOT / "LICENSE").read_text("utf-8").split())
     assert accept_length(model, [{"role": "system", "content": licence}]) > 2.4
+
+
+def test_the_readmes_python_example_runs_and_its_head_drafts(model, capsys, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    shorter = example.replace("limit=7", "limit=2")
+    exec(shorter.replace("checkpoints/smollm2-135m-instruct/head", str(HEAD)), {})
+    assert sum(map(bool, example.splitlines())) <= 5
+    assert float(capsys.readouterr().out.split()[-2]) > 1.5

@@ -80,11 +80,13 @@ class Varlen:
         if value_dim < q.shape[-1]:
             v = F.pad(v, (0, q.shape[-1] - value_dim))
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+        cu_seqlens_q, cu_seqlens_k = self._cu_seqlens
         output, lse = varlen_attn(
             q,
             k,
             v,
-            *self._cu_seqlens,
+            cu_seqlens_q,
+            cu_seqlens_k,
             *self._max_seqlens,
             return_aux=AuxRequest(lse=True),
             scale=scale,
