@@ -55,7 +55,8 @@ class OptionSpec:
     in_generation_config: bool = False
     """Whether its default comes from the target's generation config, as in vLLM."""
     metavar: str | None = None
-    """The flag's placeholder, if the value is neither a number nor a choice."""
+    """The flag's placeholder, if the value is neither a number nor a choice. It also picks the
+    flag's parser: `TEXT` is a repeatable string, and `JSON|FILE` is JSON or a file of it."""
     remedy: str = ""
     """What an error tells the user to give. For a number it is derived from the range."""
     name: str = ""
@@ -267,7 +268,7 @@ class SamplingParams(BaseModel):
             aliases=("guided_json", "json_schema"),
             recipe_key=True,
             metavar="JSON|FILE",
-            remedy='Give an object such as {"type": "json_object"}, as in OpenAI\'s chat API.',
+            remedy='Give an object such as {"type": "json_object"}.',
         ),
     ] = None
     """As in OpenAI's chat API: `json_object` or `json_schema`. Needs llguidance."""

@@ -15,6 +15,7 @@ from specdec.drafters.token_map import TokenMap
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
 from specdec.ops.penalties import BatchPenalties, Preceding
+from specdec.sampling_params import option_names
 from tests.engine.test_distribution import LENGTH, PROMPT, SAMPLES, VOCAB, fit_to, head_of
 from tests.oracle import set_costs
 from tests.tiny import PROMPTS, open_target, random_prompts, stock_model
@@ -159,3 +160,15 @@ def test_the_stop_string_that_ends_first_ends_the_answer_and_is_never_streamed(m
 def test_an_impossible_option_is_refused_by_name(model, options):
     with pytest.raises(specdec.SpecdecError, match=next(iter(options)).replace("_", "-")):
         model.generate("Hi", **options)
+
+
+def test_the_schema_and_the_sampler_have_the_same_options():
+    assert tuple(vars(make_params().sampling)) == option_names("sampler")
+    assert tuple(vars(make_params().adjustments)) == option_names("penalties")
+
+
+def test_an_engine_gets_every_numeric_option_under_its_own_name():
+    neutral = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+    assert make_params().api_fields() == neutral | {"repetition_penalty": 1}
+    params = make_params(top_k=5, repetition_penalty=1.1, logit_bias={3: 1})
+    assert params.api_fields("llama.cpp") == neutral | {"top_k": 5, "repeat_penalty": 1.1}
