@@ -1,1 +1,1 @@
-"""From prompts to packs: answers, their hidden states, and their order."""
+"""Training data: prompts, their completions and hidden states, and packed micro-batches."""

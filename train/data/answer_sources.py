@@ -1,4 +1,8 @@
-"""Who writes a run's answers: our own decoder, servers that write only answers, or servers that give states too."""
+"""Where a run's completions come from.
+
+That is specdec's own engine, servers that return only completions, or servers that return hidden
+states too.
+"""
 
 import logging
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from specdec.target.info import TargetInfo, describe_target, inspect_target
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.load import load_target
 from specdec.target.model import Target
-from specdec.train.data.generate import Answerer, engine_answerer
+from specdec.train.data.generate import GenerateFn, engine_answerer
 from specdec.train.data.image_requests import ImageRequests
 from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Shard
@@ -29,11 +33,13 @@ from specdec.train.recipe import SHORTEST_ANSWER, USUAL_LONGEST_PROMPT, Recipe, 
 
 log = logging.getLogger(__name__)
 
-SERVER_COMMAND = "This starts the server, with your own flags for its parallelism added"
-
 
 def load_for_run(keys: TargetKeys, info: TargetInfo, dtype: torch.dtype, devices: str) -> Target:
-    """`dtype` is what `keys.dtype` has been settled as."""
+    """Load the target model for a training run, with advice if it runs out of memory.
+
+    `dtype` is what the recipe's `keys.dtype` resolved to. If the recipe asks for float32, drafters
+    keep their full precision too.
+    """
     with explaining_memory("loading the target", TO_LOAD):
         target = load_target(info, dtype_name(dtype), devices)
     target.exact_drafters = keys.dtype == "float32"
@@ -42,62 +48,81 @@ def load_for_run(keys: TargetKeys, info: TargetInfo, dtype: torch.dtype, devices
 
 @dataclass
 class AnswerSource:
-    """Our own decoder. The `target` is loaded, and the `shards` are listed, only when they are first needed."""
+    """Generates a run's completions with specdec's own engine. Its subclasses use servers.
+
+    `target` and `shards` are functions, so that neither is loaded before it is needed.
+    """
 
     recipe: Recipe
     info: TargetInfo
     taps: tuple[int, ...]
+    """The layers whose auxiliary hidden states the head reads."""
     target: Callable[[], Target]
     shards: Callable[[], list[Shard]]
     closing: ExitStack = field(default_factory=ExitStack)
+    """Closes any connections when the run ends."""
 
     gives_states = True
-    """Whether its answers can carry their hidden states."""
+    """Whether completions can come with their hidden states."""
     has_layers = True
-    """Whether the target's layers are loaded in this process. Without them, nothing can be decoded or timed here."""
+    """Whether this process loads the target's layers. If not, it can neither decode nor time."""
 
     @staticmethod
     def find_target(keys: TargetKeys) -> TargetInfo:
+        """Describe the recipe's target without loading it, and check that the engine can run it."""
         return inspect_target(keys.model, keys.revision, keys.adapter)
 
     def load_target(self, dtype: torch.dtype, dist: Distributed, tokenizer: Any) -> Target:
+        """Load the whole target model on this process's devices."""
         devices = dist.target_devices(self.recipe.target.gpus)
         target = load_for_run(self.recipe.target, self.info, dtype, devices)
         log.info("Loaded %s on %s in %s.", self.info.name, devices, dtype_name(dtype))
         return target
 
     def handed_states(self) -> ServerStates | None:
-        """Where the states of known samples come from, if they are not computed here."""
+        """Return the client that gets hidden states from servers, or None to compute them here."""
         return None
 
     def require_able(self, has_images: bool) -> None:
-        """Refuse a run that it could not serve. `has_images` says whether any stored sample has one."""
+        """Raise `SpecdecError` if this source cannot serve the recipe.
+
+        `has_images` says whether any stored sample has an image.
+        """
         if self.recipe.data.stream:
-            raise SpecdecError("data.stream is for data.features: server. To store no states here, set that to online.")
+            raise SpecdecError(
+                "data.stream is for data.features: server. To store no states here, set that to "
+                "online."
+            )
 
     def connect(self, dry: bool = False) -> None:
-        """Fail now if it will not be able to answer."""
+        """Check any servers now, so that the run fails early. The local engine has none."""
 
     def longest_prompt(self) -> int:
-        """Return the most tokens of a prompt that it can answer."""
+        """Return the most tokens that a prompt may have and still leave room for a completion."""
         return self.info.context - SHORTEST_ANSWER
 
     def instructions(self, longest_prompt: int) -> list[str]:
-        """What the user must do before the run."""
+        """Return lines that tell the user what to start before the run, if anything."""
         return []
 
     def prompt_writer(self) -> Engine | RemoteGenerator:
+        """Return the engine that generates `self` prompts."""
         return Engine(self.target())
 
-    def answerer(self, with_states: bool) -> Answerer:
-        return engine_answerer(self.target(), self.recipe, self.shards(), self.taps if with_states else None)
+    def answerer(self, with_states: bool) -> GenerateFn:
+        """Return the function that generates completions, with their hidden states if asked."""
+        taps = self.taps if with_states else None
+        return engine_answerer(self.target(), self.recipe, self.shards(), taps)
 
 
 class AnswerServers(AnswerSource):
+    """Gets completions from the servers in `data.server`. Hidden states are computed locally."""
+
     gives_states = False
 
     @cached_property
     def _pool(self) -> ServerPool[AnswerServer]:
+        """The pool of servers, each of which is checked on first use."""
         data = self.recipe.data
         servers = [AnswerServer(url, self.info, data.server_model) for url in data.servers]
         for server in servers:
@@ -106,72 +131,92 @@ class AnswerServers(AnswerSource):
         return ServerPool(servers, data.server_concurrency)
 
     def connect(self, dry: bool = False) -> None:
+        """Check every server now, even in a dry run."""
         _ = self._pool
 
     def longest_prompt(self) -> int:
+        """Return the most tokens of a prompt that leave room for a completion on every server."""
         return min(server.context for server in self._pool.servers) - SHORTEST_ANSWER
 
-    def answerer(self, with_states: bool) -> Answerer:
+    def answerer(self, with_states: bool) -> GenerateFn:
+        """Return the function that gets completions from the servers, never with hidden states."""
         return partial(answer_all, self._pool, chat_for=ImageRequests(self.recipe, self.info))
 
 
 class StateServers(AnswerSource):
-    """They run all of the target's layers, which are never loaded here."""
+    """Gets completions and hidden states from vLLM servers. The target's layers are not loaded."""
 
     has_layers = False
 
     @staticmethod
     def find_target(keys: TargetKeys) -> TargetInfo:
-        """It need not be one that our decoder supports."""
+        """Describe the recipe's target, which need not be one that specdec's engine can run."""
         return describe_target(keys.model, keys.revision, keys.adapter)
 
     def load_target(self, dtype: torch.dtype, dist: Distributed, tokenizer: Any) -> Target:
+        """Load only the target's embedding, final norm and LM head."""
         log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
         return LayerlessTarget(self.info, dtype, dist.device, tokenizer)
 
     def handed_states(self) -> ServerStates:
+        """Return the client that gets hidden states from the servers."""
         return self.states
 
     def require_able(self, has_images: bool) -> None:
+        """Raise `SpecdecError` if vLLM cannot return the states needed, or samples have images."""
         require_extractable(self.info, self.taps)
         if has_images:
-            raise SpecdecError("A server hands over no states for images. Set data.features to store.")
+            raise SpecdecError(
+                "A server hands over no states for images. Set data.features to store."
+            )
 
     @cached_property
     def states(self) -> ServerStates:
+        """The client for the servers, which connects on first use and closes with `closing`."""
         longest_prompt = max((shard.longest for shard in self.shards()), default=0)
         if not self.recipe.data.server:
             advice = "\n".join(self.instructions(longest_prompt))
             raise SpecdecError(f"data.features is server, so give its URL as data.server. {advice}")
         target = self.target()
         assert isinstance(target, LayerlessTarget)
-        states = ServerStates(self.recipe, target, self.taps, self._longest_request(longest_prompt))
+        states = ServerStates(self.recipe, target, self.taps, self._max_model_len(longest_prompt))
         self.closing.callback(states.pool.close)
         return states
 
     def connect(self, dry: bool = False) -> None:
-        """A dry run is how the user learns the server's command, so it needs no server yet."""
+        """Check every server now, except in a dry run, which prints the command to start one."""
         if not dry:
             _ = self.states
 
     def instructions(self, longest_prompt: int) -> list[str]:
-        longest = self._longest_request(longest_prompt)
-        return [f"{SERVER_COMMAND}:", server_command(self.recipe, self.info, self.taps, longest)]
+        """Return lines that give the `vllm serve` command for prompts of up to this many tokens."""
+        max_model_len = self._max_model_len(longest_prompt)
+        return [
+            "This starts the server, with your own flags for its parallelism added:",
+            server_command(self.recipe, self.info, self.taps, max_model_len),
+        ]
 
     def prompt_writer(self) -> Engine | RemoteGenerator:
+        """Return a stand-in for an engine, which generates `self` prompts on the servers."""
         return RemoteGenerator(self.answerer(with_states=False), self.target().stop_tokens)
 
-    def answerer(self, with_states: bool) -> Answerer:
-        return self.states.answerer(with_states)
+    def answerer(self, with_states: bool) -> GenerateFn:
+        """Return the function that gets completions from the servers, with states if asked."""
+        return self.states.generate_fn(with_states)
 
-    def _longest_request(self, longest_prompt: int) -> int:
-        """Leave room for `self` prompts too, which are not known before the server runs."""
+    def _max_model_len(self, longest_prompt: int) -> int:
+        """Return the max model length that a server needs for this run's longest request.
+
+        It leaves room for `self` prompts too, which are not known before the server runs.
+        """
         data = self.recipe.data
-        prompt = longest_prompt if data.samples else data.max_length or max(longest_prompt, USUAL_LONGEST_PROMPT)
-        return min(self.info.context, prompt + data.max_new_tokens)
+        if not data.samples:
+            longest_prompt = data.max_length or max(longest_prompt, USUAL_LONGEST_PROMPT)
+        return min(self.info.context, longest_prompt + data.max_new_tokens)
 
 
 def source_class(recipe: Recipe) -> type[AnswerSource]:
+    """Return the kind of completion source that `data.features` and `data.server` select."""
     if recipe.data.features == "server":
         return StateServers
     return AnswerServers if recipe.data.server else AnswerSource

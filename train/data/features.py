@@ -1,4 +1,4 @@
-"""Compute the target's states for samples whose tokens are known."""
+"""Compute the target's hidden states for samples whose tokens are known."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -22,125 +22,199 @@ from specdec.train.data.sampler import bin_by_tokens
 from specdec.train.data.shards import Sample
 from specdec.train.distributed import Distributed
 
-SHORTEST_PREFIX, MOST_PREFIXES = 16, 4
+SHORTEST_PREFIX = 16
+"""A shared prefix of fewer tokens is not worth caching."""
+MAX_PREFIXES = 4
 RAREST_PREFIX = 32
 """A prefix is cached if at least about one in this many of the example prompts begin with it."""
 
 
 def common_prefixes(prompts: Sequence[list[int]]) -> list[list[int]]:
-    """The prefixes that are worth caching, such as system prompts. The most widely shared come first."""
-    ordered, prefixes, sharers = sorted(prompts), list[list[int]](), len(prompts)
-    while sharers >= max(2, len(prompts) // RAREST_PREFIX):
-        # In sorted order, what the first and the last of a run have in common, the whole run has.
-        for first in range(0, len(ordered) - sharers + 1, max(1, sharers // 4)):
-            prefix = ordered[first][: agreement(ordered[first], ordered[first + sharers - 1])]
-            if len(prefix) - max((agreement(prefix, known) for known in prefixes), default=0) > SHORTEST_PREFIX:
-                prefixes = [*(known for known in prefixes if known != prefix[: len(known)]), prefix]
-            if len(prefixes) == MOST_PREFIXES:
+    """Return the few token prefixes, such as system prompts, that are worth caching.
+
+    The most widely shared come first.
+    """
+    ordered = sorted(prompts)
+    prefixes: list[list[int]] = []
+    window = len(prompts)
+    while window >= max(2, len(prompts) // RAREST_PREFIX):
+        for start in range(0, len(ordered) - window + 1, max(1, window // 4)):
+            # In sorted order, what the first and last of a window share, the whole window shares.
+            first = ordered[start]
+            prefix = first[: agreement(first, ordered[start + window - 1])]
+            already_cached = max((agreement(prefix, known) for known in prefixes), default=0)
+            if len(prefix) - already_cached > SHORTEST_PREFIX:
+                prefixes = [known for known in prefixes if known != prefix[: len(known)]]
+                prefixes.append(prefix)
+            if len(prefixes) == MAX_PREFIXES:
                 return prefixes
-        sharers = sharers * 2 // 3
+        window = window * 2 // 3
     return prefixes
 
 
 @torch.no_grad()
-def _read(target: Target, samples: Sequence[Sample], attend: PackedAttention, taps: tuple[int, ...]) -> list[Tensor]:
-    texts = [sample.tokens[segment.past : -1] for sample, segment in zip(samples, attend.segments, strict=True)]
-    tokens = send(torch.cat(texts).long(), target.device)
-    states = torch.cat(target.prefill(tokens[None], attend, taps, [sample.images for sample in samples]), -1)[0]
+def _read(
+    target: Target, samples: Sequence[Sample], attend: PackedAttention, taps: tuple[int, ...]
+) -> list[Tensor]:
+    """Prefill the samples in one packed forward pass, and return each one's hidden states.
+
+    `attend` has a segment for each sample. Its cached prefix, and the last token, are left out.
+    """
+    token_lists = [
+        sample.tokens[segment.past : -1]
+        for sample, segment in zip(samples, attend.segments, strict=True)
+    ]
+    tokens = send(torch.cat(token_lists).long(), target.device)
+    images = [sample.images for sample in samples]
+    states = torch.cat(target.prefill(tokens[None], attend, taps, images), -1)[0]
     # Rounded as stored states are, so that where they come from does not change the training.
-    return list(states.to(STATES_DTYPE).split([len(text) for text in texts]))
+    return list(states.to(STATES_DTYPE).split([len(ids) for ids in token_lists]))
 
 
-def compute_states(target: Target, samples: Sequence[Sample], taps: tuple[int, ...]) -> list[Tensor]:
-    """[T - 1, (taps + 1) * H] for each sample: features, then final states. The last token is never read."""
+def compute_states(
+    target: Target, samples: Sequence[Sample], taps: tuple[int, ...]
+) -> list[Tensor]:
+    """Run the target over the samples in one forward pass, and return each one's hidden states.
+
+    Each is [T - 1, (taps + 1) * H]: the auxiliary hidden states of the layers `taps`, and then the
+    final hidden state. The last token is never an input.
+    """
     segments = [Segment(len(sample.tokens) - 1) for sample in samples]
     return _read(target, samples, PackedAttention(segments, target.device), taps)
 
 
-def _before_images(tokens: Tensor, sample: Sample) -> list[int]:
-    """Only text is shared, since different images have the same tokens."""
-    return tokens[: sample.images[0].start if sample.images else None].tolist()
+def _tokens_before_images(tokens: Tensor, sample: Sample) -> list[int]:
+    """Return `tokens` up to the sample's first image.
+
+    Only those can be a shared prefix, because different images have the same token ids.
+    """
+    end = sample.images[0].start if sample.images else None
+    return tokens[:end].tolist()
 
 
 class StateStream(Protocol):
+    """Anything that gives the hidden states of samples: the local target, or servers."""
+
     def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
-        """Each sample's index and states, in any order."""
+        """Yield each sample's index and hidden states, in any order."""
 
 
 class StateReader:
-    """`compute_states` in bounded calls, with the prefixes that the `examples` share read only once.
-
-    On a GPU a call takes `call_tokens`. A CPU gains nothing from large calls, and keeps to the size of a prefill.
-    """
+    """Computes samples' hidden states in bounded batches, with a cache of common prefixes."""
 
     def __init__(
-        self, target: Target, taps: tuple[int, ...], examples: Sequence[Sample], call_tokens: int = PREFILL_TOKENS
+        self,
+        target: Target,
+        taps: tuple[int, ...],
+        examples: Sequence[Sample],
+        call_tokens: int = PREFILL_TOKENS,
     ) -> None:
-        self.target, self.taps = target, taps
+        """Choose the prefixes to cache from the prompts of `examples`.
+
+        On a GPU a forward pass takes up to `call_tokens`. A CPU gains nothing from large passes,
+        and keeps to the engine's prefill size.
+        """
+        self.target = target
+        self.taps = taps
         self.call_tokens = call_tokens if target.device.type == "cuda" else PREFILL_TOKENS
-        prompts = [_before_images(sample.tokens[~sample.loss_mask], sample) for sample in examples]
-        # A recurrent state cannot be cut back to the part of a prefix that a sample shares.
+        prompts = [
+            _tokens_before_images(sample.tokens[~sample.loss_mask], sample) for sample in examples
+        ]
+        # A recurrent state cannot be cut back to the piece of a prefix that a sample shares.
         self.prefixes = [] if target.hybrid else common_prefixes(prompts)
 
     def __call__(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Return each sample's hidden states, as [T - 1, (taps + 1) * H]."""
         return [states for _, states in self.stream(samples)]
 
     def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
-        """Each sample's index and states, in order."""
-        # A prefix counts too, since each sample's attention gets its own copy of those keys and values.
-        for run in bin_by_tokens(range(len(samples)), [len(sample.tokens) - 1 for sample in samples], self.call_tokens):
-            yield from zip(run, self._after_prefixes([samples[index] for index in run]), strict=True)
+        """Yield each sample's index and hidden states, in order."""
+        # A cached prefix counts too, since each sample's attention copies its keys and values.
+        lengths = [len(sample.tokens) - 1 for sample in samples]
+        for indices in bin_by_tokens(range(len(samples)), lengths, self.call_tokens):
+            batch = [samples[index] for index in indices]
+            yield from zip(indices, self._compute_batch(batch), strict=True)
 
-    def _after_prefixes(self, samples: Sequence[Sample]) -> list[Tensor]:
+    def _compute_batch(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Return the samples' hidden states from one forward pass, which skips cached prefixes."""
         if not self.prefixes:
             return compute_states(self.target, samples, self.taps)
         pool, storage = self._prefix_cache
-        matches = [pool.match(_before_images(sample.tokens[:-2], sample)) for sample in samples]
-        tables = [[block.id for block in (*match.shared, match.partial) if block] for match in matches]
-        pasts = [match.length if match.length >= SHORTEST_PREFIX else 0 for match in matches]
-        segments = [Segment(len(sample.tokens) - 1 - pasts[row], row, pasts[row]) for row, sample in enumerate(samples)]
-        attend = PackedAttention(segments, self.target.device, self._cache(storage, tables), store=False)
-        rests = _read(self.target, samples, attend, self.taps)
-        blocks = [block for table in tables for block in table]
+        block_tables = []
+        segments = []
+        for row, sample in enumerate(samples):
+            match = pool.match(_tokens_before_images(sample.tokens[:-2], sample))
+            block_tables.append([block.id for block in (*match.shared, match.partial) if block])
+            num_cached = match.length if match.length >= SHORTEST_PREFIX else 0
+            segments.append(Segment(len(sample.tokens) - 1 - num_cached, row, num_cached))
+        kv_cache = self._kv_cache(storage, block_tables)
+        attend = PackedAttention(segments, self.target.device, kv_cache, store=False)
+        suffix_states = _read(self.target, samples, attend, self.taps)
+
+        blocks = [block for table in block_tables for block in table]
         cached = storage.states(blocks, len(blocks) * BLOCK_SIZE, self.taps).to(STATES_DTYPE)
-        starts = cached.split([len(table) * BLOCK_SIZE for table in tables])
-        return [torch.cat([start[:past], rest]) for start, past, rest in zip(starts, pasts, rests, strict=True)]
+        prefix_states = cached.split([len(table) * BLOCK_SIZE for table in block_tables])
+        return [
+            torch.cat([prefix[: segment.past], suffix])
+            for prefix, segment, suffix in zip(prefix_states, segments, suffix_states, strict=True)
+        ]
 
     @cached_property
     @torch.no_grad()
     def _prefix_cache(self) -> tuple[BlockPool, BlockStorage]:
-        """Filled once and then only read, so that a sample's states do not depend on what was read before it."""
+        """The blocks that hold the common prefixes' keys, values and hidden states.
+
+        They are filled once and then only read, so that a sample's states do not depend on what
+        was computed before it.
+        """
         pool = BlockPool(sum(blocks_for(len(prefix)) for prefix in self.prefixes))
-        storage, device = BlockStorage(self.target, self.taps, pool.size), self.target.device
+        storage = BlockStorage(self.target, self.taps, pool.size)
+        device = self.target.device
         for prefix in self.prefixes:
             blocks = pool.allocate(blocks_for(len(prefix)))
-            attend = PackedAttention([Segment(len(prefix))], device, self._cache(storage, [[b.id for b in blocks]]))
-            features, _ = self.target(send(torch.tensor([prefix]), device), attend.positions, attend, storage.taps)
+            kv_cache = self._kv_cache(storage, [[block.id for block in blocks]])
+            attend = PackedAttention([Segment(len(prefix))], device, kv_cache)
+            tokens = send(torch.tensor([prefix]), device)
+            aux_states, _ = self.target(tokens, attend.positions, attend, storage.taps)
             assert attend.slots is not None
-            store_features(storage.features, attend.slots, features[0])
+            store_features(storage.features, attend.slots, aux_states[0])
             pool.publish(blocks, prefix, len(prefix) - 1, drafted=0)
         return pool, storage
 
-    def _cache(self, storage: BlockStorage, tables: list[list[int]]) -> KVCache:
-        """The target's KV cache in `storage`, with these blocks in each row."""
-        width = max(map(len, tables))
-        table = torch.tensor([own + [NULL_BLOCK] * (width - len(own)) for own in tables], dtype=torch.long)
-        return storage.attach("target", self.target.new_cache(len(tables), 0), send(table, self.target.device))
+    def _kv_cache(self, storage: BlockStorage, block_tables: list[list[int]]) -> KVCache:
+        """Return the target's KV cache over `storage`, with a row for each of `block_tables`."""
+        max_blocks = max(map(len, block_tables))
+        padded = [table + [NULL_BLOCK] * (max_blocks - len(table)) for table in block_tables]
+        block_table = send(torch.tensor(padded, dtype=torch.long), self.target.device)
+        return storage.attach("target", self.target.new_cache(len(block_tables), 0), block_table)
 
 
-def collecting_bar(total: int, dist: Distributed) -> tqdm:
+def hidden_states_bar(total: int, dist: Distributed) -> tqdm:
+    """Return the progress bar for collecting hidden states, which only the main process shows."""
+    visible = dist.is_main and total
     return progress_bar(
-        total=total, desc="Collecting hidden states", unit="sample", disable=not (dist.is_main and total)
+        total=total, desc="Collecting hidden states", unit="sample", disable=not visible
     )
 
 
-def states_in_memory(reader: StateReader, samples: Sequence[Sample], dist: Distributed) -> list[Tensor]:
-    """Every sample's states on the host. Each process computes a share."""
-    every = list(samples)
-    runs = bin_by_tokens(range(len(every)), [len(sample.tokens) for sample in every], PREFILL_TOKENS)
-    found = []
-    with collecting_bar(sum(map(len, dist.shard(runs))), dist) as bar:
-        for run in dist.shard(runs):
-            found += [(run[i], states.to("cpu", copy=True)) for i, states in reader.stream([every[n] for n in run])]
-            bar.update(len(run))
-    return [states for _, states in sorted(dist.all_gather(found), key=lambda pair: pair[0])]
+def states_in_memory(
+    reader: StateReader, samples: Sequence[Sample], dist: Distributed
+) -> list[Tensor]:
+    """Compute every sample's hidden states, and return them as CPU tensors, in order.
+
+    Each process computes a share, and all of them get the whole list.
+    """
+    samples = list(samples)
+    lengths = [len(sample.tokens) for sample in samples]
+    local_batches = dist.shard(bin_by_tokens(range(len(samples)), lengths, PREFILL_TOKENS))
+    numbered_states = []
+    with hidden_states_bar(sum(map(len, local_batches)), dist) as bar:
+        for numbers in local_batches:
+            batch = [samples[number] for number in numbers]
+            numbered_states += [
+                (numbers[index], states.to("cpu", copy=True))
+                for index, states in reader.stream(batch)
+            ]
+            bar.update(len(numbers))
+    gathered = sorted(dist.all_gather(numbered_states), key=lambda pair: pair[0])
+    return [states for _, states in gathered]

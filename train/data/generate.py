@@ -1,4 +1,4 @@
-"""The target answers its prompts, shard by shard: in our engine, or behind a server."""
+"""Generate the target's completions shard by shard, in specdec's engine or on a server."""
 
 import json
 import logging
@@ -24,140 +24,220 @@ from specdec.support.formats import write_text
 from specdec.support.terminal import counted, progress_bar
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.corpus import Corpus
-from specdec.train.data.shards import Shard, new_sample, read_samples, write_samples
+from specdec.train.data.shards import Sample, Shard, new_sample, read_samples, write_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
 from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-Answerer = Callable[[Sequence[list[int]], Sequence[RequestParams]], Iterator[tuple[int, RequestOutput]]]
-"""Prompts, each with its settings, to their indices and finished answers, in any order."""
+GenerateFn = Callable[
+    [Sequence[list[int]], Sequence[RequestParams]], Iterator[tuple[int, RequestOutput]]
+]
+"""Takes prompts with their parameters, and yields (prompt index, finished output) in any order."""
 QUOTED_TOKENS = 40
-MOST_ROWS = 4
-"""How many times more rows may run than would fit if every answer reached its limit."""
+"""How many of a failed prompt's last tokens its error message quotes."""
+OVERSUBSCRIPTION = 4
+"""How many times more requests may run than would fit if every completion reached its limit."""
 
 
-def answering_size(recipe: Recipe, prompts: int, longest: int, context: int, hybrid: bool) -> tuple[int, int]:
-    """The cache's tokens and the most rows, for shards of up to so many `prompts` of up to `longest` tokens.
+def answering_size(
+    recipe: Recipe, num_prompts: int, longest_prompt: int, max_model_len: int, hybrid: bool
+) -> tuple[int, int]:
+    """Return the KV cache's size in tokens and the batch size for generating a shard's completions.
 
-    The cache grows to hold the longest sample, and shrinks to what a shard can fill.
+    A shard has up to `num_prompts` prompts of up to `longest_prompt` tokens. The cache is
+    `data.batch_tokens`, grown to hold the longest sample or shrunk to what a shard can fill.
     """
     data = recipe.data
-    length = (blocks_for(min(longest + data.max_new_tokens, context)) + 1) * BLOCK_SIZE
-    tokens = min(max(data.batch_tokens, length), prompts * length)
-    # Each row of a hybrid holds a recurrent state, however short its answer is.
-    return tokens, min(prompts, max(1, (1 if hybrid else MOST_ROWS) * tokens // (1 + data.max_new_tokens)))
+    longest_sample = min(longest_prompt + data.max_new_tokens, max_model_len)
+    sample_tokens = (blocks_for(longest_sample) + 1) * BLOCK_SIZE
+    cache_tokens = min(max(data.batch_tokens, sample_tokens), num_prompts * sample_tokens)
+    # Each request of a hybrid model holds a recurrent state, however short its completion is.
+    oversubscription = 1 if hybrid else OVERSUBSCRIPTION
+    batch_size = max(1, oversubscription * cache_tokens // (1 + data.max_new_tokens))
+    return cache_tokens, min(num_prompts, batch_size)
 
 
-def engine_answerer(target: Target, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None) -> Answerer:
-    """One engine, with one cache and one set of graphs, for all the `shards`. With `taps`, answers carry states."""
-    prompts, longest = max(shard.count for shard in shards), max(shard.longest for shard in shards)
-    tokens, rows = answering_size(recipe, prompts, longest, target.context, target.hybrid)
-    engine = Engine(target, cache_tokens=tokens, keep_taps=taps, greedy_graphs=True)
-    engine.reserve([longest] * rows, RequestParams(recipe.data.max_new_tokens, batch_size=rows))
+def engine_answerer(
+    target: Target, recipe: Recipe, shards: Sequence[Shard], taps: tuple[int, ...] | None
+) -> GenerateFn:
+    """Build one engine that is sized for all `shards`, and return a function to generate with it.
 
-    def answer(prompts: Sequence[list[int]], settings: Sequence[RequestParams]) -> Iterator[tuple[int, RequestOutput]]:
-        engine.forget()  # A shard's answers must not depend, even by rounding, on the shards before it.
-        batched = [replace(each, batch_size=rows) for each in settings]
+    The shards share its KV cache and CUDA graphs. With `taps`, each output also has the auxiliary
+    hidden states of those layers, and the final ones.
+    """
+    num_prompts = max(shard.count for shard in shards)
+    longest_prompt = max(shard.longest for shard in shards)
+    cache_tokens, batch_size = answering_size(
+        recipe, num_prompts, longest_prompt, target.context, target.hybrid
+    )
+    engine = Engine(target, cache_tokens=cache_tokens, keep_taps=taps, greedy_graphs=True)
+    largest_request = RequestParams(recipe.data.max_new_tokens, batch_size=batch_size)
+    engine.reserve([longest_prompt] * batch_size, largest_request)
+
+    def generate(
+        prompts: Sequence[list[int]], params: Sequence[RequestParams]
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        """Clear the prefix cache, and yield (prompt index, output) as each request finishes."""
+        # A shard's completions must not depend, even by rounding, on the shards before it.
+        engine.forget()
+        batched = [replace(request_params, batch_size=batch_size) for request_params in params]
         for update in engine.stream(prompts, batched, keep_going=True):
             if update.finish:
                 yield update.request.number, update.answer
 
-    return answer
+    return generate
 
 
 def time_budget(recipe: Recipe) -> float | None:
+    """Return the minutes allowed for generating completions, or None for no limit.
+
+    A recipe with `train.max_steps` has no limit.
+    """
     return None if recipe.train.max_steps else recipe.data.max_minutes
 
 
 def reopen(corpus: Corpus, recipe: Recipe) -> None:
-    """Take back the shards that the clock left out, if there is now more time."""
-    if corpus.fields.get("left_out") and (time_budget(recipe) or math.inf) > corpus.fields["minutes"]:
-        corpus.save({"left_out": []})
+    """Take back the shards that were left out for lack of time, if the recipe now allows more."""
+    if corpus.fields.get("left_out"):
+        minutes = time_budget(recipe) or math.inf
+        if minutes > corpus.fields["minutes"]:
+            corpus.save({"left_out": []})
 
 
 def write_answers(
-    recipe: Recipe, answerer: Callable[[], Answerer], store: FeatureStore | None, dist: Distributed, chat: Chat
+    recipe: Recipe,
+    make_generate_fn: Callable[[], GenerateFn],
+    store: FeatureStore | None,
+    dist: Distributed,
+    chat: Chat,
 ) -> None:
-    """With a `store`, the states that decoding computes anyway are kept, which saves reading every sample again."""
-    corpus, minutes = Corpus(recipe.output), time_budget(recipe)
+    """Generate and save the completions of the shards that lack them, until time runs out.
+
+    The processes divide the shards. `make_generate_fn` is called once at most. With a `store`, the
+    hidden states that decoding computes anyway are saved, which spares a prefill of every sample.
+    """
+    corpus = Corpus(recipe.output)
+    minutes = time_budget(recipe)
     shards = dist.shard(corpus.unanswered())
-    done = [shard for shard in corpus.shards if shard.path.exists()]
-    timings = [seconds for shard in done if (seconds := shard.seconds()) is not None]
-    spent, total = sum(timings) / dist.world_size, sum(shard.count for shard in shards)
+    recorded_seconds = [shard.seconds() for shard in corpus.shards if shard.path.exists()]
+    shard_seconds = [seconds for seconds in recorded_seconds if seconds is not None]
+    elapsed = sum(shard_seconds) / dist.world_size
+    total = sum(shard.count for shard in shards)
     dist.barrier()  # So that every process has divided the same list.
-    answerer, failures = cache(answerer), Failures()
+    make_generate_fn = cache(make_generate_fn)
+    failures = Failures()
 
-    def note_failure(shard: Shard, index: int, answer: RequestOutput) -> str:
-        assert answer.error
+    def record_failure(shard: Shard, index: int, output: RequestOutput) -> str:
+        """Count the failure of a shard's prompt, and return its line for the `failed` folder."""
+        assert output.error
         number = sum(earlier.count for earlier in corpus.shards[: shard.number]) + index + 1
-        ending = chat.decode(answer.prompt_ids[-QUOTED_TOKENS:])
-        failures.add(place := f"prompt {number} of the run, which ends {ending!r}", answer.error)
-        return f"{place}: {answer.error}\n"
+        ending = chat.decode(output.prompt_ids[-QUOTED_TOKENS:])
+        place = f"prompt {number} of the run, which ends {ending!r}"
+        failures.add(place, output.error)
+        return f"{place}: {output.error}\n"
 
+    visible = dist.is_main and total
     with progress_bar(
-        total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not (dist.is_main and total)
+        total=total, desc="Writing answers", unit="answer", smoothing=0, disable=not visible
     ) as bar:
         for shard in shards:
-            if minutes and timings and spent + sum(timings) / len(timings) > 60 * minutes:
-                bar.total = bar.n
-                break
-            timings.append(_answer_shard(shard, recipe, answerer, store, bar, partial(note_failure, shard)))
-            spent += timings[-1]
+            if minutes and shard_seconds:
+                mean_seconds = sum(shard_seconds) / len(shard_seconds)
+                if elapsed + mean_seconds > 60 * minutes:
+                    bar.total = bar.n
+                    break
+            on_failure = partial(record_failure, shard)
+            seconds = _generate_shard(shard, recipe, make_generate_fn, store, bar, on_failure)
+            shard_seconds.append(seconds)
+            elapsed += seconds
     dist.barrier()
-    if dist.is_main and (failed := sum(shard.failures() for shard in corpus.shards)):
-        log.warning("Skipped %s %s. %s names them.", counted(failed, "prompt"), FAILED, corpus.folder / "failed")
-    if dist.is_main and corpus.unanswered():
-        # Settled for good, so that a rerun trains on the same samples.
+    if dist.is_main:
+        _finish_generation(corpus, minutes)
+    dist.barrier()
+
+
+def _finish_generation(corpus: Corpus, minutes: float | None) -> None:
+    """Warn of failed prompts, and record in the manifest the shards that time ran out for."""
+    num_failed = sum(shard.failures() for shard in corpus.shards)
+    if num_failed:
+        prompts = counted(num_failed, "prompt")
+        log.warning("Skipped %s %s. %s names them.", prompts, FAILED, corpus.folder / "failed")
+    if corpus.unanswered():
+        # Recorded, so that a rerun trains on the same samples.
         left_out = [shard.number for shard in corpus.shards if not shard.path.exists()]
         corpus.save({"left_out": left_out, "minutes": minutes})
-        kept = sum(shard.count for shard in corpus.wanted())
-        log.info("data.max_minutes ran out after %d answers. Raise it to answer the other prompts.", kept)
-    dist.barrier()
+        log.info(
+            "data.max_minutes ran out after %d answers. Raise it to answer the other prompts.",
+            sum(shard.count for shard in corpus.wanted()),
+        )
 
 
-def _answer_shard(
+def _generate_shard(
     shard: Shard,
     recipe: Recipe,
-    answerer: Callable[[], Answerer],
+    make_generate_fn: Callable[[], GenerateFn],
     store: FeatureStore | None,
     bar: tqdm,
-    note_failure: Callable[[int, RequestOutput], str],
+    on_failure: Callable[[int, RequestOutput], str],
 ) -> float:
-    """Returns the seconds that it took."""
-    data = recipe.data
-    # Seeded by the shard, so that its answers do not depend on which process writes it, or when.
-    seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
-    sampling = Sampling(data.base_temperature, data.top_k, data.top_p)
-    shared = RequestParams(data.max_new_tokens, None, sampling, seed)
+    """Generate and save one shard's completions, and return the seconds that they took.
+
+    A prompt with a logged completion keeps it. `on_failure` gets a failed prompt's index and
+    output, and returns the line to save about it.
+    """
     samples = dict(enumerate(read_samples(shard.prompts_path)))
-    asked = [index for index, sample in samples.items() if not sample.loss_mask.any()]
-    bar.update(len(samples) - len(asked))
-    settings = [with_options(shared, json.loads(samples[index].options or "{}")) for index in asked]
-    settings = [replace(each, max_new_tokens=min(each.max_new_tokens, data.max_new_tokens)) for each in settings]
-    answers = answerer()([samples[index].prompt() for index in asked], settings) if asked else ()
-    start, failed = time.perf_counter(), list[str]()
-    # The states of answers that came with their prompts are left to `collect`, and with them the whole shard's.
-    with store.writing(samples) if store and len(asked) == len(samples) else nullcontext() as put:
-        for index, answer in answers:
-            if answer.error:
-                failed.append(note_failure(asked[index], answer))
-                answer = _stand_in(answer, store)
-            samples[asked[index]] = new_sample(answer.prompt_ids, answer.token_ids, samples[asked[index]].options)
-            if put and answer.states is not None:
-                put(index, answer.states)
+    pending = [index for index, sample in samples.items() if not sample.loss_mask.any()]
+    bar.update(len(samples) - len(pending))
+    params = _request_params(recipe, shard, [samples[index] for index in pending])
+    prompts = [samples[index].prompt() for index in pending]
+    outputs = make_generate_fn()(prompts, params) if pending else ()
+
+    start = time.perf_counter()
+    failure_lines = []
+    # Logged completions have no states yet, so `FeatureStore.collect` computes their whole shard's.
+    all_generated = len(pending) == len(samples)
+    with store.writing(samples) if store and all_generated else nullcontext() as write_states:
+        for prompt_index, output in outputs:
+            index = pending[prompt_index]
+            if output.error:
+                failure_lines.append(on_failure(index, output))
+                output = _placeholder_output(output, store)
+            samples[index] = new_sample(output.prompt_ids, output.token_ids, samples[index].options)
+            if write_states and output.states is not None:
+                write_states(index, output.states)
             bar.update()
     seconds = time.perf_counter() - start
+
     shard.failures_path.unlink(missing_ok=True)
-    if failed:
-        write_text(shard.failures_path, "".join(failed), private=True)
+    if failure_lines:
+        write_text(shard.failures_path, "".join(failure_lines), private=True)
     write_text(shard.time_path, f"{seconds:.3f}")
     write_samples(shard.path, list(samples.values()))
     return seconds
 
 
-def _stand_in(failed: RequestOutput, store: FeatureStore | None) -> RequestOutput:
-    """Return an answer of one token, which keeps a failed prompt's place in its shard and is never trained on."""
-    width = len(store.own.layers) * store.own.width if store else 0
-    return RequestOutput(failed.prompt_ids, [0], states=torch.zeros(len(failed.prompt_ids), width, dtype=STATES_DTYPE))
+def _request_params(recipe: Recipe, shard: Shard, samples: list[Sample]) -> list[RequestParams]:
+    """Return each sample's sampling parameters: the recipe's, overridden by the sample's options.
+
+    None may generate more than `data.max_new_tokens`.
+    """
+    data = recipe.data
+    # Seeded by the shard, so that its completions do not depend on the process, or on the order.
+    seed = random.Random(f"{data.seed} {shard.number}").getrandbits(62)
+    sampling = Sampling(data.base_temperature, data.top_k, data.top_p)
+    defaults = RequestParams(data.max_new_tokens, None, sampling, seed)
+    all_params = []
+    for sample in samples:
+        params = with_options(defaults, json.loads(sample.options or "{}"))
+        max_new_tokens = min(params.max_new_tokens, data.max_new_tokens)
+        all_params.append(replace(params, max_new_tokens=max_new_tokens))
+    return all_params
+
+
+def _placeholder_output(failed: RequestOutput, store: FeatureStore | None) -> RequestOutput:
+    """Return a one-token output that holds a failed prompt's place, and is never trained on."""
+    state_size = len(store.own.layers) * store.own.hidden_size if store else 0
+    states = torch.zeros(len(failed.prompt_ids), state_size, dtype=STATES_DTYPE)
+    return RequestOutput(failed.prompt_ids, [0], states=states)

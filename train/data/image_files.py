@@ -1,4 +1,4 @@
-"""A run keeps each image once, in `samples/images`, under its digest. Shards only refer to them."""
+"""Store each of a run's images once, in `samples/images` under its digest. Shards refer to them."""
 
 import json
 from collections.abc import Sequence
@@ -10,24 +10,36 @@ from specdec.support.images import Image, PlacedImage
 FOLDER = "images"
 
 
-def _folder(shard: Path) -> Path:
-    return (shard.parent.parent if shard.parent.name == "prompts" else shard.parent) / FOLDER
+def _image_folder(shard_path: Path) -> Path:
+    """Return the image folder for a shard file, which is in `samples` or in `samples/prompts`."""
+    parent = shard_path.parent
+    return (parent.parent if parent.name == "prompts" else parent) / FOLDER
 
 
-def kept(image: Image, folder: Path) -> Image:
-    """The same image, as a file in `folder`."""
-    if not (path := folder / image.digest).exists():
-        with replacing(path, private=True) as scratch:
-            scratch.write_bytes(image.data())
+def store_image(image: Image, folder: Path) -> Image:
+    """Write an image to `folder` unless it is there, and return an `Image` backed by that file."""
+    path = folder / image.digest
+    if not path.exists():
+        with replacing(path, private=True) as temporary:
+            temporary.write_bytes(image.data())
     return Image(image.digest, path)
 
 
-def stored(images: Sequence[PlacedImage], shard: Path) -> str:
-    """Write those that the run lacks, and return what the `shard` holds of them."""
-    entries = [(kept(each.image, _folder(shard)).digest, *each[1:]) for each in images]
-    return json.dumps(entries) if entries else ""
+def save_images(images: Sequence[PlacedImage], shard_path: Path) -> str:
+    """Store a sample's images beside its shard, and return the JSON that refers to them, or ""."""
+    references = []
+    for placed in images:
+        stored = store_image(placed.image, _image_folder(shard_path))
+        references.append((stored.digest, *placed[1:]))
+    return json.dumps(references) if references else ""
 
 
-def found(text: str, shard: Path) -> tuple[PlacedImage, ...]:
-    entries = json.loads(text) if text else ()
-    return tuple(PlacedImage(Image(digest, _folder(shard) / Path(digest).name), *place) for digest, *place in entries)
+def parse_images(references: str, shard_path: Path) -> tuple[PlacedImage, ...]:
+    """Return a sample's images from the JSON of `save_images`, without reading their files."""
+    if not references:
+        return ()
+    folder = _image_folder(shard_path)
+    return tuple(
+        PlacedImage(Image(digest, folder / Path(digest).name), *placement)
+        for digest, *placement in json.loads(references)
+    )

@@ -1,4 +1,4 @@
-"""Find the chat request behind a stored prompt with images, since a server cannot be shown an image by token ids."""
+"""Recover the chat request of a stored prompt with images, which a server cannot take as ids."""
 
 import json
 from dataclasses import replace
@@ -23,49 +23,61 @@ from specdec.train.recipe import Recipe
 
 
 class ImageRequests:
-    """A run stores only tokens and images, so the first call reads its sources again. Threads may share it."""
+    """Maps the token ids of a run's prompt with images to its chat request. It is thread-safe.
+
+    A run stores only tokens and images, so the first call reads the prompt sources again.
+    """
 
     def __init__(self, recipe: Recipe, info: TargetInfo) -> None:
-        self._recipe, self._info, self._lock = recipe, info, Lock()
+        self._recipe = recipe
+        self._info = info
+        self._lock = Lock()
 
     def __call__(self, ids: list[int]) -> dict[str, Any]:
+        """Return the chat request body for the prompt with these token ids and their images."""
         with self._lock:
-            prompt = self._prompts.get(prompt_key(ids))
+            prompt = self._prompts_by_key.get(prompt_key(ids))
         if prompt is None:
             raise SpecdecError(
-                "A stored prompt with images now renders to other tokens, so no server can be asked for it. Leave out "
-                "data.server, or start a new run with another --output."
+                "A stored prompt with images now renders to other tokens, so no server can be "
+                "asked for it. Leave out data.server, or start a new run with another --output."
             )
         request = chat_request(prompt, self._recipe.data.chat_options)
         return request | {"mm_processor_kwargs": json.loads(images_of(ids)[0].options)}
 
     @cached_property
-    def _prompts(self) -> dict[int, Prompt]:
-        data, corpus = self._recipe.data, Corpus(self._recipe.output)
-        chat, found = Chat(self._info, data.chat_options).with_tools(data.tools), dict[int, Prompt]()
-        stream = PromptStream([name for name in data.prompts if name != SELF], reading=self._recipe.reading, mixed=True)
+    def _prompts_by_key(self) -> dict[int, Prompt]:
+        """The run's prompts that have images, read again from their sources, by `prompt_key`."""
+        data = self._recipe.data
+        corpus = Corpus(self._recipe.output)
+        image_folder = corpus.folder / image_files.FOLDER
+        chat = Chat(self._info, data.chat_options).with_tools(data.tools)
+        sources = [name for name in data.prompts if name != SELF]
+        stream = PromptStream(sources, reading=self._recipe.reading, mixed=True)
         index = corpus.index()
-        missing = set(index["prompt"][index["request"] != 0].tolist())
+        unseen_keys = set(index["prompt"][index["request"] != 0].tolist())
+        prompts = {}
         with quietly():
-            for each in chat.stream(stream, data.longest_prompt(self._info.context), ""):
-                key = prompt_key(each.ids)
-                if key in missing and images_of(each.ids):
-                    found[key] = _with_stored_images(each.prompt, corpus.folder / image_files.FOLDER)
-                missing.discard(key)
-                if not missing:
+            for encoded in chat.stream(stream, data.longest_prompt(self._info.context), ""):
+                key = prompt_key(encoded.ids)
+                if key in unseen_keys and images_of(encoded.ids):
+                    prompts[key] = _with_stored_images(encoded.prompt, image_folder)
+                unseen_keys.discard(key)
+                if not unseen_keys:
                     break
-        return found
+        return prompts
 
 
 def _with_stored_images(prompt: Prompt, folder: Path) -> Prompt:
-    """Refer to the run's own image files, since the bytes of all images would fill the memory."""
+    """Return a copy of `prompt` whose images are files in `folder`, and so take no memory."""
     messages = []
     for message in prompt.messages:
         if image_parts(message):
-            parts = [
-                part | {"image": image_files.kept(part["image"], folder)} if part["type"] == "image" else part
-                for part in message["content"].parts
-            ]
+            parts = []
+            for part in message["content"].parts:
+                if part["type"] == "image":
+                    part = part | {"image": image_files.store_image(part["image"], folder)}
+                parts.append(part)
             message = message | {"content": Parts.of(parts)}
         messages.append(message)
     return replace(prompt, messages=messages)

@@ -1,4 +1,7 @@
-"""How large a pack may be. Training keeps to it, so the trial and `--dry-run` know the worst pack in advance."""
+"""Size limits for a packed micro-batch.
+
+Training keeps to them, so the memory probe and `--dry-run` know the worst case in advance.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,42 +10,66 @@ from typing import NamedTuple
 from specdec.train.recipe import Recipe
 
 HEADROOM = 1.5
-"""A step takes a number of samples, not of tokens. Up to this many times its usual size, it is still one pack."""
+"""A step takes a number of samples, so its tokens vary. Up to this many times its usual size, it
+is still one micro-batch."""
 
 
 class PromptStats(NamedTuple):
+    """The number of prompts, their total tokens, and the tokens of the longest one."""
+
     prompts: int
     tokens: int
     longest: int
 
     @classmethod
     def of(cls, lengths: Iterable[int], after: "PromptStats | None" = None) -> "PromptStats":
-        stats = after or cls(0, 0, 0)
+        """Return the statistics of prompts with these lengths, added to those in `after`."""
+        num_prompts, num_tokens, longest = after or (0, 0, 0)
         for length in lengths:
-            stats = cls(stats.prompts + 1, stats.tokens + length, max(stats.longest, length))
-        return stats
+            num_prompts += 1
+            num_tokens += length
+            longest = max(longest, length)
+        return cls(num_prompts, num_tokens, longest)
 
 
 class Limits(NamedTuple):
+    """The most that one packed micro-batch may hold."""
+
     slots: int
-    """The tokens of a pack's samples, each counted whole."""
+    """The tokens of its samples, each of which is counted whole."""
     rows: int
-    """What the head computes for its anchors, over all depths."""
+    """The draft positions that the head computes for its anchors, over all depths."""
     block: int | None = None
-    """The rows of every anchor, for a head that runs a whole block however far the anchor reaches."""
+    """The rows of every anchor, for a head that always computes a whole block."""
 
 
-def longest_sample(recipe: Recipe, stats: PromptStats, context: int) -> int:
-    """The most tokens that a sample can have. `stats` already counts any answers that are kept."""
-    return min(stats.longest + (0 if recipe.data.keep_answers else recipe.data.max_new_tokens), context)
+def longest_sample(recipe: Recipe, stats: PromptStats, max_model_len: int) -> int:
+    """Return the most tokens that a prompt and its completion can have together.
+
+    With `data.keep_answers`, `stats` already includes the completions.
+    """
+    generated = 0 if recipe.data.keep_answers else recipe.data.max_new_tokens
+    return min(stats.longest + generated, max_model_len)
 
 
-def pack_limits(recipe: Recipe, stats: PromptStats, context: int, block: int | None, processes: int) -> Limits:
-    """`train.pack_rows` of each, or less where a process's share of a step could not fill that."""
-    keys, data, longest = recipe.train, recipe.data, longest_sample(recipe, stats, context)
-    share = math.ceil(HEADROOM * keys.batch_tokens / processes)
-    slots = max(longest, min(keys.pack_rows, share, stats.tokens + stats.prompts * data.max_new_tokens))
-    samples = min(stats.prompts, math.ceil(share * stats.prompts / stats.tokens))
-    answer = min(data.max_new_tokens, keys.max_anchors or longest)
-    each = block or keys.depth
-    return Limits(slots, max(each, min(keys.pack_rows, each * min(slots, samples * answer))), block)
+def pack_limits(
+    recipe: Recipe, stats: PromptStats, max_model_len: int, block: int | None, processes: int
+) -> Limits:
+    """Return the limits on a packed micro-batch's tokens and on its draft positions.
+
+    Both are `train.pack_rows`, or less if one process's share of a step could not fill that. The
+    longest sample and one anchor always fit. `block` is the block size of a head that has one.
+    """
+    train = recipe.train
+    data = recipe.data
+    longest = longest_sample(recipe, stats, max_model_len)
+    process_tokens = math.ceil(HEADROOM * train.batch_tokens / processes)
+    dataset_tokens = stats.tokens + stats.prompts * data.max_new_tokens
+    slots = max(longest, min(train.pack_rows, process_tokens, dataset_tokens))
+
+    max_samples = min(stats.prompts, math.ceil(process_tokens * stats.prompts / stats.tokens))
+    anchors_per_sample = min(data.max_new_tokens, train.max_anchors or longest)
+    max_anchors = min(slots, max_samples * anchors_per_sample)
+    rows_per_anchor = block or train.depth
+    rows = max(rows_per_anchor, min(train.pack_rows, rows_per_anchor * max_anchors))
+    return Limits(slots, rows, block)

@@ -1,4 +1,9 @@
-"""Samples to the packed rows that a head trains on."""
+"""Pack samples into the micro-batches that a head trains on.
+
+Slot t of a sample holds the target's hidden states at position t beside token t + 1, as a head
+reads them. An anchor is a slot from which the head is trained to draft. A row is one draft position
+that the head computes: one anchor at one depth.
+"""
 
 import math
 import random
@@ -20,29 +25,32 @@ from specdec.train.data.shards import Sample
 from specdec.train.recipe import TrainKeys
 
 StateSource = Callable[[Sequence[int]], list[Tensor]]
-"""Sample numbers to their states, each [T - 1, (taps + 1) * H]. It may be called from another thread."""
+"""Maps sample numbers to their hidden states, each [T - 1, (taps + 1) * H]. It may be called from
+another thread."""
 
 
 class Chunk(NamedTuple):
-    """A sample's anchors, or a run of them. An anchor is a slot from which the engine would draft."""
+    """Some or all of a sample's anchors: the positions from which the head is trained to draft."""
 
     sample: int
+    """The sample's number."""
     anchors: Tensor
+    """[A], ascending."""
     reach: Tensor
-    """How many depths each anchor is trained to."""
+    """[A]: how many draft tokens each anchor is trained on."""
 
     @property
     def length(self) -> int:
-        """The slots that it needs: all before it as context, and those up to its furthest label."""
+        """How many of the sample's positions it needs: from the start to its furthest label."""
         return int((self.anchors + self.reach).max()) + 1
 
     def rows(self, block: int | None) -> Tensor:
-        """What each anchor costs."""
+        """Return how many draft positions each anchor computes: `block`, or else its reach."""
         return torch.full_like(self.reach, block) if block else self.reach
 
 
 class Loaded(NamedTuple):
-    """The chunks of each forward pass, with whatever has been read for them already, by sample number."""
+    """A step's planned micro-batches, with their prefetched samples and hidden states by number."""
 
     micro_batches: list[list[Chunk]]
     samples: dict[int, Sample]
@@ -51,87 +59,119 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Pack:
-    """Chunks end to end. Slot t holds the target's states at position t beside token t + 1, as a head reads them.
+    """A packed micro-batch: chunks of samples, concatenated for one forward pass.
 
-    Shapes: T slots, A anchors. The anchors and their reach stay on the host, which is why this is no tuple: data
-    parallelism would move every tensor of one to the device.
+    Slot t holds the target's hidden states at position t beside token t + 1, as a head reads them.
+    There are T slots and A anchors. The anchors and their reach stay on the CPU. That is why this
+    is not a tuple, all of whose tensors DistributedDataParallel would move to the device.
     """
 
     lengths: list[int]
+    """The number of slots of each chunk."""
     tokens: Tensor
     """[T]."""
     features: Tensor
-    """[T, taps * H]."""
+    """[T, taps * H]: the auxiliary hidden states."""
     final: Tensor
-    """[T, H]. The target's distribution at slot t + 1 is what anchor t must predict."""
+    """[T, H]: the final hidden states. Anchor t predicts the distribution at slot t + 1."""
     anchors: Tensor
-    """[A], ascending."""
+    """[A]: the slots to draft from, ascending."""
     anchor_counts: list[int]
+    """The number of anchors of each chunk."""
     reach: Tensor
+    """[A]: how many draft tokens each anchor is trained on."""
     samples: Sequence[Sample] = ()
-    """Each chunk's."""
+    """The sample of each chunk."""
     positions: Tensor | None = None
-    """[T], if they do not simply count each chunk's slots."""
+    """[T]: the position ids, if they do not simply count each chunk's slots."""
 
 
 def whole_chunk(number: int, sample: Sample, depth: int) -> Chunk:
-    """Every slot whose token and next token are an answer's, reaching as far as that answer goes."""
+    """Return a chunk with all anchors of the sample that has this `number`.
+
+    Position t is an anchor if tokens t + 1 and t + 2 are both in the completion. It is trained on
+    `depth` draft tokens, or fewer where the completion ends.
+    """
     anchors = (sample.loss_mask[1:-1] & sample.loss_mask[2:]).nonzero()[:, 0]
     index = torch.arange(len(anchors))
-    run = anchors - index  # Constant along an unbroken run of anchors.
-    return Chunk(number, anchors, (torch.searchsorted(run, run, right=True) - index).clamp(max=depth))
+    run_id = anchors - index  # Constant along an unbroken run of anchors.
+    left_in_run = torch.searchsorted(run_id, run_id, right=True) - index
+    return Chunk(number, anchors, left_in_run.clamp(max=depth))
 
 
-def sampled(chunk: Chunk, limit: int | None, seed: int) -> Chunk:
-    """At most `limit` of the anchors, drawn at random."""
-    if len(chunk.anchors) <= (limit or math.inf):
+def sampled(chunk: Chunk, max_anchors: int | None, seed: int) -> Chunk:
+    """Return the chunk with a random subset of at most `max_anchors` anchors. None keeps all."""
+    if len(chunk.anchors) <= (max_anchors or math.inf):
         return chunk
-    kept = sorted(random.Random(seed).sample(range(len(chunk.anchors)), limit or 0))
+    kept = sorted(random.Random(seed).sample(range(len(chunk.anchors)), max_anchors or 0))
     return Chunk(chunk.sample, chunk.anchors[kept], chunk.reach[kept])
 
 
 def cod_sampled(chunk: Chunk, keys: TrainKeys, seed: int) -> Chunk:
-    """Conditional drop: fewer anchors go on at each depth, and only ones that were kept at the depth before."""
-    shares = (keys.keep_ratio ** torch.arange(keys.depth)).clamp(min=keys.keep_floor)
-    luck = torch.rand(len(chunk.anchors), 1, generator=torch.Generator().manual_seed(seed))
-    return chunk._replace(reach=chunk.reach.minimum((luck < shares).sum(1)))
+    """Shorten anchors' reach at random, by conditional drop (COD) sampling.
+
+    Depth d, from 0, keeps a share of `keep_ratio ** d` of the anchors, and at least `keep_floor`.
+    It keeps only anchors that the depth before it kept.
+    """
+    keep_probs = (keys.keep_ratio ** torch.arange(keys.depth)).clamp(min=keys.keep_floor)
+    uniform = torch.rand(len(chunk.anchors), 1, generator=torch.Generator().manual_seed(seed))
+    kept_depths = (uniform < keep_probs).sum(1)
+    return chunk._replace(reach=chunk.reach.minimum(kept_depths))
 
 
-def partitioned(chunk: Chunk, limits: Limits) -> list[Chunk]:
-    """Split a long sample's anchors. Each part keeps the slots before it as context, so the gradients add up."""
+def split_chunk(chunk: Chunk, limits: Limits) -> list[Chunk]:
+    """Split a chunk's anchors into chunks of at most `limits.rows` draft positions.
+
+    Each keeps all earlier positions as context, so their gradients add up to the whole chunk's.
+    """
     rows = chunk.rows(limits.block)
     if rows.sum() <= limits.rows:
         return [chunk]
-    parts = bin_by_tokens(range(len(rows)), rows.tolist(), limits.rows)
-    return [Chunk(chunk.sample, chunk.anchors[part], chunk.reach[part]) for part in parts]
+    groups = bin_by_tokens(range(len(rows)), rows.tolist(), limits.rows)
+    return [Chunk(chunk.sample, chunk.anchors[group], chunk.reach[group]) for group in groups]
 
 
 def make_pack(
     chunks: Sequence[Chunk],
     samples: Sequence[Sample] | Mapping[int, Sample],
     states: Sequence[Tensor],
-    width: int,
+    hidden_size: int,
     device: torch.device,
 ) -> Pack:
-    """Lay the chunks end to end. `states` has one entry for each."""
+    """Concatenate chunks into a packed micro-batch on `device`.
+
+    `samples` is indexed by sample number. `states` holds each chunk's hidden states, whose last
+    `hidden_size` columns are the final ones.
+    """
     lengths = [chunk.length for chunk in chunks]
-    joined = torch.cat([send(own[:length], device) for own, length in zip(states, lengths, strict=True)])
-    tokens = torch.cat(
-        [samples[chunk.sample].tokens[1 : length + 1] for chunk, length in zip(chunks, lengths, strict=True)]
+    starts = accumulate(lengths, initial=0)
+    chunk_samples = [samples[chunk.sample] for chunk in chunks]
+    packed_states = torch.cat(
+        [send(tensor[:length], device) for tensor, length in zip(states, lengths, strict=True)]
     )
-    anchors = torch.cat(
-        [chunk.anchors + start for chunk, start in zip(chunks, accumulate(lengths, initial=0), strict=False)]
+    shifted_tokens = [
+        sample.tokens[1 : length + 1] for sample, length in zip(chunk_samples, lengths, strict=True)
+    ]
+    anchors = [chunk.anchors + start for chunk, start in zip(chunks, starts, strict=False)]
+    return Pack(
+        lengths=lengths,
+        tokens=send(torch.cat(shifted_tokens).long(), device),
+        features=packed_states[:, :-hidden_size],
+        final=packed_states[:, -hidden_size:],
+        anchors=torch.cat(anchors),
+        anchor_counts=[len(chunk.anchors) for chunk in chunks],
+        reach=torch.cat([chunk.reach for chunk in chunks]),
+        samples=chunk_samples,
     )
-    counts, reach = [len(chunk.anchors) for chunk in chunks], torch.cat([chunk.reach for chunk in chunks])
-    tensors = send(tokens.long(), device), joined[:, :-width], joined[:, -width:]
-    return Pack(lengths, *tensors, anchors, counts, reach, [samples[chunk.sample] for chunk in chunks])
+
+
+def _sample_sizes(sample: Sample) -> tuple[int, int, int]:
+    """Return a sample's number of tokens, of completion tokens and of anchors."""
+    return len(sample.tokens), int(sample.loss_mask.sum()), len(whole_chunk(0, sample, 1).anchors)
 
 
 class Packer:
-    """A run's samples with their states. `held_out` flags those for validation; at most `limit` others are used.
-
-    Without `limits`, a pack may have `train.pack_rows` slots and as many rows.
-    """
+    """Turns a run's samples and their hidden states into packed micro-batches."""
 
     def __init__(
         self,
@@ -142,13 +182,23 @@ class Packer:
         limit: int | None = None,
         limits: Limits | None = None,
     ) -> None:
-        self.samples, self.states, self.keys = samples, states, keys
+        """Divide the samples that have anchors into a training set and a validation set.
+
+        `held_out` is a mask of the validation samples. At most `limit` others are trained on.
+        Without `limits`, a micro-batch may have `train.pack_rows` tokens and draft positions.
+        """
+        self.samples = samples
+        self.states = states
+        self.keys = keys
         self.limits = limits or Limits(keys.pack_rows, keys.pack_rows)
-        sizes = ((len(s.tokens), int(s.loss_mask.sum()), len(whole_chunk(0, s, 1).anchors)) for s in samples)
-        self.lengths, answers, self.anchor_counts = np.fromiter(sizes, (np.int64, 3), len(samples)).T
+        sizes = np.fromiter(map(_sample_sizes, samples), (np.int64, 3), len(samples))
+        self.lengths, completion_lengths, self.anchor_counts = sizes.T
         self.held_out = np.flatnonzero(np.logical_and(self.anchor_counts, held_out))
+        """The numbers of the validation samples."""
         self.trained = np.setdiff1d(np.flatnonzero(self.anchor_counts), self.held_out)[:limit]
-        self.answer_tokens = int(answers[self.trained].sum())
+        """The numbers of the training samples."""
+        self.answer_tokens = int(completion_lengths[self.trained].sum())
+        """The number of completion tokens in the training samples."""
         if not len(self.trained):
             raise SpecdecError(
                 "Every answer ended at its first token, so there is nothing to train on. "
@@ -156,67 +206,108 @@ class Packer:
             )
 
     def trained_samples(self) -> Iterator[Sample]:
+        """Iterate over the samples of the training set, in order."""
         return compress(self.samples, np.isin(np.arange(len(self.samples)), self.trained))
 
     def anchors_in(self, numbers: Sequence[int]) -> int:
-        """How many a step trains on."""
+        """Return how many anchors a step trains on in these samples, after `train.max_anchors`."""
         return int(self.anchor_counts[list(numbers)].clip(0, self.keys.max_anchors).sum())
 
     def plan(self, numbers: Sequence[int], step: int | None) -> list[list[Chunk]]:
-        """The chunks of each forward pass. Without a `step`, as in validation, no row is dropped."""
-        return self._plan({number: self.samples[number] for number in numbers}, step)
+        """Divide the samples with these numbers into micro-batches, each a list of chunks.
+
+        `step` seeds the subsampling of anchors and depths. With None, as in validation, all stay.
+        """
+        return self._plan_samples({number: self.samples[number] for number in numbers}, step)
 
     def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:
-        """All of a step's work that needs no device, and so can be done during the step before."""
+        """Plan a step's micro-batches, and prefetch its samples and any stored hidden states.
+
+        This runs nothing on the device, so another thread can do it during the step before.
+        """
         samples = {number: self.samples[number] for number in numbers}
         states = {} if isinstance(self.states, StateReader) else self.fetch(samples, device)
         if device.type == "cuda":
-            with torch.cuda.device(device):  # A new thread starts on the first GPU, which may be another process's.
-                states = {number: own.pin_memory() if own.is_cpu else own for number, own in states.items()}
-        return Loaded(self._plan(samples, step), samples, states)
+            # A new thread starts on the first GPU, which may be another process's.
+            with torch.cuda.device(device):
+                states = {
+                    number: tensor.pin_memory() if tensor.is_cpu else tensor
+                    for number, tensor in states.items()
+                }
+        return Loaded(self._plan_samples(samples, step), samples, states)
 
-    def _plan(self, samples: Mapping[int, Sample], step: int | None) -> list[list[Chunk]]:
+    def _plan_samples(self, samples: Mapping[int, Sample], step: int | None) -> list[list[Chunk]]:
+        """Fill micro-batches in order, up to the limits, with the chunks of the numbered samples.
+
+        Unless `step` is None, each sample's anchors and depths are subsampled first.
+        """
         micro_batches: list[list[Chunk]] = []
-        slots = rows = 0
+        used_slots = used_rows = 0
         for number, sample in samples.items():
             whole = whole_chunk(number, sample, self.keys.depth)
             if step is not None:
-                # Seeded by step and sample, so that it does not matter which process draws it.
+                # Seeded by step and sample, so that it does not matter which process gets it.
                 seed = random.Random(f"{self.keys.seed} {step} {number}").getrandbits(62)
-                whole = cod_sampled(sampled(whole, self.keys.max_anchors, seed), self.keys, seed)
-            for chunk in partitioned(whole, self.limits):
-                own = int(chunk.rows(self.limits.block).sum())
-                if not micro_batches or slots + len(sample.tokens) > self.limits.slots or rows + own > self.limits.rows:
+                whole = sampled(whole, self.keys.max_anchors, seed)
+                whole = cod_sampled(whole, self.keys, seed)
+            slots = len(sample.tokens)
+            for chunk in split_chunk(whole, self.limits):
+                rows = int(chunk.rows(self.limits.block).sum())
+                if (
+                    not micro_batches
+                    or used_slots + slots > self.limits.slots
+                    or used_rows + rows > self.limits.rows
+                ):
                     micro_batches.append([])
-                    slots = rows = 0
+                    used_slots = used_rows = 0
                 micro_batches[-1].append(chunk)
-                slots, rows = slots + len(sample.tokens), rows + own
+                used_slots += slots
+                used_rows += rows
         return micro_batches
 
-    def packs(self, plan: list[list[Chunk]] | Loaded, width: int, device: torch.device) -> Iterator[Pack]:
-        """States are fetched for as many packs at a time as have one pack's slots, so the target runs in few calls."""
-        micro_batches, samples, loaded = plan if isinstance(plan, Loaded) else (plan, {}, {})
-        slots = [sum(self.lengths[chunk.sample] for chunk in run) for run in micro_batches]
-        known: dict[int, Tensor] = {}
-        for group in bin_by_tokens(range(len(micro_batches)), slots, self.limits.slots):
-            numbers = dict.fromkeys(chunk.sample for index in group for chunk in micro_batches[index])
-            own = {number: samples.get(number) or self.samples[number] for number in numbers}
-            # The parts of one sample follow each other, and share its states. A copy lets the rest of a call's go.
-            known = {number: known[number].clone() for number in numbers if number in known and number not in loaded}
-            known |= {number: loaded[number] for number in numbers if number in loaded}
-            known |= self.fetch({number: own[number] for number in numbers if number not in known}, device)
-            for index in group:
+    def packs(
+        self, plan: list[list[Chunk]] | Loaded, hidden_size: int, device: torch.device
+    ) -> Iterator[Pack]:
+        """Yield a `Pack` on `device` for each micro-batch of a result of `plan` or `load`.
+
+        Missing hidden states are fetched for several micro-batches at once, up to one micro-batch's
+        token limit, so that the target runs in few calls.
+        """
+        loaded = plan if isinstance(plan, Loaded) else Loaded(plan, {}, {})
+        micro_batches = loaded.micro_batches
+        slots = [sum(self.lengths[chunk.sample] for chunk in chunks) for chunks in micro_batches]
+        states: dict[int, Tensor] = {}
+        for indices in bin_by_tokens(range(len(micro_batches)), slots, self.limits.slots):
+            group = [micro_batches[index] for index in indices]
+            numbers = dict.fromkeys(chunk.sample for chunks in group for chunk in chunks)
+            samples = {
+                number: loaded.samples.get(number) or self.samples[number] for number in numbers
+            }
+            # A split sample's chunks follow each other, and share its states. Those are a view, so
+            # a copy lets the rest of the last group's memory go.
+            states = {
+                number: states[number].clone()
+                for number in numbers
+                if number in states and number not in loaded.states
+            }
+            states |= {
+                number: loaded.states[number] for number in numbers if number in loaded.states
+            }
+            missing = {number: samples[number] for number in numbers if number not in states}
+            states |= self.fetch(missing, device)
+            for chunks in group:
+                # No variable holds this list, which would keep the states alive in the next fetch.
                 yield make_pack(
-                    micro_batches[index], own, [known[chunk.sample] for chunk in micro_batches[index]], width, device
+                    chunks, samples, [states[chunk.sample] for chunk in chunks], hidden_size, device
                 )
 
     def fetch(self, samples: Mapping[int, Sample], device: torch.device) -> dict[int, Tensor]:
-        """The states of these numbered samples."""
+        """Load or compute the hidden states of these numbered samples. Return them by number."""
         if not samples:
             return {}
         if not isinstance(self.states, StateReader):
-            # The loader's thread gets here. Leaving an autocast block there would clear the weights that the step has
-            # cast, at a random moment, and so change how their gradients round.
+            # The prefetch thread gets here. Leaving an autocast block there would clear the weights
+            # that the step has cast, at a random moment, and so change how their gradients round.
             return dict(zip(samples, self.states(list(samples)), strict=True))
         # Validation iterates under autocast, which is for the head alone.
         with torch.autocast(device.type, enabled=False):

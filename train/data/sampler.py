@@ -1,4 +1,4 @@
-"""The order of the samples, and their division between steps and processes."""
+"""Shuffle the samples, and divide them between steps and processes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
@@ -7,45 +7,60 @@ import numpy as np
 
 
 def bin_by_tokens(numbers: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Cut `numbers` into runs of at most `budget` tokens. A longer sample gets a run of its own."""
-    runs: list[list[int]] = []
-    used = 0
+    """Split `numbers`, in order, into groups whose `lengths[number]` add up to at most `budget`.
+
+    An item that is longer than the budget gets a group of its own.
+    """
+    groups: list[list[int]] = []
+    used_tokens = 0
     for number in numbers:
-        if not runs or used + lengths[number] > budget:
-            runs.append([])
-            used = 0
-        runs[-1].append(number)
-        used += lengths[number]
-    return runs
+        if not groups or used_tokens + lengths[number] > budget:
+            groups.append([])
+            used_tokens = 0
+        groups[-1].append(number)
+        used_tokens += lengths[number]
+    return groups
 
 
 def steps_per_epoch(tokens: float, samples: int, batch_tokens: int) -> int:
+    """Return how many steps of about `batch_tokens` cover `tokens`: from 1 up to `samples`."""
     return min(max(1, round(tokens / batch_tokens)), samples)
 
 
 class BatchSampler:
-    """The batches of every step, as a function of the seed alone, so that resuming needs only the step."""
+    """Gives each step's sample numbers from the seed alone, so resuming needs only the step."""
 
-    def __init__(self, numbers: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int) -> None:
-        self.numbers, self.seed = numbers, seed
-        self.steps_per_epoch = steps_per_epoch(int(lengths[numbers].sum()), len(numbers), batch_tokens)
+    def __init__(
+        self, numbers: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int
+    ) -> None:
+        """Sample from `numbers`. `lengths` has every sample's tokens, indexed by its number."""
+        self.numbers = numbers
+        self.seed = seed
+        total_tokens = int(lengths[numbers].sum())
+        self.steps_per_epoch = steps_per_epoch(total_tokens, len(numbers), batch_tokens)
 
     def batches(self, first_step: int) -> Iterator[list[int]]:
-        first_epoch, skip = divmod(first_step, self.steps_per_epoch)
+        """Yield each step's sample numbers, from `first_step` on, reshuffled every epoch."""
+        first_epoch, start_step = divmod(first_step, self.steps_per_epoch)
         for epoch in count(first_epoch):
             shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.numbers)
-            for step in range(skip, self.steps_per_epoch):
-                start, end = (len(shuffled) * cut // self.steps_per_epoch for cut in (step, step + 1))
+            for step in range(start_step, self.steps_per_epoch):
+                start = len(shuffled) * step // self.steps_per_epoch
+                end = len(shuffled) * (step + 1) // self.steps_per_epoch
                 yield shuffled[start:end].tolist()
-            skip = 0
+            start_step = 0
 
 
-def share_of(batch: Sequence[int], lengths: np.ndarray, process: int, processes: int) -> list[int]:
-    """One process's part of a batch. Longest first, each sample goes to whoever has the fewest tokens."""
-    loads, mine = [0] * processes, []
+def share_of(batch: Sequence[int], lengths: np.ndarray, rank: int, world_size: int) -> list[int]:
+    """Return the sample numbers of `batch` that the process `rank` gets, balanced by tokens.
+
+    Longest first, each sample goes to the process that has the fewest tokens so far.
+    """
+    tokens_by_rank = [0] * world_size
+    share = []
     for number in sorted(batch, key=lambda number: -lengths[number]):
-        lightest = loads.index(min(loads))
-        loads[lightest] += lengths[number]
-        if lightest == process:
-            mine.append(number)
-    return mine
+        lightest_rank = tokens_by_rank.index(min(tokens_by_rank))
+        tokens_by_rank[lightest_rank] += lengths[number]
+        if lightest_rank == rank:
+            share.append(number)
+    return share

@@ -1,4 +1,4 @@
-"""`data.features: server`: vLLM runs the target, and hands over its answers and hidden states."""
+"""`data.features: server`: vLLM runs the target, and returns its completions and hidden states."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from specdec.target.engine_taps import first_release
 from specdec.target.info import TargetInfo
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.model import FINAL
-from specdec.train.data.generate import Answerer
+from specdec.train.data.generate import GenerateFn
 from specdec.train.data.packing import StateSource
 from specdec.train.data.shards import Sample
 from specdec.train.recipe import Recipe
@@ -27,48 +27,82 @@ from specdec.train.recipe import Recipe
 log = logging.getLogger(__name__)
 
 RESTART_SECONDS = 3600
-"""A large target can take most of this to load."""
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
+"""How long to wait for a server to come back. A large target can take most of this to load."""
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 def require_extractable(info: TargetInfo, taps: tuple[int, ...]) -> None:
+    """Raise `SpecdecError` if vLLM cannot return this target's hidden states at the layers `taps`.
+
+    An architecture that no known release of vLLM supports gets only a warning.
+    """
     if info.adapter:
-        raise SpecdecError("data.features: server takes no target.adapter. Merge it, and name that as target.model.")
+        raise SpecdecError(
+            "data.features: server takes no target.adapter. Merge it, and name that as "
+            "target.model."
+        )
     if info.layers in taps or (FINAL in taps and len(taps) > 1):
-        raise SpecdecError("A server does not hand over all that this head reads. Set data.features to auto.")
+        raise SpecdecError(
+            "A server does not hand over all that this head reads. Set data.features to auto."
+        )
     if FINAL in taps and info.mixes_streams:
-        raise SpecdecError(f"vLLM does not hand over the final state of {info.name}. Set head.kind to eagle3.")
+        raise SpecdecError(
+            f"vLLM does not hand over the final state of {info.name}. Set head.kind to eagle3."
+        )
     if not first_release("vllm", info.architecture):
-        log.warning("No release of vLLM that specdec knows has taps for %s, so it may not start.", info.architecture)
+        log.warning(
+            "No release of vLLM that specdec knows has taps for %s, so it may not start.",
+            info.architecture,
+        )
 
 
-def server_command(recipe: Recipe, info: TargetInfo, taps: tuple[int, ...], longest: int) -> str:
-    """For a shell, and for the first of the servers. `longest` is the most tokens of a request."""
-    ids, address = layer_ids(taps, info.layers), urlsplit(without_secrets(next(iter(recipe.data.servers), "")))
-    layers = {"hf_config": {"eagle_aux_hidden_state_layer_ids": ids}}
-    speculation = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": layers}
-    folder = recipe.output.resolve() / "handover" / "-".join(map(str, ["layers", *ids]))
-    connector = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-    transfer = connector | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}
-    local = (address.hostname or LOOPBACK[0]) in LOOPBACK
-    words = [
-        *("vllm", "serve", info.name),
-        *(["--revision", info.hub_revision] if info.hub_revision else []),
-        *("--speculative-config", json.dumps(speculation)),
-        *("--kv-transfer-config", json.dumps(transfer, ensure_ascii=False)),
-        *("--no-enable-prefix-caching", "--no-enable-chunked-prefill", "--max-model-len", str(longest)),
-        *(["--host", address.hostname or LOOPBACK[0]] if local else []),
-        *(["--port", port] if (port := address.netloc.rpartition(":")[2]).isdecimal() else []),
-    ]
-    return shlex.join(words)
+def server_command(
+    recipe: Recipe, info: TargetInfo, taps: tuple[int, ...], max_model_len: int
+) -> str:
+    """Return the `vllm serve` shell command for a server that extracts the states at `taps`.
+
+    It has the port of the recipe's first server, and its host too if that is a loopback address.
+    """
+    layers = layer_ids(taps, info.layers)
+    speculative_config = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
+    }
+    folder = recipe.output.resolve() / "handover" / "-".join(map(str, ["layers", *layers]))
+    transfer_config = {
+        "kv_connector": "ExampleHiddenStatesConnector",
+        "kv_role": "kv_producer",
+        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
+    }
+    command = ["vllm", "serve", info.name]
+    if info.hub_revision:
+        command += ["--revision", info.hub_revision]
+    command += ["--speculative-config", json.dumps(speculative_config)]
+    command += ["--kv-transfer-config", json.dumps(transfer_config, ensure_ascii=False)]
+    command += ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
+    command += ["--max-model-len", str(max_model_len)]
+
+    address = urlsplit(without_secrets(next(iter(recipe.data.servers), "")))
+    host = address.hostname or LOOPBACK_HOSTS[0]
+    if host in LOOPBACK_HOSTS:
+        command += ["--host", host]
+    port = address.netloc.rpartition(":")[2]
+    if port.isdecimal():
+        command += ["--port", port]
+    return shlex.join(command)
 
 
 class ServerStates:
-    """The twin of `StateReader`. The constructor checks every server."""
+    """Gets completions and hidden states from vLLM servers: the remote twin of `StateReader`."""
 
-    def __init__(self, recipe: Recipe, target: LayerlessTarget, taps: tuple[int, ...], longest: int) -> None:
-        data, command = recipe.data, server_command(recipe, target.info, taps, longest)
-        extraction = Extraction(target, target.final_norm(), taps, longest, command)
+    def __init__(
+        self, recipe: Recipe, target: LayerlessTarget, taps: tuple[int, ...], max_model_len: int
+    ) -> None:
+        """Connect to the recipe's servers, and check each. An error gives the launch command."""
+        data = recipe.data
+        command = server_command(recipe, target.info, taps, max_model_len)
+        extraction = Extraction(target, target.final_norm(), taps, max_model_len, command)
         servers = [StateServer(url, data.server_model, extraction) for url in data.servers]
         try:
             for server in servers:
@@ -77,18 +111,26 @@ class ServerStates:
             raise SpecdecError(f"{error} Start it with:\n{command}") from None
         self.pool = ServerPool(servers, data.server_concurrency, RESTART_SECONDS)
 
-    def answerer(self, with_states: bool) -> Answerer:
+    def generate_fn(self, with_states: bool) -> GenerateFn:
+        """Return the function that gets completions from the servers, with states if asked."""
         return partial(answer_all, self.pool, with_states=with_states)
 
     def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
-        """Each sample's index and states, as they come. The last token is never read."""
-        return self.pool.each(lambda server, index: server.read(samples[index].tokens[:-1].tolist()), len(samples))
+        """Prefill each sample but its last token. Yield (index, hidden states) as they arrive."""
+
+        def prefill(server: StateServer, index: int) -> Tensor:
+            return server.read(samples[index].tokens[:-1].tolist())
+
+        return self.pool.each(prefill, len(samples))
 
     def source(self, samples: Sequence[Sample]) -> StateSource:
-        """Training asks one step ahead and no further, so the servers never outrun it."""
+        """Return a function that fetches the hidden states of `samples` by number, on demand.
 
-        def read(numbers: Sequence[int]) -> list[Tensor]:
-            found = dict(self.stream([samples[number] for number in numbers]))
-            return [found[index] for index in range(len(numbers))]
+        Training asks only one step ahead, so the servers never outrun it.
+        """
 
-        return read
+        def fetch_states(numbers: Sequence[int]) -> list[Tensor]:
+            states = dict(self.stream([samples[number] for number in numbers]))
+            return [states[index] for index in range(len(numbers))]
+
+        return fetch_states

@@ -1,4 +1,4 @@
-"""Recognise a run's prompts when its sources are read again, without rendering them."""
+"""Recognize a run's stored prompts when its sources are read again, without rendering them."""
 
 import logging
 
@@ -11,54 +11,78 @@ from specdec.train.data.corpus import Corpus
 log = logging.getLogger(__name__)
 
 
-class OtherPrompts(Exception):
-    """The sources are not those of the run."""
+class SourcesChanged(Exception):
+    """The prompt sources no longer begin with the prompts that the run stored."""
 
 
 class StoredPrompts:
-    """Follows the sources through the stored prompts, in order."""
+    """A `ResumeTracker` that matches the sources' prompts, in order, against a corpus's index."""
 
-    def __init__(self, corpus: Corpus, chat: Chat, with_answers: bool, filled: bool) -> None:
-        """A run that `self` has `filled` out also holds prompts of no source, which have no request key."""
+    def __init__(
+        self, corpus: Corpus, chat: Chat, with_completions: bool, has_self_prompts: bool
+    ) -> None:
+        """Start at the corpus's first prompt.
+
+        `with_completions` says whether its request keys cover logged completions. With
+        `has_self_prompts`, entries without a request key are ignored, as they are from no source.
+        """
         index = corpus.index()
-        index = {name: values[index["request"] != 0] for name, values in index.items()} if filled else index
-        self._folder, self._chat, self._with_answers = corpus.folder, chat, with_answers
-        self._requests, self._conversations = index["request"], index["conversation"]
-        self._skipped_then = corpus.fields.get("skipped_rows", sum(corpus.fields["skipped"].values()))
-        self._next = self._left_out = 0
+        if has_self_prompts:
+            from_sources = index["request"] != 0
+            index = {name: values[from_sources] for name, values in index.items()}
+        self._folder = corpus.folder
+        self._chat = chat
+        self._with_completions = with_completions
+        self._request_keys = index["request"]
+        self._conversation_keys = index["conversation"]
+        total_skipped = sum(corpus.fields["skipped"].values())
+        self._originally_skipped = corpus.fields.get("skipped_rows", total_skipped)
+        self._position = 0
+        self._num_left_out = 0
 
     def is_next(self, prompt: Prompt) -> bool:
-        if self._next == len(self._requests):
+        """Return whether `prompt` is the next of the stored prompts."""
+        if self._position == len(self._request_keys):
             return False
-        if key := int(self._requests[self._next]):
-            return key == request_key(self._chat.override_tools(prompt), self._with_answers)
-        # A run without request keys knows each prompt by its first user turn.
-        return int(self._conversations[self._next]) == conversation_key(prompt)
+        stored_key = int(self._request_keys[self._position])
+        if not stored_key:
+            # The first release stored no request keys, so the first user turn has to do.
+            return int(self._conversation_keys[self._position]) == conversation_key(prompt)
+        return stored_key == request_key(self._chat.override_tools(prompt), self._with_completions)
 
     def advance(self) -> None:
-        self._next += 1
+        """Move on to the next stored prompt."""
+        self._position += 1
 
-    def require_new(self, skipped: int) -> None:
-        """A prompt that the run once skipped may be usable now. It stays out, so that the samples stay the same."""
-        if skipped < self._skipped_then:
-            self._left_out += 1
+    def require_new(self, num_skipped: int) -> None:
+        """Raise unless a usable prompt that is not the next stored one may be added to the run.
+
+        While `num_skipped` is below the run's original count, it is taken for a row that was
+        skipped then, and `UnusableRow` keeps it out, so that the samples stay the same. After that,
+        `SourcesChanged` is raised if any stored prompt is still unmatched.
+        """
+        if num_skipped < self._originally_skipped:
+            self._num_left_out += 1
             raise UnusableRow("in the place of a row that this run skipped")
-        self._require_all_found()
+        self._require_all_matched()
 
     def finish(self) -> None:
-        self._require_all_found()
-        if self._left_out:
+        """At the sources' end, raise if a stored prompt is unmatched, and warn of any kept out."""
+        self._require_all_matched()
+        if self._num_left_out:
             log.warning(
-                "%d usable prompts stand where this run skipped rows when it began, so they stay out. "
-                "A new run would train on them.",
-                self._left_out,
+                "%d usable prompts stand where this run skipped rows when it began, so they stay "
+                "out. A new run would train on them.",
+                self._num_left_out,
             )
 
-    def _require_all_found(self) -> None:
-        if self._next < len(self._requests):
-            raise OtherPrompts(
-                f"{self._folder} was made with other settings: data.prompts no longer begins with the "
-                f"{len(self._requests)} prompts that it holds; number {self._next + 1} differs. Restore them and "
-                "data.limit, which may rise but not fall, or start a new run with another --output. There, "
-                "data.samples can take over this run's answers."
+    def _require_all_matched(self) -> None:
+        """Raise `SourcesChanged` unless every stored prompt has been found in the sources."""
+        num_stored = len(self._request_keys)
+        if self._position < num_stored:
+            raise SourcesChanged(
+                f"{self._folder} was made with other settings: data.prompts no longer begins with "
+                f"the {num_stored} prompts that it holds; number {self._position + 1} differs. "
+                "Restore them and data.limit, which may rise but not fall, or start a new run with "
+                "another --output. There, data.samples can take over this run's answers."
             )
