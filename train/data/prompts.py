@@ -176,7 +176,7 @@ class PromptPlan:
         return {f"data.{key}": value for key, value in settings.items()}
 
     def _require_resumable(self, corpus: Corpus, info: TargetInfo) -> None:
-        """Raise `SpecdecError` if `corpus` has other settings, or more `self` prompts than wanted."""
+        """Raise `SpecdecError` if `corpus` has other settings, or too many `self` prompts."""
         stored: dict[str, Any] = {}
         if corpus.begun:
             stored = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS}

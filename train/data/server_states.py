@@ -1,6 +1,5 @@
 """`data.features: server`: vLLM runs the target, and returns its completions and hidden states."""
 
-import json
 import logging
 import shlex
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from specdec.clients.connection import ServerDown
 from specdec.clients.pool import ServerPool
 from specdec.clients.states import Extraction, StateServer, layer_ids
 from specdec.errors import SpecdecError
+from specdec.serving_engines.vllm import extraction_command
 from specdec.support.urls import without_secrets
 from specdec.target.engine_taps import first_release
 from specdec.target.info import TargetInfo
@@ -64,25 +64,8 @@ def server_command(
     It has the port of the recipe's first server, and its host too if that is a loopback address.
     """
     layers = layer_ids(taps, info.layers)
-    speculative_config = {
-        "method": "extract_hidden_states",
-        "num_speculative_tokens": 1,
-        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
-    }
-    folder = recipe.output.resolve() / "handover" / "-".join(map(str, ["layers", *layers]))
-    transfer_config = {
-        "kv_connector": "ExampleHiddenStatesConnector",
-        "kv_role": "kv_producer",
-        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
-    }
-    command = ["vllm", "serve", info.name]
-    if info.hub_revision:
-        command += ["--revision", info.hub_revision]
-    command += ["--speculative-config", json.dumps(speculative_config)]
-    command += ["--kv-transfer-config", json.dumps(transfer_config, ensure_ascii=False)]
-    command += ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
-    command += ["--max-model-len", str(max_model_len)]
-
+    folder = recipe.output.resolve() / "handover"
+    command = extraction_command(info, layers, folder, max_model_len)
     address = urlsplit(without_secrets(next(iter(recipe.data.servers), "")))
     host = address.hostname or LOOPBACK_HOSTS[0]
     if host in LOOPBACK_HOSTS:
