@@ -22,8 +22,8 @@ FLAGS = ["--dtype=float32", "--device=cpu"]
 def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(trained, monkeypatch):
     generate, order = evaluation.Engine.generate, []
 
-    def timed(self, prompts, settings):
-        answers = generate(self, prompts, settings)
+    def timed(self, prompts, settings, **options):
+        answers = generate(self, prompts, settings, **options)
         order.append("D" if self.parts else "b")
         self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.parts else 1.0
         return answers
@@ -124,7 +124,9 @@ def test_a_team_shares_the_batches_and_each_member_gets_the_whole_report(trained
         def all_gather(self, items):
             brought[self.rank] = items
             barrier.wait()
-            return [item for rank in (2, 1, 0) for item in brought[rank]]
+            gathered = [item for rank in (2, 1, 0) for item in brought[rank]]
+            barrier.wait()  # No member may begin the next gather until all have read this one.
+            return gathered
 
     def run(dist, target):
         workload = Workload(setup.info, chat, ["builtin"], 3, None, OptionResolver(setup.info, {}, False))
