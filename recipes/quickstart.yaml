@@ -8,13 +8,13 @@ target:
 data:
   prompts: self
   limit: 720
-  max_minutes: 4.5  # A slow machine answers fewer prompts.
+  max_minutes: 4.5  # A slow machine completes fewer prompts.
   max_new_tokens: 112
   default_temperature: 0.5
   validation: 0.04
   batch_tokens: 30720
   shard_size: 120
-  features: store  # Up to 0.6 GB. Reading every answer again would take as long as training.
+  features: store  # Up to 0.6 GB. Recomputing the hidden states would take as long as training.
 
 head:
   kind: eagle3

@@ -1,4 +1,4 @@
-"""`python -m specdec.train RECIPE`, which is what `accelerate launch -m specdec.train` runs in each process."""
+"""The entry point of `python -m specdec.train RECIPE`, which `accelerate launch` runs."""
 
 from specdec.cli import run
 

@@ -1,4 +1,4 @@
-"""The end of a run: measure the head, write the report, and publish."""
+"""The `eval` stage of a run: measure the trained head, write the report, and publish the head."""
 
 import json
 import logging
@@ -17,7 +17,8 @@ from specdec.engine.options import make_params
 from specdec.engine.requests import require_known_tokens
 from specdec.evaluation.api import DEFAULT_MAX_NEW_TOKENS
 from specdec.evaluation.engines import EXPORTED
-from specdec.evaluation.run import Evaluation, Plan
+from specdec.evaluation.plan import Plan
+from specdec.evaluation.run import Evaluation
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import HELD_OUT, Workload, left_out_lines
 from specdec.heads.config import HeadConfig
@@ -26,11 +27,11 @@ from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.messages import Parts
 from specdec.prompts.rows import Prompt
 from specdec.prompts.served import OptionResolver
-from specdec.publish.engines import named_engines
-from specdec.publish.launch import vllm_plain
 from specdec.publish.push import push_head, require_write_access
-from specdec.publish.source import deployment_of
-from specdec.report.model import Replay, Report, describe_machine
+from specdec.report.model import Report, describe_machine
+from specdec.report.results import Replay
+from specdec.serving_engines.deployment import make_deployment
+from specdec.serving_engines.registry import default_engine
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.data.corpus import Corpus
@@ -41,106 +42,165 @@ from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_PROMPTS = 64
-"""The most that are timed, unless `eval.limit` says otherwise."""
+MAX_HELD_OUT_PROMPTS = 64
+"""The most held-out prompts that are timed, unless `eval.limit` is set."""
 
 
 class FinalEvaluation:
-    """The constructor reads the evaluation's prompts, so that a mistake in them surfaces at the start of the run."""
+    """Measures a run's head against plain decoding, as the recipe's `eval` section asks.
+
+    The constructor reads the evaluation's prompts, so that a mistake in them shows at the start of
+    the run.
+    """
 
     def __init__(self, recipe: Recipe, info: TargetInfo, chat: Chat) -> None:
-        self.recipe, keys = recipe, recipe.eval
-        settings = make_params(keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, **keys.stated_options())
-        require_known_tokens(settings, info.vocab_size)
-        every = Sweep(keys.batch_size, keys.draft_tokens).settings(settings)
-        self.plan = Plan(every, keys.repeats, recipe.head.engines, samples=keys.samples, newest_first=True)
-        serving = OptionResolver(info, keys.stated_options(), recipe.evaluates_as_served, keys.max_new_tokens)
-        self.workload = Workload(info, chat.with_tools(keys.tools), keys.prompts, keys.limit, recipe.reading, serving)
-        self.workload.warn_if_fewer(every[-1].batch_size)
-        self._left_out: list[str] = []
+        self.recipe = recipe
+        keys = recipe.eval
+        options = keys.stated_options()
+        params = make_params(keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, **options)
+        require_known_tokens(params, info.vocab_size)
+        swept_params = Sweep(keys.batch_size, keys.draft_tokens).settings(params)
+        self.plan = Plan(
+            swept_params, keys.repeats, recipe.head.engines, samples=keys.samples, newest_first=True
+        )
+        resolver = OptionResolver(info, options, recipe.evaluates_as_served, keys.max_new_tokens)
+        self.workload = Workload(
+            info, chat.with_tools(keys.tools), keys.prompts, keys.limit, recipe.reading, resolver
+        )
+        self.workload.warn_if_fewer(swept_params[-1].batch_size)
+        self._skipped_lines: list[str] = []
 
     def require_hub_access(self, config: HeadConfig) -> None:
-        if self.recipe.hub.repo:
-            vllm = named_engines(self.recipe.head.engines)["vllm"].able(config, self.workload.info)
-            vllm.require_servable_name(config, self.recipe.hub.repo)
-            require_write_access(self.recipe.hub.repo, self.recipe.hub.private)
+        """Raise if `hub.repo` is set but is not writable, or has a name that vLLM would misread."""
+        hub = self.recipe.hub
+        if not hub.repo:
+            return
+        vllm = default_engine(self.recipe.head.engines)
+        vllm = vllm.at_supporting_release(config, self.workload.info)
+        vllm.require_servable_name(config, hub.repo)
+        require_write_access(hub.repo, hub.private)
 
     def add_held_out(self, corpora: Sequence[Corpus]) -> None:
-        """Judge the head on the user's own prompts too: on some that it was not trained on, spread over all."""
-        own = [corpus for corpus in corpora if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()]
-        used = sum(shard.count for corpus in own for shard in corpus.shards)
-        skipped = sum((Counter(corpus.fields["skipped"]) for corpus in own), Counter[str]())
-        skipped[FAILED] = sum(shard.failures() for corpus in own for shard in corpus.shards)
-        self._left_out = left_out_lines("Training and the held-out prompts leave out", used - skipped[FAILED], skipped)
-        flags = np.concatenate([np.empty(0, bool), *(corpus.held_out(own=True) for corpus in own)])
-        if len(numbers := np.flatnonzero(flags)):
-            samples, count = Samples([s for corpus in own for s in corpus.wanted()]), self.recipe.eval.limit
-            parts = np.array_split(numbers, min(len(numbers), count or HELD_OUT_PROMPTS))
-            self.workload.add(HELD_OUT, [self._prompt_of(samples[int(part[0])]) for part in parts])
+        """Add an evenly spaced selection of the user's held-out prompts to the evaluation.
 
-    def _prompt_of(self, sample: Sample) -> EncodedPrompt:
-        ids, serving = sample.prompt(), self.workload.serving
-        options = (
-            {}
-            if serving.as_served is False
-            else serving.capped(serving.defaults() | json.loads(sample.options or "{}"))
-        )
-        parts = [{"type": "image", "image": each.image} for each in sample.images]
-        content = Parts.of([*parts, {"type": "text", "text": self.workload.chat.tokenizer.decode(ids)}])
-        prompt = Prompt([{"role": "user", "content": content}], raw=True)
-        return EncodedPrompt(
-            ids, None, 0, None, prompt, {k: v for k, v in options.items() if k not in serving.explicit}
-        )
+        Prompts that the target wrote itself are not used. This also counts the user's prompts that
+        were skipped, for the verdict.
+        """
+        user_corpora = [
+            corpus
+            for corpus in corpora
+            if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()
+        ]
+        self._skipped_lines = _describe_skipped_prompts(user_corpora)
+        masks = [corpus.held_out(own=True) for corpus in user_corpora]
+        held_out = np.flatnonzero(np.concatenate([np.empty(0, bool), *masks]))
+        if not len(held_out):
+            return
+        samples = Samples([shard for corpus in user_corpora for shard in corpus.wanted()])
+        count = min(len(held_out), self.recipe.eval.limit or MAX_HELD_OUT_PROMPTS)
+        indices = [int(group[0]) for group in np.array_split(held_out, count)]
+        self.workload.add(HELD_OUT, [self._to_eval_prompt(samples[index]) for index in indices])
 
-    def run(self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed) -> Report | None:
-        """`start` is the head that the run continued."""
+    def _to_eval_prompt(self, sample: Sample) -> EncodedPrompt:
+        """Return a stored sample's prompt, with its sampling options where `eval` sets none."""
+        token_ids = sample.prompt()
+        resolver = self.workload.serving
+        options: dict[str, Any] = {}
+        if resolver.as_served is not False:
+            served = resolver.capped(resolver.defaults() | json.loads(sample.options or "{}"))
+            options = {key: value for key, value in served.items() if key not in resolver.explicit}
+        images = [{"type": "image", "image": placed.image} for placed in sample.images]
+        text = {"type": "text", "text": self.workload.chat.tokenizer.decode(token_ids)}
+        prompt = Prompt([{"role": "user", "content": Parts.of([*images, text])}], raw=True)
+        return EncodedPrompt(token_ids, None, 0, None, prompt, options)
+
+    def run(
+        self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed
+    ) -> Report | None:
+        """Measure the saved head, write the report, and push the head if `hub.repo` is set.
+
+        `start` is the head that the run continued from, which is measured too. Only the main
+        process returns the report.
+        """
         output = self.recipe.output
+        head_folder = output / "head"
         dist.barrier()
         # The head is read back from disk, so that the figures are those of the files.
-        heads = [find_head(output / "head")]
-        if start is not None and Path(start.name).expanduser().resolve() != (output / "head").resolve():
+        heads = [find_head(head_folder)]
+        if start is not None and Path(start.name).expanduser().resolve() != head_folder.resolve():
             heads.append(start)
-        report = Evaluation(self.workload, self.plan, target, list(map(DrafterSource.of_head, heads)), dist).run()
+        drafters = [DrafterSource.of_head(head) for head in heads]
+        report = Evaluation(self.workload, self.plan, target, drafters, dist).run()
         if not dist.is_main:
             return None
-        report.training = _training(progress)
+        report.training = _training_summary(progress)
         for verdict in report.verdicts:
-            verdict.details[:0] = self._left_out
+            verdict.details[:0] = self._skipped_lines
         report.save(output / "report.json")
         report.save_page(output / "report.html", output / "metrics.jsonl")
-        log.info("The head is in %s, with report.html and report.json beside it.", output / "head")
-        return _published(report, self.recipe)
+        log.info("The head is in %s, with report.html and report.json beside it.", head_folder)
+        _push_if_requested(self.recipe)
+        return report
 
 
-def replayed_report(
+def report_without_decoding(
     recipe: Recipe, info: TargetInfo, dtype: torch.dtype, progress: Progress, dist: Distributed
 ) -> Report | None:
-    """Without the target's layers nothing can be decoded or timed. The kept head's validation stands in for that."""
+    """Write the report of a run that never loads the target's layers, and so cannot time decoding.
+
+    It gives the best validation's accept length, and the commands that measure the head in vLLM.
+    The head is pushed if `hub.repo` is set. Only the main process returns the report.
+    """
     dist.barrier()
     if not dist.is_main:
         return None
-    folder, depth = recipe.output / "head", recipe.train.depth
-    head, vllm = find_head(folder).config, named_engines(recipe.head.engines)["vllm"]
-    plan = deployment_of(info, EXPORTED, depth, head.specdec.chat_options)._replace(taps=head.taps)
+    commands = _vllm_measurement_commands(recipe, info)
+    machine = describe_machine(dist.device, dtype, "no")
+    report = Report(info.name, machine, [], training=_training_summary(progress))
+    accept_length = progress.best["accept_length"] if progress.best else None
+    report.replay = Replay(accept_length, recipe.train.depth, commands)
+    report.save(recipe.output / "report.json")
+    log.info("The head is in %s, with report.json beside it.", recipe.output / "head")
+    _push_if_requested(recipe)
+    return report
+
+
+def _vllm_measurement_commands(recipe: Recipe, info: TargetInfo) -> list[str]:
+    """Return the shell commands that export the run's head, serve it in vLLM and measure it.
+
+    It warns if the recipe's release of vLLM cannot run the head. If no release can, the command
+    that serves the head is left out.
+    """
+    head_folder = recipe.output / "head"
+    config = find_head(head_folder).config
+    deployment = make_deployment(info, EXPORTED, recipe.train.depth, config.specdec.chat_options)
+    deployment = deployment._replace(taps=config.taps)
+    vllm = default_engine(recipe.head.engines)
     servers = ["--server", "http://127.0.0.1:8000", "--baseline-server", "http://127.0.0.1:8001"]
     commands = [
-        ["specdec", "export", str(folder), EXPORTED, "--format", "vllm"],
-        [*vllm_plain(plan), "--port", "8001"],
+        ["specdec", "export", str(head_folder), EXPORTED, "--format", "vllm"],
+        [*vllm.baseline_command(deployment), "--port", "8001"],
         ["specdec", "eval", *servers, "--concurrency", "1", "8", "32"],
     ]
-    if refusal := vllm.refusal(head, info):
-        log.warning("%s will not run this head. %s", vllm.name, refusal)
-    if not (vllm := vllm.able(head, info)).faults(head, info):
-        commands.insert(1, vllm.route(head, info).command(plan))
-    report = Report(info.name, describe_machine(dist.device, dtype, "no"), [], training=_training(progress))
-    length = progress.best["accept_length"] if progress.best else None
-    report.replay = Replay(length, depth, [shlex.join(words) for words in commands])
-    report.save(recipe.output / "report.json")
-    log.info("The head is in %s, with report.json beside it.", folder)
-    return _published(report, recipe)
+    if reason := vllm.unsupported_reason(config, info):
+        log.warning("%s will not run this head. %s", vllm.name, reason)
+    vllm = vllm.at_supporting_release(config, info)
+    if not vllm.incompatibilities(config, info):
+        commands.insert(1, vllm.route(config, info).command(deployment))
+    return [shlex.join(words) for words in commands]
 
 
-def _training(progress: Progress) -> dict[str, Any]:
+def _describe_skipped_prompts(corpora: Sequence[Corpus]) -> list[str]:
+    """Return the verdict's lines on the prompts of `corpora` that were skipped or that failed."""
+    shards = [shard for corpus in corpora for shard in corpus.shards]
+    skipped = sum((Counter(corpus.fields["skipped"]) for corpus in corpora), Counter[str]())
+    skipped[FAILED] = sum(shard.failures() for shard in shards)
+    used = sum(shard.count for shard in shards) - skipped[FAILED]
+    return left_out_lines("Training and the held-out prompts leave out", used, skipped)
+
+
+def _training_summary(progress: Progress) -> dict[str, Any]:
+    """Return the `training` section of report.json."""
     return {
         "steps": progress.step,
         "tokens": progress.tokens,
@@ -152,7 +212,7 @@ def _training(progress: Progress) -> dict[str, Any]:
     }
 
 
-def _published(report: Report, recipe: Recipe) -> Report:
+def _push_if_requested(recipe: Recipe) -> None:
+    """Push the run's head to the Hub, if `hub.repo` is set."""
     if recipe.hub.repo:
         log.info("Published as %s.", push_head(recipe.output / "head", **recipe.hub.model_dump()))
-    return report

@@ -1,4 +1,4 @@
-"""What keeps a long run safe from a second job, a signal and a lack of memory."""
+"""Guard a long run against a second job, signals, a lack of memory and compiler errors."""
 
 import signal
 import threading
@@ -12,20 +12,24 @@ from filelock import FileLock, Timeout
 
 from specdec.errors import SpecdecError, first_line
 
-TO_LOAD = "Spread the target with target.gpus, or use a quantised one"
-TO_ANSWER = "Lower data.batch_tokens"
-TO_TRAIN = "Lower train.pack_rows, or set train.checkpoint_activations"
+TO_LOAD = "Split the target over more GPUs with target.gpus, or use a quantised one"
+GENERATION_OOM_REMEDY = "Lower data.batch_tokens"
+TRAINING_OOM_REMEDY = "Lower train.pack_rows, or set train.checkpoint_activations"
 
 
 @contextmanager
 def sole_use(folder: Path) -> Iterator[None]:
-    """The system releases the lock however its holder ends, so none is ever stale."""
+    """Hold an exclusive lock on the folder, and raise at once if another job holds it.
+
+    The operating system releases the lock however its holder ends, so a lock is never stale.
+    """
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         lock.acquire()
     except Timeout as error:
         raise SpecdecError(
-            f"Another job is using {folder}. Wait for it, stop it, or give this one another --output."
+            f"Another job is using {folder}. "
+            "Wait for it, stop it, or give this one another --output."
         ) from error
     try:
         yield
@@ -35,36 +39,48 @@ def sole_use(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C in the list, so that the step in hand can finish. A second Ctrl-C acts at once."""
+    """Record SIGTERM and SIGINT in the yielded list, so that the current step can finish.
+
+    In a single process, a Ctrl-C after an earlier signal interrupts at once. Outside the main
+    thread, nothing is recorded.
+    """
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def record_signal(number: int, _frame: Any) -> None:
         # A launcher passes the terminal's Ctrl-C on, so its processes get each one twice.
         if number == signal.SIGINT and received and not torch.distributed.is_initialized():
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, note) for number in numbers}
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous_handlers = {number: signal.signal(number, record_signal) for number in numbers}
     try:
         yield received
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
 def leave_as_signalled(number: int | None) -> None:
-    """None stands for a signal that another process got."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+    """Raise `KeyboardInterrupt` for SIGINT, and otherwise exit with the status of a SIGTERM.
+
+    `number` is None if it was another process that received the signal.
+    """
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(128 + signal.SIGTERM)
 
 
 @contextmanager
 def explaining_memory(work: str, remedy: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a `SpecdecError` that names the `work` and the `remedy`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         # The CPU's allocator raises a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        is_cpu_oom = "allocate memory" in str(error)
+        if not (is_cpu_oom or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
         raise SpecdecError(
             f"Memory ran out while {work}. {remedy}; then rerun, which keeps the work so far."
@@ -73,11 +89,13 @@ def explaining_memory(work: str, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def explaining_compilation() -> Iterator[None]:
+    """Turn an error of `torch.compile` into a `SpecdecError` that says how to train without it."""
     try:
         yield
     except Exception as error:
         if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
             raise
         raise SpecdecError(
-            f"The training step did not compile: {first_line(error)}. Set train.compile to false, and rerun."
+            f"The training step did not compile: {first_line(error)}. "
+            "Set train.compile to false, and rerun."
         ) from error

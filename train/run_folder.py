@@ -1,4 +1,4 @@
-"""Name a run's folder, and protect what it holds: other programs' files, the user's recipe, and an earlier head."""
+"""Name a run's folder, and protect what it holds: foreign files, the user's recipe and a head."""
 
 import hashlib
 import logging
@@ -6,12 +6,14 @@ import re
 import shutil
 from pathlib import Path
 
+import torch
 import yaml
 
 from specdec.errors import SpecdecError
 from specdec.publish.records import RECIPE, RESOLVED_RECIPE, recipe_file
 from specdec.publish.source import new_folder
 from specdec.support.formats import Format, write_text
+from specdec.support.hardware import has_native_bfloat16
 from specdec.support.hub import files_digest
 from specdec.train.data.corpus import Corpus
 from specdec.train.recipe import Recipe, TargetKeys
@@ -20,51 +22,64 @@ from specdec.train.recipe_io import dump_recipe, load_recipe
 log = logging.getLogger(__name__)
 
 RUN_FORMAT = Format("specdec-run", 1)
-RESULTS = ("head", "report.json", "report.html", "metrics.jsonl")
-WRITTEN = (*RESULTS, "samples", "features", "state", RESOLVED_RECIPE)
-"""What a run may write or replace in its folder, beside run.json and recipe.yaml."""
-STAGE_NAME = re.compile(r"(checkpoint|epoch|step|global_step|v\d+)[-_\d]*(-merged)?|final.*|merged|last|best|model")
-"""What trainers call a save, whichever model it is of."""
+"""The format of run.json."""
+RESULT_NAMES = ("head", "report.json", "report.html", "metrics.jsonl")
+WRITTEN_NAMES = (*RESULT_NAMES, "samples", "features", "state", RESOLVED_RECIPE)
+"""What a run may write or replace in its folder, besides run.json and recipe.yaml."""
+GENERIC_CHECKPOINT_NAME = re.compile(
+    r"(checkpoint|epoch|step|global_step|v\d+)[-_\d]*(-merged)?|final.*|merged|last|best|model"
+)
+"""The names that trainers give to a saved model, whichever model it is."""
 
 
 def default_folder(target: TargetKeys) -> Path:
-    """Choose the folder of `train MODEL`: the one that has this target's run, or else one that has no other's."""
+    """Return the run folder under `checkpoints/` for `specdec train MODEL` without `--output`.
+
+    That is the folder that already holds this target's run, or else a new one named after the
+    target. A hash is added to the name if another target's run has taken it.
+    """
     names = _absolute_names(target)
-    plain, telling = _slug(Path(names[0]).name), "-".join(map(_telling_name, names))
-    unique = f"{telling}-{hashlib.sha256(repr(names).encode()).hexdigest()[:8]}"
-    folders = [Path("checkpoints", name) for name in (telling, unique, plain)]
-    owners = {each: load_recipe(recipe_file(each)).target for each in folders if recipe_file(each).exists()}
-    own = [folder for folder, owner in owners.items() if _absolute_names(owner) == names]
-    return own[0] if own else folders[1] if folders[0] in owners else folders[0]
+    short_name = "-".join(map(_short_name, names))
+    digest = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
+    preferred = Path("checkpoints", short_name)
+    hashed = Path("checkpoints", f"{short_name}-{digest}")
+    last_part_only = Path("checkpoints", _slugify(Path(names[0]).name))
+    for folder in (preferred, hashed, last_part_only):
+        saved = recipe_file(folder)
+        if saved.exists() and _absolute_names(load_recipe(saved).target) == names:
+            return folder
+    return hashed if recipe_file(preferred).exists() else preferred
 
 
 def _absolute_names(target: TargetKeys) -> list[str]:
-    """Name the model and any adapter in a way that does not depend on the working directory."""
+    """Return the model and any adapter, as absolute paths if they are local, or else as Hub ids."""
     paths = {name: Path(name).expanduser() for name in (target.model, target.adapter) if name}
     return [str(path.resolve()) if path.exists() else name for name, path in paths.items()]
 
 
-def _telling_name(name: str) -> str:
-    """Shorten a path to its last part, with those before it that tell one `checkpoint-500` from another."""
+def _short_name(name: str) -> str:
+    """Return a slug of a path's last part, with its parents if that is like `checkpoint-500`."""
     parts = list(Path(name).parts)
-    kept = [parts.pop()]
-    while len(parts) > 1 and STAGE_NAME.fullmatch(kept[0].lower()):
-        kept.insert(0, parts.pop())
-    return _slug("-".join(kept))
+    kept_parts = [parts.pop()]
+    while len(parts) > 1 and GENERIC_CHECKPOINT_NAME.fullmatch(kept_parts[0].lower()):
+        kept_parts.insert(0, parts.pop())
+    return _slugify("-".join(kept_parts))
 
 
-def _slug(text: str) -> str:
+def _slugify(text: str) -> str:
+    """Return the text in lower case, with dashes for characters unfit for a file name."""
     return re.sub(r"[^\w.-]", "-", text.lower())
 
 
-def require_ours(folder: Path) -> None:
-    """Refuse a folder that is not a run's, if it has files under the names that a run writes."""
-    if (folder / "run.json").exists():
-        if RUN_FORMAT.name.encode() in (folder / "run.json").read_bytes():
+def require_no_foreign_files(folder: Path) -> None:
+    """Raise if the folder is not a run's, and has files under the names that a run writes."""
+    record = folder / "run.json"
+    if record.exists():
+        if RUN_FORMAT.name.encode() in record.read_bytes():
             return
-        clashes = ["run.json"]
+        clashes = [record.name]
     else:
-        clashes = [name for name in WRITTEN if (folder / name).exists()]
+        clashes = [name for name in WRITTEN_NAMES if (folder / name).exists()]
     if clashes and not Corpus(folder).begun:
         raise SpecdecError(
             f"{folder} is not a run's folder, and a run would overwrite its {', '.join(clashes)}. "
@@ -72,8 +87,31 @@ def require_ours(folder: Path) -> None:
         )
 
 
+def target_dtype_name(recipe: Recipe, device: torch.device) -> str:
+    """Return `target.dtype`, with `auto` replaced by the dtype that a begun run recorded.
+
+    A run thus keeps its dtype on whatever hardware it resumes. It warns if that is slow here.
+    """
+    record = recipe.output / "run.json"
+    if recipe.target.dtype != "auto" or not record.exists():
+        return recipe.target.dtype
+    name = RUN_FORMAT.read(record).get("dtype")
+    if not isinstance(name, str):
+        raise SpecdecError(
+            f"{record} is damaged. Set target.dtype to the type that the run began in."
+        )
+    if name == "bfloat16" and not has_native_bfloat16(device):
+        log.warning(
+            "This run began in bfloat16, which is slow here. To change it, set target.dtype."
+        )
+    return name
+
+
 def save_recipe(recipe: Recipe) -> None:
-    """Save the recipe with every key. A recipe.yaml that the user wrote stays, and ours goes beside it."""
+    """Write the recipe, with every key, to recipe.yaml in its run folder.
+
+    A recipe.yaml that the user wrote is left as it is, and the full recipe is saved beside it.
+    """
     path = recipe_file(recipe.output)
     if path.name == RECIPE and path.exists() and not _is_dumped_recipe(path.read_bytes()):
         path = path.with_name(RESOLVED_RECIPE)
@@ -81,23 +119,36 @@ def save_recipe(recipe: Recipe) -> None:
 
 
 def _is_dumped_recipe(text: bytes) -> bool:
-    """Whether the text is what `dump_recipe` writes: every section, in YAML's own layout, with no comment."""
+    """Return whether `dump_recipe` wrote the text: every section, PyYAML's layout, no comment."""
     try:
         values = yaml.safe_load(text)
     except yaml.YAMLError:
         return False
     if not isinstance(values, dict) or values.keys() != Recipe.model_fields.keys():
         return False
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode().splitlines() == text.splitlines()
+    dumped = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return dumped.encode().splitlines() == text.splitlines()
 
 
-def keep_earlier_head(folder: Path) -> None:
-    """Copy the head and its records to `earlier/`, before a training from step 0 replaces them."""
-    files = sorted(path for path in (folder / "head").rglob("*") if path.is_file())
-    if not files or (kept := folder / "earlier" / files_digest(files)[:8]).exists():
+def back_up_earlier_head(folder: Path) -> None:
+    """Copy a run's head and reports to `earlier/`, before training from step 0 replaces them.
+
+    Nothing happens if the folder has no head, or if that head is already backed up.
+    """
+    head_files = sorted(path for path in (folder / "head").rglob("*") if path.is_file())
+    if not head_files:
         return
-    with new_folder(kept) as copy:
-        for path in (*(folder / name for name in RESULTS), recipe_file(folder)):
-            if path.exists():
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, copy / path.name)
-    log.warning("%s has a head but no training state, so training starts anew. That head is kept in %s.", folder, kept)
+    backup = folder / "earlier" / files_digest(head_files)[:8]
+    if backup.exists():
+        return
+    with new_folder(backup) as staging:
+        for path in (*(folder / name for name in RESULT_NAMES), recipe_file(folder)):
+            if path.is_dir():
+                shutil.copytree(path, staging / path.name)
+            elif path.exists():
+                shutil.copy2(path, staging / path.name)
+    log.warning(
+        "%s has a head but no training state, so training starts anew. That head is kept in %s.",
+        folder,
+        backup,
+    )

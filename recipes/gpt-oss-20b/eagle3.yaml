@@ -22,7 +22,7 @@ head:
   kind: eagle3
   engines: [vllm, sglang, trtllm]
   draft_vocab: 32000
-  intermediate_size: 16384  # The target's own figure is the width of one expert.
+  intermediate_size: 16384  # The target's own figure is the size of one expert.
 
 train:
   epochs: 2

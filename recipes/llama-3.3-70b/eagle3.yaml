@@ -1,7 +1,7 @@
 # EAGLE-3 for Llama-3.3-70B-Instruct on nodes of eight 80 GB GPUs: two processes, each with the target on four GPUs.
 # The model is gated: run `hf auth login` first.
 #   accelerate launch --config_file recipes/launch/fsdp2.yaml --num_processes 2 -m specdec.train llama-3.3-70b/eagle3
-# A spread target decodes without CUDA graphs, so write the answers with a serving engine if you can:
+# A target split over GPUs decodes without CUDA graphs, so generate the completions with a serving engine if you can:
 #   specdec train llama-3.3-70b/eagle3 --stage sample --target.gpus 1 --data.server http://localhost:8000
 output: checkpoints/llama-3.3-70b-eagle3
 

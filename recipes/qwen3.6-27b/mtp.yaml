@@ -15,7 +15,7 @@ data:
   chat_options:
     enable_thinking: false  # Match how the model is served; with thinking on, raise max_new_tokens too.
   validation: 0.005
-  batch_tokens: 49152  # Each row also holds a recurrent state.
+  batch_tokens: 49152  # Each request also holds a recurrent state.
 
 head:
   kind: mtp

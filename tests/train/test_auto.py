@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from specdec.train.auto import probe
-from specdec.train.auto.budget import Split, Work, loss_vocabulary
-from specdec.train.auto.memory import gpus_for, memory_keys
-from specdec.train.auto.survey import Prompts
+from specdec.train.auto.budget import SampleCost, TimeSplit, loss_vocabulary
+from specdec.train.auto.memory import choose_gpu_count, memory_keys
+from specdec.train.auto.survey import PromptSurvey
 from specdec.train.checks.footprint import Footprint
 from specdec.train.data.corpus import Corpus
 from specdec.train.fit.forecast import forecast
@@ -23,7 +23,7 @@ from tests.train.runs import report, run, shard_bytes, weights
 
 SMALL = ["--target.device=cpu", "--data.max_new_tokens=8", "--eval.limit=2", "--eval.max_new_tokens=4"]
 QUICK = [*SMALL, "--train.max_steps=3", "--data.limit=20"]
-WORK = Work(Prompts(100, 60, 20, 200), 100, probe.Answering(4000, 1000), trained=25, processes=1)
+COST = SampleCost(PromptSurvey(100, 60, 20, 200), 100, probe.Answering(4000, 1000), training_speed=25, processes=1)
 
 
 @pytest.fixture
@@ -146,17 +146,19 @@ def test_a_mistake_names_its_remedy(cli, arguments, words):
 
 @pytest.mark.parametrize("seconds", [600, 6000])
 def test_the_parts_add_up_to_the_budget(seconds):
-    split = Split.of(seconds, WORK, stored=True, fills=True, limit=None)
-    assert split.prompting + split.answering + split.training == pytest.approx(seconds)
+    split = TimeSplit.of(seconds, COST, stored=True, may_add_self=True, limit=None)
+    assert split.self_prompt_seconds + split.generation_seconds + split.training_seconds == pytest.approx(seconds)
     # An answer takes 40 / 4,000 + 100 / 1,000 seconds, and a pass over it 1 / 25.
-    assert (split.own, split.answering) == (100, pytest.approx(0.11 * split.count))
-    assert split.passes * split.count / 25 == pytest.approx(split.training)
-    assert 3 < split.passes < 6
-    assert Split.of(seconds, WORK, stored=True, fills=False, limit=None).count == 100
+    assert (split.user_prompts, split.generation_seconds) == (100, pytest.approx(0.11 * split.count))
+    assert split.epochs * split.count / 25 == pytest.approx(split.training_seconds)
+    assert 3 < split.epochs < 6
+    assert TimeSplit.of(seconds, COST, stored=True, may_add_self=False, limit=None).count == 100
 
 
 def test_no_more_is_answered_than_slow_training_gets_through_twice():
-    assert Split.of(6000, replace(WORK, trained=0.5), stored=True, fills=True, limit=None).passes >= 1.9
+    assert (
+        TimeSplit.of(6000, replace(COST, training_speed=0.5), stored=True, may_add_self=True, limit=None).epochs >= 1.9
+    )
 
 
 def test_a_rounds_cost_is_the_usual_one_and_not_the_luckiest(target_folder, recipe, monkeypatch):
@@ -178,7 +180,7 @@ def test_memory_keys_are_the_largest_that_fit():
     assert memory_keys(estimate, 6000, 2**19, 64) == tight
     assert memory_keys(estimate, 10, 2**19, 64)["head.intermediate_size"] == 64
     assert "head.intermediate_size" not in memory_keys(estimate, 10, 2**19, None)
-    assert [gpus_for(size, 68, 8) for size in (16, 54, 140)] == [1, 1, 4]
+    assert [choose_gpu_count(size, 68, 8) for size in (16, 54, 140)] == [1, 1, 4]
 
 
 def test_the_forecast_holds_the_reference_heads_run():

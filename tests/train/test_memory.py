@@ -161,7 +161,7 @@ def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, mo
     assert (status, loads) == (0, [])
     assert not (recipe.parent / "run").exists()
     assert "12 prompts" in output
-    assert "up to 144 answer tokens" in output
+    assert "up to 144 completion tokens" in output
     assert "Memory for each process" in output
     folder = run(recipe, data__features="store")
     for name, pattern in {"hidden states": "features/*", "head": "head/*", r"replaced\)": "state/*"}.items():

@@ -12,7 +12,7 @@ from specdec.prompts.reading import Reading
 from specdec.train.data.shards import new_sample
 from specdec.train.guards import sole_use
 from specdec.train.refresh import job, logs, traffic, trial
-from specdec.train.refresh.folder import Kept, LoggedRequest, RefreshFolder
+from specdec.train.refresh.folder import KeptTraffic, LoggedRequest, RefreshFolder
 from specdec.train.refresh.logs import NewTraffic
 from tests.bad_schemas import FAILS_LATE
 from tests.serving_engines.subjects import save_learnable_target, texts
@@ -85,7 +85,7 @@ def test_an_unchanged_log_is_not_opened_again(tmp_path, monkeypatch):
 
 def test_a_conversation_that_was_trained_on_never_becomes_a_test():
     new = [LoggedRequest(new_sample([number]), number) for number in range(20)]
-    tests, training = traffic.divide(new, Kept([], [], trained=[19, 17]))
+    tests, training = traffic.split_requests(new, KeptTraffic([], [], trained=[19, 17]))
     assert [each.conversation for each in tests] == [18, *range(16, 9, -1)]
     assert [each.conversation for each in training] == [19, 17, *range(9, -1, -1)]
 
@@ -134,7 +134,7 @@ def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, r
     promoted = find_head(current).digest
     spoiled = refresh(lines(texts(20, seed=2) + newer[-12:] + texts(10, seed=3)), "--train.lr=3", "--train.max_steps=3")
     assert (spoiled["promoted"], spoiled["new_requests"], spoiled["accept_length_gain"] < 0) == (False, 42, True)
-    trained = [{tuple(each.exchange.sample.prompt()) for each in reads} for reads in learnt]
+    trained = [{tuple(each.request.sample.prompt()) for each in reads} for reads in learnt]
     assert trained[0] & trained[1]
     assert (trained[0] | trained[1]).isdisjoint(tuple(answer.prompt_ids) for answer in answers)
     equal = refresh(lines(texts(20, seed=4)), "--train.lr=1e-9", "--train.max_steps=1")
@@ -159,7 +159,7 @@ def test_a_gain_that_costs_older_traffic_is_not_promoted(refresh, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(RefreshFolder, "keep"), (RefreshFolder, "save"), (RefreshFolder, "point_at"), (job, "write_page")],
+    [(RefreshFolder, "write_traffic"), (RefreshFolder, "save"), (RefreshFolder, "point_at"), (job, "write_page")],
 )
 def test_a_kill_loses_no_traffic_and_no_promotion_and_vllm_is_told(refresh, tmp_path, monkeypatch, owner, step):
     current, reloaded, vllm = tmp_path / "out" / "current", [], "--vllm=http://127.0.0.1:1"
@@ -201,7 +201,7 @@ def test_a_watch_outlives_passing_troubles_and_says_what_it_waits_for(refresh, t
         yield "does not exist"
         log.write_text(lines(texts(16, seed=0)))
         with monkeypatch.context() as full:
-            full.setattr(RefreshFolder, "keep", disk_is_full)
+            full.setattr(RefreshFolder, "write_traffic", disk_is_full)
             yield "No space left"
         yield ""
         sys.exit(0)
@@ -226,8 +226,8 @@ def test_a_watch_ends_on_a_folder_that_is_not_its_own(refresh, tmp_path):
 
 
 def test_only_the_newest_rows_of_a_long_log_are_parsed_and_all_are_passed(refresh, learnt, monkeypatch):
-    parsed, parse = [], logs._parsed
-    monkeypatch.setattr(logs, "_parsed", lambda line: parsed.append(line) or parse(line))
+    parsed, parse = [], logs._parse_line
+    monkeypatch.setattr(logs, "_parse_line", lambda line: parsed.append(line) or parse(line))
     result = refresh(lines(["old"] * 20_000 + texts(20, seed=0)), "--data.limit=20", "--train.max_steps=1")
     assert (result["new_requests"], result["trained_answers"], len(parsed) < 30) == (20, 12, True)
     assert refresh("")["new_requests"] == 0
@@ -235,7 +235,7 @@ def test_only_the_newest_rows_of_a_long_log_are_parsed_and_all_are_passed(refres
 
 def test_reading_the_logs_ends_with_its_share_of_the_time(refresh):
     result = refresh(lines(map(str, range(2000))), "--minutes=1e-6", "--train.max_steps=1")
-    assert result["new_requests"] == traffic.ENOUGH_NEW
+    assert result["new_requests"] == traffic.ENOUGH_CONVERSATIONS
 
 
 def test_a_row_whose_schema_fails_is_skipped_counted_and_named(refresh, tmp_path, caplog):
@@ -263,6 +263,6 @@ def test_another_models_logged_tokens_are_not_learnt(refresh, learnt):
     response = {"model": "another", "choices": [{"message": {"content": "x"}, "token_ids": [7, 8, 9]}]}
     refresh(lines(texts(16, seed=0), response=response), "--train.max_steps=1")
     (reads,) = learnt
-    answers = [each.exchange.sample.tokens[each.exchange.sample.loss_mask].tolist() for each in reads]
+    answers = [each.request.sample.tokens[each.request.sample.loss_mask].tolist() for each in reads]
     assert len(answers) == 8
     assert [7, 8, 9] not in answers

@@ -53,10 +53,10 @@ def test_answers_of_another_target_or_of_no_run_are_refused(recipe):
     first, other = run(recipe, "first", "sample"), save_target("llama", recipe.parent / "other", seed=1)
     with pytest.raises(specdec.SpecdecError, match=r"other settings: target\.model"):
         run(recipe, data__samples=first, target__model=str(other))
-    with pytest.raises(specdec.SpecdecError, match="holds no answers"):
+    with pytest.raises(specdec.SpecdecError, match="holds no completions"):
         run(recipe, data__samples=other)
     (first / "samples" / "00001.safetensors").unlink()
-    with pytest.raises(specdec.SpecdecError, match="answers left to write"):
+    with pytest.raises(specdec.SpecdecError, match="completions left to generate"):
         run(recipe, data__samples=first)
 
 

@@ -1,1 +1,1 @@
-"""`specdec train MODEL`: from a target and a time budget to a recipe, and its run."""
+"""`specdec train MODEL`: plan a recipe for a target and a time budget, and run it."""

@@ -1,148 +1,244 @@
-"""Divide a time budget between answering and training, and size the run to it. Nothing here touches a model."""
+"""Divide a time budget between generating completions and training, and size the run to it.
+
+This is arithmetic on measured speeds. Nothing here touches a model.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from specdec.train.auto.probe import Answering, Rounds
-from specdec.train.auto.survey import SELF_TOKENS, Prompts
+from specdec.train.auto.probe import Answering, RoundTiming
+from specdec.train.auto.survey import MEAN_SELF_PROMPT_TOKENS, PromptSurvey
 
-PASSES, FEWEST_PASSES = 4, 2
-"""Over each answer. Writing a token costs several times as much as training on it, and repeats still help."""
-ANSWERING_SHARES = (0.25, 0.45)
-"""The least and the most of the time, unless the prompts run out or training could not get through them."""
-STEPS, BATCH_TOKENS = 1200, (1024, 131072)
-"""Batches are sized to give so many steps, within these bounds."""
-VALIDATIONS, HELD_OUT_SAMPLES = 6, 40
-SHARDS = 8
-"""For each process. The clock is read between shards."""
-EVALUATION_SHARE = 0.04
-FEWEST_PROMPTS, MOST_WRITTEN = 16, 100_000
-"""More `self` prompts than that would only repeat their openings."""
+TARGET_EPOCHS = 4
+"""The passes over the samples to aim for. Generating a token costs several times as much as
+training on it, and repeats still help."""
+MIN_EPOCHS = 2
+MIN_GENERATION_FRACTION = 0.25
+MAX_GENERATION_FRACTION = 0.45
+"""The bounds on generation's part of the time. It gets less if the prompts run out, or if training
+could not make `MIN_EPOCHS` passes."""
+TARGET_STEPS = 1200
+"""Batches are sized to give this many optimiser steps, within the two bounds below."""
+MIN_BATCH_TOKENS = 1024
+MAX_BATCH_TOKENS = 131072
+VALIDATIONS = 6
+HELD_OUT_SAMPLES = 40
+SHARDS_PER_PROCESS = 8
+"""The time limit for generation is checked only between shards."""
+EVALUATION_FRACTION = 0.04
+EVALUATION_SIZES = ((64, 256), (30, 128), (18, 64), (12, 64), (9, 48), (6, 32))
+"""The choices of (prompts, new tokens) for the final evaluation, from the largest down."""
+MIN_PROMPTS = 16
+MAX_SELF_PROMPTS = 100_000
+"""More `self` prompts than this would only repeat their openings."""
 
 
-def clamp(value: float, least: float, most: float) -> float:
-    return max(least, min(value, most))
+def clamp(value: float, low: float, high: float) -> float:
+    """Return `value` limited to the range from `low` to `high`. If those cross, `low` wins."""
+    return max(low, min(value, high))
+
+
+def to_minutes(seconds: float) -> float:
+    """Convert seconds to minutes for a recipe: rounded to two decimals, and at least 0.01."""
+    return max(0.01, round(seconds / 60, 2))
 
 
 def size_keys(tokens: float, processes: int) -> dict[str, Any]:
-    """For a run with the time to write about so many tokens. A small one needs many answers more than long ones."""
-    length, vocabulary = (128, 8192) if tokens < 1e6 else (256, 16384) if tokens < 1e7 else (1024, 32000)
-    batch = round(clamp(PASSES * tokens / STEPS, BATCH_TOKENS[0] * processes, BATCH_TOKENS[1]))
-    return {"data.max_new_tokens": length, "head.draft_vocab": vocabulary, "train.batch_tokens": batch}
+    """Return the completion length, draft vocabulary and batch size, as recipe keys.
+
+    `tokens` is about how many the run has time to generate. A small run needs many completions
+    more than it needs long ones.
+    """
+    if tokens < 1e6:
+        max_new_tokens, draft_vocab = 128, 8192
+    elif tokens < 1e7:
+        max_new_tokens, draft_vocab = 256, 16384
+    else:
+        max_new_tokens, draft_vocab = 1024, 32000
+    return {
+        "data.max_new_tokens": max_new_tokens,
+        "head.draft_vocab": draft_vocab,
+        "train.batch_tokens": round(batch_tokens_for(TARGET_EPOCHS * tokens, processes)),
+    }
 
 
-def loss_vocabulary(vocabulary: int, batch_tokens: int) -> int | None:
-    """A quarter of the draft vocabulary, but enough for all of a batch's tokens. None where that would save little."""
-    size = max(vocabulary // 4, 2 * batch_tokens)
-    return size if size <= vocabulary // 2 else None
+def batch_tokens_for(total_tokens: float, processes: int) -> float:
+    """Return the batch size, within its bounds, that trains on `total_tokens` in `TARGET_STEPS`."""
+    return clamp(total_tokens / TARGET_STEPS, MIN_BATCH_TOKENS * processes, MAX_BATCH_TOKENS)
 
 
-def learning_rate(width: int, steps: float) -> float:
-    """Muon's. The fit is to the published 1e-3 at width 4,096, and to what trained best at width 576."""
-    return float(f"{1e-3 * (4096 / width) ** 0.75 * clamp((STEPS / steps) ** 0.35, 1, 2):.1e}")
+def loss_vocabulary(draft_vocab_size: int, batch_tokens: int) -> int | None:
+    """Return `train.loss_vocab`: a quarter of the draft vocabulary, or twice the batch if larger.
+
+    The result is None if that is over half of the vocabulary, and so would save little.
+    """
+    size = max(draft_vocab_size // 4, 2 * batch_tokens)
+    return size if size <= draft_vocab_size // 2 else None
 
 
-def evaluation_size(seconds: float, rounds: Rounds, read_seconds: float, passes: float) -> tuple[int, int, float]:
-    """The prompts, the answers' length and the seconds of a closing evaluation that runs a drafter `passes` times."""
+def learning_rate(hidden_size: int, steps: float) -> float:
+    """Return Muon's peak learning rate for a new head. It falls with the size and with the steps.
 
-    def cost(prompts: int, length: int) -> float:
-        return passes * prompts * (2 * read_seconds + length * rounds.step_seconds * (1 + rounds.cost / 1.7))
+    The formula is fitted to the published 1e-3 at a hidden size of 4,096, and to the rate that
+    trained best at 576. The result has two significant digits.
+    """
+    short_run_factor = clamp((TARGET_STEPS / steps) ** 0.35, 1, 2)
+    rate = 1e-3 * (4096 / hidden_size) ** 0.75 * short_run_factor
+    return float(f"{rate:.1e}")
 
-    sizes = ((64, 256), (30, 128), (18, 64), (12, 64), (9, 48), (6, 32))
-    size = next((each for each in sizes if cost(*each) <= EVALUATION_SHARE * seconds), sizes[-1])
-    return *size, cost(*size)
+
+def evaluation_size(
+    budget_seconds: float, timing: RoundTiming, prefill_seconds: float, passes: float
+) -> tuple[int, int, float]:
+    """Return the prompt count, completion length and expected seconds of the final evaluation.
+
+    It is the largest that fits `EVALUATION_FRACTION` of the budget, or else the smallest.
+    `prefill_seconds` is for one prompt, and `passes` is how often a drafter runs over the prompts.
+    """
+    for prompts, length in EVALUATION_SIZES:
+        decode_seconds = length * timing.step_seconds * (1 + timing.cost / 1.7)
+        seconds = passes * prompts * (2 * prefill_seconds + decode_seconds)
+        if seconds <= EVALUATION_FRACTION * budget_seconds:
+            break
+    return prompts, length, seconds
 
 
 @dataclass(frozen=True)
-class Work:
-    """What one sample costs, in seconds of the whole team."""
+class SampleCost:
+    """What each kind of work on one sample takes, in seconds with all processes sharing it."""
 
-    prompts: Prompts
-    answer: float
-    """The tokens expected in it."""
+    prompts: PromptSurvey
+    completion_length: float
+    """The expected tokens of a completion."""
     speeds: Answering
-    trained: float
-    """Samples a second, with their states at hand."""
+    training_speed: float
+    """Samples per second over all processes, not counting their hidden states."""
     processes: int
     image_seconds: float = 0.0
-    """For one process to encode one image."""
+    """The time for one process to encode one image."""
 
     @property
-    def seeing(self) -> float:
-        """What its images add, for a prompt of the user's."""
-        return self.prompts.distinct_images * self.image_seconds / self.processes
+    def image_encoding(self) -> float:
+        """The time to encode the new images of one of the user's prompts."""
+        return self.prompts.mean_distinct_images * self.image_seconds / self.processes
 
     @property
-    def reading(self) -> float:
-        return (self.prompts.mean - self.prompts.shared + self.answer) / self.speeds.reading / self.processes
+    def hidden_states(self) -> float:
+        """The time to compute a sample's hidden states: a prefill after the shared prefix."""
+        tokens = self.prompts.mean_length - self.prompts.prefix_length + self.completion_length
+        return tokens / self.speeds.prefill / self.processes
 
     @property
-    def answering(self) -> float:
-        if self.prompts.kept_answer:
-            return self.reading
-        alone = (self.prompts.mean - self.prompts.shared) / self.speeds.reading + self.answer / self.speeds.writing
-        return alone / self.processes
+    def generation(self) -> float:
+        """The time to generate a completion, or to prefill it if the row's own is kept."""
+        if self.prompts.mean_kept_completion:
+            return self.hidden_states
+        prefill = (self.prompts.mean_length - self.prompts.prefix_length) / self.speeds.prefill
+        decode = self.completion_length / self.speeds.decode
+        return (prefill + decode) / self.processes
 
     @property
-    def prompting(self) -> float:
-        return SELF_TOKENS * (1 / self.speeds.reading + 1 / self.speeds.writing) / self.processes
+    def self_prompt(self) -> float:
+        """The time for the target to write a `self` prompt, and then to prefill it."""
+        token_seconds = 1 / self.speeds.prefill + 1 / self.speeds.decode
+        return MEAN_SELF_PROMPT_TOKENS * token_seconds / self.processes
 
     def training(self, stored: bool) -> float:
-        return 1 / self.trained + (0 if stored else self.reading + self.seeing)
+        """Return the time to train on a sample once, recomputing its states unless `stored`."""
+        recomputation = 0 if stored else self.hidden_states + self.image_encoding
+        return 1 / self.training_speed + recomputation
 
 
 @dataclass(frozen=True)
-class Split:
-    own: int
-    written: int
-    """Prompts of the user's, and those that the target writes."""
-    prompting: float
-    answering: float
-    training: float
-    """Seconds."""
-    passes: float
+class TimeSplit:
+    """How many prompts a run takes, and how it divides its time."""
+
+    user_prompts: int
+    self_prompts: int
+    self_prompt_seconds: float
+    generation_seconds: float
+    training_seconds: float
+    epochs: float
 
     @property
     def count(self) -> int:
-        return self.own + self.written
+        """The number of prompts of both kinds."""
+        return self.user_prompts + self.self_prompts
 
     @classmethod
-    def of(cls, seconds: float, work: Work, stored: bool, fills: bool, limit: int | None) -> "Split":
-        """`fills` says whether `self` may add prompts, and `limit` is a count that the user has set."""
-        each, one_own = work.training(stored), work.answering + work.seeing
-        usual, most = (one_own / (one_own + passes * each) for passes in (PASSES, FEWEST_PASSES))
-        spend = seconds * min(clamp(usual, *ANSWERING_SHARES), most)
-        own = int(min(work.prompts.own, limit or max(FEWEST_PROMPTS, spend / one_own)))
-        spare = spend - own * one_own if own == work.prompts.own else 0  # The user's prompts all come first.
-        affordable = min(MOST_WRITTEN, int(spare / (work.answering + work.prompting)))
-        written = max(0, limit - own if limit else max(affordable, FEWEST_PROMPTS - own)) if fills else 0
-        prompting, answering = written * work.prompting, own * one_own + written * work.answering
-        training = max(seconds - prompting - answering, (1 - ANSWERING_SHARES[1]) * seconds)
-        return cls(own, written, prompting, answering, training, training / each / (own + written))
+    def of(
+        cls, seconds: float, cost: SampleCost, stored: bool, may_add_self: bool, limit: int | None
+    ) -> "TimeSplit":
+        """Divide `seconds` between generation and training, aiming at `TARGET_EPOCHS`.
+
+        `stored` says whether hidden states are stored and not recomputed in each epoch.
+        `may_add_self` lets `self` prompts follow the user's, and `limit` is a number of prompts
+        that the user has set.
+        """
+        training_cost = cost.training(stored)
+        user_cost = cost.generation + cost.image_encoding
+        ideal_fraction = user_cost / (user_cost + TARGET_EPOCHS * training_cost)
+        max_fraction = user_cost / (user_cost + MIN_EPOCHS * training_cost)
+        fraction = clamp(ideal_fraction, MIN_GENERATION_FRACTION, MAX_GENERATION_FRACTION)
+        generation_budget = seconds * min(fraction, max_fraction)
+
+        wanted = limit or max(MIN_PROMPTS, generation_budget / user_cost)
+        user_prompts = int(min(cost.prompts.user_count, wanted))
+        # All of the user's prompts come before any `self` prompt.
+        takes_all = user_prompts == cost.prompts.user_count
+        spare_seconds = generation_budget - user_prompts * user_cost if takes_all else 0
+        affordable = min(
+            MAX_SELF_PROMPTS, int(spare_seconds / (cost.generation + cost.self_prompt))
+        )
+        if not may_add_self:
+            self_prompts = 0
+        elif limit:
+            self_prompts = max(0, limit - user_prompts)
+        else:
+            self_prompts = max(0, affordable, MIN_PROMPTS - user_prompts)
+
+        self_prompt_seconds = self_prompts * cost.self_prompt
+        generation_seconds = user_prompts * user_cost + self_prompts * cost.generation
+        training_seconds = max(
+            seconds - self_prompt_seconds - generation_seconds,
+            (1 - MAX_GENERATION_FRACTION) * seconds,
+        )
+        return cls(
+            user_prompts,
+            self_prompts,
+            self_prompt_seconds,
+            generation_seconds,
+            training_seconds,
+            epochs=training_seconds / training_cost / (user_prompts + self_prompts),
+        )
 
     def data_keys(self, processes: int) -> dict[str, Any]:
+        """Return the recipe's `data` keys for this many prompts and this much generation time."""
+        shard_size = clamp(self.count / SHARDS_PER_PROCESS / processes, 8, 1024)
         return {
             "data.limit": self.count,
             "data.validation": round(clamp(HELD_OUT_SAMPLES / self.count, 0.005, 0.1), 3),
-            "data.shard_size": math.ceil(clamp(self.count / SHARDS / processes, 8, 1024)),
-            # The probe's short rows are quicker than real ones, so the answers get some slack.
-            "data.max_minutes": minutes(1.25 * self.answering),
+            "data.shard_size": math.ceil(shard_size),
+            # The probe's short sequences are quicker than real ones, so generation gets some slack.
+            "data.max_minutes": to_minutes(1.25 * self.generation_seconds),
         }
 
-    def train_keys(self, tokens: float, width: int, processes: int, continued: bool) -> dict[str, Any]:
-        """`tokens` are those of a sample."""
-        total = self.passes * self.count * tokens
-        batch = 256 * round(clamp(total / STEPS, BATCH_TOKENS[0] * processes, BATCH_TOKENS[1]) / 256)
-        steps = max(1, total / max(batch, tokens))
+    def train_keys(
+        self, sample_tokens: float, hidden_size: int, processes: int, continued: bool
+    ) -> dict[str, Any]:
+        """Return the recipe's `train` keys: time limit, batch size, learning rate and intervals.
+
+        A `continued` head gets a tenth of a new one's learning rate.
+        """
+        total_tokens = self.epochs * self.count * sample_tokens
+        batch_tokens = 256 * round(batch_tokens_for(total_tokens, processes) / 256)
+        steps = max(1, total_tokens / max(batch_tokens, sample_tokens))
+        checkpoint_seconds = clamp(self.training_seconds / VALIDATIONS, 60, 600)
         return {
-            "train.max_minutes": minutes(self.training),
-            "train.batch_tokens": batch,
-            "train.lr": learning_rate(width, steps) / (10 if continued else 1),
+            "train.max_minutes": to_minutes(self.training_seconds),
+            "train.batch_tokens": batch_tokens,
+            "train.lr": learning_rate(hidden_size, steps) / (10 if continued else 1),
             "train.validation_steps": math.ceil(steps / VALIDATIONS),
-            "train.checkpoint_minutes": minutes(clamp(self.training / VALIDATIONS, 60, 600)),
+            "train.checkpoint_minutes": to_minutes(checkpoint_seconds),
         }
-
-
-def minutes(seconds: float) -> float:
-    return max(0.01, round(seconds / 60, 2))

@@ -1,4 +1,4 @@
-"""The memory keys under which a run fits its devices, by the estimate that `--dry-run` prints."""
+"""Choose the memory keys under which a run fits its devices, by the estimate of `--dry-run`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,32 +6,53 @@ from typing import Any
 from specdec.train.checks.footprint import Footprint
 
 Estimate = Callable[[dict[str, Any]], Footprint]
-"""Recipe keys to the memory that the run needs with them."""
-CACHE_TOKENS = [2**power for power in range(19, 10, -1)]
-PACKS = [
+"""A function from recipe keys to the memory that the run needs with them."""
+CACHE_TOKEN_CHOICES = [2**power for power in range(19, 10, -1)]
+MICRO_BATCH_CHOICES = [
     *({"train.pack_rows": rows} for rows in (32768, 16384, 8192)),
-    *({"train.pack_rows": rows, "train.checkpoint_activations": True} for rows in (8192, 4096, 2048, 1024)),
+    *(
+        {"train.pack_rows": rows, "train.checkpoint_activations": True}
+        for rows in (8192, 4096, 2048, 1024)
+    ),
 ]
-"""From the fastest on."""
-SPREAD_FROM = 0.85
-"""A target whose weights take more than this share of a GPU is spread, if there are GPUs for it."""
-SPREAD_TO = 0.6
+"""Settings for the packed micro-batch, from the fastest to the smallest."""
+MAX_SINGLE_GPU_FRACTION = 0.85
+"""A target whose weights take more than this fraction of a GPU is split, if there are more GPUs."""
+SPLIT_GPU_FRACTION = 0.6
+"""The fraction of each GPU that the weights of a split target should stay below."""
 
 
-def gpus_for(weights: int, memory: float, available: int) -> int:
-    return 1 if weights <= SPREAD_FROM * memory else min(available, int(weights / (SPREAD_TO * memory)) + 1)
+def choose_gpu_count(weight_bytes: int, memory: float, available: int) -> int:
+    """Return how many of the `available` GPUs, of `memory` bytes each, to split the target over."""
+    if weight_bytes <= MAX_SINGLE_GPU_FRACTION * memory:
+        return 1
+    return min(available, int(weight_bytes / (SPLIT_GPU_FRACTION * memory)) + 1)
 
 
-def memory_keys(estimate: Estimate, memory: float, most_cache: int, narrowest: int | None) -> dict[str, Any]:
-    """The largest of each that fits, or else the smallest, whose failure the run's own trial then explains.
+def memory_keys(
+    estimate: Estimate, memory: float, max_cache_tokens: int, min_intermediate_size: int | None
+) -> dict[str, Any]:
+    """Return the recipe keys of the largest KV cache and micro-batch that fit in `memory` bytes.
 
-    The last resort is an MLP of the `narrowest` width, for a head that may have one.
+    If none fits, the smallest is returned, and the run's own memory probe explains the failure.
+    The last resort is to shrink the head's MLP to `min_intermediate_size`, unless that is None.
     """
-    caches = [{"data.batch_tokens": tokens} for tokens in CACHE_TOKENS if tokens <= most_cache]
-    packs = [*PACKS, PACKS[-1] | {"head.intermediate_size": narrowest}] if narrowest else PACKS
+    caches = [
+        {"data.batch_tokens": tokens}
+        for tokens in CACHE_TOKEN_CHOICES
+        if tokens <= max_cache_tokens
+    ]
+    micro_batches = list(MICRO_BATCH_CHOICES)
+    if min_intermediate_size:
+        micro_batches.append(micro_batches[-1] | {"head.intermediate_size": min_intermediate_size})
 
-    def answers(keys: dict[str, Any]) -> bool:
-        return (needed := estimate(keys)).target + needed.answering <= memory
+    def generation_fits(keys: dict[str, Any]) -> bool:
+        footprint = estimate(keys)
+        return footprint.target + footprint.generation <= memory
 
-    pack = next((keys for keys in packs if estimate(keys).training_peak <= memory), packs[-1])
-    return next(filter(answers, caches), caches[-1]) | pack
+    def training_fits(keys: dict[str, Any]) -> bool:
+        return estimate(keys).training_peak <= memory
+
+    micro_batch = next(filter(training_fits, micro_batches), micro_batches[-1])
+    cache = next(filter(generation_fits, caches), caches[-1])
+    return cache | micro_batch

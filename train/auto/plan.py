@@ -1,14 +1,16 @@
-"""Choose a recipe for a target and a time budget, and say what to expect of it. The user's own keys always win."""
+"""Choose a recipe for a target and a time budget.
+
+The planner fills the recipe's `PLAN` and `ENGINES` layers, so the user's own keys always win.
+"""
 
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
-from specdec.heads.dflash import DFlashHead
-from specdec.heads.io import find_head, find_native_head
+from specdec.heads.io import NATIVE, find_native_head
 from specdec.heads.kinds import chosen_kind
 from specdec.heads.mtp_checkpoint import MissingMtp
 from specdec.prompts.sources import SELF
@@ -17,228 +19,293 @@ from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.auto import budget, probe
-from specdec.train.auto.budget import Split, Work
-from specdec.train.auto.memory import gpus_for, memory_keys
-from specdec.train.auto.survey import survey_prompts, survey_room
-from specdec.train.checks.footprint import Footprint, Shapes, footprint
+from specdec.train.auto.budget import SampleCost, TimeSplit
+from specdec.train.auto.memory import choose_gpu_count, memory_keys
+from specdec.train.auto.outlook import budget_warnings, outlook_lines
+from specdec.train.auto.survey import survey_prompts, survey_resources
+from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.data.answer_sources import load_for_run
 from specdec.train.data.limits import PromptStats, pack_limits
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
-from specdec.train.fit.for_engines import engine_faults, keys_for_engines
-from specdec.train.fit.head_init import HeadPlan, inherit
-from specdec.train.guards import TO_ANSWER, TO_TRAIN, explaining_compilation, explaining_memory
+from specdec.train.fit.for_engines import keys_for_engines, unsupported_reasons
+from specdec.train.fit.head_init import HeadPlan
+from specdec.train.fit.run_layers import with_continued_head
+from specdec.train.guards import (
+    GENERATION_OOM_REMEDY,
+    TRAINING_OOM_REMEDY,
+    explaining_compilation,
+    explaining_memory,
+)
 from specdec.train.objectives import objective_class
-from specdec.train.recipe import RANDOM, USUAL_LONGEST_PROMPT, Recipe
-from specdec.train.recipe_io import build_recipe
+from specdec.train.recipe import DEFAULT_KIND, RANDOM, USUAL_LONGEST_PROMPT, Recipe
+from specdec.train.resolve import ResolvedRecipe, Source
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-DRAFTS = 4
-DEAR_ROUND = 1.4
-"""In plain steps. Where a round costs more, a draft of half the length often pays better, so that is measured too."""
-FILLED = 0.9
-"""The share of its limit that an answer is expected to reach, up to `USUAL_ANSWER` tokens."""
-USUAL_ANSWER = 512
-CPU_CACHE_TOKENS, CPU_ANCHORS = 32768, 64
-LOOSE_SHARE = 0.02
-"""Of the budget, for the trial, the last validation and saving."""
-PAYING_TOKENS = 200
-"""For each unit of width: the training tokens after which SmolLM2-135M's head reached an accept length of 1.5."""
-GAIN_OF_DOUBLING = 0.22
-MANY_PASSES = 20
-OWN_BUDGETS = {"train.max_minutes", "train.max_steps", "train.epochs"}
+DRAFT_TOKENS = 4
+EXPENSIVE_ROUND_COST = 1.4
+"""Where a round costs more plain steps than this, a draft of half the length often pays better, so
+that is measured too."""
+COMPLETION_FILL = 0.9
+"""The fraction of its limit that a completion is expected to reach."""
+MAX_EXPECTED_COMPLETION = 512
+MAX_CPU_CACHE_TOKENS = 32768
+MAX_GPU_CACHE_TOKENS = 2**19
+OVERHEAD_FRACTION = 0.02
+"""The fraction of the budget that is left for the memory probe, the last validation and saving."""
+TRAINING_BUDGET_KEYS = ("train.max_minutes", "train.max_steps", "train.epochs")
 
 
 @dataclass
-class PlannedKey:
-    recipe: Recipe
-    keys: dict[str, Any]
-    """Those that were chosen, and not given."""
-    forecast: list[str]
+class PlannedRun:
+    """The planner's result: a recipe, and what to tell the user about it."""
+
+    recipe: ResolvedRecipe
+    outlook: list[str]
     warnings: list[str]
     closing_seconds: float
-    """What must be left when training ends."""
+    """The time that must be left when training ends."""
+
+
+def user_sets_training_budget(recipe: ResolvedRecipe) -> bool:
+    """Return whether the user has limited training by steps, epochs or minutes."""
+    return any(recipe.is_set_by_user(key) for key in TRAINING_BUDGET_KEYS)
 
 
 class Planner:
-    """Every process must plan, since the probe trains together. All take the main one's findings."""
+    """Chooses the keys that the user left unset, from a survey of the data and from timings.
 
-    def __init__(self, info: TargetInfo, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-        self.info, self.keys, self.overrides = info, dict(base), dict(overrides)
-        given = self.recipe()
-        self.dist = Distributed(cpu=given.target.device == "cpu")
-        self.on_cpu, self.dtype = self.dist.device.type == "cpu", pick_dtype(given.target.dtype, self.dist.device)
-        self.room = self._agreed(survey_room(self.dist.device, given.output))
-        self.for_engines: dict[str, Any] = {}
-        self._choose_head(given)
-        self.prompts = self._agreed(survey_prompts(self.recipe(), info))
-        if math.isinf(self.prompts.own):  # The memory is planned for the prompts that were surveyed.
-            self.keys["data.max_length"] = max(USUAL_LONGEST_PROMPT, 1 << (self.prompts.longest - 1).bit_length())
-        # Plain prompts are served greedily, and a head for that learns best from calm answers.
-        self.keys["data.default_temperature"] = 0.5
-        self.keys["target.gpus"] = gpus_for(self._footprint({}).target, self.room.memory, self.room.gpus)
+    The constructor makes the choices that need no weights, and `choose` makes the rest. `recipe`
+    holds those made so far. Every process must plan, since the probe trains on all of them
+    together, and all use the main process's measurements.
+    """
 
-    def recipe(self, more: Mapping[str, Any] | None = None) -> Recipe:
-        return inherit(build_recipe(self.keys | dict(more or {}), self.overrides))
+    def __init__(self, info: TargetInfo, recipe: ResolvedRecipe) -> None:
+        self.info = info
+        self.recipe = with_continued_head(recipe)
+        self.dist = Distributed(cpu=recipe.target.device == "cpu")
+        self.on_cpu = self.dist.device.type == "cpu"
+        self.dtype = pick_dtype(recipe.target.dtype, self.dist.device)
+        self.resources = self.dist.broadcast(survey_resources(self.dist.device, recipe.output))
+        self._set({"eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFT_TOKENS})
+        if not recipe.head.continues:
+            self._choose_new_head()
+        self.prompts = self.dist.broadcast(survey_prompts(self.recipe, info))
+        if math.isinf(self.prompts.user_count):
+            # Memory is planned for the surveyed prompts, so later ones may not be much longer.
+            next_power_of_two = 1 << (self.prompts.max_length - 1).bit_length()
+            self._set({"data.max_length": max(USUAL_LONGEST_PROMPT, next_power_of_two)})
+        # Plain prompts are served greedily, and a head for that learns best at a low temperature.
+        self._set({"data.default_temperature": 0.5})
+        weight_bytes = self._estimate_footprint({}).target
+        gpus = choose_gpu_count(weight_bytes, self.resources.memory, self.resources.gpus)
+        self._set({"target.gpus": gpus})
 
-    def load(self) -> Target:
-        keys = self.recipe().target
+    def load_target(self) -> Target:
+        """Load the target on the planned devices, as the run itself would."""
+        keys = self.recipe.target
         return load_for_run(keys, self.info, self.dtype, self.dist.target_devices(keys.gpus))
 
-    def choose(self, target: Target, deadline: float) -> PlannedKey:
-        """`deadline` is on the clock of `perf_counter`."""
+    def choose(self, target: Target, deadline: float) -> PlannedRun:
+        """Time this machine, and complete the recipe so that the run ends at `deadline`.
+
+        `deadline` is a value of `time.perf_counter`.
+        """
         log.info("Timing this machine, to plan the run.")
-        processes, whole = self.dist.world_size, self._left(deadline)
-        with explaining_memory("timing answers", TO_ANSWER):
-            speeds = self._agreed(probe.time_answering(target))
-            typical, vision = self.prompts.typical_image, target.vision
-            image = self._agreed(vision.seconds_to_encode(typical) if vision and typical else 0.0)
-        self.keys |= budget.size_keys(whole / 3 * speeds.writing * processes, processes)
-        continues = self.recipe().head.init not in (None, RANDOM)
-        if continues or "head.draft_vocab" in chosen_kind(self.recipe().head.kind).defaults:
-            del self.keys["head.draft_vocab"]
-        self.keys |= self.for_engines
-        self._narrow_the_loss()
-        self._fit_memory()
-        recipe = self.recipe()
-        plan, prompt = self._head_plan(recipe), math.ceil(self.prompts.mean)
-        answer = self.prompts.kept_answer or min(FILLED * recipe.data.max_new_tokens, USUAL_ANSWER)
-        answer = max(3, math.ceil(min(answer, recipe.data.max_new_tokens, self.info.context - prompt)))
-        with explaining_memory("timing a training step", TO_TRAIN), explaining_compilation():
-            rounds = self._agreed(probe.time_rounds(target, plan, recipe.eval.draft_tokens[0]))
-            trained = self._agreed(probe.time_training(recipe, self.dist, target, plan, prompt, answer))
+        processes = self.dist.world_size
+        total_seconds = self._seconds_left(deadline)
+        with explaining_memory("timing generation", GENERATION_OOM_REMEDY):
+            speeds = self.dist.broadcast(probe.time_answering(target))
+            image_seconds = self.dist.broadcast(self._time_image_encoding(target))
+        self._choose_sizes(total_seconds / 3 * speeds.decode * processes)
+
+        head_plan = self._head_plan(self.recipe)
+        continued = bool(head_plan.start)
+        prompt_length = math.ceil(self.prompts.mean_length)
+        completion_length = self._expected_completion_length(prompt_length)
+        with (
+            explaining_memory("timing a training step", TRAINING_OOM_REMEDY),
+            explaining_compilation(),
+        ):
+            draft_tokens = self.recipe.eval.draft_tokens[0]
+            timing = self.dist.broadcast(probe.time_rounds(target, head_plan, draft_tokens))
+            training_speed = probe.time_training(
+                self.recipe, self.dist, target, head_plan, prompt_length, completion_length
+            )
+            training_speed = self.dist.broadcast(training_speed)
         self.dist.accelerator.free_memory()
-        work, passes = Work(self.prompts, answer, speeds, trained, processes, image), 1.0 + bool(self.prompts.own)
-        if rounds.cost > DEAR_ROUND and plan.kind.drafter == "sequential" and "eval.draft_tokens" not in self.overrides:
-            self.keys["eval.draft_tokens"], passes = [DRAFTS, DRAFTS // 2], 2 * passes
-        # Each timing, warm-up and sampled replay encodes its images again. Half of the prompts are the user's.
-        reading = prompt / speeds.reading + self.prompts.images * image * 3 / 4
-        count, length, closing = budget.evaluation_size(whole, rounds, reading, passes * (1 + bool(plan.start)))
-        self.keys |= {"eval.limit": count, "eval.max_new_tokens": length}
-        seconds = max(self._left(deadline) - closing - LOOSE_SHARE * whole, whole / 4)
-        split = self._split(seconds, work, recipe, own_layout(recipe, self.info, plan.config.taps).row_bytes)
-        self.keys |= split.train_keys(prompt + answer, self.info.width, processes, bool(plan.start))
-        self._narrow_the_loss()
-        self._fit_memory()
-        keys = {key: value for key, value in self.keys.items() if key not in self.overrides}
-        split = self._within_own_budget(split, prompt + answer)
-        lines, warnings = self._forecast(split, answer, rounds, image, closing, bool(plan.start))
-        return PlannedKey(self.recipe(), keys, lines, warnings, closing + LOOSE_SHARE * whole)
+        cost = SampleCost(
+            self.prompts, completion_length, speeds, training_speed, processes, image_seconds
+        )
 
-    def _choose_head(self, given: Recipe) -> None:
-        self.keys |= {"eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFTS}
-        if given.head.init not in (None, RANDOM):
-            start = find_head(str(given.head.init), given.head.allow_pickle)
-            self.keys["head.kind"] = start.config.specdec.kind
-            return
-        kind = "mtp" if self._takes_own_mtp(given) else "eagle3"
-        self.for_engines = keys_for_engines(given.choosing({"head.kind": kind}), self.info)
-        self.keys |= {"head.kind": kind, **self.for_engines}
+        evaluation_seconds = self._choose_evaluation(total_seconds, timing, cost, head_plan)
+        closing_seconds = evaluation_seconds + OVERHEAD_FRACTION * total_seconds
+        seconds = max(self._seconds_left(deadline) - closing_seconds, total_seconds / 4)
+        split = self._choose_data(seconds, cost, head_plan)
+        sample_tokens = prompt_length + completion_length
+        self._set(split.train_keys(sample_tokens, self.info.width, processes, continued))
+        self._choose_loss_vocab()
+        self._choose_memory_keys()
+
+        split = self._apply_user_budget(split, sample_tokens)
+        return PlannedRun(
+            self.recipe,
+            outlook_lines(split, cost, timing.cost, evaluation_seconds),
+            budget_warnings(split, cost, timing.cost, self.info.width, continued),
+            closing_seconds,
+        )
+
+    def _set(self, keys: Mapping[str, Any]) -> None:
+        """Add dotted keys to the recipe's `PLAN` layer."""
+        self.recipe = self.recipe.with_keys(Source.PLAN, keys)
+
+    def _choose_new_head(self) -> None:
+        """Choose a new head's kind, the keys that the engines need, and the kind's own keys."""
+        self._set({"head.kind": NATIVE if self._can_use_native_mtp() else DEFAULT_KIND})
+        engine_keys = keys_for_engines(self.recipe, self.info)
+        self.recipe = self.recipe.with_keys(Source.ENGINES, engine_keys)
         if self.on_cpu:
-            self.keys |= {"head.dtype": "bfloat16", "train.muon_steps": 3}
-        if self.recipe().head.kind in ("eagle3", "mtp"):
-            cheaply = {"train.depth": DRAFTS, "train.keep_ratio": 0.5, "train.keep_floor": 0.1}
-            self.keys |= cheaply if self.on_cpu else {"train.depth": DRAFTS + 1}
-        elif self.on_cpu and issubclass(chosen_kind(self.recipe().head.kind), DFlashHead):
-            self.keys["train.max_anchors"] = CPU_ANCHORS
+            self._set({"head.dtype": "bfloat16", "train.muon_steps": 3})
+        self._set(chosen_kind(self.recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu))
 
-    def _takes_own_mtp(self, given: Recipe) -> bool:
-        if given.head.init == RANDOM or given.is_set("head.kind"):
+    def _can_use_native_mtp(self) -> bool:
+        """Return whether the target ships MTP weights that the user's keys and engines allow."""
+        if self.recipe.head.init == RANDOM or self.recipe.is_set_by_user("head.kind"):
             return False
         try:
-            found = find_native_head(self.info)
+            native_head = find_native_head(self.info)
         except MissingMtp:
-            log.warning("%s lacks the MTP weights that its config promises, so it gets a new head.", self.info.name)
+            log.warning(
+                "%s lacks the MTP weights that its config promises, so it gets a new head.",
+                self.info.name,
+            )
             return False
-        return found is not None and not engine_faults(given.choosing({"head.kind": "mtp"}), self.info)
+        if native_head is None:
+            return False
+        with_mtp = self.recipe.with_keys(Source.PLAN, {"head.kind": NATIVE})
+        return not unsupported_reasons(with_mtp, self.info)
 
-    def _split(self, seconds: float, work: Work, recipe: Recipe, row_bytes: int) -> Split:
-        data = recipe.data
-        fills = not (self.prompts.own and (data.keep_answers or data.weights))
-        split = Split.of(seconds, work, data.features != "online", fills, data.limit)
-        # A store saves reading every sample again in each pass.
-        stored = split.count * (self.prompts.mean + data.max_new_tokens) * row_bytes < self.room.disk / 2
-        if not stored and data.features == "auto":
-            split = Split.of(seconds, work, False, fills, data.limit)
-        self.keys |= {"data.features": "store" if stored else "online", **split.data_keys(work.processes)}
-        if split.written and SELF not in data.prompts:
-            self.overrides.pop("data.prompts", None)
-            self.keys["data.prompts"] = [*data.prompts, SELF]
+    def _time_image_encoding(self, target: Target) -> float:
+        """Measure the seconds to encode a typical image of the prompts, or 0 if they have none."""
+        image = self.prompts.typical_image
+        return target.vision.seconds_to_encode(image) if target.vision and image else 0.0
+
+    def _choose_sizes(self, tokens: float) -> None:
+        """Choose the lengths, vocabularies and memory keys of a run that generates `tokens`."""
+        keys = budget.size_keys(tokens, self.dist.world_size)
+        head = self.recipe.head
+        if head.continues or "head.draft_vocab" in chosen_kind(head.kind).defaults:
+            del keys["head.draft_vocab"]
+        self._set(keys)
+        self._choose_loss_vocab()
+        self._choose_memory_keys()
+
+    def _expected_completion_length(self, prompt_length: int) -> int:
+        """Return the tokens that a completion of a prompt this long is expected to have."""
+        limit = self.recipe.data.max_new_tokens
+        generated = min(COMPLETION_FILL * limit, MAX_EXPECTED_COMPLETION)
+        length = self.prompts.mean_kept_completion or generated
+        return max(3, math.ceil(min(length, limit, self.info.context - prompt_length)))
+
+    def _choose_evaluation(
+        self, total_seconds: float, timing: probe.RoundTiming, cost: SampleCost, head_plan: HeadPlan
+    ) -> float:
+        """Choose the `eval` keys for a budget of `total_seconds`, and return the expected time."""
+        passes = 2.0 if self.prompts.user_count else 1.0  # Held-out prompts are measured too.
+        if (
+            timing.cost > EXPENSIVE_ROUND_COST
+            and head_plan.kind.drafter == "sequential"
+            and not self.recipe.is_set_by_user("eval.draft_tokens")
+        ):
+            self._set({"eval.draft_tokens": [DRAFT_TOKENS, DRAFT_TOKENS // 2]})
+            passes *= 2
+        if head_plan.start:
+            passes *= 2  # So is the head that the run starts from.
+        # Each timing, warm-up and sampled replay encodes its images again, but only half of the
+        # prompts are the user's.
+        image_seconds = self.prompts.mean_images * cost.image_seconds * 3 / 4
+        prefill_seconds = math.ceil(self.prompts.mean_length) / cost.speeds.prefill + image_seconds
+        count, length, seconds = budget.evaluation_size(
+            total_seconds, timing, prefill_seconds, passes
+        )
+        self._set({"eval.limit": count, "eval.max_new_tokens": length})
+        return seconds
+
+    def _choose_data(self, seconds: float, cost: SampleCost, head_plan: HeadPlan) -> TimeSplit:
+        """Divide `seconds` between generation and training, and set the `data` keys to match.
+
+        Hidden states are stored if they fit in half of the free disk space, since that saves
+        recomputing them in each epoch.
+        """
+        data = self.recipe.data
+        may_add_self = not (self.prompts.user_count and (data.keep_answers or data.weights))
+        split = TimeSplit.of(seconds, cost, data.features != "online", may_add_self, data.limit)
+        token_bytes = own_layout(self.recipe, self.info, head_plan.config.taps).row_bytes
+        store_bytes = split.count * (self.prompts.mean_length + data.max_new_tokens) * token_bytes
+        store_fits = store_bytes < self.resources.disk / 2
+        if not store_fits and data.features == "auto":
+            split = TimeSplit.of(seconds, cost, False, may_add_self, data.limit)
+        self._set({"data.features": "store" if store_fits else "online"})
+        self._set(split.data_keys(cost.processes))
+        if split.self_prompts and SELF not in data.prompts:
+            # The plan's list begins with the user's sources, and so takes the place of their key.
+            self.recipe = self.recipe.without_key(Source.OVERRIDE, "data.prompts")
+            self._set({"data.prompts": [*data.prompts, SELF]})
         return split
 
-    def _within_own_budget(self, split: Split, sample_tokens: int) -> Split:
-        """Shorten the training that is forecast to the steps, epochs or minutes that the user has set."""
-        keys = self.recipe().train
-        limits = [keys.epochs or math.inf]
+    def _apply_user_budget(self, split: TimeSplit, sample_tokens: int) -> TimeSplit:
+        """Return `split` with its training cut to the user's own steps, epochs or minutes."""
+        if not user_sets_training_budget(self.recipe):
+            return split
+        keys = self.recipe.train
+        epochs = keys.epochs or math.inf
         if keys.max_steps:
-            limits.append(keys.max_steps * keys.batch_tokens / (split.count * sample_tokens))
-        else:
-            limits.append(split.passes * 60 * keys.max_minutes / split.training if keys.max_minutes else math.inf)
-        passes = split.passes if self.overrides.keys().isdisjoint(OWN_BUDGETS) else min(limits)
-        return replace(split, passes=passes, training=split.training * passes / split.passes)
+            epochs = min(epochs, keys.max_steps * keys.batch_tokens / (split.count * sample_tokens))
+        elif keys.max_minutes:
+            epochs = min(epochs, split.epochs * 60 * keys.max_minutes / split.training_seconds)
+        training_seconds = split.training_seconds * epochs / split.epochs
+        return replace(split, epochs=epochs, training_seconds=training_seconds)
 
-    def _narrow_the_loss(self) -> None:
-        """On a CPU the output layer is the dearest part of a step."""
-        recipe = self.recipe()
-        if self.on_cpu and "loss_vocab" in objective_class(chosen_kind(recipe.head.kind)).optional_keys:
-            plan = self._head_plan(recipe)
-            narrowed = None if plan.start and plan.kind.vocabulary_tensors else recipe.head.draft_vocab
-            vocabulary = min(narrowed or self.info.vocab_size, plan.config.draft_vocab_size)
-            self.keys["train.loss_vocab"] = budget.loss_vocabulary(vocabulary, recipe.train.batch_tokens)
+    def _choose_loss_vocab(self) -> None:
+        """Set `train.loss_vocab` on a CPU, where the output layer takes most of a step."""
+        recipe = self.recipe
+        objective = objective_class(chosen_kind(recipe.head.kind))
+        if not self.on_cpu or "loss_vocab" not in objective.optional_keys:
+            return
+        head_plan = self._head_plan(recipe)
+        keeps_vocabulary = head_plan.start and head_plan.kind.vocabulary_tensors
+        requested_size = None if keeps_vocabulary else recipe.head.draft_vocab
+        size = min(requested_size or self.info.vocab_size, head_plan.config.draft_vocab_size)
+        self._set({"train.loss_vocab": budget.loss_vocabulary(size, recipe.train.batch_tokens)})
 
-    def _fit_memory(self) -> None:
-        most = CPU_CACHE_TOKENS if self.on_cpu else 2**19
-        plan = self._head_plan(self.recipe())
-        narrows = plan.start is None and "intermediate_size" in plan.kind.recipe_keys
-        self.keys |= memory_keys(self._footprint, self.room.memory, most, 3 * self.info.width // 2 if narrows else None)
+    def _choose_memory_keys(self) -> None:
+        """Set the largest KV cache and micro-batch that fit, shrinking a new MLP if needed."""
+        max_cache_tokens = MAX_CPU_CACHE_TOKENS if self.on_cpu else MAX_GPU_CACHE_TOKENS
+        head_plan = self._head_plan(self.recipe)
+        may_shrink = head_plan.start is None and "intermediate_size" in head_plan.kind.recipe_keys
+        min_size = 3 * self.info.width // 2 if may_shrink else None
+        memory = self.resources.memory
+        self._set(memory_keys(self._estimate_footprint, memory, max_cache_tokens, min_size))
 
-    def _footprint(self, more: Mapping[str, Any]) -> Footprint:
-        recipe, prompts = self.recipe(more), self.prompts
-        plan, count = self._head_plan(recipe), recipe.data.limit or 2**20
-        stats = PromptStats(count, math.ceil(count * prompts.mean), prompts.longest)
-        block = objective_class(plan.kind).block_rows(plan.config)
-        limits = pack_limits(recipe, stats, self.info.context, block, self.dist.world_size)
-        shapes = Shapes(
-            self.info, plan.config, self.dtype, self.dist.target_devices(recipe.target.gpus), prompts.largest_image
-        )
-        return footprint(recipe, shapes, stats, limits, self.dist)
-
-    def _forecast(
-        self, split: Split, answer: int, rounds: probe.Rounds, image: float, closing: float, continued: bool
-    ) -> tuple[list[str], list[str]]:
-        tokens, asking = split.passes * split.count * answer, split.prompting + split.answering
-        lines = [
-            f"Time: about {asking / 60:.1f} minutes for {split.count:,} answers ({split.own:,} to your prompts, "
-            f"{split.written:,} to the target's own), {split.training / 60:.1f} for {split.passes:.1f} passes over "
-            f"them, which train on {tokens:,.0f} tokens, and {closing / 60:.1f} to measure the head.",
-            f"A round costs about {rounds.cost:.1f} plain steps here, so the head pays from that accept length on.",
-        ]
-        if image:
-            lines.append(f"An image takes {image:.2g} seconds to encode, which no head makes shorter.")
-        needed = PAYING_TOKENS * self.info.width * 2 ** (min(rounds.cost - 1.5, 3) / GAIN_OF_DOUBLING)
-        warnings = []
-        if tokens < needed and not continued and split.passes <= MANY_PASSES:
-            enough = math.ceil((asking + split.training) / 60 * needed / tokens) + 1
-            warnings.append(
-                f"This budget is probably too small to pay: by a rule of thumb, a head for this target needs "
-                f"{needed:,.0f} training tokens. Give --minutes {enough:,} or more, or use a faster machine."
-            )
-        if split.passes > MANY_PASSES:
-            warnings.append(
-                f"There is too little data for this budget: each answer would be trained on {split.passes:,.0f} times. "
-                "Give more prompts, or fewer --minutes."
-            )
-        return lines, warnings
+    def _estimate_footprint(self, extra_keys: Mapping[str, Any]) -> Footprint:
+        """Estimate the memory that the run would need with `extra_keys` added to the plan."""
+        recipe = self.recipe.with_keys(Source.PLAN, extra_keys)
+        head_plan = self._head_plan(recipe)
+        prompts = self.prompts
+        count = recipe.data.limit or 2**20
+        stats = PromptStats(count, math.ceil(count * prompts.mean_length), prompts.max_length)
+        block_rows = objective_class(head_plan.kind).block_rows(head_plan.config)
+        limits = pack_limits(recipe, stats, self.info.context, block_rows, self.dist.world_size)
+        devices = self.dist.target_devices(recipe.target.gpus)
+        shapes = Shapes(self.info, head_plan.config, self.dtype, devices, prompts.largest_image)
+        return estimate_footprint(recipe, shapes, stats, limits, self.dist)
 
     def _head_plan(self, recipe: Recipe) -> HeadPlan:
+        """Return the recipe's `HeadPlan`, without the log lines that the run itself will print."""
         with quietly():
             return HeadPlan(recipe, self.info)
 
-    def _left(self, deadline: float) -> float:
-        return self._agreed(max(1.0, deadline - perf_counter()))
-
-    def _agreed(self, own: T) -> T:
-        return self.dist.all_gather([own])[0]
+    def _seconds_left(self, deadline: float) -> float:
+        """Return the main process's seconds until `deadline`, and at least 1."""
+        return self.dist.broadcast(max(1.0, deadline - perf_counter()))

@@ -22,66 +22,104 @@ from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.step import TrainStep
 from specdec.train.recipe import Recipe
 
-ROWS, PROMPT_TOKENS, STEPS = 64, 8, 6
-ROUND_PAIRS = 9
+BATCH_SIZE = 64
+PROMPT_TOKENS = 8
+NEW_TOKENS = 6
+ROUND_REPEATS = 9
 TRAINING_STEPS = 3
-"""The first is not timed, since it compiles and allocates."""
+"""The steps to run. The first is not counted, since it compiles and allocates."""
 
 
 class Answering(NamedTuple):
-    """Tokens a second, for one process with a full batch."""
+    """The target's throughput in tokens per second, for one process with a full batch."""
 
-    reading: float
-    writing: float
+    prefill: float
+    decode: float
 
 
-class Rounds(NamedTuple):
+class RoundTiming(NamedTuple):
+    """The time of plain and of speculative decoding, for a single request."""
+
     step_seconds: float
-    """Of a plain step, for one request."""
+    """The time of a plain decode step."""
     cost: float
-    """Of a round, in plain steps. This is the accept length from which a head pays."""
+    """The time of a speculative round, in plain steps: the accept length from which a head pays."""
 
 
-def _tokens(target: Target, rows: int, length: int) -> list[list[int]]:
-    return torch.randint(target.info.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0)).tolist()
+def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
+    """Return `count` lists of `length` random token ids, the same on every call."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(target.info.vocab_size, (count, length), generator=generator).tolist()
 
 
 def time_answering(target: Target) -> Answering:
-    engine, prompts = Engine(target, greedy_graphs=True), _tokens(target, ROWS, PROMPT_TOKENS)
-    settings = RequestParams(STEPS, sampling=Sampling(1.0), batch_size=ROWS, stop_tokens=())
-    calls = [clock(engine, prompts, settings)[1] for _ in range(2)]
-    reading, writing = min(call.prefill_seconds for call in calls), min(call.decode_seconds for call in calls)
-    return Answering(ROWS * PROMPT_TOKENS / reading, calls[0].decoded_tokens / writing)
+    """Measure the target's prefill and decode throughput on a batch, as the better of two runs."""
+    engine = Engine(target, greedy_graphs=True)
+    prompts = _random_prompts(target, BATCH_SIZE, PROMPT_TOKENS)
+    params = RequestParams(
+        NEW_TOKENS, sampling=Sampling(1.0), batch_size=BATCH_SIZE, stop_tokens=()
+    )
+    timings = [clock(engine, prompts, params)[1] for _ in range(2)]
+    prefill_seconds = min(timing.prefill_seconds for timing in timings)
+    decode_seconds = min(timing.decode_seconds for timing in timings)
+    return Answering(
+        prefill=BATCH_SIZE * PROMPT_TOKENS / prefill_seconds,
+        decode=timings[0].decoded_tokens / decode_seconds,
+    )
 
 
-def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> Rounds:
+def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> RoundTiming:
+    """Measure a plain decode step, and a round in which the planned head drafts `draft_tokens`."""
     head, _ = plan.build(target, torch.zeros(target.info.vocab_size))
-    engines = Engine(target, greedy_graphs=True), Engine(target, drafter_for(head, target), greedy_graphs=True)
-    prompts, settings = _tokens(target, 1, PROMPT_TOKENS), RequestParams(STEPS, draft_tokens, stop_tokens=())
+    plain_engine = Engine(target, greedy_graphs=True)
+    speculative_engine = Engine(target, drafter_for(head, target), greedy_graphs=True)
+    prompts = _random_prompts(target, 1, PROMPT_TOKENS)
+    params = RequestParams(NEW_TOKENS, draft_tokens, stop_tokens=())
 
-    def seconds(engine: Engine) -> float:
-        (answer,), call = clock(engine, prompts, settings)
-        return call.decode_seconds / len(answer.rounds)
+    def seconds_per_round(engine: Engine) -> float:
+        (output,), timing = clock(engine, prompts, params)
+        return timing.decode_seconds / len(output.rounds)
 
+    step_times = []
+    cost_ratios = []
+    for _ in range(ROUND_REPEATS):
+        step_times.append(seconds_per_round(plain_engine))
+        cost_ratios.append(seconds_per_round(speculative_engine) / step_times[-1])
     # A round's time varies more than a step's, so the ratio of their best times would flatter it.
-    pairs = [[*map(seconds, engines)] for _ in range(ROUND_PAIRS)]
-    return Rounds(median(step for step, _ in pairs), median(whole / step for step, whole in pairs))
+    return RoundTiming(median(step_times), median(cost_ratios))
 
 
-def time_training(recipe: Recipe, dist: Distributed, target: Target, plan: HeadPlan, prompt: int, answer: int) -> float:
-    """Samples a second over all processes, when their states are at hand. Every process must ask."""
-    count = max(dist.world_size, min(recipe.train.batch_tokens, recipe.train.pack_rows) // (prompt + answer))
-    samples = [new_sample(ids[:prompt], ids[prompt:]) for ids in _tokens(target, count, prompt + answer)]
-    states = torch.randn(prompt + answer - 1, (len(plan.config.taps) + 1) * target.info.width).to(STATES_DTYPE)
+def time_training(
+    recipe: Recipe,
+    dist: Distributed,
+    target: Target,
+    plan: HeadPlan,
+    prompt_length: int,
+    completion_length: int,
+) -> float:
+    """Measure how many samples of these lengths all processes together train on in a second.
 
-    def source(numbers: Sequence[int]) -> list[Tensor]:
-        return [states] * len(numbers)
+    The time to compute hidden states is not included. Every process must call this.
+    """
+    length = prompt_length + completion_length
+    batch_tokens = min(recipe.train.batch_tokens, recipe.train.pack_rows)
+    count = max(dist.world_size, batch_tokens // length)
+    samples = [
+        new_sample(token_ids[:prompt_length], token_ids[prompt_length:])
+        for token_ids in _random_prompts(target, count, length)
+    ]
+    state_size = (len(plan.config.taps) + 1) * target.info.width
+    states = torch.randn(length - 1, state_size).to(STATES_DTYPE)
 
-    packer = Packer(samples, False, source, recipe.train)
-    train_step, times = TrainStep(recipe, dist, target, plan, packer, torch.zeros(target.info.vocab_size)), []
-    for number in range(TRAINING_STEPS):
+    def random_states(indices: Sequence[int]) -> list[Tensor]:
+        return [states] * len(indices)
+
+    packer = Packer(samples, False, random_states, recipe.train)
+    train_step = TrainStep(recipe, dist, target, plan, packer, torch.zeros(target.info.vocab_size))
+    step_times = []
+    for step in range(TRAINING_STEPS):
         start = perf_counter()
-        train_step.step(range(count), number, 0.0)
+        train_step.step(range(count), step, 0.0)
         synchronize(dist.device)
-        times.append(perf_counter() - start)
-    return count / min(times[1:])
+        step_times.append(perf_counter() - start)
+    return count / min(step_times[1:])

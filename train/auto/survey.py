@@ -1,8 +1,10 @@
-"""What is known before any weights load: the first prompts of the data, and the machine's memory and disk."""
+"""Survey what is known before any weights load: the first prompts, the memory and the disk."""
 
+import math
 import os
 import shutil
-from itertools import islice, takewhile
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -16,79 +18,112 @@ from specdec.prompts.sources import SELF, PromptStream
 from specdec.support.images import PlacedImage, images_of, largest_image
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
-from specdec.train.recipe import Recipe
+from specdec.train.recipe import DataKeys, Recipe
 
-SURVEYED = 4096
-SELF_TOKENS = 24
-"""What the target writes of a `self` prompt, on average."""
-USABLE_SHARE = {"cuda": 0.82, "other": 0.6}
-"""Of the memory. A GPU's allocator holds some in reserve, and a CPU shares its own with the system."""
+MAX_SURVEYED_PROMPTS = 4096
+MEAN_SELF_PROMPT_TOKENS = 24
+"""How many tokens the target generates for a `self` prompt, on average."""
+USABLE_GPU_FRACTION = 0.82
+"""The fraction of a GPU's memory that tensors may use, as the allocator holds some back."""
+USABLE_RAM_FRACTION = 0.6
+"""The fraction of the host's memory that tensors may use, since the system needs some too."""
 
 
-class Prompts(NamedTuple):
-    """Lengths are in tokens."""
+class PromptSurvey(NamedTuple):
+    """Statistics of the first prompts of a run. Lengths are in tokens."""
 
-    own: float
-    """How many the user has. It is infinite if there are more than were surveyed."""
-    mean: float
-    shared: int
-    """The start that all have in common, which the target reads only once."""
-    longest: int
-    kept_answer: float | None = None
-    """The mean length of the rows' own answers, if those are kept."""
-    images: float = 0.0
-    distinct_images: float = 0.0
-    """Both are means over the prompts. An image that comes again is not encoded again."""
+    user_count: float
+    """How many prompts the user has. It is infinite if there are more than were surveyed."""
+    mean_length: float
+    prefix_length: int
+    """The length of the prefix that all prompts share, which is prefilled only once."""
+    max_length: int
+    mean_kept_completion: float | None = None
+    """The mean length of the rows' own completions, with `data.keep_answers`."""
+    mean_images: float = 0.0
+    """Images per prompt."""
+    mean_distinct_images: float = 0.0
+    """Distinct images per prompt. An image that occurs again is not encoded again."""
     typical_image: PlacedImage | None = None
-    """One with the median number of tokens."""
+    """An image with the median number of tokens."""
     largest_image: PlacedImage | None = None
 
 
-def survey_prompts(recipe: Recipe, info: TargetInfo) -> Prompts:
-    data, chat = recipe.data, Chat(info, recipe.data.chat_options).with_tools(recipe.data.tools)
-    if not (sources := [name for name in data.prompts if name != SELF]):
-        frame = len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
-        longest = data.longest_conversation(info.context) if data.conversations else frame + 4 * SELF_TOKENS
-        return Prompts(0, frame + SELF_TOKENS + data.conversations * mean_length(longest), frame, longest)
-    longest = data.longest_prompt(info.context)
-    found = PromptStream(sources, None, True, recipe.reading, True, None, data.as_served is not False)
-    # The run reads them again, and says then what there is to say.
+def survey_prompts(recipe: Recipe, info: TargetInfo) -> PromptSurvey:
+    """Tokenise the recipe's first prompts and return their statistics, or estimates for `self`."""
+    data = recipe.data
+    chat = Chat(info, data.chat_options).with_tools(data.tools)
+    sources = [name for name in data.prompts if name != SELF]
+    if not sources:
+        return _estimate_self_prompts(data, chat, info.context)
+    rows = PromptStream(
+        sources, None, True, recipe.reading, True, None, data.as_served is not False
+    )
+    prompts = []
+    completion_lengths = []
+    # The run reads the prompts again, and logs any warnings then.
     with quietly():
-        stream = chat.stream(found, longest, "Give shorter prompts.")
-        first = [(each.ids, len(each.answer or ())) for each in islice(stream, SURVEYED)]
-    prompts, answers = zip(*first, strict=True)
-    lengths, count = list(map(len, prompts)), len(first) if len(first) < SURVEYED else float("inf")
-    kept = fmean(answers) if data.keep_answers else None
-    shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False)))
-    images = sorted((each for ids in prompts for each in images_of(ids)), key=lambda each: each.end - each.start)
-    distinct, typical = {(each.image, each.options) for each in images}, images[len(images) // 2] if images else None
-    return Prompts(
-        count,
-        fmean(lengths),
-        shared,
-        max(lengths),
-        kept,
-        len(images) / len(first),
-        len(distinct) / len(first),
-        typical,
-        largest_image(images),
+        stream = chat.stream(rows, data.longest_prompt(info.context), "Give shorter prompts.")
+        for prompt in islice(stream, MAX_SURVEYED_PROMPTS):
+            prompts.append(prompt.ids)
+            completion_lengths.append(len(prompt.answer or ()))
+    lengths = [len(token_ids) for token_ids in prompts]
+    images = [placed for token_ids in prompts for placed in images_of(token_ids)]
+    images.sort(key=lambda placed: placed.end - placed.start)
+    distinct_images = {(placed.image, placed.options) for placed in images}
+    return PromptSurvey(
+        user_count=len(prompts) if len(prompts) < MAX_SURVEYED_PROMPTS else math.inf,
+        mean_length=fmean(lengths),
+        prefix_length=_common_prefix_length(prompts),
+        max_length=max(lengths),
+        mean_kept_completion=fmean(completion_lengths) if data.keep_answers else None,
+        mean_images=len(images) / len(prompts),
+        mean_distinct_images=len(distinct_images) / len(prompts),
+        typical_image=images[len(images) // 2] if images else None,
+        largest_image=largest_image(images),
     )
 
 
-class Room(NamedTuple):
-    """In bytes."""
+def _estimate_self_prompts(data: DataKeys, chat: Chat, max_model_len: int) -> PromptSurvey:
+    """Return the expected statistics of prompts that the target has yet to write for itself."""
+    template_tokens = len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
+    if data.conversations:
+        longest = data.longest_conversation(max_model_len)
+    else:
+        longest = template_tokens + 4 * MEAN_SELF_PROMPT_TOKENS
+    mean = template_tokens + MEAN_SELF_PROMPT_TOKENS + data.conversations * mean_length(longest)
+    return PromptSurvey(0, mean, template_tokens, longest)
+
+
+def _common_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
+    """Return how many leading tokens all the sequences have in common."""
+    length = 0
+    for tokens in zip(*sequences, strict=False):
+        if len(set(tokens)) > 1:
+            break
+        length += 1
+    return length
+
+
+class Resources(NamedTuple):
+    """What this machine offers a run."""
 
     memory: float
-    """For one process's tensors, on one device."""
+    """The bytes that one process's tensors may use on one device."""
     disk: float
+    """The free bytes where the run folder will be."""
     gpus: int
-    """How many each process could have."""
+    """How many GPUs each process could have."""
 
 
-def survey_room(device: torch.device, output: Path) -> Room:
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    disk = shutil.disk_usage(next(filter(Path.exists, (output.resolve(), *output.resolve().parents)))).free
+def survey_resources(device: torch.device, output: Path) -> Resources:
+    """Return the memory and GPUs per process, and the free disk space for the folder `output`."""
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    output = output.resolve()
+    existing_folder = next(path for path in (output, *output.parents) if path.exists())
+    disk = shutil.disk_usage(existing_folder).free
     if device.type != "cuda":
-        return Room(USABLE_SHARE["other"] * psutil.virtual_memory().total / processes, disk, 1)
-    memory = torch.cuda.get_device_properties(device).total_memory
-    return Room(USABLE_SHARE["cuda"] * memory, disk, max(1, torch.cuda.device_count() // processes))
+        memory = USABLE_RAM_FRACTION * psutil.virtual_memory().total / local_processes
+        return Resources(memory, disk, 1)
+    memory = USABLE_GPU_FRACTION * torch.cuda.get_device_properties(device).total_memory
+    return Resources(memory, disk, max(1, torch.cuda.device_count() // local_processes))

@@ -1,4 +1,4 @@
-"""The run of `specdec train MODEL`: plan it, or take up the one in its folder, and end on time."""
+"""Run `specdec train MODEL`: plan a run or resume the one in its folder, and end on time."""
 
 import logging
 import math
@@ -13,128 +13,205 @@ from specdec.publish.records import recipe_file
 from specdec.report.model import Report
 from specdec.support.terminal import quietly
 from specdec.target.info import describe_target
-from specdec.train.auto.budget import minutes as in_minutes
-from specdec.train.auto.plan import DRAFTS, OWN_BUDGETS, Planner
+from specdec.train.auto.budget import to_minutes
+from specdec.train.auto.plan import DRAFT_TOKENS, Planner, user_sets_training_budget
 from specdec.train.fit.loop import Trainer
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import Recipe
-from specdec.train.recipe_io import build_recipe, load_recipe, no_recipe
+from specdec.train.recipe_io import load_recipe, missing_recipe_message
+from specdec.train.resolve import ResolvedRecipe, Source, resolve
 from specdec.train.run_folder import RUN_FORMAT, default_folder, save_recipe
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MINUTES, MOST_MINUTES = 30, 100_000
-LEAST_SHARE = 0.25
-"""Training keeps this much of its planned time, however late the answers were."""
+DEFAULT_MINUTES = 30
+MAX_MINUTES = 100_000
+MIN_TRAINING_FRACTION = 0.25
+"""Training keeps this fraction of its planned time, however long generation took."""
 
 
 class TimedRun(Run):
-    """With a `deadline`, training gets whatever time the answers have left."""
+    """A `Run` whose training lasts until `deadline`, a value of `time.perf_counter`.
 
-    def __init__(self, recipe: Recipe, stages: Sequence[str], minutes: float | None, deadline: float | None) -> None:
+    With a `deadline` of None, the recipe's own limits apply. `minutes` is the budget that the run
+    was planned for, which is recorded in run.json.
+    """
+
+    def __init__(
+        self,
+        recipe: ResolvedRecipe,
+        stages: Sequence[str],
+        minutes: float | None,
+        deadline: float | None,
+    ) -> None:
         super().__init__(recipe, stages)
-        self.deadline, self.notes = deadline, {} if minutes is None else {"minutes": minutes}
+        self.deadline = deadline
+        if minutes is not None:
+            self.extra_record["minutes"] = minutes
 
     def trainer(self) -> Trainer:
+        """Set `train.max_minutes` to the time until the deadline, and build the `Trainer`."""
         if self.deadline is not None:
-            least = LEAST_SHARE * 60 * (self.recipe.train.max_minutes or 0)
-            left = in_minutes(max(self.dist.all_gather([self.deadline - perf_counter()])[0], least))
-            train = self.recipe.train.model_copy(update={"max_minutes": left})
-            self.recipe = self.recipe.model_copy(update={"train": train})
+            min_seconds = MIN_TRAINING_FRACTION * 60 * (self.recipe.train.max_minutes or 0)
+            seconds_left = self.dist.broadcast(self.deadline - perf_counter())
+            minutes = to_minutes(max(seconds_left, min_seconds))
+            self.recipe = self.recipe.with_keys(Source.PLAN, {"train.max_minutes": minutes})
             if self.dist.is_main:
                 save_recipe(self.recipe)
         return super().trainer()
 
 
 class ModelJob:
-    """`started` is when the command began, on the clock of `perf_counter`."""
+    """The work of `specdec train MODEL`, with the same `execute` and `estimate` as a `Run`.
+
+    `overrides` are the user's dotted recipe keys. `started` is the value of `time.perf_counter`
+    when the command began, from which the `minutes` count.
+    """
 
     def __init__(
-        self, model: str, minutes: float | None, overrides: Mapping[str, Any], stages: Sequence[str], started: float
+        self,
+        model: str,
+        minutes: float | None,
+        overrides: Mapping[str, Any],
+        stages: Sequence[str],
+        started: float,
     ) -> None:
-        if minutes is not None and not 0 < minutes <= MOST_MINUTES:
-            raise SpecdecError(f"--minutes is {minutes:g}. Give more than 0, and at most {MOST_MINUTES:,}.")
+        if minutes is not None and not 0 < minutes <= MAX_MINUTES:
+            raise SpecdecError(
+                f"--minutes is {minutes:g}. Give more than 0, and at most {MAX_MINUTES:,}."
+            )
         if "target.model" in overrides:
-            raise SpecdecError(f"The target is named twice: as {model}, and by --target.model. Name it once.")
-        named = build_recipe({"output": "unused", "target.model": model}, overrides).target
-        self.base = {"output": str(default_folder(named)), "target.model": model}
-        self.given, self.overrides = build_recipe(self.base, overrides), overrides
-        self.minutes, self.stages, self.started, target = minutes, stages, started, self.given.target
-        if self.given.data.samples:
-            raise SpecdecError("data.samples leaves no data to plan. Use it with a recipe, such as that run's own.")
+            raise SpecdecError(
+                f"The target is named twice: as {model}, and by --target.model. Name it once."
+            )
+        self.minutes = minutes
+        self.stages = stages
+        self.started = started
+        # The default folder depends on the target's keys, so those are validated first.
+        user_keys = {"target.model": model, **overrides}
+        recipe = resolve({Source.PLAN: {"output": "unused"}, Source.OVERRIDE: user_keys})
+        self.recipe = recipe.with_keys(Source.PLAN, {"output": str(default_folder(recipe.target))})
+        """The recipe before planning: the user's keys and the run folder."""
+        if recipe.data.samples:
+            raise SpecdecError(
+                "data.samples leaves no data to plan. Use it with a recipe, such as that run's own."
+            )
         try:
-            self.info = describe_target(model, target.revision, target.adapter)
+            self.info = describe_target(model, recipe.target.revision, recipe.target.adapter)
         except SpecdecError as error:
             if Path(model).expanduser().is_dir():
                 raise
-            raise SpecdecError(f"{error} {no_recipe(model)}") from error
+            raise SpecdecError(f"{error} {missing_recipe_message(model)}") from error
 
     def estimate(self) -> list[str]:
-        """For `--dry-run`. Planning loads the target, to time it."""
-        run, lines = self._prepare()
-        return [*lines, *run.estimate()]
+        """Return the plan and the lines of `--dry-run`. Planning loads the target, to time it."""
+        run, plan_lines = self._create_run()
+        return [*plan_lines, *run.estimate()]
 
     def execute(self) -> Report | None:
-        run, lines = self._prepare()
-        for line in lines:
+        """Log the plan, run its stages, and return the report as `Run.execute` does."""
+        run, plan_lines = self._create_run()
+        for line in plan_lines:
             log.info("%s", line)
         return run.execute()
 
-    def _prepare(self) -> tuple[TimedRun, list[str]]:
-        stages, saved = self.stages, recipe_file(self.given.output)
-        if saved.exists():
-            return self._resumed(saved, stages)
+    def _create_run(self) -> tuple[TimedRun, list[str]]:
+        """Resume the run in the output folder or plan a new one; return it and lines about it."""
+        saved_recipe = recipe_file(self.recipe.output)
+        if saved_recipe.exists():
+            return self._resume(saved_recipe)
         minutes = self.minutes or DEFAULT_MINUTES
-        deadline = self.started + 60 * minutes
-        follows_clock = stages == STAGES and OWN_BUDGETS.isdisjoint(self.overrides)
-        if self.given.data.features == "server":
-            recipe = build_recipe(self.base | _unprobed_keys(minutes), self.overrides)
-            run = TimedRun(recipe, stages, minutes, deadline if follows_clock else None)
-            return run, [f"A server is not timed beforehand, so its answers get up to a third of {minutes:g} minutes."]
+        if self.recipe.data.features == "server":
+            return self._plan_for_server(minutes)
+        return self._plan_by_timing(minutes)
+
+    def _plan_by_timing(self, minutes: float) -> tuple[TimedRun, list[str]]:
+        """Load and time the target, and return a run of `minutes` with the lines of its plan."""
         self.info.require_supported()
-        planner = Planner(self.info, self.base, self.overrides)
+        planner = Planner(self.info, self.recipe)
+        # A mistake should not have to wait for the weights to load.
         with quietly():
-            Run(planner.recipe(), stages).require_earlier_work()  # So that no mistake waits for the weights.
-        target = planner.load()
-        choice = planner.choose(target, deadline)
-        run = TimedRun(choice.recipe, stages, minutes, deadline - choice.closing_seconds if follows_clock else None)
+            Run(planner.recipe, self.stages).check_prerequisites()
+        target = planner.load_target()
+        planned = planner.choose(target, self.started + 60 * minutes)
+        deadline = self._training_deadline(minutes, planned.closing_seconds)
+        run = TimedRun(planned.recipe, self.stages, minutes, deadline)
         run.target = target
-        for warning in choice.warnings:
+        for warning in planned.warnings:
             log.warning("%s", warning)
-        chosen = [f"  {key}: {value}" for key, value in sorted(choice.keys.items())]
-        return run, [f"The plan for --minutes {minutes:g}, which the run saves as {saved}:", *chosen, *choice.forecast]
+        saved_recipe = recipe_file(self.recipe.output)
+        heading = f"The plan for --minutes {minutes:g}, which the run saves as {saved_recipe}:"
+        return run, [heading, *_planned_key_lines(run.recipe), *planned.outlook]
 
-    def _resumed(self, saved: Path, stages: Sequence[str]) -> tuple[TimedRun, list[str]]:
-        """More minutes than before make the answers and the training longer, in proportion."""
-        overrides = {**self.base, **self.overrides, "output": self.given.output}
-        earlier, record = load_recipe(saved), saved.with_name("run.json")
+    def _plan_for_server(self, minutes: float) -> tuple[TimedRun, list[str]]:
+        """Return a run for `data.features: server`, in which the clock alone limits generation."""
+        keys = {
+            "data.shard_size": 256,
+            "data.max_minutes": to_minutes(20 * minutes),
+            "train.depth": DRAFT_TOKENS + 1,
+            "train.max_minutes": to_minutes(40 * minutes),
+        }
+        recipe = self.recipe.with_keys(Source.PLAN, keys)
+        run = TimedRun(recipe, self.stages, minutes, self._training_deadline(minutes, 0))
+        note = (
+            "A server is not timed beforehand, "
+            f"so its completions get up to a third of {minutes:g} minutes."
+        )
+        return run, [note]
+
+    def _training_deadline(self, minutes: float, closing_seconds: float) -> float | None:
+        """Return when training must end, or None for a single stage or the user's own budget."""
+        if self.stages != STAGES or user_sets_training_budget(self.recipe):
+            return None
+        return self.started + 60 * minutes - closing_seconds
+
+    def _resume(self, saved_recipe: Path) -> tuple[TimedRun, list[str]]:
+        """Return the run of a saved recipe, extended if `--minutes` is larger than it was."""
+        earlier = load_recipe(saved_recipe)
+        overrides = self.recipe.layer(Source.OVERRIDE) | {"output": self.recipe.output}
         if SELF in earlier.data.prompts and "data.prompts" in overrides:
-            overrides["data.prompts"] = list(dict.fromkeys([*self.given.data.prompts, SELF]))
-        before = RUN_FORMAT.read(record).get("minutes") if record.exists() else None
-        if self.minutes not in (None, before):
-            overrides = _longer(earlier, before, self.minutes or 0) | overrides
-        run = TimedRun(load_recipe(saved, overrides), stages, self.minutes or before, None)
-        return run, [f"Going on with {saved}. For a new plan, give another --output."]
+            overrides["data.prompts"] = list(dict.fromkeys([*self.recipe.data.prompts, SELF]))
+        record = saved_recipe.with_name("run.json")
+        earlier_minutes = RUN_FORMAT.read(record).get("minutes") if record.exists() else None
+        if self.minutes is not None and self.minutes != earlier_minutes:
+            overrides = _extended_budget_keys(earlier, earlier_minutes, self.minutes) | overrides
+        recipe = load_recipe(saved_recipe, overrides)
+        run = TimedRun(recipe, self.stages, self.minutes or earlier_minutes, None)
+        return run, [f"Going on with {saved_recipe}. For a new plan, give another --output."]
 
 
-def _unprobed_keys(minutes: float) -> dict[str, Any]:
-    """The plan for `data.features: server`, where the clock alone decides how many answers there are."""
-    data = {"shard_size": 256, "max_minutes": in_minutes(20 * minutes)}
-    train = {"depth": DRAFTS + 1, "max_minutes": in_minutes(40 * minutes)}
-    return {f"{name}.{key}": value for name, keys in (("data", data), ("train", train)) for key, value in keys.items()}
+def _planned_key_lines(recipe: ResolvedRecipe) -> list[str]:
+    """Return a line for each key that the plan or the engines chose, and that is in effect."""
+    chosen = recipe.layer(Source.PLAN) | recipe.layer(Source.ENGINES)
+    return [
+        f"  {key}: {value}"
+        for key, value in sorted(chosen.items())
+        if recipe.source(key) in (Source.PLAN, Source.ENGINES)
+    ]
 
 
-def _longer(recipe: Recipe, before: Any, minutes: float) -> dict[str, Any]:
-    data, answering, training = recipe.data, recipe.data.max_minutes, recipe.train.max_minutes
-    if not (isinstance(before, int | float) and data.limit and answering and training):
+def _extended_budget_keys(recipe: Recipe, earlier_minutes: Any, minutes: float) -> dict[str, Any]:
+    """Return the prompt count and time limits that extend a planned run to `minutes` in all.
+
+    Generation and training grow in proportion. `earlier_minutes` is the budget in run.json. Raises
+    if the run was not planned for a budget, or if the new one is smaller.
+    """
+    limit = recipe.data.limit
+    data_minutes = recipe.data.max_minutes
+    train_minutes = recipe.train.max_minutes
+    if not (isinstance(earlier_minutes, int | float) and limit and data_minutes and train_minutes):
         raise SpecdecError(
-            f"{recipe.output} was last run from a recipe. Leave out --minutes, or give another --output."
+            f"{recipe.output} was last run from a recipe. "
+            "Leave out --minutes, or give another --output."
         )
-    if minutes < before:
+    if minutes < earlier_minutes:
         raise SpecdecError(
-            f"{recipe.output} was planned for {before:g} minutes. Give that or more to go on with it, or start a new "
-            "run with another --output."
+            f"{recipe.output} was planned for {earlier_minutes:g} minutes. Give that or more to go "
+            "on with it, or start a new run with another --output."
         )
-    factor = 1 + (minutes - before) / (answering + training)
-    times = {"data.max_minutes": factor * answering, "train.max_minutes": factor * training}
-    return {"data.limit": math.ceil(factor * data.limit), **{key: in_minutes(60 * x) for key, x in times.items()}}
+    factor = 1 + (minutes - earlier_minutes) / (data_minutes + train_minutes)
+    return {
+        "data.limit": math.ceil(factor * limit),
+        "data.max_minutes": to_minutes(60 * (factor * data_minutes)),
+        "train.max_minutes": to_minutes(60 * (factor * train_minutes)),
+    }

@@ -1,1 +1,1 @@
-"""What is checked before the long wait: sizes, memory, and that training equals drafting."""
+"""Checks to make before a long run: its sizes, its memory, and that training equals drafting."""

@@ -1,4 +1,7 @@
-"""The memory that a process needs, worked out from shapes. benchmarks/null.py compares it with the allocator's."""
+"""Estimate the memory that a process needs, from tensor shapes alone.
+
+benchmarks/null.py compares the estimate with the allocator's figures.
+"""
 
 import copy
 from typing import NamedTuple
@@ -7,8 +10,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from specdec.heads.config import HeadConfig
-from specdec.heads.dflash2 import DFlash2Config
 from specdec.heads.io import new_head
+from specdec.heads.kinds import saved_kind
 from specdec.support.images import PlacedImage
 from specdec.target.device_map import device_map, empty_model
 from specdec.target.image_processor import ImageProcessor
@@ -21,138 +24,212 @@ from specdec.train.distributed import Distributed
 from specdec.train.objectives.loss import chunks
 from specdec.train.recipe import Recipe
 
-LOSS_BYTES = {"fused": 10, "plain": 20}
-"""For each logit of a chunk: the labels, the logits, their gradient, and the temporaries of an uncompiled loss."""
+FUSED_LOSS_BYTES = 10
+"""The bytes per logit of a chunk of the compiled KL loss: labels, logits and their gradient."""
+EAGER_LOSS_BYTES = 20
+"""The same for any other loss, which also has temporaries."""
 
 
 class Shapes(NamedTuple):
+    """What a run's memory depends on, besides its recipe and its prompts' lengths."""
+
     info: TargetInfo
     head: HeadConfig
     dtype: torch.dtype
+    """The target's dtype."""
     devices: str
+    """The target's devices, separated by commas."""
     image: PlacedImage | None = None
     """The largest image of the prompts."""
 
 
 class HeadSize(NamedTuple):
+    """The size of a head and of its optimiser state."""
+
     total: int
-    """Parameters, with its own copy of the target's output rows."""
+    """The number of parameters, including its own copy of the target's output rows."""
     trained: int
+    """The number of parameters that get gradients."""
     moment_bytes: int
 
     @classmethod
     def of(cls, config: HeadConfig, info: TargetInfo, recipe: Recipe) -> "HeadSize":
+        """Count the parameters of a head with this config, by building it on the meta device."""
         target = MetaTarget(info)
         with torch.device("meta"):
             head = new_head(config, target)
         total = sum(parameter.numel() for parameter in head.parameters())
-        output = sum(part.numel() for part in head.output_weights()[:1])
-        layers, own = total - output, output * recipe.head.train_output
-        return cls(total, layers + own, (4 if recipe.train.optimizer == "muon" else 8) * layers + 8 * own)
+        output_size = sum(weight.numel() for weight in head.output_weights()[:1])
+        body_size = total - output_size
+        trained_output = output_size if recipe.head.train_output else 0
+        # Muon keeps one float32 moment, and AdamW, which always trains the output layer, two.
+        body_moment_bytes = 4 if recipe.train.optimizer == "muon" else 8
+        moment_bytes = body_moment_bytes * body_size + 8 * trained_output
+        return cls(total, body_size + trained_output, moment_bytes)
 
 
 class Footprint(NamedTuple):
-    """Bytes in tensors on a process's first device. Writing answers and training each come on top of the target."""
+    """The bytes in tensors on a process's first device.
+
+    `generation` and `training` each come on top of `target`, and never occur together.
+    """
 
     target: int
-    answering: int
+    generation: int
     training: int
-    further: int
-    """On the fullest of a spread target's other GPUs, while it reads a pack."""
+    other_gpus: int
+    """The bytes on the fullest other GPU of a split target, while it prefills a micro-batch."""
     head: HeadSize
 
     @property
     def training_peak(self) -> int:
-        return max(self.target + self.training, self.further)
+        """The most bytes on any one of the process's devices during training."""
+        return max(self.target + self.training, self.other_gpus)
 
 
-def footprint(recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: Limits, dist: Distributed) -> Footprint:
-    info, served = shapes.info, recipe.data.features == "server"
-    tables = 1 if getattr(info.config, "tie_word_embeddings", False) else 2
-    first, *others = [tables * info.vocab_size * info.width * shapes.dtype.itemsize] if served else _weights(shapes)
-    reading = limits.slots * shapes.dtype.itemsize * (3 * shapes.head.intermediate_size + 4 * shapes.info.width)
-    further = max(others) + reading if others else 0
-    head = HeadSize.of(shapes.head, shapes.info, recipe)
-    training = _training(recipe, shapes, head, limits, dist)
-    tower, encoding = _vision(shapes, shapes.image) if shapes.image else (0, 0)
-    return Footprint(first + tower, _answering(recipe, shapes, stats) + encoding, training + encoding, further, head)
+def estimate_footprint(
+    recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: Limits, dist: Distributed
+) -> Footprint:
+    """Estimate one process's memory for the target, for generating completions and for training.
+
+    `stats` describes the prompts, and `limits` the largest packed micro-batch.
+    """
+    info = shapes.info
+    dtype_size = shapes.dtype.itemsize
+    if recipe.data.features == "server":  # Only the embedding and the output layer are loaded.
+        matrices = 1 if getattr(info.config, "tie_word_embeddings", False) else 2
+        weight_bytes = [matrices * info.vocab_size * info.width * dtype_size]
+    else:
+        weight_bytes = _weight_bytes_per_device(shapes)
+    prefill_bytes = limits.slots * dtype_size * (3 * shapes.head.intermediate_size + 4 * info.width)
+    head_size = HeadSize.of(shapes.head, info, recipe)
+    tower_bytes, encoding_bytes = _vision_bytes(shapes, shapes.image) if shapes.image else (0, 0)
+    return Footprint(
+        target=weight_bytes[0] + tower_bytes,
+        generation=_generation_bytes(recipe, shapes, stats) + encoding_bytes,
+        training=_training_bytes(recipe, shapes, head_size, limits, dist) + encoding_bytes,
+        other_gpus=max(weight_bytes[1:]) + prefill_bytes if len(weight_bytes) > 1 else 0,
+        head=head_size,
+    )
 
 
-def _vision(shapes: Shapes, image: PlacedImage) -> tuple[int, int]:
-    """Return the bytes of the vision tower, unless `_weights` has counted them, and those of encoding an image."""
-    info, config = shapes.info, shapes.info.whole_config.vision_config
+def _vision_bytes(shapes: Shapes, image: PlacedImage) -> tuple[int, int]:
+    """Return the bytes of the vision tower's weights, and those of its activations for `image`.
+
+    The first is 0 if `_weight_bytes_per_device` already counts the tower.
+    """
+    info = shapes.info
+    config = info.whole_config.vision_config
     with torch.device("meta"):
-        whole = AutoModelForImageTextToText.from_config(copy.deepcopy(info.whole_config))
-    uncounted = max(0, whole.num_parameters() - empty_model(info).num_parameters())
+        whole_model = AutoModelForImageTextToText.from_config(copy.deepcopy(info.whole_config))
+    uncounted = max(0, whole_model.num_parameters() - empty_model(info).num_parameters())
     pixels = ImageProcessor(info).inputs(image.image, image.options)["pixel_values"].numel()
     patches = pixels // (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
-    # A layer's peak is in its MLP, beside the stream and its norm. Nothing is kept for a backward pass.
+    # A layer peaks in its MLP, beside the residual and its norm. There is no backward pass.
     activations = pixels + patches * (4 * config.hidden_size + 3 * config.intermediate_size)
     return uncounted * shapes.dtype.itemsize, activations * shapes.dtype.itemsize
 
 
-def _weights(shapes: Shapes) -> list[int]:
-    """The target's bytes on each device."""
-    model, devices = empty_model(shapes.info), [torch.device(name) for name in shapes.devices.split(",")]
-    places = device_map(shapes.info, shapes.dtype, devices) if len(devices) > 1 else {}
+def _weight_bytes_per_device(shapes: Shapes) -> list[int]:
+    """Return the bytes of the target's weights on each of its devices, in their order."""
+    model = empty_model(shapes.info)
+    devices = [torch.device(name) for name in shapes.devices.split(",")]
+    module_devices = device_map(shapes.info, shapes.dtype, devices) if len(devices) > 1 else {}
     sizes = dict.fromkeys(devices, 0)
     for name, parameter in model.named_parameters():
-        place = next((device for key, device in places.items() if name.startswith(f"{key}.")), devices[0])
-        sizes[place] += shapes.dtype.itemsize * parameter.numel()
+        owners = (module for module in module_devices if name.startswith(f"{module}."))
+        owner = next(owners, None)
+        device = devices[0] if owner is None else module_devices[owner]
+        sizes[device] += shapes.dtype.itemsize * parameter.numel()
     return list(sizes.values())
 
 
-def _answering(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
-    data, (info, head, dtype, *_) = recipe.data, shapes
+def _generation_bytes(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int:
+    """Return the bytes of the KV cache, hidden states and recurrent states used in generation.
+
+    The result is 0 if the run's own engine generates no completions.
+    """
+    data = recipe.data
     if data.server or data.features == "server" or data.samples or data.keep_answers:
         return 0
-    recurrent = sum(kind in RECURRENT_LAYERS for kind in info.layer_types)
-    tokens, rows = answering_size(
-        recipe, min(stats.prompts, data.shard_size), stats.longest, info.context, hybrid=recurrent > 0
+    info = shapes.info
+    head = shapes.head
+    recurrent_layers = sum(layer_type in RECURRENT_LAYERS for layer_type in info.layer_types)
+    shard_prompts = min(stats.prompts, data.shard_size)
+    cache_tokens, max_requests = answering_size(
+        recipe, shard_prompts, stats.longest, info.context, hybrid=recurrent_layers > 0
     )
-    states = 1 + (len(set(head.taps) - {FINAL}) if data.features == "store" else 0)
-    cache = 2 * (info.layers - recurrent) * head.num_key_value_heads * head.head_dim + states * info.width
-    # Linear attention keeps a float32 matrix for each head of each row.
-    sizes = [
-        getattr(info.config, f"linear_{name}", 0) for name in ("num_value_heads", "key_head_dim", "value_head_dim")
-    ]
-    return tokens * cache * dtype.itemsize + (rows + 1) * recurrent * 4 * sizes[0] * sizes[1] * sizes[2]
+    aux_layers = len(set(head.taps) - {FINAL}) if data.features == "store" else 0
+    kv_size = 2 * (info.layers - recurrent_layers) * head.num_key_value_heads * head.head_dim
+    token_bytes = (kv_size + (1 + aux_layers) * info.width) * shapes.dtype.itemsize
+    # Linear attention keeps a float32 matrix for each attention head of each request.
+    recurrent_state_bytes = (
+        4
+        * getattr(info.config, "linear_num_value_heads", 0)
+        * getattr(info.config, "linear_key_head_dim", 0)
+        * getattr(info.config, "linear_value_head_dim", 0)
+    )
+    request_bytes = recurrent_layers * recurrent_state_bytes
+    return cache_tokens * token_bytes + (max_requests + 1) * request_bytes
 
 
-def _training(recipe: Recipe, shapes: Shapes, size: HeadSize, limits: Limits, dist: Distributed) -> int:
-    keys, head, half = recipe.train, shapes.head, shapes.dtype.itemsize
-    weights = 4 * size.total + 4 * size.trained + (half * size.trained if half < 4 else 0)
-    # FSDP adds a share of the weights and the moments, and a buffer to gather in. DDP's buckets copy the gradients.
+def _training_bytes(
+    recipe: Recipe, shapes: Shapes, size: HeadSize, limits: Limits, dist: Distributed
+) -> int:
+    """Return the bytes of the head's weights, gradients, optimiser state, loss and activations."""
+    head = shapes.head
+    dtype_size = shapes.dtype.itemsize
+    autocast_copy_bytes = dtype_size * size.trained if dtype_size < 4 else 0
+    state_bytes = 4 * size.total + 4 * size.trained + autocast_copy_bytes
     if dist.sharded:
-        weights += (4 * size.total + size.moment_bytes) // dist.world_size + 4 * size.total
+        # FSDP adds a shard of the weights and the moments, and a buffer to gather in.
+        state_bytes += (4 * size.total + size.moment_bytes) // dist.world_size + 4 * size.total
     else:
-        weights += size.moment_bytes + (4 * size.trained if dist.world_size > 1 else 0)
-    vocabulary = min(recipe.head.draft_vocab or head.vocab_size, head.vocab_size)
-    compiled = keys.compiles_on(dist.device.type)
-    logits = vocabulary * min(limits.rows, chunks(limits.rows, vocabulary, dist.device)[0].stop)
-    loss = LOSS_BYTES["fused" if compiled and keys.loss == "kl" else "plain"] * logits
-    loss += half * vocabulary * head.hidden_size * ((size.total > size.trained) + (vocabulary < head.vocab_size))
-    return weights + loss + _activations(recipe, head, limits, half, compiled)
+        # DDP's buckets copy the gradients.
+        state_bytes += size.moment_bytes + (4 * size.trained if dist.world_size > 1 else 0)
+
+    vocab_size = min(recipe.head.draft_vocab or head.vocab_size, head.vocab_size)
+    compiled = recipe.train.compiles_on(dist.device.type)
+    chunk_rows = min(limits.rows, chunks(limits.rows, vocab_size, dist.device)[0].stop)
+    logit_bytes = FUSED_LOSS_BYTES if compiled and recipe.train.loss == "kl" else EAGER_LOSS_BYTES
+    # A frozen output layer is copied once, and so are the target's rows for a reduced vocabulary.
+    output_copies = (size.total > size.trained) + (vocab_size < head.vocab_size)
+    loss_bytes = logit_bytes * vocab_size * chunk_rows
+    loss_bytes += output_copies * dtype_size * vocab_size * head.hidden_size
+    return state_bytes + loss_bytes + _activation_bytes(recipe, head, limits, dtype_size, compiled)
 
 
-def _activations(recipe: Recipe, head: HeadConfig, limits: Limits, half: int, compiled: bool) -> int:
-    """What the backward pass keeps of the largest pack. Norms read float32, and matrix products `half` bytes."""
-    width, layers, states = head.hidden_size, head.num_hidden_layers, (len(head.taps) + 1) * head.hidden_size
-    queries, keys = head.num_attention_heads * head.head_dim, 2 * head.num_key_value_heads * head.head_dim
-    mlp = (
-        0
-        if recipe.train.checkpoint_activations
-        else half * ((3 if compiled else 4) * head.intermediate_size + 2 * width)
-    )
-    row = 8 * width + half * (3 * width + 2 * queries + keys) + mlp + head.qk_norm * (4 * queries + 2 * keys)
-    if isinstance(head, DFlash2Config):
-        row += 8 * width + 2 * half * width  # What each of its four convolutions reads.
-    # Every slot has its states twice, as fetched and as packed, and gives keys and values in each layer.
-    slot = 4 * states + (half + 4 * head.fc_norm) * (states - width) + 4 * width
+def _activation_bytes(
+    recipe: Recipe, head: HeadConfig, limits: Limits, dtype_size: int, compiled: bool
+) -> int:
+    """Return the bytes of activations that the backward pass keeps for the largest micro-batch.
+
+    Norms keep float32 inputs, and matrix products keep inputs of `dtype_size` bytes.
+    """
+    hidden = head.hidden_size
+    layers = head.num_hidden_layers
+    q_size = head.num_attention_heads * head.head_dim
+    kv_size = 2 * head.num_key_value_heads * head.head_dim
+    aux_size = len(head.taps) * hidden
+
+    # For each row that the head computes, in each of its layers.
+    layer_bytes = 8 * hidden + dtype_size * (3 * hidden + 2 * q_size + kv_size)
+    if not recipe.train.checkpoint_activations:
+        mlp_tensors = 3 if compiled else 4
+        layer_bytes += dtype_size * (mlp_tensors * head.intermediate_size + 2 * hidden)
+    if head.qk_norm:
+        layer_bytes += 4 * q_size + 2 * kv_size
+    layer_bytes += saved_kind(head.specdec.kind).extra_activation_bytes(head, dtype_size)
+
+    # Each token of a sample has its hidden states twice, as fetched and as packed, and gives keys
+    # and values in each layer.
+    token_bytes = 4 * (aux_size + hidden) + (dtype_size + 4 * head.fc_norm) * aux_size + 4 * hidden
+    readout_bytes = 16 * hidden
     if limits.block:
-        slot += layers * (half * (2 * width + keys) + 2 * keys)
+        token_bytes += layers * (dtype_size * (2 * hidden + kv_size) + 2 * kv_size)
     else:
-        slot += 8 * width + half * (4 * width + (1 + recipe.train.depth) * layers * keys)
-        slot += (layers - 1) * row
-    last = 16 * width + (0 if limits.block else 4 * width + 3 * half * width)
-    return limits.slots * slot + limits.rows * (layers * row + last)
+        unrolled_kv_size = (1 + recipe.train.depth) * layers * kv_size
+        token_bytes += 8 * hidden + dtype_size * (4 * hidden + unrolled_kv_size)
+        token_bytes += (layers - 1) * layer_bytes
+        readout_bytes += 4 * hidden + 3 * dtype_size * hidden
+    return limits.slots * token_bytes + limits.rows * (layers * layer_bytes + readout_bytes)

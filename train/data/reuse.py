@@ -1,4 +1,7 @@
-"""`data.samples`: train on the answers and the split of other runs."""
+"""Support `data.samples`, which trains on the completions and validation split of other runs."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat
@@ -9,37 +12,61 @@ from specdec.train.recipe import Recipe
 
 
 def open_reused(recipe: Recipe) -> list[Corpus]:
+    """Open the stored samples of each run that `data.samples` names.
+
+    Raises a `SpecdecError` if one of them is unfinished, or if this run has samples of its own.
+    """
     corpora = []
-    for run in recipe.data.samples or ():
-        corpus = Corpus(run.parent if run.name == "samples" and not (run / "samples").exists() else run)
+    for folder in recipe.data.samples or ():
+        names_subfolder = folder.name == "samples" and not (folder / "samples").exists()
+        corpus = Corpus(folder.parent if names_subfolder else folder)
         if not corpus.begun:
-            raise SpecdecError(f"data.samples names {run}, which holds no answers. Give the `output` of another run.")
+            raise SpecdecError(
+                f"data.samples names {folder}, which holds no completions. "
+                "Give the `output` of another run."
+            )
         if corpus.unanswered():
-            raise SpecdecError(f"data.samples names {run}, which has answers left to write. Let it finish them first.")
+            raise SpecdecError(
+                f"data.samples names {folder}, which has completions left to generate. "
+                "Let it finish them first."
+            )
         corpora.append(corpus)
     if corpora and Corpus(recipe.output).begun:
-        raise SpecdecError(f"{recipe.output} has answers of its own. Remove data.samples, or use another --output.")
+        raise SpecdecError(
+            f"{recipe.output} has completions of its own. "
+            "Remove data.samples, or use another --output."
+        )
     return corpora
 
 
-def adopt(recipe: Recipe, corpora: list[Corpus]) -> Recipe:
-    """The labels follow the answers' temperature, the packs their length, and the head their chat options."""
-    if not corpora:
-        return recipe
-    made_with = corpora[0].fields["settings"]
-    options = recipe.data.chat_options or made_with["data.chat_options"]
-    longest = max(corpus.fields["settings"]["data.max_new_tokens"] for corpus in corpora)
-    changes = {"chat_options": options, "max_new_tokens": longest, "as_served": made_with.get("data.as_served", False)}
-    changes["temperature"] = None if made_with["data.temperature"] == "as served" else made_with["data.temperature"]
-    changes["default_temperature"] = made_with.get("data.default_temperature", recipe.data.default_temperature)
-    data = recipe.data.model_copy(update=changes)
-    return recipe.model_copy(update={"data": data})
+def reused_data_keys(recipe: Recipe, corpora: Sequence[Corpus]) -> dict[str, Any]:
+    """Return the recipe keys that the reused completions in `corpora` dictate.
+
+    The labels must follow the completions' temperature, the packed micro-batches their length, and
+    the head their chat options. The length is the largest of all corpora; the rest is the first's.
+    """
+    all_settings = [corpus.fields["settings"] for corpus in corpora]
+    first = all_settings[0]
+    temperature = first["data.temperature"]
+    keys = {
+        "data.max_new_tokens": max(settings["data.max_new_tokens"] for settings in all_settings),
+        "data.as_served": first.get("data.as_served", False),
+        "data.temperature": None if temperature == "as served" else temperature,
+    }
+    if "data.default_temperature" in first:
+        keys["data.default_temperature"] = first["data.default_temperature"]
+    # Chat options that the recipe states are compared with the data's by `require_same_target`.
+    if not recipe.data.chat_options:
+        keys["data.chat_options"] = first["data.chat_options"]
+    return keys
 
 
-def require_same_target(corpora: list[Corpus], info: TargetInfo, chat: Chat) -> None:
+def require_same_target(corpora: Sequence[Corpus], info: TargetInfo, chat: Chat) -> None:
+    """Raise if a corpus was generated with other weights, chat template or chat options."""
     for corpus in corpora:
-        if details := differences(knowing_target(corpus.fields["settings"], info), served_as(info, chat)):
+        stored = knowing_target(corpus.fields["settings"], info)
+        if details := differences(stored, served_as(info, chat)):
             raise SpecdecError(
-                f"The answers in {corpus.folder} were made with other settings: {details}. "
-                "Restore them, or remove data.samples so that this target writes its own."
+                f"The completions in {corpus.folder} were made with other settings: {details}. "
+                "Restore them, or remove data.samples so that this target generates its own."
             )

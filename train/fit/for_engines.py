@@ -1,49 +1,71 @@
-"""Choose the keys that the user has left unset, so that the engines in `head.engines` can run a new head."""
+"""Choose recipe keys so that the serving engines in `head.engines` can run a new head."""
 
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.heads.kinds import KINDS
-from specdec.publish.engines import parse_engine
-from specdec.publish.rules import Fault
+from specdec.heads.kinds import ENGINE_FALLBACK_KINDS, KINDS
+from specdec.serving_engines.registry import get_engine
+from specdec.serving_engines.rules import Incompatibility
 from specdec.support.terminal import quietly
 from specdec.target.info import TargetInfo
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.head_init import HeadPlan
-from specdec.train.recipe import DEFAULT_KIND, RANDOM, Recipe
-from specdec.train.recipe_io import FOR_ENGINES
+from specdec.train.recipe import DEFAULT_KIND, Recipe
+from specdec.train.resolve import ResolvedRecipe, Source
 
-OTHER_KINDS = ("dspark", "dflash")
-"""In the order of their accept length. A recipe of any kind but the default was chosen for its kind, and keeps it."""
+ENGINE_KEYS = ("head.kind", "head.fc_norm", "head.norm_output", "head.draft_vocab")
+"""The keys that may be chosen to suit the engines."""
 
 
-def keys_for_engines(recipe: Recipe, info: TargetInfo) -> dict[str, Any]:
-    """Only those that change. A run that has begun gets what it began with. If nothing would do, none."""
-    if not recipe.head.engines or recipe.head.init not in (None, RANDOM):
+def keys_for_engines(recipe: ResolvedRecipe, info: TargetInfo) -> dict[str, Any]:
+    """Return the keys to change so that every engine in `head.engines` can run the recipe's head.
+
+    The result is meant for the `ENGINES` layer, so it never relies on changing a key that the user
+    has set. It is empty if nothing needs to change, if no change would be enough, or if the head's
+    shape is already fixed, because it is continued or its training has begun.
+    """
+    if not recipe.head.engines or recipe.head.continues or StateFile(recipe).path.exists():
         return {}
-    free, now = [key for key in FOR_ENGINES if not recipe.is_set(key)], recipe.settings("head")
-    if begun := StateFile(recipe).stored_settings():
-        return {key: begun[key] for key in free if begun[key] != now[key]}
-    may_change = "head.kind" in free and recipe.head.kind == DEFAULT_KIND
-    shaped = {key for key in KINDS[DEFAULT_KIND].recipe_keys if recipe.is_set(f"head.{key}")}
-    others = [kind for kind in OTHER_KINDS if may_change and shaped <= set(KINDS[kind].recipe_keys)]
-    for cautious, keys in product((True, False), ({}, *({"head.kind": kind} for kind in others))):
-        with suppress(SpecdecError):  # The user has set a value that this kind refuses.
-            faults = engine_faults(recipe.choosing(keys), info, cautious)
-            asked = {key: value for fault in faults for key, value in fault.keys.items()}
-            if not engine_faults(recipe.choosing(keys | asked), info, cautious):
-                return keys | asked
+    kind_changes = [{}, *({"head.kind": kind} for kind in _fallback_kinds(recipe))]
+    # A head that every build of the engines runs is preferred, even if it is of another kind.
+    for all_builds, kind_change in product((True, False), kind_changes):
+        with suppress(SpecdecError):  # The recipe has a value that this kind does not take.
+            candidate = recipe.with_keys(Source.ENGINES, kind_change)
+            keys: dict[str, Any] = dict(kind_change)
+            for reason in unsupported_reasons(candidate, info, all_builds):
+                keys |= reason.keys
+            if not unsupported_reasons(recipe.with_keys(Source.ENGINES, keys), info, all_builds):
+                return keys
     return {}
 
 
-def engine_faults(recipe: Recipe, info: TargetInfo, cautious: bool = False) -> list[Fault]:
-    """`cautious` adds those that only some builds of an engine have."""
+def unsupported_reasons(
+    recipe: Recipe, info: TargetInfo, all_builds: bool = False
+) -> list[Incompatibility]:
+    """Return the reasons why the engines in `head.engines` could not run the recipe's head.
+
+    `all_builds` adds the reasons that apply to only some builds of an engine.
+    """
     if not recipe.head.engines:
         return []
     with quietly():
         config = HeadPlan(recipe, info).config
-    engines = [parse_engine(name)[1] for name in recipe.head.engines]
-    faults = [fault for engine in engines for fault in engine.faults(config, info)]
-    return faults + [fault for engine in engines if cautious for fault in engine.cautions(config, info)]
+    engines = [get_engine(name) for name in recipe.head.engines]
+    reasons = [reason for engine in engines for reason in engine.incompatibilities(config, info)]
+    if all_builds:
+        reasons += [reason for engine in engines for reason in engine.cautions(config, info)]
+    return reasons
+
+
+def _fallback_kinds(recipe: ResolvedRecipe) -> list[str]:
+    """Return the kinds of head that may replace the recipe's, and take all the user's head keys.
+
+    Only the default kind is ever replaced: a recipe of any other was chosen for its kind.
+    """
+    if recipe.is_set_by_user("head.kind") or recipe.head.kind != DEFAULT_KIND:
+        return []
+    shape_keys = KINDS[DEFAULT_KIND].recipe_keys
+    user_keys = {key for key in shape_keys if recipe.is_set_by_user(f"head.{key}")}
+    return [kind for kind in ENGINE_FALLBACK_KINDS if user_keys <= set(KINDS[kind].recipe_keys)]

@@ -1,1 +1,1 @@
-"""`specdec refresh`: continue a head on what is new in the logs, and promote it only if it is better."""
+"""`specdec refresh`: continue a head on new logged requests, and promote it if it is better."""

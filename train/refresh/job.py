@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,179 +21,325 @@ from specdec.support.terminal import counted
 from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.train.distributed import Distributed
-from specdec.train.fit.head_init import inherit
-from specdec.train.guards import TO_TRAIN, explaining_compilation, explaining_memory, sole_use
-from specdec.train.recipe import Recipe
-from specdec.train.recipe_io import build_recipe
+from specdec.train.fit.run_layers import with_continued_head
+from specdec.train.guards import (
+    TRAINING_OOM_REMEDY,
+    explaining_compilation,
+    explaining_memory,
+    sole_use,
+)
 from specdec.train.refresh import traffic
-from specdec.train.refresh.folder import RESULT, Kept, LoggedRequest, RefreshFolder, State
-from specdec.train.refresh.logs import Cursor, NewTraffic, log_files
+from specdec.train.refresh.folder import (
+    RESULT_FORMAT,
+    KeptTraffic,
+    LoggedRequest,
+    RefreshFolder,
+    RefreshState,
+)
+from specdec.train.refresh.logs import Cursor, NewTraffic, find_log_files
 from specdec.train.refresh.page import write_page
-from specdec.train.refresh.trial import Read, Trial
+from specdec.train.refresh.trial import TrafficExample, Trial
+from specdec.train.resolve import ResolvedRecipe, Source, resolve
 
 log = logging.getLogger(__name__)
 
-KEPT_CURSORS = 1024
-"""Of logs that have gone, since they may come back under another name."""
-LOGS_END, TESTS_END, OLDER_END, READING_END, TRAINING_END = 0.05, 0.15, 0.25, 0.55, 0.93
-"""As shares of the time."""
-LEAST_COVERAGE = 0.95
-UNDECIDED = dict.fromkeys(("accept_length_gain", "accept_length_gain_interval"))
-FIXED_KEYS = ("head.", "hub.", "eval.", "target.model", "data.prompts", "data.server", "data.samples", "data.features")
+MAX_STALE_CURSORS = 1024
+"""How many cursors of vanished logs are kept, since a log may come back under another name."""
+LOG_READING_FRACTION = 0.05
+"""The fraction of a refresh's time that reading the logs gets."""
+MIN_VOCABULARY_COVERAGE = 0.95
+UNSUPPORTED_KEY_PREFIXES = (
+    "head.",
+    "hub.",
+    "eval.",
+    "target.model",
+    "data.prompts",
+    "data.server",
+    "data.samples",
+    "data.features",
+)
+"""The recipe keys that a refresh takes from its head or its logs, or has no use for."""
 
 
 class WrongFolder(SpecdecError):
-    """The output folder belongs to something else, which no waiting will change."""
+    """The output folder belongs to something else, so retrying later cannot help."""
 
 
-class _TooLittle(Exception):
+class _TooLittleTraffic(Exception):
     """The new traffic is not enough to learn from yet."""
 
 
+class _Deadlines(NamedTuple):
+    """When each phase of a refresh should end, as values of `time.perf_counter`."""
+
+    new_tests: float
+    older_tests: float
+    training_data: float
+    training: float
+
+    @classmethod
+    def from_now(cls, minutes: float) -> "_Deadlines":
+        """Return the deadlines of a refresh that starts now and lasts `minutes`."""
+        now = perf_counter()
+        return cls(*(now + 60 * minutes * fraction for fraction in (0.15, 0.25, 0.55, 0.93)))
+
+
 class Refresh:
-    """The constructor finds every mistake that it can. `overrides` are recipe keys."""
+    """Continues a head on new logged requests, and promotes the result if it drafts better.
+
+    `head` names the first head, `setup` holds it with its target, and `overrides` are dotted recipe
+    keys. The constructor raises for every mistake that it can find without loading weights.
+    """
 
     def __init__(
-        self, head: str, setup: Setup, logs: Sequence[str], reading: Reading, output: Path, overrides: Mapping[str, Any]
+        self,
+        head: str,
+        setup: Setup,
+        logs: Sequence[str],
+        reading: Reading,
+        output: Path,
+        overrides: Mapping[str, Any],
     ) -> None:
-        self.folder, self.info, self._logs, self._reading = RefreshFolder(output), setup.info, logs, reading
-        self._first = setup.drafters[0].heads[0]
-        if fixed := [key for key in overrides if key.startswith(FIXED_KEYS) and key != "data.server_model"]:
-            raise SpecdecError(
-                f"A refresh takes {fixed[0]} from its head or its logs, or has no use for it. Remove it."
-            )
-        self._keys: dict[str, Any] = {"output": self.folder.scratch / "run", "target.model": self.info.name}
-        self._keys["data.chat_options"] = self._first.config.specdec.chat_options
-        self._head, self._overrides = head, overrides
-        recipe = build_recipe(self._keys, overrides)
-        self.chat = setup.chat(setup.trained_chat_options | recipe.data.chat_options)
-        self.dist = Distributed(cpu=recipe.target.device == "cpu")
-        self._target_keys = recipe.target
+        for key in overrides:
+            if key.startswith(UNSUPPORTED_KEY_PREFIXES) and key != "data.server_model":
+                raise SpecdecError(
+                    f"A refresh takes {key} from its head or its logs, or has no use for it. "
+                    "Remove it."
+                )
+        self.folder = RefreshFolder(output)
+        self.info = setup.info
+        self._logs = logs
+        self._reading = reading
+        self._head_name = head
+        self._first_head = setup.drafters[0].heads[0]
+        plan = {
+            "output": self.folder.scratch / "run",
+            "target.model": self.info.name,
+            "data.chat_options": self._first_head.config.specdec.chat_options,
+        }
+        self._recipe = resolve({Source.PLAN: plan, Source.OVERRIDE: overrides})
+        self.chat = setup.chat(setup.trained_chat_options | self._recipe.data.chat_options)
+        self.dist = Distributed(cpu=self._recipe.target.device == "cpu")
         if self.dist.world_size > 1:
             raise SpecdecError("A refresh runs in one process. Start it without accelerate launch.")
-        log_files(logs)
+        find_log_files(logs)  # Raises if a log is missing.
 
     @cached_property
     def target(self) -> Target:
-        return load_target(self.info, self._target_keys.dtype, self.dist.target_devices(self._target_keys.gpus))
+        """The target model, loaded on first use and kept for later refreshes."""
+        keys = self._recipe.target
+        return load_target(self.info, keys.dtype, self.dist.target_devices(keys.gpus))
 
     def run(self, minutes: float, keep: int) -> dict[str, Any]:
-        started, folder = perf_counter(), self.folder
-        deadlines = [started + 60 * minutes * end for end in (TESTS_END, OLDER_END, READING_END, TRAINING_END)]
+        """Refresh the head once, in about `minutes`, and return what is written to refresh.json.
+
+        Of the earlier heads, the first, the current and the latest `keep` stay on disk.
+        """
+        folder = self.folder
+        deadlines = _Deadlines.from_now(minutes)
         with sole_use(folder.path):
-            state = self._begin()
-            recipe = inherit(build_recipe(self._keys | {"head.init": folder.current.resolve()}, self._overrides))
-            new = NewTraffic(self._logs, self._reading, state.cursors, traffic.most_new(recipe))
-            exchanges = traffic.read_new(
-                new.parts(), self._reading, recipe, self.info, self.chat, 60 * minutes * LOGS_END
-            )
-            cursors, kept = new.cursors(), folder.kept(state)
-            if new.broken_lines:
-                log.warning("%d lines of the logs are not whole JSON objects, and were left out.", new.broken_lines)
-            tests, training = traffic.divide(exchanges, kept)
-            result = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "new_requests": len(exchanges)}
+            state = self._open_folder()
+            recipe = self._recipe.with_keys(Source.PLAN, {"head.init": folder.current.resolve()})
+            recipe = with_continued_head(recipe)
+            requests, cursors = self._read_logs(recipe, state, 60 * minutes * LOG_READING_FRACTION)
+            kept = folder.kept(state)
+            result: dict[str, Any] = {
+                "time": datetime.now(UTC).isoformat(timespec="seconds"),
+                "new_requests": len(requests),
+            }
             try:
-                if min(len(tests), len(training)) < traffic.FEWEST_TESTS:
-                    needed = 2 * traffic.FEWEST_TESTS
-                    raise _TooLittle(f"There are {len(exchanges)} new requests. It takes {needed} new conversations.")
-                with explaining_memory("refreshing", TO_TRAIN), explaining_compilation():
-                    figures, kept = self._try_candidate(recipe, state, tests, training, kept, deadlines)
-            except _TooLittle as reason:  # The cursors stay, so these requests count as new again.
-                result |= {"promoted": False, "reason": str(reason), **UNDECIDED}
+                with explaining_memory("refreshing", TRAINING_OOM_REMEDY), explaining_compilation():
+                    outcome, kept = self._try_candidate(recipe, state, requests, kept, deadlines)
+            except _TooLittleTraffic as reason:
+                # The cursors stay where they were, so these requests count as new again next time.
+                result |= {
+                    "promoted": False,
+                    "reason": str(reason),
+                    "accept_length_gain": None,
+                    "accept_length_gain_interval": None,
+                }
             else:
-                result |= figures
-                state = self._record(state, result, kept, cursors, recipe.output / "head")
+                result |= outcome
+                state = self._commit(state, result, kept, cursors, recipe.output / "head")
             result["head"] = folder.current.resolve().name
-            RESULT.write(folder.path / "refresh.json", result)
+            RESULT_FORMAT.write(folder.path / "refresh.json", result)
             write_page(state.history, folder.path / "refresh.html")
-            folder.tidy(state, [*kept.replay, *kept.tests], keep)
+            folder.clean_up(state, [*kept.replay, *kept.tests], keep)
         return result
 
-    def _record(
-        self, state: State, result: dict[str, Any], kept: Kept, cursors: list[Cursor], candidate: Path
-    ) -> State:
-        """Store a decision. A kill before the state is saved undoes it, and a later one only delays it."""
-        folder = self.folder
-        folder.keep(kept, state.generation + 1)
-        promoting = folder.stage(candidate) if result["promoted"] else None
-        unread = [cursor for cursor in state.cursors if cursor not in cursors][-KEPT_CURSORS:]
-        changes = {
-            "cursors": [*unread, *cursors],
-            "history": [*state.history, result | {"head": promoting or folder.current.resolve().name}],
-            "generation": state.generation + 1,
-            "promoting": promoting,
-        }
-        folder.save(state := state.model_copy(update=changes))
-        return folder.finish_promotion(state)
+    def _open_folder(self) -> RefreshState:
+        """Return the folder's state, after setting up a new folder or finishing a killed promotion.
 
-    def _begin(self) -> State:
+        Raises `WrongFolder` if the folder has other files, or was begun for another target or head.
+        The scratch folder is emptied.
+        """
         folder = self.folder
-        if (state := folder.state()) is None:
-            if any(not each.name.startswith(".") for each in folder.path.iterdir()):
-                raise WrongFolder(f"{folder.path} holds other files. Give a new folder as --output.")
-            folder.save(state := State(target=self.info.identity, first_head=self._first.digest))
+        state = folder.state()
+        if state is None:
+            if any(not path.name.startswith(".") for path in folder.path.iterdir()):
+                raise WrongFolder(
+                    f"{folder.path} holds other files. Give a new folder as --output."
+                )
+            state = RefreshState(target=self.info.identity, first_head=self._first_head.digest)
+            folder.save(state)
         if not self.info.has_identity(state.target):
-            raise WrongFolder(f"{folder.path} was begun for other weights of the target. Give a new --output.")
-        own = Path(self._head).expanduser().resolve().is_relative_to(folder.path.resolve())
-        if not own and self._first.digest != state.first_head:
-            raise WrongFolder(f"{folder.path} was begun with another head. Name its `current`, or give a new --output.")
+            raise WrongFolder(
+                f"{folder.path} was begun for other weights of the target. Give a new --output."
+            )
+        head_path = Path(self._head_name).expanduser().resolve()
+        is_from_folder = head_path.is_relative_to(folder.path.resolve())
+        if not is_from_folder and self._first_head.digest != state.first_head:
+            raise WrongFolder(
+                f"{folder.path} was begun with another head. "
+                "Name its `current`, or give a new --output."
+            )
         if not (folder.current.exists() or state.promoting):
-            folder.save(state := state.model_copy(update={"promoting": folder.stage(self._head)}))
+            state = state.model_copy(update={"promoting": folder.stage(self._head_name)})
+            folder.save(state)
         state = folder.finish_promotion(state)
         shutil.rmtree(folder.scratch, ignore_errors=True)
         (folder.scratch / "run").mkdir(mode=0o700, parents=True)
         return state
 
+    def _read_logs(
+        self, recipe: ResolvedRecipe, state: RefreshState, seconds: float
+    ) -> tuple[list[LoggedRequest], list[Cursor]]:
+        """Read new requests for about `seconds`; return them and each log's new cursor."""
+        limit = traffic.max_new_requests(recipe)
+        reader = NewTraffic(self._logs, self._reading, state.cursors, limit)
+        requests = traffic.read_new_requests(
+            reader.parts(), self._reading, recipe, self.info, self.chat, seconds
+        )
+        cursors = reader.cursors()
+        if reader.broken_lines:
+            log.warning(
+                "%d lines of the logs are not whole JSON objects, and were left out.",
+                reader.broken_lines,
+            )
+        return requests, cursors
+
     def _try_candidate(
         self,
-        recipe: Recipe,
-        state: State,
-        tests: list[LoggedRequest],
-        training: list[LoggedRequest],
-        kept: Kept,
-        times: list[float],
-    ) -> tuple[dict[str, Any], Kept]:
-        current, seed = self._found(self.folder.current), recipe.data.seed + (state.generation << 32)
-        trial, fewest = Trial(recipe, self.dist, self.target, current.config.taps, seed), traffic.FEWEST_TESTS
-        newest, older = trial.read(tests, times[0], 2 * fewest), trial.read(kept.tests, times[1], 2 * fewest)
-        reads = trial.read(traffic.with_replay(training, kept.replay, seed), times[2], fewest)
-        log.info("Training on %d answers; testing on %d new and %d older ones.", len(reads), len(newest), len(older))
+        recipe: ResolvedRecipe,
+        state: RefreshState,
+        requests: Sequence[LoggedRequest],
+        kept: KeptTraffic,
+        deadlines: _Deadlines,
+    ) -> tuple[dict[str, Any], KeptTraffic]:
+        """Train a candidate on the new `requests`, and compare it with the current head.
+
+        It wins if its accept length is significantly higher on the newest held-out conversations,
+        and not significantly lower on older ones. Returns the result's fields and the traffic to
+        keep. Raises `_TooLittleTraffic` if there is not enough to train and test on.
+        """
+        min_tests = traffic.MIN_TESTS
+        test_requests, training_requests = traffic.split_requests(requests, kept)
+        if min(len(test_requests), len(training_requests)) < min_tests:
+            raise _TooLittleTraffic(
+                f"There are {len(requests)} new requests. "
+                f"It takes {2 * min_tests} new conversations."
+            )
+        current = self._find_head(self.folder.current)
+        seed = recipe.data.seed + (state.generation << 32)
+        trial = Trial(recipe, self.dist, self.target, current.config.taps, seed)
+        new_tests = trial.collect(test_requests, deadlines.new_tests, 2 * min_tests)
+        older_tests = trial.collect(kept.tests, deadlines.older_tests, 2 * min_tests)
+        with_replay = traffic.mix_in_replay(training_requests, kept.replay, seed)
+        training = trial.collect(with_replay, deadlines.training_data, min_tests)
+        log.info(
+            "Training on %d completions; testing on %d new and %d older ones.",
+            len(training),
+            len(new_tests),
+            len(older_tests),
+        )
         if trial.failures:
             log.warning("Skipped %s %s.", counted(len(trial.failures), "request"), FAILED)
-        if not (reads and newest):
-            raise _TooLittle("The new answers end at their first token, or fail, so there is nothing to learn yet.")
-        before = trial.rounds(current, newest), trial.rounds(current, older)
-        candidate = self._found(trial.train(reads, max(times[3] - perf_counter(), (times[3] - times[2]) / 2)))
-        after = trial.rounds(candidate, newest), trial.rounds(candidate, older)
-        gain, on_older = map(paired_gain, after, before)
-        better, worse = (change(each.accept_length_gain_interval) for each in (gain, on_older))
-        figures = {
-            "promoted": better == HIGHER and worse != LOWER,
-            "reason": f"The candidate's accept length is {better} on the newest conversations"
-            + (f", and {worse} on older ones." if older else "."),
-            **{"draft_tokens": recipe.train.depth, "trained_answers": len(reads), **gain._asdict()},
-            **{"accept_length": _length(before[0]), "candidate_accept_length": _length(after[0])},
-            "failed_requests": len(trial.failures),
-            "older_traffic": on_older._asdict() if older else None,
-            "vocabulary_coverage": self._coverage(current, newest + reads),
-        }
-        tested, trained = ([each.exchange for each in own] for own in (newest, reads))
-        return figures, traffic.kept_after(kept, tested, trained, seed)
+        if not (training and new_tests):
+            raise _TooLittleTraffic(
+                "The new completions end at their first token, or fail, "
+                "so there is nothing to learn yet."
+            )
 
-    def _found(self, folder: Path) -> HeadSource:
+        current_on_new = trial.rounds(current, new_tests)
+        current_on_older = trial.rounds(current, older_tests)
+        # Training gets at least half of its planned time, however late it starts.
+        min_seconds = (deadlines.training - deadlines.training_data) / 2
+        seconds = max(deadlines.training - perf_counter(), min_seconds)
+        candidate = self._find_head(trial.train(training, seconds))
+        candidate_on_new = trial.rounds(candidate, new_tests)
+        candidate_on_older = trial.rounds(candidate, older_tests)
+
+        new_gain = paired_gain(candidate_on_new, current_on_new)
+        older_gain = paired_gain(candidate_on_older, current_on_older)
+        new_change = change(new_gain.accept_length_gain_interval)
+        older_change = change(older_gain.accept_length_gain_interval)
+        reason = f"The candidate's accept length is {new_change} on the newest conversations"
+        reason += f", and {older_change} on older ones." if older_tests else "."
+        outcome = {
+            "promoted": new_change == HIGHER and older_change != LOWER,
+            "reason": reason,
+            "draft_tokens": recipe.train.depth,
+            "trained_answers": len(training),
+            **new_gain._asdict(),
+            "accept_length": _accept_length(current_on_new),
+            "candidate_accept_length": _accept_length(candidate_on_new),
+            "failed_requests": len(trial.failures),
+            "older_traffic": older_gain._asdict() if older_tests else None,
+            "vocabulary_coverage": self._vocabulary_coverage(current, new_tests + training),
+        }
+        tested = [example.request for example in new_tests]
+        trained = [example.request for example in training]
+        return outcome, traffic.update_kept_traffic(kept, tested, trained, seed)
+
+    def _commit(
+        self,
+        state: RefreshState,
+        result: dict[str, Any],
+        kept: KeptTraffic,
+        cursors: list[Cursor],
+        candidate: Path,
+    ) -> RefreshState:
+        """Save a refresh's result, traffic and cursors, promote a winner, and return the new state.
+
+        A kill before the state is saved undoes all of it, and a later one only delays it.
+        """
+        folder = self.folder
+        generation = state.generation + 1
+        folder.write_traffic(kept, generation)
+        promoting = folder.stage(candidate) if result["promoted"] else None
+        stale_cursors = [cursor for cursor in state.cursors if cursor not in cursors]
+        served_head = promoting or folder.current.resolve().name
+        changes = {
+            "cursors": [*stale_cursors[-MAX_STALE_CURSORS:], *cursors],
+            "history": [*state.history, result | {"head": served_head}],
+            "generation": generation,
+            "promoting": promoting,
+        }
+        state = state.model_copy(update=changes)
+        folder.save(state)
+        return folder.finish_promotion(state)
+
+    def _find_head(self, folder: Path) -> HeadSource:
+        """Return the head in `folder`, checked against the target and not yet loaded."""
         return find_head(folder.resolve()).fitted(self.info)
 
-    def _coverage(self, source: HeadSource, reads: Sequence[Read]) -> float:
-        tokens = torch.cat([each.exchange.sample.tokens[each.exchange.sample.loss_mask] for each in reads])
-        share = float(torch.isin(tokens, source.load(self.target).target_ids().cpu()).float().mean())
-        if share < LEAST_COVERAGE:
+    def _vocabulary_coverage(self, head: HeadSource, examples: Sequence[TrafficExample]) -> float:
+        """Return the fraction of completion tokens that the head can draft; warn if it is low."""
+        samples = [example.request.sample for example in examples]
+        tokens = torch.cat([sample.tokens[sample.loss_mask] for sample in samples])
+        draft_vocabulary = head.load(self.target).target_ids().cpu()
+        coverage = float(torch.isin(tokens, draft_vocabulary).float().mean())
+        if coverage < MIN_VOCABULARY_COVERAGE:
             log.warning(
-                "The draft vocabulary holds only %.0f%% of this traffic's tokens, and a refresh cannot change it. "
-                "Train a new head on these logs.",
-                100 * share,
+                "The draft vocabulary holds only %.0f%% of this traffic's tokens, and a refresh "
+                "cannot change it. Train a new head on these logs.",
+                100 * coverage,
             )
-        return share
+        return coverage
 
 
-def _length(rounds: ByPrompt) -> float:
-    return 1 + sum(accepted for _, accepted in rounds.values()) / sum(count for count, _ in rounds.values())
+def _accept_length(by_prompt: ByPrompt) -> float:
+    """Return the mean tokens per round, bonus included, from each prompt's (rounds, accepted)."""
+    rounds = sum(round_count for round_count, _ in by_prompt.values())
+    accepted = sum(accepted_count for _, accepted_count in by_prompt.values())
+    return 1 + accepted / rounds

@@ -1,4 +1,4 @@
-"""The accept length over time, as one page with no script."""
+"""Render the history of a refresh folder as one HTML page with no script."""
 
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -11,16 +11,24 @@ from markupsafe import Markup
 from specdec.report.charts import COLOURS, Line, line_chart
 from specdec.support.formats import write_text
 
-SERIES = {"accept_length": "the head that was being served", "candidate_accept_length": "the candidate"}
+SERIES_LABELS = {
+    "accept_length": "the head that was being served",
+    "candidate_accept_length": "the candidate",
+}
+"""The label of each key of a refresh's result that is charted."""
 
 
 def write_page(history: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Write a chart and a table of the accept lengths in `history`, one result per refresh."""
+    refresh_numbers = range(1, len(history) + 1)
     lines = [
-        Line(label, colour, range(1, len(history) + 1), [each[key] for each in history])
-        for (key, label), colour in zip(SERIES.items(), COLOURS, strict=False)
+        Line(label, colour, refresh_numbers, [result[key] for result in history])
+        for (key, label), colour in zip(SERIES_LABELS.items(), COLOURS, strict=False)
     ]
-    chart = line_chart("Accept length on each refresh's newest conversations", lines, "refresh", "{x:.2f}")
-    template = files(__package__).joinpath("page.html.jinja").read_text("utf-8")
+    title = "Accept length on each refresh's newest conversations"
+    chart = line_chart(title, lines, "refresh", "{x:.2f}")
     style = Markup(files("specdec.report").joinpath("page.css").read_text("utf-8"))
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    write_text(path, environment.from_string(template).render(history=history, chart=chart, style=style))
+    source = files(__package__).joinpath("page.html.jinja").read_text("utf-8")
+    page = environment.from_string(source).render(history=history, chart=chart, style=style)
+    write_text(path, page)

@@ -1,4 +1,4 @@
-"""Get answers and states within a time, train a candidate on them, and replay the tests with any head."""
+"""The model work of a refresh: collect hidden states, train a candidate, and score heads."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,15 @@ from torch import Tensor
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
 from specdec.engine.options import make_params
+from specdec.engine.requests import RequestParams
 from specdec.heads.io import HeadSource
 from specdec.heads.kinds import saved_kind
 from specdec.target.model import Target
-from specdec.train.auto.budget import BATCH_TOKENS, STEPS, clamp, learning_rate, minutes
+from specdec.train.auto.budget import TARGET_STEPS, batch_tokens_for, learning_rate, to_minutes
 from specdec.train.data.features import StateReader
 from specdec.train.data.limits import PromptStats, pack_limits
 from specdec.train.data.packing import Packer
-from specdec.train.data.shards import Sample, new_sample
+from specdec.train.data.shards import new_sample
 from specdec.train.distributed import Distributed
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.loop import Trainer
@@ -30,97 +31,162 @@ from specdec.train.fit.validation import replay_answers
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import Recipe
 from specdec.train.refresh.folder import LoggedRequest
+from specdec.train.resolve import ResolvedRecipe, Source
 
-ROWS = {"cpu": 16, "cuda": 256}
-"""The clock is read after each so many prompts."""
-MOST_TRIES = 8
-"""Past the deadline, so many prompts are tried for each answer that is still needed."""
-MOST_EPOCHS = 12
-RATE_SHARE = 0.25
-"""Of a new head's learning rate."""
+CPU_BATCH_SIZE = 16
+GPU_BATCH_SIZE = 256
+"""The requests that are processed between two looks at the clock."""
+MAX_TRIES_PER_EXAMPLE = 8
+"""Past the deadline, this many requests are tried for each example that is required."""
+MAX_EPOCHS = 12
+LR_FRACTION = 0.25
+"""The candidate's learning rate, as a fraction of a new head's."""
+NEVER = 10**9
+"""An interval, in steps or minutes, that a refresh does not reach."""
 
 
-class Read(NamedTuple):
-    exchange: LoggedRequest
+class TrafficExample(NamedTuple):
+    """A logged request with its completion, and the target's hidden states of both, on the CPU."""
+
+    request: LoggedRequest
     states: Tensor
 
 
 class Trial:
-    def __init__(self, recipe: Recipe, dist: Distributed, target: Target, taps: tuple[int, ...], seed: int) -> None:
-        self.recipe, self.dist, self.target, self._taps, self._seed = recipe, dist, target, taps, seed
-        self._room = psutil.virtual_memory().available // 2
+    """Turns logged requests into examples, trains a candidate head on them, and scores heads.
+
+    `aux_layers` are the target's layers whose hidden states the heads read. All examples together
+    may use half of the host's free memory. `failures` lists the requests that failed to generate.
+    """
+
+    def __init__(
+        self,
+        recipe: ResolvedRecipe,
+        dist: Distributed,
+        target: Target,
+        aux_layers: tuple[int, ...],
+        seed: int,
+    ) -> None:
+        self.recipe = recipe
+        self.dist = dist
+        self.target = target
         self.failures = Failures()
+        self._aux_layers = aux_layers
+        self._seed = seed
+        self._free_bytes = psutil.virtual_memory().available // 2
 
-    def read(self, exchanges: Iterable[LoggedRequest], deadline: float, fewest: int) -> list[Read]:
-        """As many as the time and the memory allow, in order. Those without an answer get the target's."""
-        engine, found, coming = Engine(self.target, keep_taps=self._taps), list[Read](), iter(exchanges)
+    def collect(
+        self, requests: Iterable[LoggedRequest], deadline: float, min_count: int
+    ) -> list[TrafficExample]:
+        """Compute the hidden states of the first `requests`, as many as time and memory allow.
+
+        The target generates any completion that the log lacks, and completions of one token are
+        dropped. Past `deadline`, a value of `time.perf_counter`, it goes on only to reach
+        `min_count` examples, and for a bounded number of tries.
+        """
+        engine = Engine(self.target, keep_taps=self._aux_layers)
+        batch_size = GPU_BATCH_SIZE if self.target.device.type == "cuda" else CPU_BATCH_SIZE
+        remaining = iter(requests)
+        examples: list[TrafficExample] = []
         tried = 0
-        while (len(found) < fewest and tried < MOST_TRIES * fewest) or (perf_counter() < deadline and self._room > 0):
-            if not (some := list(islice(coming, ROWS.get(self.target.device.type, ROWS["cpu"])))):
-                break
-            tried += len(some)
-            logged = [each for each in some if each.sample.loss_mask.any()]
-            samples = [each.sample for each in logged]
-            states = StateReader(self.target, self._taps, samples)(samples)
-            own = [Read(each, its.to("cpu", copy=True)) for each, its in zip(logged, states, strict=True)]
-            own += self._answered(engine, [each for each in some if not each.sample.loss_mask.any()])
-            self._room -= sum(each.states.nbytes for each in own)
-            found += [each for each in own if each.exchange.sample.loss_mask.sum() > 1]
-        return found
+        while True:
+            needs_more = len(examples) < min_count and tried < MAX_TRIES_PER_EXAMPLE * min_count
+            within_budget = perf_counter() < deadline and self._free_bytes > 0
+            batch = list(islice(remaining, batch_size)) if needs_more or within_budget else []
+            if not batch:
+                return examples
+            tried += len(batch)
+            completed = [request for request in batch if request.sample.loss_mask.any()]
+            uncompleted = [request for request in batch if not request.sample.loss_mask.any()]
+            for example in self._prefill(completed) + self._generate(engine, uncompleted):
+                self._free_bytes -= example.states.nbytes
+                if example.request.sample.loss_mask.sum() > 1:
+                    examples.append(example)
 
-    def _answered(self, engine: Engine, asked: Sequence[LoggedRequest]) -> list[Read]:
-        self._seed, most = self._seed + 1, self.recipe.data.max_new_tokens
-        own = [make_params(**{"max_new_tokens": most} | json.loads(each.sample.options)) for each in asked]
-        settings = [
-            replace(each, max_new_tokens=min(each.max_new_tokens, most), seed=self._seed, batch_size=len(asked))
-            for each in own
-        ]
-        answers = engine.generate([each.sample.prompt() for each in asked], settings, keep_going=True)
-        for exchange, answer in zip(asked, answers, strict=True):
-            if answer.error:
-                self.failures.add(exchange.place, answer.error)
+    def _prefill(self, requests: Sequence[LoggedRequest]) -> list[TrafficExample]:
+        """Compute the hidden states of requests that already have their completions."""
+        samples = [request.sample for request in requests]
+        all_states = StateReader(self.target, self._aux_layers, samples)(samples)
         return [
-            Read(
-                each._replace(sample=new_sample(answer.prompt_ids, answer.token_ids, each.sample.options)),
-                answer.states,
-            )
-            for each, answer in zip(asked, answers, strict=True)
-            if answer.states is not None
+            TrafficExample(request, states.to("cpu", copy=True))
+            for request, states in zip(requests, all_states, strict=True)
         ]
 
-    def train(self, reads: Sequence[Read], seconds: float) -> Path:
-        """Returns the candidate's folder. The user's own keys win."""
-        tokens = sum(len(each.states) for each in reads)
-        chosen = {
-            "train.max_minutes": minutes(seconds),
-            "train.epochs": MOST_EPOCHS,
-            "train.batch_tokens": round(clamp(MOST_EPOCHS * tokens / STEPS, *BATCH_TOKENS)),
-            "train.lr": RATE_SHARE * learning_rate(self.target.info.width, STEPS),
-            **dict.fromkeys(("train.checkpoint_steps", "train.validation_steps", "train.checkpoint_minutes"), 10**9),
+    def _generate(self, engine: Engine, requests: Sequence[LoggedRequest]) -> list[TrafficExample]:
+        """Generate completions and hidden states, leaving out and recording requests that fail."""
+        self._seed += 1
+        prompts = [request.sample.prompt() for request in requests]
+        params = [self._request_params(request, len(requests)) for request in requests]
+        outputs = engine.generate(prompts, params, keep_going=True)
+        examples = []
+        for request, output in zip(requests, outputs, strict=True):
+            if output.error:
+                self.failures.add(request.place, output.error)
+            if output.states is not None:
+                sample = new_sample(output.prompt_ids, output.token_ids, request.sample.options)
+                examples.append(TrafficExample(request._replace(sample=sample), output.states))
+        return examples
+
+    def _request_params(self, request: LoggedRequest, batch_size: int) -> RequestParams:
+        """Return a request's logged sampling parameters, capped at `data.max_new_tokens`."""
+        limit = self.recipe.data.max_new_tokens
+        params = make_params(**{"max_new_tokens": limit} | json.loads(request.sample.options))
+        capped = min(params.max_new_tokens, limit)
+        return replace(params, max_new_tokens=capped, seed=self._seed, batch_size=batch_size)
+
+    def train(self, examples: Sequence[TrafficExample], seconds: float) -> Path:
+        """Continue the recipe's head on the examples for `seconds`, and return the result's folder.
+
+        The training keys are chosen for that time, except for those that the user has set.
+        """
+        tokens = sum(len(example.states) for example in examples)
+        keys = {
+            "train.max_minutes": to_minutes(seconds),
+            "train.epochs": MAX_EPOCHS,
+            "train.batch_tokens": round(batch_tokens_for(MAX_EPOCHS * tokens, processes=1)),
+            "train.lr": LR_FRACTION * learning_rate(self.target.info.width, TARGET_STEPS),
+            "train.checkpoint_steps": NEVER,
+            "train.checkpoint_minutes": NEVER,
+            "train.validation_steps": NEVER,
         }
         if self.target.device.type == "cpu":
-            chosen |= {"train.muon_steps": 3, "train.keep_ratio": 0.5, "train.max_anchors": 128}
-        recipe = self.recipe.choosing(chosen)
+            keys |= {"train.muon_steps": 3, "train.keep_ratio": 0.5, "train.max_anchors": 128}
+        recipe = self.recipe.with_keys(Source.PLAN, keys)
         plan = HeadPlan(recipe, self.target.info)
-        plan.note_length(max(int((~each.exchange.sample.loss_mask).sum()) for each in reads))
-        Trainer(recipe, self.dist, self.target, plan, self._packer(reads, recipe, plan), ["refresh"]).run()
+        prompt_lengths = [int((~example.request.sample.loss_mask).sum()) for example in examples]
+        plan.note_length(max(prompt_lengths))
+        packer = self._make_packer(examples, recipe, plan)
+        Trainer(recipe, self.dist, self.target, plan, packer, ["refresh"]).run()
         return recipe.output / "head"
 
     @torch.no_grad()
-    def rounds(self, source: HeadSource, reads: Sequence[Read]) -> dict[str, tuple[int, int]]:
-        """For each answer, the rounds and accepted drafts of an engine that drafts the head's likeliest tokens."""
-        if not reads:
+    def rounds(
+        self, source: HeadSource, examples: Sequence[TrafficExample]
+    ) -> dict[str, tuple[int, int]]:
+        """Return, by prompt, the (rounds, accepted draft tokens) that a head would get on it.
+
+        The stored completions are replayed as if an engine drafted the head's likeliest tokens.
+        """
+        if not examples:
             return {}
-        head, device = source.load(self.target).to(self.target.device), self.target.device
+        device = self.target.device
+        head = source.load(self.target).to(device)
         objective = objective_class(head)(head, head.target_ids(), self.target, self.recipe)
         objective.tokens_are_labels = True
-        packer = self._packer(reads, self.recipe, source)
+        packer = self._make_packer(examples, self.recipe, source)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             return replay_answers(objective, packer, packer.trained.tolist(), self.target)
 
-    def _packer(self, reads: Sequence[Read], recipe: Recipe, head: HeadPlan | HeadSource) -> Packer:
-        samples: list[Sample] = [each.exchange.sample for each in reads]
+    def _make_packer(
+        self, examples: Sequence[TrafficExample], recipe: Recipe, head: HeadPlan | HeadSource
+    ) -> Packer:
+        """Return a `Packer` that makes the examples into micro-batches, with none held out."""
+        samples = [example.request.sample for example in examples]
         stats = PromptStats.of(len(sample.tokens) for sample in samples)
-        block = objective_class(saved_kind(head.config.specdec.kind)).block_rows(head.config)
-        limits = pack_limits(recipe, stats, self.target.context, block, 1)
-        return Packer(samples, False, lambda numbers: [reads[n].states for n in numbers], recipe.train, None, limits)
+        block_rows = objective_class(saved_kind(head.config.specdec.kind)).block_rows(head.config)
+        limits = pack_limits(recipe, stats, self.target.context, block_rows, 1)
+
+        def get_states(indices: Sequence[int]) -> list[Tensor]:
+            return [examples[index].states for index in indices]
+
+        return Packer(samples, False, get_states, recipe.train, None, limits)
