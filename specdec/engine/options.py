@@ -9,9 +9,7 @@ from specdec.engine.requests import RequestParams
 from specdec.sampling_params import (
     AUTO,
     KEYWORD_OPTIONS,
-    OUTPUT_OPTIONS,
     SamplingParams,
-    as_python,  # noqa: F401
     option_names,
     unknown_option_error,
 )
@@ -19,7 +17,6 @@ from specdec.target.grammar import schema_of
 
 SAMPLER_OPTIONS = option_names("sampler")
 PENALTY_OPTIONS = option_names("penalties")
-SHAPING, ADJUSTMENTS = OUTPUT_OPTIONS, PENALTY_OPTIONS
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_LOGIT_BIAS = 100
 """A logit bias is clamped to this magnitude, as in vLLM."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.engine.options import with_options
 from specdec.engine.requests import RequestOutput, RequestParams, Round
-from specdec.evaluation.timing import EvalPrompt, Runs
+from specdec.evaluation.records import EvalPrompt, Runs
 from specdec.report.metrics import Acceptance
 from specdec.report.results import Group
 from specdec.sampling_params import OPTION_SPECS
@@ -74,7 +74,7 @@ def breakdowns(
     by_length = _measure_groups(length_keys, runs, plain)
     by_option = {}
     if as_served:
-        option_keys = _merge_many_valued_options(option_labels, runs.asked)
+        option_keys = _merge_many_valued_options(option_labels, runs.prompts)
         by_option = _measure_groups(option_keys, runs, plain)
     return {
         "accept_length_by_category": {
@@ -88,7 +88,7 @@ def breakdowns(
         "by_modality": by_modality if "image" in by_modality else {},
         "by_turn": by_turn if len(by_turn) > 1 else {},
         "by_setting": dict(sorted(by_option.items())),
-        "by_answer_position": _group_by_position(runs.answers),
+        "by_answer_position": _group_by_position(runs.outputs),
     }
 
 
@@ -151,7 +151,7 @@ def _measure_groups(keys_of: GroupKeys, runs: Runs, plain: Runs | None) -> dict[
     """
     timed_outputs = _split_outputs(keys_of, runs.timed)
     plain_outputs = _split_outputs(keys_of, plain.timed if plain else ())
-    all_outputs = _split_outputs(keys_of, zip(runs.asked, runs.answers, strict=True))
+    all_outputs = _split_outputs(keys_of, zip(runs.prompts, runs.outputs, strict=True))
     groups = {}
     for key, outputs in all_outputs.items():
         rounds = (round_ for output in outputs for round_ in output.rounds)
