@@ -219,7 +219,7 @@ def test_a_family_that_our_decoder_refuses_is_told_the_route_and_learns_by_it(cl
     target = save_target(family, tmp_path / "target", **REFUSED[family])
     recipe = write_recipe(tmp_path, target)
     status, _, error = cli("train", recipe)
-    assert (status, " layers. vLLM hands out" in error, "set data.features to server" in error) == (2, True, True)
+    assert (status, " layers. vLLM can return" in error, "set data.features to server" in error) == (2, True, True)
     keys = SHORT | {"data__limit": 2, "data__validation": 0, "train__max_steps": 25, "train__lr": 0.02}
     with extracting(stock_model(target), target, [1, 2, 3, 4], tmp_path / "handover") as server:
         keys |= {"data__features": "server", "data__server": server.url, "train__greedy_weight": 1}

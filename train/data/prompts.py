@@ -54,23 +54,6 @@ LATER_KEYS = (
 """The `data` keys that were stored later. A run whose manifest lacks them had their defaults."""
 
 
-def as_begun(recipe: Recipe) -> Recipe:
-    """Return the recipe with a resumed run's own `as_served` and `max_length`, unless it sets them.
-
-    A run that has not begun gets the recipe unchanged.
-    """
-    corpus = Corpus(recipe.output)
-    if not corpus.begun:
-        return recipe
-    stored = {"data.as_served": False} | corpus.fields.get("settings", {})
-    changes = {
-        key: stored.get(f"data.{key}")
-        for key in ("as_served", "max_length")
-        if not recipe.is_set(f"data.{key}")
-    }
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update=changes)})
-
-
 class SelfPromptChunk(NamedTuple):
     """The `self` prompts that one process generated in one go."""
 
