@@ -20,12 +20,10 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     create_model,
-    model_validator,
 )
 from pydantic.fields import FieldInfo
 
 from specdec import limits
-from specdec.heads.kinds import chosen_kind
 from specdec.prompts.reading import Reading
 from specdec.sampling_params import OUTPUT_OPTIONS, recipe_fields
 from specdec.serving_engines.registry import validate_engine_name
@@ -414,18 +412,6 @@ class Recipe(Section):
     train: TrainKeys = TrainKeys()
     eval: EvalKeys = EvalKeys()
     hub: HubKeys = HubKeys()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_kind_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Fill in the head kind's defaults, for a recipe that is constructed directly."""
-        head, values = values.get("head"), dict(values)
-        if isinstance(head, dict) and "kind" in head:
-            for dotted, default in chosen_kind(str(head["kind"])).defaults.items():
-                section, _, key = dotted.partition(".")
-                if isinstance(given := values.get(section, {}), dict):
-                    values[section] = {key: default} | given
-        return values
 
     @property
     def greedy_weight(self) -> float:

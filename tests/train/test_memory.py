@@ -174,7 +174,7 @@ def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, mo
     [(oom_probe.TrainStep, "step", "train.pack_rows"), (Engine, "stream", "data.batch_tokens")],
 )
 def test_a_lack_of_memory_names_its_key_before_any_answer(cli, recipe, monkeypatch, owner, name, key):
-    monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     status, _, error = cli(*command(recipe))
     assert status == 2
     assert f"Lower {key}" in error

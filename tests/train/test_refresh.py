@@ -171,7 +171,7 @@ def test_a_kill_loses_no_traffic_and_no_promotion_and_vllm_is_told(refresh, tmp_
         with pytest.raises(SystemExit):
             refresh(lines(texts(16, seed=0)), "--train.max_steps=1")
     assert specdec.load(drafter=current, device="cpu").generate("a", max_new_tokens=2).token_ids
-    assert refresh("", "--train.max_steps=1", vllm)["new_requests"] == (17 if step in ("keep", "save") else 0)
+    assert refresh("", "--train.max_steps=1", vllm)["new_requests"] == (17 if step in ("write_traffic", "save") else 0)
     (decision,) = json.loads((tmp_path / "out" / "state.json").read_text())["history"]
     refresh("", vllm)
     assert (decision["head"], current.resolve().name, reloaded) == ("0001", "0001", ["0001"])
