@@ -1,1 +1,1 @@
-"""Talking to a running serving engine."""
+"""HTTP clients for running serving engines, whose request formats are in `serving_engines`."""

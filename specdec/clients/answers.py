@@ -1,172 +1,199 @@
-"""Answers from a serving engine. Token ids go in and come out, so nothing is tokenised twice."""
+"""Generate completions on a serving engine, as token ids so that nothing is tokenised twice."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from specdec.clients.connection import ATTEMPTS, Connection, RequestRefused, Unfinished
+from specdec.clients.connection import ATTEMPTS, Connection, RequestRejected
 from specdec.clients.pool import ServerPool
-from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
+from specdec.serving_engines.registry import api_for_owner
+from specdec.serving_engines.server_api import HttpRequest, ServerApi, UnfinishedRequest
 from specdec.support.images import images_of, with_images
 from specdec.target.info import TargetInfo
 
-REPLY_SECONDS = 3600
-"""A request may queue behind a whole shard of others."""
-SHORTEST_ECHO = 4
-FINISHED = ("stop", "length", "eos", "limit", "word")
-"""How vLLM, SGLang and llama-server say that an answer ended by itself, or at its limit."""
+RESPONSE_TIMEOUT_SECONDS = 3600
+"""The timeout is long, because a request may queue behind a whole shard of others."""
+MIN_ECHO_TOKENS = 4
+"""A completion may begin with a shorter prompt than this by chance."""
 
-
-class Dialect(NamedTuple):
-    """Where an engine takes and gives token ids."""
-
-    path: str
-    body: Callable[[list[int], int, dict[str, Any]], dict[str, Any]]
-    """Given the prompt, the most new tokens, and the `request_keys`."""
-    tokens: Callable[[Any], Any]
-    finish: Callable[[Any], Any]
-    """Why the answer ended."""
-
-
-OPENAI = Dialect(
-    "v1/completions",
-    lambda ids, count, keys: {"prompt": ids, "max_tokens": count, "return_token_ids": True, **keys},
-    lambda reply: reply["choices"][0]["token_ids"],
-    lambda reply: reply["choices"][0].get("finish_reason", "stop"),
-)
-CHAT = OPENAI._replace(
-    path="v1/chat/completions", body=lambda ids, count, keys: {"max_tokens": count, "return_token_ids": True, **keys}
-)
-"""vLLM's chat interface. The messages come on top of this body."""
-ChatFor = Callable[[list[int]], dict[str, Any]]
-DIALECTS = {
-    "llamacpp": Dialect(
-        "completion",
-        lambda ids, count, keys: {"prompt": ids, "n_predict": count, "return_tokens": True, **keys},
-        lambda reply: reply["tokens"],
-        lambda reply: "truncated" if reply.get("truncated") else reply.get("stop_type", "eos"),
-    ),
-    "sglang": Dialect(
-        "generate",
-        lambda ids, count, keys: {"input_ids": ids, "sampling_params": {"max_new_tokens": count, **keys}},
-        lambda reply: reply["output_ids"][-reply["meta_info"]["completion_tokens"] :],
-        lambda reply: (reply["meta_info"].get("finish_reason", {"type": "stop"}) or {}).get("type"),
-    ),
-}
-"""By the `owned_by` of the served model. Any other server is asked as vLLM is."""
+ChatRequestBuilder = Callable[[list[int]], dict[str, Any]]
+"""Given the token ids of a prompt with images, returns the chat request that renders to them."""
 
 
 class AnswerServer:
-    """Call `check` before asking it anything."""
+    """A client that generates the target's completions on one server. Call `check` first.
 
-    tries_if_down = ATTEMPTS
+    `model` is the server's name for the target. If it is None, the target's own name is sought.
+    """
+
+    attempts_if_down = ATTEMPTS
+    """How many times a request is sent while the server is unreachable."""
 
     def __init__(self, url: str, info: TargetInfo, model: str | None) -> None:
-        self.info, self._wanted, self.connection = info, model, Connection(url, REPLY_SECONDS)
-        self.url, self.model, self.card = self.connection.url, "", dict[str, Any]()
+        self.info = info
+        self._requested_model = model
+        self.connection = Connection(url, RESPONSE_TIMEOUT_SECONDS)
+        self.url = self.connection.url
+        self.model = ""
+        """The name of the served model, which `check` sets."""
+        self.card: dict[str, Any] = {}
+        """That model's entry in `/v1/models`, which `check` sets."""
+        self._api = ServerApi()
 
     @property
     def context(self) -> int:
-        """The most tokens of a prompt with its answer, which a server may limit to fewer than the target's."""
+        """The max model length: the target's, or the server's if that is shorter."""
         return min(self.info.context, self.card.get("max_model_len") or self.info.context)
 
     def check(self) -> None:
-        """The server answers, and it serves the target."""
-        info, model, served = self.info, self._wanted, self.connection.models()
-        found = [name for name, card in served.items() if (name == model if model else _is_target(card, info))]
-        if not found:
+        """Find the target among the server's models, or raise a `SpecdecError`."""
+        served = self.connection.list_models()
+        if self._requested_model:
+            matches = [name for name in served if name == self._requested_model]
+        else:
+            matches = [name for name, card in served.items() if _is_target(card, self.info)]
+        if not matches:
             raise SpecdecError(
-                f"The server {self.url} serves {', '.join(served) or 'no model'}, not {model or info.name}. Serve the "
-                "target; if it has another name there, give that as data.server_model."
+                f"The server {self.url} serves {', '.join(served) or 'no model'}, not "
+                f"{self._requested_model or self.info.name}. Serve the target; if it has another "
+                "name there, give that as data.server_model."
             )
-        self.model, self.card = found[0], served[found[0]]
+        self.model = matches[0]
+        self.card = served[self.model]
+        # An unknown server gets the default format, which is vLLM's.
+        self._api = api_for_owner(self.card.get("owned_by")) or ServerApi()
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
+    def complete(
+        self,
+        prompt_ids: list[int],
+        params: RequestParams,
+        seed: int,
+        chat_for: ChatRequestBuilder | None = None,
+    ) -> RequestOutput:
+        """Generate the completion of one prompt on the server.
+
+        Token ids cannot carry images, so a prompt with images is sent as the chat request that
+        `chat_for` builds. The server must then render it to the same token ids.
+        """
+        if not images_of(prompt_ids):
+            request = self._token_request(prompt_ids, params, seed)
+            return self._generate(request, prompt_ids, params)[0]
+        if chat_for is None or not self._api.returns_image_tokens:
+            raise SpecdecError(
+                f"{self.url} cannot complete a prompt with images. Use vLLM, or leave out "
+                "data.server."
+            )
+        chat = chat_for(prompt_ids)
+        max_tokens = self._max_tokens(prompt_ids, params)
+        request = self._api.chat_token_request(self.model, chat, max_tokens, params, seed)
+        output, response = self._generate(request, prompt_ids, params)
+        if response.get("prompt_token_ids") != prompt_ids:
+            raise SpecdecError(
+                f"The server {self.url} makes other tokens of a prompt with images than "
+                f"{self.info.name} does here. Start it with the target's own chat template and "
+                "processor, or leave out data.server."
+            )
+        return output
+
+    def _max_tokens(self, prompt_ids: list[int], params: RequestParams) -> int:
+        """Return `max_new_tokens`, cut to fit the max model length. Raise if no token fits."""
+        max_tokens = min(params.max_new_tokens, self.context - len(prompt_ids))
+        if max_tokens < 1:
+            raise SpecdecError(
+                f"A prompt has {len(prompt_ids)} tokens, and the server {self.url} takes "
+                f"{self.context}. Start it with a longer context, and run again."
+            )
+        return max_tokens
+
+    def _token_request(
+        self, prompt_ids: list[int], params: RequestParams, seed: int
+    ) -> HttpRequest:
+        """Build the request that completes `prompt_ids`, in this server's format."""
+        max_tokens = self._max_tokens(prompt_ids, params)
+        return self._api.token_request(self.model, prompt_ids, max_tokens, params, seed)
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        """POST `body` once, without retries, and return the JSON response."""
         return self.connection.http.post(path, json=body).raise_for_status().json()
 
-    def answer(
-        self, prompt: list[int], settings: RequestParams, seed: int, chat_for: ChatFor | None = None
-    ) -> RequestOutput:
-        """Ask by token ids. Those show no image, so a prompt with images goes as the request that `chat_for` gives."""
-        if not images_of(prompt):
-            return self.ask(prompt, settings, seed, {})[0]
-        if chat_for is None or self.card.get("owned_by") in DIALECTS:
-            raise SpecdecError(f"{self.url} cannot answer a prompt with images. Use vLLM, or leave out data.server.")
-        answer, reply = self.ask(prompt, settings, seed, chat_for(prompt), CHAT)
-        if reply.get("prompt_token_ids") != prompt:
-            raise SpecdecError(
-                f"The server {self.url} makes other tokens of a prompt with images than {self.info.name} does here. "
-                "Start it with the target's own chat template and processor, or leave out data.server."
-            )
-        return answer
-
-    def ask(
-        self,
-        prompt: list[int],
-        settings: RequestParams,
-        seed: int,
-        more: dict[str, Any],
-        dialect: Dialect | None = None,
+    def _generate(
+        self, request: HttpRequest, prompt_ids: list[int], params: RequestParams
     ) -> tuple[RequestOutput, Any]:
-        """The answer and the whole reply, to a request that has `more` keys."""
-        owner, count = self.card.get("owned_by", ""), min(settings.max_new_tokens, self.context - len(prompt))
-        if count < 1:
-            raise SpecdecError(
-                f"A prompt has {len(prompt)} tokens, and the server {self.url} takes {self.context}. Start it with a "
-                "longer context, and run again."
-            )
-        dialect = dialect or DIALECTS.get(owner, OPENAI)
-        body = dialect.body(prompt, count, request_keys(settings, owner, native=True)) | more
-        body |= {} if owner == "sglang" else {"seed": seed, "model": self.model}
+        """Send a token request with retries, and return the checked output and the raw response.
+
+        The output is cut at the first stop token, and at the token limit.
+        """
 
         def attempt() -> tuple[list[Any], Any]:
-            reply = self.post(dialect.path, body)
-            if (reason := dialect.finish(reply)) not in FINISHED:
-                raise Unfinished(f"it ended with '{reason}'")
-            return list(dialect.tokens(reply)), reply
+            response = self._post(request.path, request.body)
+            finish_reason = self._api.finish_reason(response)
+            if finish_reason not in self._api.normal_finish_reasons:
+                raise UnfinishedRequest(f"it ended with '{finish_reason}'")
+            return list(self._api.output_token_ids(response)), response
 
-        tokens, reply = self.connection.ask(attempt, "token ids", tries_if_down=self.tries_if_down)
-        # An answer may repeat a very short prompt by chance.
-        if tokens[: len(prompt)] == prompt and (len(prompt) >= SHORTEST_ECHO or len(tokens) > count):
+        token_ids, response = self.connection.with_retries(
+            attempt, "token ids", attempts_if_down=self.attempts_if_down
+        )
+        max_tokens = self._max_tokens(prompt_ids, params)
+        self._require_valid_output(token_ids, prompt_ids, max_tokens)
+        token_ids = token_ids[:max_tokens]
+        # llama-server ignores a request's own stop tokens, and generates past them.
+        stop_tokens = params.stop_set or frozenset()
+        for length, token in enumerate(token_ids, 1):
+            if token in stop_tokens:
+                return RequestOutput(prompt_ids, token_ids[:length], finish="stop"), response
+        finish = "length" if len(token_ids) == max_tokens else "stop"
+        return RequestOutput(prompt_ids, token_ids, finish=finish), response
+
+    def _require_valid_output(
+        self, token_ids: list[Any], prompt_ids: list[int], max_tokens: int
+    ) -> None:
+        """Reject an output that echoes the prompt, is empty, or has ids outside the vocabulary."""
+        starts_with_prompt = token_ids[: len(prompt_ids)] == prompt_ids
+        could_be_chance = len(prompt_ids) < MIN_ECHO_TOKENS and len(token_ids) <= max_tokens
+        if starts_with_prompt and not could_be_chance:
             raise SpecdecError(
-                f"The server {self.url} echoes the prompt in its answer. Turn that off, there or in its proxy."
+                f"The server {self.url} echoes the prompt in its completion. Turn that off, there "
+                "or in its proxy."
             )
-        if not tokens or not all(isinstance(token, int) and 0 <= token < self.info.vocab_size for token in tokens):
+        vocab_size = self.info.vocab_size
+        in_vocab = all(isinstance(token, int) and 0 <= token < vocab_size for token in token_ids)
+        if not token_ids or not in_vocab:
             raise SpecdecError(
-                f"The server {self.url} answered with no tokens, or with some that {self.info.name} lacks. "
-                "Check that it serves that model."
+                f"The server {self.url} answered with no tokens, or with some that "
+                f"{self.info.name} lacks. Check that it serves that model."
             )
-        # llama-server knows no stop tokens of a request's own, and runs past them.
-        stop = next((end for end, token in enumerate(tokens[:count], 1) if token in (settings.stop_set or ())), None)
-        return RequestOutput(
-            prompt, tokens[: stop or count], finish="length" if len(tokens) >= count and not stop else "stop"
-        ), reply
 
 
 def answer_all(
     pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[RequestParams], **options: Any
 ) -> Iterator[tuple[int, RequestOutput]]:
-    """Each prompt's index and answer, as they finish. The `options` are for the servers' `answer`.
+    """Complete `prompts` on the pool's servers, and yield `(index, output)` as they finish.
 
-    A prompt whose schema the server refuses gets an answer with that `error`, as in our own engine.
+    `settings` has each prompt's parameters, and the first one's seed determines every request's.
+    `options` are passed to the servers' `complete`. If a server rejects a request that has a JSON
+    schema, its output carries that `error`, as in specdec's own engine.
     """
-    luck = random.Random(settings[0].seed)
-    seeds = [luck.getrandbits(31) for _ in prompts]
+    rng = random.Random(settings[0].seed)
+    seeds = [rng.getrandbits(31) for _ in prompts]
 
-    def ask(server: AnswerServer, index: int) -> RequestOutput:
-        prompt = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
+    def complete(server: AnswerServer, index: int) -> RequestOutput:
+        prompt_ids = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
         try:
-            return server.answer(prompt, settings[index], seeds[index], **options)
-        except RequestRefused as error:
+            return server.complete(prompt_ids, settings[index], seeds[index], **options)
+        except RequestRejected as error:
             if not settings[index].schema:
                 raise
-            return RequestOutput(prompt, finish="error", error=error)
+            return RequestOutput(prompt_ids, finish="error", error=error)
 
-    return pool.each(ask, len(prompts))
+    return pool.map_unordered(complete, len(prompts))
 
 
 def _is_target(card: dict[str, Any], info: TargetInfo) -> bool:
-    """A card's `root` is the model's own name, and so outranks an alias."""
+    """Return whether a `/v1/models` entry is the target, judged by its `root` or else its `id`.
+
+    `root` is the model's real name, while `id` may be an alias.
+    """
     return info.is_named(str(card.get("root") or card["id"]))

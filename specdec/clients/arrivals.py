@@ -1,4 +1,4 @@
-"""When requests are sent to a server: so many at once, at a rate, or as a log's timestamps say."""
+"""Schedule a replay's requests: at a fixed concurrency, at a rate, or by a log's timestamps."""
 
 import math
 from collections.abc import Sequence
@@ -11,59 +11,92 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.limits import MOST_CONCURRENT_REQUESTS
 
-LATEST_EPOCH_SECONDS = 1e11
-"""A larger timestamp is in milliseconds, microseconds or nanoseconds."""
-LONGEST_REPLAY = 24 * 3600
+MAX_EPOCH_SECONDS = 1e11
+"""A larger timestamp is taken to be in milliseconds, microseconds or nanoseconds."""
+MAX_REPLAY_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
 class Load:
-    """Exactly one is given. With the last two, a request is sent when it is due, however many are in flight."""
+    """The load to put on a server. Exactly one field is set.
+
+    With `rate` or `replay_speed`, a request is sent when it is due, however many are in flight.
+    """
 
     concurrency: int | None = None
+    """The number of requests to keep in flight."""
     rate: float | None = None
-    """Requests a second, at random moments."""
+    """The mean number of requests a second, which arrive as a Poisson process."""
     replay_speed: float | None = None
-    """1 keeps the gaps between a log's timestamps, and 2 halves them."""
+    """The speed at which to replay a log: 1 keeps the gaps between timestamps, 2 halves them."""
 
     def __post_init__(self) -> None:
         if self.concurrency is not None and not 1 <= self.concurrency <= MOST_CONCURRENT_REQUESTS:
             raise SpecdecError(
-                f"The concurrency is {self.concurrency}. Use 1 or more, and at most {MOST_CONCURRENT_REQUESTS}."
+                f"The concurrency is {self.concurrency}. Use 1 or more, and at most "
+                f"{MOST_CONCURRENT_REQUESTS}."
             )
-        if not all(0 < each < math.inf for each in (self.rate, self.replay_speed) if each is not None):
-            raise SpecdecError("A rate or a replay's speed is not a positive number. Give one such as 2.")
+        for speed in (self.rate, self.replay_speed):
+            if speed is not None and not 0 < speed < math.inf:
+                raise SpecdecError(
+                    "A rate or a replay's speed is not a positive number. Give one such as 2."
+                )
 
-    def due(self, source: str, times: Sequence[Any], seed: int) -> list[float]:
-        """For each request, the seconds from the start until it is sent. `times` are as the rows have them."""
+    def send_times(self, source: str, timestamps: Sequence[Any], seed: int) -> list[float]:
+        """Return when to send each request, in seconds after the earliest one.
+
+        `timestamps` has each row's raw timestamp, which only `replay_speed` reads. At a fixed
+        concurrency every time is 0. `source` names the prompts in error messages.
+        """
         if self.rate:
-            seconds = np.random.default_rng(seed).exponential(1 / self.rate, len(times)).cumsum()
+            gaps = np.random.default_rng(seed).exponential(1 / self.rate, len(timestamps))
+            seconds = gaps.cumsum()
+        elif self.replay_speed:
+            epochs = [_parse_timestamp(source, timestamp) for timestamp in timestamps]
+            seconds = np.array(epochs) / self.replay_speed
         else:
-            seconds = np.array(
-                [_seconds(source, each) / self.replay_speed if self.replay_speed else 0 for each in times]
-            )
+            seconds = np.zeros(len(timestamps))
         seconds = seconds - seconds.min()
-        if seconds.max() > LONGEST_REPLAY:
+        if seconds.max() > MAX_REPLAY_SECONDS:
             raise SpecdecError(
-                f"Sending {source} would take {seconds.max() / 3600:,.0f} hours. Take fewer requests with --limit, or "
-                "send them faster, as with --replay-timestamps 60."
+                f"Sending {source} would take {seconds.max() / 3600:,.0f} hours. Take fewer "
+                "requests with --limit, or send them faster, as with --replay-timestamps 60."
             )
         return seconds.tolist()
 
 
-def _seconds(source: str, time: Any) -> float:
-    try:
-        if not isinstance(time, datetime) and math.isfinite(seconds := float(time)):
-            while seconds > LATEST_EPOCH_SECONDS:
-                seconds /= 1000
-            return seconds
-    except (TypeError, ValueError):
-        pass
-    try:
-        moment = time if isinstance(time, datetime) else datetime.fromisoformat(str(time).strip())
-    except ValueError as error:
-        fault = "no timestamp" if time is None else f"the timestamp {str(time)[:40]!r}"
-        raise SpecdecError(
-            f"A row of {source} has {fault}. Give each a `timestamp` in seconds or in ISO 8601, or use --rate."
-        ) from error
+def _parse_timestamp(source: str, timestamp: Any) -> float:
+    """Convert a number, an ISO 8601 string or a datetime to seconds since the epoch.
+
+    A time without a zone is taken as UTC. `source` names the prompts in the error message.
+    """
+    seconds = _parse_epoch_number(timestamp)
+    if seconds is not None:
+        return seconds
+    if isinstance(timestamp, datetime):
+        moment = timestamp
+    else:
+        try:
+            moment = datetime.fromisoformat(str(timestamp).strip())
+        except ValueError as error:
+            problem = "no timestamp"
+            if timestamp is not None:
+                problem = f"the timestamp {str(timestamp)[:40]!r}"
+            raise SpecdecError(
+                f"A row of {source} has {problem}. Give each a `timestamp` in seconds or in "
+                "ISO 8601, or use --rate."
+            ) from error
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _parse_epoch_number(timestamp: Any) -> float | None:
+    """Convert an epoch time in s, ms, µs or ns to seconds. Return None if it is not a number."""
+    try:
+        seconds = float(timestamp)
+    except (TypeError, ValueError):
+        return None
+    if not math.isfinite(seconds):
+        return None
+    while seconds > MAX_EPOCH_SECONDS:
+        seconds /= 1000
+    return seconds

@@ -1,109 +1,175 @@
-"""A server's figures as lines of text, beside its baseline's and our own."""
+"""Format a measured server's metrics as text, beside its baseline's and specdec's own."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from specdec.report.model import AcceptanceResult
+from specdec.report.results import AcceptanceResult
 from specdec.report.verdict import gain
 from specdec.support.terminal import counted, table_lines
 
-TOLERANCE = 0.03
-"""Greedy accept lengths further apart than this point to a fault in the deployment."""
+MAX_ACCEPT_LENGTH_SHORTFALL = 0.03
+"""A greedy accept length that is further below specdec's suggests an error in the deployment."""
 
-Figures = Mapping[str, Any]
+ServedEntry = Mapping[str, Any]
+"""An entry of a report's `served` list."""
+ServerMetrics = Mapping[str, Any]
+"""The `server` or the `baseline` section of such an entry."""
 
 
-def _latency(values: Mapping[str, float]) -> str:
-    return f"{values['p50']:.1f} / {values['p95']:.1f}"
+def _format_percentiles(milliseconds: Mapping[str, float]) -> str:
+    """Format a latency's median and 95th percentile, as in `12.0 / 15.5`."""
+    return f"{milliseconds['p50']:.1f} / {milliseconds['p95']:.1f}"
 
 
-ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "accept length": ("accept_length", "{:.2f}".format),
-    "acceptance rate": ("acceptance_rate", "{:.2f}".format),
-    "by position": ("acceptance_by_position", lambda shares: " ".join(f"{share:.2f}" for share in shares)),
-    "tokens/s, each request": ("tokens_per_second", "{:.1f}".format),
-    "tokens/s, in all": ("throughput", "{:.1f}".format),
-    "first token, ms p50/p95": ("first_token_ms", _latency),
-    "each token, ms p50/p95": ("token_ms", _latency),
-    "request, ms p50/p95": ("request_ms", _latency),
+def _format_rates(rates: Sequence[float]) -> str:
+    """Format the acceptance rate of each draft position, as in `0.75 0.50`."""
+    return " ".join(f"{rate:.2f}" for rate in rates)
+
+
+METRIC_FORMATS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "accept_length": ("accept length", "{:.2f}".format),
+    "acceptance_rate": ("acceptance rate", "{:.2f}".format),
+    "acceptance_by_position": ("by position", _format_rates),
+    "tokens_per_second": ("tokens/s, each request", "{:.1f}".format),
+    "throughput": ("tokens/s, in all", "{:.1f}".format),
+    "first_token_ms": ("first token, ms p50/p95", _format_percentiles),
+    "token_ms": ("each token, ms p50/p95", _format_percentiles),
+    "request_ms": ("request, ms p50/p95", _format_percentiles),
     "speedup": ("speedup", "{:.2f}x".format),
 }
+"""The label and the formatter of each metric."""
+SPECDEC_METRICS = (
+    "accept_length",
+    "acceptance_rate",
+    "acceptance_by_position",
+    "tokens_per_second",
+    "speedup",
+)
+"""The metrics that specdec's own results have too."""
+SWEEP_METRICS = ("accept_length", "tokens_per_second", "throughput", "first_token_ms", "speedup")
 
 
-def served_lines(entry: Figures, results: Sequence[AcceptanceResult]) -> list[str]:
+def served_lines(entry: ServedEntry, results: Sequence[AcceptanceResult]) -> list[str]:
+    """Return the heading, table and notes for one entry of a report's `served` list.
+
+    `results` are those of specdec's own engine, the closest of which is shown for comparison.
+    """
     server = entry["server"]
-    ours = _comparable(entry, results)
-    columns = {"server": {**server, "speedup": entry["speedup"]}, "baseline": entry["baseline"]}
-    if ours:
-        keys = ("accept_length", "acceptance_rate", "acceptance_by_position", "tokens_per_second", "speedup")
-        columns["specdec"] = {key: getattr(ours, key, None) for key in keys}
-    shown = {title: figures for title, figures in columns.items() if figures}
-    table = [["", *shown]] + [
-        [name, *(show(figures[key]) if figures.get(key) else "-" for figures in shown.values())]
-        for name, (key, show) in ROWS.items()
-    ]
-    return [
+    result = _closest_result(entry, results)
+    columns = {"server": {**server, "speedup": entry["speedup"]}}
+    if entry["baseline"]:
+        columns["baseline"] = entry["baseline"]
+    notes = [_speedup_note(entry)]
+    if result:
+        columns["specdec"] = {key: getattr(result, key, None) for key in SPECDEC_METRICS}
+        notes.append(_agreement_note(entry, result))
+    table = [["", *columns]]
+    for key, (label, _) in METRIC_FORMATS.items():
+        table.append([label, *(_format_metric(metrics, key) for metrics in columns.values())])
+    heading = (
         f"{server['engine']} at {server['url']} serving {server['model']}, on {entry['prompts']} "
-        f"({counted(entry['prompt_count'], 'prompt')}, {_sampling(entry)}, {_load(entry)})",
-        *(f"  {line}" for line in table_lines(table)),
-        *(f"  {note}" for note in (_gain_note(entry), ours and _agreement_note(entry, ours)) if note),
-    ]
+        f"({counted(entry['prompt_count'], 'prompt')}, {_describe_sampling(entry)}, "
+        f"{_describe_load(entry)})"
+    )
+    body = [*table_lines(table), *filter(None, notes)]
+    return [heading, *(f"  {line}" for line in body)]
 
 
-def sweep_lines(served: Sequence[Figures]) -> list[str]:
-    """One row for each entry, if the load was swept."""
-    if len(set(map(_load, served))) < 2:
+def sweep_lines(served: Sequence[ServedEntry]) -> list[str]:
+    """Return a table with a row for each entry, or no lines unless they have several loads."""
+    if len(set(map(_describe_load, served))) < 2:
         return []
-    names = ("accept length", "tokens/s, each request", "tokens/s, in all", "first token, ms p50/p95", "speedup")
-    rows = [["prompts", "sampling", "load", *names]]
+    labels = [METRIC_FORMATS[key][0] for key in SWEEP_METRICS]
+    table = [["prompts", "sampling", "load", *labels]]
     for entry in served:
-        figures = {**entry["server"], "speedup": entry["speedup"]}
-        cells = (show(figures[key]) if figures[key] else "-" for key, show in map(ROWS.__getitem__, names))
-        rows.append([entry["prompts"], _sampling(entry), _load(entry), *cells])
-    return table_lines(rows)
+        metrics = {**entry["server"], "speedup": entry["speedup"]}
+        cells = [_format_metric(metrics, key) for key in SWEEP_METRICS]
+        table.append([entry["prompts"], _describe_sampling(entry), _describe_load(entry), *cells])
+    return table_lines(table)
 
 
-def _sampling(entry: Figures) -> str:
+def _format_metric(metrics: ServerMetrics, key: str) -> str:
+    """Format the metric `key` for a table cell, or return "-" if it is missing or zero."""
+    _, formatter = METRIC_FORMATS[key]
+    return formatter(metrics[key]) if metrics.get(key) else "-"
+
+
+def _describe_sampling(entry: ServedEntry) -> str:
+    """Describe how an entry's requests were sampled, as in `greedy` or `temperature 0.7`."""
     sampling = f"temperature {entry['temperature']:g}" if entry["temperature"] else "greedy"
     return f"as served, mostly {sampling}" if entry["as_served"] else sampling
 
 
-def _load(entry: Figures) -> str:
+def _describe_load(entry: ServedEntry) -> str:
+    """Describe an entry's load: its concurrency, its request rate or its replay speed."""
     if entry["concurrency"]:
         return f"concurrency {entry['concurrency']}"
-    return f"{entry['rate']:g} requests/s" if entry["rate"] else f"its timestamps at {entry['replay_speed']:g}x"
+    if entry["rate"]:
+        return f"{entry['rate']:g} requests/s"
+    return f"its timestamps at {entry['replay_speed']:g}x"
 
 
-def _draft_length(server: Figures) -> int:
-    """An engine shortens an answer's last drafts, and llama-server lists no position that never passed."""
-    return max(len(server["acceptance_by_position"]), math.ceil(server["drafts_per_round"] or 0))
+def _infer_draft_length(server: ServerMetrics) -> int:
+    """Infer a server's draft length from its metrics, or return 0 if they do not show it.
+
+    Either clue may fall short: an engine shortens a completion's last drafts, and llama-server
+    lists no position that was never accepted.
+    """
+    num_positions = len(server["acceptance_by_position"])
+    return max(num_positions, math.ceil(server["drafts_per_round"] or 0))
 
 
-def _comparable(entry: Figures, results: Sequence[AcceptanceResult]) -> AcceptanceResult | None:
-    """The first drafter's result, at the server's draft length if there is one."""
-    alike = [each for each in results if (each.prompts, each.temperature) == (entry["prompts"], entry["temperature"])]
-    size = _draft_length(entry["server"])
-    return min(alike, key=lambda each: (each.drafter != alike[0].drafter, each.draft_tokens != size), default=None)
+def _closest_result(
+    entry: ServedEntry, results: Sequence[AcceptanceResult]
+) -> AcceptanceResult | None:
+    """Return the first drafter's result on the entry's prompts and temperature, if there is one.
+
+    A result at the server's draft length is preferred.
+    """
+    candidates = [
+        result
+        for result in results
+        if result.prompts == entry["prompts"] and result.temperature == entry["temperature"]
+    ]
+    if not candidates:
+        return None
+    draft_length = _infer_draft_length(entry["server"])
+    for result in candidates:
+        if result.drafter == candidates[0].drafter and result.draft_tokens == draft_length:
+            return result
+    return candidates[0]
 
 
-def _gain_note(entry: Figures) -> str:
+def _speedup_note(entry: ServedEntry) -> str:
+    """Return a note on the speedup over the baseline server, or on how to measure one."""
     if entry["speedup"] is None:
         return "For a speedup, give --baseline-server: the same engine and target, without a head."
-    speedup, same = gain(entry["speedup"], entry["speedup_interval"]), entry["identical_outputs"]
+    speedup = gain(entry["speedup"], entry["speedup_interval"])
     note = f"Speedup {speedup}; {entry['throughput_speedup']:.2f}x in throughput."
-    return note if same is None else f"{note} {same:.0%} of answers equal the baseline's."
+    if entry["identical_outputs"] is not None:
+        note += f" {entry['identical_outputs']:.0%} of completions equal the baseline's."
+    return note
 
 
-def _agreement_note(entry: Figures, ours: AcceptanceResult) -> str:
-    theirs, size = entry["server"]["accept_length"], _draft_length(entry["server"])
-    if theirs is None:
+def _agreement_note(entry: ServedEntry, result: AcceptanceResult) -> str:
+    """Return a note that compares the server's accept length with that of specdec's `result`.
+
+    It is "" if the server has none. It says so if the draft lengths differ, and advises a check
+    if a greedy accept length falls short.
+    """
+    server_accept_length = entry["server"]["accept_length"]
+    if server_accept_length is None:
         return ""
-    if size and ours.draft_tokens != size:
-        return f"The server drafts {size} tokens, not {ours.draft_tokens}. To compare, pass --draft-tokens {size}."
-    gap = theirs / (ours.engine_accept_length or ours.accept_length) - 1
-    how = ", drafted as an engine does" if ours.engine_accept_length else ""
-    note = f"The server's accept length is {gap:+.1%} from ours{how}."
-    if entry["temperature"]:
-        return note
-    return note if gap > -TOLERANCE else f"{note} Check that it runs this head and target, with the exported command."
+    draft_length = _infer_draft_length(entry["server"])
+    if draft_length and result.draft_tokens != draft_length:
+        return (
+            f"The server drafts {draft_length} tokens, not {result.draft_tokens}. To compare, pass "
+            f"--draft-tokens {draft_length}."
+        )
+    gap = server_accept_length / (result.engine_accept_length or result.accept_length) - 1
+    qualifier = ", drafted as an engine does" if result.engine_accept_length else ""
+    note = f"The server's accept length is {gap:+.1%} from ours{qualifier}."
+    if not entry["temperature"] and gap <= -MAX_ACCEPT_LENGTH_SHORTFALL:
+        note += " Check that it runs this head and target, with the exported command."
+    return note

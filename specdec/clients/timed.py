@@ -1,170 +1,197 @@
-"""A running vLLM, SGLang or llama-server: timed answers through its OpenAI interface, and its counters."""
+"""A client that times a running engine's streamed completions, and reads its counters."""
 
 import json
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
-from specdec.clients.connection import Connection, Unfinished
+from specdec.clients.connection import Connection
 from specdec.clients.counters import Counters
-from specdec.clients.request_keys import request_keys
 from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.prompts.messages import image_parts
 from specdec.prompts.rows import Message, Prompt
+from specdec.serving_engines.registry import SERVER_APIS, detect_api
+from specdec.serving_engines.server_api import HttpRequest, ServerApi, TimedReply
 
-REPLY_SECONDS = 600
-TITLES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp", "specdec": "specdec"}
-"""By the `owned_by` of the served model."""
-
-
-class TimedReply(NamedTuple):
-    text: str
-    tokens: int
-    first_seconds: float
-    seconds: float
-    drafted: int = 0
-    accepted: int = 0
-    """Draft tokens, where the reply itself counts them."""
+RESPONSE_TIMEOUT_SECONDS = 600
 
 
 class Server:
-    """The constructor finds out which engine it is. Call `close` when done."""
+    """A client that measures one model of a running serving engine. Call `close` when done.
 
-    prefix = "v1"
-    takes_ids = counts_rounds = True
-    reloads = False
-    """Whether it loads the model anew when drafting is switched on or off."""
+    The constructor contacts the server to detect the engine. `model` defaults to the first that
+    it lists. `drafting=False` asks for plain decoding, if the engine can switch it per request.
+    """
 
-    def __init__(self, url: str | Connection, model: str | None = None) -> None:
-        self._connection = Connection(url, REPLY_SECONDS) if isinstance(url, str) else url
+    def __init__(self, url: str, model: str | None = None, drafting: bool = True) -> None:
+        self._connection = Connection(url, RESPONSE_TIMEOUT_SECONDS)
+        self._drafting = drafting
         self.url = self._connection.url
-        owners = {name: card.get("owned_by", "an engine") for name, card in self._connection.models().items()}
-        self.model: str = model or next(iter(owners), "")
-        if self.model not in owners and f"{self.model}:latest" in owners:
-            self.model += ":latest"  # Ollama lists a model that was made without a tag so.
-        if self.model not in owners:
-            served = ", ".join(owners) or "no model"
-            raise SpecdecError(f"{self.url} serves {served}. Name a model that it serves with --server-model.")
-        self._owner = owners[self.model]
-        self.engine = self._name_engine()
+        served = self._connection.list_models()
+        self.model = self._choose_model(model, served)
+        self.api = self._detect_api(served[self.model].get("owned_by", "an engine"))
+        self._response_totals = Counter[str]()
+        """The sums of the responses' own counts, for an engine without a metrics page."""
+        self._lock = threading.Lock()
 
-    def _name_engine(self) -> str:
-        if self._owner not in TITLES:
-            raise SpecdecError(
-                f"{self.url} is {self._owner}, whose counters are unknown. Use vLLM, SGLang, llama-server, Ollama or "
-                "LM Studio."
-            )
-        return TITLES[self._owner]
-
-    def _observe(self, event: Mapping[str, Any]) -> None:
-        """Called with each event of an answer."""
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def counters(self) -> Counters:
-        remedy = (
-            "Start llama-server with --metrics, SGLang with --enable-metrics, and vLLM without --disable-log-stats."
+    def _choose_model(self, requested: str | None, served: Mapping[str, Any]) -> str:
+        """Return the server's name for the `requested` model, or for its first if that is None."""
+        name = requested or next(iter(served), "")
+        # Ollama lists a model that was created without a tag as NAME:latest.
+        for candidate in (name, f"{name}:latest"):
+            if candidate in served:
+                return candidate
+        raise SpecdecError(
+            f"{self.url} serves {', '.join(served) or 'no model'}. Name a model that it serves "
+            "with --server-model."
         )
-        return self._connection.get("metrics", "counters", lambda reply: Counters.parse(reply.text), remedy)
+
+    def _detect_api(self, owned_by: str) -> ServerApi:
+        """Return the server's request format, or raise a `SpecdecError` for an unknown engine."""
+        api = detect_api(owned_by, self._try_get_json)
+        if api is None:
+            known = ", ".join(known_api.title for known_api in SERVER_APIS)
+            raise SpecdecError(
+                f"{self.url} is {owned_by}, whose counters are unknown. Use one of {known}."
+            )
+        return api
+
+    def _try_get_json(self, path: str) -> Any:
+        """Return the JSON document at `path` on the server, or None if it cannot be had."""
+        try:
+            return self._connection.get(path, "JSON", httpx.Response.json)
+        except SpecdecError:
+            return None
+
+    @property
+    def engine(self) -> str:
+        """The title of the engine that the server runs."""
+        return self.api.title
+
+    @property
+    def takes_ids(self) -> bool:
+        """Whether the server accepts a prompt as token ids."""
+        return self.api.takes_token_ids
 
     @property
     def retries(self) -> int:
+        """How many requests have had to be retried so far."""
         return self._connection.retries
 
-    def answer(self, prompt: Mapping[str, Any], settings: RequestParams, salt: str) -> TimedReply:
-        """`prompt` holds `prompt` or `messages`. Requests share cached prefixes only if they share a `salt`."""
-        if settings.stop_tokens and self._owner == "llamacpp":
-            raise SpecdecError("llama-server takes no stop_token_ids. Give stop strings, or pass --no-as-served.")
-        body = {
-            **prompt,
-            **{"model": self.model, "max_tokens": settings.max_new_tokens, "seed": settings.seed},
-            **{"stream": True, "stream_options": {"include_usage": True}},
-            **request_keys(settings, self._owner),
-            **{"cache_salt": salt, "cache_prompt": False},
-        }
-        path = f"{self.prefix}/chat/completions" if "messages" in prompt else f"{self.prefix}/completions"
-        return self._connection.ask(partial(self._stream, path, body), "whole answer")
+    def close(self) -> None:
+        """Close the connection to the server."""
+        self._connection.close()
 
-    def _stream(self, path: str, body: dict[str, Any]) -> TimedReply:
-        pieces, arrivals, tokens, start = [], [], None, time.perf_counter()
-        timings: dict[str, Any] = {}
-        with self._connection.http.stream("POST", path, json=body) as response:
-            for event in json_lines(response, b"data:"):
-                self._observe(event)
-                tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-                timings = event.get("timings") or timings
-                for choice in event["choices"]:
-                    if (reason := choice.get("finish_reason")) in ("abort", "error"):
-                        raise Unfinished(f"it ended with '{reason}'")
-                    piece = _text(choice)
-                    if piece or "delta" not in choice or reason:  # A chat's opening role is no token.
-                        pieces.append(piece)
-                        arrivals.append(time.perf_counter() - start)
-        if tokens is None or not arrivals:
-            raise ValueError("the answer broke off")
-        drafts = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
-        return TimedReply("".join(pieces), tokens, arrivals[0], arrivals[-1], *drafts)
+    def counters(self) -> Counters:
+        """Return the server's current counters, or the sums of its responses' if it has none."""
+        if not self.api.has_metrics:
+            with self._lock:
+                return Counters(self._response_totals.copy(), Counter())
+        *hints, last_hint = (api.metrics_hint for api in SERVER_APIS if api.has_metrics)
+        remedy = f"Start {', '.join(hints)}, and {last_hint}."
+        return self._connection.get(
+            "metrics", "counters", lambda response: Counters.parse(response.text), remedy
+        )
 
+    def complete(
+        self, prompt: Mapping[str, Any], params: RequestParams, cache_salt: str
+    ) -> TimedReply:
+        """Stream one completion from the server, and return it with its latencies.
 
-def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
-    """A prompt for the server's own chat template to render."""
-    if prompt.raw:
-        return {"prompt": prompt.messages[0]["content"]}
-    tools = {"tools": prompt.tools} if prompt.tools else {}
-    messages = [_with_wire_images(_with_wire_calls(message)) for message in prompt.messages]
-    return {"messages": messages, "chat_template_kwargs": {**options, **prompt.options}, **tools, **prompt.request}
+        `prompt` has the request field `prompt` or `messages`. Requests share cached prefixes only
+        if they share a `cache_salt`.
+        """
+        self.api.require_supported(params)
+        request = self.api.timed_request(self.model, prompt, params, cache_salt, self._drafting)
+        reply = self._connection.with_retries(partial(self._stream, request), "whole completion")
+        if not self.api.has_metrics:
+            with self._lock:
+                self._response_totals.update(
+                    generated=reply.tokens, drafted=reply.drafted, accepted=reply.accepted
+                )
+        return reply
+
+    answer = complete  # Its former name, until its callers have moved.
+
+    def _stream(self, request: HttpRequest) -> TimedReply:
+        """Send a streamed request once, and time its response."""
+        start = time.perf_counter()
+        with self._connection.http.stream("POST", request.path, json=request.body) as response:
+            return self.api.read_stream(_json_events(response, self.api.event_prefix), start)
 
 
-def _with_wire_images(message: Message) -> Message:
-    if not image_parts(message):
-        return message
-    parts = [
-        {"type": "image_url", "image_url": {"url": part["image"].url()}} if part["type"] == "image" else part
-        for part in message["content"].parts
-    ]
-    return message | {"content": parts}
+def _json_events(response: httpx.Response, prefix: bytes) -> Iterator[dict[str, Any]]:
+    """Yield the JSON document on each line of a streamed response that starts with `prefix`.
 
-
-def _with_wire_calls(message: Message) -> Message:
-    """Templates take a tool call's arguments as an object, and the OpenAI interface takes them as JSON text."""
-    calls = [
-        {"id": f"call_{index}", **call, "function": {**function, "arguments": _as_json(function.get("arguments", {}))}}
-        for index, call in enumerate(message.get("tool_calls") or ())
-        for function in [call["function"]]
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def json_lines(response: httpx.Response, prefix: bytes = b"") -> Iterator[dict[str, Any]]:
-    """The document on each line that has the `prefix`."""
+    `[DONE]` is yielded as an event without choices. An error status or an error event is raised.
+    """
     if not response.is_success:
         response.read()
         response.raise_for_status()
-    pending = b""
-    # Split as bytes: text lines would also end at the U+2028 that an answer may hold.
+    partial_line = b""
+    # Lines are split as bytes, because text lines would also end at a U+2028 in the completion.
     for chunk in response.iter_bytes():
-        *lines, pending = (pending + chunk).split(b"\n")
-        for data in (line.removeprefix(prefix).strip() for line in lines if line and line.startswith(prefix)):
-            event = {"choices": []} if data == b"[DONE]" else json.loads(data.decode(errors="replace"))
+        *lines, partial_line = (partial_line + chunk).split(b"\n")
+        for line in lines:
+            if not line or not line.startswith(prefix):
+                continue
+            data = line.removeprefix(prefix).strip()
+            if data == b"[DONE]":
+                yield {"choices": []}
+                continue
+            event = json.loads(data.decode(errors="replace"))
             if "error" in event:
                 raise ValueError(event["error"])
             yield event
 
 
-def _text(choice: Mapping[str, Any]) -> str:
-    if "delta" not in choice:
-        return choice["text"]
-    delta = choice["delta"]
-    calls = [call.get("function", {}).get("arguments") for call in delta.get("tool_calls") or ()]
-    return "".join(
-        filter(None, [delta.get("reasoning") or delta.get("reasoning_content"), delta.get("content"), *calls])
-    )
+def chat_request(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the OpenAI request fields that let the server's own chat template render `prompt`.
+
+    `options` are the template's keyword arguments, which the prompt's own override. A raw prompt
+    is sent as plain text.
+    """
+    if prompt.raw:
+        return {"prompt": prompt.messages[0]["content"]}
+    request: dict[str, Any] = {
+        "messages": [_encode_images(_encode_tool_calls(message)) for message in prompt.messages],
+        "chat_template_kwargs": {**options, **prompt.options},
+    }
+    if prompt.tools:
+        request["tools"] = prompt.tools
+    return {**request, **prompt.request}
+
+
+def _encode_images(message: Message) -> Message:
+    """Return a message with its images as the OpenAI API's `image_url` parts."""
+    if not image_parts(message):
+        return message
+    parts = []
+    for part in message["content"].parts:
+        if part["type"] == "image":
+            parts.append({"type": "image_url", "image_url": {"url": part["image"].url()}})
+        else:
+            parts.append(part)
+    return message | {"content": parts}
+
+
+def _encode_tool_calls(message: Message) -> Message:
+    """Return a message with its tool calls as the OpenAI API takes them.
+
+    Each call gets an id if it has none. Its arguments, which chat templates take as an object,
+    become JSON text.
+    """
+    calls = []
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        arguments = call["function"].get("arguments", {})
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {**call["function"], "arguments": arguments}
+        calls.append({"id": f"call_{index}", **call, "function": function})
+    return message | {"tool_calls": calls} if calls else message

@@ -1,1 +1,1 @@
-"""Heads for others to run: what each serving engine needs, exports, and the folder that goes to the Hub."""
+"""Export heads for serving engines, and publish them to the Hugging Face Hub."""

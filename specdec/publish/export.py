@@ -17,8 +17,6 @@ from specdec.serving_engines.support import warn_if_unchecked, warn_of_cautions
 
 log = logging.getLogger(__name__)
 
-FORMATS = (*ENGINES, NATIVE)
-
 
 def export_head(
     head: str | Path,
@@ -37,10 +35,11 @@ def export_head(
     nothing. `format` may name a release, as in `vllm==0.33`. Otherwise it is enough that some
     release runs the head. `quantization` and `target_gguf` are for engines that read GGUF files.
     """
-    is_known_format = format.partition("==")[0].strip() in FORMATS
+    formats = (*ENGINES, NATIVE)
+    is_known_format = format.partition("==")[0].strip() in formats
     if not is_known_format or quantization not in (None, *QUANTIZATIONS):
         raise SpecdecError(
-            f"Use a format out of {', '.join(FORMATS)}, and quantization "
+            f"Use a format out of {', '.join(formats)}, and quantization "
             f"{' or '.join(QUANTIZATIONS)}."
         )
     engine = default_engine() if format == NATIVE else get_engine(format)

@@ -1,4 +1,4 @@
-"""Send a head to the Hugging Face Hub, in one commit."""
+"""Upload a head to the Hugging Face Hub in one commit."""
 
 import json
 import logging
@@ -25,59 +25,81 @@ from specdec.support.hub import INDEX, WEIGHTS
 
 log = logging.getLogger(__name__)
 
-SUPERSEDED = {RECIPE, REPORT, PLOT, GENERATION}
-"""Left from an earlier head, these would describe the new one wrongly."""
-HEAD_FILES = {CONFIG, WEIGHTS, CARD, *SUPERSEDED}
+OPTIONAL_FILES = {RECIPE, REPORT, PLOT, GENERATION}
+"""The files that not every head has. Left by an earlier push, they would misdescribe a new head."""
+HEAD_FILES = {CONFIG, WEIGHTS, CARD, *OPTIONAL_FILES}
 BOILERPLATE = (".gitattributes", CARD, "README.earlier-*.md", "LICENSE*")
-"""A repository that has only these counts as empty."""
+"""A repository that has only files that match these patterns counts as empty."""
 
 
 def push_head(
-    head: str | Path, repo: str, *, private: bool = True, out: str | Path | None = None, **options: Any
+    head: str | Path,
+    repo: str,
+    *,
+    private: bool = True,
+    out: str | Path | None = None,
+    **options: Any,
 ) -> str:
-    """Returns the repository's URL. `out` keeps a copy of what was sent, and `options` are fields of `Bundle`."""
-    api = _signed_in(repo)
-    with _staged(Bundle(head, repo, **options), out) as folder, _explained(repo):
-        existing = _existing(api, repo, private)
+    """Upload `head` with its model card to the Hub repository `repo`, and return the URL.
+
+    The repository is created if it does not exist. `out` is a folder in which to keep a copy of
+    the uploaded files, and `options` are fields of `Bundle`.
+    """
+    api = _authenticated_api(repo)
+    with _writing_bundle(Bundle(head, repo, **options), out) as folder, _explaining_errors(repo):
+        existing = _check_destination(api, repo, private)
         if existing is None:
             api.create_repo(repo, private=private, exist_ok=True)
         names = sorted(path.name for path in folder.iterdir())
         additions = [CommitOperationAdd(name, folder / name) for name in names]
-        stale = sorted(_file_names(existing) & SUPERSEDED - set(names))
+        stale_names = (_file_names(existing) & OPTIONAL_FILES) - set(names)
+        deletions = [CommitOperationDelete(name) for name in sorted(stale_names)]
         api.create_commit(
             repo,
-            [*additions, *_copy_of_edited_card(api, existing), *map(CommitOperationDelete, stale)],
+            [*additions, *_back_up_edited_card(api, existing), *deletions],
             commit_message="Publish a draft head",
-            parent_commit=existing.sha if existing else None,  # The commit fails if what was checked has changed.
+            # This makes the commit fail if the repository has changed since it was checked.
+            parent_commit=existing.sha if existing else None,
         )
         if existing is not None and existing.private and not private:
             api.update_repo_settings(repo, private=False)
-    log.info("Pushed %s to the %s repository %s.", ", ".join(names), "private" if private else "public", repo)
+    visibility = "private" if private else "public"
+    log.info("Pushed %s to the %s repository %s.", ", ".join(names), visibility, repo)
     return f"{api.endpoint}/{repo}"
 
 
-def preview(head: str | Path, repo: str, *, out: str | Path | None = None, **options: Any) -> dict[str, int]:
-    """The size of each file that `push_head` would send. Needs no token."""
-    with _staged(Bundle(head, repo, **options), out) as folder:
+def preview(
+    head: str | Path, repo: str, *, out: str | Path | None = None, **options: Any
+) -> dict[str, int]:
+    """Return the size in bytes of each file that `push_head` would upload, by its name.
+
+    This needs no token, and uploads nothing. `out` is a folder in which to keep the files.
+    """
+    with _writing_bundle(Bundle(head, repo, **options), out) as folder:
         return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
 
 
 def require_write_access(repo: str, private: bool = True) -> None:
-    """Find out before training, without creating anything, that its head could not be pushed."""
-    api = _signed_in(repo)
-    with _explained(repo):
+    """Raise a `SpecdecError` if a push to `repo` would be rejected. This creates nothing.
+
+    It lets a run find that out before it trains.
+    """
+    api = _authenticated_api(repo)
+    with _explaining_errors(repo):
         account = api.whoami()
-        if _existing(api, repo, private) is not None:
+        if _check_destination(api, repo, private) is not None:
             api.auth_check(repo, write=True)
             return
-    groups = [group["name"] for group in account.get("orgs", []) if group.get("roleInOrg") != "read"]
-    read_only = account.get("auth", {}).get("accessToken", {}).get("role") == "read"
-    if read_only or repo.partition("/")[0].lower() not in map(str.lower, [account["name"], *groups]):
-        raise _forbidden(repo)
+    organizations = [org for org in account.get("orgs", []) if org.get("roleInOrg") != "read"]
+    writable_owners = [owner["name"].lower() for owner in (account, *organizations)]
+    is_read_only = account.get("auth", {}).get("accessToken", {}).get("role") == "read"
+    if is_read_only or repo.partition("/")[0].lower() not in writable_owners:
+        raise _permission_error(repo)
 
 
 @contextmanager
-def _staged(bundle: Bundle, out: str | Path | None) -> Iterator[Path]:
+def _writing_bundle(bundle: Bundle, out: str | Path | None) -> Iterator[Path]:
+    """Write `bundle` to `out`, or else to a temporary folder, and yield that folder."""
     with TemporaryDirectory(prefix="specdec-") as scratch:
         path = Path(scratch, "head") if out is None else Path(out).expanduser().resolve()
         with new_folder(path) as folder:
@@ -85,76 +107,99 @@ def _staged(bundle: Bundle, out: str | Path | None) -> Iterator[Path]:
         yield path
 
 
-def _signed_in(repo: str) -> HfApi:
+def _authenticated_api(repo: str) -> HfApi:
+    """Return a Hub client with the user's token, after checking that `repo` is a valid id."""
     require_repo_id(repo)
-    if not (token := get_token()):
-        raise SpecdecError("There is no Hub token. Run `hf auth login`, or set HF_TOKEN to a token that may write.")
+    token = get_token()
+    if not token:
+        raise SpecdecError(
+            "There is no Hub token. Run `hf auth login`, or set HF_TOKEN to a token that may write."
+        )
     return HfApi(token=token)
 
 
-def _existing(api: HfApi, repo: str, private: bool) -> ModelInfo | None:
-    """Look the repository up, and refuse one in which a push would destroy or expose anything but a head."""
+def _check_destination(api: HfApi, repo: str, private: bool) -> ModelInfo | None:
+    """Return the repository's current state, or None if it does not exist.
+
+    Raises a `SpecdecError` if a push would overwrite something other than a head, put a private
+    head in a public repository, or make other files public.
+    """
     try:
-        found = api.model_info(repo)
+        existing = api.model_info(repo)
     except RepositoryNotFoundError:
         return None
-    if private and not found.private:
+    if private and not existing.private:
         raise SpecdecError(
             f"{repo} exists and is public, so nothing was sent. To publish there, pass --public "
             "(in a recipe, hub.private: false)."
         )
-    files = {name for name in _file_names(found) if not any(fnmatch(name, pattern) for pattern in BOILERPLATE)}
-    if files and not _holds_our_head(api, found):
+    files = {name for name in _file_names(existing) if not _is_boilerplate(name)}
+    if files and not _holds_specdec_head(api, existing):
         raise SpecdecError(
-            f"{repo} holds {', '.join(sorted(files)[:3])}, which specdec did not push, so nothing was sent. "
-            "Name a new or empty repository."
+            f"{repo} holds {', '.join(sorted(files)[:3])}, which specdec did not push, so nothing "
+            "was sent. Name a new or empty repository."
         )
-    if found.private and not private and (others := files - HEAD_FILES):
+    other_files = files - HEAD_FILES
+    if existing.private and not private and other_files:
         raise SpecdecError(
-            f"{repo} is private and also holds {', '.join(sorted(others)[:3])}, which would become public, so nothing "
-            "was sent. Name a new repository, or make this one public in its settings on the Hub."
+            f"{repo} is private and also holds {', '.join(sorted(other_files)[:3])}, which would "
+            "become public, so nothing was sent. Name a new repository, or make this one public in "
+            "its settings on the Hub."
         )
-    return found
+    return existing
+
+
+def _is_boilerplate(filename: str) -> bool:
+    """Return whether a file is one that an otherwise empty repository may have, as a LICENSE."""
+    return any(fnmatch(filename, pattern) for pattern in BOILERPLATE)
 
 
 def _file_names(repo: ModelInfo | None) -> set[str]:
-    return {file.rfilename for file in (repo.siblings if repo else None) or ()}
+    """Return the paths of a repository's files, or none if it does not exist."""
+    if repo is None:
+        return set()
+    return {file.rfilename for file in repo.siblings or ()}
 
 
-def _read(api: HfApi, repo: ModelInfo, name: str) -> bytes:
-    return Path(api.hf_hub_download(repo.id, name, revision=repo.sha)).read_bytes()
+def _download(api: HfApi, repo: ModelInfo, filename: str) -> bytes:
+    """Return the contents of a repository's file, at the commit that `repo` describes."""
+    return Path(api.hf_hub_download(repo.id, filename, revision=repo.sha)).read_bytes()
 
 
-def _holds_our_head(api: HfApi, repo: ModelInfo) -> bool:
-    """Whether its model is a head that specdec pushed. Those are never sharded, so an index is another model's."""
-    if CONFIG not in _file_names(repo) or INDEX in _file_names(repo):
+def _holds_specdec_head(api: HfApi, repo: ModelInfo) -> bool:
+    """Return whether the model in a repository is a head that specdec pushed."""
+    names = _file_names(repo)
+    # Those heads are never sharded, so an index of shards belongs to another model.
+    if CONFIG not in names or INDEX in names:
         return False
     try:
-        config = json.loads(_read(api, repo, CONFIG))
+        config = json.loads(_download(api, repo, CONFIG))
     except ValueError:
         return False
     return isinstance(config, dict) and config.get("format") == HEAD_FORMAT.name
 
 
-def _copy_of_edited_card(api: HfApi, repo: ModelInfo | None) -> list[CommitOperationAdd]:
-    """Keep a README that someone wrote or edited, under another name."""
+def _back_up_edited_card(api: HfApi, repo: ModelInfo | None) -> list[CommitOperationAdd]:
+    """Return the operation that keeps a hand-edited README under another name, if there is one."""
     if repo is None or CARD not in _file_names(repo):
         return []
-    text = _read(api, repo, CARD)
+    text = _download(api, repo, CARD)
     if is_unedited(text):
         return []
     return [CommitOperationAdd(f"README.earlier-{sha256(text).hexdigest()[:8]}.md", text)]
 
 
-def _forbidden(repo: str) -> SpecdecError:
+def _permission_error(repo: str) -> SpecdecError:
+    """Return the error for a token that may not write to `repo`."""
     return SpecdecError(
-        f"This Hub token has no permission to write to {repo}. Use a token with write access, and an owner that is "
-        "you or one of your organisations."
+        f"This Hub token has no permission to write to {repo}. Use a token with write access, and "
+        "an owner that is you or one of your organisations."
     )
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _explaining_errors(repo: str) -> Iterator[None]:
+    """Convert any error of the Hub client in the block to a `SpecdecError` with a remedy."""
     try:
         yield
     except SpecdecError:
@@ -163,11 +208,13 @@ def _explained(repo: str) -> Iterator[None]:
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
         if status == 401:
-            raise SpecdecError("The Hub refused the token. Run `hf auth login`, or correct HF_TOKEN.") from error
+            raise SpecdecError(
+                "The Hub refused the token. Run `hf auth login`, or correct HF_TOKEN."
+            ) from error
         if status == 403:
-            raise _forbidden(repo) from error
+            raise _permission_error(repo) from error
         detail = " ".join(str(error).split())[:300] or first_line(error)
         raise SpecdecError(
-            f"The upload to {repo} failed: {detail.rstrip('.')}. The local head is unchanged. Check the connection, "
-            "then run `specdec push` again."
+            f"The upload to {repo} failed: {detail.rstrip('.')}. The local head is unchanged. "
+            "Check the connection, then run `specdec push` again."
         ) from error

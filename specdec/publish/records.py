@@ -10,7 +10,8 @@ from specdec.drafters.load import part_names
 from specdec.drafters.parse import TRAINING_FREE, kind_of
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
-from specdec.report.model import FORMAT, LOOPS, OVERLAP
+from specdec.report.model import FORMAT
+from specdec.report.results import LOOPS, OVERLAP
 from specdec.report.stored import CardReport, validated
 from specdec.support.hub import fetch
 from specdec.support.yaml_text import parse_yaml

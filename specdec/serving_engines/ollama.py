@@ -106,7 +106,7 @@ class OllamaApi(ServerApi):
             if event.get("done"):
                 seconds = first_seconds + event["eval_duration"] / 1e9
                 return TimedReply("".join(pieces), event["eval_count"], first_seconds, seconds)
-        raise ValueError("the answer broke off")
+        raise ValueError("the completion broke off")
 
 
 def _convert_message(message: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,11 @@ class ServerApi:
     """Whether the prompt of a timed request may be token ids."""
     returns_image_tokens: ClassVar[bool] = True
     """Whether a token request may go to its chat endpoint, as a prompt with images must."""
+    normal_finish_reasons: ClassVar[tuple[str, ...]] = ("stop", "length", "eos", "word", "limit")
+    """The finish reasons of a token request that stopped by itself or reached its limit.
+
+    The default has llama-server's too, since an unknown server may be a proxy in front of it.
+    """
     has_metrics: ClassVar[bool] = True
     """Whether it has a Prometheus page that counts rounds. If not, its responses are summed."""
     metrics_hint: ClassVar[str] = ""
@@ -183,7 +188,7 @@ class ServerApi:
                     pieces.append(piece)
                     arrivals.append(time.perf_counter() - start)
         if num_tokens is None or not arrivals:
-            raise ValueError("the answer broke off")
+            raise ValueError("the completion broke off")
         return TimedReply("".join(pieces), num_tokens, arrivals[0], arrivals[-1], *draft_counts)
 
     def update_draft_counts(

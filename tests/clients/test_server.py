@@ -172,7 +172,7 @@ def test_llama_server_is_not_timed_on_answers_that_run_past_their_stop(cli, star
         ("other", [], "lacks the list of models"),
         ("no metrics", [], "--metrics"),
         ("too long", [], "the prompt is too long"),
-        ("cut", [], "the answer broke off"),
+        ("cut", [], "the completion broke off"),
         (None, ["--server-model=absent"], "serves served"),
         (None, ["--concurrency=0"], "1 or more"),
         (None, ["--prompts=self"], "cannot write its own prompts"),

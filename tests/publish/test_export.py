@@ -319,7 +319,8 @@ def test_a_head_for_an_adapted_target_is_not_served_on_the_bare_one(cli, target,
     info = inspect_target(target.info.name, adapter=tmp_path / "lora")
     save_head(new_head(HeadPlan(recipe_for(target), info).config, target), tmp_path / "head", torch.float32)
     _, command, error = cli("export", tmp_path / "head", tmp_path / "out", "--format=vllm")
-    assert (command.split()[2], "Merge that into the target" in error) == ("TARGET_WITH_ADAPTER_MERGED", True)
+    explained = f"stands for the target with the adapter {tmp_path / 'lora'} merged in" in error
+    assert (command.split()[2], explained) == ("TARGET_WITH_ADAPTER_MERGED", True)
     preview(tmp_path / "head", "ada/head", out=tmp_path / "published")
     published = b"".join(path.read_bytes() for path in (tmp_path / "published").iterdir())
     assert (b"vllm serve TARGET_WITH_ADAPTER_MERGED" in published, str(tmp_path).encode() in published) == (True, False)

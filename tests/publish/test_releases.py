@@ -29,7 +29,7 @@ def test_peagle_needs_an_older_vllm_and_every_stage_says_so(cli, recipe, tmp_pat
     head, needs = tmp_path / "run" / "head", "vLLM up to 0.33"
     status, output, error = cli(*command(recipe, head__kind="peagle", train__max_steps=1))
     assert (status, needs in output) == (0, True)
-    assert error.index(needs) < error.index("Writing answers")
+    assert error.index(needs) < error.index("Loaded ")
     status, output, error = cli("export", head, tmp_path / "out", "--format=vllm")
     assert (status, "parallel_drafting" in output, needs in error) == (0, True, True)
     status, _, error = cli("export", head, tmp_path / "new", "--format=vllm==0.36.0")
