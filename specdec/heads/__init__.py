@@ -1,1 +1,1 @@
-"""Draft heads: small networks that read the target's features and predict its next tokens."""
+"""Draft heads: small networks that predict the target's next tokens from its hidden states."""

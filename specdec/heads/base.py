@@ -1,4 +1,7 @@
-"""What every kind of head provides. A head knows nothing of caches, masks or losses."""
+"""The base class of draft heads. A head knows nothing of KV caches, attention masks or losses.
+
+Shapes: B batch size, T positions, H hidden size, V draft vocabulary size.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,58 +18,74 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 CONFIG = "config.json"
+MAX_LISTED_TENSORS = 12
+
+TensorReader = Callable[[], dict[str, Tensor]]
+"""Reads a head's saved tensors when called, so that finding a head does not load its weights."""
 
 
 class Head(nn.Module, ABC):
-    """One `forward` serves training and drafting. Shapes: B rows, T positions, H width.
+    """A draft head, whose one `forward` serves both training and drafting.
 
-    What it borrows from its target is held outside its state, so it is neither trained nor checkpointed.
-    The class attributes and class methods describe the kind.
+    Each subclass is a kind of head, which its class attributes and class methods describe. Tensors
+    borrowed from the target stay out of the state dict, so they are neither trained nor saved.
     """
 
     title: str
+    """The kind's name in messages and on model cards."""
     drafter: Any
     """How it drafts: a name in `specdec.drafters.load.DRAFTERS`, or a `HeadDrafter` class."""
     objective: Any
     """How it trains: a name in `specdec.train.objectives.OBJECTIVES`, or an `Objective` class."""
     config_class: type[HeadConfig] = HeadConfig
     recipe_keys: tuple[str, ...] = ()
-    """The `head.*` keys that shape it. A recipe that changes another is refused."""
+    """The `head.*` recipe keys that apply to this kind. Changing any other is an error."""
     defaults: Mapping[str, Any] = {}
-    """Dotted recipe keys whose defaults differ for this kind."""
+    """The recipe defaults that differ for this kind, by dotted key."""
     deepest: int | None = None
-    """The largest `train.depth`."""
+    """The largest `train.depth` that the kind supports, or None for no limit."""
     vocabulary_tensors: tuple[str, ...] = ()
-    """Every tensor that depends on the draft vocabulary. Naming them lets a run change that vocabulary midway."""
+    """The names of all tensors that depend on the draft vocabulary. If they are listed, a resumed
+    run may change that vocabulary."""
     engines_draft_trees: bool = False
     """Whether the serving engines that draft trees can do so with this kind."""
 
     @classmethod
     @abstractmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
-        """The config fields of a new head for this target, before the recipe changes any."""
+        """Return the default config fields of a new head for the target `info`.
+
+        The recipe's `head.*` keys are applied on top of them.
+        """
 
     @classmethod
-    def shipped(cls, info: TargetInfo) -> tuple[HeadConfig, Callable[[], dict[str, Tensor]]] | None:
-        """A head of this kind inside the target's own checkpoint: its config, and what reads its tensors."""
+    def find_in_target(cls, info: TargetInfo) -> tuple[HeadConfig, TensorReader] | None:
+        """Look for a head of this kind inside the target's checkpoint, such as an MTP module.
+
+        Returns its config and a function that reads its tensors, or None if there is none.
+        """
         return None
 
     @classmethod
-    def claims(cls, keys: Mapping[str, Any]) -> bool:
-        """Whether another trainer's config, which states no kind, is of this one."""
+    def matches_published(cls, published: Mapping[str, Any]) -> bool:
+        """Return whether another trainer's config.json, which names no kind, is of this kind."""
         return False
 
     @classmethod
-    def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """The config fields of this kind in another trainer's config, and its `depth` if it has one.
+    def published_fields(cls, published: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate this kind's own keys of another trainer's config.json to our config fields.
 
-        Raises `NotImplementedError`, with the reason, for a head that we would compute differently.
+        The result also has `depth`, if the config determines the draft length. Raises
+        `NotImplementedError`, with the reason, for a head that specdec would compute differently.
         """
         raise NotImplementedError(f"specdec reads only its own {cls.title} heads")
 
     @classmethod
-    def completed(cls, config: Any, name: str, read: Callable[[], dict[str, Tensor]]) -> HeadConfig:
-        """The config of the head `name`, with whatever only its tensors or its other files say."""
+    def complete_config(cls, config: Any, name: str, read: TensorReader) -> HeadConfig:
+        """Return `config` with the fields that only the head's tensors or other files reveal.
+
+        `name` is the head's folder or Hub id, and `read` loads its tensors.
+        """
         return config
 
     @classmethod
@@ -107,89 +126,119 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def project(self, features: Tensor) -> Tensor:
-        """The target's features to states [B, T, H]."""
+        """Project the target's concatenated auxiliary hidden states to input states [B, T, H]."""
 
     @abstractmethod
     def forward(
-        self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+        self,
+        tokens: Tensor,
+        states: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None = None,
     ) -> Tensor:
-        """The next states, for all positions or only for those in `keep`; the others still give keys and values."""
+        """Run the head on `tokens` [B, T] and `states` [B, T, H], and return its output states.
+
+        `keep` selects the positions to return. The others still contribute keys and values.
+        """
 
     @abstractmethod
     def output_layer(self, x: Tensor) -> Tensor:
-        """Logits over the draft vocabulary, given a `readout`."""
+        """Return logits over the draft vocabulary, given the result `x` of `readout`."""
 
     @abstractmethod
     def final_norm(self) -> Any:
-        """The norm before the output layer, or None."""
+        """Return the norm module before the output layer, or None if there is none."""
 
     @abstractmethod
     def target_ids(self) -> Tensor:
-        """The draft vocabulary, as ascending target tokens."""
+        """Return the target's token id for each token of the draft vocabulary, ascending."""
 
     @abstractmethod
     def engine_keys(self) -> dict[str, Any]:
-        """What config.json needs beyond the config's own fields, for an engine to compute what we do."""
+        """Return the extra config.json keys that a serving engine needs to run the head right."""
 
     @abstractmethod
     def to_files(self) -> dict[str, Tensor]:
-        """The tensors to save, under the names that engines expect."""
+        """Return the tensors to save, under the names that serving engines expect."""
 
     @abstractmethod
     def from_files(self, tensors: Mapping[str, Tensor]) -> None:
-        """Load saved tensors. Raises `TensorMismatch` unless they are exactly the right ones."""
+        """Load saved tensors. Raises `TensorMismatch` if any is missing, unknown or misshapen."""
 
     def documents(self, dtype: str) -> dict[str, dict[str, Any]]:
-        """The JSON files to save, by name. The type and RoPE are also in the keys that transformers 4 reads."""
+        """Return the contents of the JSON files to save beside the weights, by file name.
+
+        The dtype and the RoPE parameters are also written under the keys of transformers 4.
+        """
         rope = self.config.rope_parameters
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        rope_scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
         fields = {
             **self.engine_keys(),
             **self.config.model_dump(mode="json", exclude_none=True),
-            **{"hidden_act": "silu", "tie_word_embeddings": False, "dtype": dtype, "torch_dtype": dtype},
-            **{"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else scaling},
+            "hidden_act": "silu",
+            "tie_word_embeddings": False,
+            "dtype": dtype,
+            "torch_dtype": dtype,
+            "rope_theta": rope["rope_theta"],
+            "rope_scaling": None if rope["rope_type"] == "default" else rope_scaling,
         }
         return {CONFIG: fields}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Rows of the table without a family's scale, which is how engines feed a head."""
+        """Look up token embeddings, without any scale that the target applies, as engines do."""
         return F.embedding(tokens, self.embedding)
 
     def begin(self, ids: Tensor) -> None:
-        """Called once on a new head, before training, with the ascending tokens that its loss will cover."""
+        """Initialise a new head's vocabulary-dependent weights, once, before training.
+
+        `ids` are the ascending target tokens that the loss will cover.
+        """
 
     def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:
-        """What the output layer reads, given what `forward` returned. A block head also gets the tokens before."""
+        """Return the input of the output layer, given the `output` of `forward`.
+
+        A block head also gets `previous`, the token before each one that it drafts.
+        """
         return output
 
     def confidence(self, readout: Tensor) -> Tensor | None:
-        """The logit of each draft's chance of being accepted if those before it are, for a head that estimates it."""
+        """Return the logit of each draft token's acceptance probability, or None if not estimated.
+
+        The probability is conditional on the acceptance of all earlier draft tokens.
+        """
         return None
 
     def calibrate(self, pairs: Tensor) -> None:
-        """Take the scale and the shift of `confidence` for each depth, [depth, 2], that validation has fitted."""
+        """Store the scale and shift of `confidence` per depth, [depth, 2], fitted in validation."""
 
     def calibrated(self, confidence: Tensor, depth: int) -> Tensor:
-        """`confidence` in the drafts of one depth, counted from 0, with its scale and shift."""
+        """Apply the stored scale and shift of `depth`, counted from 0, to confidence logits."""
         return confidence
 
     def logits(self, output: Tensor) -> Tensor:
+        """Return logits over the draft vocabulary, given the `output` of `forward`."""
         return self.output_layer(self.readout(output))
 
     def output_weights(self) -> list[Tensor]:
-        """The output layer's matrix, in parts that read the readout side by side; none if it is the target's.
+        """Return the output layer's weight in column blocks, or [] if the head uses the target's.
 
-        The first part starts as the target's rows, and trains only with `head.train_output`.
+        Concatenated along dimension 1, the blocks multiply the result of `readout`. The first
+        starts as the target's rows, and trains only with `head.train_output`.
         """
         return []
 
     def cache_shapes(self) -> dict[int, LayerShape]:
+        """Return the KV cache shape of each of the head's attention layers, by layer index."""
         config = self.config
         shape = LayerShape(config.num_key_value_heads, config.head_dim, config.head_dim)
         return dict.fromkeys(range(config.num_hidden_layers), shape)
 
     def cast(self, dtype: torch.dtype) -> Self:
-        """Like `to(dtype)`, but RoPE frequencies stay float32: rounded ones would turn distant positions wrongly."""
+        """Cast the parameters to `dtype` in place, leave the buffers alone, and return the head.
+
+        `to(dtype)` would also round the RoPE frequencies, and so rotate distant positions wrongly.
+        """
         for parameter in self.parameters():
             parameter.data = parameter.data.to(dtype)
         return self
@@ -207,16 +256,24 @@ def plan_unrolled_training(draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
 
 
 class TensorMismatch(Exception):
-    """Saved tensors are not those of the head that their config describes."""
+    """Saved tensors do not match the head that their config describes."""
 
 
 def require_match(tensors: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """A missing tensor must be an error: a random one in its place would only draft badly."""
-    faults = {
+    """Raise `TensorMismatch` unless `tensors` has exactly the names and shapes of `expected`.
+
+    A missing tensor must be an error: left random, it would only lower the acceptance rate.
+    """
+    common = tensors.keys() & expected.keys()
+    names_by_problem = {
         "missing": expected.keys() - tensors.keys(),
         "unknown": tensors.keys() - expected.keys(),
-        "misshapen": {name for name in tensors.keys() & expected.keys() if tensors[name].shape != expected[name].shape},
+        "misshapen": {name for name in common if tensors[name].shape != expected[name].shape},
     }
-    if any(faults.values()):
-        lists = (f"{fault} tensors {', '.join(sorted(names)[:12])}" for fault, names in faults.items() if names)
-        raise TensorMismatch("; ".join(lists))
+    messages = [
+        f"{problem} tensors {', '.join(sorted(names)[:MAX_LISTED_TENSORS])}"
+        for problem, names in names_by_problem.items()
+        if names
+    ]
+    if messages:
+        raise TensorMismatch("; ".join(messages))

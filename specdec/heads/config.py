@@ -1,4 +1,4 @@
-"""A head's config. Its fields are the keys that serving engines read from config.json, plus a block of our own."""
+"""A head's config: the keys that serving engines read from config.json, and a `specdec` section."""
 
 import logging
 from typing import Annotated, Any, Literal, Self
@@ -13,15 +13,19 @@ from specdec.target.model import FINAL
 
 log = logging.getLogger(__name__)
 
-UNSTATED_DEPTH = 3
-USUAL_HEAD = 128
-"""For a target whose own heads are wider than attention kernels take, such as DeepSeek-V4."""
+DEFAULT_DEPTH = 3
+"""The draft length assumed for a head whose config states none."""
+FALLBACK_HEAD_DIM = 128
+"""Used where the target's `head_dim` is too large for attention kernels, as in DeepSeek-V4."""
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
-"""Scalings that do not depend on the length, and that turn a whole head."""
+"""The RoPE types that a head inherits. They do not depend on the sequence length, and they rotate
+all of an attention head's dimensions."""
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
+"""The config key of the target layers whose inputs are the head's auxiliary hidden states."""
 
 
 class HeadProvenance(BaseModel):
-    """What a head was trained as, and for. A published head may not say."""
+    """A head's kind, trained depth and target. A published head may leave the target unstated."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -34,30 +38,45 @@ class HeadProvenance(BaseModel):
     adapter_digest: str | None = None
     quantization: str | None = None
     native: Literal["mimo", "qwen", "deepseek"] | None = None
-    """The layout, for MTP weights that belong in the target's own checkpoint."""
+    """The tensor layout, for MTP weights that belong in the target's checkpoint."""
     chat_options: dict[str, Any] = {}
     trained_length: PositiveInt | None = None
-    """The longest prompt that it was trained on, or its `train.long_context`, in tokens."""
+    """The longest prompt that the head was trained on, or its `train.long_context`, in tokens."""
     own_embedding: bool = False
-    """Whether the head came with an embedding table that is not its target's."""
+    """Whether the head came with an embedding table that differs from its target's."""
     own_output: bool | None = None
-    """Whether its output layer is other than the target's rows. None until a published head's weights are read."""
+    """Whether the head's output layer differs from the target's rows. For a published head it is
+    None until the weights are read."""
 
     def has_same_target(self, info: TargetInfo) -> bool:
-        """Whether the weights, adapter and quantisation agree. A published head knows its target by name at most."""
-        weights = info.has_weights(self.revision, self.target) if self.revision else self.target in (None, info.name)
+        """Return whether `info` has the weights, adapter and quantisation that were trained for.
+
+        A published head is compared by its target's name, and matches any if it names none.
+        """
+        if self.revision:
+            same_weights = info.has_weights(self.revision, self.target)
+        else:
+            same_weights = self.target in (None, info.name)
         adapter_digest = info.adapter.digest if info.adapter else None
-        return weights and (self.adapter_digest, self.quantization) == (adapter_digest, info.quantization)
+        same_adapter = self.adapter_digest == adapter_digest
+        return same_weights and same_adapter and self.quantization == info.quantization
 
     def describe_target(self) -> str:
-        extras = [f"revision {self.revision[:8]}"] if self.revision else []
-        extras += [f"adapter {self.adapter}"] if self.adapter else []
-        extras += [f"quantised with {self.quantization}"] if self.quantization else []
+        """Return the target's name with its revision, adapter and quantisation, for messages."""
+        details = []
+        if self.revision:
+            details.append(f"revision {self.revision[:8]}")
+        if self.adapter:
+            details.append(f"adapter {self.adapter}")
+        if self.quantization:
+            details.append(f"quantised with {self.quantization}")
         name = self.target or "an unnamed target"
-        return f"{name} ({', '.join(extras)})" if extras else name
+        return f"{name} ({', '.join(details)})" if details else name
 
 
 class HeadConfig(BaseModel):
+    """The config fields that all kinds of head share, named as in config.json."""
+
     model_config = ConfigDict(frozen=True)
 
     specdec: HeadProvenance
@@ -75,7 +94,7 @@ class HeadConfig(BaseModel):
     rms_norm_eps: float
     attention_bias: bool = False
     qkv_bias: bool = False
-    """Qwen2's pattern: no bias on the output projection."""
+    """Biases on the query, key and value projections but not on the output's, as in Qwen2."""
     qk_norm: bool = False
     sliding_window: PositiveInt | None = None
     layer_types: tuple[str, ...] | None = None
@@ -86,58 +105,81 @@ class HeadConfig(BaseModel):
     mask_token_id: NonNegativeInt | None = None
 
     @model_validator(mode="after")
-    def _require_known_mask_token(self) -> Self:
+    def _require_mask_token_in_vocabulary(self) -> Self:
         if (self.mask_token_id or 0) >= self.vocab_size:
             raise ValueError("mask_token_id is outside the vocabulary")
         return self
 
-    def noting(self, **facts: Any) -> Self:
-        """With these fields of its origin changed."""
-        return self.model_copy(update={"specdec": self.specdec.model_copy(update=facts)})
+    def noting(self, **changes: Any) -> Self:
+        """Return a copy in which these fields of the provenance, `specdec`, are replaced."""
+        return self.model_copy(update={"specdec": self.specdec.model_copy(update=changes)})
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target layers whose *inputs* the head reads, ascending; or its final state alone.
+        """The target layers whose *inputs* are the head's auxiliary hidden states, ascending.
 
-        The number after the last layer's stands for that layer's output, before the final norm.
+        It is `(FINAL,)` for a head that reads only the target's final hidden state. The index one
+        past the last layer stands for that layer's output, before the final norm.
         """
         return self.eagle_aux_hidden_state_layer_ids or (FINAL,)
 
     def window(self, layer: int) -> int | None:
-        return self.sliding_window if self.layer_types and self.layer_types[layer] == "sliding_attention" else None
+        """Return the sliding window of one of the head's layers, or None for full attention."""
+        if self.layer_types and self.layer_types[layer] == "sliding_attention":
+            return self.sliding_window
+        return None
 
     def fitted(self, info: TargetInfo, name: str) -> Self:
-        """This config with its taps settled for a target. Refuses one that the head `name` cannot run on."""
-        origin, given = self.specdec, origin_for(info, self.specdec.kind, 1)
-        sizes = {
+        """Check that the head can run on the target `info`, and return the config to use with it.
+
+        The result has the fields that depend on the target filled in. Mismatched sizes raise
+        `SpecdecError`, and other weights of the same size only warn. `name` is the head's name.
+        """
+        provenance = self.specdec
+        head_and_target_sizes = {
             "hidden size": (self.hidden_size, info.width),
             "vocabulary size": (self.vocab_size, info.vocab_size),
-            "layer count": (origin.target_layers or info.layers, info.layers),
+            "layer count": (provenance.target_layers or info.layers, info.layers),
         }
-        faults = [f"{what} {ours}, not {theirs}" for what, (ours, theirs) in sizes.items() if ours != theirs]
+        mismatches = [
+            f"{label} {head_size}, not {target_size}"
+            for label, (head_size, target_size) in head_and_target_sizes.items()
+            if head_size != target_size
+        ]
         if max(self.taps) > info.layers:
-            faults.append(f"the input of layer {max(self.taps)}, and the target's last is {info.layers - 1}")
-        if faults:
+            mismatches.append(
+                f"the input of layer {max(self.taps)}, and the target's last is {info.layers - 1}"
+            )
+        if mismatches:
             raise SpecdecError(
-                f"The head {name} does not fit the target {info.name}: it needs {'; '.join(faults)}. "
-                f"Use it with {origin.target or 'its own target'}, or train a head for this target."
+                f"The head {name} does not fit the target {info.name}: it needs "
+                f"{'; '.join(mismatches)}. Use it with {provenance.target or 'its own target'}, "
+                "or train a head for this target."
             )
-        if not origin.has_same_target(info):
+        if not provenance.has_same_target(info):
             log.warning(
-                "The head %s was trained for %s. The target is %s, so fewer drafts may be accepted.",
-                *(name, origin.describe_target(), given.describe_target()),
+                "The head %s was trained for %s. The target is %s, so fewer drafts may be "
+                "accepted.",
+                name,
+                provenance.describe_target(),
+                origin_for(info, provenance.kind, 1).describe_target(),
             )
-        return self.model_copy(update=self.left_to_target(info, name))
+        return self.model_copy(update=self.fields_from_target(info, name))
 
-    def left_to_target(self, info: TargetInfo, name: str) -> dict[str, Any]:
-        """The fields that follow from the target. Only another trainer's head leaves its taps to engines' default."""
-        stated = self.specdec.target_layers or self.eagle_aux_hidden_state_layer_ids
-        return {} if stated else {"eagle_aux_hidden_state_layer_ids": choose_taps(info)}
+    def fields_from_target(self, info: TargetInfo, name: str) -> dict[str, Any]:
+        """Return the config fields that the head `name` leaves to be derived from its target.
+
+        Only another trainer's head may omit its auxiliary layers. It gets the engines' default.
+        """
+        if self.specdec.target_layers or self.eagle_aux_hidden_state_layer_ids:
+            return {}
+        return {AUX_LAYERS_KEY: choose_taps(info)}
 
 
-def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> HeadProvenance:
+def origin_for(info: TargetInfo, kind: str, depth: int, **fields: Any) -> HeadProvenance:
+    """Return the provenance of a head trained for the target `info`, with extra `fields`."""
     return HeadProvenance(
-        **more,
+        **fields,
         kind=kind,
         depth=depth,
         target=info.name,
@@ -149,39 +191,52 @@ def origin_for(info: TargetInfo, kind: str, depth: int, **more: Any) -> HeadProv
     )
 
 
-def choose_taps(info: TargetInfo, wanted: tuple[int, ...] | None = None) -> tuple[int, ...]:
-    """A low, a middle and a high layer, unless `wanted` names others."""
-    layers = info.layers
-    if wanted is None:
-        # The engines' default collides below 7 layers.
-        spread = (2, layers // 2, layers - 3) if layers >= 7 else (layers // 4, layers // 2, layers - 1)
-        return tuple(sorted(set(spread)))
-    if not wanted or list(wanted) != sorted(set(wanted)) or wanted[0] < 0 or wanted[-1] >= layers:
+def choose_taps(info: TargetInfo, requested: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Return the target layers to take auxiliary hidden states from.
+
+    They are `requested`, after a check that they exist and ascend, or by default a low, a middle
+    and a high layer.
+    """
+    num_layers = info.layers
+    if requested is None:
+        if num_layers >= 7:
+            return 2, num_layers // 2, num_layers - 3
+        # Below 7 layers, the serving engines' default above would repeat a layer.
+        return tuple(sorted({num_layers // 4, num_layers // 2, num_layers - 1}))
+    is_ascending = list(requested) == sorted(set(requested))
+    if not requested or not is_ascending or requested[0] < 0 or requested[-1] >= num_layers:
         raise SpecdecError(
-            f"head.taps is {list(wanted)}, and the target has {layers} layers. "
-            f"Give distinct layer numbers from 0 to {layers - 1}, in ascending order."
+            f"head.taps is {list(requested)}, and the target has {num_layers} layers. "
+            f"Give distinct layer numbers from 0 to {num_layers - 1}, in ascending order."
         )
-    return wanted
+    return requested
 
 
 def block_like(info: TargetInfo) -> dict[str, Any]:
-    """The config fields of one Llama block with the target's sizes."""
-    # Gemma 4's sizes differ from layer to layer.
-    config = info.config.per_layer_config[0] if getattr(info.config, "is_heterogeneous", False) else info.config
-    heads, rope = config.num_attention_heads, info.rope
+    """Return the config fields of a head with one Llama decoder layer of the target's sizes."""
+    config = info.config
+    if getattr(config, "is_heterogeneous", False):  # Gemma 4's sizes differ from layer to layer.
+        config = config.per_layer_config[0]
+    rope = info.rope
     if rope.get("rope_type") not in PORTABLE_ROPE:
         rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
-    head_dim = getattr(config, "head_dim", None) or info.width // heads
+    rope_parameters = {
+        key: value
+        for key, value in rope.items()
+        if key != "partial_rotary_factor" and "mrope" not in key
+    }
+    num_heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or info.width // num_heads
     return {
         "hidden_size": info.width,
         "intermediate_size": getattr(config, "intermediate_size", None) or 4 * info.width,
         "num_hidden_layers": 1,
-        "num_attention_heads": heads,
-        "num_key_value_heads": getattr(config, "num_key_value_heads", None) or heads,
-        "head_dim": head_dim if head_dim <= WIDEST_HEAD else USUAL_HEAD,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": getattr(config, "num_key_value_heads", None) or num_heads,
+        "head_dim": head_dim if head_dim <= WIDEST_HEAD else FALLBACK_HEAD_DIM,
         "vocab_size": info.vocab_size,
         "draft_vocab_size": info.vocab_size,
         "max_position_embeddings": config.max_position_embeddings,
-        "rope_parameters": {k: v for k, v in rope.items() if k != "partial_rotary_factor" and "mrope" not in k},
+        "rope_parameters": rope_parameters,
         "rms_norm_eps": getattr(config, "rms_norm_eps", 1e-5),
     }

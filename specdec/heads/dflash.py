@@ -1,6 +1,9 @@
-"""DFlash: draft a whole block in one pass, with the target's states as every layer's keys and values.
+"""The DFlash head, which drafts a block of tokens in one forward pass.
 
-A block is the root followed by mask tokens. Its slots see each other, and the context: every position before the root.
+A block is the root, which is the newest token, followed by mask tokens. Its slots attend to each
+other and to the context: the target's fused hidden states at every position before the root.
+
+Shapes: B batch size, T slots, S context positions, H hidden size, V vocabulary size.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,68 +13,96 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specdec.heads.config import HeadConfig
+from specdec.heads.config import AUX_LAYERS_KEY, HeadConfig
 from specdec.heads.layers import Attention, DecoderLayer, Norm, Rotary
 from specdec.heads.tapped import TappedHead
 from specdec.ops.attention import Attend
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
-TAP_COUNT = 5
+NUM_AUX_LAYERS = 5
 CPU_MAX_ANCHORS = 64
-VARIANTS = (
-    *("use_swa", "swa_window_size", "conv_kernel_size", "selector_rank", "projector_type"),
-    *("attention_sink_bias", "attention_value_scale", "final_logit_softcapping", "mtp_t1_residual"),
+"""The `train.max_anchors` that is planned on a CPU."""
+UNSUPPORTED_KEYS = (
+    "use_swa",
+    "swa_window_size",
+    "conv_kernel_size",
+    "selector_rank",
+    "projector_type",
+    "attention_sink_bias",
+    "attention_value_scale",
+    "final_logit_softcapping",
+    "mtp_t1_residual",
 )
-"""Config keys of later variants, which compute something else."""
+"""The config keys of later variants, which compute something other than DFlash."""
 
 
 class DFlashConfig(HeadConfig):
+    """The config of a DFlash head."""
+
     sample_from_anchor: bool = False
     """Whether each slot predicts the token after its own, so that the root's slot drafts too."""
     is_causal: bool | None = None
-    """Within a block. None is causal in layers with a window, and two-way in the others."""
+    """Whether attention within a block is causal. None means causal in sliding-window layers, and
+    bidirectional in the others."""
 
     @property
     def first_slot(self) -> int:
-        """The slot that gives the first draft."""
+        """The index within a block of the slot that yields the first draft token."""
         return 0 if self.sample_from_anchor else 1
 
     @property
     def block_size(self) -> int:
+        """The number of slots in a block that drafts to the trained depth."""
         return self.first_slot + self.specdec.depth
 
     def pattern(self, layer: int) -> tuple[int | None, bool]:
-        """How many positions before the root the layer sees, and whether it is causal within a block."""
+        """Return a layer's sliding window over the context, and whether it is causal in a block."""
         window = self.window(layer)
-        return window, window is not None if self.is_causal is None else self.is_causal
+        if self.is_causal is None:
+            return window, window is not None
+        return window, self.is_causal
 
 
 class BlockAttend(Attend, Protocol):
+    """An `Attend` whose queries are whole blocks of `block_size` slots, laid end to end."""
+
     block_size: int
-    """Its queries are whole blocks of so many slots, end to end."""
 
 
-def table_like(rows: Tensor, rank: int) -> Tensor:
-    """A random projection of `rows` [V, H] to [V, rank], centred and of unit scale, in which like tokens are alike."""
-    table = (rows @ torch.randn(rows.shape[1], rank).to(rows)).float()
-    return F.rms_norm(table - table.mean(0), (rank,))
+def random_projection(table: Tensor, rank: int) -> Tensor:
+    """Project `table` [V, H] randomly to [V, rank], centre it, and give each row unit RMS.
+
+    Tokens that are similar in `table` stay similar, which makes a good initial embedding.
+    """
+    projected = (table @ torch.randn(table.shape[1], rank).to(table)).float()
+    return F.rms_norm(projected - projected.mean(0), (rank,))
 
 
-def sees_context(behind: Tensor, window: int | None) -> Tensor:
-    """Whether a block sees the positions that lie `behind` its root by so much."""
-    return (behind > 0) & (behind <= window) if window else behind > 0
+def default_low_rank(hidden_size: int) -> int:
+    """Return the default rank of a low-rank token table: `hidden_size` / 16, from 64 to 256."""
+    return min(256, max(64, hidden_size // 16))
+
+
+def context_mask(distance: Tensor, window: int | None) -> Tensor:
+    """Return whether a block attends to each position that lies `distance` before its root."""
+    if window:
+        return (distance > 0) & (distance <= window)
+    return distance > 0
 
 
 def sees_slots(size: int, causal: bool, device: torch.device) -> Tensor:
-    """[size, size]: which slots of its own block each slot sees."""
-    every = torch.ones(size, size, dtype=torch.bool, device=device)
-    return every.tril() if causal else every
+    """Return the boolean attention mask among the slots of one block, [size, size]."""
+    mask = torch.ones(size, size, dtype=torch.bool, device=device)
+    return mask.tril() if causal else mask
 
 
 class DFlashHead(TappedHead):
+    """Qwen3 layers over a block of mask tokens, with the target's states as keys and values."""
+
     title = "DFlash"
-    drafter = objective = "block"
+    drafter = "block"
+    objective = "block"
     config_class: type[HeadConfig] = DFlashConfig
     recipe_keys = (*TappedHead.recipe_keys, "mask_token")
     defaults: Mapping[str, Any] = {"head.layers": 2, "train.depth": 4, "train.max_anchors": 512}
@@ -80,96 +111,143 @@ class DFlashHead(TappedHead):
 
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
-        low, high = (2, info.layers - 2) if info.layers >= TAP_COUNT + 3 else (min(1, info.layers - 1), info.layers - 1)
-        taps = sorted({round(low + (high - low) * step / (TAP_COUNT - 1)) for step in range(TAP_COUNT)})
-        return super().shape(info) | {"eagle_aux_hidden_state_layer_ids": taps, "qk_norm": True}
+        """Return the config fields of a Qwen3 layer that reads five evenly spaced target layers."""
+        if info.layers >= NUM_AUX_LAYERS + 3:
+            lowest = 2
+            highest = info.layers - 2
+        else:
+            highest = info.layers - 1
+            lowest = min(1, highest)
+        aux_layers = {
+            round(lowest + (highest - lowest) * index / (NUM_AUX_LAYERS - 1))
+            for index in range(NUM_AUX_LAYERS)
+        }
+        return super().shape(info) | {AUX_LAYERS_KEY: sorted(aux_layers), "qk_norm": True}
 
     @classmethod
-    def claims(cls, keys: Mapping[str, Any]) -> bool:
-        architecture = "".join(keys.get("architectures", ()))
-        return "dflash_config" in keys or "DFlash" in architecture or "DSpark" in architecture
+    def matches_published(cls, published: Mapping[str, Any]) -> bool:
+        """Return whether a config has a `dflash_config`, or a DFlash or DSpark architecture."""
+        architecture = "".join(published.get("architectures", ()))
+        return "dflash_config" in published or "DFlash" in architecture or "DSpark" in architecture
 
     @classmethod
-    def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
-        if variant := next((key for key in VARIANTS if keys.get(key) and keys[key] != "dspark"), None):
-            raise NotImplementedError(f"it sets {variant}")
-        if keys.get("model_type", "qwen3") != "qwen3" and "speculators_model_type" not in keys:
-            raise NotImplementedError(f"its layers are {keys['model_type']}'s, not Qwen3's")
-        # `target_layer_ids` counts layer outputs.
-        taps = keys.get("aux_hidden_state_layer_ids") or [tap + 1 for tap in keys.get("target_layer_ids", ())]
-        if not taps or "block_size" not in keys:
+    def published_fields(cls, published: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate another trainer's auxiliary layers and block settings to our fields and depth.
+
+        Raises `NotImplementedError`, with the reason, for a variant that specdec does not run.
+        """
+        for key in UNSUPPORTED_KEYS:
+            if published.get(key) and published[key] != "dspark":
+                raise NotImplementedError(f"it sets {key}")
+        model_type = published.get("model_type", "qwen3")
+        if model_type != "qwen3" and "speculators_model_type" not in published:
+            raise NotImplementedError(f"its layers are {model_type}'s, not Qwen3's")
+        aux_layers = published.get("aux_hidden_state_layer_ids")
+        if not aux_layers:
+            # `target_layer_ids` counts layer outputs, and ours counts inputs.
+            aux_layers = [layer + 1 for layer in published.get("target_layer_ids", ())]
+        if not aux_layers or "block_size" not in published:
             raise NotImplementedError("its config lacks target_layer_ids or block_size")
-        # DeepSpec's DFlash is its DSpark without the Markov head, so there too the root's slot drafts.
-        usual = cls.config_class.model_fields["sample_from_anchor"].default or "DSpark" in str(
-            keys.get("architectures")
-        )
-        from_anchor = keys.get("sample_from_anchor", usual)
-        causal = keys.get("is_causal", keys.get("causal", False if keys.get("sliding_window_non_causal") else None))
+
+        # DeepSpec's DFlash is its DSpark without the Markov head, so its root's slot drafts too.
+        is_dspark = "DSpark" in str(published.get("architectures"))
+        kind_default = cls.config_class.model_fields["sample_from_anchor"].default
+        sample_from_anchor = published.get("sample_from_anchor", kind_default or is_dspark)
+        causal_default = False if published.get("sliding_window_non_causal") else None
         return {
-            "eagle_aux_hidden_state_layer_ids": sorted(taps),
+            AUX_LAYERS_KEY: sorted(aux_layers),
             "qk_norm": True,
-            "sample_from_anchor": from_anchor,
-            "is_causal": causal,
-            "depth": keys["block_size"] - (not from_anchor),
+            "sample_from_anchor": sample_from_anchor,
+            "is_causal": published.get("is_causal", published.get("causal", causal_default)),
+            "depth": published["block_size"] - (0 if sample_from_anchor else 1),
         }
 
     @classmethod
     def planned_keys(cls, draft_tokens: int, on_cpu: bool) -> dict[str, Any]:
+        """Return the recipe keys that `specdec train MODEL` sets: fewer anchors, on a CPU."""
         return {"train.max_anchors": CPU_MAX_ANCHORS} if on_cpu else {}
 
     def __init__(self, config: DFlashConfig, target: Target) -> None:
         super().__init__(config, target)
         self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
-        self.hidden_norm, self.rotary = Norm(config), Rotary(config)
+        self.hidden_norm = Norm(config)
+        self.rotary = Rotary(config)
         self.layers = nn.ModuleList(map(self.new_layer, range(config.num_hidden_layers)))
 
     def new_layer(self, index: int) -> nn.Module:
-        return DecoderLayer(self.config, index, False)
+        """Build the decoder layer with this index. A subclass may build another type."""
+        return DecoderLayer(self.config, index, reads_tokens=False)
 
     def project(self, features: Tensor) -> Tensor:
+        """Fuse the concatenated auxiliary hidden states into normed context states, [B, S, H]."""
         return self.hidden_norm(self.fc(features.to(self.norm.weight.dtype)))
 
     def context(self, states: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values of a context that no block reads yet, such as a prompt."""
+        """Yield each layer's keys and values for context `states`, without running any block.
+
+        This is how a prompt is prefilled.
+        """
         cos_sin = self.rotary(positions, states.dtype)
-        return (module.keys_and_values(states, cos_sin) for module in self.modules() if isinstance(module, Attention))
+        return (
+            module.keys_and_values(states, cos_sin)
+            for module in self.modules()
+            if isinstance(module, Attention)
+        )
 
     def blocks(self, roots: Tensor, size: int) -> Tensor:
-        """The tokens of a block of `size` slots for each of `roots` [...], as [..., size]."""
+        """Return each token of `roots` [...] followed by `size - 1` mask tokens, as [..., size]."""
         return F.pad(roots[..., None], (0, size - 1), value=self.config.mask_token_id)
 
     def forward(
-        self, tokens: Tensor, states: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None = None
+        self,
+        tokens: Tensor,
+        states: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None = None,
     ) -> Tensor:
-        """The outputs of the blocks' `tokens` [B, T], given new context `states` [B, S, H].
+        """Return the output states of the blocks' `tokens` [B, T], or of the slots in `keep`.
 
-        `positions` [B, S + T], and the keys and values that `attend` gets, have the context first. It has no queries.
+        `states` [B, S, H] are new context states, which have keys and values but no queries. They
+        come first in `positions` [B, S + T], and in the keys and values that `attend` gets.
         """
-        x, cos_sin = self.embed(tokens).to(states.dtype), self.rotary(positions, states.dtype)
-        for block in self.layers:
-            x = block(x, cos_sin, attend, None, context=states)
+        x = self.embed(tokens).to(states.dtype)
+        cos_sin = self.rotary(positions, states.dtype)
+        for layer in self.layers:
+            x = layer(x, cos_sin, attend, None, context=states)
         return self.norm(x if keep is None else x[:, keep])
 
     def rescored(self, logits: Tensor, output: Tensor, previous: Tensor) -> Tensor:
-        """What `output_layer` gives, from a slot's `lm_head` logits and the token before. Drafting runs it stepwise."""
+        """Return a slot's final logits, given the `previous` token that was drafted before it.
+
+        `output` is the slot's output state and `logits` is `lm_head(output)`. The result equals
+        that of `output_layer`. Drafting calls this slot by slot, after the one forward pass.
+        """
         return self.biased(logits, previous)
 
     def biased(self, logits: Tensor, previous: Tensor) -> Tensor:
-        """`rescored`, for a head that has no further use for the slot's output."""
+        """Return `logits` plus any bias that depends on the `previous` token. DFlash has none.
+
+        A subclass overrides this instead of `rescored` if it does not need the slot's output.
+        """
         return logits
 
     def engine_keys(self) -> dict[str, Any]:
+        """Return the config.json keys that give engines the architecture and block settings."""
         config = self.config
-        # Engines differ in where they look for these, and count layer outputs in the list.
-        shared = {
+        # Some engines read these at the top level, and others in `dflash_config`.
+        block_keys = {
             "block_size": config.block_size,
             "mask_token_id": config.mask_token_id,
-            "target_layer_ids": [tap - 1 for tap in config.taps],
+            "target_layer_ids": [layer - 1 for layer in config.taps],  # It counts layer outputs.
         }
-        return shared | {
+        dflash_config = dict(block_keys)
+        if config.is_causal is not None:
+            dflash_config["causal"] = config.is_causal
+        return block_keys | {
             "architectures": ["DFlashDraftModel"],
             "model_type": "qwen3",
             "use_sliding_window": config.sliding_window is not None,
             "num_target_layers": config.specdec.target_layers,
-            "dflash_config": shared | ({} if config.is_causal is None else {"causal": config.is_causal}),
+            "dflash_config": dflash_config,
         }

@@ -1,6 +1,6 @@
-"""DFlash 2: DFlash, plus short convolutions along the block, and a selector that rescores each slot's best tokens.
+"""The DFlash 2 head: DFlash with short convolutions along the block, and a candidate selector.
 
-Shapes: H width, G groups of channels, C taps of a convolution, K candidates, V draft vocabulary.
+Shapes: H hidden size, G channel groups, C kernel size, K candidates, V draft vocabulary size.
 """
 
 import math
@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.config import HeadConfig
-from specdec.heads.dflash import BlockAttend, DFlashConfig, DFlashHead, table_like
+from specdec.heads.dflash import (
+    BlockAttend,
+    DFlashConfig,
+    DFlashHead,
+    default_low_rank,
+    random_projection,
+)
 from specdec.heads.layers import DecoderLayer
 from specdec.limits import HIGHEST_MARKOV_RANK, MOST_DRAFT_TOKENS
 from specdec.ops.rope import Rotation
@@ -22,82 +28,112 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
 OWN_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-SCALES = ("input_embedding_scale", "output_multiplier")
-CODEBOOKS = {f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor")}
+"""The config keys that DFlash 2 adds to DFlash's."""
+UNSUPPORTED_SCALES = ("input_embedding_scale", "output_multiplier")
+CODEBOOKS = ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
 """Files hold these tables as bare tensors, without the `.weight` of an embedding."""
+BEFORE_SUBLAYER = 0
+AFTER_SUBLAYER = 1
 
 
 class DFlash2Config(DFlashConfig):
+    """The config of a DFlash 2 head."""
+
     conv_kernel_size: Annotated[PositiveInt, Field(le=MOST_DRAFT_TOKENS)]
     conv_group_size: PositiveInt
     selector_rank: Annotated[PositiveInt, Field(le=HIGHEST_MARKOV_RANK)]
     selector_top_k: PositiveInt
 
     @model_validator(mode="after")
-    def _require_whole_groups(self) -> Self:
+    def _require_group_size_divides_hidden_size(self) -> Self:
         if self.hidden_size % self.conv_group_size:
-            raise ValueError(f"conv_group_size must divide the width, {self.hidden_size}")
+            raise ValueError(f"conv_group_size must divide the hidden size, {self.hidden_size}")
         return self
 
     @property
-    def candidates(self) -> int:
+    def num_candidates(self) -> int:
+        """The number of each slot's most likely tokens that the selector rescores."""
         return min(self.selector_top_k, self.draft_vocab_size)
 
 
-class Convolutions(nn.Module):
-    """The two causal convolutions around a sublayer. The sublayer's input adjusts both kernels, slot by slot."""
+class DynamicConvolutions(nn.Module):
+    """The two causal convolutions along a block, one before a sublayer and one after it.
+
+    Each slot's kernels are a learned base plus offsets projected from the sublayer's input there.
+    """
 
     def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
-        width, taps, self.group_size = config.hidden_size, config.conv_kernel_size, config.conv_group_size
-        # Both start as the identity, so a new head starts as DFlash.
-        self.base_kernel = nn.Parameter(F.pad(torch.ones(2, 1, width), (0, 0, 0, taps - 1)))
-        self.kernel_projection = nn.Linear(width, 2 * taps * width // self.group_size, bias=False)
+        hidden_size = config.hidden_size
+        kernel_size = config.conv_kernel_size
+        self.group_size = config.conv_group_size
+        # Both kernels start as the identity, so a new head starts as DFlash.
+        identity = F.pad(torch.ones(2, 1, hidden_size), (0, 0, 0, kernel_size - 1))
+        self.base_kernel = nn.Parameter(identity)
+        num_offsets = 2 * kernel_size * hidden_size // self.group_size
+        self.kernel_projection = nn.Linear(hidden_size, num_offsets, bias=False)
         nn.init.zeros_(self.kernel_projection.weight)
 
-    def adjustments(self, x: Tensor, size: int) -> Tensor:
-        """[blocks, size, 2, C, G], for `x` that holds whole blocks of `size` slots."""
-        return self.kernel_projection(x).reshape(-1, size, *self.base_kernel.shape[:2], x.shape[-1] // self.group_size)
+    def kernel_offsets(self, x: Tensor, block_size: int) -> Tensor:
+        """Return each slot's offsets to both base kernels, [blocks, block_size, 2, C, G].
 
-    def forward(self, x: Tensor, adjustments: Tensor, side: int) -> Tensor:
-        """Side 0 is before the sublayer, and side 1 after it. No slot reads across the start of its block."""
+        `x` is the sublayer's input, and holds whole blocks.
+        """
+        num_groups = x.shape[-1] // self.group_size
+        offsets = self.kernel_projection(x)
+        return offsets.reshape(-1, block_size, *self.base_kernel.shape[:2], num_groups)
+
+    def forward(self, x: Tensor, offsets: Tensor, side: int) -> Tensor:
+        """Convolve `x` within each block, with the kernel of `side` plus its `offsets`.
+
+        `side` is `BEFORE_SUBLAYER` or `AFTER_SUBLAYER`.
+        """
         if torch.is_grad_enabled():
-            # Every slot has kernels of its own, which are cheap to make again and large to keep.
-            return checkpoint(self._convolve, x, adjustments, side, use_reentrant=False, preserve_rng_state=False)
-        return self._convolve(x, adjustments, side)
+            # The per-slot kernels are cheap to recompute, and large to keep for the backward pass.
+            return checkpoint(
+                self._convolve, x, offsets, side, use_reentrant=False, preserve_rng_state=False
+            )
+        return self._convolve(x, offsets, side)
 
-    def _convolve(self, x: Tensor, adjustments: Tensor, side: int) -> Tensor:
-        size, groups = adjustments.shape[1], adjustments.shape[-1]
-        blocks, bases = x.reshape(-1, size, groups, self.group_size), self.base_kernel[side].unflatten(-1, (groups, -1))
-        mixed = blocks * (bases[0] + adjustments[:, :, side, 0, :, None])
-        for tap in range(1, min(len(bases), size)):
-            earlier = F.pad(blocks[:, :-tap], (0, 0, 0, 0, tap, 0))
-            mixed = torch.addcmul(mixed, earlier, bases[tap] + adjustments[:, :, side, tap, :, None])
-        return mixed.reshape(x.shape)
+    def _convolve(self, x: Tensor, offsets: Tensor, side: int) -> Tensor:
+        """Return each slot's weighted sum of itself and the slots just before it in its block."""
+        block_size = offsets.shape[1]
+        num_groups = offsets.shape[-1]
+        blocks = x.reshape(-1, block_size, num_groups, self.group_size)
+        base = self.base_kernel[side].unflatten(-1, (num_groups, -1))
+        output = blocks * (base[0] + offsets[:, :, side, 0, :, None])
+        for lag in range(1, min(len(base), block_size)):
+            shifted = F.pad(blocks[:, :-lag], (0, 0, 0, 0, lag, 0))
+            output = torch.addcmul(output, shifted, base[lag] + offsets[:, :, side, lag, :, None])
+        return output.reshape(x.shape)
 
 
-class ConvolvedBlock(DecoderLayer):
+class DFlash2Layer(DecoderLayer):
+    """A decoder layer with convolutions before and after both its attention and its MLP."""
+
     def __init__(self, config: DFlash2Config, index: int) -> None:
-        super().__init__(config, index, False)
-        self.attention_conv, self.mlp_conv = Convolutions(config), Convolutions(config)
+        super().__init__(config, index, reads_tokens=False)
+        self.attention_conv = DynamicConvolutions(config)
+        self.mlp_conv = DynamicConvolutions(config)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, cos_sin: Rotation, attend: BlockAttend, keep: None, context: Tensor
     ) -> Tensor:
-        """The context gives its keys and values as in DFlash, with no convolution."""
+        """Run the layer on the blocks `x`. The `context` gives keys and values, unconvolved."""
         inputs = self.input_layernorm(x)
-        adjustments = self.attention_conv.adjustments(inputs, attend.block_size)
-        inputs = torch.cat([context, self.attention_conv(inputs, adjustments, 0)], 1)
+        offsets = self.attention_conv.kernel_offsets(inputs, attend.block_size)
+        inputs = torch.cat([context, self.attention_conv(inputs, offsets, BEFORE_SUBLAYER)], 1)
         attended = self.self_attn(inputs, cos_sin, attend, slice(context.shape[1], None))
-        x = x + self.attention_conv(attended, adjustments, 1)
+        x = x + self.attention_conv(attended, offsets, AFTER_SUBLAYER)
 
         inputs = self.post_attention_layernorm(x)
-        adjustments = self.mlp_conv.adjustments(inputs, attend.block_size)
-        return x + self.mlp_conv(self.mlp(self.mlp_conv(inputs, adjustments, 0)), adjustments, 1)
+        offsets = self.mlp_conv.kernel_offsets(inputs, attend.block_size)
+        mlp_output = self.mlp(self.mlp_conv(inputs, offsets, BEFORE_SUBLAYER))
+        return x + self.mlp_conv(mlp_output, offsets, AFTER_SUBLAYER)
 
 
-class Selector(nn.Module):
-    """Scores how well a candidate follows the token before it, in the light of the slot's output."""
+class CandidateSelector(nn.Module):
+    """Scores how well a candidate token follows the previous token, given the slot's output."""
 
     def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
@@ -106,15 +142,17 @@ class Selector(nn.Module):
         self.hidden_projection = nn.Linear(config.hidden_size, config.selector_rank, bias=False)
 
     def query(self, output: Tensor, previous: Tensor | None) -> Tensor:
-        return (self.predecessor_codebook(previous) * self.hidden_projection(output)).to(output.dtype)
+        """Return the query [..., rank] for a slot's `output` state and the `previous` token."""
+        query = self.predecessor_codebook(previous) * self.hidden_projection(output)
+        return query.to(output.dtype)
 
     def forward(self, query: Tensor, candidates: Tensor) -> Tensor:
-        """What is added to the logits of `candidates` [..., K]."""
+        """Return the score to add to the logit of each of the tokens `candidates` [..., K]."""
         return (self.successor_codebook(candidates) * query[..., None, :]).sum(-1)
 
 
 class DFlash2Head(DFlashHead):
-    """Its readout is a slot's output beside the selector's query."""
+    """A DFlash head with convolutions, whose selector rescores each slot's most likely tokens."""
 
     title = "DFlash 2"
     objective = "selector"
@@ -125,75 +163,107 @@ class DFlash2Head(DFlashHead):
 
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
+        """Return DFlash's default config fields, with the convolutions' and selector's sizes."""
         return super().shape(info) | {
             "conv_kernel_size": 2,
             "conv_group_size": math.gcd(16, info.width),
-            "selector_rank": min(256, max(64, info.width // 16)),
+            "selector_rank": default_low_rank(info.width),
             "selector_top_k": 16,
         }
 
     @classmethod
-    def claims(cls, keys: Mapping[str, Any]) -> bool:
-        return bool(keys.get("selector_rank"))
+    def matches_published(cls, published: Mapping[str, Any]) -> bool:
+        """Return whether another trainer's config has a selector."""
+        return bool(published.get("selector_rank"))
 
     @classmethod
-    def published_fields(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
-        if missing := next((key for key in OWN_KEYS if not keys.get(key)), None):
-            raise NotImplementedError(f"its config lacks {missing}")
-        if scale := next((key for key in SCALES if keys.get(key, 1) != 1), None):
-            raise NotImplementedError(f"it sets {scale}")
-        backbone = super().published_fields({key: value for key, value in keys.items() if key not in OWN_KEYS})
-        return backbone | {key: keys[key] for key in OWN_KEYS}
+    def published_fields(cls, published: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate another trainer's config to DFlash's fields and those that DFlash 2 adds.
+
+        Raises `NotImplementedError` if it lacks one of those, or scales embeddings or logits.
+        """
+        for key in OWN_KEYS:
+            if not published.get(key):
+                raise NotImplementedError(f"its config lacks {key}")
+        for key in UNSUPPORTED_SCALES:
+            if published.get(key, 1) != 1:
+                raise NotImplementedError(f"it sets {key}")
+        dflash_keys = {key: value for key, value in published.items() if key not in OWN_KEYS}
+        return super().published_fields(dflash_keys) | {key: published[key] for key in OWN_KEYS}
 
     @classmethod
     def extra_activation_bytes(cls, config: HeadConfig, dtype_size: int) -> int:
-        return (8 + 2 * dtype_size) * config.hidden_size
+        """Return the bytes per row and layer that the inputs of the four convolutions take.
+
+        Two inputs are float32, and the other two have `dtype_size` bytes per element.
+        """
+        return (2 * 4 + 2 * dtype_size) * config.hidden_size
 
     def __init__(self, config: DFlash2Config, target: Target) -> None:
         super().__init__(config, target)
-        self.candidate_selector = Selector(config)
+        self.candidate_selector = CandidateSelector(config)
 
     def new_layer(self, index: int) -> nn.Module:
-        return ConvolvedBlock(self.config, index)
+        """Build the decoder layer with this index, with its convolutions."""
+        return DFlash2Layer(self.config, index)
 
     @torch.no_grad()
     def begin(self, ids: Tensor) -> None:
-        """The selector adds nothing at first. In both of its tables, like tokens start alike."""
+        """Set the draft vocabulary to `ids`, and initialise the selector to add nothing.
+
+        Its tables start as projections of the embedding and of the output layer.
+        """
         super().begin(ids)
-        selector, rank = self.candidate_selector, self.config.selector_rank
-        selector.predecessor_codebook.weight.copy_(table_like(self.embedding, rank))
-        selector.successor_codebook.weight.copy_(table_like(self.lm_head.weight, rank) * rank**-0.5)
+        selector = self.candidate_selector
+        rank = self.config.selector_rank
+        selector.predecessor_codebook.weight.copy_(random_projection(self.embedding, rank))
+        successors = random_projection(self.lm_head.weight, rank) * rank**-0.5
+        selector.successor_codebook.weight.copy_(successors)
         selector.hidden_projection.weight.zero_()
 
     def readout(self, output: Tensor, previous: Tensor | None = None) -> Tensor:
+        """Concatenate each slot's output with the selector's query for its `previous` token."""
         return torch.cat([output, self.candidate_selector.query(output, previous)], -1)
 
     def split(self, readout: Tensor) -> tuple[Tensor, Tensor]:
-        """The slot's output, and the selector's query."""
-        return readout[..., : self.config.hidden_size], readout[..., self.config.hidden_size :]
+        """Split the result of `readout` into the slots' outputs and the selector's queries."""
+        hidden_size = self.config.hidden_size
+        return readout[..., :hidden_size], readout[..., hidden_size:]
 
     def output_layer(self, x: Tensor) -> Tensor:
+        """Return the logits of the readout `x`: rescored for the top K tokens, otherwise -inf."""
         output, query = self.split(x)
-        return self._selected(self.lm_head(output), query)
+        return self._rescore_top_k(self.lm_head(output), query)
 
     def rescored(self, logits: Tensor, output: Tensor, previous: Tensor) -> Tensor:
-        return self._selected(logits, self.candidate_selector.query(output, previous))
+        """Rescore a slot's top K `logits` by its `output` and `previous` token; mask the rest."""
+        return self._rescore_top_k(logits, self.candidate_selector.query(output, previous))
 
-    def _selected(self, logits: Tensor, query: Tensor) -> Tensor:
-        """[..., V]: the rescored logits of the K best tokens. No other token can be drafted."""
-        scores, candidates = logits.topk(self.config.candidates)
+    def _rescore_top_k(self, logits: Tensor, query: Tensor) -> Tensor:
+        """Add the selector's scores to the top K of `logits` [..., V], and set the rest to -inf."""
+        scores, candidates = logits.topk(self.config.num_candidates)
         scores = scores + self.candidate_selector(query, candidates)
         return scores.new_full(logits.shape, -math.inf).scatter(-1, candidates, scores)
 
     def engine_keys(self) -> dict[str, Any]:
-        keys, own = super().engine_keys(), {key: getattr(self.config, key) for key in OWN_KEYS}
-        return keys | {"architectures": ["DFlash2DraftModel"], "dflash_config": keys["dflash_config"] | own}
+        """Return DFlash's config.json keys for engines, with DFlash 2's architecture and sizes."""
+        keys = super().engine_keys()
+        sizes = {key: getattr(self.config, key) for key in OWN_KEYS}
+        return keys | {
+            "architectures": ["DFlash2DraftModel"],
+            "dflash_config": keys["dflash_config"] | sizes,
+        }
 
     def to_files(self) -> dict[str, Tensor]:
+        """Return the tensors to save, with the selector's tables named without `.weight`."""
         tensors = super().to_files()
         for name in CODEBOOKS:
             tensors[name] = tensors.pop(f"{name}.weight")
         return tensors
 
     def _load_state(self, saved: dict[str, Tensor]) -> None:
-        super()._load_state({f"{name}.weight" if name in CODEBOOKS else name: each for name, each in saved.items()})
+        """Load checked tensors, restoring `.weight` to the names of the selector's tables."""
+        renamed = dict(saved)
+        for name in CODEBOOKS:
+            renamed[f"{name}.weight"] = renamed.pop(name)
+        super()._load_state(renamed)

@@ -1,4 +1,4 @@
-"""The kinds of head. A kind is a `Head` class: one of these, or the user's own, named as `module:Name`."""
+"""The registry of head kinds. A kind is a `Head` class: built in, or a plugin's `module:Name`."""
 
 import inspect
 from typing import Any
@@ -25,39 +25,52 @@ KINDS: dict[str, type[Head]] = {
     "eagle1": Eagle1Head,
     "assistant": AssistantHead,
 }
+"""The built-in kinds. Each comes after any kind that it extends."""
 ENGINE_FALLBACK_KINDS = ("dspark", "dflash")
 """The kinds to try when a serving engine cannot run the default one, best accept length first."""
 
 
 def chosen_kind(name: str) -> type[Head]:
-    """The kind that the user's recipe names. A plugin's module is imported."""
+    """Return the head class that a recipe's `head.kind` names, importing it if it is a plugin."""
     if name in KINDS:
         return KINDS[name]
     if not PLUGIN.fullmatch(name):
         raise SpecdecError(
-            f"head.kind is '{name}'. Use {', '.join(KINDS)}, or name a class of your own as module:Name."
+            f"head.kind is '{name}'. Use {', '.join(KINDS)}, or name a class of your own as "
+            "module:Name."
         )
-    return _require_head(name, load_plugin(name))
+    return _require_head_class(name, load_plugin(name))
 
 
 def saved_kind(name: str) -> type[Head]:
-    """The kind that a head's config names. Anyone may have written that, so nothing is imported."""
+    """Return the head class that a saved config names, without importing anything.
+
+    A config is untrusted, so a plugin's module must have been imported by the user already.
+    """
     if name in KINDS:
         return KINDS[name]
     if not PLUGIN.fullmatch(name):
-        raise SpecdecError(f"The head is of kind '{name}', and this release knows {', '.join(KINDS)}. Upgrade specdec.")
-    if (found := imported_plugin(name)) is None:
+        raise SpecdecError(
+            f"The head is of kind '{name}', and this release knows {', '.join(KINDS)}. "
+            "Upgrade specdec."
+        )
+    plugin = imported_plugin(name)
+    if plugin is None:
         module = name.partition(":")[0]
         raise SpecdecError(
-            f"The head is of kind {name}, whose code is not loaded. If you have that code and trust it, "
-            f"pass --plugin {module} (in Python, import {module} first)."
+            f"The head is of kind {name}, whose code is not loaded. If you have that code and "
+            f"trust it, pass --plugin {module} (in Python, import {module} first)."
         )
-    return _require_head(name, found)
+    return _require_head_class(name, plugin)
 
 
-def _require_head(name: str, found: Any) -> type[Head]:
-    if not isinstance(found, type) or not issubclass(found, Head):
-        raise SpecdecError(f"{name} is not a kind of head. Name a subclass of specdec.heads.base.Head.")
-    if inspect.isabstract(found):
-        raise SpecdecError(f"{name} is not a whole head. Define its {', '.join(sorted(found.__abstractmethods__))}.")
-    return found
+def _require_head_class(name: str, plugin: Any) -> type[Head]:
+    """Return `plugin` if it is a concrete subclass of `Head`, and raise `SpecdecError` if not."""
+    if not isinstance(plugin, type) or not issubclass(plugin, Head):
+        raise SpecdecError(
+            f"{name} is not a kind of head. Name a subclass of specdec.heads.base.Head."
+        )
+    if inspect.isabstract(plugin):
+        missing = ", ".join(sorted(plugin.__abstractmethods__))
+        raise SpecdecError(f"{name} is an abstract head class. Define its {missing}.")
+    return plugin

@@ -1,4 +1,4 @@
-"""MTP weights that ship inside a target's checkpoint: finding them, and writing them back."""
+"""Find the MTP weights inside a target's checkpoint, and write trained ones back."""
 
 import json
 import shutil
@@ -23,76 +23,133 @@ from specdec.target.weights import read_plain, read_saved, tensor_files
 
 
 class MissingMtp(SpecdecError):
-    """A config promises MTP weights that the files lack, as after a fine-tune that transformers saved."""
+    """A config declares MTP weights that the files lack, as after transformers saves a model."""
 
 
-def _prefix(layout: str, info: TargetInfo) -> str:
-    return LAYOUTS[layout].prefix.format(layers=info.layers)
+def detect_mtp_layout(info: TargetInfo) -> str | None:
+    """Return the name of the layout of the target's MTP module, or None if it has no module.
 
-
-def native_layout(info: TargetInfo) -> str | None:
-    """The layout of the target's own MTP module, or None if it neither has one nor claims to."""
+    Raises `MissingMtp` if the target's config declares a module that its files lack.
+    """
     names = tensor_files(info)
-    found = next((layout for layout in LAYOUTS if any(name.startswith(_prefix(layout, info)) for name in names)), None)
-    if found is None and info.promises_mtp:
+    for layout in LAYOUTS:
+        prefix = _mtp_prefix(info, layout)
+        if any(name.startswith(prefix) for name in names):
+            return layout
+    if info.promises_mtp:
         raise MissingMtp(
-            f"The config of {info.name} promises MTP weights, but its files have none; saving a model with "
-            "transformers drops them. Set head.init to a head that was trained from its base model's, or to random."
+            f"The config of {info.name} promises MTP weights, but its files have none; saving a "
+            "model with transformers drops them. Set head.init to a head that was trained from "
+            "its base model's, or to random."
         )
-    return found
+    return None
 
 
-def read_native(info: TargetInfo, layout: str) -> dict[str, Tensor]:
-    return read_plain(info, _names(info, layout))
-
-
-def _names(info: TargetInfo, layout: str) -> list[str]:
-    return [name for name in tensor_files(info) if name.startswith(_prefix(layout, info))]
+def read_mtp_tensors(info: TargetInfo, layout: str) -> dict[str, Tensor]:
+    """Read the tensors of the target's MTP module, dequantised, by their checkpoint names."""
+    return read_plain(info, _mtp_tensor_names(info, layout))
 
 
 def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path) -> None:
-    """Copy the target's checkpoint into `out`, with `tensors` as its MTP module.
+    """Copy the target's checkpoint into the folder `out`, with `tensors` as its MTP module.
 
-    They replace the target's own, in those tensors' types. A fine-tune that lost its module gets one again.
+    They replace the target's MTP tensors, in the same dtypes. A fine-tune that has lost its
+    module gets one again.
     """
-    files, has_module = tensor_files(info), bool(_names(info, layout))
-    tensors = _replacing(info, layout, tensors) if has_module else _added(info, layout, tensors)
-    places = dict.fromkeys(tensors, max(files.values())) | files
+    original_weight_map = tensor_files(info)
+    has_module = bool(_mtp_tensor_names(info, layout))
+    if has_module:
+        tensors = _prepare_replacement(info, layout, tensors)
+    else:
+        tensors = _prepare_new_module(info, layout, tensors)
+    last_shard = max(original_weight_map.values())
+    weight_map = dict.fromkeys(tensors, last_shard) | original_weight_map
+
     source = fetch(info.name, None, "target", info.revision)
     for path in source.iterdir():
-        if own := {name: tensor for name, tensor in tensors.items() if places[name] == path.name}:
-            with replacing(out / path.name) as scratch:
-                save_file(read_tensors(path) | own, scratch, read_metadata(path))
-        elif path.is_file() and (path.name in files.values() or not any(map(path.match, LEFTOVERS))):
+        updates = {name: tensors[name] for name in tensors if weight_map[name] == path.name}
+        is_shard = path.name in original_weight_map.values()
+        if updates:
+            with replacing(out / path.name) as temporary_path:
+                save_file(read_tensors(path) | updates, temporary_path, read_metadata(path))
+        elif path.is_file() and (is_shard or not any(map(path.match, LEFTOVERS))):
             shutil.copyfile(path, out / path.name)
-    if places == (read_json(str(source), INDEX) or {}).get("weight_map"):
-        shutil.copyfile(source / INDEX, out / INDEX)
-    elif set(places.values()) != {WEIGHTS}:
-        size = sum((out / file).stat().st_size for file in set(places.values()))
-        write_text(out / INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+    _write_index(source, out, weight_map)
+
     if not (has_module or info.promises_mtp):
         config = json.loads((out / CONFIG).read_bytes())
-        config.get("text_config", config)[LAYOUTS[layout].count_key] = 1
+        text_config = config.get("text_config", config)
+        text_config[LAYOUTS[layout].count_key] = 1
         write_text(out / CONFIG, json.dumps(config, indent=2))
 
 
-def _replacing(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    copies = LAYOUTS[layout].copies
+def _write_index(source: Path, out: Path, weight_map: dict[str, str]) -> None:
+    """Write the safetensors index for `weight_map` into `out`, if its shards need one.
+
+    The index in `source` is copied if it still holds.
+    """
+    source_index = read_json(str(source), INDEX) or {}
+    shards = set(weight_map.values())
+    if weight_map == source_index.get("weight_map"):
+        shutil.copyfile(source / INDEX, out / INDEX)
+    elif shards != {WEIGHTS}:
+        total_size = sum((out / shard).stat().st_size for shard in shards)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        write_text(out / INDEX, json.dumps(index, indent=2))
+
+
+def _mtp_prefix(info: TargetInfo, layout: str) -> str:
+    """Return the prefix that MTP tensors of this layout have in the target's checkpoint."""
+    return LAYOUTS[layout].prefix.format(layers=info.layers)
+
+
+def _mtp_tensor_names(info: TargetInfo, layout: str) -> list[str]:
+    """Return the names of the target's tensors that belong to an MTP module of this layout."""
+    prefix = _mtp_prefix(info, layout)
+    return [name for name in tensor_files(info) if name.startswith(prefix)]
+
+
+def _prepare_replacement(
+    info: TargetInfo, layout: str, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Convert trained `tensors` to the dtypes and quantisation of the target's MTP module.
+
+    Raises `SpecdecError` if their names or shapes are not that module's.
+    """
+    expected = {
+        name: tensor
+        for name, tensor in read_mtp_tensors(info, layout).items()
+        if not name.endswith(LAYOUTS[layout].target_copies)
+    }
     try:
-        require_match(tensors, {name: t for name, t in read_native(info, layout).items() if not name.endswith(copies)})
+        require_match(tensors, expected)
     except TensorMismatch as error:
-        raise SpecdecError(f"The head is not the MTP module of {info.name}: {error}. Name its own target.") from error
-    return like_originals(tensors, read_saved(info, _names(info, layout)), info)
+        raise SpecdecError(
+            f"The head is not the MTP module of {info.name}: {error}. Name its own target."
+        ) from error
+    del expected  # Free the dequantised copies before the originals are read.
+    originals = read_saved(info, _mtp_tensor_names(info, layout))
+    return like_originals(tensors, originals, info)
 
 
-def _added(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _prepare_new_module(
+    info: TargetInfo, layout: str, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return all tensors to add to a target that has no MTP module.
+
+    They are `tensors`, and copies of the target's embedding and output layer if the layout holds
+    those. Raises `SpecdecError` for a quantised target.
+    """
     if info.quantization:
         raise SpecdecError(
-            f"{info.name} is quantised and has no MTP weights, and an engine would read new ones as quantised too. "
-            "Export to the unquantised checkpoint with --target, and quantise the result."
+            f"{info.name} is quantised and has no MTP weights, and an engine would read new ones "
+            "as quantised too. Export to the unquantised checkpoint with --target, and quantise "
+            "the result."
         )
-    if not (copies := LAYOUTS[layout].copies):
-        return dict(tensors)
-    target = LayerlessTarget(info, None, torch.device("cpu"))
-    tables = zip(copies, (target.embedding, target.output.linear.weight), strict=True)
-    return {**tensors, **{_prefix(layout, info) + name: table.detach().clone() for name, table in tables}}
+    module = dict(tensors)
+    if copy_names := LAYOUTS[layout].target_copies:
+        target = LayerlessTarget(info, None, torch.device("cpu"))
+        originals = (target.embedding, target.output.linear.weight)
+        for name, original in zip(copy_names, originals, strict=True):
+            module[_mtp_prefix(info, layout) + name] = original.detach().clone()
+    return module

@@ -1,4 +1,4 @@
-"""How each family names and orders the parts of an MTP module."""
+"""How each model family names and orders the tensors of an MTP module in its checkpoint."""
 
 import re
 from collections.abc import Mapping
@@ -7,30 +7,34 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
 @dataclass(frozen=True)
-class Layout:
+class MtpLayout:
+    """The tensor names and structure of one model family's MTP module."""
+
     prefix: str
-    """Of every tensor of the module. `{layers}` is the target's layer count."""
-    parts: Mapping[str, str]
-    """Our name for each part, and the family's."""
+    """The prefix of all of the module's tensors. `{layers}` is the target's layer count."""
+    submodule_names: Mapping[str, str]
+    """The family's name for each submodule, by its name in `MtpHead`."""
     state_first: bool = False
-    """Whether the state comes before the embedding in what the projection reads."""
-    family_block: bool = True
-    """Whether the block is the target's own decoder layer, rather than our Llama block."""
-    copies: tuple[str, ...] = ()
-    """Copies of the target's tensors, which are not the head's to change: the embedding, then the output layer."""
+    """Whether the hidden state precedes the embedding in the input of the joining projection."""
+    uses_target_layer: bool = True
+    """Whether the decoder layer is of the target's own class, rather than our Llama layer."""
+    target_copies: tuple[str, ...] = ()
+    """The module's frozen copies of the target's embedding and output layer, in that order."""
     count_key: str = "num_nextn_predict_layers"
-    """The key by which a config tells an engine of the module."""
+    """The config key that tells a serving engine how many MTP modules there are."""
 
-    def saved_name(self, name: str, layers: int) -> str:
-        ours = next(part for part in self.parts if name.startswith(part))
-        return self.prefix.format(layers=layers) + self.parts[ours] + name.removeprefix(ours)
+    def checkpoint_name(self, name: str, num_target_layers: int) -> str:
+        """Translate a tensor's name in `MtpHead.state_dict()` to its name in a checkpoint."""
+        submodule = next(prefix for prefix in self.submodule_names if name.startswith(prefix))
+        prefix = self.prefix.format(layers=num_target_layers)
+        return prefix + self.submodule_names[submodule] + name.removeprefix(submodule)
 
 
-MIMO = Layout(
+MIMO = MtpLayout(
     "model.mtp_layers.0.",
     {
         "token_norm.": "token_layernorm.",
@@ -40,9 +44,9 @@ MIMO = Layout(
         "body.block.": "",
     },
     state_first=True,
-    family_block=False,
+    uses_target_layer=False,
 )
-QWEN = Layout(
+QWEN = MtpLayout(
     "mtp.",
     {
         "token_norm.": "pre_fc_norm_embedding.",
@@ -52,7 +56,7 @@ QWEN = Layout(
     },
     count_key="mtp_num_hidden_layers",
 )
-DEEPSEEK = Layout(
+DEEPSEEK = MtpLayout(
     "model.layers.{layers}.",
     {
         "token_norm.": "enorm.",
@@ -61,23 +65,27 @@ DEEPSEEK = Layout(
         "body.model.norm.": "shared_head.norm.",
         "body.model.layers.0.": "",
     },
-    copies=("embed_tokens.weight", "shared_head.head.weight"),
+    target_copies=("embed_tokens.weight", "shared_head.head.weight"),
 )
 LAYOUTS = {"mimo": MIMO, "qwen": QWEN, "deepseek": DEEPSEEK}
 
 
 def split_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """transformers stacks all experts in two tensors; most checkpoints keep three for each expert.
+    """Split transformers' stacked MoE tensors into a gate, up and down matrix for each expert.
 
-    The pieces are views, so writing to one writes to the stack.
+    Most checkpoints store experts that way. Other tensors pass through. The matrices are views, so
+    writing to one writes to its stack.
     """
-    pieces = {}
+    result = {}
     for name, tensor in tensors.items():
-        if (stack := EXPERTS.fullmatch(name)) is None:
-            pieces[name] = tensor
+        match = STACKED_EXPERTS.fullmatch(name)
+        if match is None:
+            result[name] = tensor
             continue
-        parts = stack[2].removesuffix("_proj").split("_")
-        for expert, matrix in enumerate(tensor):
-            for part, piece in zip(parts, torch.chunk(matrix, len(parts)), strict=True):
-                pieces[f"{stack[1]}.{expert}.{part}_proj.weight"] = piece
-    return pieces
+        prefix, stack_name = match.groups()
+        projections = stack_name.removesuffix("_proj").split("_")
+        for expert, expert_weight in enumerate(tensor):
+            matrices = torch.chunk(expert_weight, len(projections))
+            for projection, matrix in zip(projections, matrices, strict=True):
+                result[f"{prefix}.{expert}.{projection}_proj.weight"] = matrix
+    return result

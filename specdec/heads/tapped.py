@@ -1,4 +1,4 @@
-"""Heads that read several of the target's layers, and draft from a vocabulary and an output layer of their own."""
+"""The base class of heads that read auxiliary hidden states and have their own output layer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,91 +7,133 @@ import torch
 from torch import Tensor, nn
 
 from specdec.heads.base import Head, TensorMismatch, require_match
-from specdec.heads.config import HeadConfig, block_like, choose_taps
+from specdec.heads.config import AUX_LAYERS_KEY, HeadConfig, block_like, choose_taps
 from specdec.heads.layers import Norm
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
-EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
 
 
 class TappedHead(Head):
-    recipe_keys: tuple[str, ...] = ("layers", "taps", "intermediate_size", "draft_vocab", "train_output")
+    """A head that reads several target layers, and drafts from its own, reduced vocabulary.
+
+    It provides the final norm, the output layer, the vocabulary maps, saving and loading.
+    """
+
+    recipe_keys: tuple[str, ...] = (
+        "layers",
+        "taps",
+        "intermediate_size",
+        "draft_vocab",
+        "train_output",
+    )
 
     d2t: Tensor
-    """Offsets, as engines expect them: draft token i is target token i + d2t[i]."""
+    """Offsets, as serving engines expect them: draft token i is target token i + d2t[i]."""
     t2d: Tensor
-    """Whether each target token is in the draft vocabulary."""
+    """For each target token, whether it is in the draft vocabulary."""
 
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
-        return block_like(info) | {"eagle_aux_hidden_state_layer_ids": choose_taps(info)}
+        """Return the config fields of one Llama layer that reads three of the target's layers."""
+        return block_like(info) | {AUX_LAYERS_KEY: choose_taps(info)}
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
-        self._target_rows, self._own_embedding = target.output.linear.weight.detach(), False
+        draft_vocab_size = config.draft_vocab_size
+        self._target_output_weight = target.output.linear.weight.detach()
+        self._has_own_embedding = False
         self.norm = Norm(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False, device="meta")
-        rows = torch.empty(self.lm_head.weight.shape).copy_(self._target_rows[: config.draft_vocab_size])
-        self.lm_head.weight = nn.Parameter(rows)
-        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
-        self.register_buffer("t2d", torch.arange(config.vocab_size) < config.draft_vocab_size)
+        self.lm_head = nn.Linear(config.hidden_size, draft_vocab_size, bias=False, device="meta")
+        weight = torch.empty(self.lm_head.weight.shape)
+        weight.copy_(self._target_output_weight[:draft_vocab_size])
+        self.lm_head.weight = nn.Parameter(weight)
+        self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.long))
+        self.register_buffer("t2d", torch.arange(config.vocab_size) < draft_vocab_size)
 
     def output_layer(self, x: Tensor) -> Tensor:
+        """Return logits over the draft vocabulary, given the result `x` of `readout`."""
         return self.lm_head(x)
 
     def final_norm(self) -> Norm:
+        """Return the norm before the output layer."""
         return self.norm
 
     def output_weights(self) -> list[Tensor]:
+        """Return the output layer's weight, as a list of one matrix."""
         return [self.lm_head.weight]
 
     def target_ids(self) -> Tensor:
+        """Return the target's token id for each token of the draft vocabulary, ascending."""
         return torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t
 
     @torch.no_grad()
     def begin(self, ids: Tensor) -> None:
-        """Draft the tokens `ids`, starting from the target's output rows for them."""
+        """Set the draft vocabulary to the target tokens `ids`, and copy their output rows."""
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         self.t2d.zero_().index_fill_(0, ids.to(self.t2d.device), True)
-        self.lm_head.weight.copy_(self._target_rows[ids.to(self._target_rows.device)])
+        self.lm_head.weight.copy_(self._target_output_rows(ids))
 
     def to_files(self) -> dict[str, Tensor]:
-        tensors = dict(self.state_dict()) | ({EMBEDDING: self.embedding} if self._own_embedding else {})
+        """Return the tensors to save, with an embedding table only if it is not the target's."""
+        tensors = dict(self.state_dict())
+        if self._has_own_embedding:
+            tensors[EMBEDDING] = self.embedding
         if self.config.draft_vocab_size == self.config.vocab_size:
-            # With the whole vocabulary vLLM builds no map, and refuses a tensor that it has no place for.
-            return {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
-        # The mask follows from the offsets as they are saved, so that a file's two maps always agree.
-        offsets = self.d2t.cpu()
-        mask = torch.zeros(len(self.t2d), dtype=torch.bool).index_fill_(0, torch.arange(len(offsets)) + offsets, True)
-        return tensors | {"d2t": offsets, "t2d": mask}
+            # With the full vocabulary vLLM builds no maps, and rejects tensors it has no place for.
+            del tensors["d2t"], tensors["t2d"]
+            return tensors
+        # Derive t2d from the offsets being saved, so that a file's two maps always agree.
+        d2t = self.d2t.cpu()
+        t2d = torch.zeros(len(self.t2d), dtype=torch.bool)
+        t2d.index_fill_(0, torch.arange(len(d2t)) + d2t, True)
+        return tensors | {"d2t": d2t, "t2d": t2d}
 
     def from_files(self, tensors: Mapping[str, Tensor]) -> None:
-        saved = {name.removeprefix("model.").replace("midlayer.", "layers.0.", 1): t for name, t in tensors.items()}
-        own = {"d2t": self.d2t, "t2d": self.t2d}
+        """Load saved tensors, under our names or other trainers', and check the vocabulary maps.
+
+        A head with the full vocabulary may omit the maps and the output layer.
+        """
+        saved = {
+            name.removeprefix("model.").replace("midlayer.", "layers.0.", 1): tensor
+            for name, tensor in tensors.items()
+        }
+        vocabulary_maps = {"d2t": self.d2t, "t2d": self.t2d}
         if self.config.draft_vocab_size == self.config.vocab_size:
-            saved = own | {OUTPUT: self._target_rows} | saved
-        # Engines never read t2d, so some heads leave it out.
-        stored_mask = saved.setdefault("t2d", self.t2d) is not self.t2d
-        self._load(saved, self.to_files() | own | ({EMBEDDING: self.embedding} if EMBEDDING in saved else {}))
+            saved = vocabulary_maps | {OUTPUT: self._target_output_weight} | saved
+        # Serving engines never read t2d, so some heads leave it out.
+        has_saved_t2d = saved.setdefault("t2d", self.t2d) is not self.t2d
+        expected = self.to_files() | vocabulary_maps
+        if EMBEDDING in saved:
+            expected[EMBEDDING] = self.embedding
+        self._check_and_load(saved, expected)
+
         ids = self.target_ids()
         if ids.min() < 0 or ids.max() >= len(self.t2d) or (ids.diff() <= 0).any():
             raise TensorMismatch("d2t does not hold offsets to ascending target tokens")
-        if stored_mask and not torch.equal(ids, self.t2d.nonzero()[:, 0]):
+        if has_saved_t2d and not torch.equal(ids, self.t2d.nonzero()[:, 0]):
             raise TensorMismatch("d2t and t2d name different tokens")
         self.t2d.zero_().index_fill_(0, ids, True)
         if self.config.specdec.own_output is None:
-            rows = self._target_rows[ids.to(self._target_rows.device)].to(saved[OUTPUT])
-            self.config = self.config.noting(own_output=not torch.equal(saved[OUTPUT], rows))
+            target_rows = self._target_output_rows(ids).to(saved[OUTPUT])
+            self.config = self.config.noting(own_output=not torch.equal(saved[OUTPUT], target_rows))
 
-    def _load(self, saved: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    def _target_output_rows(self, ids: Tensor) -> Tensor:
+        """Return the rows of the target's output layer for the tokens `ids`."""
+        return self._target_output_weight[ids.to(self._target_output_weight.device)]
+
+    def _check_and_load(self, saved: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+        """Load `saved`, after checking that it has the names and shapes of `expected`."""
         require_match(saved, expected)
         self._load_state(saved)
 
     def _load_state(self, saved: dict[str, Tensor]) -> None:
+        """Load checked tensors, keeping a saved embedding only if it differs from the target's."""
         table = saved.pop(EMBEDDING, None)
-        # Most saved tables are the target's own, which need not be held twice.
         if table is not None and not torch.equal(table, self.embedding.to(table)):
-            self.embedding, self._own_embedding = table.to(self.embedding, copy=True), True
-        self.config = self.config.noting(own_embedding=self._own_embedding)
+            self.embedding = table.to(self.embedding, copy=True)
+            self._has_own_embedding = True
+        self.config = self.config.noting(own_embedding=self._has_own_embedding)
         self.load_state_dict(saved)

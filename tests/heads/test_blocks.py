@@ -18,7 +18,7 @@ from specdec.train.checks.parity import training_logits
 from specdec.train.data.features import compute_states
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import new_sample
-from specdec.train.fit.calibration import fit_calibration, new_tally, tally
+from specdec.train.fit.calibration import fit_calibration, new_histogram, update_histogram
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.loss import named_loss
 from tests.heads.parity import assert_parity
@@ -150,10 +150,10 @@ def test_the_l1_loss_is_mostly_twice_the_chance_of_rejection():
 
 def test_calibration_finds_each_depths_true_chance_and_leaves_an_unseen_depth_alone():
     torch.manual_seed(0)
-    logits, counts = torch.randn(3, 20000) * 3, new_tally(3)
+    logits, counts = torch.randn(3, 20000) * 3, new_histogram(3)
     true = torch.tensor([[0.5, -1.0], [2.0, 0.5], [1.0, 0.0]])
     accepted = torch.rand(logits.shape) < (logits * true[:, :1] + true[:, 1:]).sigmoid()
-    tally(counts, logits, accepted, torch.tensor([[True], [True], [False]]).expand_as(logits))
+    update_histogram(counts, logits, accepted, torch.tensor([[True], [True], [False]]).expand_as(logits))
     pairs, before, after = fit_calibration(counts)
     torch.testing.assert_close(pairs, true, atol=0.1, rtol=0)
     assert after < 0.01 < 0.08 < before
@@ -230,7 +230,7 @@ def test_each_published_layout_computes_as_the_head_that_it_holds(tmp_path, targ
         ("z-lab", {"dflash_config": OUTPUTS | {"selector_rank": 4}}, "lacks conv_kernel_size"),
         ("z-lab", {"dflash_config": OUTPUTS | {"conv_kernel_size": 2}}, "it sets conv_kernel_size"),
         ("z-lab 2", {"dflash_config": SELECTOR | {"output_multiplier": 0.2}}, "it sets output_multiplier"),
-        ("z-lab 2", {"dflash_config": SELECTOR | {"conv_group_size": 48}}, "must divide the width"),
+        ("z-lab 2", {"dflash_config": SELECTOR | {"conv_group_size": 48}}, "must divide the hidden size"),
         ("z-lab", {"block_size": None}, "lacks target_layer_ids or block_size"),
     ],
 )

@@ -13,7 +13,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.engine.runner import ModelRunner
 from specdec.heads.io import find_head, save_head
-from specdec.train.objectives import block, rows
+from specdec.train.objectives import block, unrolled_attention
 from tests.heads.parity import assert_parity, drafted_probs
 from tests.tiny import KINDS, open_target, random_head, random_prompts, run_python, training_prompts
 
@@ -33,8 +33,8 @@ VARIANTS = [
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(rows, "QUERY_BLOCK", 3)
-    monkeypatch.setattr(block, "CPU_BLOCK", 16)
+    monkeypatch.setattr(unrolled_attention, "QUERY_BLOCK", 3)
+    monkeypatch.setattr(block, "CPU_QUERY_BLOCK", 16)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi", "qwen3_5_text"])

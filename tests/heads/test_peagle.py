@@ -9,7 +9,7 @@ from specdec.heads.io import find_head
 from specdec.train.data.features import compute_states
 from specdec.train.data.packing import Packer, cod_sampled, whole_chunk
 from specdec.train.data.shards import new_sample, read_samples
-from specdec.train.recipe import Recipe
+from specdec.train.recipe_io import build_recipe
 from tests.heads.parity import objective_for, training_logits
 from tests.tiny import open_target, random_head, random_prompts, stock_model
 
@@ -20,12 +20,8 @@ def target(target_folder):
 
 
 def keys(**train):
-    return Recipe(
-        output="unused",
-        target={"model": "unused"},
-        head={"kind": "peagle"},
-        train={"depth": 8, "keep_ratio": 0.7} | train,
-    ).train
+    values = {"output": "unused", "target": {"model": "unused"}, "head": {"kind": "peagle"}}
+    return build_recipe(values | {"train": {"depth": 8, "keep_ratio": 0.7} | train}, None).train
 
 
 @pytest.mark.parametrize("size", [1, 4, 10])

@@ -11,8 +11,8 @@ from specdec.train.data.packing import make_pack, whole_chunk
 from specdec.train.data.shards import Sample, new_sample
 from specdec.train.objectives import unrolled
 from specdec.train.objectives.base import Objective
-from specdec.train.objectives.long_context import TURN_OPENING, joined
-from specdec.train.objectives.loss_vocab import draw_loss_vocabulary
+from specdec.train.objectives.long_context import TURN_OPENING, join_samples
+from specdec.train.objectives.loss_vocab import sample_loss_vocabulary
 from tests.heads.parity import objective_for
 from tests.tiny import open_target, random_head, random_prompts, stock_model
 from tests.train.runs import count_calls, metrics, run
@@ -36,7 +36,7 @@ def setting(request, target_folder):
 @pytest.mark.parametrize(("prompt", "answer"), [([95, 96], [97, 98, 99]), (range(20, 95), range(95, 100))])
 def test_a_draw_holds_the_batchs_tokens_but_no_long_prompts_and_others_by_their_frequency(prompt, answer):
     counts, batch = torch.tensor([999.0] * 10 + [9.0] * 80 + [0.0] * 10).double(), [new_sample(prompt, answer)]
-    draws = torch.stack([draw_loss_vocabulary(torch.arange(100), counts, batch, 20, seed) for seed in range(1000)])
+    draws = torch.stack([sample_loss_vocabulary(torch.arange(100), counts, batch, 20, seed) for seed in range(1000)])
     shares = draws.flatten().bincount() / len(draws)
     assert (draws.diff() > 0).all()
     assert shares[95:].tolist() == [1] * 5
@@ -52,7 +52,7 @@ def test_a_partial_loss_is_the_divergence_from_the_stock_model_over_those_tokens
     wanted = stock_model(target_folder())(samples[0].tokens[None].long()).logits[0][rows.label]
     log_q = objective.head.output_layer(readout)[:, part].log_softmax(-1)
     terms = F.kl_div(log_q, wanted[:, objective.head.target_ids()[part]].softmax(-1), reduction="none").sum(-1)
-    objective.cover(part)
+    objective.restrict_loss_vocabulary(part)
     expected = terms @ objective.depth_weights()[rows.depth]
     assert objective(pack)["divergence"].item() == pytest.approx(expected.item(), rel=2e-3)
 
@@ -77,7 +77,7 @@ def test_joined_samples_train_as_one_conversation_with_one_system_prompt(setting
 def test_gaps_lie_between_the_samples_and_reach_the_head(setting):
     target, objective, samples, states = setting
     pack = pack_of(target, samples, states)
-    close, far = joined(pack, 1, 0), [joined(pack, 500, seed) for seed in range(50)]
+    close, far = join_samples(pack, 1, 0), [join_samples(pack, 500, seed) for seed in range(50)]
     steps = torch.stack([each.positions.diff() for each in far])
     assert steps.min() == 1
     assert (steps > 1).any(0).nonzero()[:, 0].tolist() == [pack.lengths[0] - 1, sum(pack.lengths[:2]) - 8]
@@ -87,7 +87,10 @@ def test_gaps_lie_between_the_samples_and_reach_the_head(setting):
 
 
 def test_a_run_joins_every_third_step_and_draws_other_tokens_for_each(recipe, monkeypatch):
-    joins, covers = count_calls(monkeypatch, unrolled, "joined"), count_calls(monkeypatch, Objective, "cover")
+    joins, covers = (
+        count_calls(monkeypatch, unrolled, "join_samples"),
+        count_calls(monkeypatch, Objective, "restrict_loss_vocabulary"),
+    )
     folder = run(recipe, train__long_context=300, train__loss_vocab=80)
     parts = [tuple(part.tolist()) for _, part in covers[-6:]]
     assert {len(part) for part in parts} == {80} and len(set(parts)) == 6

@@ -1,6 +1,6 @@
-"""The training state: one safetensors file with the weights, the optimisers' moments and how far the run has come.
+"""The training checkpoint: one safetensors file of weights, optimiser state and progress.
 
-It holds whole tensors, so a run may resume on any number of processes, with or without FSDP.
+It holds unsharded tensors, so a run may resume on any number of processes, with or without FSDP.
 """
 
 import json
@@ -17,117 +17,178 @@ from specdec.heads.kinds import chosen_kind
 from specdec.support.formats import Format
 from specdec.support.tensor_files import is_intact, opened, read_tensors, write_tensors
 from specdec.train.data.manifest import require_same
-from specdec.train.fit.parallel import placed_like, whole
+from specdec.train.fit.parallel import full_tensor, shard_like
 from specdec.train.recipe import RANDOM, Recipe
 
 FORMAT = Format("specdec-state", 1)
 REMEDY = "Delete it to train afresh"
-VOCABULARY = "head.draft_vocab"
+DRAFT_VOCAB_KEY = "head.draft_vocab"
 NEWER_KEYS = ("head.sliding_window", "train.loss_vocab", "train.long_context")
-"""A state that lacks one was trained as if it were null."""
+"""Recipe keys that older checkpoints lack. Those were trained as if the keys were null."""
 FREE_TO_CHANGE = (
-    *("max_steps", "epochs", "max_minutes", "pack_rows", "checkpoint_activations", "compile"),
-    *("checkpoint_steps", "checkpoint_minutes", "validation_steps", "wandb"),
+    "max_steps",
+    "epochs",
+    "max_minutes",
+    "pack_rows",
+    "checkpoint_activations",
+    "compile",
+    "checkpoint_steps",
+    "checkpoint_minutes",
+    "validation_steps",
+    "wandb",
 )
+"""The `train.*` keys that may differ when a run is resumed."""
 
 
 @dataclass
 class Progress:
+    """How far a training run has come. The checkpoint stores it under these field names."""
+
     step: int = 0
     tokens: int = 0
-    """Answer tokens trained on, counted once for each pass over them."""
+    """The completion tokens trained on, counted again in each epoch."""
     seconds: float = 0.0
     resumed_from_step: int = 0
     best: dict[str, Any] | None = None
-    """The validation of the head that is kept."""
+    """The step and validation metrics of the saved head, which is the best so far."""
     shards: list[str] = field(default_factory=list)
-    """The digest of each shard's prompts."""
+    """The digest of each data shard's prompts."""
     answers: int = 0
+    """The number of completions in the training set, without the held-out ones."""
     answer_tokens: int = 0
-    """Distinct ones, without those held out."""
+    """The number of tokens in those completions."""
 
 
 class StateFile:
+    """The checkpoint in a recipe's output folder, which need not exist yet."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output / "state" / "state.safetensors"
-        self.settings = recipe.settings("head", ignore=("engines",)) | recipe.settings("train", ignore=FREE_TO_CHANGE)
+        head_settings = recipe.settings("head", ignore=("engines",))
+        self.settings = head_settings | recipe.settings("train", ignore=FREE_TO_CHANGE)
+        """The recipe's values that must not change when the run is resumed, by dotted key."""
         keys = recipe.head
-        # Output rows that are still the target's can be chosen again, and nothing learnt is lost.
-        self._resizable = (
-            chosen_kind(keys.kind).vocabulary_tensors and keys.init in (None, RANDOM) and not keys.train_output
+        # Output rows that are still the target's can be chosen again without losing anything.
+        self._can_resize_vocabulary = (
+            bool(chosen_kind(keys.kind).vocabulary_tensors)
+            and keys.init in (None, RANDOM)
+            and not keys.train_output
         )
 
     def progress(self) -> Progress:
-        """Where the run stands. Refuses a state that was trained with other settings."""
+        """Return the checkpoint's progress, or that of a new run if there is no checkpoint.
+
+        Raises `SpecdecError` if the checkpoint was trained with other settings than the recipe's.
+        """
         if not self.path.exists():
             return Progress()
-        fields = self._fields()
-        stored = fields["settings"] | ({VOCABULARY: self.settings[VOCABULARY]} if self._resizable else {})
-        require_same(dict.fromkeys(NEWER_KEYS) | stored, self.settings, self.path.parent)
-        return Progress(**fields["progress"])
+        metadata = self._read_metadata()
+        stored = dict.fromkeys(NEWER_KEYS) | metadata["settings"]
+        if self._can_resize_vocabulary:
+            stored[DRAFT_VOCAB_KEY] = self.settings[DRAFT_VOCAB_KEY]
+        require_same(stored, self.settings, self.path.parent)
+        return Progress(**metadata["progress"])
 
     def stored_settings(self) -> dict[str, Any]:
-        return self._fields()["settings"] if self.path.exists() else {}
+        """Return the recipe values in the checkpoint, by dotted key, or {} if there is none."""
+        return self._read_metadata()["settings"] if self.path.exists() else {}
 
     def saved_shape(self, name: str) -> list[int] | None:
-        """That of one of the head's tensors, if training has begun."""
+        """Return the shape of the head's tensor `name` in the checkpoint, or None if absent."""
         if not self.path.exists():
             return None
+        key = f"head/{name}"
         with opened(self.path, REMEDY) as file:
-            return file.get_slice(f"head/{name}").get_shape() if f"head/{name}" in set(file.keys()) else None
+            return file.get_slice(key).get_shape() if key in set(file.keys()) else None
 
     def require_shards(self, digests: Sequence[str]) -> None:
-        """Refuses data that lacks some of what the state was trained on."""
-        if lost := set(self.progress().shards) - set(digests):
-            require_same({"data.samples": f"{len(lost)} shards"}, {"data.samples": "others"}, self.path.parent)
+        """Raise `SpecdecError` unless `digests` has every data shard that has been trained on."""
+        missing = set(self.progress().shards) - set(digests)
+        if missing:
+            stored = {"data.samples": f"{len(missing)} shards"}
+            require_same(stored, {"data.samples": "others"}, self.path.parent)
 
     def require_intact(self) -> None:
+        """Raise `SpecdecError` if the checkpoint exists and fails its checksum."""
         if self.path.exists() and not is_intact(self.path):
-            raise SpecdecError(f"{self.path} is damaged: it fails its checksum. {REMEDY}, or restore a copy.")
+            raise SpecdecError(
+                f"{self.path} is damaged: it fails its checksum. {REMEDY}, or restore a copy."
+            )
 
-    def resized(self) -> bool:
-        """Whether the recipe now asks for another size of draft vocabulary."""
-        return self.path.exists() and self._fields()["settings"][VOCABULARY] != self.settings[VOCABULARY]
-
-    def _fields(self) -> dict[str, Any]:
-        with opened(self.path, REMEDY) as file:
-            return FORMAT.parse(file.metadata()["specdec"], self.path)
+    def vocabulary_was_resized(self) -> bool:
+        """Return whether the recipe's draft vocabulary size differs from the checkpoint's."""
+        if not self.path.exists():
+            return False
+        return self.stored_settings()[DRAFT_VOCAB_KEY] != self.settings[DRAFT_VOCAB_KEY]
 
     def token_counts(self) -> Tensor:
-        """Those that the head's vocabulary was chosen by. They stand even when more data comes."""
+        """Return the saved token counts that chose the draft vocabulary.
+
+        They are not updated when more data arrives.
+        """
         return read_tensors(self.path, "token_counts")["token_counts"].clone()
 
     def save(
-        self, head: Head, optimizers: Sequence[Optimizer], counts: Tensor, progress: Progress, write: bool
+        self,
+        head: Head,
+        optimizers: Sequence[Optimizer],
+        counts: Tensor,
+        progress: Progress,
+        write: bool,
     ) -> None:
-        """Every process must call this, and one must `write`."""
-        tensors = {f"head/{name}": tensor for name, tensor in head.state_dict().items()} | {"token_counts": counts}
+        """Save the head's weights, the optimiser state, the token `counts` and `progress`.
+
+        Every process must call this, to gather sharded tensors, and exactly one with `write`.
+        """
+        tensors = {f"head/{name}": tensor for name, tensor in head.state_dict().items()}
+        tensors["token_counts"] = counts
         for name, parameter in head.named_parameters():
             for optimizer in optimizers:
-                tensors |= {f"moments/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-        # One at a time, so that a device never holds them all.
-        gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in gathered if write}
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    tensors[f"moments/{name}/{key}"] = value
+        # Gather one tensor at a time, so that a device never holds them all.
+        host_tensors = {}
+        for name, tensor in tensors.items():
+            gathered = full_tensor(tensor)
+            if write:
+                host_tensors[name] = gathered.cpu().contiguous()
         if write:
-            fields = FORMAT.stamp({"settings": self.settings, "progress": asdict(progress)})
-            write_tensors(self.path, tensors, {"specdec": json.dumps(fields)})
+            metadata = FORMAT.stamp({"settings": self.settings, "progress": asdict(progress)})
+            write_tensors(self.path, host_tensors, {"specdec": json.dumps(metadata)})
 
     def restore(self, head: Head, optimizers: Sequence[Optimizer]) -> None:
+        """Load the checkpoint into `head` and `optimizers`, sharded as the head is.
+
+        If the draft vocabulary was resized, the head keeps its new tensors that depend on it.
+        """
         tensors = read_tensors(self.path)
-        fresh = head.vocabulary_tensors if self.resized() else ()
-        head.load_state_dict(
-            {
-                name: own if name in fresh else placed_like(tensors[f"head/{name}"], own)
-                for name, own in head.state_dict().items()
-            }
-        )
+        kept_names = head.vocabulary_tensors if self.vocabulary_was_resized() else ()
+        state_dict = {
+            name: current if name in kept_names else shard_like(tensors[f"head/{name}"], current)
+            for name, current in head.state_dict().items()
+        }
+        head.load_state_dict(state_dict)
         names = {parameter: name for name, parameter in head.named_parameters()}
         for optimizer in optimizers:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            moments = {index: _moments(tensors, f"moments/{names[p]}/", p) for index, p in enumerate(parameters)}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+            parameters = [param for group in optimizer.param_groups for param in group["params"]]
+            state = {
+                index: _optimizer_state(tensors, f"moments/{names[parameter]}/", parameter)
+                for index, parameter in enumerate(parameters)
+            }
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+    def _read_metadata(self) -> dict[str, Any]:
+        """Read the checkpoint's `settings` and `progress` from its header."""
+        with opened(self.path, REMEDY) as file:
+            return FORMAT.parse(file.metadata()["specdec"], self.path)
 
 
-def _moments(tensors: Mapping[str, Tensor], prefix: str, parameter: Tensor) -> dict[str, Tensor]:
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    return {name: placed_like(tensor.clone(), parameter) for name, tensor in own.items()}
+def _optimizer_state(
+    tensors: Mapping[str, Tensor], prefix: str, parameter: Tensor
+) -> dict[str, Tensor]:
+    """Return one parameter's optimiser state: the `tensors` under `prefix`, sharded as it is."""
+    return {
+        name.removeprefix(prefix): shard_like(tensor.clone(), parameter)
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }

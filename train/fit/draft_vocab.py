@@ -1,4 +1,4 @@
-"""Choose the tokens that a head may draft."""
+"""Choose a head's draft vocabulary and mask token from the token counts of its training data."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,18 +8,20 @@ from torch import Tensor
 from specdec.train.data.shards import Sample
 
 PROMPT_WEIGHT = 1e-6
-"""Prompt tokens only break ties."""
+"""A prompt token counts so little that prompts only break ties."""
 
 
 def count_tokens(samples: Iterable[Sample], vocab_size: int) -> Tensor:
+    """Return how often each token occurs in the completions. Prompts add a tiny tie-breaker."""
     counts = torch.zeros(vocab_size, dtype=torch.float64)
     for sample in samples:
-        counts.index_add_(0, sample.tokens.long(), torch.where(sample.loss_mask, 1.0, PROMPT_WEIGHT).double())
+        weights = torch.where(sample.loss_mask, 1.0, PROMPT_WEIGHT).double()
+        counts.index_add_(0, sample.tokens.long(), weights)
     return counts
 
 
 def choose_vocabulary(counts: Tensor, size: int, always: Sequence[int]) -> Tensor:
-    """The `size` most frequent tokens, `always` included, in ascending order."""
+    """Return `size` token ids, ascending: those in `always`, and then the most frequent ones."""
     scores = counts.clone()
     scores[[token for token in always if token < len(counts)]] = torch.inf
     # Remaining ties go to low ids, which tokenizers give to common tokens.
@@ -27,10 +29,16 @@ def choose_vocabulary(counts: Tensor, size: int, always: Sequence[int]) -> Tenso
 
 
 def unused_token(counts: Tensor) -> int:
-    """The highest token of those that occur least, which is mostly a padding row or a reserved one."""
+    """Return the highest id among the rarest tokens, to serve as a mask token.
+
+    That is usually a padding row of the embedding, or a reserved token.
+    """
     return len(counts) - 1 - int(counts.flip(0).argmin())
 
 
-def keep_unused_token(counts: Tensor, earlier: Tensor) -> None:
-    """A head has learnt its mask token, so new counts must lead to the same one."""
-    counts[unused_token(earlier)] = -1
+def preserve_mask_token(counts: Tensor, previous_counts: Tensor) -> None:
+    """Change `counts` in place, so that `unused_token` picks what it did for `previous_counts`.
+
+    A head that has been trained with one mask token must keep it.
+    """
+    counts[unused_token(previous_counts)] = -1

@@ -1,11 +1,12 @@
-"""The one training loop: steps, validations and checkpoints, until the budget is spent or a signal comes."""
+"""The training loop, which runs steps, validations and checkpoints for every kind of head."""
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -20,139 +21,220 @@ from specdec.train.data.packing import Packer
 from specdec.train.data.sampler import BatchSampler
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress, StateFile
-from specdec.train.fit.draft_vocab import count_tokens, keep_unused_token
-from specdec.train.fit.forecast import forecast, in_words
+from specdec.train.fit.draft_vocab import count_tokens, preserve_mask_token
+from specdec.train.fit.forecast import describe_forecast, forecast
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.schedule import Schedule
 from specdec.train.fit.step import TrainStep
-from specdec.train.fit.tracking import Track, tracking
+from specdec.train.fit.tracking import MetricLogger, discard_metrics, open_metric_logger
 from specdec.train.guards import deferred_signals, leave_as_signalled
 from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-REPORTS = ("report.json", "report.html")
-"""They describe a head, so they go when it is replaced."""
-BAR = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
+REPORT_FILES = ("report.json", "report.html")
+"""They describe the saved head, so they are deleted when it is replaced."""
+BAR_FORMAT = "{l_bar}{bar}| [{elapsed}<{remaining}{postfix}]"
 
 
 class Trainer:
-    """`shards` names the data, so that a resumed run notices when there is more of it, or other."""
+    """Trains a head, resuming from the checkpoint in the recipe's output folder if there is one.
+
+    `shards` are the digests of the data shards, by which a resumed run notices new or other data.
+    """
 
     def __init__(
-        self, recipe: Recipe, dist: Distributed, target: Target, plan: HeadPlan, packer: Packer, shards: Sequence[str]
+        self,
+        recipe: Recipe,
+        dist: Distributed,
+        target: Target,
+        plan: HeadPlan,
+        packer: Packer,
+        shards: Sequence[str],
     ) -> None:
-        self.recipe, self.keys, self.dist, self.plan, self.packer = recipe, recipe.train, dist, plan, packer
+        self.recipe = recipe
+        self.keys = recipe.train
+        self.dist = dist
+        self.plan = plan
+        self.packer = packer
         self.state = StateFile(recipe)
-        self.progress = progress = self.state.progress()
+        self.progress = self.state.progress()
         self.state.require_shards(shards)
-        resized = self.state.resized()
-        self.changed = resized or (bool(progress.step) and len(shards) > len(progress.shards))
+
+        progress = self.progress
+        is_resumed = progress.step > 0
+        was_resized = self.state.vocabulary_was_resized()
+        has_new_data = is_resumed and len(shards) > len(progress.shards)
+        # After either change, earlier validations are no longer comparable with new ones.
+        self._best_is_stale = was_resized or has_new_data
         progress.shards = list(shards)
-        progress.answers, progress.answer_tokens = len(packer.trained), packer.answer_tokens
-        if progress.step and not resized:
-            self.counts = self.state.token_counts()
+        progress.answers = len(packer.trained)
+        progress.answer_tokens = packer.answer_tokens
+
+        if is_resumed and not was_resized:
+            self.token_counts = self.state.token_counts()
         else:
-            self.counts = count_tokens(packer.trained_samples(), target.info.vocab_size)
-        if resized:
-            keep_unused_token(self.counts, self.state.token_counts())
-        self.train_step = TrainStep(recipe, dist, target, plan, packer, self.counts)
-        if progress.step:
+            self.token_counts = count_tokens(packer.trained_samples(), target.info.vocab_size)
+        if was_resized:
+            preserve_mask_token(self.token_counts, self.state.token_counts())
+        self.train_step = TrainStep(recipe, dist, target, plan, packer, self.token_counts)
+        if is_resumed:
             self.state.restore(self.train_step.head, self.train_step.optimizers)
-        self.sampler = BatchSampler(packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed)
+        self.sampler = BatchSampler(
+            packer.trained, packer.lengths, self.keys.batch_tokens, self.keys.seed
+        )
         self.schedule = Schedule.of(self.keys, self.sampler.steps_per_epoch)
-        self.curve: list[tuple[int, float]] = []
+        self._accept_lengths: list[tuple[int, float]] = []
+        """The step and accept length of each validation that this process has run."""
 
     def run(self) -> Progress:
-        progress, main = self.progress, self.dist.is_main
-        spent = self.schedule.spent(progress.step, progress.seconds)
-        lost = progress.step and any(self.dist.all_gather([main and not self._head_is_intact()]))
-        if lost and progress.best:
-            log.warning("The head's files are missing or damaged, so they are written from the training state.")
-        if spent >= 1:
+        """Train until the budget is spent, saving the best head, and return the final progress.
+
+        A stop signal saves a checkpoint after the current step, and then ends the process.
+        """
+        progress = self.progress
+        is_main = self.dist.is_main
+        head_is_lost = progress.step > 0 and self._saved_head_is_lost()
+        if head_is_lost and progress.best:
+            log.warning(
+                "The head's files are missing or damaged, so they are written from the training "
+                "state."
+            )
+            self._best_is_stale = True
+        if self._budget_spent() >= 1:
             log.info("Training finished at step %d; raise its budget to go on.", progress.step)
-            if lost:
-                # The state has the last weights, which may not be those that validated best.
+            if head_is_lost:
+                # The checkpoint has the last weights, which may not be those that validated best.
                 progress.best = None
-                self._keep_if_best(lambda *_: None)
-                self._save_state()
+                self._validate_and_save_best(discard_metrics)
+                self._save_checkpoint()
             return progress
-        self.changed |= bool(lost and progress.best)
+
         progress.resumed_from_step = progress.step
         with ExitStack() as stack:
-            track: Track = stack.enter_context(tracking(self.recipe, progress.step)) if main else lambda *_: None
+            log_metrics: MetricLogger = discard_metrics
+            if is_main:
+                log_metrics = stack.enter_context(open_metric_logger(self.recipe, progress.step))
             bar = stack.enter_context(
-                progress_bar(total=1, initial=spent, desc="Training", bar_format=BAR, disable=not main)
+                progress_bar(
+                    total=1,
+                    initial=self._budget_spent(),
+                    desc="Training",
+                    bar_format=BAR_FORMAT,
+                    disable=not is_main,
+                )
             )
             signals = stack.enter_context(deferred_signals())
-            stack.enter_context(self._saving_if_the_server_is_lost())
-            if len(self.packer.held_out) and (self.changed or (self.plan.start and not progress.step)):
-                # Shows at once if the weights were misread, and keeps them unless training improves on them. More
-                # held-out answers, or another vocabulary, mean that earlier validations no longer compare.
+            stack.enter_context(self._checkpoint_on_server_failure())
+            starts_from_trained_head = self.plan.start is not None and not progress.step
+            if len(self.packer.held_out) and (self._best_is_stale or starts_from_trained_head):
+                # This shows at once if the initial weights were misread, and keeps them unless
+                # training improves on them.
                 progress.best = None
-                self._keep_if_best(track)
-            clock, saved = perf_counter() - progress.seconds, progress.seconds
-            for batch, following in pairwise(self.sampler.batches(progress.step)):
-                self.train_step.load_ahead(following, progress.step + 1)
-                rate = self.schedule.rate(progress.step, progress.seconds)
-                metrics = self.train_step.step(batch, progress.step, self.plan.lr * rate)
-                progress.step += 1
-                progress.tokens += self.packer.anchors_in(batch)
-                progress.seconds, stop = self._agreed(perf_counter() - clock, bool(signals))
-                track(progress.step, metrics | {"tokens": progress.tokens, "seconds": progress.seconds})
-                spent = self.schedule.spent(progress.step, progress.seconds)
-                bar.set_postfix_str(f"step {progress.step}, loss {metrics['loss']:.3f}", refresh=False)
-                bar.update(min(spent, 1) - bar.n)
-                if spent >= 1 or progress.step % self.keys.validation_steps == 0:
-                    self._keep_if_best(track)
-                overdue = progress.seconds - saved >= 60 * self.keys.checkpoint_minutes
-                if spent >= 1 or stop or overdue or progress.step % self.keys.checkpoint_steps == 0:
-                    self._save_state()
-                    saved = progress.seconds
-                if spent >= 1 or stop:
-                    break
-            self.dist.barrier()  # A launcher kills the others once one process has left.
-        if signals or stop:
+                self._validate_and_save_best(log_metrics)
+            was_stopped = self._run_steps(log_metrics, bar, signals)
+            self.dist.barrier()  # A launcher kills the other processes once one has exited.
+        if signals or was_stopped:
             log.info("Saved at step %d. Run the same command to go on.", progress.step)
             leave_as_signalled(signals[0] if signals else None)
         return progress
 
+    def _run_steps(self, log_metrics: MetricLogger, bar: Any, signals: Sequence[Any]) -> bool:
+        """Take optimiser steps, with validations and checkpoints, until the budget is spent.
+
+        Returns whether a process was signalled to stop, which ends the loop early. `signals` fills
+        up with this process's signals, and `bar` is the progress bar.
+        """
+        progress = self.progress
+        start_time = perf_counter() - progress.seconds
+        checkpoint_seconds = progress.seconds
+        should_stop = False
+        for batch, next_batch in pairwise(self.sampler.batches(progress.step)):
+            self.train_step.prefetch(next_batch, progress.step + 1)
+            lr = self.plan.lr * self.schedule.rate(progress.step, progress.seconds)
+            metrics = self.train_step.step(batch, progress.step, lr)
+            progress.step += 1
+            progress.tokens += self.packer.anchors_in(batch)
+            elapsed = perf_counter() - start_time
+            progress.seconds, should_stop = self._sync_clock_and_stop(elapsed, bool(signals))
+            totals = {"tokens": progress.tokens, "seconds": progress.seconds}
+            log_metrics(progress.step, metrics | totals)
+            spent = self._budget_spent()
+            bar.set_postfix_str(f"step {progress.step}, loss {metrics['loss']:.3f}", refresh=False)
+            bar.update(min(spent, 1) - bar.n)
+
+            if spent >= 1 or progress.step % self.keys.validation_steps == 0:
+                self._validate_and_save_best(log_metrics)
+            is_last_step = spent >= 1 or should_stop
+            is_overdue = progress.seconds - checkpoint_seconds >= 60 * self.keys.checkpoint_minutes
+            if is_last_step or is_overdue or progress.step % self.keys.checkpoint_steps == 0:
+                self._save_checkpoint()
+                checkpoint_seconds = progress.seconds
+            if is_last_step:
+                break
+        return should_stop
+
+    def _budget_spent(self) -> float:
+        """Return the fraction of the training budget that has been used."""
+        return self.schedule.spent(self.progress.step, self.progress.seconds)
+
     @contextmanager
-    def _saving_if_the_server_is_lost(self) -> Iterator[None]:
-        """States are fetched between steps, so the weights are whole. Under FSDP no process can save them alone."""
+    def _checkpoint_on_server_failure(self) -> Iterator[None]:
+        """Save a checkpoint if the server of hidden states goes down in the block, and re-raise.
+
+        States are fetched between optimiser updates, so the weights are consistent. Nothing is
+        saved under FSDP, where no process can gather the weights alone.
+        """
         try:
             yield
         except ServerDown:
-            # A state that has spent its budget would count as validated.
-            unfinished = self.schedule.spent(self.progress.step, self.progress.seconds) < 1
-            if self.progress.step and unfinished and not self.dist.sharded:
-                self._save_state()
+            # A checkpoint that has spent its budget would be taken as validated.
+            if self.progress.step and self._budget_spent() < 1 and not self.dist.sharded:
+                self._save_checkpoint()
             raise
 
-    def _keep_if_best(self, track: Track) -> None:
-        """With nothing held out, the latest head counts as the best."""
+    def _validate_and_save_best(self, log_metrics: MetricLogger) -> None:
+        """Validate the head, and save it unless an earlier one had a higher accept length.
+
+        With no held-out samples, the latest head is always saved.
+        """
         progress = self.progress
         if len(self.packer.held_out):
-            result = self.train_step.validate()
-            track(progress.step, {f"validation/{name}": value for name, value in result.items()})
-            log.info(
-                "Step %d: expected accept length %.2f at %d drafts; accuracy by depth %s; vocabulary covers %.1f%%.",
-                progress.step,
-                result["accept_length"],
-                self.keys.depth,
-                " ".join(f"{value:.2f}" for name, value in result.items() if name.startswith("accuracy")),
-                100 * result["vocabulary_coverage"],
-            )
-            self.curve.append((progress.step, result["accept_length"]))
-            spent = self.schedule.spent(progress.step, progress.seconds)
-            if expected := forecast(self.curve, spent):
-                log.info("%s", in_words(expected, finished=spent >= 1))
-            if progress.best and result["accept_length"] < progress.best["accept_length"]:
+            metrics = self.train_step.validate()
+            self._accept_lengths.append((progress.step, metrics["accept_length"]))
+            self._log_validation(metrics, log_metrics)
+            if progress.best and metrics["accept_length"] < progress.best["accept_length"]:
                 return
-            progress.best = {"step": progress.step, **result}
+            progress.best = {"step": progress.step, **metrics}
         self._save_head()
 
-    def _head_is_intact(self) -> bool:
+    def _log_validation(self, metrics: Mapping[str, float], log_metrics: MetricLogger) -> None:
+        """Record a validation's `metrics`, and log a summary with the forecast for the run."""
+        step = self.progress.step
+        log_metrics(step, {f"validation/{name}": value for name, value in metrics.items()})
+        accuracies = [value for name, value in metrics.items() if name.startswith("accuracy")]
+        log.info(
+            "Step %d: expected accept length %.2f at %d drafts; accuracy by depth %s; "
+            "vocabulary covers %.1f%%.",
+            step,
+            metrics["accept_length"],
+            self.keys.depth,
+            " ".join(f"{accuracy:.2f}" for accuracy in accuracies),
+            100 * metrics["vocabulary_coverage"],
+        )
+        spent = self._budget_spent()
+        if expected := forecast(self._accept_lengths, spent):
+            log.info("%s", describe_forecast(expected, finished=spent >= 1))
+
+    def _saved_head_is_lost(self) -> bool:
+        """Return whether the main process finds the saved head missing or damaged.
+
+        Every process must call this, and all get the same result.
+        """
+        return any(self.dist.all_gather([self.dist.is_main and not self._saved_head_is_intact()]))
+
+    def _saved_head_is_intact(self) -> bool:
+        """Return whether the saved head has a readable config, and weights that pass a checksum."""
         folder = self.recipe.output / "head"
         try:
             json.loads((folder / CONFIG).read_bytes())
@@ -160,20 +242,26 @@ class Trainer:
             return False
         return is_intact(folder / WEIGHTS)
 
-    def _save_state(self) -> None:
-        step = self.train_step
-        self.state.save(step.head, step.optimizers, self.counts, self.progress, write=self.dist.is_main)
+    def _save_checkpoint(self) -> None:
+        """Save the state that a resumed run needs. Every process must call this."""
+        head = self.train_step.head
+        optimizers = self.train_step.optimizers
+        self.state.save(head, optimizers, self.token_counts, self.progress, write=self.dist.is_main)
 
     def _save_head(self) -> None:
-        head = self.train_step.whole_head()
+        """Save the current head, and delete the old one's reports. Every process must call this."""
+        head = self.train_step.gather_head()
         if self.dist.is_main:
-            for name in REPORTS:
+            for name in REPORT_FILES:
                 (self.recipe.output / name).unlink(missing_ok=True)
-            save_head(
-                head, self.recipe.output / "head", DTYPES.get(self.recipe.head.dtype, self.train_step.target.dtype)
-            )
+            dtype = DTYPES.get(self.recipe.head.dtype, self.train_step.target.dtype)
+            save_head(head, self.recipe.output / "head", dtype)
 
-    def _agreed(self, seconds: float, signalled: bool) -> tuple[float, bool]:
-        """The main process's clock and anyone's signal, so that all use one learning rate and stop together."""
-        seconds, signals = self.dist.all_reduce(torch.tensor([seconds * self.dist.is_main, signalled])).tolist()
-        return seconds, signals > 0
+    def _sync_clock_and_stop(self, seconds: float, signalled: bool) -> tuple[float, bool]:
+        """Return the main process's elapsed `seconds`, and whether any process was `signalled`.
+
+        That way all processes use one learning rate, and stop together.
+        """
+        local_values = torch.tensor([seconds * self.dist.is_main, signalled])
+        main_seconds, num_signalled = self.dist.all_reduce(local_values).tolist()
+        return main_seconds, num_signalled > 0

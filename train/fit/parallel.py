@@ -1,4 +1,4 @@
-"""Data parallelism for the head: a copy in each process (DDP), or a share of it (FSDP2)."""
+"""Data parallelism for the head: a replica in each process (DDP), or a shard of it (FSDP2)."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from specdec.train.distributed import Distributed
 
 
-class Parallel:
-    """Processes may run different numbers of packs in a step, so each step communicates once, whatever it holds.
+class ParallelWrapper:
+    """Wraps an objective in DDP or FSDP2, as `module`, so that each step communicates once.
 
-    That is why FSDP takes the head as one unit. Its float32 weights, gradients and moments are shared out, and the
-    weights are whole during a step.
+    Processes may run different numbers of micro-batches in a step, which is why FSDP takes the head
+    as one unit. Its float32 weights, gradients and optimiser state are sharded, and the weights are
+    unsharded during a step.
     """
 
     def __init__(self, objective: nn.Module, dist: Distributed) -> None:
@@ -29,22 +30,26 @@ class Parallel:
             self.module = fully_shard(objective, mesh=mesh, reshard_after_forward=False)
         else:
             with warnings.catch_warnings():
-                # Its successor is in neither accelerate nor the oldest torch that we allow.
+                # Its successor is in neither accelerate nor the oldest torch that we support.
                 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
                 self.module = dist.accelerator.prepare(objective)
 
     @contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        """Around a pack's forward and backward passes. Gradients are averaged after the `last` of a step."""
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        """Enclose one micro-batch's forward and backward passes, to accumulate its gradients.
+
+        Gradients are averaged across processes only if the micro-batch `is_last` in its step.
+        """
         if self.dist.sharded:
-            self.module.set_requires_gradient_sync(last)
-            self.module.set_reshard_after_backward(last)
-        with nullcontext() if last or self.dist.sharded else self.dist.accelerator.no_sync(self.module):
+            self.module.set_requires_gradient_sync(is_last)
+            self.module.set_reshard_after_backward(is_last)
+        skips_ddp_sync = not (is_last or self.dist.sharded)
+        with self.dist.accelerator.no_sync(self.module) if skips_ddp_sync else nullcontext():
             yield
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Whole weights, outside a step. Every process must enter."""
+    def unsharded(self) -> Iterator[None]:
+        """Hold the full weights inside the block, outside a step. Every process must enter it."""
         if self.dist.sharded:
             self.module.unshard()
         yield
@@ -52,17 +57,23 @@ class Parallel:
             self.module.reshard()
 
 
-def _is_shared_out(tensor: Any) -> bool:
+def _is_dtensor(tensor: Any) -> bool:
+    """Return whether `tensor` is a DTensor, as FSDP's sharded tensors are."""
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> Tensor:
-    """All of a tensor that may be shared out, in which case every process must ask."""
-    return tensor.full_tensor() if _is_shared_out(tensor) else tensor
+def full_tensor(tensor: Any) -> Tensor:
+    """Gather a sharded tensor, which every process must do together. Return any other as it is."""
+    return tensor.full_tensor() if _is_dtensor(tensor) else tensor
 
 
-def placed_like(tensor: Tensor, other: Any) -> Tensor:
-    """This process's share of `tensor`, if `other` has its shape and is shared out."""
-    if not _is_shared_out(other) or tensor.shape != other.shape:
+def shard_like(tensor: Tensor, reference: Any) -> Tensor:
+    """Shard the full `tensor` as `reference` is sharded, without communication.
+
+    It is returned unchanged if `reference` is not sharded, or has another shape.
+    """
+    if not _is_dtensor(reference) or tensor.shape != reference.shape:
         return tensor
-    return torch.distributed.tensor.distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)
+    return torch.distributed.tensor.distribute_tensor(
+        tensor, reference.device_mesh, reference.placements, src_data_rank=None
+    )

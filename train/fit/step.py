@@ -1,4 +1,4 @@
-"""One optimiser step, and one validation: float32 weights under autocast, on any number of processes."""
+"""An optimiser step and a validation: float32 weights under autocast, on one process or many."""
 
 import math
 import random
@@ -21,118 +21,188 @@ from specdec.train.distributed import Distributed
 from specdec.train.fit.compile import apply_activation_checkpointing, apply_compile, apply_padding
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.optimizer import new_optimizers
-from specdec.train.fit.parallel import Parallel, whole
+from specdec.train.fit.parallel import ParallelWrapper, full_tensor
 from specdec.train.fit.validation import validate
 from specdec.train.objectives import objective_class
-from specdec.train.objectives.loss_vocab import draw_loss_vocabulary
+from specdec.train.objectives.loss_vocab import sample_loss_vocabulary
 from specdec.train.recipe import Recipe
 
 
 class TrainStep:
-    """A head with its objective and optimisers. `counts` are the token counts that choose its vocabulary."""
+    """A head with its objective and optimisers, which takes training steps and validates.
+
+    `counts` are the token counts that choose the head's draft vocabulary.
+    """
 
     def __init__(
-        self, recipe: Recipe, dist: Distributed, target: Target, plan: HeadPlan, packer: Packer, counts: Tensor
+        self,
+        recipe: Recipe,
+        dist: Distributed,
+        target: Target,
+        plan: HeadPlan,
+        packer: Packer,
+        counts: Tensor,
     ) -> None:
-        self.keys, self.dist, self.target, self.packer = recipe.train, dist, target, packer
+        self.keys = recipe.train
+        self.dist = dist
+        self.target = target
+        self.packer = packer
         head, vocabulary = plan.build(target, counts)
         self.head = head.to(dist.device)
-        self._twin = plan.build(target, counts)[0] if dist.sharded and dist.is_main else None
-        # float16 would need loss scaling, so anything but native bfloat16 trains in float32.
+        self._unsharded_head: Head | None = None
+        """Under FSDP, the main process's CPU copy, into which weights are gathered for saving."""
+        if dist.sharded and dist.is_main:
+            self._unsharded_head, _ = plan.build(target, counts)
         self.mixed = target.dtype == torch.bfloat16 and has_native_bfloat16(dist.device)
-        self._vocabulary, self._counts = vocabulary.cpu(), counts
+        """Whether to train under bfloat16 autocast. float16 would need loss scaling, so anything
+        but native bfloat16 trains in float32."""
+        self._vocabulary = vocabulary.cpu()
+        self._token_counts = counts
         self.objective = objective_class(head)(self.head, vocabulary, target, recipe)
+
+        on_cpu = dist.device.type == "cpu"
         if self.keys.compiles_on(dist.device.type):
             apply_compile(self.head)
-        if self.mixed and dist.device.type == "cpu":
+        if self.mixed and on_cpu:
             apply_padding(self.head)
         if self.keys.checkpoint_activations:
             apply_activation_checkpointing(self.head)
-        self.parallel = Parallel(self.objective, dist)
-        self.optimizers = new_optimizers(self.head, self.keys, torch.bfloat16 if self.mixed else torch.float32)
-        self._loader = side_threads("loader", cores=1 if dist.device.type == "cpu" else torch.get_num_threads())
-        self._coming: dict[tuple[int, ...], Future[tuple[Loaded, Tensor | None]]] = {}
+        self.parallel = ParallelWrapper(self.objective, dist)
+        compute_dtype = torch.bfloat16 if self.mixed else torch.float32
+        self.optimizers = new_optimizers(self.head, self.keys, compute_dtype)
+        self._loader = side_threads("loader", cores=1 if on_cpu else torch.get_num_threads())
+        self._prefetched: dict[tuple[int, ...], Future[tuple[Loaded, Tensor | None]]] = {}
 
-    def load_ahead(self, batch: Sequence[int], number: int) -> None:
-        """Start reading what that step will need, in the background."""
-        self._coming[number, *batch] = self._loader.submit(self._load, batch, number)
+    def prefetch(self, batch: Sequence[int], number: int) -> None:
+        """Start loading the samples `batch` of step `number` on a background thread."""
+        self._prefetched[number, *batch] = self._loader.submit(self._load_batch, batch, number)
 
     def step(self, batch: Sequence[int], number: int, lr: float) -> dict[str, float]:
-        """The gradient is the mean over the batch's anchors, however they are shared out."""
-        coming = self._coming.pop((number, *batch), None)
-        loaded, covered = coming.result() if coming else self._load(batch, number)
-        weight = 1 / self.packer.anchors_in(batch)
-        self.objective.step, self.objective.step_seed = number, self._seed(number)
-        if covered is not None:
-            self.objective.cover(covered)
-        if not loaded.micro_batches:
-            # Every process must take part in averaging the gradients, so one with no sample runs a weightless one.
-            loaded, weight = loaded._replace(micro_batches=self.packer.plan(batch[:1], number)[:1]), 0.0
-        packs, count = self._packs(loaded), len(loaded.micro_batches)
-        # No name holds a pack, so that it is gone before the target reads the next ones.
-        parts = [self._backward(next(packs), weight, last=index == count - 1) for index in range(count)]
-        del packs
-        terms = {name: torch.stack([part[name] for part in parts if name in part]).sum() for name in ChainMap(*parts)}
-        norm = whole(torch.nn.utils.clip_grad_norm_(self.head.parameters(), self.keys.clip)).item()
-        metrics = dict(zip(terms, self.dist.all_reduce(torch.stack(list(terms.values()))).tolist(), strict=True))
-        loss = sum(metrics.values())
-        if not math.isfinite(loss + norm):
+        """Take optimiser step `number` on the sample indices `batch`, and return its metrics.
+
+        The gradient is the mean over the batch's anchors, however they are split among processes
+        and micro-batches. A loss or gradient that is not finite raises `SpecdecError` instead.
+        """
+        terms = self._accumulate_gradients(batch, number)
+        norm = torch.nn.utils.clip_grad_norm_(self.head.parameters(), self.keys.clip)
+        gradient_norm = full_tensor(norm).item()
+        term_values = self.dist.all_reduce(torch.stack(list(terms.values()))).tolist()
+        loss = sum(term_values)
+        if not math.isfinite(loss + gradient_norm):
             raise SpecdecError(
-                "The loss is no longer finite, so training stopped; the last checkpoint is untouched. "
-                "Start a new run with a lower train.lr, or with a target.dtype other than float16."
+                "The loss is no longer finite, so training stopped; the last checkpoint is "
+                "untouched. Start a new run with a lower train.lr, or with a target.dtype other "
+                "than float16."
             )
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
             optimizer.zero_grad()
-        return {"loss": loss, **(metrics if len(metrics) > 1 else {}), "lr": lr, "gradient_norm": norm}
+        metrics = {"loss": loss}
+        if len(terms) > 1:
+            metrics.update(zip(terms, term_values, strict=True))
+        return metrics | {"lr": lr, "gradient_norm": gradient_norm}
 
-    def whole_head(self) -> Head:
-        """Every process must ask, and the main one gets the current weights."""
+    def gather_head(self) -> Head:
+        """Return the head, with its full current weights on the main process.
+
+        Every process must call this, since under FSDP it gathers the weights.
+        """
         if self.dist.sharded:
             for name, tensor in self.head.state_dict().items():
-                gathered = whole(tensor)
-                if self._twin is not None:
-                    self._twin.state_dict()[name].copy_(gathered)
-        return self._twin or self.head
+                gathered = full_tensor(tensor)
+                if self._unsharded_head is not None:
+                    self._unsharded_head.state_dict()[name].copy_(gathered)
+        return self._unsharded_head or self.head
 
     def validate(self) -> dict[str, float]:
-        return self.judge(self.packer.plan(self._own(self.packer.held_out.tolist()), None))
+        """Return the validation metrics on the held-out samples. Every process must call this."""
+        samples = self._local_samples(self.packer.held_out.tolist())
+        return self.judge(self.packer.plan(samples, None))
 
     def judge(self, micro_batches: list[list[Chunk]]) -> dict[str, float]:
-        """Every process must ask, each with its own packs."""
-        # Its tensors differ in size from a step's, so neither could use what the allocator keeps for the other.
+        """Return the validation metrics on `micro_batches`, combined over all processes.
+
+        Every process must call this, each with its own micro-batches.
+        """
+        # Validation's tensors differ in size from a step's, so neither could reuse the blocks that
+        # the allocator has cached for the other.
         torch.cuda.empty_cache()
-        with self.parallel.gathered(), self.autocast():
-            result = validate(self.objective, self._packs(micro_batches), self.dist)
+        with self.parallel.unsharded(), self.autocast():
+            metrics = validate(self.objective, self._packs(micro_batches), self.dist)
         torch.cuda.empty_cache()
-        return result
-
-    def _backward(self, pack: Pack, weight: float, last: bool) -> dict[str, Tensor]:
-        with self.parallel.accumulating(last):
-            with self.autocast():
-                losses = self.parallel.module(pack)
-            (sum(losses.values()) * weight * self.dist.world_size).backward()
-        return {name: loss.detach() * weight for name, loss in losses.items()}
-
-    def _own(self, numbers: Sequence[int]) -> list[int]:
-        return share_of(numbers, self.packer.lengths, self.dist.rank, self.dist.world_size)
-
-    def _seed(self, number: int) -> int:
-        """That of a step. It is the same in every process."""
-        return random.Random(f"{self.keys.seed} {number}").getrandbits(62)
-
-    def _load(self, batch: Sequence[int], number: int) -> tuple[Loaded, Tensor | None]:
-        """This process's share of the batch, and the part of the vocabulary that the loss covers, if not all."""
-        loaded, size = self.packer.load(self._own(batch), number, self.dist.device), self.keys.loss_vocab
-        if size is None or size >= len(self._vocabulary):
-            return loaded, None
-        samples = [loaded.samples.get(each) or self.packer.samples[each] for each in batch]
-        return loaded, draw_loss_vocabulary(self._vocabulary, self._counts, samples, size, self._seed(number))
-
-    def _packs(self, plan: list[list[Chunk]] | Loaded) -> Iterator[Pack]:
-        return self.packer.packs(plan, self.target.info.width, self.dist.device)
+        return metrics
 
     def autocast(self) -> AbstractContextManager[object]:
+        """Return a bfloat16 autocast context, which is disabled when training in float32."""
         return torch.autocast(self.dist.device.type, torch.bfloat16, enabled=self.mixed)
+
+    def _accumulate_gradients(self, batch: Sequence[int], number: int) -> dict[str, Tensor]:
+        """Run forward and backward on this process's micro-batches of step `number`.
+
+        Returns this process's contribution to each loss term's mean over the `batch`.
+        """
+        future = self._prefetched.pop((number, *batch), None)
+        loaded, loss_indices = future.result() if future else self._load_batch(batch, number)
+        weight = 1 / self.packer.anchors_in(batch)
+        self.objective.step = number
+        self.objective.step_seed = self._step_seed(number)
+        if loss_indices is not None:
+            self.objective.restrict_loss_vocabulary(loss_indices)
+        if not loaded.micro_batches:
+            # Every process must take part in averaging the gradients. So one that has no sample
+            # runs a micro-batch with zero weight.
+            loaded = loaded._replace(micro_batches=self.packer.plan(batch[:1], number)[:1])
+            weight = 0.0
+        packs = self._packs(loaded)
+        count = len(loaded.micro_batches)
+        # No variable holds a pack, so that it is freed before the target computes the next ones.
+        results = [
+            self._forward_backward(next(packs), weight, is_last=index == count - 1)
+            for index in range(count)
+        ]
+        del packs
+        return {
+            name: torch.stack([terms[name] for terms in results if name in terms]).sum()
+            for name in ChainMap(*results)
+        }
+
+    def _forward_backward(self, pack: Pack, weight: float, is_last: bool) -> dict[str, Tensor]:
+        """Accumulate the gradient of one micro-batch, and return its loss terms times `weight`.
+
+        Gradients are averaged across processes if it `is_last` in its step.
+        """
+        with self.parallel.accumulating(is_last):
+            with self.autocast():
+                terms = self.parallel.module(pack)
+            # Data parallelism averages over processes, and the step needs their sum.
+            (sum(terms.values()) * weight * self.dist.world_size).backward()
+        return {name: term.detach() * weight for name, term in terms.items()}
+
+    def _local_samples(self, indices: Sequence[int]) -> list[int]:
+        """Return this process's share of the sample `indices`, balanced by length."""
+        return share_of(indices, self.packer.lengths, self.dist.rank, self.dist.world_size)
+
+    def _step_seed(self, number: int) -> int:
+        """Return the random seed of step `number`, which is the same in every process."""
+        return random.Random(f"{self.keys.seed} {number}").getrandbits(62)
+
+    def _load_batch(self, batch: Sequence[int], number: int) -> tuple[Loaded, Tensor | None]:
+        """Load this process's share of `batch`, and choose the loss vocabulary of step `number`.
+
+        The latter is given as indices into the draft vocabulary, or as None for all of it.
+        """
+        loaded = self.packer.load(self._local_samples(batch), number, self.dist.device)
+        size = self.keys.loss_vocab
+        if size is None or size >= len(self._vocabulary):
+            return loaded, None
+        samples = [loaded.samples.get(index) or self.packer.samples[index] for index in batch]
+        loss_indices = sample_loss_vocabulary(
+            self._vocabulary, self._token_counts, samples, size, self._step_seed(number)
+        )
+        return loaded, loss_indices
+
+    def _packs(self, micro_batches: list[list[Chunk]] | Loaded) -> Iterator[Pack]:
+        """Yield each of the `micro_batches` packed, with its hidden states, on the device."""
+        return self.packer.packs(micro_batches, self.target.info.width, self.dist.device)

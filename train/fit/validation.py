@@ -1,4 +1,4 @@
-"""Judge a head on held-out answers, without decoding."""
+"""Estimate a head's accept length on held-out completions, without decoding."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,24 +7,30 @@ import torch
 from specdec.target.model import Target
 from specdec.train.data.packing import Pack, Packer
 from specdec.train.distributed import Distributed
-from specdec.train.fit.calibration import fit_calibration, new_tally, tally
-from specdec.train.objectives.base import Objective, Scores
+from specdec.train.fit.calibration import fit_calibration, new_histogram, update_histogram
+from specdec.train.objectives.base import DraftScores, Objective
 
 
 def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, int]:
-    """Rounds and accepted drafts when decoding jumps from anchor to anchor, given each anchor's slot.
+    """Simulate speculative decoding, and return its number of rounds and of accepted draft tokens.
 
-    Averaging over all anchors would flatter a head, since real rounds start just after its mistakes.
+    A round that starts at the anchor in `slots[i]` accepts `accepted[i]` tokens, and the next round
+    starts after them. A mean over all anchors would flatter the head, since real rounds start just
+    after its mistakes.
     """
-    rounds = total = resume = 0
+    num_rounds = 0
+    num_accepted = 0
+    next_slot = 0
     for count, slot in zip(accepted, slots, strict=True):
-        if slot >= resume:
-            rounds, total, resume = rounds + 1, total + count, slot + count + 1
-    return rounds, total
+        if slot >= next_slot:
+            num_rounds += 1
+            num_accepted += count
+            next_slot = slot + count + 1
+    return num_rounds, num_accepted
 
 
-def accepted_drafts(scores: Scores) -> list[int]:
-    """For each anchor: the drafts before its first miss."""
+def count_accepted(scores: DraftScores) -> list[int]:
+    """Return, for each anchor, the number of draft tokens before the first that is wrong."""
     return scores.matches.long().cumprod(0).sum(0).tolist()
 
 
@@ -32,46 +38,63 @@ def accepted_drafts(scores: Scores) -> list[int]:
 def replay_answers(
     objective: Objective, packer: Packer, numbers: Iterable[int], target: Target
 ) -> dict[str, tuple[int, int]]:
-    """The rounds and accepted drafts of each of these samples, by its number, for a paired comparison of heads."""
-    found = {}
+    """Simulate greedy speculative decoding on each of the samples whose indices are `numbers`.
+
+    Returns each one's rounds and accepted draft tokens, keyed by its index as a string, for a
+    paired comparison of heads.
+    """
+    results = {}
     for number in numbers:
-        accepted, slots = [], []
+        accepted = []
+        slots = []
         for pack in packer.packs(packer.plan([number], None), target.info.width, target.device):
-            accepted += accepted_drafts(objective.score(pack))
+            accepted += count_accepted(objective.score(pack))
             slots += pack.anchors.tolist()
-        found[str(number)] = replay_rounds(accepted, slots)
-    return found
+        results[str(number)] = replay_rounds(accepted, slots)
+    return results
 
 
 @torch.no_grad()
 def validate(objective: Objective, packs: Iterable[Pack], dist: Distributed) -> dict[str, float]:
-    """Each process brings its own packs. Accuracy at a depth is given the right tokens before it.
+    """Return the head's accept length, accuracy by depth, divergence and vocabulary coverage.
 
-    A head that has a confidence is calibrated on these answers.
+    Each process passes its own `packs`, and the metrics cover them all. Accuracy is measured with
+    teacher forcing. A head that estimates its confidence is also calibrated on these samples.
     """
     depth = objective.keys.depth
-    by_depth = torch.zeros(3, depth)
-    totals, confidences = torch.zeros(3), new_tally(depth)
+    sums_by_depth = torch.zeros(3, depth)
+    totals = torch.zeros(3)
+    histogram = new_histogram(depth)
     for pack in packs:
         scores = objective.score(pack)
-        inside = torch.arange(depth)[:, None] < pack.reach
-        by_depth += torch.stack([inside.sum(1), scores.matches.sum(1), scores.divergence.sum(1)])
-        replay = replay_rounds(accepted_drafts(scores), pack.anchors.tolist())
-        totals += totals.new_tensor([*replay, scores.covered.sum().item()])
+        has_row = torch.arange(depth)[:, None] < pack.reach
+        sums = [has_row.sum(1), scores.matches.sum(1), scores.divergence.sum(1)]
+        sums_by_depth += torch.stack(sums)
+        rounds, accepted = replay_rounds(count_accepted(scores), pack.anchors.tolist())
+        totals += totals.new_tensor([rounds, accepted, scores.covered.sum().item()])
         if scores.confidence is not None:
-            reached = torch.cat([inside[:1], scores.matches[:-1].long().cumprod(0).bool() & inside[1:]])
-            tally(confidences, scores.confidence, scores.matches, reached)
-    calibration = {}
-    if (confidences := dist.all_reduce(confidences).cpu()).any():
-        pairs, before, after = fit_calibration(confidences)
-        objective.head.calibrate(pairs)
-        calibration = {"confidence_error": before, "calibrated_confidence_error": after}
-    rows, matches, divergence = dist.all_reduce(by_depth).tolist()
-    rounds, accepted, covered = dist.all_reduce(totals).tolist()
+            all_earlier_match = scores.matches[:-1].long().cumprod(0).bool()
+            reached = torch.cat([has_row[:1], all_earlier_match & has_row[1:]])
+            update_histogram(histogram, scores.confidence, scores.matches, reached)
+
+    calibration_metrics = {}
+    histogram = dist.all_reduce(histogram).cpu()
+    if histogram.any():
+        scales_and_shifts, error_before, error_after = fit_calibration(histogram)
+        objective.head.calibrate(scales_and_shifts)
+        calibration_metrics["confidence_error"] = error_before
+        calibration_metrics["calibrated_confidence_error"] = error_after
+    num_rows, num_matches, divergence = dist.all_reduce(sums_by_depth).tolist()
+    num_rounds, num_accepted, num_covered = dist.all_reduce(totals).tolist()
+    accuracies = {
+        f"accuracy_{index + 1}": num_matches[index] / num_rows[index]
+        for index in range(depth)
+        if num_rows[index]
+    }
     return {
-        "accept_length": 1 + accepted / rounds,
-        **{f"accuracy_{index + 1}": matches[index] / rows[index] for index in range(depth) if rows[index]},
-        "divergence": sum(divergence) / sum(rows),
-        "vocabulary_coverage": covered / rows[0],
-        **calibration,
+        "accept_length": 1 + num_accepted / num_rounds,
+        **accuracies,
+        "divergence": sum(divergence) / sum(num_rows),
+        "vocabulary_coverage": num_covered / num_rows[0],
+        **calibration_metrics,
     }

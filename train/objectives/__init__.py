@@ -1,4 +1,4 @@
-"""How heads are trained. The training loop knows a kind only through the objective that it names."""
+"""Training objectives. The loop knows a kind of head only through the objective that it names."""
 
 from specdec.heads.base import Head
 from specdec.train.objectives.assistant import AssistantObjective
@@ -19,4 +19,5 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def objective_class(head: Head | type[Head]) -> type[Objective]:
+    """Return the `Objective` class that trains `head`, which gives a name or the class itself."""
     return OBJECTIVES.get(head.objective, head.objective)

@@ -1,6 +1,5 @@
-"""EAGLE-1's loss: mostly the distance to the target's next final state."""
+"""EAGLE-1's objective, which mostly regresses the target's next final hidden state."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -9,12 +8,17 @@ from specdec.train.data.packing import Pack
 from specdec.train.objectives.rows import Rows
 from specdec.train.objectives.unrolled import UnrolledObjective
 
-TOKEN_WEIGHT = 0.1
+DIVERGENCE_WEIGHT = 0.1
 
 
 class FeatureObjective(UnrolledObjective):
+    """Trains a head whose output state should equal the target's next final hidden state."""
+
     def losses(self, pack: Pack, states: Tensor, rows: Rows) -> dict[str, Tensor]:
-        wanted = pack.final[send(rows.label, states.device)]
-        distances = F.smooth_l1_loss(states.float(), wanted.float(), reduction="none").mean(-1)
-        features = torch.mul(distances, send(self.depth_weights()[rows.depth], states.device)).sum()
-        return {"features": features, "divergence": TOKEN_WEIGHT * super().losses(pack, states, rows)["divergence"]}
+        """Return the smooth L1 distance to the target's states, and a tenth of the divergence."""
+        target_states = pack.final[send(rows.label, states.device)]
+        distances = F.smooth_l1_loss(states.float(), target_states.float(), reduction="none")
+        weights = send(self.depth_weights()[rows.depth], states.device)
+        state_loss = (distances.mean(-1) * weights).sum()
+        divergence = super().losses(pack, states, rows)["divergence"]
+        return {"features": state_loss, "divergence": DIVERGENCE_WEIGHT * divergence}

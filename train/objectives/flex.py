@@ -1,4 +1,7 @@
-"""Attention for a whole pack in one FlexAttention call, which is how a GPU trains. Shapes: T queries, S keys."""
+"""Attention over a whole packed micro-batch in one FlexAttention call, which is how a GPU trains.
+
+Shapes: T queries, S keys, D head dimension.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,74 +16,118 @@ from specdec.support.compiling import compiled, varying
 from specdec.support.hardware import send
 
 TILE = 128
+"""The block size of FlexAttention's block mask, for both queries and keys."""
 
 
 class KeyRanges(NamedTuple):
-    """Each query sees two ranges of keys: some of its sample's slots, and some rows of its own anchor. All are [T]."""
+    """The two half-open ranges of keys that each query attends to. All four bounds are [T].
+
+    The context range holds slots of the query's sample. The draft range holds rows of its anchor.
+    """
 
     context_start: Tensor
     context_end: Tensor
-    own_start: Tensor
-    own_end: Tensor
+    draft_start: Tensor
+    draft_end: Tensor
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        context = (key >= self.context_start[query]) & (key < self.context_end[query])
-        return context | ((key >= self.own_start[query]) & (key < self.own_end[query]))
+        """Return whether each `query` index attends to each `key` index, with broadcasting."""
+        in_context = (key >= self.context_start[query]) & (key < self.context_end[query])
+        in_draft = (key >= self.draft_start[query]) & (key < self.draft_end[query])
+        return in_context | in_draft
 
 
-def padded_length(count: int) -> int:
-    """Whole tiles, so the mask is never asked about a row that does not exist. A single tile would compile again."""
-    return max(2, -(-count // TILE)) * TILE
+def padded_length(length: int) -> int:
+    """Round `length` up to whole tiles, and to at least two of them.
+
+    The mask is then never asked about a row that does not exist. A single tile would recompile.
+    """
+    return max(2, -(-length // TILE)) * TILE
 
 
-def tiles_seen(ranges: KeyRanges, keys: int) -> tuple[Tensor, Tensor]:
-    """[T / TILE, S / TILE] each: the tiles that need the mask, and those that all their queries see whole."""
-    first, last = torch.arange(0, keys, TILE), torch.arange(TILE - 1, keys, TILE)
-    start, end, own_start, own_end = (bound.view(-1, TILE) for bound in ranges)
+def tiles_seen(ranges: KeyRanges, num_keys: int) -> tuple[Tensor, Tensor]:
+    """Return which tiles of the attention matrix are partly visible, and which are fully visible.
 
-    def touched(start: Tensor, end: Tensor) -> Tensor:
-        lowest, highest = start.where(start < end, keys).amin(1, True), end.where(start < end, 0).amax(1, True)
-        return (last >= lowest) & (first < highest)
+    Both are boolean [T / TILE, S / TILE]. The first may include tiles that the mask then empties.
+    """
+    first_keys = torch.arange(0, num_keys, TILE)
+    last_keys = torch.arange(TILE - 1, num_keys, TILE)
+    tiled = KeyRanges._make(bound.view(-1, TILE) for bound in ranges)
 
-    whole = (first >= start.amax(1, True)) & (last < end.amin(1, True))
-    return (touched(start, end) | touched(own_start, own_end)) & ~whole, whole
+    def overlapped_tiles(start: Tensor, end: Tensor) -> Tensor:
+        is_nonempty = start < end
+        lowest = start.where(is_nonempty, num_keys).amin(1, keepdim=True)
+        highest = end.where(is_nonempty, 0).amax(1, keepdim=True)
+        return (last_keys >= lowest) & (first_keys < highest)
+
+    latest_start = tiled.context_start.amax(1, keepdim=True)
+    earliest_end = tiled.context_end.amin(1, keepdim=True)
+    full = (first_keys >= latest_start) & (last_keys < earliest_end)
+    in_context = overlapped_tiles(tiled.context_start, tiled.context_end)
+    in_draft = overlapped_tiles(tiled.draft_start, tiled.draft_end)
+    return (in_context | in_draft) & ~full, full
 
 
 class FlexMask:
-    """Made on the host from the ranges alone, so its cost follows the tiles and not the scores."""
+    """A FlexAttention block mask for `KeyRanges`.
 
-    def __init__(self, ranges: KeyRanges, keys: int, device: torch.device) -> None:
-        extra = padded_length(len(ranges[0])) - len(ranges[0])
-        # A padding query sees one key of the last real one's, so that no row is empty and no further tile is read.
-        fills = int(ranges.context_end[-1]) - 1, int(ranges.context_end[-1]), 0, 0
+    It is built on the host from the ranges alone, so its cost grows with the number of tiles and
+    not with the number of attention scores.
+    """
+
+    def __init__(self, ranges: KeyRanges, num_keys: int, device: torch.device) -> None:
+        num_queries = len(ranges.context_start)
+        padding = padded_length(num_queries) - num_queries
+        # A padding query attends to one key of the last real query. So no row is empty, and no
+        # further tile is read.
+        last_end = int(ranges.context_end[-1])
+        fill_values = (last_end - 1, last_end, 0, 0)
         ranges = KeyRanges._make(
-            F.pad(bound, (0, extra), value=bin_by_tokens) for bound, bin_by_tokens in zip(ranges, fills, strict=True)
+            F.pad(bound, (0, padding), value=fill_value)
+            for bound, fill_value in zip(ranges, fill_values, strict=True)
         )
         self._ranges = KeyRanges._make(varying(send(bound.int(), device), 0) for bound in ranges)
-        masked, whole = tiles_seen(ranges, padded_length(keys))
+        partial, full = tiles_seen(ranges, padded_length(num_keys))
         self._tiles = []
-        for table in (masked, whole, masked.T, whole.T):
-            counts, order = table.sum(1), table.contiguous().argsort(dim=1, descending=True, stable=True)
+        """The tile counts and indices that `BlockMask` takes, in the order of its arguments."""
+        for table in (partial, full, partial.T, full.T):
+            counts = table.sum(1)
+            indices = table.contiguous().argsort(dim=1, descending=True, stable=True)
             self._tiles.append(varying(send(counts[None, None].int(), device), 2))
-            self._tiles.append(varying(send(order[None, None].int(), device), 2, 3))
+            self._tiles.append(varying(send(indices[None, None].int(), device), 2, 3))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        """Takes [1, heads, T or S, D], and returns [1, T, heads, D]."""
-        padded = (F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, padded_length(x.shape[2]) - x.shape[2])) for x in (q, k, v))
-        inputs = [varying(x.contiguous(), 1) for x in padded]
-        return _kernel(q.device.type)(*inputs, self._ranges, self._tiles, scale)[:, : q.shape[2]]
+        """Attend under this mask. Takes [1, heads, T or S, D], and returns [1, T, heads, D]."""
+        inputs = [_pad_to_tiles(x) for x in (q, k, v)]
+        output = _kernel(q.device.type)(*inputs, self._ranges, self._tiles, scale)
+        return output[:, : q.shape[2]]
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, tiles: list[Tensor], scale: float | None) -> Tensor:
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+def _pad_to_tiles(x: Tensor) -> Tensor:
+    """Turn [1, heads, T, D] into [1, padded T, heads, D], marked as of dynamic length."""
+    padding = padded_length(x.shape[2]) - x.shape[2]
+    padded = F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, padding))
+    return varying(padded.contiguous(), 1)
+
+
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, ranges: KeyRanges, tiles: list[Tensor], scale: float | None
+) -> Tensor:
+    """Call FlexAttention on padded [1, T or S, heads, D] inputs, under `ranges` and its `tiles`."""
+
+    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return ranges.sees(query, key)
 
-    mask = BlockMask((q.shape[1], k.shape[1]), *tiles, (TILE, TILE), visible)  # type: ignore[call-arg, arg-type]
+    lengths = (q.shape[1], k.shape[1])
+    mask = BlockMask(lengths, *tiles, (TILE, TILE), mask_mod)  # type: ignore[call-arg, arg-type]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return flex_attention(q, k, v, block_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 @cache
-def _kernel(device: str) -> Callable[..., Tensor]:
-    """Uncompiled, it builds every score, which only a test can afford."""
-    return _flex if device == "cpu" else compiled(_flex)
+def _kernel(device_type: str) -> Callable[..., Tensor]:
+    """Return the FlexAttention function for a type of device, compiled except on a CPU.
+
+    Uncompiled, it materialises every score, which only a test can afford.
+    """
+    return _flex if device_type == "cpu" else compiled(_flex)

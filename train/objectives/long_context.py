@@ -1,8 +1,8 @@
-"""Train for long contexts on short samples, by letting a pack's samples follow each other as turns of one conversation.
+"""Train for long contexts on short samples, by joining samples as the turns of one conversation.
 
-A head that has seen only short samples attends at random to keys that lie further back. Here it meets many such keys,
-at any distance, and learns to leave them alone. The target's states stay those of the short samples, so nothing long
-is ever answered or read.
+A head that has seen only short samples attends at random to keys that lie further back. Here it
+meets many such keys, at any distance, and learns to ignore them. The target's hidden states remain
+those of the short samples, so nothing long is ever generated or prefilled.
 """
 
 import torch
@@ -12,31 +12,49 @@ from specdec.support.hardware import send
 from specdec.train.data.packing import Pack
 
 TURN_OPENING = 4
-"""About so many tokens end one turn and open the next, in a chat template."""
+"""Roughly the number of tokens with which a chat template ends one turn and opens the next."""
 
 
-def joined(pack: Pack, context: int, seed: int) -> Pack:
-    """The same anchors in one sequence, with random gaps in its positions that stretch it to at most `context`.
+def join_samples(pack: Pack, max_length: int, seed: int) -> Pack:
+    """Return `pack` as a single sequence with the same anchors, and random gaps in its positions.
 
-    What all samples begin with is their system prompt. As in a real conversation, only the first one keeps it.
+    The gaps lie between the samples, and stretch the positions to at most `max_length`. As in a
+    real conversation, only the first sample keeps the system prompt that all of them share.
     """
-    count, device = len(pack.lengths), pack.tokens.device
-    skipped = torch.tensor([0] + [_system_slots(pack)] * (count - 1))
-    whole = torch.tensor(pack.lengths)
-    lengths = whole - skipped
-    kept = send(ranges(whole.cumsum(0) - lengths, lengths), device)
-    anchors = pack.anchors - skipped.cumsum(0).repeat_interleave(torch.tensor(pack.anchor_counts))
+    num_samples = len(pack.lengths)
+    device = pack.tokens.device
+    dropped = torch.tensor([0] + [_system_prompt_length(pack)] * (num_samples - 1))
+    full_lengths = torch.tensor(pack.lengths)
+    lengths = full_lengths - dropped
+    kept_slots = send(ranges(full_lengths.cumsum(0) - lengths, lengths), device)
+    num_slots = len(kept_slots)
+    anchors = pack.anchors - dropped.cumsum(0).repeat_interleave(torch.tensor(pack.anchor_counts))
 
-    generator, room = torch.Generator().manual_seed(seed), max(0, context - len(kept))
-    shifts = (room * torch.rand(count, generator=generator)).long().sort().values
+    generator = torch.Generator().manual_seed(seed)
+    max_shift = max(0, max_length - num_slots)
+    shifts = (max_shift * torch.rand(num_samples, generator=generator)).long().sort().values
     shifts[0] = 0
-    positions = send(torch.arange(len(kept)) + shifts.repeat_interleave(lengths), device)
-    slots = pack.tokens[kept], pack.features[kept], pack.final[kept]
-    return Pack([len(kept)], *slots, anchors, [len(anchors)], pack.reach, positions=positions)
+    positions = send(torch.arange(num_slots) + shifts.repeat_interleave(lengths), device)
+    return Pack(
+        lengths=[num_slots],
+        tokens=pack.tokens[kept_slots],
+        features=pack.features[kept_slots],
+        final=pack.final[kept_slots],
+        anchors=anchors,
+        anchor_counts=[len(anchors)],
+        reach=pack.reach,
+        positions=positions,
+    )
 
 
-def _system_slots(pack: Pack) -> int:
+def _system_prompt_length(pack: Pack) -> int:
+    """Estimate the slots that the system prompt takes at the start of each sample.
+
+    That is the prefix which all prompts share, less the tokens that open the user's turn.
+    """
     prompts = [sample.tokens[1 : int(sample.loss_mask.int().argmax())] for sample in pack.samples]
     shortest = min(map(len, prompts))
-    table = torch.stack([prompt[:shortest] for prompt in prompts])
-    return max(0, int((table == table[0]).all(0).cumprod(0).sum()) - TURN_OPENING)
+    prefixes = torch.stack([prompt[:shortest] for prompt in prompts])
+    is_shared = (prefixes == prefixes[0]).all(0)
+    shared_length = int(is_shared.cumprod(0).sum())
+    return max(0, shared_length - TURN_OPENING)

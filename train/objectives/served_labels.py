@@ -1,6 +1,6 @@
-"""Labels as the verifier will see them: the target's logits under each sample's own schema, bias and penalties.
+"""Labels as the verifier sees them: after each sample's JSON schema, logit bias and penalties.
 
-The temperature, min-p, top-k and top-p stay out of them, since a drafter applies those to its own logits.
+Temperature, min-p, top-k and top-p are left out, since a drafter applies those to its own logits.
 """
 
 import json
@@ -19,74 +19,108 @@ from specdec.target.grammar import Grammars, is_allowed
 from specdec.train.data.packing import Pack
 from specdec.train.data.shards import Sample
 
-ROWS = 64
-"""Logits are widened to the whole vocabulary for this many positions at a time."""
-FORBIDDEN = -1e4
-"""Finite, so that a label exists even where the schema allows no token of the draft vocabulary."""
+MAX_EXPANDED_ROWS = 64
+"""Logits are expanded to the full vocabulary for this many positions at a time."""
+FORBIDDEN_LOGIT = -1e4
+"""It is finite, so that a label exists even where the schema allows no draft token."""
 
 
 class ServedSample:
-    def __init__(self, sample: Sample, grammars: Callable[[], Grammars], vocab_size: int) -> None:
+    """Applies one sample's JSON schema, logit bias and penalties to the target's logits."""
+
+    def __init__(
+        self, sample: Sample, get_grammars: Callable[[], Grammars], vocab_size: int
+    ) -> None:
         options = json.loads(sample.options or "{}")
-        self._sample, self._grammars, self._vocab_size = sample, grammars, vocab_size
-        self._settings, self._prompt_length = make_params(**options), int((~sample.loss_mask).sum())
-        self.greedy = self._settings.sampling.greedy if "temperature" in options else None
-        """None if the sample does not say."""
+        self._sample = sample
+        self._get_grammars = get_grammars
+        self._vocab_size = vocab_size
+        self._params = make_params(**options)
+        self._prompt_length = int((~sample.loss_mask).sum())
+        self.greedy = self._params.sampling.greedy if "temperature" in options else None
+        """Whether the sample was decoded greedily, or None if it states no temperature."""
 
     @cached_property
-    def _allowed(self) -> np.ndarray:
-        """The mask for each token of the answer. A logged answer may leave the grammar, and is free from there on."""
-        assert self._settings.schema is not None
-        matcher, answer = self._grammars().matcher(self._settings.schema), self._sample.tokens[self._prompt_length :]
-        masks = np.full((len(answer), len(matcher.allowed())), 255, np.uint8)
-        for number, token in enumerate(answer.tolist()):
-            if not is_allowed(bits := matcher.allowed(), token):
+    def _grammar_bitmasks(self) -> np.ndarray:
+        """The bitmask of the tokens that the schema allows, at each position of the completion.
+
+        A logged completion may leave the grammar, and is unconstrained from there on.
+        """
+        assert self._params.schema is not None
+        matcher = self._get_grammars().matcher(self._params.schema)
+        completion = self._sample.tokens[self._prompt_length :]
+        bitmasks = np.full((len(completion), len(matcher.allowed())), 255, np.uint8)
+        for index, token in enumerate(completion.tolist()):
+            bitmask = matcher.allowed()
+            if not is_allowed(bitmask, token):
                 break
-            masks[number] = bits
+            bitmasks[index] = bitmask
             if token in matcher.stops:
                 break
             matcher.advance(token)
-        return masks
+        return bitmasks
 
     @property
-    def adjusts(self) -> bool:
-        return bool(self._settings.schema or self._settings.adjustments.active)
+    def changes_logits(self) -> bool:
+        """Whether the sample has a schema, a logit bias or a penalty."""
+        return bool(self._params.schema or self._params.adjustments.active)
 
-    def adjusted(self, logits: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
-        """`logits` [R, V] are of the tokens `ids`, and are those that the target gives at `positions` [R]."""
-        settings, device = self._settings, logits.device
-        if not self.adjusts:
+    def process(self, logits: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
+        """Return `logits` [R, len(ids)] after the sample's schema, logit bias and penalties.
+
+        They are the target's logits for the tokens `ids`, at the sample's `positions` [R].
+        """
+        if not self.changes_logits:
             return logits
-        whole = logits.new_zeros(len(logits), self._vocab_size, dtype=torch.float32).index_copy_(1, ids, logits.float())
-        if settings.schema:
-            allowed = torch.from_numpy(self._allowed[positions.numpy() + 1 - self._prompt_length])
-            whole = masked(whole, send(allowed, device), FORBIDDEN)
-        if settings.adjustments.active:
-            own = BatchPenalties.of([settings.adjustments], [self._prompt_length])
-            places = torch.arange(int(positions.max()) + 1)
-            text = self._sample.tokens[places].long()[None], places, (places <= positions[:, None])[None]
-            before = Preceding._make(send(each, device) for each in text)
-            whole = BatchPenalties._make(send(each, device) for each in own).apply(whole[None], before)[0]
-        return whole[:, ids]
+        full_logits = logits.new_zeros(len(logits), self._vocab_size, dtype=torch.float32)
+        full_logits.index_copy_(1, ids, logits.float())
+        if self._params.schema:
+            bitmasks = self._grammar_bitmasks[positions.numpy() + 1 - self._prompt_length]
+            allowed = send(torch.from_numpy(bitmasks), logits.device)
+            full_logits = masked(full_logits, allowed, FORBIDDEN_LOGIT)
+        if self._params.adjustments.active:
+            full_logits = self._apply_penalties(full_logits, positions)
+        return full_logits[:, ids]
+
+    def _apply_penalties(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """Apply the penalties and logit bias to full-vocabulary `logits` at `positions`."""
+        device = logits.device
+        host_penalties = BatchPenalties.of([self._params.adjustments], [self._prompt_length])
+        token_positions = torch.arange(int(positions.max()) + 1)
+        tokens = self._sample.tokens[token_positions].long()[None]
+        visible = (token_positions <= positions[:, None])[None]
+        preceding = Preceding._make(send(x, device) for x in (tokens, token_positions, visible))
+        penalties = BatchPenalties._make(send(x, device) for x in host_penalties)
+        return penalties.apply(logits[None], preceding)[0]
 
 
 class ServedLabels:
-    """For a pack in which some sample has options."""
+    """Processes the target's logits for a packed micro-batch whose samples have request options."""
 
-    def __init__(self, pack: Pack, grammars: Callable[[], Grammars], vocab_size: int) -> None:
-        self._samples = [ServedSample(sample, grammars, vocab_size) for sample in pack.samples]
-        self._starts = torch.tensor([0, *accumulate(pack.lengths)])
+    def __init__(self, pack: Pack, get_grammars: Callable[[], Grammars], vocab_size: int) -> None:
+        self._samples = [ServedSample(sample, get_grammars, vocab_size) for sample in pack.samples]
+        self._sample_starts = torch.tensor([0, *accumulate(pack.lengths)])
 
-    def pieces(self, logits: Tensor, slots: Tensor, ids: Tensor) -> Iterator[tuple[Tensor, bool | None]]:
-        """The adjusted `logits` of the pack's ascending `slots`, in order, each with whether its sample is greedy."""
-        if len({sample.greedy for sample in self._samples}) == 1 and not any(each.adjusts for each in self._samples):
+    def processed_logits(
+        self, logits: Tensor, slots: Tensor, ids: Tensor
+    ) -> Iterator[tuple[Tensor, bool | None]]:
+        """Yield `logits` in consecutive pieces, each after its sample's schema, bias and penalties.
+
+        Each piece comes with whether its sample is greedy. `logits` are those of the tokens `ids`,
+        at the micro-batch's ascending `slots`.
+        """
+        same_greediness = len({sample.greedy for sample in self._samples}) == 1
+        if same_greediness and not any(sample.changes_logits for sample in self._samples):
             yield logits, self._samples[0].greedy
             return
-        owners, counts = (torch.searchsorted(self._starts, slots, right=True) - 1).unique_consecutive(
-            return_counts=True
-        )
-        parts = zip(owners.tolist(), logits.split(counts.tolist()), slots.split(counts.tolist()), strict=True)
-        for owner, own_logits, own_slots in parts:
-            sample, positions = self._samples[owner], own_slots - self._starts[owner]
-            for rows, at in zip(own_logits.split(ROWS), positions.split(ROWS), strict=True):
-                yield sample.adjusted(rows, at, ids), sample.greedy
+        sample_of_slot = torch.searchsorted(self._sample_starts, slots, right=True) - 1
+        sample_indices, counts = sample_of_slot.unique_consecutive(return_counts=True)
+        sizes = counts.tolist()
+        for index, sample_logits, sample_slots in zip(
+            sample_indices.tolist(), logits.split(sizes), slots.split(sizes), strict=True
+        ):
+            sample = self._samples[index]
+            positions = sample_slots - self._sample_starts[index]
+            for start in range(0, len(positions), MAX_EXPANDED_ROWS):
+                piece = slice(start, start + MAX_EXPANDED_ROWS)
+                yield sample.process(sample_logits[piece], positions[piece], ids), sample.greedy
