@@ -16,7 +16,7 @@ from specdec.train.objectives.unrolled import UnrolledObjective
 
 
 class LastStateDrafter(HeadDrafter):
-    """It reads only the newest position, so its state is just how far it has read."""
+    """Drafts from the newest position alone, so its only state is each request's length."""
 
     def new_state(self, rows, capacity, params):
         return [torch.zeros(rows, dtype=torch.long, device=self.device)]
@@ -32,14 +32,18 @@ class LastStateDrafter(HeadDrafter):
         return Level(self.head.logits(output), output)
 
     def deeper(self, state, context, carry, frontier):
-        output = self.head(frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), None, None)
+        parent_states = carry.take_along_dim(frontier.origin[..., None], 1)
+        output = self.head(frontier.tokens, parent_states, None, None)
         return Level(self.head.logits(output), output)
 
 
 class LastStateObjective(Objective):
+    """Unrolls a head that has no attention, once for each depth."""
+
     def unroll(self, pack):
         rows = Rows(pack, self.keys.depth)
-        states, outputs = self.head.project(pack.features[rows.slots[0]]), []
+        states = self.head.project(pack.features[rows.slots[0]])
+        outputs = []
         for depth, slots in enumerate(rows.slots):
             outputs.append(self.head(pack.tokens[slots + depth], states, None, None))
             states = outputs[-1][rows.parents[depth]]
@@ -47,9 +51,11 @@ class LastStateObjective(Objective):
 
 
 class MlpHead(Head):
-    """Everything of its own: no attention, and the target's output layer."""
+    """An MLP with no attention, which drafts through the target's output layer."""
 
-    title, drafter, objective = "MLP", LastStateDrafter, LastStateObjective
+    title = "MLP"
+    drafter = LastStateDrafter
+    objective = LastStateObjective
 
     @classmethod
     def shape(cls, info):
@@ -57,9 +63,14 @@ class MlpHead(Head):
 
     def __init__(self, config, target):
         super().__init__(config, target)
-        width = config.hidden_size
-        self.fuse, self.norm = nn.Linear(len(config.taps) * width, width), nn.RMSNorm(width)
-        self.step = nn.Sequential(nn.Linear(2 * width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+        hidden_size = config.hidden_size
+        self.fuse = nn.Linear(len(config.taps) * hidden_size, hidden_size)
+        self.norm = nn.RMSNorm(hidden_size)
+        self.step = nn.Sequential(
+            nn.Linear(2 * hidden_size, 4 * hidden_size),
+            nn.SiLU(),
+            nn.Linear(4 * hidden_size, hidden_size),
+        )
         self.target_logits = target.logits
 
     def project(self, features):
@@ -88,13 +99,11 @@ class MlpHead(Head):
 
 
 class AttendingDrafter(HeadDrafter):
-    """It keeps the cache that `HeadDrafter` gives it."""
+    """Drafts as EAGLE-3 does, with the KV cache that `HeadDrafter` provides as its state."""
 
     def first(self, state, context, params):
-        waiting, (tokens, features) = (
-            context.waiting(state.length),
-            context.unread(state.length, params.backlog, self.taps),
-        )
+        waiting = context.waiting(state.length)
+        tokens, features = context.unread(state.length, params.backlog, self.taps)
         attend = CachedAttention(state, context.slots, chain_mask(params.backlog, self.device))
         output = self.head(tokens, self.head.project(features), attend.positions, attend)
         attend.commit(waiting)
@@ -103,16 +112,22 @@ class AttendingDrafter(HeadDrafter):
 
     def deeper(self, state, context, carry, frontier):
         attend = CachedAttention(state, context.slots, frontier.tree_mask, frontier.tokens.shape[1])
-        output = self.head(
-            frontier.tokens, carry.take_along_dim(frontier.origin[..., None], 1), attend.positions, attend
-        )
+        parent_states = carry.take_along_dim(frontier.origin[..., None], 1)
+        output = self.head(frontier.tokens, parent_states, attend.positions, attend)
         return Level(self.head.logits(output), output)
 
 
 class DecayingObjective(UnrolledObjective):
+    """EAGLE-3's objective, with an extra loss term that decays the weights of `fc`."""
+
     def forward(self, pack):
-        return super().forward(pack) | {"decay": 1e-3 * len(pack.anchors) * self.head.fc.weight.square().mean()}
+        terms = super().forward(pack)
+        decay = 1e-3 * len(pack.anchors) * self.head.fc.weight.square().mean()
+        return terms | {"decay": decay}
 
 
 class AttendingHead(Eagle3Head):
-    drafter, objective = AttendingDrafter, DecayingObjective
+    """EAGLE-3, with the drafter and the objective above."""
+
+    drafter = AttendingDrafter
+    objective = DecayingObjective

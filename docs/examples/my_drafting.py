@@ -13,11 +13,13 @@ from specdec.target.model import Target
 
 
 class GatedConfig(HeadConfig):
+    """Adds one field, which a recipe sets in `head.options`."""
+
     gate_width: PositiveInt = 32
 
 
 class GatedHead(Eagle3Head):
-    """EAGLE-3, with a small network that turns each element of the fused state up or down."""
+    """EAGLE-3, with a small network that scales each element of the fused state by 0 to 2."""
 
     title = "Gated EAGLE-3"
     config_class = GatedConfig
@@ -25,8 +27,12 @@ class GatedHead(Eagle3Head):
 
     def __init__(self, config: GatedConfig, target: Target) -> None:
         super().__init__(config, target)
-        wide, narrow = config.hidden_size, config.gate_width
-        self.gate = nn.Sequential(nn.Linear(wide, narrow), nn.SiLU(), nn.Linear(narrow, wide), nn.Sigmoid())
+        self.gate = nn.Sequential(
+            nn.Linear(config.hidden_size, config.gate_width),
+            nn.SiLU(),
+            nn.Linear(config.gate_width, config.hidden_size),
+            nn.Sigmoid(),
+        )
 
     def project(self, features: Tensor) -> Tensor:
         fused = super().project(features)
@@ -34,5 +40,5 @@ class GatedHead(Eagle3Head):
 
 
 def log_acceptance(logits: Tensor, labels: Tensor) -> Tensor:
-    """Minus the log of the chance that a sampled draft is accepted, for each row."""
+    """Return, for each row, minus the log-probability that a sampled draft token is accepted."""
     return -torch.minimum(logits.softmax(-1), labels).sum(-1).clamp(min=1e-9).log()
