@@ -1,1 +1,1 @@
-"""Drafters: whatever proposes tokens for the target to verify."""
+"""Drafters: the proposers of draft tokens, which the target model then verifies."""

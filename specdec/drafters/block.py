@@ -1,4 +1,4 @@
-"""Draft with a block head: one pass takes in the newly verified positions and runs a block at the root."""
+"""Draft with a block head such as DFlash, which predicts a whole draft in one forward pass."""
 
 import logging
 from collections.abc import Sequence
@@ -21,90 +21,146 @@ log = logging.getLogger(__name__)
 
 
 class CachedBlockAttention:
-    """Stores `count` positions of new context, of which the first `known` [B] are real, and then a block of `size`.
+    """Attention for a block head's pass, which caches new context and then attends for one block.
 
-    The block goes right after the real ones, over the filler, and is scratch itself. No row reaches past `span`.
+    The pass has `context_width` positions of new context, of which the first `num_verified` [B] are
+    real and the rest padding. The block's `block_size` slots go right after the real ones, over the
+    padding, and are scratch themselves. No row reaches past `span`.
     """
 
-    def __init__(self, cache: KVCache, config: DFlashConfig, known: Tensor, count: int, size: int, span: int) -> None:
-        self._cache, self._config, self.block_size, self._span = cache, config, size, span
-        self._root = cache.length + known
-        context = cache.length[:, None] + torch.arange(count, device=known.device)
-        block = self._root[:, None] + torch.arange(size, device=known.device)
-        self._context_slots, self._block_slots = locate(cache.table, context), locate(cache.table, block)
+    def __init__(
+        self,
+        cache: KVCache,
+        config: DFlashConfig,
+        num_verified: Tensor,
+        context_width: int,
+        block_size: int,
+        span: int,
+    ) -> None:
+        device = num_verified.device
+        self.block_size = block_size
+        self._cache = cache
+        self._config = config
+        self._span = span
+        self._root_position = cache.length + num_verified
+        context_positions = cache.length[:, None] + torch.arange(context_width, device=device)
+        block_positions = self._root_position[:, None] + torch.arange(block_size, device=device)
+        self._context_slots = locate(cache.table, context_positions)
+        self._block_slots = locate(cache.table, block_positions)
         self._backends: dict[tuple[int | None, bool], AttentionBackend] = {}
-        self.positions = torch.cat([context, block], 1)
+        self.positions = torch.cat([context_positions, block_positions], 1)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN) -> Tensor:
-        cache, size, k, v = self._cache, self.block_size, k.transpose(1, 2), v.transpose(1, 2)
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN
+    ) -> Tensor:
+        """Cache `k` and `v` of the new context and the block, and attend from the block's `q`."""
+        cache = self._cache
+        size = self.block_size
+        k = k.transpose(1, 2)
+        v = v.transpose(1, 2)
         cache.write(layer, self._context_slots, k[:, :-size], v[:, :-size])
         cache.write(layer, self._block_slots, k[:, -size:], v[:, -size:])
-        window, causal = pattern = self._config.pattern(layer)
+        pattern = self._config.pattern(layer)
         if pattern not in self._backends:
-            # The window is counted from the root, for every slot of the block.
-            starts = (self._root - window).clamp(min=0)[:, None].expand(-1, size) if window else None
+            window, causal = pattern
+            starts = None
+            if window:
+                # The window is counted from the root, for every slot of the block.
+                starts = (self._root_position - window).clamp(min=0)[:, None].expand(-1, size)
             mask = sees_slots(size, causal, q.device)[None]
-            metadata = AttentionMetadata(cache.table, self._root, mask, starts, self._span)
+            metadata = AttentionMetadata(cache.table, self._root_position, mask, starts, self._span)
             self._backends[pattern] = new_backend(cache.backend, metadata)
         return self._backends[pattern](q, cache.keys[layer], cache.values[layer], PLAIN)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        """Raise `NotImplementedError`, since a block head has no recurrent layers."""
         raise NotImplementedError("A block head has no recurrent layers.")
 
 
 class BlockPass(NamedTuple):
-    """A block's pass, for each draft."""
+    """The result of a block head's forward pass, with one entry per draft position."""
 
-    outputs: Tensor
+    hidden_states: Tensor
     logits: Tensor
-    """Before the token before has any say."""
+    """The logits before they are rescored by the preceding draft token."""
     params: DraftParams
 
 
 class BlockDrafter(HeadDrafter):
-    """Slots see those after them, so a short draft still runs the whole block that the head was trained on."""
+    """Drafts from one pass of a block head, which also caches the newly verified positions.
+
+    A block's slots attend to later ones, so a short draft still runs the whole trained block.
+    """
 
     head: DFlashHead
     fuses_blocks = False
 
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
+        """Return an empty KV cache, and warn if the draft is longer than the trained block."""
         if params.size > self.longest:
             log.warning(
-                "This %s head was trained for %d draft tokens, not %d. A longer block changes every draft.",
-                *(self.head.title, self.longest, params.size),
+                "This %s head was trained for %d draft tokens, not %d. "
+                "A longer block changes every draft.",
+                self.head.title,
+                self.longest,
+                params.size,
             )
         return super().new_state(rows, capacity, params)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
-        if filled := [segment for segment in segments if segment.length]:
-            states = self.head.project(history.packed(filled, self.taps).features)
-            rows, positions = rows_and_positions(filled, self.device)
+        """Prefill the KV cache with keys and values computed from the target's hidden states."""
+        nonempty = [segment for segment in segments if segment.length]
+        if nonempty:
+            hidden_states = self.head.project(history.packed(nonempty, self.taps).features)
+            rows, positions = rows_and_positions(nonempty, self.device)
             slots = locate(state.table, positions, rows)
-            for layer, (k, v) in enumerate(self.head.context(states, positions[None])):
+            for layer, (k, v) in enumerate(self.head.context(hidden_states, positions[None])):
                 state.write(layer, slots, k[0].transpose(0, 1), v[0].transpose(0, 1))
         set_lengths(state, segments)
 
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
-        head, config, waiting = self.head, self.head.config, context.waiting(state.length)
+        """Cache the newly verified positions, run a block at the root, and return its first logits.
+
+        The whole block's output is the level's `carry`, so `deeper` needs no further pass.
+        """
+        head = self.head
+        first_slot = head.config.first_slot
+        num_verified = context.waiting(state.length)
         roots = context.history.tokens.gather(1, context.cache.length[:, None])
-        states = head.project(context.unread(state.length, params.backlog, self.taps).features)
-        size, span = config.first_slot + max(params.size, self.longest), context.slots.shape[0]
-        attend = CachedBlockAttention(state, config, waiting, params.backlog, size, span)
-        outputs = head(head.blocks(roots[:, 0], size), states, attend.positions, attend)
-        state.length.add_(waiting)
-        outputs = outputs[:, config.first_slot : config.first_slot + params.size]
-        return self._level(BlockPass(outputs, head.lm_head(outputs), params), 0, roots)
-
-    def deeper(self, state: KVCache, context: DraftContext, carry: BlockPass, frontier: Frontier) -> Level:
-        return self._level(carry, frontier.depth, frontier.tokens)
-
-    def _level(self, slots: BlockPass, depth: int, previous: Tensor) -> Level:
-        output, logits = (each[:, depth, None].expand(-1, previous.shape[1], -1) for each in slots[:2])
-        logits = self.head.rescored(logits, output, previous)
-        confidence = self.head.confidence(self.head.readout(output, previous)) if slots.params.rated else None
-        if confidence is None:
-            return Level(logits, slots)
-        # It is trained on the chance of a drawn draft, and calibrated on that of the likeliest one.
-        return Level(
-            logits, slots, (confidence if slots.params.draw else self.head.calibrated(confidence, depth)).sigmoid()
+        verified = context.unread(state.length, params.backlog, self.taps)
+        context_states = head.project(verified.features)
+        block_size = first_slot + max(params.size, self.longest)
+        attend = CachedBlockAttention(
+            state, head.config, num_verified, params.backlog, block_size, context.slots.shape[0]
         )
+        output = head(
+            head.blocks(roots[:, 0], block_size), context_states, attend.positions, attend
+        )
+        state.length.add_(num_verified)
+        output = output[:, first_slot : first_slot + params.size]
+        return self._level_at(BlockPass(output, head.lm_head(output), params), 0, roots)
+
+    def deeper(
+        self, state: KVCache, context: DraftContext, carry: BlockPass, frontier: Frontier
+    ) -> Level:
+        """Return the next position's logits from the block's pass, rescored by frontier token."""
+        return self._level_at(carry, frontier.depth, frontier.tokens)
+
+    def _level_at(self, block: BlockPass, depth: int, previous_tokens: Tensor) -> Level:
+        """Return draft position `depth`'s logits, rescored for each of `previous_tokens` [B, W].
+
+        The level includes the head's own confidence, if it predicts one and the draft needs it.
+        """
+        width = previous_tokens.shape[1]
+        hidden_states = block.hidden_states[:, depth, None].expand(-1, width, -1)
+        logits = block.logits[:, depth, None].expand(-1, width, -1)
+        logits = self.head.rescored(logits, hidden_states, previous_tokens)
+        if not block.params.rated:
+            return Level(logits, block)
+        confidence = self.head.confidence(self.head.readout(hidden_states, previous_tokens))
+        if confidence is None:
+            return Level(logits, block)
+        if not block.params.draw:
+            # It is trained on the acceptance of sampled drafts, and calibrated for greedy ones.
+            confidence = self.head.calibrated(confidence, depth)
+        return Level(logits, block, confidence.sigmoid())

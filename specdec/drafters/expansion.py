@@ -1,4 +1,4 @@
-"""Grow a chain or a tree from any drafter that gives logits one depth at a time.
+"""Grow a chain or a tree of draft tokens from a drafter that gives logits one depth at a time.
 
 Shapes: B rows, W tokens at one depth, S tokens at all depths so far, V draft vocabulary.
 """
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.ops.attention import chain_mask
 from specdec.ops.indexing import take
@@ -19,112 +20,162 @@ from specdec.ops.verify import Draft
 
 
 class Level(NamedTuple):
-    """What may follow each token of one depth. At first that is the root alone."""
+    """A drafter's next-token prediction for each token of one depth, starting with the root."""
 
     logits: Tensor
     """[B, W, V]."""
     carry: Any = None
-    """Whatever the next depth needs."""
+    """Whatever the drafter needs at the next depth. It is passed back to `deeper`."""
     confidence: Tensor | None = None
-    """[B, W]: the drafter's own estimate that its token passes. None takes the likeliest token's probability."""
+    """[B, W]: the drafter's estimate that its token is accepted. With None, the probability of the
+    most likely token is used."""
 
 
 class Frontier(NamedTuple):
-    """The newest draft tokens."""
+    """The draft tokens of the latest depth, which are to be expanded next."""
 
     depth: int
-    """1 for the first."""
+    """1 for the first draft tokens."""
     tokens: Tensor
-    """[B, W], as the target numbers them."""
+    """[B, W]: ids in the target's vocabulary."""
     origin: Tensor
-    """[B, W]: each one's parent among the tokens of the level before."""
+    """[B, W]: the index of each token's parent among the tokens of the previous depth."""
     tree_mask: Tensor
-    """[B or 1, S, S]: who descends from whom, among all frontiers so far. These are the last W."""
+    """[B or 1, S, S]: the ancestor mask over all frontiers so far. These tokens are the last W."""
 
 
 def tree_width(nodes: int | None) -> int:
-    """How many tokens of each depth are expanded."""
+    """Return how many tokens of each depth are expanded in a tree of `nodes`, or 1 for a chain."""
     return min(math.isqrt(nodes) + 1, nodes) if nodes else 1
 
 
-class SteppedDrafter(ABC):
+class SteppedDrafter(ProposerHooks, ABC):
+    """A drafter that defines only `first` and `deeper`, from which chains and trees are built."""
+
     ids: Tensor
-    """[V]: the target's number for each draft token. No two are equal."""
+    """[V]: the target's id for each token of the draft vocabulary. No two are equal."""
     vocab_size: int
-    """The target's."""
+    """The size of the target's vocabulary."""
 
     @abstractmethod
     def first(self, state: Any, context: DraftContext, params: DraftParams) -> Level:
-        """Take in the positions that are waiting, and say what may follow the root."""
+        """Catch up on the newly verified positions, and return the logits that follow the root."""
 
     @abstractmethod
-    def deeper(self, state: Any, context: DraftContext, carry: Any, frontier: Frontier) -> Level: ...
+    def deeper(self, state: Any, context: DraftContext, carry: Any, frontier: Frontier) -> Level:
+        """Return the logits that follow each frontier token. `carry` is the previous level's."""
 
     def propose(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
-        return self._tree(state, context, params, params.nodes) if params.nodes else self._chain(state, context, params)
+        """Draft a tree if `params.nodes` is set, and otherwise a chain."""
+        if params.nodes:
+            return self._draft_tree(state, context, params, params.nodes)
+        return self._draft_chain(state, context, params)
 
-    def _chain(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
-        level, tokens, drawn_from, confidences = self.first(state, context, params), [], [], []
-        tree_mask, origin = (
-            chain_mask(params.size, context.slots.device),
-            torch.zeros_like(context.cache.length[:, None]),
-        )
+    def _draft_chain(self, state: Any, context: DraftContext, params: DraftParams) -> Draft:
+        """Draft up to `params.size` tokens in a row, by sampling or greedily."""
+        level = self.first(state, context, params)
+        tree_mask = chain_mask(params.size, context.slots.device)
+        origin = torch.zeros_like(context.cache.length[:, None])
+        tokens = []
+        draft_probs = []
+        confidences = []
         for depth in range(1, params.size + 1):
             if params.draw:
-                drawn_from.append(params.sampling.probs(level.logits))
-                tokens.append(self.ids[draw(drawn_from[-1], context.noise[:, depth - 1, None])])
+                draft_probs.append(params.sampling.probs(level.logits))
+                indices = draw(draft_probs[-1], context.noise[:, depth - 1, None])
             else:
-                tokens.append(self.ids[params.sampling.best(level.logits)])
+                indices = params.sampling.best(level.logits)
+            tokens.append(self.ids[indices])
             if params.rated:
-                # Ending a draft by the drawn token's own probability would bias the output, so the best one's is used.
-                own = level.confidence
-                confidences.append(_log_probs(level, params).amax(-1).exp() if own is None else own.float())
-            if depth == params.size or (params.go_on is not None and not params.go_on(confidences[-1][:, 0])):
+                confidences.append(_chain_confidence(level, params))
+            if depth == params.size:
+                break
+            if params.go_on is not None and not params.go_on(confidences[-1][:, 0]):
                 break
             frontier = Frontier(depth, tokens[-1], origin, tree_mask[:, :depth, :depth])
             level = self.deeper(state, context, level.carry, frontier)
         probs = None
         if params.draw:
-            own_probs = torch.cat(drawn_from, 1)
-            probs = torch.index_copy(own_probs.new_zeros(*own_probs.shape[:2], self.vocab_size), 2, self.ids, own_probs)
-        return Draft(torch.cat(tokens, 1), probs, confidence=torch.cat(confidences, 1) if params.rated else None)
+            stacked = torch.cat(draft_probs, 1)
+            zeros = stacked.new_zeros(*stacked.shape[:2], self.vocab_size)
+            probs = torch.index_copy(zeros, 2, self.ids, stacked)
+        confidence = torch.cat(confidences, 1) if params.rated else None
+        return Draft(torch.cat(tokens, 1), probs, confidence=confidence)
 
-    def _tree(self, state: Any, context: DraftContext, params: DraftParams, nodes: int) -> Draft:
-        """EAGLE-2: expand the likeliest paths of each depth, then keep the likeliest of all that were listed."""
-        level, width = self.first(state, context, params), min(tree_width(nodes), len(self.ids))
-        rows, device = len(context.live), context.slots.device
-        # For each frontier token: its path's log probability, and its place in the list, counted from 1.
-        score, number = torch.zeros(rows, 1, device=device), torch.zeros(rows, 1, dtype=torch.long, device=device)
+    def _draft_tree(
+        self, state: Any, context: DraftContext, params: DraftParams, num_nodes: int
+    ) -> Draft:
+        """Draft EAGLE-2's dynamic tree.
+
+        Each depth expands its likeliest paths, and the `num_nodes` likeliest of all the candidates
+        form the draft.
+        """
+        level = self.first(state, context, params)
+        width = min(tree_width(num_nodes), len(self.ids))
+        rows = len(context.live)
+        device = context.slots.device
+        # For each frontier token: its path's log probability, and its number among all candidates.
+        # The root is number 0.
+        frontier_scores = torch.zeros(rows, 1, device=device)
+        frontier_numbers = torch.zeros(rows, 1, dtype=torch.long, device=device)
         tree_mask = torch.zeros(rows, 0, 0, dtype=torch.bool, device=device)
-        listed, confidences, count = [], [], 0
+        all_scores = []
+        all_tokens = []
+        all_parents = []
+        confidences = []
+        num_candidates = 0
         for depth in range(1, params.size + 1):
-            steps, children = _log_probs(level, params).topk(width)
-            scores, tokens = (score[..., None] + steps).flatten(1), self.ids[children.flatten(1)]
-            listed.append((scores, tokens, number.repeat_interleave(width, 1)))
-            before, (score, picked) = score, scores.topk(width)
-            confidences.append((score.logsumexp(1) - before.logsumexp(1)).exp())
-            if depth == params.size or (params.go_on is not None and not params.go_on(confidences[-1])):
+            child_log_probs, children = _log_probs(level, params).topk(width)
+            scores = (frontier_scores[..., None] + child_log_probs).flatten(1)
+            tokens = self.ids[children.flatten(1)]
+            all_scores.append(scores)
+            all_tokens.append(tokens)
+            all_parents.append(frontier_numbers.repeat_interleave(width, 1))
+            parent_scores = frontier_scores
+            frontier_scores, picked = scores.topk(width)
+            confidences.append((frontier_scores.logsumexp(1) - parent_scores.logsumexp(1)).exp())
+            if depth == params.size:
                 break
-            number, count, origin = count + 1 + picked, count + scores.shape[1], picked // width
-            tree_mask = _extended(tree_mask, origin)
+            if params.go_on is not None and not params.go_on(confidences[-1]):
+                break
+            frontier_numbers = num_candidates + 1 + picked
+            num_candidates += scores.shape[1]
+            origin = picked // width
+            tree_mask = _extend_tree_mask(tree_mask, origin)
             frontier = Frontier(depth, tokens.gather(1, picked), origin, tree_mask)
             level = self.deeper(state, context, level.carry, frontier)
-        scores, tokens, parents = (torch.cat(column, 1) for column in zip(*listed, strict=True))
-        # No child outscores its parent, and a stable sort gives a tie to the parent, so the best nodes form a tree.
-        kept = scores.argsort(dim=1, descending=True, stable=True)[:, :nodes].sort(1).values
-        parents = (kept[:, None] < parents.gather(1, kept)[..., None]).sum(-1)
-        return Draft(tokens.gather(1, kept), parents=parents, confidence=torch.stack(confidences, 1))
+        # No child outscores its parent, and a stable sort gives a tie to the parent, so the best
+        # candidates form a tree.
+        ranking = torch.cat(all_scores, 1).argsort(dim=1, descending=True, stable=True)
+        kept = ranking[:, :num_nodes].sort(1).values
+        kept_tokens = torch.cat(all_tokens, 1).gather(1, kept)
+        parent_numbers = torch.cat(all_parents, 1).gather(1, kept)
+        # A parent's node in the draft is the count of kept candidates up to and including it.
+        parents = (kept[:, None] < parent_numbers[..., None]).sum(-1)
+        return Draft(kept_tokens, parents=parents, confidence=torch.stack(confidences, 1))
 
 
 def _log_probs(level: Level, params: DraftParams) -> Tensor:
+    """Return the level's log probabilities [B, W, V] at each row's temperature."""
     return params.sampling.scaled(level.logits).log_softmax(-1)
 
 
-def _extended(tree_mask: Tensor, origin: Tensor) -> Tensor:
-    """Extend `tree_mask` by a further frontier, whose parents are `origin` [B, W] of the last one."""
+def _chain_confidence(level: Level, params: DraftParams) -> Tensor:
+    """Return the drafter's own confidence [B, W], or else the likeliest token's probability.
+
+    Ending a draft by the probability of the token that was sampled would bias the output.
+    """
+    if level.confidence is not None:
+        return level.confidence.float()
+    return _log_probs(level, params).amax(-1).exp()
+
+
+def _extend_tree_mask(tree_mask: Tensor, origin: Tensor) -> Tensor:
+    """Extend `tree_mask` by a frontier whose parents in the previous one are `origin` [B, W]."""
     rows, width = origin.shape
-    own = torch.eye(width, dtype=torch.bool, device=origin.device).expand(rows, -1, -1)
+    sees_itself = torch.eye(width, dtype=torch.bool, device=origin.device).expand(rows, -1, -1)
     if not tree_mask.shape[1]:
-        return own
-    ancestors = take(tree_mask[:, -width:], origin)
-    return torch.cat([F.pad(tree_mask, (0, width)), torch.cat([ancestors, own], 2)], 1)
+        return sees_itself
+    sees_ancestors = take(tree_mask[:, -width:], origin)
+    new_rows = torch.cat([sees_ancestors, sees_itself], 2)
+    return torch.cat([F.pad(tree_mask, (0, width)), new_rows], 1)

@@ -1,4 +1,4 @@
-"""What all drafters that run a head share. Slot t of the cache holds position t; guessed slots are never committed."""
+"""The base class of the drafters that run a trained head."""
 
 from collections.abc import Sequence
 
@@ -15,18 +15,27 @@ from specdec.target.model import Target, experts_host_read
 
 
 class HeadDrafter(SteppedDrafter):
-    """Takes over `head`: moves it to the target's device and type, and fuses it if the target is tuned."""
+    """Drafts with a head, whose state is by default a KV cache.
+
+    It modifies `head` in place: it moves it to the target's device and dtype, and fuses its layers
+    if the target is tuned. Slot t of the cache holds position t, and the slots of draft tokens are
+    never committed.
+    """
 
     fuses_blocks = True
-    """False where the blocks read a context, for which a fused layer has no place."""
+    """Whether to fuse the decoder layers. False if they attend to a separate context, which a fused
+    layer does not support."""
 
     def __init__(self, head: Head, target: Target) -> None:
         self.head = head.cast(target.dtype).to(target.device).eval().requires_grad_(False)
         self.network: nn.Module = self.head
-        self.dtype, self.device = target.dtype, target.device
-        self.taps, self.longest = head.config.taps, head.config.specdec.depth
+        self.dtype = target.dtype
+        self.device = target.device
+        self.taps = head.config.taps
+        self.longest = head.config.specdec.depth
         self.host_read = experts_host_read(head, target.device, target.dtype)
-        self.ids, self.vocab_size = self.head.target_ids(), head.config.vocab_size
+        self.ids = self.head.target_ids()
+        self.vocab_size = head.config.vocab_size
         if target.tuned:
             fuse_for_drafting(self.head, target.backend, self.fuses_blocks)
             pack_linears(self.head, target.backend)
@@ -34,14 +43,17 @@ class HeadDrafter(SteppedDrafter):
                 round_linears(self.head)
 
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
-        """An empty KV cache, to which the engine gives blocks."""
+        """Return an empty KV cache for the head, to which the engine gives blocks."""
         return new_cache(self.head.cache_shapes(), rows, 0, self.dtype, self.device)
 
     def read(self, state: KVCache, history: History, segments: Sequence[Segment]) -> None:
-        if filled := [segment for segment in segments if segment.length]:
-            self.take_in(history.packed(filled, self.taps), PackedAttention(filled, self.device, state))
+        """Prefill the head's KV cache with the segments, and set each row's length."""
+        nonempty = [segment for segment in segments if segment.length]
+        if nonempty:
+            inputs = history.packed(nonempty, self.taps)
+            self.take_in(inputs, PackedAttention(nonempty, self.device, state))
         set_lengths(state, segments)
 
     def take_in(self, verified: Verified, attend: PackedAttention) -> None:
-        """Write the keys and values of these positions."""
+        """Run the head over packed, verified positions, so that `attend` caches their KV."""
         self.head(verified.tokens, self.head.project(verified.features), attend.positions, attend)

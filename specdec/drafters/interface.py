@@ -1,4 +1,7 @@
-"""What the engine asks of a drafter on the device. Shapes: B rows, T positions, H width, F features side by side."""
+"""The interface between the engine and a drafter that runs on the device.
+
+Shapes: B rows, T positions, H hidden size, F the size of the concatenated auxiliary hidden states.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -9,117 +12,149 @@ from torch import Tensor, nn
 from specdec.ops.kv_cache import KVCache, Slots, locate
 from specdec.ops.packed_attention import Segment, rows_and_positions
 from specdec.ops.sampling import BatchSampling
+from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
 
 State = TypeVar("State")
 
 
 class Verified(NamedTuple):
-    """Positions that the target has read, as a head reads them: the features at t beside token t + 1."""
+    """A head's inputs for verified positions: the hidden states at t, paired with token t + 1."""
 
     tokens: Tensor
     """[B, T]."""
     features: Tensor
-    """[B, T, F]."""
+    """[B, T, F]: the target's auxiliary hidden states."""
 
 
 class History(NamedTuple):
-    """Each row's text so far, by position. A drafter that sits rounds out catches up from here."""
+    """Each row's tokens and the target's hidden states so far, by position.
+
+    A drafter that has skipped rounds catches up from here.
+    """
 
     tokens: Tensor
-    """[B, capacity], up to and including the root."""
+    """[B, capacity], up to and including the root: the newest token, not yet run by the target."""
     features: dict[int, Tensor]
-    """[blocks, block size, H] for each tap, up to the position before the root. They share the KV cache's blocks."""
-    table: Tensor
-    """The block table."""
+    """[blocks, block size, H] per auxiliary layer, up to the position before the root. They are
+    paged in the same blocks as the KV cache."""
+    block_table: Tensor
 
     def packed(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> Verified:
-        """The segments' positions, end to end in one row."""
+        """Return a head's inputs for the segments, packed into one row, from the layers `taps`."""
         rows, positions = rows_and_positions(segments, self.tokens.device)
-        features = self.features_at(locate(self.table, positions, rows), taps)
-        return Verified(self.tokens[rows, positions + 1][None], features[None])
+        hidden_states = self.features_at(locate(self.block_table, positions, rows), taps)
+        return Verified(self.tokens[rows, positions + 1][None], hidden_states[None])
 
     def features_at(self, slots: Slots, taps: tuple[int, ...]) -> Tensor:
-        return torch.cat([self.features[tap][slots.block, slots.offset] for tap in taps], -1)
+        """Return the concatenated hidden states [..., F] of the layers `taps` at `slots` [...]."""
+        return torch.cat([self.features[layer][slots.block, slots.offset] for layer in taps], -1)
 
 
-def store_features(stores: dict[int, Tensor], slots: Slots, features: Tensor) -> None:
-    """Write `features` [..., F], which has each of the stores' taps in their order, into `slots` [...]."""
-    for store, own in zip(stores.values(), features.chunk(len(stores), -1), strict=True):
-        store[slots.block, slots.offset] = own
+def store_features(buffers: dict[int, Tensor], slots: Slots, hidden_states: Tensor) -> None:
+    """Write auxiliary `hidden_states` [..., F] into each layer's paged buffer at `slots` [...].
+
+    The last axis holds the layers in the order of `buffers`.
+    """
+    by_layer = hidden_states.chunk(len(buffers), -1)
+    for buffer, layer_states in zip(buffers.values(), by_layer, strict=True):
+        buffer[slots.block, slots.offset] = layer_states
 
 
 class DraftContext(NamedTuple):
-    """What a drafter may read in a round."""
+    """The batch state that a drafter may read in a round."""
 
     cache: KVCache
-    """The target's. Its length is the root's position."""
+    """The target's KV cache. Its length is the root's position."""
     history: History
     live: Tensor
-    """[B]: an idle row computes, but does not advance."""
+    """[B]: False for an idle row, which is computed but does not advance."""
     slots: Tensor
     """arange(S), for an S that covers every row and whatever the round stores after it."""
     noise: Tensor
-    """[B, draft length or more]: fresh uniform numbers."""
+    """[B, draft length or more]: fresh uniform random numbers."""
+    block_selector: BlockSelector | None = None
+    """The selector over the target's KV cache, if the engine uses sparse attention anywhere."""
 
     def waiting(self, known: Tensor) -> Tensor:
-        """[B]: how many verified positions follow the first `known`. At least 1, except in an idle row."""
+        """Count each row's verified positions past the `known` [B] that the drafter has run.
+
+        The count is 0 in an idle row, and at least 1 in any other.
+        """
         return (self.cache.length - known) * self.live
 
     def unread_tokens(self, known: Tensor, width: int) -> Tensor:
-        """The token after each of `width` positions from `known` [B] on. Those past `waiting` are filler."""
-        return self.history.tokens.gather(1, known[:, None] + torch.arange(1, width + 1, device=known.device))
+        """Return the tokens [B, width] at the positions that follow position `known` [B].
+
+        Entries beyond a row's `waiting` count are padding.
+        """
+        offsets = torch.arange(1, width + 1, device=known.device)
+        return self.history.tokens.gather(1, known[:, None] + offsets)
 
     def unread(self, known: Tensor, width: int, taps: tuple[int, ...]) -> Verified:
-        """The `width` positions from `known` [B] on, as a head reads them. Those past `waiting` are filler."""
-        slots = locate(self.history.table, known[:, None] + torch.arange(width, device=known.device))
+        """Return a head's inputs for `width` positions from `known` [B] on, from the layers `taps`.
+
+        Entries beyond a row's `waiting` count are padding.
+        """
+        positions = known[:, None] + torch.arange(width, device=known.device)
+        slots = locate(self.history.block_table, positions)
         return Verified(self.unread_tokens(known, width), self.history.features_at(slots, taps))
 
 
 class DraftParams(NamedTuple):
-    """The draft that is wanted. A compiled drafter is specialised on it."""
+    """The draft that the engine asks for. A compiled drafter is specialised on these."""
 
     size: int
     """The length of a chain, or the depth of a tree."""
     sampling: BatchSampling
-    """The target's, for each row."""
+    """The target's sampling parameters, for each row."""
     draw: bool = False
-    """Whether a chain's tokens are drawn, and not the likeliest."""
+    """Whether a chain's tokens are sampled. Otherwise they are the most likely ones."""
     nodes: int | None = None
-    """The tokens in a tree."""
+    """The number of tokens in a tree, or None for a chain."""
     rated: bool = False
     """Whether the draft must carry its confidence."""
     backlog: int = 1
-    """No row has more verified positions waiting than this."""
+    """An upper bound on any row's number of verified positions that the drafter has yet to run."""
     go_on: Callable[[Tensor], bool] | None = None
-    """Given each depth's confidence [B] in turn, says whether to draft the next. None inside a graph."""
+    """Takes each depth's confidence [B] in turn, and returns whether to draft the next depth. It is
+    None inside a CUDA graph."""
 
 
 class Drafter(Protocol[State]):
-    """A drafter keeps each request's data in its state: nested tuples and lists of tensors whose first axis is the row.
+    """A proposer that runs on the device.
 
-    The engine slices and reorders those rows as requests come and go, and idles a row by zeroing its entry in every
-    tensor of shape [B]. It gives every `KVCache` in the state the blocks of its own pool. `propose` may run as a
-    graph, so it changes tensors in place, keeps shapes fixed and never reads a value on the host.
+    It keeps each request's data in its state: nested tuples and lists of tensors whose first axis
+    is the row. The engine slices and reorders those rows as requests come and go, and idles a row
+    by zeroing its entry in every tensor of shape [B]. It gives every `KVCache` in the state blocks
+    from its own pool. `propose` may run as a CUDA graph, so it changes tensors in place, keeps
+    shapes fixed and never reads a value on the host.
+
+    A drafter that needs more from the engine also subclasses `ProposerHooks`.
     """
 
     taps: tuple[int, ...]
-    """The target layers whose inputs it reads as features; `FINAL` stands for the final state. May be empty."""
+    """The target layers whose inputs it takes as auxiliary hidden states, if any. `FINAL` stands
+    for the final hidden state."""
     network: nn.Module
-    """Whatever holds its weights."""
+    """The module that holds its weights."""
     longest: int
     """The longest draft that `auto` asks of it."""
     host_read: str | None
-    """What in it, if anything, reads the device from the host after all, and so rules out CUDA graphs."""
+    """A description of what in it synchronises with the host and so rules out CUDA graphs."""
 
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> State:
-        """Room for `rows` requests of `capacity` tokens. Raises a `SpecdecError` if it cannot draft as asked."""
+        """Allocate the state for `rows` requests of up to `capacity` tokens.
+
+        Raises a `SpecdecError` if the drafter cannot draft as `params` asks.
+        """
 
     def read(self, state: State, history: History, segments: Sequence[Segment]) -> None:
-        """Take in long stretches of positions, such as prompts. A segment may be empty.
+        """Prefill the drafter's state with long runs of positions, such as prompts.
 
-        If the state is just a `KVCache`, a request's first segment starts after what the prefix cache has restored.
+        A segment may be empty. If the state is just a `KVCache`, a request's first segment starts
+        after what the prefix cache has restored.
         """
 
     def propose(self, state: State, context: DraftContext, params: DraftParams) -> Draft:
-        """Take in every position that is waiting, then draft."""
+        """Catch up on the newly verified positions of every row, and return the next draft."""

@@ -1,4 +1,7 @@
-"""Drafters that copy from this request or from earlier answers. They run on the host, between rounds."""
+"""N-gram and suffix lookups, which copy their drafts from the request or from earlier outputs.
+
+They run on the host, between rounds. A key is the last n tokens of the request.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -6,183 +9,261 @@ from typing import NamedTuple
 
 from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.lookup_cache import CacheWriter
-from specdec.drafters.ngram_index import BREAK, NgramIndex, agreement
+from specdec.drafters.ngram_index import SEPARATOR, NgramIndex, agreement
 
 REMEMBERED_TOKENS = 100_000
-"""Earlier answers are kept in two texts of this size, of which the older is dropped whole."""
-EVEN_MATCH = 3
-"""A match of this many tokens is taken to go on as often as not. The policy corrects that from experience."""
-FAINTEST = 0.05
-CACHE_THRESHOLDS = {4: (1, 0.5, 2, 0.66), 3: (1, 0.5, 2, 0.66), 2: (2, 0.5, 3, 0.66), 1: (2, 0.66, 4, 0.75)}
-"""By order, the count and the share that a token needs in this request, then in earlier answers: llama.cpp's."""
+"""Earlier outputs are kept in two indexes of this size, of which the older is dropped whole."""
+EVEN_ODDS_MATCH = 3
+"""The match length that is assumed to continue half of the time. The policy corrects this."""
+MIN_SUFFIX_PROB = 0.05
+"""A suffix draft ends where the estimated probability of its acceptance falls below this."""
+CACHE_THRESHOLDS = {
+    4: (1, 0.5, 2, 0.66),
+    3: (1, 0.5, 2, 0.66),
+    2: (2, 0.5, 3, 0.66),
+    1: (2, 0.66, 4, 0.75),
+}
+"""llama.cpp's thresholds for `ngram:cache`, by key length: the minimum occurrences of the key and
+share of the token within the request, and then the same two in earlier outputs."""
 
 
-class Guess(NamedTuple):
+class LookupDraft(NamedTuple):
+    """The chain of tokens that a lookup proposes for one request."""
+
     tokens: list[int]
     confidence: list[float]
-    """For each token, that it passes if those before it do."""
+    """For each token, the estimated probability that it is accepted if those before it are."""
 
 
-NOTHING = Guess([], [])
-Rule = Callable[["Lookup", NgramIndex, int], Guess]
+NOTHING = LookupDraft([], [])
+LookupRule = Callable[["Lookup", NgramIndex, int], LookupDraft]
+"""Takes the lookup, the index of the request's tokens and the maximum draft length."""
 
 
 class Lookup(ProposerHooks):
-    """`rule` matches keys of up to `n` tokens, and drafts up to `m`."""
+    """A proposer whose `rule` matches keys of the lengths in `orders`, and drafts up to `m` tokens.
 
-    def __init__(self, rule: Rule, orders: Sequence[int], m: int, remembers: bool) -> None:
-        self.rule, self.orders, self.n, self.longest, self.remembers = rule, orders, max(orders), m, remembers
+    If it `remembers`, it also searches the outputs of earlier requests.
+    """
+
+    def __init__(self, rule: LookupRule, orders: Sequence[int], m: int, remembers: bool) -> None:
+        self.rule = rule
+        self.orders = orders
+        self.n = max(orders)
+        self.longest = m
+        self.remembers = remembers
         self.tuning: dict[str, int] = {}
         """The options of its rule that the user has set."""
         self.preloaded: list[NgramIndex] = []
+        """The indexes of its cache file and its corpus."""
         self.cache: CacheWriter | None = None
-        """Saves the remembered answers for later processes."""
+        """Saves the remembered outputs for later processes."""
         self._recent: list[NgramIndex] = []
 
     @property
-    def earlier(self) -> list[NgramIndex]:
+    def shared_indexes(self) -> list[NgramIndex]:
+        """The indexes that all requests search: recent outputs first, then the preloaded text."""
         return self._recent + self.preloaded
 
     @property
     def has_memory(self) -> bool:
-        """Whether it starts with more than a request's own text."""
+        """Whether it was preloaded with a corpus or a cache file."""
         return bool(self.preloaded)
 
     def open(self, prompt: Sequence[int]) -> NgramIndex:
+        """Build the n-gram index of a new request's tokens."""
         return NgramIndex(self.orders, prompt)
 
-    def guess(self, text: NgramIndex, size: int) -> Guess:
-        return self.rule(self, text, min(size, self.longest))
+    def guess(self, index: NgramIndex, max_tokens: int) -> LookupDraft:
+        """Propose up to `max_tokens` tokens to continue the request whose tokens `index` holds."""
+        return self.rule(self, index, min(max_tokens, self.longest))
 
-    def remember(self, answer: Sequence[int]) -> None:
-        if self.remembers:
-            if not self._recent or len(self._recent[0].tokens) >= REMEMBERED_TOKENS:
-                self._recent = [NgramIndex(self.orders), *self._recent[:1]]
-            self._recent[0].extend([*answer, BREAK])
-            if self.cache:
-                self.cache.add([*answer, BREAK])
+    def remember(self, output_ids: Sequence[int]) -> None:
+        """Add a finished output to the shared indexes and the cache file, if it `remembers`."""
+        if not self.remembers:
+            return
+        if not self._recent or len(self._recent[0].tokens) >= REMEMBERED_TOKENS:
+            self._recent = [NgramIndex(self.orders), *self._recent[:1]]
+        tokens = [*output_ids, SEPARATOR]
+        self._recent[0].extend(tokens)
+        if self.cache:
+            self.cache.add(tokens)
 
     def forget(self) -> None:
-        """Back to what it was loaded with. Its file is left alone from here on, so a measurement teaches it nothing."""
-        self._recent, self.cache = [], None
+        """Drop the remembered outputs, keeping the preloaded text, and stop writing the cache file.
+
+        An evaluation therefore never changes the file.
+        """
+        self._recent = []
+        self.cache = None
 
 
-def _copy(tokens: list[int], matched: int) -> Guess:
-    return Guess(tokens, [(matched + done) / (matched + done + EVEN_MATCH) for done in range(len(tokens))])
+def _with_confidence(tokens: list[int], match_length: int) -> LookupDraft:
+    """Return a draft of `tokens`, whose confidence grows with the length of the match so far."""
+    lengths = range(match_length, match_length + len(tokens))
+    return LookupDraft(tokens, [length / (length + EVEN_ODDS_MATCH) for length in lengths])
 
 
-def latest(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Copy what followed the latest occurrence of the longest key."""
-    places = text.longest_places(text.tokens)
-    return _copy(text.following(places[-1], size), text.matched(places[-1], text.tokens)) if places else NOTHING
-
-
-def _whole_runs(lookup: Lookup, text: NgramIndex) -> tuple[list[tuple[int, ...]], list[int]]:
-    """The `m` tokens after each occurrence that has so many, and whatever follows the very latest."""
-    places, m = text.places(text.tokens, lookup.n), lookup.longest
-    runs = [text.tokens[place : place + m] for place in places]
-    return [tuple(run) for run in runs if len(run) == m], runs[-1] if runs else []
-
-
-def map_k(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Copy the latest whole run, but only as far as the run before the key's last use would have been accepted."""
-    runs, last = _whole_runs(lookup, text)
-    if len(runs) < lookup.tuning.get("min-hits", 1):
+def latest(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose the tokens that followed the latest occurrence of the longest matching key."""
+    positions = index.find_longest(index.tokens)
+    if not positions:
         return NOTHING
-    before = runs[:-1] if len(last) == lookup.longest else runs
-    cap = max(1, agreement(before[-1], last)) if before else size
-    return _copy(list(runs[-1][: min(size, cap)]), lookup.n)
+    tokens = index.continuation(positions[-1], max_tokens)
+    return _with_confidence(tokens, index.match_length(positions[-1], index.tokens))
 
 
-def map_k4v(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Of the key's four commonest runs, copy one that is twice as common as the others together."""
-    runs, last = _whole_runs(lookup, text)
-    counted = Counter(runs).most_common(4)
-    if len(runs) < lookup.tuning.get("min-hits", 1) or counted[0][1] < 2 * sum(count for _, count in counted[1:]):
+def _key_continuations(
+    lookup: Lookup, index: NgramIndex
+) -> tuple[list[tuple[int, ...]], list[int]]:
+    """Return the key's continuations that have all `m` tokens, and its latest one of any length."""
+    m = lookup.longest
+    positions = index.find(index.tokens, lookup.n)
+    continuations = [index.tokens[position : position + m] for position in positions]
+    complete = [tuple(tokens) for tokens in continuations if len(tokens) == m]
+    return complete, continuations[-1] if continuations else []
+
+
+def propose_map_k(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose the key's latest full continuation, as llama.cpp's `ngram-map-k` does.
+
+    It is cut to the length at which the key's previous draft would have been accepted.
+    """
+    complete, newest = _key_continuations(lookup, index)
+    if len(complete) < lookup.tuning.get("min-hits", 1):
         return NOTHING
-    run = counted[0][0]
-    return _copy(list(run[: min(size, max(1, agreement(run, last)))]), lookup.n)
+    older = complete[:-1] if len(newest) == lookup.longest else complete
+    last_accepted = max(1, agreement(older[-1], newest)) if older else max_tokens
+    return _with_confidence(list(complete[-1][: min(max_tokens, last_accepted)]), lookup.n)
 
 
-def mod(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Chain the latest next token of each key, from any request. Only a chain that nearly reaches `m` is drafted."""
-    context, needed = text.tokens[-lookup.n :], lookup.tuning.get("n-min", lookup.longest * 3 // 4)
+def propose_map_k4v(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose the key's commonest continuation, if twice as common as the next three together.
+
+    It is cut where it departs from the key's latest continuation. This is llama.cpp's rule.
+    """
+    complete, newest = _key_continuations(lookup, index)
+    if len(complete) < lookup.tuning.get("min-hits", 1):
+        return NOTHING
+    (commonest, count), *rivals = Counter(complete).most_common(4)
+    if count < 2 * sum(rival_count for _, rival_count in rivals):
+        return NOTHING
+    length = min(max_tokens, max(1, agreement(commonest, newest)))
+    return _with_confidence(list(commonest[:length]), lookup.n)
+
+
+def propose_mod(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose, token by token, whatever last followed the key in this or an earlier request.
+
+    Nothing is proposed unless the chain reaches `n-min` tokens, by default three quarters of `m`.
+    """
+    context = index.tokens[-lookup.n :]
+    min_tokens = lookup.tuning.get("n-min", lookup.longest * 3 // 4)
+    sources = (index, *lookup.shared_indexes)
     start = len(context)
-    while len(context) - start < max(size, needed):
-        found = (own.tokens[place] for own in (text, *lookup.earlier) for place in own.places(context, lookup.n)[-1:])
-        if (token := next(found, None)) is None:
+    while len(context) - start < max(max_tokens, min_tokens):
+        for source in sources:
+            positions = source.find(context, lookup.n)
+            if positions:
+                context.append(source.tokens[positions[-1]])
+                break
+        else:
             break
-        context.append(token)
-    return _copy(context[start : start + size], lookup.n) if len(context) - start >= needed else NOTHING
+    if len(context) - start < min_tokens:
+        return NOTHING
+    return _with_confidence(context[start : start + max_tokens], lookup.n)
 
 
-def cache(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Token by token, take the commonest follower of the longest key that has a clear one."""
-    context, guess = text.tokens[-lookup.n :], Guess([], [])
-    tries = [(own, order) for own in (text, *lookup.earlier) for order in reversed(text.orders)]
-    while len(guess.tokens) < size:
-        for own, order in tries:
-            places, limits = own.places(context, order), CACHE_THRESHOLDS[min(order, 4)]
-            least, share = limits[:2] if own is text else limits[2:]
-            if len(places) >= least:
-                ((token, count),) = Counter(own.tokens[place] for place in places).most_common(1)
-                if count >= share * len(places):
+def propose_cache(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose, token by token, the commonest next token of the longest key that has a clear one.
+
+    A token is clear if it meets `CACHE_THRESHOLDS`. The request is searched before earlier outputs.
+    """
+    context = index.tokens[-lookup.n :]
+    draft = LookupDraft([], [])
+    sources = (index, *lookup.shared_indexes)
+    searches = [(source, order) for source in sources for order in reversed(index.orders)]
+    while len(draft.tokens) < max_tokens:
+        for source, order in searches:
+            positions = source.find(context, order)
+            thresholds = CACHE_THRESHOLDS[min(order, 4)]
+            min_occurrences, min_share = thresholds[:2] if source is index else thresholds[2:]
+            if len(positions) >= min_occurrences:
+                counts = Counter(source.tokens[position] for position in positions)
+                token, count = counts.most_common(1)[0]
+                if count >= min_share * len(positions):
                     break
         else:
             break
         context.append(token)
-        guess.tokens.append(token)
-        guess.confidence.append(count * order / (len(places) * order + EVEN_MATCH))
-    return guess
+        draft.tokens.append(token)
+        draft.confidence.append(count * order / (len(positions) * order + EVEN_ODDS_MATCH))
+    return draft
 
 
-def suffix(lookup: Lookup, text: NgramIndex, size: int) -> Guess:
-    """Every occurrence of the longest suffix votes for what followed it, by the length of its match."""
-    runs = [
-        (own.following(place, size), own.matched(place, text.tokens))
-        for own in (text, *lookup.earlier)
-        for place in own.longest_places(text.tokens)
+def propose_suffix(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+    """Propose tokens by a vote among the occurrences of the request's longest matching suffix.
+
+    Each occurrence votes for the token that followed it, weighted by the length of its match.
+    """
+    candidates = [
+        (source.continuation(position, max_tokens), source.match_length(position, index.tokens))
+        for source in (index, *lookup.shared_indexes)
+        for position in source.find_longest(index.tokens)
     ]
-    guess, reach = Guess([], []), 1.0
-    for done in range(size):
+    draft = LookupDraft([], [])
+    chain_prob = 1.0
+    for depth in range(max_tokens):
         votes: dict[int, int] = {}
-        for run, matched in runs:
-            if done < len(run):
-                votes[run[done]] = votes.get(run[done], 0) + matched + done
+        for tokens, match_length in candidates:
+            if depth < len(tokens):
+                votes[tokens[depth]] = votes.get(tokens[depth], 0) + match_length + depth
         if not votes:
             break
-        token = max(reversed(votes), key=votes.__getitem__)
-        confidence = votes[token] / (sum(votes.values()) + EVEN_MATCH)
-        if (reach := reach * confidence) < FAINTEST:
+        winner = max(reversed(votes), key=votes.__getitem__)
+        confidence = votes[winner] / (sum(votes.values()) + EVEN_ODDS_MATCH)
+        chain_prob *= confidence
+        if chain_prob < MIN_SUFFIX_PROB:
             break
-        guess.tokens.append(token)
-        guess.confidence.append(confidence)
-        runs = [(run, matched) for run, matched in runs if run[done : done + 1] == [token]]
-    return guess
+        draft.tokens.append(winner)
+        draft.confidence.append(confidence)
+        candidates = [
+            (tokens, match_length)
+            for tokens, match_length in candidates
+            if tokens[depth : depth + 1] == [winner]
+        ]
+    return draft
 
 
 class LookupVariant(NamedTuple):
-    rule: Rule
+    """A named kind of lookup: its rule, with its default key length `n` and draft length `m`."""
+
+    rule: LookupRule
     n: int
     m: int
-    shortest: int | None = None
-    """The shortest key, if keys below `n` are tried."""
+    shortest_key: int | None = None
+    """The shortest key length, if keys shorter than `n` are tried."""
     remembers: bool = False
+    """Whether it also searches earlier outputs."""
     extra_option: str | None = None
-    """The further option that its rule reads."""
+    """The name of the further option that its rule reads."""
 
     def build(self, n: int, m: int) -> Lookup:
-        """Long keys are indexed only at powers of two, and at `n`."""
-        orders = [k for k in range(min(self.shortest or n, n), n + 1) if k <= 4 or k == n or k.bit_count() == 1]
+        """Create a lookup of this variant, with keys of up to `n` tokens and drafts of up to `m`.
+
+        Keys longer than 4 are indexed only at powers of two, and at `n`.
+        """
+        lengths = range(min(self.shortest_key or n, n), n + 1)
+        orders = [order for order in lengths if order <= 4 or order == n or order.bit_count() == 1]
         return Lookup(self.rule, orders, m, self.remembers)
 
 
-SUFFIX = LookupVariant(suffix, 16, 31, shortest=1, remembers=True)
+SUFFIX = LookupVariant(propose_suffix, 16, 31, shortest_key=1, remembers=True)
 NGRAMS = {
-    "longest": LookupVariant(latest, 4, 31, shortest=2),
+    "longest": LookupVariant(latest, 4, 31, shortest_key=2),
     "simple": LookupVariant(latest, 12, 48),
-    "map-k": LookupVariant(map_k, 12, 48, extra_option="min-hits"),
-    "map-k4v": LookupVariant(map_k4v, 12, 48, extra_option="min-hits"),
-    "mod": LookupVariant(mod, 24, 64, remembers=True, extra_option="n-min"),
-    "cache": LookupVariant(cache, 4, 8, shortest=1, remembers=True),
+    "map-k": LookupVariant(propose_map_k, 12, 48, extra_option="min-hits"),
+    "map-k4v": LookupVariant(propose_map_k4v, 12, 48, extra_option="min-hits"),
+    "mod": LookupVariant(propose_mod, 24, 64, remembers=True, extra_option="n-min"),
+    "cache": LookupVariant(propose_cache, 4, 8, shortest_key=1, remembers=True),
 }

@@ -1,60 +1,79 @@
-"""Tokens with an index of where each n-gram occurred, so that a lookup takes the same time however long the text is."""
+"""An index of where each n-gram occurred, so that a lookup's time is independent of text length."""
 
 from collections.abc import Iterable, Sequence
 
 MAX_OCCURRENCES = 8
-LONGEST_MATCH = 64
-BREAK = -1
-"""Between one answer and the next."""
+"""How many of each n-gram's latest occurrences are kept."""
+MAX_MATCH_LENGTH = 64
+SEPARATOR = -1
+"""The token between one output and the next."""
 
 
 class NgramIndex:
-    """A place is the position that follows an occurrence. The latest few are kept, for n-grams of these `orders`."""
+    """A growing list of tokens, with the latest occurrences of its n-grams for each n in `orders`.
+
+    An occurrence is recorded as the position of the token that follows it.
+    """
 
     def __init__(self, orders: Sequence[int], tokens: Iterable[int] = ()) -> None:
         self.orders = sorted(orders)
         self.tokens: list[int] = []
-        # Hashes and tuples of numbers, which the garbage collector need not walk. A collision only spoils a draft.
-        self._places: dict[int, tuple[int, ...]] = {}
+        # Hashes and tuples of numbers, which the garbage collector need not traverse. A hash
+        # collision only spoils a draft.
+        self._positions: dict[int, tuple[int, ...]] = {}
         self.extend(tokens)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        own, places, longest = self.tokens, self._places, self.orders[-1]
-        for token in tokens:
-            tail = tuple(own[-longest:]) if token != BREAK else ()
+    def extend(self, new_tokens: Iterable[int]) -> None:
+        """Append tokens, and index the n-grams that precede each of them but a separator."""
+        tokens = self.tokens
+        positions = self._positions
+        max_order = self.orders[-1]
+        for token in new_tokens:
+            preceding = tuple(tokens[-max_order:]) if token != SEPARATOR else ()
             for order in self.orders:
-                if order <= len(tail):
-                    key = hash(tail[-order:])
-                    places[key] = (*places.get(key, ())[1 - MAX_OCCURRENCES :], len(own))
-            own.append(token)
+                if order <= len(preceding):
+                    key = hash(preceding[-order:])
+                    positions[key] = (*positions.get(key, ())[1 - MAX_OCCURRENCES :], len(tokens))
+            tokens.append(token)
 
-    def places(self, context: Sequence[int], order: int) -> tuple[int, ...]:
-        """Where the last `order` tokens of `context` occurred, the latest last."""
-        return self._places.get(hash(tuple(context[-order:])), ()) if order <= len(context) else ()
+    def find(self, context: Sequence[int], order: int) -> tuple[int, ...]:
+        """Return the positions that followed the last `order` tokens of `context`, oldest first."""
+        if order > len(context):
+            return ()
+        return self._positions.get(hash(tuple(context[-order:])), ())
 
-    def longest_places(self, context: Sequence[int]) -> tuple[int, ...]:
-        found: tuple[int, ...] = ()
+    def find_longest(self, context: Sequence[int]) -> tuple[int, ...]:
+        """Return the positions that followed the longest indexed suffix of `context`, if any."""
+        longest: tuple[int, ...] = ()
         for order in self.orders:
-            if not (places := self.places(context, order)):
+            positions = self.find(context, order)
+            if not positions:
                 break
-            found = places
-        return found
+            longest = positions
+        return longest
 
-    def matched(self, place: int, context: Sequence[int]) -> int:
-        """How many tokens before `place` equal the last of `context`."""
-        before = self.tokens[max(0, place - LONGEST_MATCH) : place]
-        return agreement(reversed(before), reversed(context[-LONGEST_MATCH:]))
+    def match_length(self, position: int, context: Sequence[int]) -> int:
+        """Count the tokens before `position` that match the end of `context`, up to a limit."""
+        preceding = self.tokens[max(0, position - MAX_MATCH_LENGTH) : position]
+        return agreement(reversed(preceding), reversed(context[-MAX_MATCH_LENGTH:]))
 
-    def following(self, place: int, count: int) -> list[int]:
-        """A copy that reaches the end of an unfinished text goes on with itself, as a loop would."""
-        run = self.tokens[place : place + count]
-        return run[: run.index(BREAK)] if BREAK in run else (run * -(-count // len(run)))[:count]
+    def continuation(self, position: int, count: int) -> list[int]:
+        """Return up to `count` tokens from `position` on, stopping at a separator.
+
+        Tokens that reach the end of an unfinished text are repeated, as a loop would continue.
+        """
+        tokens = self.tokens[position : position + count]
+        if SEPARATOR in tokens:
+            return tokens[: tokens.index(SEPARATOR)]
+        repeats = -(-count // len(tokens))
+        return (tokens * repeats)[:count]
 
 
 def agreement(first: Iterable[int], second: Iterable[int]) -> int:
-    count = 0
-    for one, other in zip(first, second, strict=False):
-        if one != other:
+    """Return the length of the common prefix of two token sequences."""
+    length = 0
+    for left, right in zip(first, second, strict=False):
+        if left != right:
             break
-        count += 1
-    return count
+        length += 1
+    return length

@@ -1,4 +1,4 @@
-"""Draft with a head that runs once for each depth, feeding on its own output."""
+"""Draft with an autoregressive head, such as EAGLE-3 or MTP."""
 
 from torch import Tensor
 
@@ -13,27 +13,31 @@ from specdec.ops.kv_cache import KVCache
 from specdec.target.model import Target
 
 USEFUL_DEPTH = 8
-"""Such a head keeps drafting well past the depth that it was trained to."""
+"""The depth that `auto` may ask of such a head, which drafts well past its training depth."""
 
 
 class SequentialDrafter(HeadDrafter):
+    """Runs a head once for each depth, on the hidden states from its previous depth."""
+
     def __init__(self, head: Head, target: Target) -> None:
         super().__init__(head, target)
         self.longest = max(self.longest, USEFUL_DEPTH)
 
     def first(self, state: KVCache, context: DraftContext, params: DraftParams) -> Level:
-        waiting, (tokens, features) = (
-            context.waiting(state.length),
-            context.unread(state.length, params.backlog, self.taps),
-        )
+        """Run and commit the newly verified positions, and return the logits after the root."""
+        num_verified = context.waiting(state.length)
+        tokens, aux_states = context.unread(state.length, params.backlog, self.taps)
         attend = CachedAttention(state, context.slots, chain_mask(params.backlog, self.device))
-        output = self.head(tokens, self.head.project(features), attend.positions, attend)
-        attend.commit(waiting)
-        output = take(output, (waiting - 1).clamp(min=0)[:, None])
+        output = self.head(tokens, self.head.project(aux_states), attend.positions, attend)
+        attend.commit(num_verified)
+        output = take(output, (num_verified - 1).clamp(min=0)[:, None])
         return Level(self.head.logits(output), output)
 
-    def deeper(self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier) -> Level:
+    def deeper(
+        self, state: KVCache, context: DraftContext, carry: Tensor, frontier: Frontier
+    ) -> Level:
+        """Return the logits after each frontier token, from its parent's state in `carry`."""
         attend = CachedAttention(state, context.slots, frontier.tree_mask, frontier.tokens.shape[1])
-        parents = take(carry, frontier.origin)
-        output = self.head(frontier.tokens, parents, attend.positions, attend)
+        parent_states = take(carry, frontier.origin)
+        output = self.head(frontier.tokens, parent_states, attend.positions, attend)
         return Level(self.head.logits(output), output)

@@ -1,1 +1,4 @@
-"""The draft-and-verify engine. Without a drafter it is the baseline, and the writer of training answers."""
+"""The draft-and-verify decoding engine.
+
+Without a drafter it is the plain-decoding baseline, and it generates the training completions.
+"""

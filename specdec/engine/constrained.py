@@ -1,4 +1,4 @@
-"""Between drafting and verifying: the tokens that each request's grammar allows at every node of its draft."""
+"""Structured output: find the tokens that each request's grammar allows at every draft node."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,32 +21,43 @@ class _HostDraft:
     tokens: list[int]
     valid: list[bool]
     parents: Sequence[int]
-    masks: dict[int, np.ndarray] = field(default_factory=dict)
-    """The tokens that the grammar allows at each node that it reaches."""
+    bitmasks: dict[int, np.ndarray] = field(default_factory=dict)
+    """The grammar's token bitmask at each node that the grammar can reach."""
     legal: set[int] = field(default_factory=set)
-    """The draft tokens that it allows."""
+    """The indices of the draft tokens that the grammar allows."""
 
-    def follow(self, matcher: Matcher, written: Sequence[int], fills: bool) -> None:
-        """Walk the draft through a grammar that has taken the `written` tokens, and note each node's mask.
+    def walk(self, matcher: Matcher, output_ids: Sequence[int], insert_forced: bool) -> None:
+        """Fill `bitmasks` and `legal` by a depth-first walk of the draft through the grammar.
 
-        With `fills`, a token that the grammar forces takes the place of one that could not pass. The target must
-        choose it there, so this changes nothing but the number of tokens accepted.
+        `matcher` has consumed `output_ids`, and is left in that state. With `insert_forced`, a
+        token that the grammar forces replaces a draft token that could not be accepted. The target
+        must choose it there, so this changes nothing but the number of tokens accepted.
         """
         children = defaultdict[int, list[int]](list)
         for child, parent in enumerate(self.parents):
             children[parent].append(child)
 
-        def enter(node: int) -> list[int]:
-            """Note the mask at the matcher's position, and return the children to walk into."""
-            bits = self.masks[node] = matcher.allowed()
-            passing = [child for child in children[node] if self.valid[child] and is_allowed(bits, self.tokens[child])]
-            if fills and children[node] and not passing and (token := forced_token(bits)) is not None:
-                passing = children[node][:1]
-                self.tokens[passing[0]], self.valid[passing[0]] = token, True
-            self.legal.update(passing)
-            return [child for child in passing if self.tokens[child] not in matcher.stops]
+        def visit(node: int) -> list[int]:
+            """Record the bitmask at the matcher's position, and return the children to visit."""
+            bitmask = matcher.allowed()
+            self.bitmasks[node] = bitmask
+            allowed = [
+                child
+                for child in children[node]
+                if self.valid[child] and is_allowed(bitmask, self.tokens[child])
+            ]
+            if insert_forced and children[node] and not allowed:
+                token = forced_token(bitmask)
+                if token is not None:
+                    child = children[node][0]
+                    self.tokens[child] = token
+                    self.valid[child] = True
+                    allowed = [child]
+            self.legal.update(allowed)
+            return [child for child in allowed if self.tokens[child] not in matcher.stops]
 
-        path, unvisited = list[int](), [enter(0)]  # The tokens from the root on, and each node's children to go.
+        path: list[int] = []  # The draft tokens from the root to the current node.
+        unvisited = [visit(0)]  # For each node on that path, its children that remain.
         while unvisited:
             if not unvisited[-1]:
                 unvisited.pop()
@@ -57,52 +68,80 @@ class _HostDraft:
             child = unvisited[-1].pop()
             try:
                 matcher.advance(self.tokens[child])
-                unvisited.append(enter(child + 1))
+                unvisited.append(visit(child + 1))
                 path.append(self.tokens[child])
             except SchemaError:
-                # The answer may never go where this draft went. If it does, each token is checked as it is added.
-                matcher.restart([*written, *path])
+                # The output may never take this branch. If it does, each token is checked when it
+                # is appended.
+                matcher.restart([*output_ids, *path])
 
 
-def _fills(draft: Draft, request: Request) -> bool:
-    """Block verification weighs later tokens by the chance of earlier ones, so each must be the one that was drawn."""
-    return request.settings.drafts_forced and (draft.probs is None or request.settings.draft_rule != "block")
+def _may_insert_forced(draft: Draft, request: Request) -> bool:
+    """Return whether tokens that the grammar forces may replace this request's draft tokens.
+
+    Block verification weighs later tokens by the probability of earlier ones, so there each token
+    must be the one that was sampled.
+    """
+    params = request.settings
+    return params.drafts_forced and (draft.probs is None or params.draft_rule != "block")
 
 
-def constrained(draft: Draft, requests: Sequence[Request], longest: int) -> Draft:
-    """The draft with its `allowed` masks. Forced tokens may lengthen a chain that was not drawn to `longest` tokens."""
-    (count, size), device = draft.tokens.shape, draft.tokens.device
-    grows = draft.parents is None and draft.probs is None and draft.forced is None
-    extra = max(0, longest - size) if grows else 0
-    valid = [[True] * size] * count if draft.valid is None else draft.valid.tolist()
-    parents = [range(size + extra)] * count if draft.parents is None else draft.parents.tolist()
-    rows = [
-        _HostDraft(tokens + [0] * extra, flags + [False] * extra, own)
-        for tokens, flags, own in zip(draft.tokens.tolist(), valid, parents, strict=True)
+def _copy_to_host(draft: Draft, padding: int) -> list[_HostDraft]:
+    """Copy each row of a draft to the host, followed by `padding` invalid tokens."""
+    num_rows, length = draft.tokens.shape
+    valid = [[True] * length] * num_rows if draft.valid is None else draft.valid.tolist()
+    chain = range(length + padding)
+    parents = [chain] * num_rows if draft.parents is None else draft.parents.tolist()
+    rows = zip(draft.tokens.tolist(), valid, parents, strict=True)
+    return [
+        _HostDraft(tokens + [0] * padding, row_valid + [False] * padding, row_parents)
+        for tokens, row_valid, row_parents in rows
     ]
-    matchers = {number: request.matcher for number, request in enumerate(requests) if request.matcher is not None}
-    for number, matcher in matchers.items():
-        request = requests[number]
+
+
+def apply_grammars(draft: Draft, requests: Sequence[Request], max_length: int) -> Draft:
+    """Return the draft with `allowed`, the bitmask of the requests' grammars at each of its nodes.
+
+    Tokens that a grammar forces replace disallowed ones, and may lengthen a greedy chain up to
+    `max_length`. A request whose grammar raises is failed. At least one request must have one.
+    """
+    num_rows, length = draft.tokens.shape
+    device = draft.tokens.device
+    can_grow = draft.parents is None and draft.probs is None and draft.forced is None
+    host_drafts = _copy_to_host(draft, max(0, max_length - length) if can_grow else 0)
+    matchers = {
+        row: request.matcher for row, request in enumerate(requests) if request.matcher is not None
+    }
+    for row, matcher in matchers.items():
+        request = requests[row]
+        insert_forced = _may_insert_forced(draft, request)
         try:
-            rows[number].follow(matcher, request.answer.token_ids, _fills(draft, request))
+            host_drafts[row].walk(matcher, request.answer.token_ids, insert_forced)
         except SchemaError as error:
             request.fail(error)
-    width = max(size, *(sum(row.valid) for row in rows))
-    allowed = np.full((count, width + 1, len(next(iter(matchers.values())).unchecked)), 255, np.uint8)
-    for number, matcher in matchers.items():
-        allowed[number] = matcher.unchecked
-        for node, bits in rows[number].masks.items():
-            allowed[number, node] = bits
+    new_length = max(length, *(sum(host.valid) for host in host_drafts))
+    bitmask_bytes = len(next(iter(matchers.values())).unchecked)
+    allowed = np.full((num_rows, new_length + 1, bitmask_bytes), 255, np.uint8)
+    for row, matcher in matchers.items():
+        allowed[row] = matcher.unchecked
+        for node, bitmask in host_drafts[row].bitmasks.items():
+            allowed[row, node] = bitmask
 
-    def tensor(values: Sequence[Sequence[int]], dtype: torch.dtype) -> Tensor:
-        return send(torch.tensor([each[:width] for each in values], dtype=dtype), device)
+    def to_device(rows: Sequence[Sequence[int]], dtype: torch.dtype) -> Tensor:
+        return send(torch.tensor([values[:new_length] for values in rows], dtype=dtype), device)
 
+    tokens = to_device([host.tokens for host in host_drafts], torch.long)
+    valid = None
+    if draft.valid is not None or new_length != length:
+        valid = to_device([host.valid for host in host_drafts], torch.bool)
     draft = draft._replace(
-        tokens=tensor([row.tokens for row in rows], torch.long),
-        valid=None if draft.valid is None and width == size else tensor([row.valid for row in rows], torch.bool),
-        allowed=send(torch.from_numpy(allowed), device),
+        tokens=tokens, valid=valid, allowed=send(torch.from_numpy(allowed), device)
     )
     if draft.forced is None:
         return draft
-    legal = [[n not in matchers or token in row.legal for token in range(width)] for n, row in enumerate(rows)]
-    return draft._replace(forced=draft.forced & tensor(legal, torch.bool))
+    # A synthetic drafter must not force the acceptance of a token that the grammar forbids.
+    legal = [
+        [row not in matchers or index in host.legal for index in range(new_length)]
+        for row, host in enumerate(host_drafts)
+    ]
+    return draft._replace(forced=draft.forced & to_device(legal, torch.bool))

@@ -1,10 +1,11 @@
-"""One step of the engine: set the runner up for the waiting requests, run a prefill or a round, and hand out tokens."""
+"""One step of the engine: schedule, run a prefill or a round, and append the new tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
+from specdec.drafters.hooks import fixed_draft_length
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.parse import Proposer
 from specdec.engine.adaptive.controller import DraftController
@@ -14,211 +15,292 @@ from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.blocks import BlockPool
 from specdec.engine.forecast import UsageForecast
 from specdec.engine.graph_runner import GraphModelRunner
+from specdec.engine.input_batch import RoundShape
 from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, RequestParams, Round, Update
-from specdec.engine.rows import RoundShape
 from specdec.engine.runner import ModelRunner
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill, Scheduler
 from specdec.engine.storage import BlockStorage
-from specdec.engine.variants import RoundVariants, fixed_length
+from specdec.engine.variants import RoundVariants, new_block_selector
 from specdec.support.hardware import Stopwatch, synchronize
 from specdec.target.model import STATES_DTYPE, Target
 
-SHORTEST_ROW = 4096
-"""Rows take 12 bytes a position, so they start long enough that few requests have them built again."""
+MIN_ROW_LENGTH = 4096
+"""A row takes only 12 bytes per position, so rows start longer than most requests need."""
 
 
 class EngineOptions(NamedTuple):
+    """The options that are fixed for an engine's lifetime."""
+
     cache_tokens: int | None = None
     """The size of the KV cache. With None it grows whenever the running requests need more."""
     keep_taps: tuple[int, ...] | None = None
-    """Finished answers then carry the target's features at these taps, and its final states."""
+    """If set, finished outputs carry the target's hidden states at these layers and the last."""
     greedy_graphs: bool = False
     """Whether batches that are all greedy get CUDA graphs of their own."""
     sparse_verify: int = 0
-    """If not 0, verification attends to only so many tokens of the context, and the text is not the target's."""
+    """If not 0, verification attends to only this many context tokens, so the output is inexact."""
 
 
 @dataclass
 class Timing:
+    """The time that an engine's steps have taken, by phase."""
+
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0
     """The part of `decode_seconds` that went into drafting."""
     captured: bool = False
-    """Whether the time includes capturing a graph, and so says nothing of speed."""
+    """Whether the time includes capturing a CUDA graph, and so does not measure speed."""
 
 
-def plan_for(settings: RequestParams, parts: Sequence[Proposer]) -> DraftPlan:
-    """The settings that shape a round, without those that these drafters ignore."""
-    on_device = not all(isinstance(part, Lookup) for part in parts)
-    draws = on_device and settings.rule(len(parts)) in DRAWING_RULES
-    length, nodes = settings.draft_tokens if parts else None, settings.tree_nodes if on_device else None
-    length = length or fixed_length(parts)
-    thresholds = (settings.draft_p_min, settings.draft_n_min) if on_device else (0.0, 0)
-    return DraftPlan(length, nodes, draws, settings.probe, draws and settings.draft_rule == "block", *thresholds)
+def make_draft_plan(params: RequestParams, proposers: Sequence[Proposer]) -> DraftPlan:
+    """Return the request parameters that shape a round, without those the proposers ignore."""
+    draft_length = (params.draft_tokens if proposers else None) or fixed_draft_length(proposers)
+    if all(isinstance(proposer, Lookup) for proposer in proposers):
+        return DraftPlan(draft_length, probe=params.probe)
+    samples_drafts = params.rule(len(proposers)) in DRAWING_RULES
+    return DraftPlan(
+        draft_length,
+        params.tree_nodes,
+        samples_drafts,
+        params.probe,
+        samples_drafts and params.draft_rule == "block",
+        params.draft_p_min,
+        params.draft_n_min,
+    )
 
 
 class EngineCore:
-    """Joins the scheduler to the runner. It is for one thread at a time, and starts with a cache of `blocks`."""
+    """Connects the scheduler to the model runner, starting with a KV cache of `num_blocks`.
+
+    Only one thread may use it at a time. A proposer is identified by its index in `proposers`.
+    """
 
     def __init__(
-        self, target: Target, parts: Sequence[Proposer], options: EngineOptions, graphs: bool, blocks: int
+        self,
+        target: Target,
+        proposers: Sequence[Proposer],
+        options: EngineOptions,
+        graphs: bool,
+        num_blocks: int,
     ) -> None:
-        self.target, self.parts, self.options, self.graphs = target, parts, options, graphs
-        self.lookups = {number: part for number, part in enumerate(parts) if isinstance(part, Lookup)}
-        drafters = {number: part for number, part in enumerate(parts) if not isinstance(part, Lookup)}
-        taps = [*(options.keep_taps or ()), *(tap for each in drafters.values() for tap in each.taps)]
-        self._variants = RoundVariants(parts, options.sparse_verify, graphs)
-        storage = BlockStorage(target, taps, blocks, self._variants.sparse)
+        self.target = target
+        self.proposers = proposers
+        self.options = options
+        self.graphs = graphs
+        self.lookups: dict[int, Lookup] = {}
+        drafters = {}
+        aux_layers = list(options.keep_taps or ())
+        for index, proposer in enumerate(proposers):
+            if isinstance(proposer, Lookup):
+                self.lookups[index] = proposer
+            else:
+                drafters[index] = proposer
+                aux_layers += proposer.taps
+        storage = BlockStorage(target, aux_layers, num_blocks)
+        selector = new_block_selector(target, proposers, options.sparse_verify, storage)
         self.runner = (
-            GraphModelRunner(target, drafters, storage, options.sparse_verify, options.greedy_graphs)
+            GraphModelRunner(target, drafters, storage, selector, options.greedy_graphs)
             if graphs
-            else ModelRunner(target, drafters, storage, options.sparse_verify)
+            else ModelRunner(target, drafters, storage, selector)
         )
-        # A recurrent state cannot be cut back to a prefix, so a hybrid's blocks alone would not be enough to go on.
-        self.scheduler = Scheduler(BlockPool(blocks), bool(options.cache_tokens), target.context, not target.hybrid)
-        self._rows = self._length = 0
-        self._arrivals = False
+        self.scheduler = Scheduler(
+            BlockPool(num_blocks),
+            bounded=bool(options.cache_tokens),
+            max_model_len=target.context,
+            # A recurrent state cannot be cut back to a prefix, so blocks alone would not do.
+            prefix_caching=not target.hybrid,
+        )
+        self._variants = RoundVariants(self.runner, proposers, graphs)
+        self._num_rows = 0
+        self._row_length = 0
+        self._has_new_requests = False
         self._policies: dict[DraftPlan, DraftPolicy] = {}
         self._costs = CostTable(self.runner, self.scheduler)
 
     def add(self, request: Request) -> None:
-        self.scheduler.waiting.append((request, plan_for(request.settings, self.parts)))
-        self._arrivals = True
+        """Put a request at the end of the scheduler's waiting queue."""
+        plan = make_draft_plan(request.settings, self.proposers)
+        self.scheduler.waiting.append((request, plan))
+        self._has_new_requests = True
 
     def forget(self) -> None:
-        """Drop what answers have taught of the drafters, and of the lengths of answers."""
+        """Reset the learned acceptance statistics and the forecast of output lengths."""
         self._policies.clear()
         self.scheduler.forecast = UsageForecast()
 
     def step(self, timing: Timing) -> list[Update]:
+        """Run one prefill or one round, add its time to `timing`, and return the updates."""
         scheduler = self.scheduler
-        if scheduler.waiting and (self._arrivals or scheduler.idle):
-            self._prepare()
-        if prefill := scheduler.schedule_prefill():
-            updates = self._prefill(prefill, timing)
+        if scheduler.waiting and (self._has_new_requests or scheduler.idle):
+            self._prepare_for_waiting()
+        prefill = scheduler.schedule_prefill()
+        if prefill:
+            updates = self._run_prefill(prefill, timing)
         else:
-            updates = self._round(timing) if scheduler.running else []
-        stops = sum(update.finish == "stop" for update in updates)
-        scheduler.forecast.observe(sum(update.end - update.start for update in updates), stops)
+            updates = self._run_round(timing) if scheduler.running else []
+        num_tokens = sum(update.end - update.start for update in updates)
+        num_stops = sum(update.finish == "stop" for update in updates)
+        scheduler.forecast.observe(num_tokens, num_stops)
         return updates
 
-    def reserve(self, plan: DraftPlan, rows: int, length: int) -> None:
-        """Have the runner set up for this plan, with at least so many rows of this length."""
-        scheduler, runner = self.scheduler, self.runner
-        if plan != scheduler.plan or rows > self._rows or length > self._length:
-            # The preempted requests come back from the prefix cache.
-            scheduler.preempt_all()
-            if rows > self._rows:
-                self._rows = rows if scheduler.rows == 0 or self.target.hybrid else max(rows, 2 * self._rows)
-            self._length = max(self._length, SHORTEST_ROW, 1 << (length - 1).bit_length())
-            self._length = min(self._length, self.target.context)
-            longest = max((plan.draft_tokens or part.longest for part in self.parts), default=0)
-            self._variants.require_draft_length(longest)
-            shape = RoundShape.of(plan, runner.drafters, longest, mixed=len(self.parts) > 1)
-            scheduler.set_up(plan, self._rows, shape.scratch)
-            runner.set_up(shape, self._rows, self._length, plan.probe)
+    def reserve(self, plan: DraftPlan, num_rows: int, length: int) -> None:
+        """Set the runner up for `plan`, with at least `num_rows` rows of `length` tokens.
 
-    def _prepare(self) -> None:
-        """Make room for the waiting requests that can join the running ones, and time their costs if `auto` must."""
-        scheduler, context = self.scheduler, self.target.context
-        self._arrivals = False
-        plan = scheduler.waiting[0][1] if scheduler.idle else scheduler.plan
-        coming = [request for request, own in scheduler.waiting if own == plan]
-        if not coming:
+        If the buffers must be rebuilt, all requests are preempted and return from the prefix cache.
+        """
+        scheduler = self.scheduler
+        if plan == scheduler.plan and num_rows <= self._num_rows and length <= self._row_length:
             return
-        rows = len(coming) + len(scheduler.running) + (scheduler.chunked is not None)
-        self.reserve(plan, rows, max(len(each.prompt_ids) + each.limit(context) for each in coming))
+        scheduler.preempt_all()
+        if num_rows > self._num_rows:
+            exact_fit = scheduler.max_running == 0 or self.target.hybrid
+            self._num_rows = num_rows if exact_fit else max(num_rows, 2 * self._num_rows)
+        power_of_two = 1 << (length - 1).bit_length()
+        row_length = max(self._row_length, MIN_ROW_LENGTH, power_of_two)
+        self._row_length = min(row_length, self.target.context)
+        max_depth = max_draft_depth(self.proposers, plan.draft_tokens)
+        self._variants.require_draft_depth(max_depth)
+        shape = RoundShape.of(plan, self.runner.drafters, max_depth, mixed=len(self.proposers) > 1)
+        scheduler.set_up(plan, self._num_rows, shape.scratch_slots)
+        self.runner.set_up(shape, self._num_rows, self._row_length, plan.probe)
+
+    def _prepare_for_waiting(self) -> None:
+        """Reserve rows for the waiting requests that can join the batch; time `auto`'s costs."""
+        scheduler = self.scheduler
+        self._has_new_requests = False
+        plan = scheduler.waiting[0][1] if scheduler.idle else scheduler.plan
+        joining = [request for request, request_plan in scheduler.waiting if request_plan == plan]
+        if not joining:
+            return
+        num_rows = len(joining) + len(scheduler.running) + (scheduler.chunked is not None)
+        max_length = max(
+            len(request.prompt_ids) + request.limit(self.target.context) for request in joining
+        )
+        self.reserve(plan, num_rows, max_length)
         if self._is_auto(plan):
-            self._costs.prepare(plan, coming, rows)
+            self._costs.prepare(plan, joining, num_rows)
 
     def _is_auto(self, plan: DraftPlan) -> bool:
-        return bool(self.parts) and not plan.draft_tokens
+        """Return whether the draft length is chosen anew in each round under this plan."""
+        return bool(self.proposers) and not plan.draft_tokens
 
-    def _place(self) -> None:
-        self.runner.place(list(self.scheduler.running), self.scheduler.chunked, self.scheduler.pool.size)
+    def _sync_runner(self) -> None:
+        """Bring the runner's rows and KV cache size in line with the scheduler's."""
+        scheduler = self.scheduler
+        self.runner.place(list(scheduler.running), scheduler.chunked, scheduler.pool.size)
 
-    def _prefill(self, prefill: Prefill, timing: Timing) -> list[Update]:
+    def _run_prefill(self, prefill: Prefill, timing: Timing) -> list[Update]:
+        """Run a prefill, cache its blocks, and return an update for each first token."""
         start = perf_counter()
-        self._place()
-        firsts = self.runner.prefill(prefill)
+        self._sync_runner()
+        first_tokens = self.runner.prefill(prefill)
         synchronize(self.target.device)
         now = perf_counter()
-        updates = {running: self._extend(running, [token], now) for running, token in firsts}
+        updates = {
+            running: self._append_tokens(running, [token], now) for running, token in first_tokens
+        }
         for running, end in prefill.chunks:
-            self.scheduler.publish(running)
+            self.scheduler.cache_blocks(running)
             if end == running.prefill_length:
-                running.indexes = {part: lookup.open(running.tokens()) for part, lookup in self.lookups.items()}
-        self._retire(updates)
+                running.ngram_indexes = {
+                    index: lookup.open(running.tokens()) for index, lookup in self.lookups.items()
+                }
+        self._free_finished(updates)
         timing.prefill_seconds += perf_counter() - start
         return list(updates.values())
 
-    def _round(self, timing: Timing) -> list[Update]:
-        start, runner, plan, captures = perf_counter(), self.runner, self.scheduler.plan, self.runner.captures
+    def _run_round(self, timing: Timing) -> list[Update]:
+        """Draft and verify once for all running requests, and return an update for each."""
+        start = perf_counter()
+        runner = self.runner
+        plan = self.scheduler.plan
+        captures_before = runner.captures
         self.scheduler.schedule_round()
         if not self.scheduler.running:
             return []
-        self._place()
-        self._variants.before_round(runner)
-        with Stopwatch(self.target.device) as drafting:
-            costs = self._costs.of_round(plan) if self._is_auto(plan) else None
-            controller = DraftController(runner, self.lookups, self._policy(plan), costs, plan)
+        self._sync_runner()
+        self._variants.before_round()
+        with Stopwatch(self.target.device) as draft_timer:
+            costs = self._costs.for_round(plan) if self._is_auto(plan) else None
+            controller = DraftController(runner, self.lookups, self._policy_for(plan), costs, plan)
             draft = controller.draft()
-        # In a plain round with one drafter and a fixed length, this is the only host read.
-        outcomes = self._variants.verify(runner, draft, plan).tolist()[: len(runner.running)]
-        captured = runner.captures > captures
-        emitted = [tokens[: 1 if plan.probe else accepted + 1] for _, accepted, *tokens in outcomes]
-        controller.learn(emitted, [outcome[1] for outcome in outcomes], timed=not captured)
-        updates, now = {}, perf_counter()
-        for running, (drafted, accepted, *_), tokens in zip(runner.running, outcomes, emitted, strict=True):
-            update = updates[running] = self._extend(running, tokens, now)
-            running.length += update.end - update.start
-            # Drafts past a stop token would never be used. Those past the length limit would, and engines count them.
-            accepted = min(accepted, update.end - update.start) if update.finish == "stop" else accepted
-            update.answer.rounds.append(Round(drafted, accepted, controller.choice.part))
-        self._retire(updates)
+        # With one drafter and a fixed draft length, this is the round's only host read.
+        results = self._variants.verify(draft, plan).tolist()[: len(runner.running)]
+        captured = runner.captures > captures_before
+        emitted = [tokens[: 1 if plan.probe else accepted + 1] for _, accepted, *tokens in results]
+        controller.learn(emitted, [result[1] for result in results], timed=not captured)
+        updates = {}
+        now = perf_counter()
+        for running, result, tokens in zip(runner.running, results, emitted, strict=True):
+            drafted, accepted = result[:2]
+            update = self._append_tokens(running, tokens, now)
+            updates[running] = update
+            num_appended = update.end - update.start
+            running.length += num_appended
+            # Draft tokens past a stop token would never be used. Those past the length limit would,
+            # and serving engines count them.
+            if update.finish == "stop":
+                accepted = min(accepted, num_appended)
+            update.answer.rounds.append(Round(drafted, accepted, controller.choice.proposer))
+        self._free_finished(updates)
         timing.captured |= captured
-        timing.draft_seconds += drafting.seconds
+        timing.draft_seconds += draft_timer.seconds
         timing.decode_seconds += perf_counter() - start
         return list(updates.values())
 
-    def _policy(self, plan: DraftPlan) -> DraftPolicy:
+    def _policy_for(self, plan: DraftPlan) -> DraftPolicy:
+        """Return the draft-length policy for a plan, which is created on first use."""
         if plan not in self._policies:
-            lengths: list[Sequence[int]] = [range(1, part.longest + 1) for part in self.parts]
+            lengths: list[Sequence[int]]
             if plan.draft_tokens:
-                lengths = [[plan.draft_tokens] for _ in self.parts]
+                lengths = [[plan.draft_tokens] for _ in self.proposers]
             elif self.graphs:
-                lengths = [coarse_lengths(part.longest)[1:] for part in self.parts]
+                lengths = [coarse_lengths(proposer.longest)[1:] for proposer in self.proposers]
+            else:
+                lengths = [range(1, proposer.longest + 1) for proposer in self.proposers]
             self._policies[plan] = DraftPolicy(lengths, self.runner.shape.params)
         return self._policies[plan]
 
-    def _extend(self, running: RunningRequest, tokens: list[int], now: float) -> Update:
-        """Append accepted drafts and then the bonus token to an answer, until it ends."""
-        request, answer = running.request, running.request.answer
-        start = len(answer.token_ids)
+    def _append_tokens(self, running: RunningRequest, tokens: list[int], now: float) -> Update:
+        """Append the accepted draft tokens and the bonus token to an output, until it finishes."""
+        request = running.request
+        output = request.answer
+        start = len(output.token_ids)
         for count, token in enumerate(tokens, 1):
-            if answer.finish:
+            if output.finish:
                 break
             try:
                 request.append(token, self.target.stop_tokens, self.target.context)
-            except Exception as error:  # It touches nothing but this request.
+            except Exception as error:  # Appending affects only this request, so only it fails.
                 request.fail(error)
                 break
-            answer.arrivals.append(now - request.start)
-            answer.from_draft.append(count < len(tokens))
-        return Update(request, start, len(answer.token_ids), answer.finish)
+            output.arrivals.append(now - request.start)
+            output.from_draft.append(count < len(tokens))
+        return Update(request, start, len(output.token_ids), output.finish)
 
-    def _retire(self, updates: dict[RunningRequest, Update]) -> None:
-        """Let the finished requests go, with their states if those are kept."""
-        taps = self.options.keep_taps
+    def _free_finished(self, updates: dict[RunningRequest, Update]) -> None:
+        """Remove the finished requests from the scheduler.
+
+        A successful output first gets its hidden states, if they are kept, and the lookups
+        remember it.
+        """
+        aux_layers = self.options.keep_taps
         for running, update in updates.items():
             if update.finish is None:
                 continue
-            if update.answer.error is None:
-                if taps is not None:
-                    states = self.runner.storage.states([block.id for block in running.blocks], running.length, taps)
-                    update.answer.states = states.to("cpu", STATES_DTYPE)
+            output = update.answer
+            if output.error is None:
+                if aux_layers is not None:
+                    block_ids = [block.id for block in running.blocks]
+                    states = self.runner.storage.states(block_ids, running.length, aux_layers)
+                    output.states = states.to("cpu", STATES_DTYPE)
                 for lookup in self.lookups.values():
-                    lookup.remember(update.answer.token_ids)
+                    lookup.remember(output.token_ids)
             self.scheduler.remove(running.request)
+
+
+def max_draft_depth(proposers: Sequence[Proposer], draft_tokens: int | None) -> int:
+    """Return `draft_tokens` if set, else the longest draft of any proposer, or 0 without any."""
+    return max((draft_tokens or proposer.longest for proposer in proposers), default=0)

@@ -1,4 +1,4 @@
-"""Count and name the rows of a batch job whose own schema failed, so that the job can go on without them."""
+"""Track the prompts of a batch job whose schema failed, so that the job can go on without them."""
 
 import logging
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 log = logging.getLogger(__name__)
 
 FAILED = "whose schema could not be followed"
-"""The reason that such rows are counted under."""
-MOST_NAMED = 10
+"""The skip reason that such prompts are counted under."""
+MAX_WARNINGS = 10
 
 
 class Failures:
-    """Warns of each of the first few rows, once."""
+    """The set of skipped prompts, each identified by its location, such as a file and a line."""
 
     def __init__(self) -> None:
         self.places: set[str] = set()
@@ -20,10 +20,11 @@ class Failures:
         return len(self.places)
 
     def add(self, place: str, error: Exception) -> None:
-        if place not in self.places and len(self.places) < MOST_NAMED:
+        """Record that the prompt at `place` failed, and warn once about each of the first few."""
+        if place not in self.places and len(self.places) < MAX_WARNINGS:
             log.warning("Skipped %s. %s", place, error)
         self.places.add(place)
 
     def merge(self, places: Iterable[str]) -> None:
-        """Count those of other processes, which have named them."""
+        """Add the failures of other processes, which have already warned about them."""
         self.places.update(places)

@@ -1,12 +1,12 @@
-"""Choose each prompt's first token from its last final state, which may have come from the prefix cache."""
+"""Sample each request's first output token at the end of its prefill."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from specdec.engine.constrained import constrained
-from specdec.engine.rows import InputBatch, map_state
+from specdec.engine.constrained import apply_grammars
+from specdec.engine.input_batch import InputBatch, map_state
 from specdec.engine.running import RunningRequest
 from specdec.ops.kv_cache import locate
 from specdec.ops.penalties import Preceding, masked
@@ -15,19 +15,38 @@ from specdec.ops.verify import Draft
 from specdec.target.model import FINAL, Target
 
 
-def first_tokens(target: Target, buffers: InputBatch, answering: Sequence[RunningRequest]) -> Tensor:
-    batch, requests = buffers.all.batch, [each.request for each in answering]
-    rows, ends = buffers.indices([(each.row, each.length) for each in answering]).T
-    sampling, adjustments = map_state((buffers.all.sampling, buffers.all.adjustments), lambda own: own[rows])
-    logits = target.logits(batch.history.features[FINAL][locate(batch.cache.table, ends - 1, rows)][:, None])
-    empty = Draft(rows[:, None][:, :0])
-    if any(each.matcher for each in requests) and (allowed := constrained(empty, requests, 0).allowed) is not None:
+def sample_first_tokens(
+    target: Target, input_batch: InputBatch, prefilled: Sequence[RunningRequest]
+) -> Tensor:
+    """Sample the first token of each prefilled request, write it to the history, and return them.
+
+    The logits come from the last stored final hidden state, which may be from the prefix cache.
+    """
+    tensors = input_batch.tensors
+    batch = tensors.batch
+    history = batch.history
+    requests = [running.request for running in prefilled]
+    rows, lengths = input_batch.to_device(
+        [(running.row, running.length) for running in prefilled]
+    ).T
+    sampling, penalties = map_state(
+        (tensors.sampling, tensors.penalties), lambda tensor: tensor[rows]
+    )
+    last_slots = locate(batch.cache.table, lengths - 1, rows)
+    logits = target.logits(history.features[FINAL][last_slots][:, None])
+    no_draft = Draft(rows[:, None][:, :0])
+    if any(request.matcher for request in requests):
+        allowed = apply_grammars(no_draft, requests, 0).allowed
+        assert allowed is not None
         logits = masked(logits, allowed)
-    if any(each.settings.adjustments.active for each in requests):
-        slots = torch.arange(max(each.length for each in answering), device=rows.device)
-        before = Preceding.of_draft(batch.history.tokens[rows], ends - 1, slots, empty.tokens, empty.tree_mask())
-        logits = adjustments.apply(logits, before)
-    sampling = sampling._replace(work=SamplingWork.of([each.settings.sampling for each in requests]))
-    tokens = sampling.choose(logits, batch.uniforms[rows, ends][:, None])[:, 0]
-    batch.history.tokens[rows, ends] = tokens
+    if any(request.settings.adjustments.active for request in requests):
+        slots = torch.arange(max(running.length for running in prefilled), device=rows.device)
+        preceding = Preceding.of_draft(
+            history.tokens[rows], lengths - 1, slots, no_draft.tokens, no_draft.tree_mask()
+        )
+        logits = penalties.apply(logits, preceding)
+    work = SamplingWork.of([request.settings.sampling for request in requests])
+    uniforms = batch.uniforms[rows, lengths][:, None]
+    tokens = sampling._replace(work=work).choose(logits, uniforms)[:, 0]
+    history.tokens[rows, lengths] = tokens
     return tokens

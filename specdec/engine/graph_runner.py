@@ -1,4 +1,4 @@
-"""The runner on a GPU, where each half of a round is replayed as a CUDA graph."""
+"""The GPU model runner, which replays drafting and verification as CUDA graphs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,32 +8,37 @@ from torch import Tensor
 
 from specdec.drafters.hooks import hooks_of
 from specdec.drafters.interface import Drafter, DraftParams
+from specdec.engine.input_batch import RoundShape, RowTensors
 from specdec.engine.round import run_drafter, run_target
-from specdec.engine.rows import RoundShape, RowTensors
 from specdec.engine.runner import ModelRunner
 from specdec.engine.storage import BlockStorage
 from specdec.ops.cuda_graphs import GraphRunner
-from specdec.ops.sampling import EVERY_TOKEN, Sampling, SamplingWork
+from specdec.ops.sampling import Sampling, SamplingWork
+from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
 from specdec.support.compiling import varying
 from specdec.target.model import Target
 
 FINE_BUCKETS_FROM = 32
-"""From this many rows on, padding costs real time, so there is also a bucket halfway between two powers of two."""
+"""Above this many rows padding costs real time, so buckets also lie between powers of two."""
 
 
-def bucket(rows: int) -> int:
-    """The number of rows that a graph is captured for. A single row would compile apart, so the least is 2."""
-    power = 1 << (max(rows, 2) - 1).bit_length()
-    return power * 3 // 4 if power > FINE_BUCKETS_FROM and rows <= power * 3 // 4 else power
+def padded_batch_size(num_rows: int) -> int:
+    """Round a batch size up to the next one that a CUDA graph is captured for.
+
+    The smallest is 2, because torch would compile a batch of one separately.
+    """
+    power = 1 << (max(num_rows, 2) - 1).bit_length()
+    halfway = power * 3 // 4
+    return halfway if power > FINE_BUCKETS_FROM and num_rows <= halfway else power
 
 
 class GraphModelRunner(ModelRunner):
-    """Runs rounds as CUDA graphs, one for each bucket of rows and each form of draft.
+    """Runs rounds as CUDA graphs, one for each padded batch size and each shape of draft.
 
-    A graph has temperature, top-k and top-p, so none of these needs another. Min-p, adjustments and grammars are
-    rarer, and are only in the graphs of batches that use them. With `greedy_graphs`, batches that are all greedy get
-    graphs without the sampler, which are a little faster.
+    Every graph includes temperature, top-k and top-p, so none of these needs another. Min-p,
+    penalties and grammars are rarer, and are only in the graphs of batches that use them. With
+    `greedy_graphs`, all-greedy batches get graphs without the sampler, which are a little faster.
     """
 
     def __init__(
@@ -41,52 +46,75 @@ class GraphModelRunner(ModelRunner):
         target: Target,
         drafters: Mapping[int, Drafter[Any]],
         storage: BlockStorage,
-        sparse: int,
+        block_selector: BlockSelector | None,
         greedy_graphs: bool,
     ) -> None:
-        super().__init__(target, drafters, storage, sparse)
+        super().__init__(target, drafters, storage, block_selector)
         self._greedy_graphs = greedy_graphs
-        # Fused layers have kernels of their own. Stock ones are made of small operators, which the compiler fuses.
-        self.drafting = GraphRunner(run_drafter, target.device, compile=not target.fused)
-        self.verifying = GraphRunner(run_target, target.device, compile=not target.fused)
-        self._inputs: dict[tuple[Any, ...], Draft] = {}
+        # Fused layers have kernels of their own. Hugging Face layers consist of small operators,
+        # which the compiler fuses.
+        self.draft_graphs = GraphRunner(run_drafter, target.device, compile=not target.fused)
+        self.verify_graphs = GraphRunner(run_target, target.device, compile=not target.fused)
+        self._draft_buffers: dict[tuple[Any, ...], Draft] = {}
 
     @property
     def captures(self) -> int:
-        return self.drafting.captures + self.verifying.captures
+        """The number of CUDA graphs captured so far."""
+        return self.draft_graphs.captures + self.verify_graphs.captures
 
-    def set_up(self, shape: RoundShape, rows: int, length: int, probe: bool) -> None:
-        super().set_up(shape, rows, length, probe)
+    def set_up(self, shape: RoundShape, num_rows: int, length: int, probe: bool) -> None:
+        """Allocate a new, idle input batch, and the slot indices that all graphs share."""
+        super().set_up(shape, num_rows, length, probe)
         self._all_slots = varying(torch.arange(self.rows.capacity, device=self.target.device), 0)
 
     def verify(self, draft: Draft) -> Tensor:
-        form = tuple(part if part is None else part.shape for part in draft)
-        if form not in self._inputs:
-            self._inputs[form] = Draft._make(x if x is None else varying(x.new_empty(x.shape), 0) for x in draft)
-        for buffer, part in zip(self._inputs[form], draft, strict=True):
-            if buffer is not None and part is not None:
-                buffer.copy_(part)
-        rows = self._round_rows()
-        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block, self.sparse
-        key = form, rows.sampling.work, settings[1] is None
-        return self.verifying(key, self.target, self._inputs[form], rows.batch, self._all_slots, *settings)
+        """Copy the draft into static buffers, replay `run_target`, and return its result."""
+        shapes = tuple(None if tensor is None else tensor.shape for tensor in draft)
+        if shapes not in self._draft_buffers:
+            self._draft_buffers[shapes] = Draft._make(
+                None if tensor is None else varying(tensor.new_empty(tensor.shape), 0)
+                for tensor in draft
+            )
+        buffers = self._draft_buffers[shapes]
+        for buffer, tensor in zip(buffers, draft, strict=True):
+            if buffer is not None and tensor is not None:
+                buffer.copy_(tensor)
+        tensors = self._round_tensors()
+        penalties = self._active_penalties(tensors)
+        return self.verify_graphs(
+            (shapes, tensors.sampling.work, penalties is None),
+            self.target,
+            buffers,
+            tensors.batch,
+            self._all_slots,
+            tensors.sampling,
+            penalties,
+            self._probe,
+            self.shape.as_block,
+        )
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
-        if self._greedy_graphs and all(each.greedy for each in samplings):
+        """Return the sampler stages for a graph: all the common ones, or only the greedy one."""
+        if self._greedy_graphs and all(sampling.greedy for sampling in samplings):
             return SamplingWork.of([Sampling()])
-        return SamplingWork(True, True, True, EVERY_TOKEN, self.target.backend, SamplingWork.of(samplings).some_min_p)
+        return SamplingWork.for_graph(samplings, self.target.backend)
 
-    def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
-        if not hooks_of(self.drafters[part]).capturable:  # Its work is on another device, and in no graph.
-            return super()._run_drafter(part, rows, params)
-        params = params._replace(backlog=self.shape.params[part].size + 1, go_on=None)
-        key = part, self._row_count(), params.size, rows.sampling.work
-        return self.drafting(key, self.drafters[part], rows.drafters[part], rows.batch, self._all_slots, params)
+    def _run_drafter(self, index: int, tensors: RowTensors, params: DraftParams) -> Draft:
+        """Replay the drafter's CUDA graph, or run the drafter eagerly if it cannot be captured."""
+        drafter = self.drafters[index]
+        if not hooks_of(drafter).capturable:
+            return super()._run_drafter(index, tensors, params)
+        params = params._replace(backlog=self.shape.params[index].size + 1, go_on=None)
+        key = (index, self._batch_size(), params.size, tensors.sampling.work)
+        state = tensors.drafter_states[index]
+        return self.draft_graphs(key, drafter, state, tensors.batch, self._all_slots, params)
 
-    def _row_count(self) -> int:
-        return min(bucket(len(self.running)), self.rows.size)
+    def _batch_size(self) -> int:
+        """Return the number of rows that a round computes, padded to a captured batch size."""
+        return min(padded_batch_size(len(self.running)), self.rows.size)
 
     def _drop_graphs(self) -> None:
-        self.drafting.clear()
-        self.verifying.clear()
-        self._inputs.clear()
+        """Discard all CUDA graphs and their input buffers, before the tensors they use change."""
+        self.draft_graphs.clear()
+        self.verify_graphs.clear()
+        self._draft_buffers.clear()

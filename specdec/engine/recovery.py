@@ -6,10 +6,10 @@ from specdec.engine.requests import Request
 
 
 class Recovery:
-    """Tracks the requests of a failed step while the engine retries them, one at a time.
+    """Tracks the requests of a failed step, the suspects, while the engine retries them one by one.
 
-    A request that fails by itself is the cause. If none does, and they fail together once more, then the batch is
-    the cause, as when it outgrows the memory, and they all fail.
+    A request that fails alone is the cause. If none does, and they fail together once more, then
+    the batch is the cause, as when it runs out of memory, and they all fail.
     """
 
     def __init__(self) -> None:
@@ -24,10 +24,15 @@ class Recovery:
         return bool(self._rounds_at_failure)
 
     def is_suspect(self, request: Request) -> bool:
+        """Return whether the request was in a failed step and has yet to complete a round alone."""
         return request in self._rounds_at_failure
 
     def blame(self, batch: Collection[Request]) -> Collection[Request]:
-        """Return the requests of a failed step that must end. If there are none, all become suspects."""
+        """Return the requests of a failed step that must fail.
+
+        That is all of `batch` if it is a single request or has failed before. Otherwise it is none,
+        and they all become suspects.
+        """
         if len(batch) == 1 or not self._unexplained.isdisjoint(batch):
             self._unexplained.clear()
             return batch
@@ -35,14 +40,14 @@ class Recovery:
         self._rounds_at_failure = {request: len(request.answer.rounds) for request in batch}
         return ()
 
-    def acquit(self, request: Request) -> bool:
-        """Clear a suspect that has completed a round by itself, and return whether it has."""
+    def try_clear(self, request: Request) -> bool:
+        """Clear a suspect if it has completed a round since the failure; return whether it has."""
         if len(request.answer.rounds) == self._rounds_at_failure[request]:
             return False
         del self._rounds_at_failure[request]
         return True
 
     def forget(self, request: Request) -> None:
-        """Drop a request that has ended."""
+        """Stop tracking a request that has finished or been aborted."""
         self._rounds_at_failure.pop(request, None)
         self._unexplained.discard(request)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from specdec.drafters.interface import Drafter, DraftParams, store_features
-from specdec.engine.first_token import first_tokens
+from specdec.engine.first_token import sample_first_tokens
+from specdec.engine.input_batch import InputBatch, RoundShape, RowTensors, map_state
 from specdec.engine.round import run_drafter, run_target
-from specdec.engine.rows import InputBatch, RoundShape, RowTensors, map_state
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill
 from specdec.engine.storage import BlockStorage
@@ -19,142 +19,234 @@ from specdec.ops.kv_cache import KVCache
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.penalties import BatchPenalties
 from specdec.ops.sampling import Sampling, SamplingWork
+from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
 from specdec.support.hardware import send
 from specdec.target.model import Target
 
 
 class ModelRunner:
-    """Runs rounds eagerly, on exactly the rows in use. Call `set_up` and then `place` before anything else."""
+    """Runs prefills and rounds eagerly, on exactly the rows in use.
+
+    Call `set_up` and then `place` before anything else. `drafters` maps a proposer's index to each
+    drafter on the device, and the methods take that `index`.
+    """
 
     rows: InputBatch
     shape: RoundShape
 
     def __init__(
-        self, target: Target, drafters: Mapping[int, Drafter[Any]], storage: BlockStorage, sparse: int = 0
+        self,
+        target: Target,
+        drafters: Mapping[int, Drafter[Any]],
+        storage: BlockStorage,
+        block_selector: BlockSelector | None,
     ) -> None:
-        """With `sparse`, verification attends to only so many tokens of the context."""
-        self.target, self.drafters, self.storage, self.sparse = target, drafters, storage, sparse
+        self.target = target
+        self.drafters = drafters
+        self.storage = storage
+        self.block_selector = block_selector
         self.running: Sequence[RunningRequest] = ()
         self._probe = False
 
     @property
+    def sparse(self) -> int:
+        return self.block_selector.budget if self.block_selector else 0
+
+    @sparse.setter
+    def sparse(self, budget: int) -> None:
+        assert self.block_selector is not None
+        self.block_selector.budget = budget
+
+    @property
     def captures(self) -> int:
+        """The number of CUDA graphs captured so far, which is 0 for an eager runner."""
         return 0
 
-    def set_up(self, shape: RoundShape, rows: int, length: int, probe: bool) -> None:
-        """Build the rows anew, and idle. The blocks keep their contents."""
+    def set_up(self, shape: RoundShape, num_rows: int, length: int, probe: bool) -> None:
+        """Allocate a new, idle input batch of `num_rows` rows. KV blocks keep their contents."""
         self._drop_graphs()
         vars(self).pop("rows", None)  # Free the old buffers before allocating the new ones.
-        self.shape, self._probe = shape, probe
-        self.rows = InputBatch(self.target, self.drafters, self.storage, shape, rows, length)
+        self.shape = shape
+        self._probe = probe
+        self.rows = InputBatch(
+            self.target, self.drafters, self.storage, self.block_selector, shape, num_rows, length
+        )
 
-    def place(self, running: Sequence[RunningRequest], chunked: RunningRequest | None, blocks: int) -> None:
-        """Follow the scheduler, whose pool has this many `blocks`."""
-        if blocks > self.storage.blocks:
+    def place(
+        self, running: Sequence[RunningRequest], chunked: RunningRequest | None, num_blocks: int
+    ) -> None:
+        """Put the scheduled requests into their rows, and grow the KV cache to `num_blocks`.
+
+        The `running` requests take the first rows, and the one in `chunked` prefill the spare row.
+        """
+        if num_blocks > self.storage.num_blocks:
             self._drop_graphs()
-            self.storage.grow(blocks)
+            self.storage.grow(num_blocks)
         self.running = running
-        self.rows.place(dict(enumerate(running)) | ({} if chunked is None else {self.rows.size: chunked}))
+        placement = dict(enumerate(running))
+        if chunked is not None:
+            placement[self.rows.size] = chunked
+        self.rows.place(placement)
 
-    def idle_at(self, length: int) -> None:
-        """Give the placed rows a length without reading anything. Rounds then cost what they would at it."""
-        rows = self.rows.first(len(self.running))
-        map_state(rows, lambda tensor: tensor, lambda cache: cache.length.fill_(length))
+    def set_dummy_length(self, length: int) -> None:
+        """Set the placed rows' KV cache lengths without a prefill, so that rounds can be timed."""
+        tensors = self.rows.first_rows(len(self.running))
+        map_state(tensors, lambda tensor: tensor, lambda cache: cache.length.fill_(length))
 
     def prefill(self, prefill: Prefill) -> list[tuple[RunningRequest, int]]:
-        """Have the target and the drafters read the chunks. Returns the first token of each prompt that is complete."""
-        batch, indices = self.rows.all.batch, self.rows.indices
+        """Prefill the chunks in the target and the drafters.
+
+        Returns each request whose prompt is now complete, with its first output token. A request
+        that resumes after a preemption already has that token, and is left out.
+        """
         self.storage.copy(prefill.copies)
-        segments = [Segment(end - each.length, _row(each), each.length) for each, end in prefill.chunks]
-        if unread := [segment for segment in segments if segment.length]:
-            attend = PackedAttention(unread, self.target.device, batch.cache)
-            tokens = [token for each, end in prefill.chunks for token in each.tokens()[each.length : end]]
-            images = [each.request.images for each, end in prefill.chunks if end > each.length]
-            features, _ = self.target.prefill(indices([tokens]), attend, self.storage.taps, images)
-            assert attend.slots is not None
-            store_features(self.storage.features, attend.slots, features[0])
+        self._prefill_target(prefill.chunks)
         self.rows.advance(prefill.chunks)
-        answering = [each for each, end in prefill.chunks if end == each.prefill_length]
-        answering = [each for each in answering if not each.request.answer.token_ids]
-        first = first_tokens(self.target, self.rows, answering) if answering else torch.empty(0)
-        for part in self.drafters:
-            self._catch_up(part, [each for each, _ in prefill.chunks])
-        return list(zip(answering, first.tolist(), strict=True))
+        starting = [
+            running
+            for running, end in prefill.chunks
+            if end == running.prefill_length and not running.request.answer.token_ids
+        ]
+        first_tokens = torch.empty(0)
+        if starting:
+            first_tokens = sample_first_tokens(self.target, self.rows, starting)
+        for index in self.drafters:
+            self._prefill_drafter(index, [running for running, _ in prefill.chunks])
+        return list(zip(starting, first_tokens.tolist(), strict=True))
 
-    def _catch_up(self, part: int, behind: Sequence[RunningRequest]) -> None:
-        """Have a drafter read all but the last position. `propose` reads that one, and drafts in the same pass."""
-        state = self.rows.all.drafters[part]
-        # Only a state that lies wholly in the blocks comes back from the prefix cache.
-        cached = isinstance(state, KVCache) and not state.recurrent
+    def _prefill_target(self, chunks: Sequence[tuple[RunningRequest, int]]) -> None:
+        """Run the target on the chunks' uncached tokens, packed, and store its hidden states."""
         segments = []
-        for each in behind:
-            known = each.drafted.get(part, each.cached_drafts if cached else 0)
-            segments.append(Segment(each.length - 1 - known, _row(each), known))
-            each.drafted[part] = each.length - 1
-        self.drafters[part].read(state, self.rows.all.batch.history, segments)
+        token_ids = []
+        images = []
+        for running, end in chunks:
+            if end > running.length:
+                segments.append(Segment(end - running.length, _row_of(running), running.length))
+                token_ids += running.tokens()[running.length : end]
+                images.append(running.request.images)
+        if not segments:
+            return
+        attend = PackedAttention(segments, self.target.device, self.rows.tensors.batch.cache)
+        input_ids = self.rows.to_device([token_ids])
+        hidden_states, _ = self.target.prefill(input_ids, attend, self.storage.taps, images)
+        assert attend.slots is not None
+        store_features(self.storage.features, attend.slots, hidden_states[0])
 
-    def draft(self, part: int, params: DraftParams) -> Draft:
-        """Draft for the running requests. A drafter that has sat out too many rounds to read in one catches up."""
-        most = self.shape.params[part].size + 1
-        if behind := [each for each in self.running if each.length - each.drafted[part] > most]:
-            self._catch_up(part, behind)
-        backlog = max(each.length - each.drafted[part] for each in self.running)
-        for each in self.running:
-            each.drafted[part] = each.length
-        return self.propose(part, params._replace(backlog=backlog))
+    def _prefill_drafter(self, index: int, requests: Sequence[RunningRequest]) -> None:
+        """Bring a drafter up to date on all but the last verified position of each request.
 
-    def propose(self, part: int, params: DraftParams) -> Draft:
-        """Run the drafter's half of a round, with fresh noise from each request's own generator."""
-        rows = self._round_rows()
-        noise = np.stack([each.request.noise.random(rows.batch.noise.shape[1:], np.float32) for each in self.running])
-        rows.batch.noise[: len(noise)] = send(torch.from_numpy(noise), self.target.device)
-        params = params._replace(sampling=rows.sampling, draw=params.draw and not rows.sampling.greedy)
-        return self._run_drafter(part, rows, params)
+        The drafter's `propose` runs that last position, and drafts in the same pass.
+        """
+        state = self.rows.tensors.drafter_states[index]
+        # Only a state that lies wholly in the blocks is restored by the prefix cache.
+        is_paged = isinstance(state, KVCache) and not state.recurrent
+        segments = []
+        for running in requests:
+            restored = running.cached_drafter_length if is_paged else 0
+            computed = running.drafter_lengths.get(index, restored)
+            segments.append(Segment(running.length - 1 - computed, _row_of(running), computed))
+            running.drafter_lengths[index] = running.length - 1
+        self.drafters[index].read(state, self.rows.tensors.batch.history, segments)
 
-    def as_draft(self, chains: Sequence[Sequence[int]], size: int) -> Draft:
-        """A draft of the chains that the host wrote for the first rows, each cut or padded to `size`."""
-        rows = self._row_count()
-        if not size:
-            return Draft(torch.empty(rows, 0, dtype=torch.long, device=self.target.device))
-        padded = [[*chain, *[-1] * size][:size] for chain in (*chains, *[()] * (rows - len(chains)))]
-        tokens = self.rows.indices(padded)
+    def draft(self, index: int, params: DraftParams) -> Draft:
+        """Draft for the running requests with one drafter.
+
+        If it has skipped too many rounds to catch up within this one, it is prefilled first.
+        """
+        max_backlog = self.shape.params[index].size + 1
+        lagging = [
+            running
+            for running in self.running
+            if running.length - running.drafter_lengths[index] > max_backlog
+        ]
+        if lagging:
+            self._prefill_drafter(index, lagging)
+        backlog = max(running.length - running.drafter_lengths[index] for running in self.running)
+        for running in self.running:
+            running.drafter_lengths[index] = running.length
+        return self.propose(index, params._replace(backlog=backlog))
+
+    def propose(self, index: int, params: DraftParams) -> Draft:
+        """Run the drafting half of a round, with fresh noise from each request's own generator."""
+        tensors = self._round_tensors()
+        noise_shape = tensors.batch.noise.shape[1:]
+        noise = np.stack(
+            [running.request.noise.random(noise_shape, np.float32) for running in self.running]
+        )
+        tensors.batch.noise[: len(noise)] = send(torch.from_numpy(noise), self.target.device)
+        samples_drafts = params.draw and not tensors.sampling.greedy
+        params = params._replace(sampling=tensors.sampling, draw=samples_drafts)
+        return self._run_drafter(index, tensors, params)
+
+    def draft_from_chains(self, chains: Sequence[Sequence[int]], length: int) -> Draft:
+        """Build a device draft from the first rows' token lists, each cut or padded to `length`."""
+        batch_size = self._batch_size()
+        if not length:
+            return Draft(torch.empty(batch_size, 0, dtype=torch.long, device=self.target.device))
+        padding = [-1] * length
+        padded = [[*chain, *padding][:length] for chain in chains]
+        padded += [padding] * (batch_size - len(chains))
+        tokens = self.rows.to_device(padded)
         return Draft(tokens.clamp(min=0), valid=tokens >= 0)
 
     def verify(self, draft: Draft) -> Tensor:
-        """Run the target's half of a round, and return what `run_target` does."""
-        rows, slots = self._round_rows(), self._slots(draft.tokens.shape[1] + 1)
-        settings = rows.sampling, self._adjustments(rows), self._probe, self.shape.as_block, self.sparse
+        """Verify a draft with the target, and commit the accepted tokens.
+
+        Returns the tensor that `run_target` describes.
+        """
+        tensors = self._round_tensors()
+        slots = self._slot_range(draft.tokens.shape[1] + 1)
+        penalties = self._active_penalties(tensors)
         with varying_shapes(self.target.device):
-            return run_target(self.target, draft, rows.batch, slots, *settings)
+            return run_target(
+                self.target,
+                draft,
+                tensors.batch,
+                slots,
+                tensors.sampling,
+                penalties,
+                self._probe,
+                self.shape.as_block,
+            )
 
     def sampling_work(self, samplings: Sequence[Sampling]) -> SamplingWork:
+        """Return the sampler stages that a batch with these sampling parameters needs."""
         return SamplingWork.of(samplings, self.target.backend)
 
-    def _run_drafter(self, part: int, rows: RowTensors, params: DraftParams) -> Draft:
-        slots = self._slots(self.shape.scratch)
+    def _run_drafter(self, index: int, tensors: RowTensors, params: DraftParams) -> Draft:
+        """Run one drafter eagerly on the given rows, and return its draft."""
+        slots = self._slot_range(self.shape.scratch_slots)
+        state = tensors.drafter_states[index]
         with varying_shapes(self.target.device):
-            return run_drafter(self.drafters[part], rows.drafters[part], rows.batch, slots, params)
+            return run_drafter(self.drafters[index], state, tensors.batch, slots, params)
 
-    def _round_rows(self) -> RowTensors:
-        rows = self.rows.first(self._row_count())
-        work = self.sampling_work([each.request.settings.sampling for each in self.running])
-        return rows._replace(sampling=rows.sampling._replace(work=work))
+    def _round_tensors(self) -> RowTensors:
+        """Return views of the rows that this round computes, with the sampler stages they need."""
+        tensors = self.rows.first_rows(self._batch_size())
+        work = self.sampling_work([running.request.settings.sampling for running in self.running])
+        return tensors._replace(sampling=tensors.sampling._replace(work=work))
 
-    def _adjustments(self, rows: RowTensors) -> BatchPenalties | None:
-        """None if no running request has any, so that they cost the other batches nothing."""
-        return rows.adjustments if any(each.request.settings.adjustments.active for each in self.running) else None
+    def _active_penalties(self, tensors: RowTensors) -> BatchPenalties | None:
+        """Return the rows' penalties, or None if no running request has any, to skip their cost."""
+        if any(running.request.settings.adjustments.active for running in self.running):
+            return tensors.penalties
+        return None
 
-    def _row_count(self) -> int:
+    def _batch_size(self) -> int:
+        """Return the number of rows that a round computes: one for each running request."""
         return len(self.running)
 
-    def _slots(self, scratch: int) -> Tensor:
-        return torch.arange(max(each.length for each in self.running) + scratch, device=self.target.device)
+    def _slot_range(self, scratch_slots: int) -> Tensor:
+        """Return arange(S), where S is the longest running request plus `scratch_slots`."""
+        max_length = max(running.length for running in self.running)
+        return torch.arange(max_length + scratch_slots, device=self.target.device)
 
     def _drop_graphs(self) -> None:
-        """An eager runner has none."""
+        """Discard the CUDA graphs before their buffers change. An eager runner has none."""
 
 
-def _row(running: RunningRequest) -> int:
+def _row_of(running: RunningRequest) -> int:
+    """Return the input batch row of a request that has been placed."""
     assert running.row is not None
     return running.row

@@ -1,4 +1,4 @@
-"""All that the host knows of a request while it holds a row and blocks."""
+"""The host's state for a request that the scheduler has admitted."""
 
 from dataclasses import dataclass, field
 
@@ -9,25 +9,28 @@ from specdec.engine.requests import Request
 
 @dataclass(eq=False)
 class RunningRequest:
-    """A preempted request gets a new one of these when it is admitted again."""
+    """A request with its blocks and its progress. A preempted one gets a new object on return."""
 
     request: Request
     blocks: list[KVCacheBlock]
     length: int
-    """How many positions the target has read. After the prefill, this is the position of the root."""
+    """The number of positions in the target's KV cache. After prefill it is the root's position."""
     prefill_length: int
-    """The positions that its prefill covers: the prompt, and all but the root of an answer that was preempted."""
-    shared: int = 0
+    """The positions that its prefill covers: the prompt, and after a preemption also the output
+    without its newest token."""
+    num_shared_blocks: int = 0
     """How many of its blocks came from the prefix cache."""
-    cached_drafts: int = 0
+    cached_drafter_length: int = 0
     """How many positions of the drafters' keys and values came from the prefix cache."""
-    drafted: dict[int, int] = field(default_factory=dict)
-    """For each drafter on the device, how many positions it has read."""
-    indexes: dict[int, NgramIndex] = field(default_factory=dict)
-    """For each lookup, its index of this request's text."""
+    drafter_lengths: dict[int, int] = field(default_factory=dict)
+    """For each drafter on the device, how many positions it has computed."""
+    ngram_indexes: dict[int, NgramIndex] = field(default_factory=dict)
+    """For each lookup, its index of this request's tokens."""
     row: int | None = None
-    """The row that holds its state on the device, once the runner has put it there."""
+    """Its row in the input batch, once the runner has placed it."""
     blocks_in_table: int = 0
+    """How many of its blocks have been written to the block table on the device."""
 
     def tokens(self) -> list[int]:
+        """Return the prompt's token ids, followed by the output's so far."""
         return self.request.prompt_ids + self.request.answer.token_ids

@@ -1,7 +1,6 @@
-"""The tensors behind a pool of blocks: the target's keys and values, its features, and the drafters' own caches."""
+"""The tensors behind the block pool: keys, values and the target's hidden states."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,57 +12,76 @@ from specdec.target.model import FINAL, Target
 
 
 class BlockStorage:
-    """A block's id indexes the first axis of every tensor, so one block table serves them all.
+    """Owns every paged tensor. A block id indexes the first axis of each, so one table serves all.
 
     Caches and histories hold this object's own dictionaries, and so follow it when it grows.
     """
 
-    def __init__(self, target: Target, taps: Iterable[int], blocks: int, summarised: bool = False) -> None:
-        self.blocks, self._target = blocks, target
-        self.summaries: dict[int, Tensor] | None = None
-        if summarised:
-            empty = target.new_cache(0, 0).with_summaries().summaries or {}
-            self.summaries = {layer: self._zeros(each) for layer, each in empty.items()}
-        self.taps = (*sorted(set(taps) - {FINAL}), FINAL)
-        """The final state is always kept, since it gives a repeated prompt its first token."""
-        like = torch.empty(0, BLOCK_SIZE, target.info.width, dtype=target.dtype, device=target.device)
-        self.features = {tap: self._zeros(like) for tap in self.taps}
-        self._layers: dict[Hashable, tuple[dict[int, Tensor], dict[int, Tensor]]] = {}
+    def __init__(self, target: Target, aux_layers: Iterable[int], num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._target = target
+        self._buffer_groups: list[dict[int, Tensor]] = []
+        self._kv_buffers: dict[Hashable, tuple[dict[int, Tensor], dict[int, Tensor]]] = {}
+        self.taps = (*sorted(set(aux_layers) - {FINAL}), FINAL)
+        """The layers whose hidden states are stored. The final one always is, since it gives a
+        fully cached prompt its first token."""
+        template = torch.empty(
+            0, BLOCK_SIZE, target.info.width, dtype=target.dtype, device=target.device
+        )
+        self.features = self.add_buffers(dict.fromkeys(self.taps, template))
+        """[blocks, block size, hidden size] for each of those layers."""
 
-    def attach(self, owner: Hashable, cache: KVCache, table: Tensor) -> KVCache:
-        """The same `cache`, with its keys and values in these blocks. An `owner` gets the same ones each time."""
-        name = owner, tuple(store.shape[1:] for store in cache.keys.values())
-        if name not in self._layers:
-            keys, values = ({n: self._zeros(x) for n, x in own.items()} for own in (cache.keys, cache.values))
-            self._layers[name] = keys, values
-        keys, values = self._layers[name]
-        return cache._replace(keys=keys, values=values, table=table, backend=self._target.backend)
+    def add_buffers(self, templates: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """Allocate a zeroed paged tensor like each template, to be grown and copied with the rest.
 
-    def grow(self, blocks: int) -> None:
-        """Replace the tensors by larger ones, one at a time, so that little more than the new size is ever needed."""
-        self.blocks = blocks
-        for stores in self._dictionaries():
-            for key, old in stores.items():
-                stores[key] = self._zeros(old)
-                stores[key][: len(old)] = old
+        A template gives the dtype, the device and the shape after the block axis.
+        """
+        buffers = {layer: self._allocate_like(template) for layer, template in templates.items()}
+        self._buffer_groups.append(buffers)
+        return buffers
+
+    def attach(self, owner: Hashable, cache: KVCache, block_table: Tensor) -> KVCache:
+        """Return `cache` with its keys and values in this storage, and with this `block_table`.
+
+        The same `owner` gets the same tensors each time, as long as the layer shapes agree.
+        """
+        name = (owner, tuple(keys.shape[1:] for keys in cache.keys.values()))
+        if name not in self._kv_buffers:
+            self._kv_buffers[name] = (self.add_buffers(cache.keys), self.add_buffers(cache.values))
+        keys, values = self._kv_buffers[name]
+        return cache._replace(
+            keys=keys, values=values, table=block_table, backend=self._target.backend
+        )
+
+    def grow(self, num_blocks: int) -> None:
+        """Enlarge every tensor to `num_blocks`, one at a time, to keep the peak memory low."""
+        self.num_blocks = num_blocks
+        for buffers in self._buffer_groups:
+            for layer, old in buffers.items():
+                buffers[layer] = self._allocate_like(old)
+                buffers[layer][: len(old)] = old
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy blocks, each from the first id of a pair to the second. All are read before any is written."""
-        if pairs:
-            sources, destinations = send(torch.tensor(pairs), self._target.device).T
-            for stores in self._dictionaries():
-                for store in stores.values():
-                    store[destinations] = store.index_select(0, sources)
+        """Copy blocks in every tensor, given (source, destination) ids. Reads precede writes."""
+        if not pairs:
+            return
+        sources, destinations = send(torch.tensor(pairs), self._target.device).T
+        for buffers in self._buffer_groups:
+            for buffer in buffers.values():
+                buffer[destinations] = buffer.index_select(0, sources)
 
-    def states(self, blocks: Sequence[int], length: int, taps: Sequence[int]) -> Tensor:
-        """[length, (taps + 1) * H]: the features and then the final states of the first positions in `blocks`."""
-        ids = send(torch.tensor(blocks, dtype=torch.long), self._target.device)
-        parts = [self.features[tap].index_select(0, ids).flatten(0, 1)[:length] for tap in (*taps, FINAL)]
-        return torch.cat(parts, -1)
+    def states(self, block_ids: Sequence[int], length: int, aux_layers: Sequence[int]) -> Tensor:
+        """Return the hidden states of the first `length` positions in these blocks.
 
-    def _dictionaries(self) -> list[dict[Any, Tensor]]:
-        return [self.features, self.summaries or {}, *(stores for pair in self._layers.values() for stores in pair)]
+        The result is [length, (len(aux_layers) + 1) * hidden size], with the final states last.
+        """
+        ids = send(torch.tensor(block_ids, dtype=torch.long), self._target.device)
+        by_layer = [
+            self.features[layer].index_select(0, ids).flatten(0, 1)[:length]
+            for layer in (*aux_layers, FINAL)
+        ]
+        return torch.cat(by_layer, -1)
 
-    def _zeros(self, like: Tensor) -> Tensor:
-        """A tensor with a place for every block, and for the null block."""
-        return varying(like.new_zeros(1 + self.blocks, *like.shape[1:]), 0)
+    def _allocate_like(self, template: Tensor) -> Tensor:
+        """Return zeros like `template`, with an entry for every block and for the null block."""
+        return varying(template.new_zeros(1 + self.num_blocks, *template.shape[1:]), 0)

@@ -1,60 +1,84 @@
-"""What only some rounds need: sparse attention, a grammar, or a drafter that works while the target verifies.
-
-The core calls these hooks in every round. Where none of the three is in use, they do nothing but verify.
-"""
+"""What only some rounds need: sparse attention, grammars, or a proposer's verification hook."""
 
 from collections.abc import Sequence
-from itertools import takewhile
+from contextlib import ExitStack
+from weakref import WeakSet
 
 from torch import Tensor
 
-from specdec.drafters.hooks import fixed_draft_length, hooks_of
-from specdec.drafters.draft_model import SparseDrafter
+from specdec.drafters.hooks import hooks_of
 from specdec.drafters.parse import Proposer
-from specdec.engine.constrained import constrained
+from specdec.engine.blocks import KVCacheBlock
+from specdec.engine.constrained import apply_grammars
 from specdec.engine.requests import DraftPlan
 from specdec.engine.runner import ModelRunner
+from specdec.engine.storage import BlockStorage
 from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
+from specdec.target.model import Target
 
 
-def fixed_length(parts: Sequence[Proposer]) -> int | None:
-    """The draft length that `auto` must keep to, if one of these drafters guesses ahead for a single length."""
-    return fixed_draft_length(parts)
+def new_block_selector(
+    target: Target, proposers: Sequence[Proposer], verify_budget: int, storage: BlockStorage
+) -> BlockSelector | None:
+    """Create the engine's block selector, or return None if nothing uses sparse attention.
+
+    Its budget is that of verification, where 0 means dense. Its summaries grow with `storage`.
+    """
+    if not (verify_budget or any(hooks_of(proposer).sparse_budget for proposer in proposers)):
+        return None
+    template = BlockSelector.for_cache(verify_budget, target.new_cache(0, 0))
+    return BlockSelector(verify_budget, storage.add_buffers(template.summaries))
 
 
 class RoundVariants:
-    def __init__(self, parts: Sequence[Proposer], sparse_verify: int, graphs: bool) -> None:
-        self._parts, self._graphs = parts, graphs
-        self.sparse = bool(sparse_verify) or any(isinstance(part, SparseDrafter) for part in parts)
-        """Whether the KV cache's blocks need summaries."""
+    """The hooks that the core calls in every round. With no variant in use, they only verify."""
 
-    def require_draft_length(self, longest: int) -> None:
-        if self.sparse:
-            BlockSelector(0, {}).require_draft_depth(longest)
+    def __init__(self, runner: ModelRunner, proposers: Sequence[Proposer], graphs: bool) -> None:
+        self._runner = runner
+        self._hooks = [hooks_of(proposer) for proposer in proposers]
+        self._graphs = graphs
+        self._summarised: WeakSet[KVCacheBlock] = WeakSet()
+        """The blocks with a summary. A reallocated block id is a new object, so it has none."""
 
-    def before_round(self, runner: ModelRunner) -> None:
-        """Under sparse attention, give the blocks that have become whole their summaries."""
-        blocks = []
-        for each in runner.running if self.sparse else ():
-            whole = reversed(each.blocks[: each.length // BLOCK_SIZE])
-            for block in takewhile(lambda block: not block.summarised, whole):
-                block.summarised = True
-                blocks.append(block.id)
-        if blocks:
-            runner.rows.all.batch.cache.summarise(runner.rows.indices(blocks))
+    def require_draft_depth(self, depth: int) -> None:
+        """Raise a `SpecdecError` if sparse attention is in use and drafts this deep exceed it."""
+        if self._runner.block_selector is not None:
+            self._runner.block_selector.require_draft_depth(depth)
 
-    def verify(self, runner: ModelRunner, draft: Draft, plan: DraftPlan) -> Tensor:
-        """`runner.verify`, under the requests' grammars, and on the cores that no drafter is using."""
-        requests = [each.request for each in runner.running]
-        if any(each.matcher for each in requests):
-            draft = constrained(draft, requests, self._room_for_forced(runner, plan))
-        with hooks_of(self._parts[0] if self._parts else None).during_verification():
-            return runner.verify(draft)
+    def before_round(self) -> None:
+        """Under sparse attention, summarise the running requests' blocks that have become full."""
+        runner = self._runner
+        if runner.block_selector is None:
+            return
+        block_ids = []
+        for running in runner.running:
+            full_blocks = running.blocks[: running.length // BLOCK_SIZE]
+            for block in reversed(full_blocks):
+                if block in self._summarised:
+                    break
+                self._summarised.add(block)
+                block_ids.append(block.id)
+        if block_ids:
+            cache = runner.rows.tensors.batch.cache
+            runner.block_selector.summarise(cache, runner.rows.to_device(block_ids))
 
-    def _room_for_forced(self, runner: ModelRunner, plan: DraftPlan) -> int:
-        """How long forced tokens may make a draft. A graph keeps its shape, and under `auto` other rows would pay."""
-        if self._graphs or not (plan.draft_tokens or len(runner.running) == 1):
+    def verify(self, draft: Draft, plan: DraftPlan) -> Tensor:
+        """Call the runner's `verify` under the requests' grammars and the proposers' hooks."""
+        requests = [running.request for running in self._runner.running]
+        if any(request.matcher for request in requests):
+            draft = apply_grammars(draft, requests, self._max_forced_length(plan))
+        with ExitStack() as stack:
+            for hooks in self._hooks:
+                stack.enter_context(hooks.during_verification())
+            return self._runner.verify(draft)
+
+    def _max_forced_length(self, plan: DraftPlan) -> int:
+        """Return the length to which grammar-forced tokens may extend a draft, or 0 for never.
+
+        A CUDA graph has a fixed shape, and under `auto` the other rows of a batch would pay for it.
+        """
+        if self._graphs or not (plan.draft_tokens or len(self._runner.running) == 1):
             return 0
-        return plan.draft_tokens or runner.shape.widest
+        return plan.draft_tokens or self._runner.shape.widest

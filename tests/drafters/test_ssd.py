@@ -43,9 +43,9 @@ def test_hits_and_misses_give_ordinary_speculations_tokens_and_rounds(pair):
 def test_a_guess_is_no_hit_once_a_schema_has_changed_the_draft(pair, monkeypatch):
     words = {"type": "array", "items": {"enum": ["abc", "abd", "xyz", "xwz"]}, "minItems": 9}
     schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
-    drafts, constrained = [], variants.constrained
+    drafts, constrained = [], variants.apply_grammars
     monkeypatch.setattr(
-        variants, "constrained", lambda own, *rest: drafts.append(own.tokens.tolist()) or constrained(own, *rest)
+        variants, "apply_grammars", lambda own, *rest: drafts.append(own.tokens.tolist()) or constrained(own, *rest)
     )
     answers(pair, response_format=schema)
     ordinary = drafts.copy()

@@ -38,7 +38,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     pool.hold(match)
     pool.release(match.shared)
     pool.allocate(2)
-    assert (pool.match(first).length, pool.match(second).length, pool.held) == (96, 32, 2)
+    assert (pool.match(first).length, pool.match(second).length, pool.num_used) == (96, 32, 2)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -55,14 +55,14 @@ def test_every_match_holds_what_it_claims_and_no_block_is_lost(seed):
             assert contents[sources[position // BLOCK_SIZE].id][position % BLOCK_SIZE] == tokens[: position + 2]
         hits += match.length > BLOCK_SIZE
         pool.hold(match)
-        while pool.available < blocks_for(len(tokens)) or (running and luck.random() < 0.4):
+        while pool.num_available < blocks_for(len(tokens)) or (running and luck.random() < 0.4):
             pool.release(running.pop(luck.randrange(len(running))))
         blocks = match.shared + pool.allocate(blocks_for(len(tokens)) - len(match.shared))
         for number, block in list(enumerate(blocks))[len(match.shared) :]:
             contents[block.id] = [tokens[: number * BLOCK_SIZE + offset + 2] for offset in range(BLOCK_SIZE)]
         pool.publish(blocks, tokens, len(tokens) - 1, 0)
         running.append(blocks)
-        assert pool.held == len({block.id for own in running for block in own})
+        assert pool.num_used == len({block.id for own in running for block in own})
     for blocks in running:
         pool.release(blocks)
     assert hits > 100

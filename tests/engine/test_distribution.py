@@ -140,7 +140,7 @@ def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():
     costs, kept = Costs(1, [1, 1.4, 1.45, 1.5, 2], {0: [0, 0.1, 0.2, 0.3, 0.4]}), {}
     for confidences in product([0.05, 0.5, 0.99], repeat=4):
         cutoff = EarlyStop(DraftPolicy([range(1, 5)], {}), DraftChoice(1.2, 0, 4), 4, costs)
-        all(cutoff.see([each]) for each in confidences)
+        all(cutoff.observe([each]) for each in confidences)
         for depth in range(1, 5):
             assert kept.setdefault(confidences[:depth], cutoff.length >= depth) == (cutoff.length >= depth)
     assert {verdict for start, verdict in kept.items() if len(start) == 2} == {True, False}

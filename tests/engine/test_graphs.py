@@ -90,7 +90,7 @@ def as_on_a_gpu(monkeypatch):
 
 
 def halves(engine):
-    return engine._core.runner.drafting, engine._core.runner.verifying
+    return engine._core.runner.draft_graphs, engine._core.runner.verify_graphs
 
 
 def assert_no_host_read(*runners):

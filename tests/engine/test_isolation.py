@@ -49,7 +49,7 @@ def run(engine, requests, luck):
     while coming or not engine.idle:
         while coming and (engine.idle or luck.random() < 0.5):
             request = coming.pop()
-            if engine._prepared_or_failed(request):
+            if engine._try_prepare(request):
                 engine.add(request)
         try:
             engine.step()
@@ -94,7 +94,7 @@ def test_good_requests_among_bad_ones_get_the_answers_that_they_get_alone(engine
 
     spoil(ModelRunner, "prefill", lambda _, prefill: any(each.request is poisoned[0] for each, _ in prefill.chunks))
     spoil(ModelRunner, "verify", lambda runner, _: is_late(runner.running, poisoned[1]))
-    spoil(EngineCore, "_retire", lambda _, updates: is_late(updates, poisoned[2]))
+    spoil(EngineCore, "_free_finished", lambda _, updates: is_late(updates, poisoned[2]))
     everything = [*good, *refused, *poisoned]
     run(engine_for(drafter, cache_tokens=luck.choice([None, 256])), luck.sample(everything, len(everything)), luck)
     assert [(each.answer.error, each.answer.token_ids) for each in good] == [(None, tokens) for tokens in alone]

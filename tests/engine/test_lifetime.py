@@ -173,7 +173,7 @@ def test_the_cache_follows_the_tokens_in_use_and_not_the_limit(target_folder, mo
         used.append(engine.blocks_in_use)
         if update.end == 100:
             break
-    assert (used[0], used[-1], engine._core.runner.storage.blocks) == (4, 16, 16)
+    assert (used[0], used[-1], engine._core.runner.storage.num_blocks) == (4, 16, 16)
     assert (
         update.answer.token_ids == Engine(target).generate(prompts[:1], RequestParams(100, stop_tokens=()))[0].token_ids
     )

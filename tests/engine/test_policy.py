@@ -8,7 +8,7 @@ from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.engine.adaptive import cost_table
 from specdec.engine.adaptive.acceptance import AcceptanceStats
-from specdec.engine.adaptive.costs import Costs, _rising
+from specdec.engine.adaptive.costs import Costs, _monotonic_costs
 from specdec.engine.adaptive.policy import DraftPolicy
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
@@ -105,21 +105,21 @@ def test_real_costs_are_measured_once_and_rise_with_the_length(target, monkeypat
 def test_a_failed_trial_is_earned_back_at_its_usual_cost_or_its_real_one_if_higher(seconds, loss):
     policy, costs, trials = DraftPolicy([[1]], {0: DraftParams(1, Sampling())}), Costs(2, [1, 1.25], {0: [0, 0.25]}), 0
     for _ in range(200):
-        policy.stats[0].note_depth(0, 0, 1)
+        policy.stats[0].record_depth(0, 0, 1)
     for _ in range(4000):
         if (choice := policy.choose({}, costs, 1)).trial:
-            policy.charge(choice, seconds, [0], costs)
+            policy.charge_trial(choice, seconds, [0], costs)
             trials += 1
     assert trials * loss == pytest.approx(40, rel=0.15)
 
 
 def test_noisy_costs_are_made_to_rise_and_untimed_lengths_filled_in():
-    assert _rising({0: 1, 1: 1.5, 3: 1.25, 4: 3}, 6) == [1, 1.375, 1.375, 1.375, 3, 3.5, 4]
-    assert _rising({0: 1, 1: 0.9}, 1) == [1, 1]
+    assert _monotonic_costs({0: 1, 1: 1.5, 3: 1.25, 4: 3}, 6) == [1, 1.375, 1.375, 1.375, 3, 3.5, 4]
+    assert _monotonic_costs({0: 1, 1: 0.9}, 1) == [1, 1]
 
 
 def test_costs_between_batch_sizes_are_interpolated_in_seconds():
-    middle = Costs(1, [1, 1], {0: [0, 0.5]}).towards(Costs(3, [1, 2], {0: [0, 0.5]}), 0.5)
+    middle = Costs(1, [1, 1], {0: [0, 0.5]}).interpolate(Costs(3, [1, 2], {0: [0, 0.5]}), 0.5)
     assert middle == (2, [1, 1.75], {0: [0, 0.5]})
 
 
@@ -127,5 +127,5 @@ def test_confidence_is_corrected_by_experience():
     record = AcceptanceStats()
     for round_ in range(200):
         record.learn([0.95, 0.3, 0.3], accepted=2 * (round_ % 2))
-    assert record.chance(0.95) == pytest.approx(0.5, abs=0.05)
-    assert record.chance(0.3) == pytest.approx(0.5, abs=0.05)
+    assert record.accept_prob(0.95) == pytest.approx(0.5, abs=0.05)
+    assert record.accept_prob(0.3) == pytest.approx(0.5, abs=0.05)

@@ -7,7 +7,7 @@ from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.lookup import SUFFIX
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.ops.kv_cache import KVCache
+from specdec.ops.sparse_attention import BlockSelector
 from tests.oracle import Oracle
 from tests.tiny import open_target, random_prompts, stock_greedy, stock_model, write_jsonl
 
@@ -39,8 +39,13 @@ def test_one_sparse_pass_over_a_draft_equals_as_many_steps(target_folder):
 
 
 def test_a_cached_block_is_summarised_once_and_a_reused_one_anew(target_folder, monkeypatch):
-    target, (first, _, other), counts, stock = open_target(target_folder()), PROMPTS, [], KVCache.summarise
-    monkeypatch.setattr(KVCache, "summarise", lambda self, blocks: (counts.append(len(blocks)), stock(self, blocks)))
+    target, (first, _, other), counts, summarise = open_target(target_folder()), PROMPTS, [], BlockSelector.summarise
+
+    def counting(selector, cache, blocks):
+        counts.append(len(blocks))
+        summarise(selector, cache, blocks)
+
+    monkeypatch.setattr(BlockSelector, "summarise", counting)
     engine, settings = Engine(target, sparse_verify=128, cache_tokens=320), RequestParams(4, stop_tokens=())
     answers = [engine.generate([prompt], settings)[0].token_ids for prompt in (first, first, other)]
     assert counts == [len(first) // 32, len(other) // 32]

@@ -1,1 +1,1 @@
-"""Choosing each round's drafter and draft length."""
+"""Adaptive speculation: choose the proposer and the draft length of each round."""

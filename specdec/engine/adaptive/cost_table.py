@@ -1,4 +1,4 @@
-"""What rounds cost, for each plan, sampler and batch size that the engine has met. It times what it lacks."""
+"""The measured costs of rounds, for each draft plan, sampler and batch size the engine has met."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,50 +14,69 @@ from specdec.engine.scheduler import Scheduler
 from specdec.ops.kv_cache import blocks_for
 from specdec.ops.sampling import EVERY_TOKEN, Sampling
 
-TIMED_ANSWER = 256
-"""Costs are timed halfway through an answer, but at most this far into it."""
-NEAR_ROWS = 1.5
+MAX_TIMED_OUTPUT = 256
+"""Costs are timed halfway through an output, but at most this many tokens into it."""
+BATCH_SIZE_TOLERANCE = 1.5
 """Costs that were timed within this factor of a batch's size serve for it."""
 
 
 class CostTable:
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler = runner, scheduler
-        self.timed: dict[tuple[DraftPlan, int], dict[int, Costs]] = defaultdict(dict)
-        """For each plan and sampler level, the costs at each number of rows."""
+    """Holds the costs of drafting and verifying, and times those that are missing."""
 
-    def prepare(self, plan: DraftPlan, coming: Sequence[Request], rows: int) -> None:
-        """Have costs ready for one row and for `rows`, before these requests start. Timing preempts the others."""
-        context = self._runner.target.context
-        length = sum(len(each.prompt_ids) + min(each.limit(context) // 2, TIMED_ANSWER) for each in coming)
-        length //= len(coming)
-        for sampling in dict.fromkeys(each.settings.sampling for each in coming):
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self.timed: dict[tuple[DraftPlan, int], dict[int, Costs]] = defaultdict(dict)
+        """For each plan and sampler level, the costs at each batch size."""
+
+    def prepare(self, plan: DraftPlan, requests: Sequence[Request], batch_size: int) -> None:
+        """Load or time the costs that these new requests need, at batch sizes 1 and `batch_size`.
+
+        Timing preempts the running requests.
+        """
+        max_model_len = self._runner.target.context
+        total_length = sum(
+            len(request.prompt_ids) + min(request.limit(max_model_len) // 2, MAX_TIMED_OUTPUT)
+            for request in requests
+        )
+        length = total_length // len(requests)
+        for sampling in dict.fromkeys(request.settings.sampling for request in requests):
             level = self._sampler_level([sampling])
             measured = self.timed[plan, level]
-            for count in (1, rows):
-                if not any(1 / NEAR_ROWS < count / timed < NEAR_ROWS for timed in measured):
-                    measure = partial(self._measure, count, length, sampling)
-                    measured[count] = kept_costs(self._runner, (plan, level, count, length.bit_length()), measure)
+            for size in (1, batch_size):
+                ratios = (size / timed_size for timed_size in measured)
+                if any(1 / BATCH_SIZE_TOLERANCE < ratio < BATCH_SIZE_TOLERANCE for ratio in ratios):
+                    continue
+                batch_key = (plan, level, size, length.bit_length())
+                measure = partial(self._measure, size, length, sampling)
+                measured[size] = kept_costs(self._runner, batch_key, measure)
 
-    def of_round(self, plan: DraftPlan) -> Costs:
-        """Those of the running requests' next round."""
-        level = self._sampler_level([each.request.settings.sampling for each in self._runner.running])
-        return costs_at(self.timed[plan, level], len(self._runner.running))
+    def for_round(self, plan: DraftPlan) -> Costs:
+        """Return the costs of the running requests' next round, interpolated by batch size."""
+        requests = self._runner.running
+        level = self._sampler_level([running.request.settings.sampling for running in requests])
+        return costs_at(self.timed[plan, level], len(requests))
 
     def _sampler_level(self, samplings: Sequence[Sampling]) -> int:
-        """How much a batch's sampling costs, from 0 for greedy to 3 for a sort. Its costliest request decides."""
+        """Rank a batch's sampling cost by its costliest request, from 0 (greedy) to 3 (a sort)."""
         work = self._runner.sampling_work(samplings)
         return work.some_sampled + (work.ranked > 0) + (work.ranked == EVERY_TOKEN)
 
-    def _measure(self, rows: int, length: int, sampling: Sampling) -> Costs:
-        scheduler, each = self._scheduler, blocks_for(length + self._scheduler.scratch)
+    def _measure(self, batch_size: int, length: int, sampling: Sampling) -> Costs:
+        """Preempt all requests, and time rounds on `batch_size` dummy rows of `length` tokens."""
+        scheduler = self._scheduler
+        blocks_per_row = blocks_for(length + scheduler.scratch_slots)
         scheduler.preempt_all()
-        blocks = scheduler.borrow(rows * each)
-        # What the blocks hold does not matter here, so rows share them if a bounded cache has too few.
-        dealt, request = cycle(blocks), Request([0], RequestParams(1, sampling=sampling))
-        idle = [RunningRequest(request, list(islice(dealt, each)), length, length) for _ in range(rows)]
-        self._runner.place(idle, None, scheduler.pool.size)
-        self._runner.idle_at(length)
+        blocks = scheduler.borrow_blocks(batch_size * blocks_per_row)
+        # The blocks' contents do not matter, so rows share them if a bounded cache has too few.
+        block_cycle = cycle(blocks)
+        request = Request([0], RequestParams(1, sampling=sampling))
+        dummies = [
+            RunningRequest(request, list(islice(block_cycle, blocks_per_row)), length, length)
+            for _ in range(batch_size)
+        ]
+        self._runner.place(dummies, None, scheduler.pool.size)
+        self._runner.set_dummy_length(length)
         costs = measure_costs(self._runner)
         scheduler.pool.release(blocks)
         return costs
