@@ -66,7 +66,6 @@ class KVCache(NamedTuple):
     """The name of the attention backend that reads this cache."""
     shift: Tensor | None = None
     """[B]: the RoPE position of each row's next token minus its slot, where the two can differ."""
-    summaries: dict[int, Tensor] | None = None
 
     def write(self, layer: int, slots: Slots, k: Tensor, v: Tensor) -> None:
         """Store one layer's `k` and `v` [..., heads, D] in `slots` [...]."""
@@ -82,15 +81,6 @@ class KVCache(NamedTuple):
     def mean_keys(self, layer: int, blocks: Tensor) -> Tensor:
         """Return the mean key of each of `blocks` [N] in one layer, as [N, heads, D]."""
         return self.keys[layer].index_select(0, blocks).mean(-1)
-
-    def summarise(self, blocks: Tensor) -> None:
-        assert self.summaries is not None
-        for layer in self.keys:
-            self.summaries[layer][blocks] = self.mean_keys(layer, blocks)
-
-    def with_summaries(self) -> "KVCache":
-        summaries = {layer: keys.new_zeros(keys.shape[:-1]) for layer, keys in self.keys.items()}
-        return self._replace(summaries=summaries)
 
     def move(self, source: Slots, destination: Slots) -> None:
         """Copy keys and values from the `source` slots to the `destination` slots in every layer.

@@ -132,10 +132,3 @@ def decode_attention(
     if selector is None or not selector.budget:
         return CachedAttention(cache, slots, tree_mask, fresh)
     return SparseAttention(cache, slots, tree_mask, fresh, selector)
-
-
-def attention_for(
-    cache: KVCache, slots: Tensor, tree_mask: Tensor, fresh: int | None, budget: int
-) -> CachedAttention:
-    selector = BlockSelector(budget, cache.summaries or {})
-    return decode_attention(cache, slots, tree_mask, fresh, selector)
