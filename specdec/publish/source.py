@@ -17,8 +17,6 @@ from specdec.target.info import TargetInfo, describe_target
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.meta import MetaTarget
 
-deployment_of = make_deployment  # Its former name, until its importers have moved.
-
 
 @dataclass(frozen=True)
 class ExportSource:

@@ -272,11 +272,6 @@ class ServingEngine:
         """
         raise SpecdecError(f"It has no {drafter.kind} drafter of this sort.")
 
-    # Former names, for modules that have yet to move to those above.
-    faults = incompatibilities
-    refusal = unsupported_reason
-    able = at_supporting_release
-
 
 def _apply_rules(
     rules: Sequence[Rule], config: HeadConfig, info: TargetInfo
