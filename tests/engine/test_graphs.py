@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from specdec.api import Setup
+from specdec.drafters.draft_model import SparseDrafter
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
@@ -234,3 +235,12 @@ def test_graphs_follow_a_cache_that_grows_and_leave_a_chunked_prompt_alone(shall
     target, prompts = open_target(shallow(family)), random_prompts([28, 100, 3])
     settings = RequestParams(8, batch_size=3, stop_tokens=())
     assert as_on_a_gpu(Replayed, target, None).generate(prompts, settings) == Engine(target).generate(prompts, settings)
+
+
+@pytest.mark.parametrize("runner", [pytest.param(Traced, marks=pytest.mark.slow), Replayed])
+def test_sparse_drafting_and_verification_stay_on_the_graph_path(shallow, as_on_a_gpu, runner):
+    target, prompts = open_target(shallow("qwen3")), random_prompts([190, 5])
+    drafter, params = SparseDrafter(target, 96), RequestParams(6, 2, batch_size=2, stop_tokens=())
+    engine = as_on_a_gpu(runner, target, drafter, sparse_verify=128)
+    assert engine.generate(prompts, params) == Engine(target, drafter, sparse_verify=128).generate(prompts, params)
+    assert all(half.captures for half in halves(engine))
