@@ -246,7 +246,7 @@ class SamplingParams(BaseModel):
             f"{limits.LONGEST_STOP_STRING} characters each.",
         ),
     ] = None
-    """Strings that end an completion."""
+    """Strings that end a completion."""
 
     stop_token_ids: Annotated[
         TokenIds | None,
