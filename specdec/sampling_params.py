@@ -246,7 +246,7 @@ class SamplingParams(BaseModel):
             f"{limits.LONGEST_STOP_STRING} characters each.",
         ),
     ] = None
-    """Strings that end a completion."""
+    """Strings that end an answer."""
 
     stop_token_ids: Annotated[
         TokenIds | None,
