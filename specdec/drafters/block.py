@@ -155,7 +155,7 @@ class BlockDrafter(HeadDrafter):
         hidden_states = block.hidden_states[:, depth, None].expand(-1, width, -1)
         logits = block.logits[:, depth, None].expand(-1, width, -1)
         logits = self.head.rescored(logits, hidden_states, previous_tokens)
-        if not block.params.rated:
+        if not block.params.needs_confidence:
             return Level(logits, block)
         confidence = self.head.confidence(self.head.readout(hidden_states, previous_tokens))
         if confidence is None:

@@ -86,11 +86,13 @@ class SteppedDrafter(ProposerHooks, ABC):
             else:
                 indices = params.sampling.best(level.logits)
             tokens.append(self.ids[indices])
-            if params.rated:
+            if params.needs_confidence:
                 confidences.append(_chain_confidence(level, params))
             if depth == params.size:
                 break
-            if params.go_on is not None and not params.go_on(confidences[-1][:, 0]):
+            if params.should_continue is not None and not params.should_continue(
+                confidences[-1][:, 0]
+            ):
                 break
             frontier = Frontier(depth, tokens[-1], origin, tree_mask[:, :depth, :depth])
             level = self.deeper(state, context, level.carry, frontier)
@@ -99,7 +101,7 @@ class SteppedDrafter(ProposerHooks, ABC):
             stacked = torch.cat(draft_probs, 1)
             zeros = stacked.new_zeros(*stacked.shape[:2], self.vocab_size)
             probs = torch.index_copy(zeros, 2, self.ids, stacked)
-        confidence = torch.cat(confidences, 1) if params.rated else None
+        confidence = torch.cat(confidences, 1) if params.needs_confidence else None
         return Draft(torch.cat(tokens, 1), probs, confidence=confidence)
 
     def _draft_tree(
@@ -136,7 +138,7 @@ class SteppedDrafter(ProposerHooks, ABC):
             confidences.append((frontier_scores.logsumexp(1) - parent_scores.logsumexp(1)).exp())
             if depth == params.size:
                 break
-            if params.go_on is not None and not params.go_on(confidences[-1]):
+            if params.should_continue is not None and not params.should_continue(confidences[-1]):
                 break
             frontier_numbers = num_candidates + 1 + picked
             num_candidates += scores.shape[1]

@@ -51,9 +51,9 @@ class HeadDrafter(SteppedDrafter):
         nonempty = [segment for segment in segments if segment.length]
         if nonempty:
             inputs = history.packed(nonempty, self.taps)
-            self.take_in(inputs, PackedAttention(nonempty, self.device, state))
+            self.prefill_kv(inputs, PackedAttention(nonempty, self.device, state))
         set_lengths(state, segments)
 
-    def take_in(self, verified: Verified, attend: PackedAttention) -> None:
+    def prefill_kv(self, verified: Verified, attend: PackedAttention) -> None:
         """Run the head over packed, verified positions, so that `attend` caches their KV."""
         self.head(verified.tokens, self.head.project(verified.features), attend.positions, attend)

@@ -43,10 +43,10 @@ class History(NamedTuple):
     def packed(self, segments: Sequence[Segment], taps: tuple[int, ...]) -> Verified:
         """Return a head's inputs for the segments, packed into one row, from the layers `taps`."""
         rows, positions = rows_and_positions(segments, self.tokens.device)
-        hidden_states = self.features_at(locate(self.block_table, positions, rows), taps)
+        hidden_states = self.hidden_states_at(locate(self.block_table, positions, rows), taps)
         return Verified(self.tokens[rows, positions + 1][None], hidden_states[None])
 
-    def features_at(self, slots: Slots, taps: tuple[int, ...]) -> Tensor:
+    def hidden_states_at(self, slots: Slots, taps: tuple[int, ...]) -> Tensor:
         """Return the concatenated hidden states [..., F] of the layers `taps` at `slots` [...]."""
         return torch.cat([self.features[layer][slots.block, slots.offset] for layer in taps], -1)
 
@@ -98,7 +98,9 @@ class DraftContext(NamedTuple):
         """
         positions = known[:, None] + torch.arange(width, device=known.device)
         slots = locate(self.history.block_table, positions)
-        return Verified(self.unread_tokens(known, width), self.history.features_at(slots, taps))
+        return Verified(
+            self.unread_tokens(known, width), self.history.hidden_states_at(slots, taps)
+        )
 
 
 class DraftParams(NamedTuple):
@@ -112,11 +114,11 @@ class DraftParams(NamedTuple):
     """Whether a chain's tokens are sampled. Otherwise they are the most likely ones."""
     nodes: int | None = None
     """The number of tokens in a tree, or None for a chain."""
-    rated: bool = False
+    needs_confidence: bool = False
     """Whether the draft must carry its confidence."""
     backlog: int = 1
     """An upper bound on any row's number of verified positions that the drafter has yet to run."""
-    go_on: Callable[[Tensor], bool] | None = None
+    should_continue: Callable[[Tensor], bool] | None = None
     """Takes each depth's confidence [B] in turn, and returns whether to draft the next depth. It is
     None inside a CUDA graph."""
 

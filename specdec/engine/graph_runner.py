@@ -104,7 +104,7 @@ class GraphModelRunner(ModelRunner):
         drafter = self.drafters[index]
         if not hooks_of(drafter).capturable:
             return super()._run_drafter(index, tensors, params)
-        params = params._replace(backlog=self.shape.params[index].size + 1, go_on=None)
+        params = params._replace(backlog=self.shape.params[index].size + 1, should_continue=None)
         key = (index, self._batch_size(), params.size, tensors.sampling.work)
         state = tensors.drafter_states[index]
         return self.draft_graphs(key, drafter, state, tensors.batch, self._all_slots, params)

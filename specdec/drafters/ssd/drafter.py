@@ -118,7 +118,7 @@ class SSDDrafter(ProposerHooks):
 
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> Tensor:
         """Return a zeroed request id for each row. Raises unless the drafts are plain chains."""
-        if params.nodes or params.rated:
+        if params.nodes or params.needs_confidence:
             raise SpecdecError(
                 "--draft-device drafts plain chains. Leave out the tree, the mix and --draft-p-min."
             )

@@ -59,7 +59,7 @@ class DraftController:
     def _draft_on_device(self, choice: DraftChoice) -> Draft:
         """Draft with a head or a model, and cut the draft where more tokens would not pay."""
         params = self._runner.shape.params[choice.proposer]
-        if not params.rated:
+        if not params.needs_confidence:
             return self._runner.draft(choice.proposer, params)
         costs = self._costs
         # Outside a CUDA graph a draft can end at any depth, so only a graph or a trial is held to
@@ -76,7 +76,9 @@ class DraftController:
             confidences = confidence.tolist()
             return early_stop.observe(confidences) and max(confidences) >= self._p_min
 
-        draft = self._runner.draft(choice.proposer, params._replace(go_on=should_continue))
+        draft = self._runner.draft(
+            choice.proposer, params._replace(should_continue=should_continue)
+        )
         assert draft.confidence is not None
         num_rows = len(self._runner.running)
         # The drafter does not report its last depth, and inside a graph it reports none.
