@@ -17,17 +17,17 @@ import specdec
 from specdec.drafters.draft_model import ModelDrafter
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.prompts.chat import Chat
 from specdec.prompts.sources import read_prompts
-from specdec.report.metrics import Clocked, decode_speed, end_to_end_speed, speedup_interval
+from specdec.report.metrics import CallTiming, decode_speed, end_to_end_speed, speedup_interval
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
 from specdec.support.hardware import keep_freed_memory
 from specdec.target.model import Target
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Side = Callable[[list[int]], tuple[list[int], Clocked]]
+Side = Callable[[list[int]], tuple[list[int], CallTiming]]
 
 
 class Arrivals(BaseStreamer):
@@ -53,25 +53,25 @@ def stock_model(target: Target) -> Any:
 
 
 @torch.inference_mode()
-def clock_stock(model: Any, options: Mapping[str, Any], ids: list[int]) -> tuple[list[int], Clocked]:
+def clock_stock(model: Any, options: Mapping[str, Any], ids: list[int]) -> tuple[list[int], CallTiming]:
     watch, prompt = Arrivals(), torch.tensor([ids], device=model.device)
     answer = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=watch, do_sample=False, **options)
     tokens, (start, _), (first, count), (last, _) = answer[0, len(ids) :].tolist(), *watch.rounds[:2], watch.rounds[-1]
-    return tokens, Clocked(count, len(tokens) - count, first - start, last - first)
+    return tokens, CallTiming(count, len(tokens) - count, first - start, last - first)
 
 
-def clock_ours(engine: Engine, settings: RequestParams, ids: list[int]) -> tuple[list[int], Clocked]:
-    (answer,), call = clock(engine, [ids], settings)
+def clock_ours(engine: Engine, settings: RequestParams, ids: list[int]) -> tuple[list[int], CallTiming]:
+    (answer,), call = timed_generate(engine, [ids], settings)
     return answer.token_ids, call
 
 
 def their_settings(engine: Engine) -> dict[str, dict[str, Any]]:
     """Their default and a shorter draft, since the best depends on the machine."""
-    if not engine.parts:
+    if not engine.proposers:
         return {"generate": {}}
-    if not isinstance(engine.parts[0], ModelDrafter):
+    if not isinstance(engine.proposers[0], ModelDrafter):
         return {f"prompt lookup, {size}": {"prompt_lookup_num_tokens": size} for size in (10, 4)}
-    assisted = {"assistant_model": stock_model(engine.parts[0].model)}
+    assisted = {"assistant_model": stock_model(engine.proposers[0].model)}
     short = {"num_assistant_tokens": 4, "num_assistant_tokens_schedule": "constant"}
     return {"assisted": assisted, "assisted, 4": assisted | short}
 

@@ -20,7 +20,7 @@ from specdec.drafters.head import HeadDrafter
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.sampling import Sampling
 from specdec.report.model import describe_environment
@@ -85,7 +85,7 @@ def time_decoding(subject: Subject) -> None:
 
     def seconds(engine: Engine, context: int = subject.contexts[0]) -> float:
         prompt = list(islice(cycle(subject.prompts[0]), context))
-        (answer,), call = clock(engine, [prompt], RequestParams(subject.new_tokens, size, stop_tokens=()))
+        (answer,), call = timed_generate(engine, [prompt], RequestParams(subject.new_tokens, size, stop_tokens=()))
         return call.decode_seconds / len(answer.rounds)
 
     steps = [statistics.median(seconds(plain, context) for _ in range(REPEATS)) for context in subject.contexts]
@@ -114,7 +114,7 @@ def time_answers(subject: Subject) -> None:
     tokens = min(load_recipe(RECIPE).data.batch_tokens, len(prompts) * (length + BLOCK_SIZE))
     engine = Engine(subject.target, cache_tokens=tokens)
     settings = RequestParams(subject.new_tokens, sampling=Sampling(1.0), batch_size=len(prompts), stop_tokens=())
-    _, call = clock(engine, prompts, settings)
+    _, call = timed_generate(engine, prompts, settings)
     speed = len(prompts) * subject.new_tokens / (call.prefill_seconds + call.decode_seconds)
     record(f"writing {len(prompts)} answers of {subject.new_tokens} tokens, with prefill", speed, "tokens/s")
 
@@ -128,7 +128,7 @@ def time_drafting(subject: Subject) -> None:
             greedy_graphs=True,
         )
         for size in (1, 7):
-            (answer,), call = clock(
+            (answer,), call = timed_generate(
                 engine, subject.prompts[:1], RequestParams(subject.new_tokens, size, stop_tokens=())
             )
             record(f"{kind} drafting of {size}", 1e3 * call.draft_seconds / len(answer.rounds), "ms")

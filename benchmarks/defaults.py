@@ -20,7 +20,7 @@ import torch
 from specdec.report.pairing import paired_gain
 from specdec.support.hardware import keep_freed_memory
 from specdec.train.fit import loop
-from specdec.train.fit.validation import replay_answers
+from specdec.train.fit.validation import replay_completions
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe, parse_overrides
 
@@ -66,7 +66,7 @@ def train(keys: dict[str, Any]) -> dict[str, Any]:
         progress = trainer.run()
     packer.keys = train_step.objective.keys = packer.keys.model_copy(update={"depth": DRAFTS})
     with train_step.autocast():
-        answers = list(replay_answers(train_step.objective, packer, held_out.tolist(), train_step.target).values())
+        answers = list(replay_completions(train_step.objective, packer, held_out.tolist(), train_step.target).values())
     return {"tokens": progress.tokens, "steps": progress.step, "answers": answers}
 
 

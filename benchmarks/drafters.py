@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import specdec
-from specdec.report.text import environment_line, gain
+from specdec.report.text import environment_line
+from specdec.report.verdict import format_speedup
 from specdec.support.hardware import keep_freed_memory
 from tests.tiny import write_jsonl
 
@@ -63,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{title}, with a goal of {goal}x, on {environment_line(report.environment)}")
         for label, result in zip(labels, report.results, strict=True):
             print(
-                f"  {label:<13} {gain(result.speedup, result.speedup_interval)}; plain "
+                f"  {label:<13} {format_speedup(result.speedup, result.speedup_interval)}; plain "
                 f"{result.baseline_tokens_per_second:.1f} tokens/s; accept length {result.accept_length:.2f}",
                 flush=True,
             )

@@ -16,10 +16,10 @@ import torch
 import specdec
 from benchmarks.baseline import TARGET, builtin_ids, clock_ours
 from benchmarks.drafters import MIXED, REFERENCE
-from specdec.clients.timed import Server
+from specdec.clients.timed import TimedClient
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.report.metrics import Clocked, decode_speed
+from specdec.report.metrics import CallTiming, decode_speed
 from specdec.support.hardware import DTYPES, dtype_name, keep_freed_memory, pick_dtype
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 
@@ -56,13 +56,15 @@ def contenders(arguments: argparse.Namespace) -> Iterator[tuple[str, list[str]]]
             yield f"vLLM {name}", [*plain, "--speculative-config", speculation]
 
 
-def timer(server: Server, engine: Engine, prompts: list[list[int]], settings: RequestParams) -> tuple[float, float]:
+def timer(
+    server: TimedClient, engine: Engine, prompts: list[list[int]], settings: RequestParams
+) -> tuple[float, float]:
     theirs, ours = [], []
-    server.answer({"prompt": prompts[0][-8:]}, RequestParams(8), "warm-up")
+    server.complete({"prompt": prompts[0][-8:]}, RequestParams(8), "warm-up")
     engine.forget()
     for ids in prompts:
-        reply = server.answer({"prompt": ids}, settings, "timed")
-        theirs.append(Clocked(1, reply.tokens - 1, reply.first_seconds, reply.seconds - reply.first_seconds))
+        reply = server.complete({"prompt": ids}, settings, "timed")
+        theirs.append(CallTiming(1, reply.tokens - 1, reply.first_seconds, reply.seconds - reply.first_seconds))
         ours.append(clock_ours(engine, settings, ids)[1])
     return decode_speed(theirs), decode_speed(ours)
 
@@ -94,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
         with (
             TemporaryDirectory() as folder,
             serving(command, Path(folder, "log"), environment) as url,
-            closing(Server(url)) as server,
+            closing(TimedClient(url)) as server,
         ):
             theirs, ours = timer(server, model.engine if " " in name else plain, prompts, settings)
         print(f"{name:<24} {theirs:6.1f}   specdec {ours:6.1f}   {ours / theirs:.2f}x", flush=True)

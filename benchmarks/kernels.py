@@ -27,7 +27,7 @@ from specdec.ops.kv_cache import LayerShape, new_cache
 from specdec.ops.rope import rotate, rotation, signed
 from specdec.ops.sampling import BatchSampling, Sampling
 from specdec.support.hardware import hardware_name, pick_device, pick_dtype
-from specdec.target.experts import has_grouped_products, our_experts
+from specdec.target.experts import has_grouped_mm, our_experts
 
 Work = Callable[[], object]
 CALLS = 20
@@ -64,7 +64,7 @@ def _attend(sizes: Sizes, backend: str) -> CachedAttention:
 
 def attention(sizes: Sizes, ours: bool) -> Work:
     q = torch.randn(sizes.rows, sizes.heads, sizes.tokens, sizes.head_dim)
-    return partial(_attend(sizes, "triton" if ours else "gather").over_stored, 0, q, PLAIN)
+    return partial(_attend(sizes, "triton" if ours else "gather").attend_to_cache, 0, q, PLAIN)
 
 
 def norm_with_residual(sizes: Sizes, ours: bool) -> Work:
@@ -106,7 +106,7 @@ def experts(sizes: Sizes, ours: bool) -> Work:
         weight.normal_(std=width**-0.5)
     x = torch.randn(sizes.rows * sizes.tokens, width)
     shares, chosen = torch.rand(len(x), sizes.experts).topk(8)
-    theirs = ALL_EXPERTS_FUNCTIONS["grouped_mm" if has_grouped_products(x.device, x.dtype) else "batched_mm"]
+    theirs = ALL_EXPERTS_FUNCTIONS["grouped_mm" if has_grouped_mm(x.device, x.dtype) else "batched_mm"]
     return partial(our_experts if ours else theirs, module, x, chosen, shares)
 
 

@@ -15,10 +15,10 @@ from benchmarks.defaults import on_processor_time
 from specdec.api import Setup
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams, Round
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.heads import kinds
 from specdec.prompts.sources import read_prompts
-from specdec.report.metrics import Acceptance, Clocked, decode_speed
+from specdec.report.metrics import Acceptance, CallTiming, decode_speed
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
 from specdec.support.hardware import keep_freed_memory
@@ -71,11 +71,11 @@ def main(argv: list[str] | None = None) -> None:
     for (_, size), engine in engines.items():
         engine.reserve(list(map(len, prompts)), RequestParams(arguments.max_new_tokens, size))
         engine.generate(prompts[:1], RequestParams(3, size))
-    calls: dict[tuple[str, int], list[Clocked]] = defaultdict(list)
+    calls: dict[tuple[str, int], list[CallTiming]] = defaultdict(list)
     rounds: dict[tuple[str, int], list[Round]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
         for key in list(engines)[:: -1 if index % 2 else 1]:
-            (answer,), call = clock(engines[key], [prompt], RequestParams(arguments.max_new_tokens, key[1]))
+            (answer,), call = timed_generate(engines[key], [prompt], RequestParams(arguments.max_new_tokens, key[1]))
             calls[key].append(call)
             rounds[key] += answer.rounds
 

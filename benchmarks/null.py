@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.shapes import SHAPES, save_hollow
 from specdec.train.pipeline import STAGES, Run
-from specdec.train.recipe import USUAL_LONGEST_PROMPT
+from specdec.train.recipe import DEFAULT_MAX_PROMPT_TOKENS
 from specdec.train.recipe_io import load_recipe
 from tests.nullgpu import launch
 from tests.nullgpu.counters import Counts
@@ -41,7 +41,7 @@ def prepared(name: str, folder: Path, every_stage: bool) -> Run:
         "output": folder / "run",
         "target.model": save_hollow(name.partition("/")[0], folder / "target"),
         "data.prompts": write_traffic(
-            folder / "prompts.jsonl", rows, data.max_length or USUAL_LONGEST_PROMPT, data.max_new_tokens
+            folder / "prompts.jsonl", rows, data.max_length or DEFAULT_MAX_PROMPT_TOKENS, data.max_new_tokens
         ),
         "data.keep_answers": not every_stage,
         "data.limit": rows,

@@ -12,7 +12,7 @@ from benchmarks.drafters import MIXED, REFERENCE
 from specdec.api import Model, encode_conversation
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.support.hardware import keep_freed_memory
 
 PENALTIES: list[dict[str, Any]] = [
@@ -43,17 +43,19 @@ TURNS = 40
 
 def json_prompts(model: Model, limit: int | None = None) -> list[list[int]]:
     texts = [asking.format(thing, ", ".join(FIELDS)) for asking in ASKING for thing in THINGS]
-    return [encode_conversation(model.chat, text, model.engine.target.context) for text in texts[:limit]]
+    return [encode_conversation(model.chat, text, model.engine.target.max_model_len) for text in texts[:limit]]
 
 
 def idle_cost(model: Model, prompts: list[list[int]], turns: int) -> float:
     """Rounds of plain requests in an engine that has served every option, over those in one that never has."""
-    fresh, settings = Engine(model.engine.target, model.engine.parts), make_params(24, draft_tokens=DRAFTS)
+    fresh, settings = Engine(model.engine.target, model.engine.proposers), make_params(24, draft_tokens=DRAFTS)
     model.engine.generate(prompts[:4], make_params(8, draft_tokens=DRAFTS, batch_size=4, **EVERY_OPTION))
     ratios = []
     for turn in range(turns):
         engines = (model.engine, fresh)[:: -1 if turn % 2 else 1]
-        seconds = {each: clock(each, [prompts[turn % len(prompts)]], settings)[1].decode_seconds for each in engines}
+        seconds = {
+            each: timed_generate(each, [prompts[turn % len(prompts)]], settings)[1].decode_seconds for each in engines
+        }
         ratios.append(seconds[model.engine] / seconds[fresh])
     return statistics.median(ratios)
 

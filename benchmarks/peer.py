@@ -54,7 +54,7 @@ class Peer:
         from speculators.models.eagle3 import shift_batch
         from speculators.train.data import CollateFn
 
-        width, dtype = self.info.width, torch.bfloat16 if self.mixed else torch.float32
+        width, dtype = self.info.hidden_size, torch.bfloat16 if self.mixed else torch.float32
         for numbers in bin_by_tokens(batch, self.packer.lengths.tolist(), self.pack):
             rows, samples = [], {number: self.packer.samples[number] for number in numbers}
             for number, states in self.packer.fetch(samples, torch.device("cpu")).items():

@@ -26,7 +26,7 @@ import psutil
 import specdec
 from benchmarks.baseline import builtin_ids
 from benchmarks.drafters import MIXED, REFERENCE
-from specdec.clients.timed import Server
+from specdec.clients.timed import TimedClient
 from specdec.engine.options import make_params
 from tests.bad_schemas import BAD_SCHEMAS
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
@@ -46,11 +46,11 @@ def stalled_reader(url: httpx.URL, body: dict[str, Any]) -> socket.socket:
     return peer
 
 
-def served_tokens(server: Server, prompts: Sequence[list[int]], length: int, clients: int) -> int:
+def served_tokens(server: TimedClient, prompts: Sequence[list[int]], length: int, clients: int) -> int:
     settings, salt = make_params(length), str(random.random())
     with ThreadPoolExecutor(clients) as pool:
         return sum(
-            reply.tokens for reply in pool.map(lambda ids: server.answer({"prompt": ids}, settings, salt), prompts)
+            reply.tokens for reply in pool.map(lambda ids: server.complete({"prompt": ids}, settings, salt), prompts)
         )
 
 
@@ -108,7 +108,7 @@ def main(argv: list[str] | None = None) -> None:
         works: dict[str, Callable[[int], int]] = {"generate_batch": partial(own_tokens, model, prompts, length)}
         for number, command in enumerate([ours, *map(shlex.split, arguments.other)]):
             urls.append(stack.enter_context(serving(command, folder / str(number), VLLM_ENVIRONMENT)))
-            server = stack.enter_context(closing(Server(urls[-1])))
+            server = stack.enter_context(closing(TimedClient(urls[-1])))
             works[f"{server.engine} ({number})"] = partial(served_tokens, server, prompts, length)
         # Requests come and go one by one, and `auto` times each size of batch once, when it first meets it.
         for clients, work in product((2, 3, 5, 8), works.values()):

@@ -43,16 +43,18 @@ def main(argv: list[str] | None = None) -> None:
     engine.generate([text[: arguments.context]], RequestParams(2, 4))
     assert engine._core is not None
     runner, shares = engine._core.runner, dict[int, list[float]]()
-    stock = SparseAttention.over_stored
+    stock = SparseAttention.attend_to_cache
 
     def timed_beside_dense(self: SparseAttention, layer: int, q: torch.Tensor, scoring: Any) -> torch.Tensor:
         start, output, middle = time.perf_counter(), stock(self, layer, q, scoring), time.perf_counter()
-        CachedAttention.over_stored(self, layer, q, scoring)
+        CachedAttention.attend_to_cache(self, layer, q, scoring)
         shares.setdefault(q.shape[2], []).append((middle - start) / (time.perf_counter() - middle))
         return output
 
-    runner.sparse = budget
-    with mock.patch.object(SparseAttention, "over_stored", timed_beside_dense):
+    selector = runner.block_selector
+    assert selector is not None
+    selector.budget = budget
+    with mock.patch.object(SparseAttention, "attend_to_cache", timed_beside_dense):
         engine.generate([text[: arguments.context - 1]], RequestParams(7, 4, stop_tokens=()))
     for queries, own in shares.items():
         print(f"Attention for {queries} tokens, with the choice of blocks: {statistics.median(own):.2f} of dense.")
@@ -65,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     for rows in arguments.batch_sizes:
         # Each row ends elsewhere in the text, so each has an answer of its own.
         prompts, speeds = [text[: arguments.context - 2 - 5 * row] for row in range(rows)], []
-        for name, (drafts, runner.sparse) in modes.items():
+        for name, (drafts, selector.budget) in modes.items():
             timing = engine.timing = Timing()
             with nullcontext() if drafts else mock.patch.object(DraftPolicy, "choose", lambda *_: PLAIN):
                 answers = engine.generate(

@@ -16,7 +16,7 @@ from benchmarks.drafters import MIXED, REFERENCE
 from benchmarks.shapes import linear_shapes
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
 from specdec.support.hardware import keep_freed_memory
@@ -50,7 +50,7 @@ class Floor:
 
 def round_seconds(engine: Engine, prompt: list[int], settings: RequestParams) -> tuple[float, float]:
     """The time of a round, and of its drafting."""
-    (answer,), call = clock(engine, [prompt], settings)
+    (answer,), call = timed_generate(engine, [prompt], settings)
     return call.decode_seconds / len(answer.rounds), call.draft_seconds / len(answer.rounds)
 
 

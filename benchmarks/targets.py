@@ -10,13 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from specdec.heads.config import HeadConfig, origin_for
+from specdec.heads.config import HeadConfig, provenance_for
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.serving_engines.registry import ENGINES
 from specdec.target.config_files import MODELOPT
 from specdec.target.engine_taps import first_release
 from specdec.target.info import describe_target
-from specdec.target.quantized import quantization_obstacle
+from specdec.target.quantized import unsupported_quantization_reason
 
 ENDING = "_config.json"
 
@@ -36,8 +36,11 @@ def routes(config: Path) -> Routes:
         if (quantization := config.with_name(f"{name}_{MODELOPT}")).exists():
             shutil.copy(quantization, Path(folder, MODELOPT))
         info = describe_target(folder)
-    head = HeadConfig(**Eagle3Head.shape(info), specdec=origin_for(info, "eagle3", 3))
-    decoder, server = not (info.obstacle or quantization_obstacle(info)), bool(first_release("vllm", info.architecture))
+    head = HeadConfig(**Eagle3Head.shape(info), specdec=provenance_for(info, "eagle3", 3))
+    decoder, server = (
+        not (info.unsupported_reason or unsupported_quantization_reason(info)),
+        bool(first_release("vllm", info.architecture)),
+    )
     engines = tuple(engine.title for engine in ENGINES.values() if not engine.incompatibilities(head, info))
     return Routes(name.rpartition("--")[2], info.whole_config.model_type, decoder, server, engines)
 

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from specdec.prompts.reading import Reading
     from specdec.publish.export import export_head
     from specdec.publish.push import push_head
-    from specdec.report.model import Report, Result
+    from specdec.report.model import Report
+    from specdec.report.results import Result
     from specdec.train.checks.parity import check_parity
     from specdec.train.pipeline import run_recipe
 
@@ -39,7 +40,7 @@ _MODULE_BY_NAME = {
     "export_head": "publish.export",
     "push_head": "publish.push",
     "Report": "report.model",
-    "Result": "report.model",
+    "Result": "report.results",
     "check_parity": "train.checks.parity",
     "run_recipe": "train.pipeline",
 }

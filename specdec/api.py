@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.drafters.draft_device import DraftDevice
-from specdec.drafters.load import DrafterSource, part_names
-from specdec.drafters.parse import TRAINING_FREE, kind_of, warn_of_small_budget
+from specdec.drafters.load import DrafterSource, split_drafter_name
+from specdec.drafters.parse import TRAINING_FREE, drafter_kind, warn_of_small_budget
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
-from specdec.engine.requests import RequestOutput, RequestParams, Update, require_room
+from specdec.engine.requests import RequestOutput, RequestParams, Update, require_prompt_fits
 from specdec.errors import SpecdecError
 from specdec.heads.io import NATIVE, find_head, find_native_head, trained_target
 from specdec.prompts.chat import Chat
-from specdec.prompts.images import Access, with_images_read
+from specdec.prompts.images import ImageAccess, load_prompt_images
 from specdec.prompts.messages import Message, UnusableRow, is_message
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import OptionResolver
@@ -88,8 +88,8 @@ class Setup(NamedTuple):
             raise SpecdecError("--draft-device is for a draft model. Give --drafter model:ID too.")
         placement = DraftDevice.of(draft_device) if draft_device else None
 
-        proposer_names = [name for drafter in drafters for name in part_names(str(drafter))]
-        head_names = [name for name in proposer_names if kind_of(name) not in TRAINING_FREE]
+        proposer_names = [name for drafter in drafters for name in split_drafter_name(str(drafter))]
+        head_names = [name for name in proposer_names if drafter_kind(name) not in TRAINING_FREE]
         heads = {name: find_head(name, allow_pickle) for name in head_names if name != NATIVE}
         provenances = [head.config.specdec for head in heads.values() if head.config.specdec.target]
         if target is not None:
@@ -147,7 +147,7 @@ class Setup(NamedTuple):
         The arguments after `chat` are those of `load`.
         """
         resolver = OptionResolver(self.info, {}, as_served)
-        resolver.warn_of_config()
+        resolver.warn_about_generation_config()
         missing_options = {
             key: value
             for key, value in self.trained_chat_options.items()
@@ -179,14 +179,14 @@ def encode_conversation(
     try:
         prompt = read_row({"prompt": conversation, "tools": tools})
         if prompt.images:
-            prompt = with_images_read(prompt, [], Access(any_file=True))
+            prompt = load_prompt_images(prompt, [], ImageAccess(any_file=True))
         prompt_ids = chat.encode(prompt)
     except UnusableRow as error:
         raise SpecdecError(
             f"The prompt cannot be used ({error}). Give some text, or messages that end with the "
             "user's. An image is a data: URL or a local file, of up to 20 MiB."
         ) from error
-    require_room(len(prompt_ids), context)
+    require_prompt_fits(len(prompt_ids), context)
     return prompt_ids
 
 
@@ -261,7 +261,7 @@ class Model:
 
     def _encode(self, prompt: Conversation, tools: Any) -> list[int]:
         """Return a prompt's token ids under this model's chat template."""
-        return encode_conversation(self.chat, prompt, self.engine.target.context, tools)
+        return encode_conversation(self.chat, prompt, self.engine.target.max_model_len, tools)
 
 
 def _detokenize_updates(
@@ -269,7 +269,7 @@ def _detokenize_updates(
 ) -> Iterator[tuple[Update, list[Piece]]]:
     """Yield each update with a `Piece` for every one of its tokens that completes some text."""
     for update in updates:
-        output = update.answer
+        output = update.output
         pieces = []
         for index in range(update.start, update.end):
             is_last = update.finish is not None and index == update.end - 1

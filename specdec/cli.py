@@ -13,8 +13,8 @@ from specdec.errors import SpecdecError
 from specdec.support import terminal
 from specdec.support.interrupts import (
     INTERRUPTED,
-    interrupts_unmasked,
-    leave_promptly_when_interrupted,
+    install_sigint_handler,
+    unmask_interrupts,
 )
 from specdec.support.plugins import import_plugin
 
@@ -26,7 +26,7 @@ COMMANDS_WITHOUT_PLUGIN_FLAG = ("train", "prompts", "compare")
 
 def run(*leading_arguments: str) -> NoReturn:
     """Run the process's command line, after `leading_arguments`, and exit with its status."""
-    leave_promptly_when_interrupted()
+    install_sigint_handler()
     terminal.keep_library_bars_out_of_logs()
     sys.exit(main([*leading_arguments, *sys.argv[1:]]))
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with terminal.progress_messages():
             for module in getattr(arguments, "plugin", ()):
                 import_plugin(module)
-            with interrupts_unmasked():
+            with unmask_interrupts():
                 return arguments.run(arguments) or 0
     except BrokenPipeError:
         sys.stdout = None  # Otherwise the flush at exit fails again.

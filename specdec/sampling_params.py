@@ -104,7 +104,7 @@ def _as_token_ids(token_ids: Any) -> Any:
     """Convert an iterable of token ids to a tuple, reading at most one more than the limit."""
     if isinstance(token_ids, str | Mapping) or not isinstance(token_ids, Iterable):
         return token_ids
-    return tuple(map(as_python, islice(token_ids, limits.MOST_STOP_TOKENS + 1)))
+    return tuple(map(as_python, islice(token_ids, limits.MAX_STOP_TOKENS + 1)))
 
 
 def _as_logit_bias(logit_bias: Any) -> Any:
@@ -112,7 +112,7 @@ def _as_logit_bias(logit_bias: Any) -> Any:
     if not isinstance(logit_bias, Mapping):
         return logit_bias
     # The size is checked first, because pydantic would build an error for every wrong entry.
-    if sum(as_python(bias) != 0 for bias in logit_bias.values()) > limits.MOST_BIASED_TOKENS:
+    if sum(as_python(bias) != 0 for bias in logit_bias.values()) > limits.MAX_BIASED_TOKENS:
         raise ValueError("it has too many tokens")
     by_token = {str(as_python(token)): as_python(bias) for token, bias in logit_bias.items()}
     for token, bias in by_token.items():
@@ -122,17 +122,17 @@ def _as_logit_bias(logit_bias: Any) -> Any:
 
 
 StopStrings = Annotated[
-    tuple[Annotated[str, Field(min_length=1, max_length=limits.LONGEST_STOP_STRING)], ...],
-    Field(max_length=limits.MOST_STOP_STRINGS, fail_fast=True),
+    tuple[Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_STRING_LENGTH)], ...],
+    Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True),
     BeforeValidator(_as_stop_strings),
 ]
 TokenIds = Annotated[
     tuple[Annotated[int, Field(ge=0)], ...],
-    Field(max_length=limits.MOST_STOP_TOKENS, fail_fast=True),
+    Field(max_length=limits.MAX_STOP_TOKENS, fail_fast=True),
     BeforeValidator(_as_token_ids),
 ]
 TOKEN_IDS_REMEDY = (
-    f"Give a list of token ids, which are whole numbers, and at most {limits.MOST_STOP_TOKENS}."
+    f"Give a list of token ids, which are whole numbers, and at most {limits.MAX_STOP_TOKENS}."
 )
 
 
@@ -230,7 +230,7 @@ class SamplingParams(BaseModel):
             "penalties",
             recipe_key=True,
             metavar="JSON|FILE",
-            remedy=f'Map at most {limits.MOST_BIASED_TOKENS} token ids to numbers: {{"42": -5}}.',
+            remedy=f'Map at most {limits.MAX_BIASED_TOKENS} token ids to numbers: {{"42": -5}}.',
         ),
     ] = None
     """Token ids, each with what is added to its logit."""
@@ -242,11 +242,11 @@ class SamplingParams(BaseModel):
             aliases=("stop_sequences",),
             recipe_key=True,
             metavar="TEXT",
-            remedy=f"Give up to {limits.MOST_STOP_STRINGS} strings, of 1 to "
-            f"{limits.LONGEST_STOP_STRING} characters each.",
+            remedy=f"Give up to {limits.MAX_STOP_STRINGS} strings, of 1 to "
+            f"{limits.MAX_STOP_STRING_LENGTH} characters each.",
         ),
     ] = None
-    """Strings that end an answer."""
+    """Strings that end a completion."""
 
     stop_token_ids: Annotated[
         TokenIds | None,
@@ -282,11 +282,11 @@ class SamplingParams(BaseModel):
     """Seeds the request's random numbers."""
 
     draft_tokens: Annotated[
-        Annotated[int, Field(ge=1, le=limits.MOST_DRAFT_TOKENS)] | Literal["auto"] | None,
+        Annotated[int, Field(ge=1, le=limits.MAX_DRAFT_TOKENS)] | Literal["auto"] | None,
         OptionSpec(
             "drafting",
             metavar="N|auto",
-            remedy=f"Use a whole number from 1 to {limits.MOST_DRAFT_TOKENS}, or auto.",
+            remedy=f"Use a whole number from 1 to {limits.MAX_DRAFT_TOKENS}, or auto.",
         ),
     ] = None
     """The draft's length; auto chooses it for each round."""
@@ -306,12 +306,12 @@ class SamplingParams(BaseModel):
     """End a head's or a model's draft before a token that is less likely than this."""
 
     draft_n_min: Annotated[
-        int | None, Field(ge=0, le=limits.MOST_DRAFT_TOKENS), OptionSpec("drafting", neutral=0)
+        int | None, Field(ge=0, le=limits.MAX_DRAFT_TOKENS), OptionSpec("drafting", neutral=0)
     ] = None
     """Drop such a draft if it then has fewer tokens than this."""
 
     tree_nodes: Annotated[
-        int | None, Field(ge=1, le=limits.MOST_TREE_NODES), OptionSpec("drafting")
+        int | None, Field(ge=1, le=limits.MAX_TREE_NODES), OptionSpec("drafting")
     ] = None
     """Draft a tree of this many tokens, as deep as the draft's length."""
 

@@ -42,7 +42,7 @@ def set_costs(monkeypatch, each_token):
     """`auto` then decides as on hardware where a draft token costs this many plain steps, half of it to draft."""
 
     def costs(runner, *_):
-        half = [each_token / 2 * size for size in range(runner.shape.widest + 1)]
+        half = [each_token / 2 * size for size in range(runner.shape.max_draft_tokens + 1)]
         # A step so long that no real round exceeds it, which keeps the clock out of every choice.
         return Costs(1e6, [1 + cost for cost in half], dict.fromkeys(runner.drafters, half))
 

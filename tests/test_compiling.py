@@ -3,8 +3,8 @@ import torch
 
 from specdec import SpecdecError
 from specdec.support import compiling
-from specdec.support.compiling import compiled, varying
-from specdec.train.guards import explaining_compilation
+from specdec.support.compiling import compile_fullgraph, mark_dynamic
+from specdec.train.guards import explain_compile_errors
 
 
 @pytest.fixture
@@ -14,12 +14,12 @@ def graphs():
 
 
 def traced(function, graphs):
-    return compiled(function, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    return compile_fullgraph(function, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
 
 
 def test_a_varying_axis_compiles_once(graphs):
     double = traced(lambda x: 2 * x, graphs)
-    assert [double(varying(torch.ones(3, rows), -1)).sum() for rows in (3, 4, 100)] == [18, 24, 600]
+    assert [double(mark_dynamic(torch.ones(3, rows), -1)).sum() for rows in (3, 4, 100)] == [18, 24, 600]
     assert len(graphs) == 1
 
 
@@ -29,5 +29,5 @@ def test_variants_pass_torchs_limit_and_ours_is_an_error(graphs, monkeypatch):
     for rank in range(10):
         double(torch.ones([2] * rank))
     assert len(graphs) == 10
-    with pytest.raises(SpecdecError, match=r"Set train\.compile to false"), explaining_compilation():
+    with pytest.raises(SpecdecError, match=r"Set train\.compile to false"), explain_compile_errors():
         double(torch.ones([2] * 10))

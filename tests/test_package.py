@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from specdec import cli
-from specdec.train.recipe_io import parse_overrides, recipe_keys
+from specdec.train.recipe import recipe_keys
+from specdec.train.recipe_io import parse_overrides
 from tests.tiny import ROOT
 
 # A module imports only from its own package, and from the rows above it.

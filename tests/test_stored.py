@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import specdec
 from specdec.support.tensor_files import read_metadata
 from specdec.train import pipeline
-from specdec.train.data import answer_sources
+from specdec.train.data import completion_sources
 from specdec.train.data.features import StateReader
 from specdec.train.data.shards import Samples
 from specdec.train.recipe_io import load_recipe
@@ -43,7 +43,7 @@ def test_the_features_are_the_states_of_the_samples():
 
 
 def test_training_goes_on_from_the_state_with_no_work_redone(monkeypatch):
-    answered = count_calls(monkeypatch, answer_sources, "engine_answerer")
+    answered = count_calls(monkeypatch, completion_sources, "engine_answerer")
     collected = count_calls(monkeypatch, StateReader, "stream")
     specdec.run_recipe("run/recipe.yaml", {"train.max_steps": 42})
     losses = [line["loss"] for line in metrics(RUN) if "loss" in line]

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from specdec.drafters.load import DrafterSource
-from specdec.engine.failures import FAILED
+from specdec.engine.failures import SCHEMA_FAILED
 from specdec.engine.options import make_params
 from specdec.engine.requests import require_known_tokens
 from specdec.evaluation.api import DEFAULT_MAX_NEW_TOKENS
-from specdec.evaluation.engines import EXPORTED
+from specdec.evaluation.engines import EXPORT_PATH
 from specdec.evaluation.plan import Plan
 from specdec.evaluation.run import Evaluation
 from specdec.evaluation.sweep import Sweep
@@ -89,7 +89,7 @@ class FinalEvaluation:
         user_corpora = [
             corpus
             for corpus in corpora
-            if corpus.begun and corpus.holds_own_prompts and not corpus.unanswered()
+            if corpus.begun and corpus.has_user_prompts and not corpus.pending_shards()
         ]
         self._skipped_lines = _describe_skipped_prompts(user_corpora)
         masks = [corpus.held_out(own=True) for corpus in user_corpora]
@@ -173,12 +173,12 @@ def _vllm_measurement_commands(recipe: Recipe, info: TargetInfo) -> list[str]:
     """
     head_folder = recipe.output / "head"
     config = find_head(head_folder).config
-    deployment = make_deployment(info, EXPORTED, recipe.train.depth, config.specdec.chat_options)
+    deployment = make_deployment(info, EXPORT_PATH, recipe.train.depth, config.specdec.chat_options)
     deployment = deployment._replace(taps=config.taps)
     vllm = default_engine(recipe.head.engines)
     servers = ["--server", "http://127.0.0.1:8000", "--baseline-server", "http://127.0.0.1:8001"]
     commands = [
-        ["specdec", "export", str(head_folder), EXPORTED, "--format", "vllm"],
+        ["specdec", "export", str(head_folder), EXPORT_PATH, "--format", "vllm"],
         [*vllm.baseline_command(deployment), "--port", "8001"],
         ["specdec", "eval", *servers, "--concurrency", "1", "8", "32"],
     ]
@@ -194,8 +194,8 @@ def _describe_skipped_prompts(corpora: Sequence[Corpus]) -> list[str]:
     """Return the verdict's lines on the prompts of `corpora` that were skipped or that failed."""
     shards = [shard for corpus in corpora for shard in corpus.shards]
     skipped = sum((Counter(corpus.fields["skipped"]) for corpus in corpora), Counter[str]())
-    skipped[FAILED] = sum(shard.failures() for shard in shards)
-    used = sum(shard.count for shard in shards) - skipped[FAILED]
+    skipped[SCHEMA_FAILED] = sum(shard.failures() for shard in shards)
+    used = sum(shard.count for shard in shards) - skipped[SCHEMA_FAILED]
     return left_out_lines("Training and the held-out prompts leave out", used, skipped)
 
 

@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 
 from specdec.errors import SpecdecError, first_line
 
-TO_LOAD = "Split the target over more GPUs with target.gpus, or use a quantised one"
+LOADING_OOM_REMEDY = "Split the target over more GPUs with target.gpus, or use a quantised one"
 GENERATION_OOM_REMEDY = "Lower data.batch_tokens"
 TRAINING_OOM_REMEDY = "Lower train.pack_rows, or set train.checkpoint_activations"
 
 
 @contextmanager
-def sole_use(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Hold an exclusive lock on the folder, and raise at once if another job holds it.
 
     The operating system releases the lock however its holder ends, so a lock is never stale.
@@ -62,7 +62,7 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def leave_as_signalled(number: int | None) -> None:
+def exit_for_signal(number: int | None) -> None:
     """Raise `KeyboardInterrupt` for SIGINT, and otherwise exit with the status of a SIGTERM.
 
     `number` is None if it was another process that received the signal.
@@ -73,7 +73,7 @@ def leave_as_signalled(number: int | None) -> None:
 
 
 @contextmanager
-def explaining_memory(work: str, remedy: str) -> Iterator[None]:
+def explain_oom(work: str, remedy: str) -> Iterator[None]:
     """Turn an out-of-memory error into a `SpecdecError` that names the `work` and the `remedy`."""
     try:
         yield
@@ -88,7 +88,7 @@ def explaining_memory(work: str, remedy: str) -> Iterator[None]:
 
 
 @contextmanager
-def explaining_compilation() -> Iterator[None]:
+def explain_compile_errors() -> Iterator[None]:
     """Turn an error of `torch.compile` into a `SpecdecError` that says how to train without it."""
     try:
         yield

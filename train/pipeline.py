@@ -27,11 +27,11 @@ from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.dry_run import SELF_PROMPT_TOKENS, estimate_lines, source_lines
 from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.checks.oom_probe import probe_memory
-from specdec.train.data.answer_sources import source_class
+from specdec.train.data.completion_sources import source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
 from specdec.train.data.features import StateReader, StateStream, states_in_memory
-from specdec.train.data.generate import reopen, write_answers
-from specdec.train.data.limits import Limits, PromptStats, longest_sample, pack_limits
+from specdec.train.data.generate import generate_completions, restore_left_out_shards
+from specdec.train.data.limits import PackLimits, PromptStats, longest_sample, pack_limits
 from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan
 from specdec.train.data.repair import repair_samples
@@ -48,9 +48,9 @@ from specdec.train.fit.run_layers import with_begun_run, with_continued_head, wi
 from specdec.train.guards import (
     GENERATION_OOM_REMEDY,
     TRAINING_OOM_REMEDY,
-    explaining_compilation,
-    explaining_memory,
-    sole_use,
+    explain_compile_errors,
+    explain_oom,
+    lock_folder,
 )
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.loss import named_loss
@@ -116,7 +116,7 @@ class Run:
         self.source = source_type(
             recipe, self.info, self.taps, lambda: run.target, lambda: run.shards()
         )
-        self.source.require_able(any(corpus.has_images for corpus in self.reused))
+        self.source.require_supported(any(corpus.has_images for corpus in self.reused))
         is_continued = bool(self.head_plan.start)
         warn_about_engines(self.head_plan.config, self.info, recipe.head.engines, is_continued)
 
@@ -144,23 +144,23 @@ class Run:
     def execute(self) -> Report | None:
         """Run the stages, and return the report on the main process if `eval` is among them."""
         self.check_prerequisites()
-        lock = sole_use(self.recipe.output) if self.dist.is_main else nullcontext()
+        lock = lock_folder(self.recipe.output) if self.dist.is_main else nullcontext()
         with lock, self.dist.working(), self.source.closing:
             if self.dist.is_main:
                 self._set_up_folder()
             self.dist.barrier()
             if "sample" in self.stages and self.prompts:
-                with explaining_memory("generating prompts", GENERATION_OOM_REMEDY):
-                    self.prompts.write(self.source.prompt_writer, self.dist)
+                with explain_oom("generating prompts", GENERATION_OOM_REMEDY):
+                    self.prompts.write(self.source.prompt_generator, self.dist)
             self._check_resources()
             if "sample" in self.stages and self.prompts:
                 self._generate_completions()
             if self.store and ("collect" in self.stages or "fit" in self.stages):
                 remedy = "Set a lower data.max_length in a new run"
-                with explaining_memory("collecting hidden states", remedy):
+                with explain_oom("collecting hidden states", remedy):
                     self.store.collect(self.shards(), self._state_stream, self.dist)
             if "fit" in self.stages:
-                with explaining_memory("training", TRAINING_OOM_REMEDY), explaining_compilation():
+                with explain_oom("training", TRAINING_OOM_REMEDY), explain_compile_errors():
                     self.trainer().run()
                 self._free_memory()
             return self._evaluate() if "eval" in self.stages else None
@@ -192,7 +192,7 @@ class Run:
         """Raise if a requested stage lacks an earlier stage's output, or access to the Hub."""
         output = self.recipe.output
         if "sample" not in self.stages and any(
-            not corpus.begun or corpus.unanswered() for corpus in self._corpora()
+            not corpus.begun or corpus.pending_shards() for corpus in self._corpora()
         ):
             raise SpecdecError(
                 f"{output} lacks its answers. Run --stage sample first, or every stage."
@@ -276,7 +276,7 @@ class Run:
             write_prompt_keys(output, [corpus.index()["prompt"] for corpus in self.reused])
         elif "sample" in self.stages:
             self.prompts.store()
-            reopen(Corpus(output), self.recipe)
+            restore_left_out_shards(Corpus(output), self.recipe)
         save_recipe(self.recipe)
 
     def _check_stored_files(self, dry_run: bool) -> None:
@@ -311,21 +311,21 @@ class Run:
     def _try_largest_batch(self) -> None:
         """Train a throwaway head on the largest micro-batch, and raise if memory runs out."""
         stats = self._stored_stats()
-        longest = longest_sample(self.recipe, stats, self.info.context)
+        longest = longest_sample(self.recipe, stats, self.info.max_model_len)
         limits = self._pack_limits(stats)
         with (
-            explaining_memory("trying the worst batch", TRAINING_OOM_REMEDY),
-            explaining_compilation(),
+            explain_oom("trying the worst batch", TRAINING_OOM_REMEDY),
+            explain_compile_errors(),
         ):
             source = self._new_reader() if self.source.has_layers else self.target
             probe_memory(self.recipe, self.dist, source, self.head_plan, limits, longest)
 
     def _generate_completions(self) -> None:
         """Generate and store the missing completions, and their hidden states where possible."""
-        with explaining_memory("generating completions", GENERATION_OOM_REMEDY):
+        with explain_oom("generating completions", GENERATION_OOM_REMEDY):
             store = self.store if self.source.gives_states else None
-            make_generator = partial(self.source.answerer, with_states=bool(store))
-            write_answers(self.recipe, make_generator, store, self.dist, self.chat)
+            make_generator = partial(self.source.generate_fn, with_states=bool(store))
+            generate_completions(self.recipe, make_generator, store, self.dist, self.chat)
         self._free_memory()  # Releasing the KV cache makes room for the head.
 
     def _evaluate(self) -> Report | None:
@@ -334,16 +334,16 @@ class Run:
         if not self.source.has_layers:
             return report_without_decoding(self.recipe, self.info, self.dtype, progress, self.dist)
         self.final_eval.add_held_out(self._corpora())
-        with explaining_memory("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
+        with explain_oom("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
             return self.final_eval.run(self.target, self.head_plan.start, progress, self.dist)
 
     def _training_states(self, samples: Samples) -> StateSource | StateReader:
         """Return where training gets hidden states: the store, a server, memory or the target."""
         if self.store:
             return self.store.source(samples)
-        if server_states := self.source.handed_states():
+        if server_states := self.source.server_state_client():
             return server_states.source(samples)
-        token_bytes = (len(self.taps) + 1) * self.info.width * STATES_DTYPE.itemsize
+        token_bytes = (len(self.taps) + 1) * self.info.hidden_size * STATES_DTYPE.itemsize
         total_bytes = token_bytes * sum(len(sample.tokens) for sample in samples)
         if self.recipe.data.features == "online" or total_bytes > MAX_IN_MEMORY_STATE_BYTES:
             log.info("Hidden states (%.2f GB) are recomputed for each batch.", total_bytes / 1e9)
@@ -354,7 +354,7 @@ class Run:
 
     def _state_stream(self) -> StateStream:
         """Return what computes hidden states for the store: a server, or else `reader`."""
-        return self.source.handed_states() or self.reader
+        return self.source.server_state_client() or self.reader
 
     def _new_reader(self) -> StateReader:
         """Create a `StateReader` that caches the common prefixes of the first shard's samples."""
@@ -369,7 +369,7 @@ class Run:
 
     def _has_pending_prompts(self) -> bool:
         """Return whether any stored prompt still lacks its completion."""
-        return any(corpus.unanswered() for corpus in self._corpora())
+        return any(corpus.pending_shards() for corpus in self._corpora())
 
     def _stored_stats(self) -> PromptStats:
         """Count the stored prompts and their tokens. There must be at least one shard."""
@@ -380,10 +380,12 @@ class Run:
             max(shard.longest for shard in shards),
         )
 
-    def _pack_limits(self, stats: PromptStats) -> Limits:
+    def _pack_limits(self, stats: PromptStats) -> PackLimits:
         """Return the size limits of a packed micro-batch, for prompts with these `stats`."""
         block_rows = objective_class(self.head_plan.kind).block_rows(self.head_plan.config)
-        return pack_limits(self.recipe, stats, self.info.context, block_rows, self.dist.world_size)
+        return pack_limits(
+            self.recipe, stats, self.info.max_model_len, block_rows, self.dist.world_size
+        )
 
     def _track_largest_image(self, sample: Sample) -> Sample:
         """Remember the sample's largest image if it is the largest yet; return the sample."""

@@ -32,9 +32,9 @@ from specdec.support.urls import without_secrets
 RANDOM = "random"
 """The value of `head.init` that asks for random weights."""
 DEFAULT_KIND = "eagle3"
-SHORTEST_ANSWER = 2
+MIN_COMPLETION_TOKENS = 2
 """The fewest tokens of a completion that can be trained on, as the first is never drafted."""
-USUAL_LONGEST_PROMPT = 2048
+DEFAULT_MAX_PROMPT_TOKENS = 2048
 """The limit on a prompt's tokens wherever one is needed and `data.max_length` is null."""
 
 
@@ -140,7 +140,7 @@ class DataKeys(RequestKeys):
     server_model: str | None = None
     """The target's name on that server, or in a log whose completions are kept, if it differs
     from `target.model`."""
-    server_concurrency: Annotated[PositiveInt, Field(le=limits.MOST_CONCURRENT_REQUESTS)] = 128
+    server_concurrency: Annotated[PositiveInt, Field(le=limits.MAX_CONCURRENT_REQUESTS)] = 128
     """How many requests each process keeps in flight."""
     weights: tuple[PositiveFloat, ...] = ()
     """A weight for each prompt source. The mix keeps these proportions, so it ends when the first
@@ -213,11 +213,13 @@ class DataKeys(RequestKeys):
 
     def longest_prompt(self, max_model_len: int) -> int:
         """Return the most tokens of a prompt: `max_length`, but leaving room for a completion."""
-        return min(self.max_length or max_model_len, max_model_len - SHORTEST_ANSWER)
+        return min(self.max_length or max_model_len, max_model_len - MIN_COMPLETION_TOKENS)
 
     def longest_conversation(self, max_model_len: int) -> int:
         """Return the most tokens of a conversation that the target writes for the `self` source."""
-        return min(self.max_length or USUAL_LONGEST_PROMPT, max_model_len - SHORTEST_ANSWER)
+        return min(
+            self.max_length or DEFAULT_MAX_PROMPT_TOKENS, max_model_len - MIN_COMPLETION_TOKENS
+        )
 
     @property
     def servers(self) -> tuple[str, ...]:
@@ -249,7 +251,7 @@ class HeadKeys(Section):
     `random`."""
     allow_pickle: bool = False
     """Let `init` be a head that has only a pytorch_model.bin."""
-    layers: Annotated[PositiveInt, Field(le=limits.MOST_HEAD_LAYERS)] = 1
+    layers: Annotated[PositiveInt, Field(le=limits.MAX_HEAD_LAYERS)] = 1
     """The number of decoder layers in the head."""
     draft_vocab: PositiveInt | None = 32000
     """The head drafts only this many of the most frequent tokens. Null keeps the whole vocabulary.
@@ -257,7 +259,7 @@ class HeadKeys(Section):
     taps: tuple[NonNegativeInt, ...] | None = None
     """The auxiliary hidden-state layers: the target's layers whose inputs the head reads. For L
     layers, null is 2, L/2 and L-3; for block heads, five spaced evenly from 2 to L-2."""
-    intermediate_size: Annotated[PositiveInt, Field(le=limits.WIDEST_MLP)] | None = None
+    intermediate_size: Annotated[PositiveInt, Field(le=limits.MAX_INTERMEDIATE_SIZE)] | None = None
     """The intermediate size of the head's MLP. Null is the target's."""
     sliding_window: PositiveInt | None = None
     """EAGLE-3 and P-EAGLE attend to only this many of the latest positions. Null is all. Only vLLM
@@ -271,7 +273,7 @@ class HeadKeys(Section):
     mask_token: NonNegativeInt | None = None
     """The placeholder token of P-EAGLE and the block heads. Null is the highest token that the
     samples lack."""
-    markov_rank: Annotated[PositiveInt, Field(le=limits.HIGHEST_MARKOV_RANK)] | None = None
+    markov_rank: Annotated[PositiveInt, Field(le=limits.MAX_MARKOV_RANK)] | None = None
     """The rank of DSpark's table of previous tokens. Null is a sixteenth of the target's hidden
     size, from 64 to 256."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -295,7 +297,7 @@ class TrainKeys(Section):
     """Stop after this many passes over the samples. With no budget set at all, 3."""
     max_minutes: PositiveFloat | None = None
     """Stop after this much training time. The learning rate follows the clock."""
-    depth: Annotated[PositiveInt, Field(le=limits.DEEPEST_TRAINING)] = 3
+    depth: Annotated[PositiveInt, Field(le=limits.MAX_TRAINING_DEPTH)] = 3
     """How many draft tokens the head is trained for. It sets a block head's block size. A continued
     head keeps its own, unless you set this."""
     depth_decay: PositiveFraction = 0.8
@@ -333,7 +335,7 @@ class TrainKeys(Section):
     optimizer: Literal["muon", "adamw"] = "muon"
     """`muon` uses Muon for the layers' matrices and AdamW for the rest; `adamw` uses AdamW for
     all."""
-    muon_steps: Annotated[PositiveInt, Field(le=limits.MOST_MUON_STEPS)] = 5
+    muon_steps: Annotated[PositiveInt, Field(le=limits.MAX_MUON_STEPS)] = 5
     """The iterations of Muon's orthogonalisation. On a CPU with small batches, 5 take a quarter of
     a step."""
     lr: PositiveFloat | None = None

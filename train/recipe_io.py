@@ -9,10 +9,9 @@ import yaml
 
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import ANY_COLUMN
-from specdec.support.yaml_text import MOST_CHARACTERS, parse_yaml
-from specdec.target.gguf_target import names_gguf
+from specdec.support.yaml_text import MAX_YAML_CHARACTERS, parse_yaml
+from specdec.target.gguf_target import is_gguf_path
 from specdec.train.recipe import Recipe
-from specdec.train.recipe import recipe_keys as recipe_keys
 from specdec.train.resolve import Layer, ResolvedRecipe, Source, flatten, resolve
 
 FREE_FORM_KEYS = (
@@ -48,7 +47,7 @@ def names_a_recipe(source: str) -> bool:
     packaged = packaged_recipes()
     if source in packaged or path.suffix.lower() in (".yaml", ".yml"):
         return True
-    if path.is_file() and not names_gguf(path):
+    if path.is_file() and not is_gguf_path(path):
         return True
     packaged_prefixes = {name.partition("/")[0] for name in packaged}
     return not path.is_dir() and source.partition("/")[0] in packaged_prefixes
@@ -63,7 +62,7 @@ def load_recipe(source: str | Path, overrides: Mapping[str, Any] | None = None) 
             raise SpecdecError(missing_recipe_message(source))
         path = packaged[str(source)]
     with path.open("rb") as file:
-        document = _parse_yaml(file.read(MOST_CHARACTERS + 1), f"The recipe {path}")
+        document = _parse_yaml(file.read(MAX_YAML_CHARACTERS + 1), f"The recipe {path}")
     if not isinstance(document, dict):
         raise SpecdecError(
             f"The recipe {path} holds no keys. It needs at least `output` and `target.model`."

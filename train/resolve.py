@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import PrivateAttr, ValidationError
 
 from specdec.errors import SpecdecError
-from specdec.heads.kinds import chosen_kind
+from specdec.heads.kinds import load_head_class
 from specdec.train.recipe import DEFAULT_KIND, SECTIONS, Recipe, recipe_keys
 
 Layer = Mapping[str, Any]
@@ -151,7 +151,7 @@ def _add_kind_defaults(layers: Mapping[Source, Layer]) -> dict[Source, Layer]:
         return dict(layers)
     kind_source = max(kind_sources)
     kind = str(layers[kind_source]["head.kind"])
-    defaults = chosen_kind(kind).defaults
+    defaults = load_head_class(kind).defaults
     packaged = layers.get(Source.PACKAGED_RECIPE, {})
     if kind_source not in USER_SOURCES and kind != packaged.get("head.kind", DEFAULT_KIND):
         packaged = {key: value for key, value in packaged.items() if key not in defaults}

@@ -11,7 +11,7 @@ import yaml
 
 from specdec.errors import SpecdecError
 from specdec.publish.records import RECIPE, RESOLVED_RECIPE, recipe_file
-from specdec.publish.source import new_folder
+from specdec.publish.source import creating_folder
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import has_native_bfloat16
 from specdec.support.hub import files_digest
@@ -141,7 +141,7 @@ def back_up_earlier_head(folder: Path) -> None:
     backup = folder / "earlier" / files_digest(head_files)[:8]
     if backup.exists():
         return
-    with new_folder(backup) as staging:
+    with creating_folder(backup) as staging:
         for path in (*(folder / name for name in RESULT_NAMES), recipe_file(folder)):
             if path.is_dir():
                 shutil.copytree(path, staging / path.name)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.limits import MOST_CONCURRENT_REQUESTS
+from specdec.limits import MAX_CONCURRENT_REQUESTS
 
 MAX_EPOCH_SECONDS = 1e11
 """A larger timestamp is taken to be in milliseconds, microseconds or nanoseconds."""
@@ -31,10 +31,10 @@ class Load:
     """The speed at which to replay a log: 1 keeps the gaps between timestamps, 2 halves them."""
 
     def __post_init__(self) -> None:
-        if self.concurrency is not None and not 1 <= self.concurrency <= MOST_CONCURRENT_REQUESTS:
+        if self.concurrency is not None and not 1 <= self.concurrency <= MAX_CONCURRENT_REQUESTS:
             raise SpecdecError(
                 f"The concurrency is {self.concurrency}. Use 1 or more, and at most "
-                f"{MOST_CONCURRENT_REQUESTS}."
+                f"{MAX_CONCURRENT_REQUESTS}."
             )
         for speed in (self.rate, self.replay_speed):
             if speed is not None and not 0 < speed < math.inf:

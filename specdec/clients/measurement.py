@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from specdec.clients.timed import Server
+from specdec.clients.timed import TimedClient
 from specdec.errors import SpecdecError
-from specdec.report.metrics import Clocked, decode_speed, speedup_interval
+from specdec.report.metrics import CallTiming, decode_speed, speedup_interval
 from specdec.serving_engines.server_api import TimedReply
 
 log = logging.getLogger(__name__)
@@ -27,20 +27,20 @@ One token for each request is allowed in addition.
 class ServerMeasurement:
     """The replies, wall time and counter increases of one server, over all passes of a replay."""
 
-    server: Server
+    server: TimedClient
     replies: list[TimedReply] = field(default_factory=list)
     seconds: float = 0
     totals: Counter[str] = field(default_factory=Counter)
     by_position: Counter[int] = field(default_factory=Counter)
 
     @property
-    def timings(self) -> list[Clocked]:
+    def timings(self) -> list[CallTiming]:
         """Each reply's prefill time, and its decode time and tokens after the first token."""
         timings = []
         for reply in self.replies:
             decoded_tokens = max(reply.tokens - 1, 0)
             decode_seconds = reply.seconds - reply.first_seconds
-            timings.append(Clocked(1, decoded_tokens, reply.first_seconds, decode_seconds))
+            timings.append(CallTiming(1, decoded_tokens, reply.first_seconds, decode_seconds))
         return timings
 
     @property

@@ -63,8 +63,6 @@ class ServerPool(Generic[ServerT]):
             self._closed,
         )
 
-    each = map_unordered  # Its former name, until its callers have moved.
-
     def close(self) -> None:
         """Start no further requests, and wait up to `CLOSING_SECONDS` for those in flight.
 

@@ -15,7 +15,7 @@ from specdec.clients.arrivals import Load
 from specdec.clients.connection import concurrently
 from specdec.clients.counters import Counters
 from specdec.clients.measurement import ServerMeasurement, speedup_metrics
-from specdec.clients.timed import Server
+from specdec.clients.timed import TimedClient
 from specdec.engine.options import with_options
 from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
@@ -77,8 +77,8 @@ class TrafficReplay:
         self,
         source: str,
         requests: Sequence[ReplayRequest],
-        server: Server,
-        baseline: Server | None,
+        server: TimedClient,
+        baseline: TimedClient | None,
     ) -> dict[str, Any]:
         """Replay `requests` on both servers, and return an entry of the report's `served` list.
 
@@ -145,7 +145,7 @@ class TrafficReplay:
                         self._warm_up(measurement.server, schedule)
                     self._run_pass(measurement, schedule, bar)
 
-    def _warm_up(self, server: Server, schedule: Sequence[_ScheduledRequest]) -> None:
+    def _warm_up(self, server: TimedClient, schedule: Sequence[_ScheduledRequest]) -> None:
         """Send short versions of the first requests, as many as run at once, and discard them."""
         requests = [
             _ScheduledRequest(0, prompt, replace(params, max_new_tokens=WARM_UP_TOKENS))
@@ -199,7 +199,7 @@ class TrafficReplay:
         measurement.by_position.update(counts.by_position)
 
 
-def _count_pass(server: Server, before: Counters, replies: Sequence[TimedReply]) -> Counters:
+def _count_pass(server: TimedClient, before: Counters, replies: Sequence[TimedReply]) -> Counters:
     """Return the rounds and tokens of one pass: the rise in the server's counters since `before`.
 
     If the server may have rounded its counters, the counts in the `replies` are used instead.
@@ -222,7 +222,7 @@ def _sum_reply_counts(replies: Sequence[TimedReply]) -> Counters:
     return Counters(totals, Counter())
 
 
-def _await_counters(server: Server, before: Counters, num_tokens: int) -> Counters:
+def _await_counters(server: TimedClient, before: Counters, num_tokens: int) -> Counters:
     """Return the rise in the server's counters since `before`, once it includes `num_tokens`.
 
     It polls for at most `SETTLING_SECONDS`, and then returns the latest values. Raises a

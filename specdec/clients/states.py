@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from specdec.clients.answers import AnswerServer, ChatRequestBuilder
+from specdec.clients.completions import ChatRequestBuilder, CompletionClient
 from specdec.clients.state_files import take_states
 from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
@@ -75,7 +75,7 @@ def layer_ids(taps: tuple[int, ...], num_layers: int) -> list[int]:
     return [*(layer for layer in taps if layer != FINAL), num_layers]
 
 
-class StateServer(AnswerServer):
+class HiddenStateClient(CompletionClient):
     """A client that gets completions and their hidden states from one vLLM server."""
 
     attempts_if_down = 1
@@ -105,7 +105,7 @@ class StateServer(AnswerServer):
         self._check_layer_ids(self._states_path(response))
         if not self.info.mixes_streams:
             server_logprobs = self._prompt_logprobs(response, len(token_ids))
-            self._check_logits(states[:-1, -self.info.width :], server_logprobs)
+            self._check_logits(states[:-1, -self.info.hidden_size :], server_logprobs)
         half = len(token_ids) // 2
         self._check_decoding(token_ids[:half], half)
 
@@ -181,10 +181,10 @@ class StateServer(AnswerServer):
         """Read and delete a response's file of states, and return [T, layers, H], shape-checked."""
         layer_states = take_states(self._states_path(response), token_ids, request_id)
         _, num_layers, hidden_size = layer_states.shape
-        if (num_layers, hidden_size) != (len(self._layer_ids), self.info.width):
+        if (num_layers, hidden_size) != (len(self._layer_ids), self.info.hidden_size):
             raise self._setup_error(
                 f"hands over {num_layers} layers of width {hidden_size}, and not the layers "
-                f"{self._layer_ids} of width {self.info.width}"
+                f"{self._layer_ids} of width {self.info.hidden_size}"
             )
         return layer_states
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from specdec.report.results import AcceptanceResult
-from specdec.report.verdict import gain
-from specdec.support.terminal import counted, table_lines
+from specdec.report.verdict import format_speedup
+from specdec.support.terminal import format_count, table_lines
 
 MAX_ACCEPT_LENGTH_SHORTFALL = 0.03
 """A greedy accept length that is further below specdec's suggests an error in the deployment."""
@@ -69,7 +69,7 @@ def served_lines(entry: ServedEntry, results: Sequence[AcceptanceResult]) -> lis
         table.append([label, *(_format_metric(metrics, key) for metrics in columns.values())])
     heading = (
         f"{server['engine']} at {server['url']} serving {server['model']}, on {entry['prompts']} "
-        f"({counted(entry['prompt_count'], 'prompt')}, {_describe_sampling(entry)}, "
+        f"({format_count(entry['prompt_count'], 'prompt')}, {_describe_sampling(entry)}, "
         f"{_describe_load(entry)})"
     )
     body = [*table_lines(table), *filter(None, notes)]
@@ -145,7 +145,7 @@ def _speedup_note(entry: ServedEntry) -> str:
     """Return a note on the speedup over the baseline server, or on how to measure one."""
     if entry["speedup"] is None:
         return "For a speedup, give --baseline-server: the same engine and target, without a head."
-    speedup = gain(entry["speedup"], entry["speedup_interval"])
+    speedup = format_speedup(entry["speedup"], entry["speedup_interval"])
     note = f"Speedup {speedup}; {entry['throughput_speedup']:.2f}x in throughput."
     if entry["identical_outputs"] is not None:
         note += f" {entry['identical_outputs']:.0%} of completions equal the baseline's."

@@ -22,7 +22,7 @@ from specdec.serving_engines.server_api import HttpRequest, ServerApi, TimedRepl
 RESPONSE_TIMEOUT_SECONDS = 600
 
 
-class Server:
+class TimedClient:
     """A client that measures one model of a running serving engine. Call `close` when done.
 
     The constructor contacts the server to detect the engine. `model` defaults to the first that
@@ -116,8 +116,6 @@ class Server:
                     generated=reply.tokens, drafted=reply.drafted, accepted=reply.accepted
                 )
         return reply
-
-    answer = complete  # Its former name, until its callers have moved.
 
     def _stream(self, request: HttpRequest) -> TimedReply:
         """Send a streamed request once, and time its response."""

@@ -35,21 +35,21 @@ def run(arguments: Namespace) -> None:
         arguments.target, drafter_names(arguments), arguments.adapter, arguments.allow_pickle
     )
     info = setup.info
-    OptionResolver(info, {}).warn_of_config()
+    OptionResolver(info, {}).warn_about_generation_config()
     image_reference = _record_image_reference(info, arguments)
     target = load_target(info, arguments.dtype, arguments.device, arguments.mode)
     checks = list(compare_with_hf(target))
     if image_reference:
         checks.append(compare_image(target, image_reference))
     if not checks[-1].passed:
-        raise info.refusal(
+        raise info.unsupported_error(
             "our logits after an image differ from the Hugging Face model's by "
             f"{checks[-1].error:.2g}"
         )
 
     lines = [
         f"{info.name} ({info.config.model_type}) is supported: {info.layers} layers, "
-        f"context {info.context}.",
+        f"context {info.max_model_len}.",
         environment_line(describe_environment(Engine(target))),
     ]
     for check in checks:
@@ -72,7 +72,7 @@ def _record_image_reference(info: "TargetInfo", arguments: Namespace) -> "ImageR
     from specdec.support.hardware import pick_device, pick_dtype
     from specdec.target.image_check import record_image_reference
 
-    if not info.sees_images:
+    if not info.supports_images:
         return None
     if info.adapter or "," in arguments.device:
         log.warning("Images are not checked with an adapter, or on several GPUs.")

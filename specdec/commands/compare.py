@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     """Print how each result changed from the old report to the new, and save that if asked."""
-    from specdec.report.drift import drift
+    from specdec.report.drift import compare_reports
     from specdec.report.model import FORMAT
     from specdec.report.stored import read_old_report
     from specdec.report.text import drift_lines
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
             f"{arguments.json} is the old report, and would be lost. Give another file."
         )
     require_writable(arguments.json)
-    entries = drift(new_report, old_report)
+    entries = compare_reports(new_report, old_report)
     if all(entry.accept_length is None for entry in entries):
         raise SpecdecError(
             "No result of the new report has a counterpart in the old one. Evaluate both with the "

@@ -17,7 +17,7 @@ from specdec.commands.options import (
 from specdec.commands.prompts import add_reading_flags, reading_options
 from specdec.errors import SpecdecError
 from specdec.support import terminal
-from specdec.support.interrupts import saving, sigterm_as_interrupt
+from specdec.support.interrupts import delay_forced_exit, sigterm_as_interrupt
 
 if TYPE_CHECKING:
     from specdec.report.model import Report
@@ -166,7 +166,7 @@ def run(arguments: Namespace) -> int:
                 prompts = arguments.prompts or "builtin"
                 report = evaluate(arguments.target, arguments.drafter, prompts, **keywords)
     except BaseException as error:
-        with saving():
+        with delay_forced_exit():
             partial_report = getattr(error, "report", None)
             _save_and_print(arguments, partial_report, old_report, server_results)
         raise
@@ -180,7 +180,7 @@ def _save_and_print(
     server_results: eval_server.ServerResults,
 ) -> int:
     """Save and print what was measured. Return the exit status: 1 if a minimum was missed, or 0."""
-    from specdec.report.drift import drift, missed_minimums
+    from specdec.report.drift import compare_reports, missed_minimums
     from specdec.report.stored import StoredReport
     from specdec.report.text import report_lines
 
@@ -189,7 +189,7 @@ def _save_and_print(
         return 0
     report.drift = None
     if old_report:
-        report.drift = drift(StoredReport.model_validate(report.fields()), old_report)
+        report.drift = compare_reports(StoredReport.model_validate(report.fields()), old_report)
     report.served = server_results or None
     if arguments.json:
         report.save(arguments.json, arguments.save_outputs)

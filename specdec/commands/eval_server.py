@@ -78,8 +78,8 @@ def measure(arguments: Namespace, results: ServerResults) -> None:
     if arguments.server is None:
         return
     from specdec.clients.arrivals import Load
-    from specdec.clients.local_runners import open_server
     from specdec.clients.replay import TrafficReplay
+    from specdec.clients.timed import TimedClient
     from specdec.engine.options import make_params
     from specdec.evaluation.api import DEFAULT_MAX_NEW_TOKENS
     from specdec.sampling_params import OUTPUT_OPTIONS
@@ -97,11 +97,13 @@ def measure(arguments: Namespace, results: ServerResults) -> None:
             )
 
     with ExitStack() as stack:
-        server = open_server(arguments.server, arguments.server_model, False)
+        server = TimedClient(arguments.server, arguments.server_model)
         stack.enter_context(closing(server))
         baseline = None
         if arguments.baseline_server is not None:
-            baseline = open_server(arguments.baseline_server, arguments.server_model, True)
+            baseline = TimedClient(
+                arguments.baseline_server, arguments.server_model, drafting=False
+            )
             stack.enter_context(closing(baseline))
         accepts_ids = server.takes_ids and (baseline is None or baseline.takes_ids)
         requests_by_source = _build_requests(arguments, explicit, accepts_ids)
@@ -220,7 +222,7 @@ def _chat_requests(
     for source in sources:
         stream = PromptStream(source, arguments.limit, reading=reading_options(arguments))
         requests_by_source[source] = list(stream.converted(to_request))
-        resolver.warn_of_rows(source)
+        resolver.warn_about_rows(source)
         if not requests_by_source[source]:
             raise SpecdecError(
                 f"{source} has no usable prompt. Mend the settings of its rows, "

@@ -50,13 +50,13 @@ def run(arguments: Namespace) -> None:
     )
     chat = setup.chat(dict(arguments.chat_option))
     conversation = _conversation(arguments.prompt, arguments.image)
-    prompt_ids = encode_conversation(chat, conversation, setup.info.context, arguments.tools)
+    prompt_ids = encode_conversation(chat, conversation, setup.info.max_model_len, arguments.tools)
     model = setup.model(
         chat, arguments.dtype, arguments.device, arguments.mode, as_served=arguments.as_served
     )
     for update, pieces in model.stream_ids(prompt_ids, model.settings(**options)):
         terminal.show_pieces(pieces, last=update.finish is not None)
-    log.info("%s.", "; ".join(_statistics(setup, model, update.answer)))
+    log.info("%s.", "; ".join(_statistics(setup, model, update.output)))
 
 
 def _conversation(text: str, image_files: list[str]) -> "Conversation":
@@ -80,7 +80,7 @@ def _statistics(setup: "Setup", model: "Model", output: "RequestOutput") -> list
         phrases.append(f"{(num_tokens - 1) / timing.decode_seconds:.1f} tokens/s")
     if setup.drafters:
         phrases.append(f"accept length {model.completion(output).accept_length:.2f}")
-    hit_rate = proposer_statistics(model.engine.parts).get("hit_rate")
+    hit_rate = proposer_statistics(model.engine.proposers).get("hit_rate")
     if hit_rate is not None:
         phrases.append(f"hit rate {hit_rate:.0%}")
     if not model.exact:

@@ -11,7 +11,7 @@ from specdec.commands.options import SOURCES_HELP, require_writable
 from specdec.errors import SpecdecError
 from specdec.prompts.reading import FORMATS, Reading
 from specdec.support import terminal
-from specdec.support.terminal import counted
+from specdec.support.terminal import format_count
 
 if TYPE_CHECKING:
     from specdec.prompts.chat import Chat
@@ -137,12 +137,12 @@ def run(arguments: Namespace) -> None:
 
         info = inspect_target(arguments.target)
         chat = Chat(info)
-        rendered = chat.stream(stream, info.context - 1, "Give prompts that fit its context.")
+        rendered = chat.stream(stream, info.max_model_len - 1, "Give prompts that fit its context.")
         prompts = (encoded.prompt for encoded in rendered)
 
     counts = _PromptCounts()
     example: list[str] = []
-    with listing(json_path, stream) as write, terminal.quietly(logging.WARNING):
+    with listing(json_path, stream) as write, terminal.suppress_logs(logging.WARNING):
         for prompt in prompts:
             write(prompt)
             counts.add(prompt)
@@ -172,7 +172,8 @@ def _example_lines(prompt: "Prompt", chat: "Chat | None") -> list[str]:
 def _summary_lines(stream: "PromptStream", counts: _PromptCounts, keep_answers: bool) -> list[str]:
     """Describe a stream that has been read: its prompts, its skipped rows and its file formats."""
     lines = [
-        f"{stream.name}: {counted(counts.prompts, 'prompt')}; skipped: {stream.skipped_text()}."
+        f"{stream.name}: {format_count(counts.prompts, 'prompt')}; "
+        f"skipped: {stream.skipped_text()}."
     ]
     for reason, place in stream.first_skipped.items():
         lines.append(f"  The first skipped as '{reason}': {place}.")

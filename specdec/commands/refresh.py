@@ -88,7 +88,7 @@ def run(arguments: Namespace) -> None:
     from specdec.api import Setup
     from specdec.heads.io import find_head
     from specdec.support.hardware import keep_freed_memory
-    from specdec.train.guards import sole_use
+    from specdec.train.guards import lock_folder
     from specdec.train.recipe_io import parse_overrides
     from specdec.train.refresh.folder import RefreshFolder
     from specdec.train.refresh.job import Refresh
@@ -96,7 +96,7 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser().absolute()
     overrides = parse_overrides(arguments.overrides)
     if arguments.rollback:
-        with sole_use(output):
+        with lock_folder(output):
             restored_head = RefreshFolder(output).roll_back()
             terminal.show_lines([f"{output / 'current'} is {restored_head} again."])
         sync_vllm_head(arguments.vllm, output)

@@ -16,7 +16,7 @@ from specdec.commands.options import (
     request_options,
 )
 from specdec.errors import SpecdecError
-from specdec.limits import LONGEST_SHUTDOWN, MOST_CONCURRENT_REQUESTS
+from specdec.limits import MAX_CONCURRENT_REQUESTS, MAX_SHUTDOWN_SECONDS
 from specdec.support.extras import require_extra
 from specdec.support.urls import is_loopback
 
@@ -105,7 +105,7 @@ def run(arguments: Namespace) -> None:
 
 def _check_limits(arguments: Namespace) -> None:
     """Raise a `SpecdecError` if a queue size, the cache size or the timeout is out of range."""
-    limit = MOST_CONCURRENT_REQUESTS
+    limit = MAX_CONCURRENT_REQUESTS
     if not (1 <= arguments.max_running <= limit and 0 <= arguments.max_waiting <= limit):
         raise SpecdecError(
             f"Give --max-running from 1, and --max-waiting from 0, each up to {limit}."
@@ -114,8 +114,8 @@ def _check_limits(arguments: Namespace) -> None:
         raise SpecdecError(
             "--cache-tokens must hold a prompt and its completion. Give 2 or more, or leave it out."
         )
-    if not 0 <= arguments.shutdown_timeout <= LONGEST_SHUTDOWN:
-        raise SpecdecError(f"Give --shutdown-timeout in seconds, from 0 to {LONGEST_SHUTDOWN}.")
+    if not 0 <= arguments.shutdown_timeout <= MAX_SHUTDOWN_SECONDS:
+        raise SpecdecError(f"Give --shutdown-timeout in seconds, from 0 to {MAX_SHUTDOWN_SECONDS}.")
 
 
 def _bind_socket(host: str, port: int) -> socket.socket:

@@ -47,7 +47,7 @@ class TargetCacheAttention:
             tree_mask = torch.ones(1, q.shape[2], 1, dtype=torch.bool, device=q.device)
             starts = (self.positions + 1 - window).clamp(min=0) if window else None
             metadata = AttentionMetadata(
-                cache.table, self._last_position, tree_mask, starts, self._span
+                cache.block_table, self._last_position, tree_mask, starts, self._span
             )
             self._backends[window] = new_backend(cache.backend, metadata)
         source = self._target_layers[layer]

@@ -10,7 +10,7 @@ from torch import Tensor
 from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.interface import DraftContext, DraftParams, History
-from specdec.heads.dflash import DFlashConfig, DFlashHead, sees_slots
+from specdec.heads.dflash import DFlashConfig, DFlashHead, block_slot_mask
 from specdec.ops.attention import PLAIN, Recurrence, Scoring
 from specdec.ops.backends import new_backend
 from specdec.ops.backends.interface import AttentionBackend, AttentionMetadata
@@ -45,8 +45,8 @@ class CachedBlockAttention:
         self._root_position = cache.length + num_verified
         context_positions = cache.length[:, None] + torch.arange(context_width, device=device)
         block_positions = self._root_position[:, None] + torch.arange(block_size, device=device)
-        self._context_slots = locate(cache.table, context_positions)
-        self._block_slots = locate(cache.table, block_positions)
+        self._context_slots = locate(cache.block_table, context_positions)
+        self._block_slots = locate(cache.block_table, block_positions)
         self._backends: dict[tuple[int | None, bool], AttentionBackend] = {}
         self.positions = torch.cat([context_positions, block_positions], 1)
 
@@ -67,8 +67,10 @@ class CachedBlockAttention:
             if window:
                 # The window is counted from the root, for every slot of the block.
                 starts = (self._root_position - window).clamp(min=0)[:, None].expand(-1, size)
-            mask = sees_slots(size, causal, q.device)[None]
-            metadata = AttentionMetadata(cache.table, self._root_position, mask, starts, self._span)
+            mask = block_slot_mask(size, causal, q.device)[None]
+            metadata = AttentionMetadata(
+                cache.block_table, self._root_position, mask, starts, self._span
+            )
             self._backends[pattern] = new_backend(cache.backend, metadata)
         return self._backends[pattern](q, cache.keys[layer], cache.values[layer], PLAIN)
 
@@ -113,7 +115,7 @@ class BlockDrafter(HeadDrafter):
         if nonempty:
             hidden_states = self.head.project(history.packed(nonempty, self.taps).features)
             rows, positions = rows_and_positions(nonempty, self.device)
-            slots = locate(state.table, positions, rows)
+            slots = locate(state.block_table, positions, rows)
             for layer, (k, v) in enumerate(self.head.context(hidden_states, positions[None])):
                 state.write(layer, slots, k[0].transpose(0, 1), v[0].transpose(0, 1))
         set_lengths(state, segments)

@@ -15,7 +15,7 @@ from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.ops.attention import chain_mask
 from specdec.ops.indexing import take
-from specdec.ops.sampling import draw
+from specdec.ops.sampling import sample_from_weights
 from specdec.ops.verify import Draft
 
 
@@ -82,7 +82,7 @@ class SteppedDrafter(ProposerHooks, ABC):
         for depth in range(1, params.size + 1):
             if params.draw:
                 draft_probs.append(params.sampling.probs(level.logits))
-                indices = draw(draft_probs[-1], context.noise[:, depth - 1, None])
+                indices = sample_from_weights(draft_probs[-1], context.noise[:, depth - 1, None])
             else:
                 indices = params.sampling.best(level.logits)
             tokens.append(self.ids[indices])

@@ -51,7 +51,7 @@ class History(NamedTuple):
         return torch.cat([self.features[layer][slots.block, slots.offset] for layer in taps], -1)
 
 
-def store_features(buffers: dict[int, Tensor], slots: Slots, hidden_states: Tensor) -> None:
+def store_hidden_states(buffers: dict[int, Tensor], slots: Slots, hidden_states: Tensor) -> None:
     """Write auxiliary `hidden_states` [..., F] into each layer's paged buffer at `slots` [...].
 
     The last axis holds the layers in the order of `buffers`.

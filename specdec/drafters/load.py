@@ -9,7 +9,7 @@ from specdec.drafters.block import BlockDrafter
 from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.head import HeadDrafter
 from specdec.drafters.parallel import ParallelDrafter
-from specdec.drafters.parse import SYNTHETIC, Proposer, ProposerFactory, kind_of, training_free
+from specdec.drafters.parse import SYNTHETIC, Proposer, ProposerFactory, drafter_kind, training_free
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
@@ -31,7 +31,7 @@ def drafter_for(head: Head, target: Target) -> HeadDrafter:
     return drafter_class(head, target)
 
 
-def part_names(name: str) -> list[str]:
+def split_drafter_name(name: str) -> list[str]:
     """Split a drafter's name of the form `A+B` into the names of its proposers.
 
     A folder's name may contain a plus sign too, so the longest existing path counts as one name.
@@ -78,8 +78,8 @@ class DrafterSource:
 
         `heads` maps each proposer name that is a head to that head, already fitted to the target.
         """
-        names = part_names(name)
-        if draft_device and list(map(kind_of, names)) != ["model"]:
+        names = split_drafter_name(name)
+        if draft_device and list(map(drafter_kind, names)) != ["model"]:
             raise SpecdecError(
                 f"--draft-device is for a draft model, which '{name}' is not. "
                 "Give --drafter model:ID."
@@ -99,13 +99,11 @@ class DrafterSource:
         return cls(head.name, {head.name: _head_factory(head)}, (head,))
 
     @property
-    def ahead(self) -> bool:
-        return self.has_draft_device
-
-    @property
     def exact(self) -> bool:
         """Whether the output is the target's, which sparse verification and `synthetic` break."""
-        return not self.sparse_verify and all(kind_of(name) != SYNTHETIC for name in self.parts)
+        return not self.sparse_verify and all(
+            drafter_kind(name) != SYNTHETIC for name in self.parts
+        )
 
     def build(self, target: Target) -> list[Proposer]:
         """Load the weights of every proposer, and return the proposers."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.lookup_cache import CacheWriter
-from specdec.drafters.ngram_index import SEPARATOR, NgramIndex, agreement
+from specdec.drafters.ngram_index import SEPARATOR, NgramIndex, common_prefix_length
 
 REMEMBERED_TOKENS = 100_000
 """Earlier outputs are kept in two indexes of this size, of which the older is dropped whole."""
@@ -35,7 +35,7 @@ class LookupDraft(NamedTuple):
     """For each token, the estimated probability that it is accepted if those before it are."""
 
 
-NOTHING = LookupDraft([], [])
+NO_DRAFT = LookupDraft([], [])
 LookupRule = Callable[["Lookup", NgramIndex, int], LookupDraft]
 """Takes the lookup, the index of the request's tokens and the maximum draft length."""
 
@@ -104,11 +104,11 @@ def _with_confidence(tokens: list[int], match_length: int) -> LookupDraft:
     return LookupDraft(tokens, [length / (length + EVEN_ODDS_MATCH) for length in lengths])
 
 
-def latest(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
+def propose_latest(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDraft:
     """Propose the tokens that followed the latest occurrence of the longest matching key."""
     positions = index.find_longest(index.tokens)
     if not positions:
-        return NOTHING
+        return NO_DRAFT
     tokens = index.continuation(positions[-1], max_tokens)
     return _with_confidence(tokens, index.match_length(positions[-1], index.tokens))
 
@@ -131,9 +131,9 @@ def propose_map_k(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupD
     """
     complete, newest = _key_continuations(lookup, index)
     if len(complete) < lookup.tuning.get("min-hits", 1):
-        return NOTHING
+        return NO_DRAFT
     older = complete[:-1] if len(newest) == lookup.longest else complete
-    last_accepted = max(1, agreement(older[-1], newest)) if older else max_tokens
+    last_accepted = max(1, common_prefix_length(older[-1], newest)) if older else max_tokens
     return _with_confidence(list(complete[-1][: min(max_tokens, last_accepted)]), lookup.n)
 
 
@@ -144,11 +144,11 @@ def propose_map_k4v(lookup: Lookup, index: NgramIndex, max_tokens: int) -> Looku
     """
     complete, newest = _key_continuations(lookup, index)
     if len(complete) < lookup.tuning.get("min-hits", 1):
-        return NOTHING
+        return NO_DRAFT
     (commonest, count), *rivals = Counter(complete).most_common(4)
     if count < 2 * sum(rival_count for _, rival_count in rivals):
-        return NOTHING
-    length = min(max_tokens, max(1, agreement(commonest, newest)))
+        return NO_DRAFT
+    length = min(max_tokens, max(1, common_prefix_length(commonest, newest)))
     return _with_confidence(list(commonest[:length]), lookup.n)
 
 
@@ -170,7 +170,7 @@ def propose_mod(lookup: Lookup, index: NgramIndex, max_tokens: int) -> LookupDra
         else:
             break
     if len(context) - start < min_tokens:
-        return NOTHING
+        return NO_DRAFT
     return _with_confidence(context[start : start + max_tokens], lookup.n)
 
 
@@ -260,8 +260,8 @@ class LookupVariant(NamedTuple):
 
 SUFFIX = LookupVariant(propose_suffix, 16, 31, shortest_key=1, remembers=True)
 NGRAMS = {
-    "longest": LookupVariant(latest, 4, 31, shortest_key=2),
-    "simple": LookupVariant(latest, 12, 48),
+    "longest": LookupVariant(propose_latest, 4, 31, shortest_key=2),
+    "simple": LookupVariant(propose_latest, 12, 48),
     "map-k": LookupVariant(propose_map_k, 12, 48, extra_option="min-hits"),
     "map-k4v": LookupVariant(propose_map_k4v, 12, 48, extra_option="min-hits"),
     "mod": LookupVariant(propose_mod, 24, 64, remembers=True, extra_option="n-min"),

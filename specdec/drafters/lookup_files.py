@@ -9,9 +9,9 @@ from specdec.drafters.lookup import REMEMBERED_TOKENS, Lookup
 from specdec.drafters.lookup_cache import CacheWriter
 from specdec.drafters.ngram_index import SEPARATOR, NgramIndex
 from specdec.errors import SpecdecError
-from specdec.limits import LARGEST_CORPUS
+from specdec.limits import MAX_CORPUS_BYTES
 from specdec.support.formats import Format
-from specdec.support.tensor_files import opened, write_tensors
+from specdec.support.tensor_files import open_safetensors, write_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
@@ -21,7 +21,7 @@ REMEDY = "Delete it to start afresh, or name another file"
 
 def read_corpus(path: Path) -> str:
     """Return the text of a corpus file. Raises if it is missing, too large or not UTF-8 text."""
-    if not path.is_file() or path.stat().st_size > LARGEST_CORPUS:
+    if not path.is_file() or path.stat().st_size > MAX_CORPUS_BYTES:
         raise SpecdecError(
             f"The corpus {path} is missing or too large. Give a text file of up to 4 MiB."
         )
@@ -42,7 +42,7 @@ def read_saved(path: Path, info: TargetInfo) -> list[int]:
     """
     if not path.exists():
         return []
-    with opened(path, REMEDY) as file:
+    with open_safetensors(path, REMEDY) as file:
         fields = FORMAT.parse((file.metadata() or {}).get("specdec", "{}"), path)
         tokens = file.get_tensor("tokens").tolist()
     same_size = fields.get("vocab_size") == info.vocab_size

@@ -55,7 +55,7 @@ class NgramIndex:
     def match_length(self, position: int, context: Sequence[int]) -> int:
         """Count the tokens before `position` that match the end of `context`, up to a limit."""
         preceding = self.tokens[max(0, position - MAX_MATCH_LENGTH) : position]
-        return agreement(reversed(preceding), reversed(context[-MAX_MATCH_LENGTH:]))
+        return common_prefix_length(reversed(preceding), reversed(context[-MAX_MATCH_LENGTH:]))
 
     def continuation(self, position: int, count: int) -> list[int]:
         """Return up to `count` tokens from `position` on, stopping at a separator.
@@ -69,7 +69,7 @@ class NgramIndex:
         return (tokens * repeats)[:count]
 
 
-def agreement(first: Iterable[int], second: Iterable[int]) -> int:
+def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
     """Return the length of the common prefix of two token sequences."""
     length = 0
     for left, right in zip(first, second, strict=False):

@@ -18,7 +18,7 @@ from specdec.drafters.ssd.drafter import SSDDrafter
 from specdec.drafters.synthetic import SyntheticDrafter
 from specdec.drafters.token_map import match_tokens
 from specdec.errors import SpecdecError
-from specdec.limits import LONGEST_NGRAM, MOST_GUESSES
+from specdec.limits import MAX_GUESSES, MAX_NGRAM_LENGTH
 from specdec.ops.cpu_linear import round_linears
 from specdec.ops.sparse_attention import MIN_BUDGET
 from specdec.support.hardware import dtype_name
@@ -42,12 +42,12 @@ class _DrafterSyntaxError(Exception):
     """A drafter's arguments are invalid. The message says how to write them."""
 
 
-def kind_of(name: str) -> str:
+def drafter_kind(name: str) -> str:
     """Return the part of a drafter's name before the colon, such as `ngram`."""
     return name.partition(":")[0]
 
 
-def words_of(name: str) -> list[str]:
+def drafter_arguments(name: str) -> list[str]:
     """Return the comma-separated arguments after the colon: a variant or a model, and options."""
     return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
 
@@ -59,11 +59,11 @@ def training_free(
 
     With a `draft_device`, it must be a draft model, which drafts there while the target verifies.
     """
-    arguments = words_of(name)
+    arguments = drafter_arguments(name)
     try:
         if draft_device:
             return _parse_model(arguments, info, draft_device)
-        return TRAINING_FREE[kind_of(name)](arguments, info)
+        return TRAINING_FREE[drafter_kind(name)](arguments, info)
     except _DrafterSyntaxError as remedy:
         raise SpecdecError(f"The drafter '{name}' cannot be read. {remedy}") from None
 
@@ -124,9 +124,9 @@ def _parse_lookup(
         defaults[variant.extra_option] = 1
     int_arguments = [argument for argument in arguments if _split_option(argument)[0] not in paths]
     options = _parse_int_options(int_arguments, **defaults)
-    if max(options.values()) > LONGEST_NGRAM or options.get("n-min", 0) > options["m"]:
+    if max(options.values()) > MAX_NGRAM_LENGTH or options.get("n-min", 0) > options["m"]:
         raise _DrafterSyntaxError(
-            f"Use an n and an m of at most {LONGEST_NGRAM}, and no n-min above m."
+            f"Use an n and an m of at most {MAX_NGRAM_LENGTH}, and no n-min above m."
         )
     if options.get("min-hits", 0) > MAX_OCCURRENCES:
         raise _DrafterSyntaxError(
@@ -176,10 +176,10 @@ def _parse_model(
             flags.append(argument)
     guesses = ssd_options.get("guesses")
     saguaro = ssd_options.get("saguaro", 1)
-    in_range = 0 < saguaro <= 1 and guesses in (None, *range(1, MOST_GUESSES + 1))
+    in_range = 0 < saguaro <= 1 and guesses in (None, *range(1, MAX_GUESSES + 1))
     if (ssd_options and not draft_device) or not in_range:
         raise _DrafterSyntaxError(
-            f"With --draft-device, it takes guesses from 1 to {MOST_GUESSES}, "
+            f"With --draft-device, it takes guesses from 1 to {MAX_GUESSES}, "
             "and saguaro above 0 up to 1."
         )
     if not arguments or flags not in ([], ["cross"]):

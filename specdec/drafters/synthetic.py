@@ -12,11 +12,11 @@ from specdec.drafters.expansion import Frontier, Level
 from specdec.drafters.interface import DraftContext, DraftParams
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
-from specdec.heads.config import HeadConfig, block_like, choose_taps, origin_for
+from specdec.heads.config import HeadConfig, choose_aux_layers, llama_layer_fields, provenance_for
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.ops.kv_cache import KVCache
 from specdec.ops.verify import Draft
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.target.model import Target
 
 
@@ -33,9 +33,9 @@ class SyntheticDrafter(SequentialDrafter):
     ) -> None:
         info = target.info
         overrides = {"draft_vocab_size": min(vocab, info.vocab_size), "fc_norm": True}
-        fields: dict[str, Any] = block_like(info) | overrides
-        origin = origin_for(info, "eagle3", 1)
-        aux_layers = choose_taps(info)
+        fields: dict[str, Any] = llama_layer_fields(info) | overrides
+        origin = provenance_for(info, "eagle3", 1)
+        aux_layers = choose_aux_layers(info)
         config = HeadConfig(**fields, specdec=origin, eagle_aux_hidden_state_layer_ids=aux_layers)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -49,7 +49,7 @@ class SyntheticDrafter(SequentialDrafter):
     def new_state(self, rows: int, capacity: int, params: DraftParams) -> KVCache:
         """Return an empty KV cache, and fix the acceptance probabilities for this draft length."""
         self._accept_probs = self._compute_accept_probs(params.size)
-        self._device_accept_probs = send(torch.tensor(self._accept_probs), self.device)
+        self._device_accept_probs = copy_to_device(torch.tensor(self._accept_probs), self.device)
         return super().new_state(rows, capacity, params)
 
     def _compute_accept_probs(self, draft_length: int) -> list[float]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from specdec.drafters.ngram_index import agreement
+from specdec.drafters.ngram_index import common_prefix_length
 from specdec.ops.kv_cache import BLOCK_SIZE, NULL_BLOCK
 
 MIN_MATCH_TOKENS = 8
@@ -177,5 +177,5 @@ def _closest_block(
     """
     index = bisect_left(blocks, tokens, key=BY_TOKENS)
     neighbours = reversed(blocks[max(index - 1, 0) : index + 1])
-    candidates = [(block, agreement(block.tokens, tokens)) for block in neighbours]
+    candidates = [(block, common_prefix_length(block.tokens, tokens)) for block in neighbours]
     return max(candidates, key=lambda candidate: candidate[1], default=(None, 0))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.engine.requests import Request
 from specdec.ops.verify import Draft
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.target.grammar import Matcher, SchemaError, forced_token, is_allowed
 
 
@@ -82,7 +82,7 @@ def _may_insert_forced(draft: Draft, request: Request) -> bool:
     Block verification weighs later tokens by the probability of earlier ones, so there each token
     must be the one that was sampled.
     """
-    params = request.settings
+    params = request.params
     return params.drafts_forced and (draft.probs is None or params.draft_rule != "block")
 
 
@@ -116,7 +116,7 @@ def apply_grammars(draft: Draft, requests: Sequence[Request], max_length: int) -
         request = requests[row]
         insert_forced = _may_insert_forced(draft, request)
         try:
-            host_drafts[row].walk(matcher, request.answer.token_ids, insert_forced)
+            host_drafts[row].walk(matcher, request.output.token_ids, insert_forced)
         except SchemaError as error:
             request.fail(error)
     new_length = max(length, *(sum(host.valid) for host in host_drafts))
@@ -128,14 +128,16 @@ def apply_grammars(draft: Draft, requests: Sequence[Request], max_length: int) -
             allowed[row, node] = bitmask
 
     def to_device(rows: Sequence[Sequence[int]], dtype: torch.dtype) -> Tensor:
-        return send(torch.tensor([values[:new_length] for values in rows], dtype=dtype), device)
+        return copy_to_device(
+            torch.tensor([values[:new_length] for values in rows], dtype=dtype), device
+        )
 
     tokens = to_device([host.tokens for host in host_drafts], torch.long)
     valid = None
     if draft.valid is not None or new_length != length:
         valid = to_device([host.valid for host in host_drafts], torch.bool)
     draft = draft._replace(
-        tokens=tokens, valid=valid, allowed=send(torch.from_numpy(allowed), device)
+        tokens=tokens, valid=valid, allowed=copy_to_device(torch.from_numpy(allowed), device)
     )
     if draft.forced is None:
         return draft

@@ -16,7 +16,14 @@ from specdec.engine.blocks import BlockPool
 from specdec.engine.forecast import UsageForecast
 from specdec.engine.graph_runner import GraphModelRunner
 from specdec.engine.input_batch import RoundShape
-from specdec.engine.requests import DRAWING_RULES, DraftPlan, Request, RequestParams, Round, Update
+from specdec.engine.requests import (
+    SAMPLED_DRAFT_RULES,
+    DraftPlan,
+    Request,
+    RequestParams,
+    Round,
+    Update,
+)
 from specdec.engine.runner import ModelRunner
 from specdec.engine.running import RunningRequest
 from specdec.engine.scheduler import Prefill, Scheduler
@@ -34,7 +41,7 @@ class EngineOptions(NamedTuple):
 
     cache_tokens: int | None = None
     """The size of the KV cache. With None it grows whenever the running requests need more."""
-    keep_taps: tuple[int, ...] | None = None
+    keep_aux_layers: tuple[int, ...] | None = None
     """If set, finished outputs carry the target's hidden states at these layers and the last."""
     greedy_graphs: bool = False
     """Whether batches that are all greedy get CUDA graphs of their own."""
@@ -59,7 +66,7 @@ def make_draft_plan(params: RequestParams, proposers: Sequence[Proposer]) -> Dra
     draft_length = (params.draft_tokens if proposers else None) or fixed_draft_length(proposers)
     if all(isinstance(proposer, Lookup) for proposer in proposers):
         return DraftPlan(draft_length, probe=params.probe)
-    samples_drafts = params.rule(len(proposers)) in DRAWING_RULES
+    samples_drafts = params.rule(len(proposers)) in SAMPLED_DRAFT_RULES
     return DraftPlan(
         draft_length,
         params.tree_nodes,
@@ -91,7 +98,7 @@ class EngineCore:
         self.graphs = graphs
         self.lookups: dict[int, Lookup] = {}
         drafters = {}
-        aux_layers = list(options.keep_taps or ())
+        aux_layers = list(options.keep_aux_layers or ())
         for index, proposer in enumerate(proposers):
             if isinstance(proposer, Lookup):
                 self.lookups[index] = proposer
@@ -108,7 +115,7 @@ class EngineCore:
         self.scheduler = Scheduler(
             BlockPool(num_blocks),
             bounded=bool(options.cache_tokens),
-            max_model_len=target.context,
+            max_model_len=target.max_model_len,
             # A recurrent state cannot be cut back to a prefix, so blocks alone would not do.
             prefix_caching=not target.hybrid,
         )
@@ -121,7 +128,7 @@ class EngineCore:
 
     def add(self, request: Request) -> None:
         """Put a request at the end of the scheduler's waiting queue."""
-        plan = make_draft_plan(request.settings, self.proposers)
+        plan = make_draft_plan(request.params, self.proposers)
         self.scheduler.waiting.append((request, plan))
         self._has_new_requests = True
 
@@ -159,7 +166,7 @@ class EngineCore:
             self._num_rows = num_rows if exact_fit else max(num_rows, 2 * self._num_rows)
         power_of_two = 1 << (length - 1).bit_length()
         row_length = max(self._row_length, MIN_ROW_LENGTH, power_of_two)
-        self._row_length = min(row_length, self.target.context)
+        self._row_length = min(row_length, self.target.max_model_len)
         max_depth = max_draft_depth(self.proposers, plan.draft_tokens)
         self._variants.require_draft_depth(max_depth)
         shape = RoundShape.of(plan, self.runner.drafters, max_depth, mixed=len(self.proposers) > 1)
@@ -176,7 +183,8 @@ class EngineCore:
             return
         num_rows = len(joining) + len(scheduler.running) + (scheduler.chunked is not None)
         max_length = max(
-            len(request.prompt_ids) + request.limit(self.target.context) for request in joining
+            len(request.prompt_ids) + request.limit(self.target.max_model_len)
+            for request in joining
         )
         self.reserve(plan, num_rows, max_length)
         if self._is_auto(plan):
@@ -243,7 +251,7 @@ class EngineCore:
             # and serving engines count them.
             if update.finish == "stop":
                 accepted = min(accepted, num_appended)
-            update.answer.rounds.append(Round(drafted, accepted, controller.choice.proposer))
+            update.output.rounds.append(Round(drafted, accepted, controller.choice.proposer))
         self._free_finished(updates)
         timing.captured |= captured
         timing.draft_seconds += draft_timer.seconds
@@ -266,13 +274,13 @@ class EngineCore:
     def _append_tokens(self, running: RunningRequest, tokens: list[int], now: float) -> Update:
         """Append the accepted draft tokens and the bonus token to an output, until it finishes."""
         request = running.request
-        output = request.answer
+        output = request.output
         start = len(output.token_ids)
         for count, token in enumerate(tokens, 1):
             if output.finish:
                 break
             try:
-                request.append(token, self.target.stop_tokens, self.target.context)
+                request.append(token, self.target.stop_tokens, self.target.max_model_len)
             except Exception as error:  # Appending affects only this request, so only it fails.
                 request.fail(error)
                 break
@@ -286,11 +294,11 @@ class EngineCore:
         A successful output first gets its hidden states, if they are kept, and the lookups
         remember it.
         """
-        aux_layers = self.options.keep_taps
+        aux_layers = self.options.keep_aux_layers
         for running, update in updates.items():
             if update.finish is None:
                 continue
-            output = update.answer
+            output = update.output
             if output.error is None:
                 if aux_layers is not None:
                     block_ids = [block.id for block in running.blocks]

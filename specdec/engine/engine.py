@@ -64,7 +64,7 @@ class Engine:
 
     def _set_proposers(self, proposers: list[Proposer]) -> None:
         """Store the proposers, and decide whether rounds can run as CUDA graphs with them."""
-        self.parts = proposers
+        self.proposers = proposers
         self.graphs = self.target.backend == "triton"
         host_reads = [self.target.host_read]
         host_reads += [
@@ -94,14 +94,14 @@ class Engine:
 
     def draft_size(self, settings: RequestParams) -> int:
         """Return the most draft tokens that one round can accept under these parameters."""
-        return max_draft_depth(self.parts, settings.draft_tokens)
+        return max_draft_depth(self.proposers, settings.draft_tokens)
 
     def prepare(self, request: Request) -> None:
         """Give a validated request its grammar matcher and its stop-string detokenizer.
 
         Compiling a schema may take long, so this is never done within a step.
         """
-        params = request.settings
+        params = request.params
         if params.schema:
             request.matcher = self.target.grammars.matcher(params.schema)
         if params.stop:
@@ -111,7 +111,7 @@ class Engine:
     def add(self, request: Request) -> None:
         """Queue a request for the next step, validating it if need be, without blocking."""
         if not request.prepared:
-            self.require_servable(request.prompt_ids, request.settings)
+            self.require_servable(request.prompt_ids, request.params)
             self.prepare(request)
         self._queued.append(request)
 
@@ -136,7 +136,7 @@ class Engine:
     ) -> list[RequestOutput]:
         """Run all the prompts to completion, as `stream` does, and return the outputs in order."""
         updates = self.stream(prompts, settings, keep_going)
-        outputs = {update.request.number: update.answer for update in updates}
+        outputs = {update.request.number: update.output for update in updates}
         return [outputs[index] for index in range(len(prompts))]
 
     def stream(
@@ -159,12 +159,12 @@ class Engine:
 
     def reserve(self, lengths: Sequence[int], settings: RequestParams) -> None:
         """Preallocate for prompts of these lengths, so that later calls keep buffers and graphs."""
-        max_model_len = self.target.context
+        max_model_len = self.target.max_model_len
         totals = sorted(min(length + settings.max_new_tokens, max_model_len) for length in lengths)
         longest = totals[-settings.batch_size :]
         with self._turn(), self._no_gradients():
             core = self._ensure_core(num_blocks=1)
-            core.reserve(make_draft_plan(settings, self.parts), len(longest), longest[-1])
+            core.reserve(make_draft_plan(settings, self.proposers), len(longest), longest[-1])
             if not self.options.cache_tokens:
                 scratch = core.scheduler.scratch_slots
                 core.scheduler.pool.grow(sum(blocks_for(total + scratch) for total in longest))
@@ -175,10 +175,10 @@ class Engine:
         with self._turn():
             if self._core is not None:
                 self._core.forget()
-            for proposer in self.parts:
+            for proposer in self.proposers:
                 hooks_of(proposer).forget()
 
-    def replace_parts(self, proposers: Sequence[Proposer]) -> None:
+    def replace_proposers(self, proposers: Sequence[Proposer]) -> None:
         """Draft with these proposers from the next step on.
 
         Running requests are prefilled again, and continue where they were.
@@ -191,7 +191,7 @@ class Engine:
 
     def save_lookups(self) -> None:
         """Wait until the lookups' cache files hold every finished output."""
-        for proposer in self.parts:
+        for proposer in self.proposers:
             writer = proposer.cache if isinstance(proposer, Lookup) else None
             if writer:
                 writer.flush()
@@ -204,7 +204,7 @@ class Engine:
 
     def require_servable(self, prompt: Sequence[int], settings: RequestParams) -> None:
         """Raise a `SpecdecError` if this engine cannot serve the prompt with these parameters."""
-        plan = make_draft_plan(settings, self.parts)
+        plan = make_draft_plan(settings, self.proposers)
         validate_request(prompt, settings, plan, self.target, self.options.cache_tokens)
 
     def _stream(
@@ -236,7 +236,7 @@ class Engine:
                 update = self._wait_for_update(outbox)
                 if update.finish:
                     unfinished.remove(update.request)
-                    error = update.answer.error
+                    error = update.output.error
                     if error and not (keep_going and isinstance(error, SchemaError)):
                         raise error
                     if not (unfinished or num_pending):
@@ -328,7 +328,7 @@ class Engine:
 
     def _deliver(self, request: Request) -> Update:
         """Put a request's new tokens in its outbox, and stop tracking it if it has finished."""
-        if request.answer.finish:
+        if request.output.finish:
             self._active.pop(request, None)
             self._recovery.forget(request)
         return request.deliver()
@@ -356,7 +356,9 @@ class Engine:
         self._core = None
         self._active = {}
         batch = [
-            request for request in stepped if make_draft_plan(request.settings, self.parts) == plan
+            request
+            for request in stepped
+            if make_draft_plan(request.params, self.proposers) == plan
         ]
         batch = batch or stepped
         if isinstance(error, Exception):
@@ -366,15 +368,15 @@ class Engine:
             message = "Another call was interrupted in a step that this one shared. Try again."
             for request in batch:
                 request.fail(SpecdecError(message))
-        keeps_states = self.options.keep_taps is not None
+        keeps_states = self.options.keep_aux_layers is not None
         for request in reversed(stepped):
-            if request.answer.finish and keeps_states and isinstance(error, Exception):
+            if request.output.finish and keeps_states and isinstance(error, Exception):
                 request.fail(error)  # Its hidden states may be missing.
-            if request.has_news:
+            if request.has_update:
                 self._deliver(request)
-            if not request.answer.finish:
+            if not request.output.finish:
                 if request.matcher is not None:
-                    request.matcher.restart(request.answer.token_ids)
+                    request.matcher.restart(request.output.token_ids)
                 self._queued.appendleft(request)
 
     def _ensure_core(self, num_blocks: int | None = None) -> EngineCore:
@@ -386,7 +388,9 @@ class Engine:
             tokens_by_bytes = FIRST_CACHE_BYTES // self.target.cache_bytes_per_token
             default_blocks = blocks_for(min(FIRST_CACHE_TOKENS, tokens_by_bytes))
             num_blocks = blocks_for(self.options.cache_tokens or 0) or num_blocks or default_blocks
-            self._core = EngineCore(self.target, self.parts, self.options, self.graphs, num_blocks)
+            self._core = EngineCore(
+                self.target, self.proposers, self.options, self.graphs, num_blocks
+            )
         return self._core
 
     def _no_gradients(self) -> AbstractContextManager[Any]:

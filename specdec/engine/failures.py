@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 log = logging.getLogger(__name__)
 
-FAILED = "whose schema could not be followed"
+SCHEMA_FAILED = "whose schema could not be followed"
 """The skip reason that such prompts are counted under."""
 MAX_WARNINGS = 10
 

@@ -9,7 +9,7 @@ from specdec.engine.constrained import apply_grammars
 from specdec.engine.input_batch import InputBatch, map_state
 from specdec.engine.running import RunningRequest
 from specdec.ops.kv_cache import locate
-from specdec.ops.penalties import Preceding, masked
+from specdec.ops.penalties import PrecedingTokens, apply_token_bitmask
 from specdec.ops.sampling import SamplingWork
 from specdec.ops.verify import Draft
 from specdec.target.model import FINAL, Target
@@ -32,20 +32,20 @@ def sample_first_tokens(
     sampling, penalties = map_state(
         (tensors.sampling, tensors.penalties), lambda tensor: tensor[rows]
     )
-    last_slots = locate(batch.cache.table, lengths - 1, rows)
+    last_slots = locate(batch.cache.block_table, lengths - 1, rows)
     logits = target.logits(history.features[FINAL][last_slots][:, None])
     no_draft = Draft(rows[:, None][:, :0])
     if any(request.matcher for request in requests):
         allowed = apply_grammars(no_draft, requests, 0).allowed
         assert allowed is not None
-        logits = masked(logits, allowed)
-    if any(request.settings.adjustments.active for request in requests):
+        logits = apply_token_bitmask(logits, allowed)
+    if any(request.params.adjustments.active for request in requests):
         slots = torch.arange(max(running.length for running in prefilled), device=rows.device)
-        preceding = Preceding.of_draft(
+        preceding = PrecedingTokens.of_draft(
             history.tokens[rows], lengths - 1, slots, no_draft.tokens, no_draft.tree_mask()
         )
         logits = penalties.apply(logits, preceding)
-    work = SamplingWork.of([request.settings.sampling for request in requests])
+    work = SamplingWork.of([request.params.sampling for request in requests])
     uniforms = batch.uniforms[rows, lengths][:, None]
     tokens = sampling._replace(work=work).choose(logits, uniforms)[:, 0]
     history.tokens[rows, lengths] = tokens

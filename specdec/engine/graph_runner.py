@@ -16,7 +16,7 @@ from specdec.ops.cuda_graphs import GraphRunner
 from specdec.ops.sampling import Sampling, SamplingWork
 from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
-from specdec.support.compiling import varying
+from specdec.support.compiling import mark_dynamic
 from specdec.target.model import Target
 
 FINE_BUCKETS_FROM = 32
@@ -65,14 +65,16 @@ class GraphModelRunner(ModelRunner):
     def set_up(self, shape: RoundShape, num_rows: int, length: int, probe: bool) -> None:
         """Allocate a new, idle input batch, and the slot indices that all graphs share."""
         super().set_up(shape, num_rows, length, probe)
-        self._all_slots = varying(torch.arange(self.rows.capacity, device=self.target.device), 0)
+        self._all_slots = mark_dynamic(
+            torch.arange(self.rows.capacity, device=self.target.device), 0
+        )
 
     def verify(self, draft: Draft) -> Tensor:
         """Copy the draft into static buffers, replay `run_target`, and return its result."""
         shapes = tuple(None if tensor is None else tensor.shape for tensor in draft)
         if shapes not in self._draft_buffers:
             self._draft_buffers[shapes] = Draft._make(
-                None if tensor is None else varying(tensor.new_empty(tensor.shape), 0)
+                None if tensor is None else mark_dynamic(tensor.new_empty(tensor.shape), 0)
                 for tensor in draft
             )
         buffers = self._draft_buffers[shapes]

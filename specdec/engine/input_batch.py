@@ -19,15 +19,15 @@ from specdec.ops.packed_attention import Segment, rows_and_positions
 from specdec.ops.penalties import BatchPenalties, Penalties
 from specdec.ops.sampling import BatchSampling, Sampling
 from specdec.ops.sparse_attention import BlockSelector
-from specdec.support.compiling import varying
-from specdec.support.hardware import send
+from specdec.support.compiling import mark_dynamic
+from specdec.support.hardware import copy_to_device
 from specdec.target.model import Target
 
 
 class RoundShape(NamedTuple):
     """The sizes of the largest round that a draft plan can ask for."""
 
-    widest: int
+    max_draft_tokens: int
     """The most tokens in a draft."""
     params: dict[int, DraftParams]
     """The largest draft of each drafter on the device, by proposer index."""
@@ -56,8 +56,8 @@ class RoundShape(NamedTuple):
             # After its backlog, a drafter stores a tree, or a block that may exceed the draft.
             stored = max(depth * tree_width(plan.tree_nodes), drafter.longest) + 1
             drafter_slots = max(drafter_slots, stored)
-        widest = max(max_depth, plan.tree_nodes or 0)
-        return cls(widest, params, 1 + widest + drafter_slots, plan.as_block)
+        max_draft_tokens = max(max_depth, plan.tree_nodes or 0)
+        return cls(max_draft_tokens, params, 1 + max_draft_tokens + drafter_slots, plan.as_block)
 
 
 class RowTensors(NamedTuple):
@@ -86,7 +86,7 @@ def map_state(
         state = state._replace(
             recurrent=map_state(state.recurrent, on_tensor),
             length=on_tensor(state.length),
-            table=on_tensor(state.table),
+            block_table=on_tensor(state.block_table),
             shift=map_state(state.shift, on_tensor),
         )
         return on_cache(state) if on_cache else state
@@ -130,7 +130,7 @@ class InputBatch:
             History(block_table.new_zeros(num_rows, capacity), storage.features, block_table),
             live=torch.zeros(num_rows, dtype=torch.bool, device=device),
             uniforms=torch.zeros(num_rows, capacity, device=device),
-            noise=torch.zeros(num_rows, 2, shape.widest + 1, device=device),
+            noise=torch.zeros(num_rows, 2, shape.max_draft_tokens + 1, device=device),
             block_selector=block_selector,
         )
         drafter_states = {
@@ -145,7 +145,9 @@ class InputBatch:
         )
         greedy = BatchSampling.of([Sampling()] * num_rows)
         no_penalties = BatchPenalties.of([Penalties()] * num_rows, [0] * num_rows)
-        sampling, penalties = map_state((greedy, no_penalties), lambda tensor: send(tensor, device))
+        sampling, penalties = map_state(
+            (greedy, no_penalties), lambda tensor: copy_to_device(tensor, device)
+        )
         self.tensors = RowTensors(batch, sampling, penalties, drafter_states)
         self._unique_tensors: dict[int, Tensor] = {}
         """Every per-row tensor by its `id`, so that the shared block table counts once."""
@@ -161,13 +163,13 @@ class InputBatch:
         if num_rows not in self._views:
             # Detached, or a compiled round would depend on the shapes of the underlying tensors.
             views = {
-                key: varying(tensor[:num_rows].detach(), 0)
+                key: mark_dynamic(tensor[:num_rows].detach(), 0)
                 for key, tensor in self._unique_tensors.items()
             }
             self._views[num_rows] = map_state(self.tensors, lambda tensor: views[id(tensor)])
             batch = self._views[num_rows].batch
-            for tensor in (batch.history.tokens, batch.uniforms, batch.cache.table):
-                varying(tensor, 1)
+            for tensor in (batch.history.tokens, batch.uniforms, batch.cache.block_table):
+                mark_dynamic(tensor, 1)
         return self._views[num_rows]
 
     def place(self, placement: dict[int, RunningRequest]) -> None:
@@ -192,7 +194,7 @@ class InputBatch:
             running.blocks_in_table = len(running.blocks)
         if new_entries:
             rows, columns, block_ids = self.to_device(new_entries).T
-            self.tensors.batch.cache.table[rows, columns] = block_ids
+            self.tensors.batch.cache.block_table[rows, columns] = block_ids
 
     def advance(self, chunks: Sequence[tuple[RunningRequest, int]]) -> None:
         """Advance each request's length to its chunk's end, and make fully prefilled rows live."""
@@ -210,7 +212,7 @@ class InputBatch:
 
     def to_device(self, integers: Any) -> Tensor:
         """Copy nested lists of integers to the target's device as int64, without synchronising."""
-        return send(torch.tensor(integers, dtype=torch.long), self._target.device)
+        return copy_to_device(torch.tensor(integers, dtype=torch.long), self._target.device)
 
     def _to_every_device(self, integers: Any) -> dict[torch.device, Tensor]:
         """Copy nested lists of integers to each device that holds a per-row tensor.
@@ -219,7 +221,8 @@ class InputBatch:
         """
         devices = {tensor.device for tensor in self._unique_tensors.values()}
         return {
-            device: send(torch.tensor(integers, dtype=torch.long), device) for device in devices
+            device: copy_to_device(torch.tensor(integers, dtype=torch.long), device)
+            for device in devices
         }
 
     def _move_rows(self, moves: list[Any]) -> None:
@@ -236,7 +239,7 @@ class InputBatch:
         if not rows:
             return
         indices = self._to_every_device(rows)
-        block_table = self.tensors.batch.cache.table
+        block_table = self.tensors.batch.cache.block_table
         block_table.index_fill_(0, indices[block_table.device], NULL_BLOCK)
         for tensor in self._unique_tensors.values():
             if tensor.ndim == 1:
@@ -258,9 +261,7 @@ class InputBatch:
     def _load_sampling(self, requests: dict[int, Request]) -> None:
         """Write the sampling parameters and per-position random numbers of non-greedy requests."""
         sampled = {
-            row: request
-            for row, request in requests.items()
-            if not request.settings.sampling.greedy
+            row: request for row, request in requests.items() if not request.params.sampling.greedy
         }
         if not sampled:
             return
@@ -268,20 +269,20 @@ class InputBatch:
         segments = []
         uniforms = []
         for row, request in sampled.items():
-            max_tokens = request.limit(self._target.context)
+            max_tokens = request.limit(self._target.max_model_len)
             segments.append(Segment(max_tokens, row, len(request.prompt_ids)))
             uniforms.append(request.uniforms(max_tokens))
-        packed = send(torch.from_numpy(np.concatenate(uniforms)), device)
+        packed = copy_to_device(torch.from_numpy(np.concatenate(uniforms)), device)
         self.tensors.batch.uniforms[rows_and_positions(segments, device)] = packed
-        sampling = BatchSampling.of([request.settings.sampling for request in sampled.values()])
+        sampling = BatchSampling.of([request.params.sampling for request in sampled.values()])
         self._write_rows(list(sampled), self.tensors.sampling, sampling)
 
     def _load_penalties(self, requests: dict[int, Request]) -> None:
         """Write the penalties and logit biases of the requests that have any."""
-        rows = [row for row, request in requests.items() if request.settings.adjustments.active]
+        rows = [row for row, request in requests.items() if request.params.adjustments.active]
         if not rows:
             return
-        penalties = [requests[row].settings.adjustments for row in rows]
+        penalties = [requests[row].params.adjustments for row in rows]
         prompt_lengths = [len(requests[row].prompt_ids) for row in rows]
         self._write_rows(rows, self.tensors.penalties, BatchPenalties.of(penalties, prompt_lengths))
 
@@ -292,4 +293,4 @@ class InputBatch:
         indices = self.to_device(rows)
         for buffer, value in zip(buffers, values, strict=True):
             if isinstance(buffer, Tensor):
-                buffer[indices] = send(value, self._target.device)
+                buffer[indices] = copy_to_device(value, self._target.device)

@@ -13,7 +13,7 @@ from specdec.sampling_params import (
     option_names,
     unknown_option_error,
 )
-from specdec.target.grammar import schema_of
+from specdec.target.grammar import parse_response_format
 
 SAMPLER_OPTIONS = option_names("sampler")
 PENALTY_OPTIONS = option_names("penalties")
@@ -45,7 +45,7 @@ def with_options(settings: RequestParams, options: Mapping[str, Any]) -> Request
     if "logit_bias" in changes:
         changes["logit_bias"] = _logit_bias_pairs(changes["logit_bias"])
     if "response_format" in changes:
-        changes["schema"] = schema_of(changes.pop("response_format"))
+        changes["schema"] = parse_response_format(changes.pop("response_format"))
     sampling = {name: changes.pop(name) for name in SAMPLER_OPTIONS if name in changes}
     penalties = {name: changes.pop(name) for name in PENALTY_OPTIONS if name in changes}
     return replace(

@@ -37,12 +37,12 @@ class Recovery:
             self._unexplained.clear()
             return batch
         self._unexplained.update(batch)
-        self._rounds_at_failure = {request: len(request.answer.rounds) for request in batch}
+        self._rounds_at_failure = {request: len(request.output.rounds) for request in batch}
         return ()
 
     def try_clear(self, request: Request) -> bool:
         """Clear a suspect if it has completed a round since the failure; return whether it has."""
-        if len(request.answer.rounds) == self._rounds_at_failure[request]:
+        if len(request.output.rounds) == self._rounds_at_failure[request]:
             return False
         del self._rounds_at_failure[request]
         return True

@@ -12,11 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.limits import DEEPEST_TREE
+from specdec.limits import MAX_TREE_DEPTH
 from specdec.ops.penalties import Penalties
 from specdec.ops.sampling import Sampling
 from specdec.sampling_params import (
-    AUTO,  # noqa: F401
     OPTION_SPECS,
     SamplingParams,
     api_fields,
@@ -25,7 +24,7 @@ from specdec.support.detokenizer import Detokenizer
 from specdec.support.images import images_of
 from specdec.target.grammar import Matcher
 
-DRAWING_RULES = ("sample", "block")
+SAMPLED_DRAFT_RULES = ("sample", "block")
 """The draft rules under which draft tokens are sampled from the drafter's distribution."""
 
 
@@ -76,11 +75,11 @@ class RequestParams:
 
     def _check_drafting_options_agree(self) -> None:
         """Raise a `SpecdecError` if drafting options that are each valid cannot be combined."""
-        samples_draft = self.draft_rule in DRAWING_RULES
-        if self.tree_nodes and self.draft_tokens and self.draft_tokens > DEEPEST_TREE:
+        samples_draft = self.draft_rule in SAMPLED_DRAFT_RULES
+        if self.tree_nodes and self.draft_tokens and self.draft_tokens > MAX_TREE_DEPTH:
             raise SpecdecError(
                 f"draft-tokens is {self.draft_tokens}. For a tree, use a whole number from 1 to "
-                f"{DEEPEST_TREE}."
+                f"{MAX_TREE_DEPTH}."
             )
         if self.tree_nodes and samples_draft:
             raise SpecdecError(
@@ -178,7 +177,7 @@ class Request:
     """
 
     prompt_ids: list[int]
-    settings: RequestParams
+    params: RequestParams
     number: int = 0
     """Its index among the prompts of one call."""
     start: float = field(default_factory=time.perf_counter)
@@ -188,7 +187,7 @@ class Request:
     """The cache salt: requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
-        self.answer = RequestOutput(self.prompt_ids)
+        self.output = RequestOutput(self.prompt_ids)
         self.images = images_of(self.prompt_ids)
         self.matcher: Matcher | None = None
         """The grammar's state, which the engine sets for a schema. It outlasts a preemption."""
@@ -204,9 +203,9 @@ class Request:
         the max model length. Raises a `SchemaError`, and adds nothing, if the request's grammar
         does not allow the token.
         """
-        output = self.answer
-        if self.settings.stop_set is not None:
-            stop_tokens = self.settings.stop_set
+        output = self.output
+        if self.params.stop_set is not None:
+            stop_tokens = self.params.stop_set
         is_stop_token = token in stop_tokens
         if self.matcher is not None:
             # Nothing can follow a grammar's stop token, even if this request does not stop at it.
@@ -225,17 +224,17 @@ class Request:
 
     def fail(self, error: Exception) -> None:
         """Finish the output with `error` as its reason."""
-        self.answer.finish = "error"
-        self.answer.error = error
+        self.output.finish = "error"
+        self.output.error = error
 
     @property
-    def has_news(self) -> bool:
+    def has_update(self) -> bool:
         """Whether the output has finished, or has grown since the last update was delivered."""
-        return bool(self.answer.finish) or len(self.answer.token_ids) > self._num_delivered
+        return bool(self.output.finish) or len(self.output.token_ids) > self._num_delivered
 
     def deliver(self) -> "Update":
         """Put an update with the tokens since the last one into the outbox, and return it."""
-        update = Update(self, self._num_delivered, len(self.answer.token_ids), self.answer.finish)
+        update = Update(self, self._num_delivered, len(self.output.token_ids), self.output.finish)
         self._num_delivered = update.end
         self.outbox.append(update)
         return update
@@ -246,7 +245,7 @@ class Request:
         A key is the token's id, except that an image's tokens get a negative hash of the image,
         and that a cache salt is hashed into the first key.
         """
-        keys = self.prompt_ids + self.answer.token_ids
+        keys = self.prompt_ids + self.output.token_ids
         for image in self.images:
             image_key = _negative_hash(image.identity)
             keys[image.start : image.end] = [image_key] * (image.end - image.start)
@@ -256,19 +255,19 @@ class Request:
 
     def limit(self, context: int) -> int:
         """Return the most tokens that the output can have, if the max model length is `context`."""
-        return min(self.settings.max_new_tokens, context - len(self.prompt_ids))
+        return min(self.params.max_new_tokens, context - len(self.prompt_ids))
 
     def uniforms(self, count: int) -> np.ndarray:
         """Return the uniform random numbers that sample the output's first `count` tokens.
 
         Every call gives the same numbers.
         """
-        return np.random.default_rng([self.settings.seed, self.number]).random(count, np.float32)
+        return np.random.default_rng([self.params.seed, self.number]).random(count, np.float32)
 
     @cached_property
     def noise(self) -> np.random.Generator:
         """The random generator for sampling drafts and verifying them, apart from `uniforms`."""
-        seed = np.random.SeedSequence([self.settings.seed, self.number], spawn_key=[1])
+        seed = np.random.SeedSequence([self.params.seed, self.number], spawn_key=[1])
         return np.random.default_rng(seed)
 
 
@@ -290,12 +289,12 @@ class Update(NamedTuple):
     finish: str | None
 
     @property
-    def answer(self) -> RequestOutput:
+    def output(self) -> RequestOutput:
         """The request's output as it is now."""
-        return self.request.answer
+        return self.request.output
 
 
-def require_room(prompt_length: int, context: int) -> None:
+def require_prompt_fits(prompt_length: int, context: int) -> None:
     """Raise a `SpecdecError` if a prompt is empty or fills the max model length, `context`."""
     if prompt_length == 0:
         raise SpecdecError("The prompt is empty. Give some text for the target to complete.")

@@ -8,10 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.drafters.interface import DraftContext, Drafter, DraftParams, History, store_features
+from specdec.drafters.interface import (
+    DraftContext,
+    Drafter,
+    DraftParams,
+    History,
+    store_hidden_states,
+)
 from specdec.ops.indexing import take
 from specdec.ops.kv_cache import KVCache
-from specdec.ops.penalties import BatchPenalties, Preceding, masked
+from specdec.ops.penalties import BatchPenalties, PrecedingTokens, apply_token_bitmask
 from specdec.ops.sampling import BatchSampling
 from specdec.ops.sparse_attention import BlockSelector, decode_attention
 from specdec.ops.verify import Draft, verify
@@ -74,9 +80,9 @@ def run_target(
         noise = batch.noise[:, 1, : draft_length + 1]
     logits = target.logits(final)
     if draft.allowed is not None:
-        logits = masked(logits, draft.allowed)
+        logits = apply_token_bitmask(logits, draft.allowed)
     if penalties is not None:
-        preceding = Preceding.of_draft(
+        preceding = PrecedingTokens.of_draft(
             history.tokens, batch.cache.length, slots, draft.tokens, tree_mask
         )
         logits = penalties.apply(logits, preceding)
@@ -87,7 +93,7 @@ def run_target(
     emitted = nodes.roll(-1, 1).scatter(1, accepted[:, None], bonus[:, None])
     emitted_positions = root_position + torch.arange(1, draft_length + 2, device=slots.device)
     history.tokens.scatter_(1, emitted_positions, emitted)
-    store_features(history.features, attend.written, aux_states)
+    store_hidden_states(history.features, attend.written, aux_states)
     attend.commit(batch.live.long() if probe else (accepted + 1) * batch.live, path)
     drafted = torch.full_like(accepted, draft_length) if draft.valid is None else draft.valid.sum(1)
     return torch.cat([drafted[:, None], accepted[:, None], emitted], 1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.drafters.interface import Drafter, DraftParams, store_features
+from specdec.drafters.interface import Drafter, DraftParams, store_hidden_states
 from specdec.engine.first_token import sample_first_tokens
 from specdec.engine.input_batch import InputBatch, RoundShape, RowTensors, map_state
 from specdec.engine.round import run_drafter, run_target
@@ -21,7 +21,7 @@ from specdec.ops.penalties import BatchPenalties
 from specdec.ops.sampling import Sampling, SamplingWork
 from specdec.ops.sparse_attention import BlockSelector
 from specdec.ops.verify import Draft
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.target.model import Target
 
 
@@ -48,15 +48,6 @@ class ModelRunner:
         self.block_selector = block_selector
         self.running: Sequence[RunningRequest] = ()
         self._probe = False
-
-    @property
-    def sparse(self) -> int:
-        return self.block_selector.budget if self.block_selector else 0
-
-    @sparse.setter
-    def sparse(self, budget: int) -> None:
-        assert self.block_selector is not None
-        self.block_selector.budget = budget
 
     @property
     def captures(self) -> int:
@@ -106,7 +97,7 @@ class ModelRunner:
         starting = [
             running
             for running, end in prefill.chunks
-            if end == running.prefill_length and not running.request.answer.token_ids
+            if end == running.prefill_length and not running.request.output.token_ids
         ]
         first_tokens = torch.empty(0)
         if starting:
@@ -131,7 +122,7 @@ class ModelRunner:
         input_ids = self.rows.to_device([token_ids])
         hidden_states, _ = self.target.prefill(input_ids, attend, self.storage.taps, images)
         assert attend.slots is not None
-        store_features(self.storage.features, attend.slots, hidden_states[0])
+        store_hidden_states(self.storage.features, attend.slots, hidden_states[0])
 
     def _prefill_drafter(self, index: int, requests: Sequence[RunningRequest]) -> None:
         """Bring a drafter up to date on all but the last verified position of each request.
@@ -174,7 +165,9 @@ class ModelRunner:
         noise = np.stack(
             [running.request.noise.random(noise_shape, np.float32) for running in self.running]
         )
-        tensors.batch.noise[: len(noise)] = send(torch.from_numpy(noise), self.target.device)
+        tensors.batch.noise[: len(noise)] = copy_to_device(
+            torch.from_numpy(noise), self.target.device
+        )
         samples_drafts = params.draw and not tensors.sampling.greedy
         params = params._replace(sampling=tensors.sampling, draw=samples_drafts)
         return self._run_drafter(index, tensors, params)
@@ -224,12 +217,12 @@ class ModelRunner:
     def _round_tensors(self) -> RowTensors:
         """Return views of the rows that this round computes, with the sampler stages they need."""
         tensors = self.rows.first_rows(self._batch_size())
-        work = self.sampling_work([running.request.settings.sampling for running in self.running])
+        work = self.sampling_work([running.request.params.sampling for running in self.running])
         return tensors._replace(sampling=tensors.sampling._replace(work=work))
 
     def _active_penalties(self, tensors: RowTensors) -> BatchPenalties | None:
         """Return the rows' penalties, or None if no running request has any, to skip their cost."""
-        if any(running.request.settings.adjustments.active for running in self.running):
+        if any(running.request.params.adjustments.active for running in self.running):
             return tensors.penalties
         return None
 

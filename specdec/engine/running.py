@@ -33,4 +33,4 @@ class RunningRequest:
 
     def tokens(self) -> list[int]:
         """Return the prompt's token ids, followed by the output's so far."""
-        return self.request.prompt_ids + self.request.answer.token_ids
+        return self.request.prompt_ids + self.request.output.token_ids

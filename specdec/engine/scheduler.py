@@ -161,7 +161,7 @@ class Scheduler:
                 break
             request = self.waiting[0][0]
             tokens = request.cache_keys()
-            if request.answer.token_ids:
+            if request.output.token_ids:
                 tokens = tokens[:-1]  # A resumed request's newest token is its next round's root.
             match = self.pool.match(tokens)
             num_uncached = len(tokens) - match.length
@@ -230,7 +230,7 @@ class Scheduler:
             slots = max(running.length, running.prefill_length) + self.scratch_slots
             held_slots.append(slots - BLOCK_SIZE * running.num_shared_blocks)
             max_tokens = request.limit(self._max_model_len)
-            remaining_tokens.append(max_tokens - len(request.answer.token_ids))
+            remaining_tokens.append(max_tokens - len(request.output.token_ids))
             private_blocks += len(running.blocks) - running.num_shared_blocks
         # These are the blocks of cached prefixes whose first owner has left.
         shared_blocks = self.pool.num_used - private_blocks

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from specdec.ops.kv_cache import BLOCK_SIZE, KVCache
-from specdec.support.compiling import varying
-from specdec.support.hardware import send
+from specdec.support.compiling import mark_dynamic
+from specdec.support.hardware import copy_to_device
 from specdec.target.model import FINAL, Target
 
 
@@ -26,7 +26,7 @@ class BlockStorage:
         """The layers whose hidden states are stored. The final one always is, since it gives a
         fully cached prompt its first token."""
         template = torch.empty(
-            0, BLOCK_SIZE, target.info.width, dtype=target.dtype, device=target.device
+            0, BLOCK_SIZE, target.info.hidden_size, dtype=target.dtype, device=target.device
         )
         self.features = self.add_buffers(dict.fromkeys(self.taps, template))
         """[blocks, block size, hidden size] for each of those layers."""
@@ -50,7 +50,7 @@ class BlockStorage:
             self._kv_buffers[name] = (self.add_buffers(cache.keys), self.add_buffers(cache.values))
         keys, values = self._kv_buffers[name]
         return cache._replace(
-            keys=keys, values=values, table=block_table, backend=self._target.backend
+            keys=keys, values=values, block_table=block_table, backend=self._target.backend
         )
 
     def grow(self, num_blocks: int) -> None:
@@ -65,7 +65,7 @@ class BlockStorage:
         """Copy blocks in every tensor, given (source, destination) ids. Reads precede writes."""
         if not pairs:
             return
-        sources, destinations = send(torch.tensor(pairs), self._target.device).T
+        sources, destinations = copy_to_device(torch.tensor(pairs), self._target.device).T
         for buffers in self._buffer_groups:
             for buffer in buffers.values():
                 buffer[destinations] = buffer.index_select(0, sources)
@@ -75,7 +75,7 @@ class BlockStorage:
 
         The result is [length, (len(aux_layers) + 1) * hidden size], with the final states last.
         """
-        ids = send(torch.tensor(block_ids, dtype=torch.long), self._target.device)
+        ids = copy_to_device(torch.tensor(block_ids, dtype=torch.long), self._target.device)
         by_layer = [
             self.features[layer].index_select(0, ids).flatten(0, 1)[:length]
             for layer in (*aux_layers, FINAL)
@@ -84,4 +84,4 @@ class BlockStorage:
 
     def _allocate_like(self, template: Tensor) -> Tensor:
         """Return zeros like `template`, with an entry for every block and for the null block."""
-        return varying(template.new_zeros(1 + self.num_blocks, *template.shape[1:]), 0)
+        return mark_dynamic(template.new_zeros(1 + self.num_blocks, *template.shape[1:]), 0)

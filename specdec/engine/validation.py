@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence
 
-from specdec.engine.requests import DraftPlan, RequestParams, require_known_tokens, require_room
+from specdec.engine.requests import (
+    DraftPlan,
+    RequestParams,
+    require_known_tokens,
+    require_prompt_fits,
+)
 from specdec.errors import SpecdecError
 from specdec.support.images import images_of
 from specdec.target.model import Target
@@ -17,7 +22,7 @@ def validate_request(
 ) -> None:
     """Raise a `SpecdecError` if the target or a KV cache of this size cannot serve a request."""
     vocab_size = target.info.vocab_size
-    require_room(len(prompt_ids), target.context)
+    require_prompt_fits(len(prompt_ids), target.max_model_len)
     if min(prompt_ids) < 0 or max(prompt_ids) >= vocab_size:
         raise SpecdecError(
             f"A prompt has token ids outside the target's vocabulary of {vocab_size}. "
@@ -34,7 +39,7 @@ def validate_request(
         raise SpecdecError(
             "A target with recurrent layers cannot verify a tree. Leave out --tree-nodes."
         )
-    max_length = min(len(prompt_ids) + params.max_new_tokens, target.context)
+    max_length = min(len(prompt_ids) + params.max_new_tokens, target.max_model_len)
     if cache_tokens and max_length > cache_tokens:
         raise SpecdecError(
             f"A prompt and its longest output have {max_length} tokens, and the KV cache holds "

@@ -81,4 +81,4 @@ class RoundVariants:
         """
         if self._graphs or not (plan.draft_tokens or len(self._runner.running) == 1):
             return 0
-        return plan.draft_tokens or self._runner.shape.widest
+        return plan.draft_tokens or self._runner.shape.max_draft_tokens

@@ -84,7 +84,7 @@ def evaluate(
     setup = Setup.of(target, drafter_names, adapter, allow_pickle, draft_device, sparse_verify)
     require_known_tokens(settings[0], setup.info.vocab_size)
     option_resolver = OptionResolver(setup.info, explicit_options, as_served)
-    option_resolver.warn_of_config()
+    option_resolver.warn_about_generation_config()
     chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
     sources = [str(source) for source in _as_list(prompts)]
     workload = Workload(setup.info, chat, sources, limit, reading, option_resolver)

@@ -13,7 +13,7 @@ import numpy as np
 from specdec.errors import SpecdecError, first_line
 from specdec.evaluation.records import Case, Runs
 from specdec.evaluation.workload import HELD_OUT
-from specdec.heads.config import origin_for
+from specdec.heads.config import provenance_for
 from specdec.heads.io import HeadSource
 from specdec.prompts.chat import Chat
 from specdec.prompts.keys import KEYS_FILE, prompt_key
@@ -164,7 +164,7 @@ class HeadDiagnostics:
 
     def _check_prompt_lengths(self, runs: Runs) -> _HeadProblem | None:
         """Report prompts that are longer than any that the head was trained on."""
-        trained_length = self.origin.trained_length or self.target.context
+        trained_length = self.origin.trained_length or self.target.max_model_len
         longer = [output for output in runs.outputs if len(output.prompt_ids) > trained_length]
         if not longer:
             return None
@@ -212,7 +212,7 @@ class HeadDiagnostics:
         """Report a target whose weights, adapter or quantisation the head was not trained for."""
         if self.origin.has_same_target(self.target.info):
             return None
-        current = origin_for(self.target.info, self.origin.kind, 1)
+        current = provenance_for(self.target.info, self.origin.kind, 1)
         return _HeadProblem(
             f"It was trained for {self.origin.describe_target()}, and the target is "
             f"{current.describe_target()}.",

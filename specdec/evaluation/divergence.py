@@ -10,7 +10,7 @@ from specdec.engine.requests import RequestOutput
 from specdec.ops.attention import chain_mask
 from specdec.ops.kv_cache import BLOCK_SIZE, KVCache
 from specdec.ops.packed_attention import PackedAttention, Segment
-from specdec.ops.sparse_attention import DEEPEST_DRAFT, BlockSelector, decode_attention
+from specdec.ops.sparse_attention import MAX_SPARSE_DRAFT_DEPTH, BlockSelector, decode_attention
 from specdec.support.images import images_of
 from specdec.target.model import Target
 
@@ -54,9 +54,11 @@ def _dense_and_sparse_log_probs(
     selector = BlockSelector.for_cache(budget, sparse_cache)
     dense_cache = copy.deepcopy(sparse_cache)
     summarised_blocks = 0
-    for tokens in torch.tensor([output.token_ids[:-1]], device=device).split(DEEPEST_DRAFT, 1):
+    for tokens in torch.tensor([output.token_ids[:-1]], device=device).split(
+        MAX_SPARSE_DRAFT_DEPTH, 1
+    ):
         full_blocks = int(sparse_cache.length) // BLOCK_SIZE
-        selector.summarise(sparse_cache, sparse_cache.table[0, summarised_blocks:full_blocks])
+        selector.summarise(sparse_cache, sparse_cache.block_table[0, summarised_blocks:full_blocks])
         summarised_blocks = full_blocks
         dense = _append_tokens(target, dense_cache, tokens, slots, selector=None)
         sparse = _append_tokens(target, sparse_cache, tokens, slots, selector)

@@ -10,13 +10,13 @@ from specdec.drafters.parse import Proposer
 from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
-from specdec.heads.kinds import saved_kind
+from specdec.heads.kinds import saved_head_class
 from specdec.serving_engines.base import ServingEngine
 from specdec.serving_engines.deployment import TARGET_GGUF, Deployment, TreeShape, make_deployment
 from specdec.serving_engines.training_free import TrainingFreeSpec
 from specdec.target.info import TargetInfo
 
-EXPORTED = "served-head"
+EXPORT_PATH = "served-head"
 """The path that the commands export a head to."""
 
 
@@ -47,11 +47,11 @@ def support_for(
     support = Support({}, {}, {})
     for engine in engines.values():
         try:
-            if drafter.ahead or drafter.sparse_verify:
+            if drafter.has_draft_device or drafter.sparse_verify:
                 raise SpecdecError("It neither drafts while it verifies, nor verifies sparsely.")
             engine.require_params(requests)
             params = requests[0]
-            head_path = engine.export_name(EXPORTED)
+            head_path = engine.export_name(EXPORT_PATH)
             deployment = make_deployment(info, head_path, params.draft_tokens or 1, chat_options)
             command = _build_command(engine, drafter, proposers, params, info, deployment)
         except SpecdecError as error:
@@ -90,7 +90,7 @@ def _build_command(
         raise SpecdecError("It mixes lookups with one head or draft model, and no more.")
 
     if params.tree_nodes:
-        head_drafts_trees = head and saved_kind(head.config.specdec.kind).engines_draft_trees
+        head_drafts_trees = head and saved_head_class(head.config.specdec.kind).engines_draft_trees
         if not (engine.drafts_trees and head_drafts_trees):
             raise SpecdecError("It does not draft trees with this drafter.")
         tree = TreeShape(params.tree_nodes, tree_width(params.tree_nodes))

@@ -23,7 +23,7 @@ GroupKeys = Callable[[EvalPrompt], Iterable[Any]]
 """Returns the keys of the groups that a prompt belongs to."""
 
 
-def setting_names(settings: RequestParams) -> Iterator[str]:
+def option_labels_of(settings: RequestParams) -> Iterator[str]:
     """Yield a report label, such as `top_k 40`, for each option that affects the completion.
 
     The temperature, the length limit and the stop tokens are left out. No label holds a user's
@@ -60,7 +60,7 @@ def breakdowns(
         params = with_options(settings, prompt.encoded.options)
         sampling = params.sampling
         temperature = "greedy" if sampling.greedy else f"temperature {sampling.temperature:g}"
-        return [temperature, *setting_names(params)]
+        return [temperature, *option_labels_of(params)]
 
     def modality_keys(prompt: EvalPrompt) -> list[str]:
         return ["image" if images_of(prompt.encoded.ids) else "text"]

@@ -10,7 +10,7 @@ from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import request_key
-from specdec.report.metrics import Clocked
+from specdec.report.metrics import CallTiming
 
 MIN_OUTPUT_TOKENS = 2
 """The shortest completion that has a round, since prefill produces the first token."""
@@ -59,7 +59,7 @@ class Runs:
     """The first repeat's output for each of `prompts`."""
     timed: list[PromptAndOutput]
     """The prompts and outputs of every repeat. It is empty if nothing was timed."""
-    calls: list[Clocked]
+    calls: list[CallTiming]
     """The timings that count as independent observations in a confidence interval."""
     peak_memory_bytes: int | None
 
@@ -70,14 +70,6 @@ class Runs:
         prompts = [prompt for prompt, _ in ordered]
         outputs = [output for _, output in ordered]
         return cls(prompts, outputs, timed=[], calls=[], peak_memory_bytes=None)
-
-    @property
-    def asked(self) -> list[EvalPrompt]:
-        return self.prompts
-
-    @property
-    def answers(self) -> list[RequestOutput]:
-        return self.outputs
 
 
 class Case(NamedTuple):
@@ -129,7 +121,7 @@ def next_turns(
     for prompt, output in zip(prompts, outputs, strict=True):
         if not prompt.encoded.prompt.follow_ups:
             continue
-        encoded = chat.followed(prompt.encoded, output.token_ids)
+        encoded = chat.encode_follow_up(prompt.encoded, output.token_ids)
         if len(encoded.ids) <= max_model_len - MIN_OUTPUT_TOKENS:
             turns.append(prompt._replace(turn=prompt.turn + 1, encoded=encoded))
     return turns

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from specdec.drafters.load import DrafterSource
 from specdec.engine.requests import RequestOutput
-from specdec.evaluation.groups import breakdowns, setting_names
+from specdec.evaluation.groups import breakdowns, option_labels_of
 from specdec.evaluation.records import Case, Runs, params_per_prompt
 from specdec.prompts.chat import Chat
 from specdec.report.metrics import (
@@ -65,7 +65,7 @@ def acceptance_fields(
         "temperature": mode(params.sampling.temperature for params in request_params),
         "top_k": settings.sampling.top_k,
         "top_p": settings.sampling.top_p,
-        "options": [name for name in setting_names(settings) if not name.startswith("top_")],
+        "options": [name for name in option_labels_of(settings) if not name.startswith("top_")],
         "draft_rule": settings.rule(len(proposers)),
         "draft_p_min": settings.draft_p_min or None,
         "draft_n_min": settings.draft_n_min or None,

@@ -188,7 +188,7 @@ class Evaluation:
         The latter take another pass over the prompts, if a serving engine would draft differently.
         """
         # The statistics are read first, since generating again resets them.
-        statistics = proposer_statistics(engine.parts)
+        statistics = proposer_statistics(engine.proposers)
         serving_outputs = untimed.rerun_like_serving_engine(engine, runs, settings, self.dist)
         return _DrafterMeasurement(runs, serving_outputs, statistics)
 
@@ -279,7 +279,7 @@ class Evaluation:
         one_pass_is_enough = (
             untimed.one_pass_gives_every_length(candidate.engine, prompts, settings)
             and candidate.drafter.exact
-            and fixed_draft_length(candidate.engine.parts) is None
+            and fixed_draft_length(candidate.engine.proposers) is None
         )
         if not one_pass_is_enough:
             return {
@@ -322,7 +322,7 @@ class Evaluation:
         runs = measurement.runs
         support = support_for(
             drafter,
-            engine.parts,
+            engine.proposers,
             params_per_prompt(runs.prompts, case.settings),
             workload.info,
             self.plan.serving_engines,
@@ -369,7 +369,7 @@ class Evaluation:
                     findings += diagnostics.findings(runs, case)
         findings += looping_findings(self._candidates[0].drafter.name, case)
         for candidate, runs in candidate_runs:
-            if any(isinstance(proposer, Lookup) for proposer in candidate.engine.parts):
+            if any(isinstance(proposer, Lookup) for proposer in candidate.engine.proposers):
                 name = candidate.drafter.name
                 findings += line_ending_findings(name, runs, case.source, self.workload.chat)
                 break

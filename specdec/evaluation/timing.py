@@ -21,7 +21,7 @@ from specdec.evaluation.records import (
     record_failures,
 )
 from specdec.prompts.chat import Chat, EncodedPrompt
-from specdec.report.metrics import Clocked
+from specdec.report.metrics import CallTiming
 from specdec.support.terminal import progress_bar
 
 WARM_UP_ROUNDS = 4
@@ -29,11 +29,11 @@ ENOUGH_BATCHES = 5
 """With fewer batches than this, each repeat of a batch counts as a separate observation."""
 
 
-def clock(
+def timed_generate(
     engine: Engine,
     prompts: Sequence[Sequence[int]],
     settings: RequestParams | Sequence[RequestParams],
-) -> tuple[list[RequestOutput], Clocked]:
+) -> tuple[list[RequestOutput], CallTiming]:
     """Generate completions of `prompts`, and return them with the call's token counts and times.
 
     The prefix cache and the cache of encoded images are cleared first, so that no call gains from
@@ -49,7 +49,7 @@ def clock(
         if not timing.captured:
             break
         engine.forget()
-    return outputs, Clocked(
+    return outputs, CallTiming(
         completions=len(outputs),
         decoded_tokens=sum(len(output.token_ids) - 1 for output in outputs),
         prefill_seconds=timing.prefill_seconds,
@@ -67,7 +67,7 @@ class _TimedCall(NamedTuple):
     engine_index: int
     prompts: list[EvalPrompt]
     outputs: list[RequestOutput]
-    clocked: Clocked
+    clocked: CallTiming
     peak_memory_bytes: int | None
 
 
@@ -187,7 +187,7 @@ class PairedTimer:
             calls += by_engine.values()
             # The order rotates, so that no engine always runs first while the machine drifts.
             self._engine_order = self._engine_order[1:] + self._engine_order[:1]
-            max_model_len = self.engines[0].target.context
+            max_model_len = self.engines[0].target.max_model_len
             batch = next_turns(self.chat, batch, by_engine[0].outputs, max_model_len)
 
     def _time_turn(
@@ -209,7 +209,7 @@ class PairedTimer:
         calls = {}
         for engine_index in self._engine_order:
             with self.memory.watching(engine_index):
-                outputs, clocked = clock(self.engines[engine_index], prompt_ids, params)
+                outputs, clocked = timed_generate(self.engines[engine_index], prompt_ids, params)
             calls[engine_index] = _TimedCall(
                 batch_index, turn, repeat, engine_index, batch, outputs, clocked, self.memory.peak
             )
@@ -246,14 +246,14 @@ def _merge_calls(calls: list[_TimedCall]) -> Runs:
     )
 
 
-def _independent_timings(calls: list[_TimedCall]) -> list[Clocked]:
+def _independent_timings(calls: list[_TimedCall]) -> list[CallTiming]:
     """Sum one engine's timings over each batch's turns and repeats, into one observation a batch.
 
     Repeats of a batch say nothing new about other prompts, so they count separately only if there
     are too few batches.
     """
     separate_repeats = len({call.batch_index for call in calls}) < ENOUGH_BATCHES
-    groups = defaultdict[tuple[int, int], list[Clocked]](list)
+    groups = defaultdict[tuple[int, int], list[CallTiming]](list)
     for call in calls:
         groups[call.batch_index, call.repeat if separate_repeats else 0].append(call.clocked)
-    return [Clocked._make(map(sum, zip(*group, strict=True))) for group in groups.values()]
+    return [CallTiming._make(map(sum, zip(*group, strict=True))) for group in groups.values()]

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from specdec.drafters.lookup import Lookup, latest
+from specdec.drafters.lookup import Lookup, propose_latest
 from specdec.engine.engine import Engine
 from specdec.engine.failures import Failures
-from specdec.engine.requests import DRAWING_RULES, RequestOutput, RequestParams, Round
+from specdec.engine.requests import SAMPLED_DRAFT_RULES, RequestOutput, RequestParams, Round
 from specdec.evaluation.process_group import ProcessGroup
 from specdec.evaluation.records import (
     EvalPrompt,
@@ -38,7 +38,7 @@ def generate_outputs(
     with progress_bar(total=len(prompts), desc=label, unit="prompt", disable=label is None) as bar:
         for update in engine.stream(prompt_ids, params, keep_going=True):
             if update.finish:
-                outputs[update.request.number] = update.answer
+                outputs[update.request.number] = update.output
                 bar.update()
     return [outputs[number] for number in range(len(prompts))]
 
@@ -65,7 +65,7 @@ def run_conversations(
         batch = [prompt for prompt, output in zip(batch, outputs, strict=True) if not output.error]
         outputs = [output for output in outputs if not output.error]
         pairs += zip(batch, outputs, strict=True)
-        batch = next_turns(chat, batch, outputs, engine.target.context)
+        batch = next_turns(chat, batch, outputs, engine.target.max_model_len)
     return Runs.untimed(pairs)
 
 
@@ -74,9 +74,12 @@ def samples_drafts(engine: Engine, prompts: Sequence[EvalPrompt], settings: Requ
 
     That needs a proposer other than a lookup, a request that samples, and a sampling draft rule.
     """
-    only_lookups = all(isinstance(proposer, Lookup) for proposer in engine.parts)
+    only_lookups = all(isinstance(proposer, Lookup) for proposer in engine.proposers)
     all_greedy = all(params.sampling.greedy for params in params_per_prompt(prompts, settings))
-    return not (only_lookups or all_greedy) and settings.rule(len(engine.parts)) in DRAWING_RULES
+    return (
+        not (only_lookups or all_greedy)
+        and settings.rule(len(engine.proposers)) in SAMPLED_DRAFT_RULES
+    )
 
 
 def rerun_like_serving_engine(
@@ -103,9 +106,9 @@ def one_pass_gives_every_length(
     It does if a shorter draft is a prefix of a longer one, and depends only on the text before it.
     That rules out trees, mixes, sampled or truncated drafts, and lookups that learn.
     """
-    proposer, *other_proposers = engine.parts
+    proposer, *other_proposers = engine.proposers
     if isinstance(proposer, Lookup):
-        depends_only_on_text = proposer.rule is latest
+        depends_only_on_text = proposer.rule is propose_latest
     else:
         # A synthetic drafter with a set accept length adapts its acceptance to the draft's length.
         depends_only_on_text = not getattr(proposer, "length", None)

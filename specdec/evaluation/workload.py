@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from specdec.engine.engine import Engine
-from specdec.engine.failures import FAILED, Failures
+from specdec.engine.failures import SCHEMA_FAILED, Failures
 from specdec.evaluation.process_group import ProcessGroup
 from specdec.evaluation.records import MIN_OUTPUT_TOKENS
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.reading import Reading
-from specdec.prompts.self_prompts import write_prompts
+from specdec.prompts.self_prompts import sample_self_prompts
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import SELF, PromptSet, PromptStream
 from specdec.target.info import TargetInfo
@@ -80,7 +80,7 @@ class Workload:
 
     def _encode(self, source: str, prompt_set: PromptSet) -> None:
         """Tokenize and store the prompts of `source`, with its counts of skipped and cut rows."""
-        max_length = self.info.context - MIN_OUTPUT_TOKENS
+        max_length = self.info.max_model_len - MIN_OUTPUT_TOKENS
         remedy = "Give prompts that fit the target's context."
         self.prompts[source] = self.chat.encode_all(prompt_set, max_length, remedy, self.serving)
         self.counts[source] = {"skipped": dict(prompt_set.skipped), "cut": dict(prompt_set.cut)}
@@ -101,7 +101,9 @@ class Workload:
         prompt_sets = []
         if dist.is_main:
             count = self.limit or DEFAULT_SELF_PROMPTS
-            prompt_set = write_prompts(Engine(target), self.chat, count, SELF_SEED_OFFSET + seed)
+            prompt_set = sample_self_prompts(
+                Engine(target), self.chat, count, SELF_SEED_OFFSET + seed
+            )
             prompt_sets.append(prompt_set)
         self._encode(SELF, dist.all_gather(prompt_sets)[0])
 
@@ -109,7 +111,7 @@ class Workload:
         """Record the prompts that failed during generation in each source's `skipped` counts."""
         for source, failures in self.failures.items():
             if failures:
-                self.counts[source]["skipped"][FAILED] = len(failures)
+                self.counts[source]["skipped"][SCHEMA_FAILED] = len(failures)
 
     def count_dropped_turns(self, source: str, completed_turns: int) -> None:
         """Count as `cut` the turns of `source` that neither completed nor failed.

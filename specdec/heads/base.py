@@ -42,7 +42,7 @@ class Head(nn.Module, ABC):
     """The `head.*` recipe keys that apply to this kind. Changing any other is an error."""
     defaults: Mapping[str, Any] = {}
     """The recipe defaults that differ for this kind, by dotted key."""
-    deepest: int | None = None
+    max_depth: int | None = None
     """The largest `train.depth` that the kind supports, or None for no limit."""
     vocabulary_tensors: tuple[str, ...] = ()
     """The names of all tensors that depend on the draft vocabulary. If they are listed, a resumed

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from specdec.errors import SpecdecError
-from specdec.limits import MOST_DRAFT_TOKENS, MOST_HEAD_LAYERS, WIDEST_MLP
+from specdec.limits import MAX_DRAFT_TOKENS, MAX_HEAD_LAYERS, MAX_INTERMEDIATE_SIZE
 from specdec.ops.varlen import WIDEST_HEAD
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL
@@ -30,7 +30,7 @@ class HeadProvenance(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     kind: str
-    depth: Annotated[PositiveInt, Field(le=MOST_DRAFT_TOKENS)]
+    depth: Annotated[PositiveInt, Field(le=MAX_DRAFT_TOKENS)]
     target: str | None = None
     revision: str | None = None
     target_layers: PositiveInt | None = None
@@ -82,8 +82,8 @@ class HeadConfig(BaseModel):
     specdec: HeadProvenance
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     hidden_size: PositiveInt
-    intermediate_size: Annotated[PositiveInt, Field(le=WIDEST_MLP)]
-    num_hidden_layers: Annotated[PositiveInt, Field(le=MOST_HEAD_LAYERS)]
+    intermediate_size: Annotated[PositiveInt, Field(le=MAX_INTERMEDIATE_SIZE)]
+    num_hidden_layers: Annotated[PositiveInt, Field(le=MAX_HEAD_LAYERS)]
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
@@ -110,7 +110,7 @@ class HeadConfig(BaseModel):
             raise ValueError("mask_token_id is outside the vocabulary")
         return self
 
-    def noting(self, **changes: Any) -> Self:
+    def with_provenance(self, **changes: Any) -> Self:
         """Return a copy in which these fields of the provenance, `specdec`, are replaced."""
         return self.model_copy(update={"specdec": self.specdec.model_copy(update=changes)})
 
@@ -137,7 +137,7 @@ class HeadConfig(BaseModel):
         """
         provenance = self.specdec
         head_and_target_sizes = {
-            "hidden size": (self.hidden_size, info.width),
+            "hidden size": (self.hidden_size, info.hidden_size),
             "vocabulary size": (self.vocab_size, info.vocab_size),
             "layer count": (provenance.target_layers or info.layers, info.layers),
         }
@@ -162,7 +162,7 @@ class HeadConfig(BaseModel):
                 "accepted.",
                 name,
                 provenance.describe_target(),
-                origin_for(info, provenance.kind, 1).describe_target(),
+                provenance_for(info, provenance.kind, 1).describe_target(),
             )
         return self.model_copy(update=self.fields_from_target(info, name))
 
@@ -173,10 +173,10 @@ class HeadConfig(BaseModel):
         """
         if self.specdec.target_layers or self.eagle_aux_hidden_state_layer_ids:
             return {}
-        return {AUX_LAYERS_KEY: choose_taps(info)}
+        return {AUX_LAYERS_KEY: choose_aux_layers(info)}
 
 
-def origin_for(info: TargetInfo, kind: str, depth: int, **fields: Any) -> HeadProvenance:
+def provenance_for(info: TargetInfo, kind: str, depth: int, **fields: Any) -> HeadProvenance:
     """Return the provenance of a head trained for the target `info`, with extra `fields`."""
     return HeadProvenance(
         **fields,
@@ -191,7 +191,9 @@ def origin_for(info: TargetInfo, kind: str, depth: int, **fields: Any) -> HeadPr
     )
 
 
-def choose_taps(info: TargetInfo, requested: tuple[int, ...] | None = None) -> tuple[int, ...]:
+def choose_aux_layers(
+    info: TargetInfo, requested: tuple[int, ...] | None = None
+) -> tuple[int, ...]:
     """Return the target layers to take auxiliary hidden states from.
 
     They are `requested`, after a check that they exist and ascend, or by default a low, a middle
@@ -212,7 +214,7 @@ def choose_taps(info: TargetInfo, requested: tuple[int, ...] | None = None) -> t
     return requested
 
 
-def block_like(info: TargetInfo) -> dict[str, Any]:
+def llama_layer_fields(info: TargetInfo) -> dict[str, Any]:
     """Return the config fields of a head with one Llama decoder layer of the target's sizes."""
     config = info.config
     if getattr(config, "is_heterogeneous", False):  # Gemma 4's sizes differ from layer to layer.
@@ -226,10 +228,10 @@ def block_like(info: TargetInfo) -> dict[str, Any]:
         if key != "partial_rotary_factor" and "mrope" not in key
     }
     num_heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or info.width // num_heads
+    head_dim = getattr(config, "head_dim", None) or info.hidden_size // num_heads
     return {
-        "hidden_size": info.width,
-        "intermediate_size": getattr(config, "intermediate_size", None) or 4 * info.width,
+        "hidden_size": info.hidden_size,
+        "intermediate_size": getattr(config, "intermediate_size", None) or 4 * info.hidden_size,
         "num_hidden_layers": 1,
         "num_attention_heads": num_heads,
         "num_key_value_heads": getattr(config, "num_key_value_heads", None) or num_heads,

@@ -91,7 +91,7 @@ def context_mask(distance: Tensor, window: int | None) -> Tensor:
     return distance > 0
 
 
-def sees_slots(size: int, causal: bool, device: torch.device) -> Tensor:
+def block_slot_mask(size: int, causal: bool, device: torch.device) -> Tensor:
     """Return the boolean attention mask among the slots of one block, [size, size]."""
     mask = torch.ones(size, size, dtype=torch.bool, device=device)
     return mask.tril() if causal else mask

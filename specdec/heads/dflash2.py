@@ -22,12 +22,12 @@ from specdec.heads.dflash import (
     random_projection,
 )
 from specdec.heads.layers import DecoderLayer
-from specdec.limits import HIGHEST_MARKOV_RANK, MOST_DRAFT_TOKENS
+from specdec.limits import MAX_DRAFT_TOKENS, MAX_MARKOV_RANK
 from specdec.ops.rope import Rotation
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 
-OWN_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 """The config keys that DFlash 2 adds to DFlash's."""
 UNSUPPORTED_SCALES = ("input_embedding_scale", "output_multiplier")
 CODEBOOKS = ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
@@ -39,9 +39,9 @@ AFTER_SUBLAYER = 1
 class DFlash2Config(DFlashConfig):
     """The config of a DFlash 2 head."""
 
-    conv_kernel_size: Annotated[PositiveInt, Field(le=MOST_DRAFT_TOKENS)]
+    conv_kernel_size: Annotated[PositiveInt, Field(le=MAX_DRAFT_TOKENS)]
     conv_group_size: PositiveInt
-    selector_rank: Annotated[PositiveInt, Field(le=HIGHEST_MARKOV_RANK)]
+    selector_rank: Annotated[PositiveInt, Field(le=MAX_MARKOV_RANK)]
     selector_top_k: PositiveInt
 
     @model_validator(mode="after")
@@ -166,8 +166,8 @@ class DFlash2Head(DFlashHead):
         """Return DFlash's default config fields, with the convolutions' and selector's sizes."""
         return super().shape(info) | {
             "conv_kernel_size": 2,
-            "conv_group_size": math.gcd(16, info.width),
-            "selector_rank": default_low_rank(info.width),
+            "conv_group_size": math.gcd(16, info.hidden_size),
+            "selector_rank": default_low_rank(info.hidden_size),
             "selector_top_k": 16,
         }
 
@@ -182,14 +182,14 @@ class DFlash2Head(DFlashHead):
 
         Raises `NotImplementedError` if it lacks one of those, or scales embeddings or logits.
         """
-        for key in OWN_KEYS:
+        for key in DFLASH2_KEYS:
             if not published.get(key):
                 raise NotImplementedError(f"its config lacks {key}")
         for key in UNSUPPORTED_SCALES:
             if published.get(key, 1) != 1:
                 raise NotImplementedError(f"it sets {key}")
-        dflash_keys = {key: value for key, value in published.items() if key not in OWN_KEYS}
-        return super().published_fields(dflash_keys) | {key: published[key] for key in OWN_KEYS}
+        dflash_keys = {key: value for key, value in published.items() if key not in DFLASH2_KEYS}
+        return super().published_fields(dflash_keys) | {key: published[key] for key in DFLASH2_KEYS}
 
     @classmethod
     def extra_activation_bytes(cls, config: HeadConfig, dtype_size: int) -> int:
@@ -248,7 +248,7 @@ class DFlash2Head(DFlashHead):
     def engine_keys(self) -> dict[str, Any]:
         """Return DFlash's config.json keys for engines, with DFlash 2's architecture and sizes."""
         keys = super().engine_keys()
-        sizes = {key: getattr(self.config, key) for key in OWN_KEYS}
+        sizes = {key: getattr(self.config, key) for key in DFLASH2_KEYS}
         return keys | {
             "architectures": ["DFlash2DraftModel"],
             "dflash_config": keys["dflash_config"] | sizes,

@@ -63,7 +63,7 @@ class DSparkHead(DFlashHead):
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
         """Return DFlash's default config fields, with the rank of the Markov head."""
-        return super().shape(info) | {"markov_rank": default_low_rank(info.width)}
+        return super().shape(info) | {"markov_rank": default_low_rank(info.hidden_size)}
 
     @classmethod
     def matches_published(cls, published: Mapping[str, Any]) -> bool:

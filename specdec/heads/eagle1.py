@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head, TensorReader, require_match
-from specdec.heads.config import HeadConfig, block_like
+from specdec.heads.config import HeadConfig, llama_layer_fields
 from specdec.heads.layers import DecoderLayer, Rotary
 from specdec.heads.tapped import EMBEDDING
 from specdec.ops.attention import Attend
@@ -66,7 +66,7 @@ class Eagle1Head(Head):
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
         """Return the config fields of one Llama decoder layer with the target's sizes."""
-        return block_like(info)
+        return llama_layer_fields(info)
 
     @classmethod
     def matches_published(cls, published: Mapping[str, Any]) -> bool:
@@ -120,7 +120,7 @@ class Eagle1Head(Head):
         for index in range(1, config.num_hidden_layers):
             self.layers.append(DecoderLayer(config, index, reads_tokens=False))
         # A bound method, so that the target's output layer does not become a submodule.
-        self._target_logits = target.output.without_extras
+        self._target_logits = target.output.raw_logits
 
     def project(self, features: Tensor) -> Tensor:
         """Return the target's final hidden states unchanged, since they are the head's input."""
@@ -188,5 +188,5 @@ class Eagle1Head(Head):
         if table is not None and not torch.equal(table, self.embedding.to(table)):
             self.embedding = table.to(self.embedding, copy=True)
             self._has_own_embedding = True
-        self.config = self.config.noting(own_embedding=self._has_own_embedding)
+        self.config = self.config.with_provenance(own_embedding=self._has_own_embedding)
         self.load_state_dict(saved)

@@ -16,7 +16,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.heads.base import CONFIG, Head, TensorMismatch, TensorReader
 from specdec.heads.config import HeadConfig, HeadProvenance
 from specdec.heads.foreign_config import translate_config
-from specdec.heads.kinds import saved_kind
+from specdec.heads.kinds import saved_head_class
 from specdec.heads.peagle import SPECFORGE_ARCHITECTURE
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name
@@ -74,7 +74,7 @@ class HeadSource:
 
 def new_head(config: HeadConfig, target: Target) -> Head:
     """Build a randomly initialised head of the kind that `config` names."""
-    return saved_kind(config.specdec.kind)(config, target)
+    return saved_head_class(config.specdec.kind)(config, target)
 
 
 def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
@@ -118,7 +118,7 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
             f"The head {name} has no {WEIGHTS}. If it has a {PICKLE} instead, and you trust its "
             "author, pass --allow-pickle (in a recipe, head.allow_pickle: true)."
         )
-    config = saved_kind(config.specdec.kind).complete_config(config, str(name), read)
+    config = saved_head_class(config.specdec.kind).complete_config(config, str(name), read)
     return HeadSource(str(name), config, read, digest)
 
 
@@ -139,7 +139,7 @@ def trained_target(origin: HeadProvenance, adapter: str | Path | None = None) ->
 
 def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:
     """Return the head of this kind inside the target's checkpoint, or None if there is none."""
-    config_and_reader = saved_kind(kind).find_in_target(info)
+    config_and_reader = saved_head_class(kind).find_in_target(info)
     if config_and_reader is None:
         return None
     return HeadSource(kind, *config_and_reader, is_in_target=True)
@@ -151,7 +151,7 @@ def _read_config(path: Path, name: str) -> HeadConfig:
         document: Any = json.loads(path.read_bytes())
         fields = FORMAT.read(path) if "format" in document else translate_config(document, name)
         provenance = HeadProvenance.model_validate(fields.get("specdec"))
-        head_class = saved_kind(provenance.kind)
+        head_class = saved_head_class(provenance.kind)
         config = head_class.config_class.model_validate(fields)
     except ValidationError as error:
         details = "; ".join(

@@ -30,7 +30,7 @@ ENGINE_FALLBACK_KINDS = ("dspark", "dflash")
 """The kinds to try when a serving engine cannot run the default one, best accept length first."""
 
 
-def chosen_kind(name: str) -> type[Head]:
+def load_head_class(name: str) -> type[Head]:
     """Return the head class that a recipe's `head.kind` names, importing it if it is a plugin."""
     if name in KINDS:
         return KINDS[name]
@@ -42,7 +42,7 @@ def chosen_kind(name: str) -> type[Head]:
     return _require_head_class(name, load_plugin(name))
 
 
-def saved_kind(name: str) -> type[Head]:
+def saved_head_class(name: str) -> type[Head]:
     """Return the head class that a saved config names, without importing anything.
 
     A config is untrusted, so a plugin's module must have been imported by the user already.

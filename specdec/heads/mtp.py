@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.heads.base import Head, TensorReader, plan_unrolled_training, require_match
-from specdec.heads.config import DEFAULT_DEPTH, HeadConfig, block_like, origin_for
+from specdec.heads.config import DEFAULT_DEPTH, HeadConfig, llama_layer_fields, provenance_for
 from specdec.heads.layers import DecoderLayer, Norm, Rotary
 from specdec.heads.mtp_checkpoint import detect_mtp_layout, read_mtp_tensors
 from specdec.heads.mtp_layouts import LAYOUTS, MIMO, split_experts
@@ -47,7 +47,7 @@ class MtpHead(Head):
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
         """Return the config fields of a Qwen2 layer, which engines build for the MiMo layout."""
-        return block_like(info) | {"qkv_bias": True}
+        return llama_layer_fields(info) | {"qkv_bias": True}
 
     @classmethod
     def find_in_target(cls, info: TargetInfo) -> tuple[HeadConfig, TensorReader] | None:
@@ -55,7 +55,7 @@ class MtpHead(Head):
         layout = detect_mtp_layout(info)
         if layout is None:
             return None
-        provenance = origin_for(info, "mtp", DEFAULT_DEPTH, native=layout)
+        provenance = provenance_for(info, "mtp", DEFAULT_DEPTH, native=layout)
         config = HeadConfig(**cls.shape(info), specdec=provenance)
         return config, partial(read_mtp_tensors, info, layout)
 
@@ -95,7 +95,7 @@ class MtpHead(Head):
         self._num_target_layers = target.info.layers
         self._saves_stacked_experts = False
         # A bound method, so that the target's output layer does not become a submodule.
-        self._target_logits = target.output.without_extras
+        self._target_logits = target.output.raw_logits
 
     def project(self, features: Tensor) -> Tensor:
         """Return the target's final hidden states unchanged, since they are the head's input."""

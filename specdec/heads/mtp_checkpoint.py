@@ -12,14 +12,14 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.heads.base import TensorMismatch, require_match
 from specdec.heads.mtp_layouts import LAYOUTS
-from specdec.support.formats import replacing, write_text
+from specdec.support.formats import atomic_write, write_text
 from specdec.support.hub import INDEX, WEIGHTS, fetch
 from specdec.support.tensor_files import read_metadata, read_tensors
 from specdec.target.info import TargetInfo
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.model_files import CONFIG, LEFTOVERS, read_json
-from specdec.target.quantized import like_originals
-from specdec.target.weights import read_plain, read_saved, tensor_files
+from specdec.target.quantized import requantize_like
+from specdec.target.weights import read_dequantized, read_saved, tensor_files
 
 
 class MissingMtp(SpecdecError):
@@ -36,7 +36,7 @@ def detect_mtp_layout(info: TargetInfo) -> str | None:
         prefix = _mtp_prefix(info, layout)
         if any(name.startswith(prefix) for name in names):
             return layout
-    if info.promises_mtp:
+    if info.declares_mtp:
         raise MissingMtp(
             f"The config of {info.name} promises MTP weights, but its files have none; saving a "
             "model with transformers drops them. Set head.init to a head that was trained from "
@@ -47,10 +47,12 @@ def detect_mtp_layout(info: TargetInfo) -> str | None:
 
 def read_mtp_tensors(info: TargetInfo, layout: str) -> dict[str, Tensor]:
     """Read the tensors of the target's MTP module, dequantised, by their checkpoint names."""
-    return read_plain(info, _mtp_tensor_names(info, layout))
+    return read_dequantized(info, _mtp_tensor_names(info, layout))
 
 
-def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path) -> None:
+def write_mtp_checkpoint(
+    info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out: Path
+) -> None:
     """Copy the target's checkpoint into the folder `out`, with `tensors` as its MTP module.
 
     They replace the target's MTP tensors, in the same dtypes. A fine-tune that has lost its
@@ -70,13 +72,13 @@ def write_back(info: TargetInfo, layout: str, tensors: Mapping[str, Tensor], out
         updates = {name: tensors[name] for name in tensors if weight_map[name] == path.name}
         is_shard = path.name in original_weight_map.values()
         if updates:
-            with replacing(out / path.name) as temporary_path:
+            with atomic_write(out / path.name) as temporary_path:
                 save_file(read_tensors(path) | updates, temporary_path, read_metadata(path))
         elif path.is_file() and (is_shard or not any(map(path.match, LEFTOVERS))):
             shutil.copyfile(path, out / path.name)
     _write_index(source, out, weight_map)
 
-    if not (has_module or info.promises_mtp):
+    if not (has_module or info.declares_mtp):
         config = json.loads((out / CONFIG).read_bytes())
         text_config = config.get("text_config", config)
         text_config[LAYOUTS[layout].count_key] = 1
@@ -129,7 +131,7 @@ def _prepare_replacement(
         ) from error
     del expected  # Free the dequantised copies before the originals are read.
     originals = read_saved(info, _mtp_tensor_names(info, layout))
-    return like_originals(tensors, originals, info)
+    return requantize_like(tensors, originals, info)
 
 
 def _prepare_new_module(

@@ -73,7 +73,7 @@ class PEagleHead(Eagle3Head):
         "train.depth_decay": 0.6,
         "train.keep_ratio": 0.5,
     }
-    deepest = 10
+    max_depth = 10
     engines_draft_trees = False
 
     @classmethod

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.heads.base import Head, TensorMismatch, require_match
-from specdec.heads.config import AUX_LAYERS_KEY, HeadConfig, block_like, choose_taps
+from specdec.heads.config import AUX_LAYERS_KEY, HeadConfig, choose_aux_layers, llama_layer_fields
 from specdec.heads.layers import Norm
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -38,7 +38,7 @@ class TappedHead(Head):
     @classmethod
     def shape(cls, info: TargetInfo) -> dict[str, Any]:
         """Return the config fields of one Llama layer that reads three of the target's layers."""
-        return block_like(info) | {AUX_LAYERS_KEY: choose_taps(info)}
+        return llama_layer_fields(info) | {AUX_LAYERS_KEY: choose_aux_layers(info)}
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
@@ -118,7 +118,9 @@ class TappedHead(Head):
         self.t2d.zero_().index_fill_(0, ids, True)
         if self.config.specdec.own_output is None:
             target_rows = self._target_output_rows(ids).to(saved[OUTPUT])
-            self.config = self.config.noting(own_output=not torch.equal(saved[OUTPUT], target_rows))
+            self.config = self.config.with_provenance(
+                own_output=not torch.equal(saved[OUTPUT], target_rows)
+            )
 
     def _target_output_rows(self, ids: Tensor) -> Tensor:
         """Return the rows of the target's output layer for the tokens `ids`."""
@@ -135,5 +137,5 @@ class TappedHead(Head):
         if table is not None and not torch.equal(table, self.embedding.to(table)):
             self.embedding = table.to(self.embedding, copy=True)
             self._has_own_embedding = True
-        self.config = self.config.noting(own_embedding=self._has_own_embedding)
+        self.config = self.config.with_provenance(own_embedding=self._has_own_embedding)
         self.load_state_dict(saved)

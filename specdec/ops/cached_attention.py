@@ -33,7 +33,7 @@ class CachedAttention:
         self._written: Slots | None = None
         query_mask = tree_mask[:, first_new:] if first_new else tree_mask
         self._metadata = AttentionMetadata(
-            cache.table, cache.length, query_mask, None, slots.shape[0]
+            cache.block_table, cache.length, query_mask, None, slots.shape[0]
         )
         self._backends: dict[tuple[int | None, bool], AttentionBackend] = {}
         self._scans: list[tuple[list[Tensor], Recurrence, list[Tensor], list[Tensor]]] = []
@@ -56,7 +56,7 @@ class CachedAttention:
             lengths = self.cache.length
             num_nodes = self._node_positions.shape[1]
             nodes = torch.arange(self._first_new, num_nodes, device=lengths.device)
-            self._written = locate(self.cache.table, lengths[:, None] + nodes)
+            self._written = locate(self.cache.block_table, lengths[:, None] + nodes)
         return self._written
 
     def __call__(
@@ -64,9 +64,9 @@ class CachedAttention:
     ) -> Tensor:
         """Write the new tokens' `k` and `v` to the cache, and return the attention output."""
         self.cache.write(layer, self.written, k.transpose(1, 2), v.transpose(1, 2))
-        return self.over_stored(layer, q, scoring)
+        return self.attend_to_cache(layer, q, scoring)
 
-    def over_stored(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
+    def attend_to_cache(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
         """Attend from `q` to the cache, which already holds the new tokens' keys and values."""
         backend = self.backend_for(scoring.window, scoring.chunked)
         return backend(q, self.cache.keys[layer], self.cache.values[layer], scoring)
@@ -104,7 +104,7 @@ class CachedAttention:
         cache = self.cache
         if path is not None:
             assert not self._scans, "a recurrence cannot follow a tree"
-            cache.move(locate(cache.table, cache.length[:, None] + path), self.written)
+            cache.move(locate(cache.block_table, cache.length[:, None] + path), self.written)
         for state, recurrence, inputs, next_state in self._scans:
             # A recurrent state cannot be rolled back, so the recurrence runs again over the kept
             # tokens. A single token is always kept, except in an idle row, whose state is unused.

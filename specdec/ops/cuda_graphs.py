@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from specdec.support.compiling import compiled
+from specdec.support.compiling import compile_fullgraph
 
 Output = TypeVar("Output")
 
@@ -19,7 +19,7 @@ class GraphRunner(Generic[Output]):
     def __init__(
         self, function: Callable[..., Output], device: torch.device, compile: bool
     ) -> None:
-        self._function = compiled(function) if compile else function
+        self._function = compile_fullgraph(function) if compile else function
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self.captures = 0

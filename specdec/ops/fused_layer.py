@@ -176,7 +176,7 @@ class FusedLayer(nn.Module):
             q = triton_kernels("layer").rotate_and_store(
                 qkv, cos_sin, self.qk_gain, self.eps, kv_cache, attend.written
             )
-            return attend.over_stored(self.index, q.transpose(1, 2), scoring)
+            return attend.attend_to_cache(self.index, q.transpose(1, 2), scoring)
         qk, v = qkv.split([self.heads + self.key_heads, self.key_heads], 2)
         if self.qk_gain is not None:
             qk = _rms_norm(qk, self.qk_gain, self.eps)

@@ -60,7 +60,7 @@ class KVCache(NamedTuple):
     """For each recurrent layer, each row's state after `length` tokens."""
     length: Tensor
     """[B]: the number of committed tokens in each row."""
-    table: Tensor
+    block_table: Tensor
     """[B, blocks per row]: the block table. Rows may share the blocks of a common prefix."""
     backend: str
     """The name of the attention backend that reads this cache."""

@@ -13,7 +13,7 @@ from specdec.ops import varlen
 from specdec.ops.attention import PLAIN, Recurrence, Scoring, causal_attention, varying_shapes
 from specdec.ops.indexing import ranges
 from specdec.ops.kv_cache import BLOCK_SIZE, KVCache, Slots, blocks_for, locate
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +33,14 @@ def rows_and_positions(segments: Sequence[Segment], device: torch.device) -> tup
     """Return the batch index and the position of each token of the segments, [T] each."""
     lengths, rows, pasts = torch.tensor(segments).T
     stacked = torch.stack([rows.repeat_interleave(lengths), ranges(pasts, lengths)])
-    token_rows, token_positions = send(stacked, device)
+    token_rows, token_positions = copy_to_device(stacked, device)
     return token_rows, token_positions
 
 
 def set_lengths(cache: KVCache, segments: Sequence[Segment]) -> None:
     """Set each request's length in the cache to where its segment ends."""
     rows_and_ends = torch.tensor([(row, past + length) for length, row, past in segments])
-    rows, ends = send(rows_and_ends, cache.length.device).T
+    rows, ends = copy_to_device(rows_and_ends, cache.length.device).T
     cache.length[rows] = ends
 
 
@@ -89,13 +89,13 @@ class PackedAttention:
         self.slots: Slots | None = None
         """The slot mapping of the new tokens, if they are written to the cache."""
         if cache is not None and store:
-            self.slots = locate(cache.table, positions, rows)
+            self.slots = locate(cache.block_table, positions, rows)
         spans = [Segment(blocks_for(past), row) for _, row, past in segments]
         first_blocks = accumulate((span.length for span in spans), initial=0)
         self._past_starts = [BLOCK_SIZE * block for block in first_blocks]
         self._past_blocks = None
         if cache is not None and self._past_starts[-1]:
-            self._past_blocks = cache.table[rows_and_positions(spans, device)]
+            self._past_blocks = cache.block_table[rows_and_positions(spans, device)]
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = PLAIN

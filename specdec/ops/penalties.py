@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.limits import MOST_BIASED_TOKENS
+from specdec.limits import MAX_BIASED_TOKENS
 from specdec.sampling_params import SamplingParams
 
 
@@ -47,7 +47,7 @@ class Penalties:
         )
 
 
-class Preceding(NamedTuple):
+class PrecedingTokens(NamedTuple):
     """The tokens that come before each of T positions, which the penalties count."""
 
     tokens: Tensor
@@ -60,7 +60,7 @@ class Preceding(NamedTuple):
     @classmethod
     def of_draft(
         cls, text: Tensor, root: Tensor, slots: Tensor, draft: Tensor, tree_mask: Tensor
-    ) -> "Preceding":
+    ) -> "PrecedingTokens":
         """Return the tokens seen by the root and by each token of a `draft` [B, N], so T = N + 1.
 
         `text` [B, capacity] holds each row's token ids up to and including position `root` [B],
@@ -87,14 +87,14 @@ class BatchPenalties(NamedTuple):
     bias_count: Tensor
     """[B]: how many entries of `bias_tokens` and `bias_values` are in use."""
     bias_tokens: Tensor
-    """[B, MOST_BIASED_TOKENS]."""
+    """[B, MAX_BIASED_TOKENS]."""
     bias_values: Tensor
-    """[B, MOST_BIASED_TOKENS]."""
+    """[B, MAX_BIASED_TOKENS]."""
 
     @classmethod
     def of(cls, rows: Sequence[Penalties], prompt_lengths: Sequence[int]) -> "BatchPenalties":
         """Stack the requests' penalties and logit biases into CPU tensors."""
-        bias = torch.zeros(len(rows), MOST_BIASED_TOKENS, 2, dtype=torch.float32)
+        bias = torch.zeros(len(rows), MAX_BIASED_TOKENS, 2, dtype=torch.float32)
         for bias_row, penalties in zip(bias, rows, strict=True):
             if penalties.logit_bias:
                 bias_row[: len(penalties.logit_bias)] = torch.tensor(penalties.logit_bias)
@@ -108,13 +108,13 @@ class BatchPenalties(NamedTuple):
             bias_values=bias[..., 1].clone(),
         )
 
-    def apply(self, logits: Tensor, before: Preceding) -> Tensor:
+    def apply(self, logits: Tensor, before: PrecedingTokens) -> Tensor:
         """Return a float32 copy of `logits` [B, T, V] with the bias and then the penalties applied.
 
         The penalties read and write only the logits of the tokens that occur in `before`.
         """
         num_positions = logits.shape[1]
-        bias_slots = torch.arange(MOST_BIASED_TOKENS, device=logits.device)
+        bias_slots = torch.arange(MAX_BIASED_TOKENS, device=logits.device)
         bias_values = self.bias_values * (bias_slots < self.bias_count[:, None])
         logits = logits.float().scatter_add(
             2,
@@ -140,7 +140,7 @@ class BatchPenalties(NamedTuple):
         return logits.scatter_(2, tokens, token_logits)
 
 
-def masked(logits: Tensor, allowed: Tensor, forbidden: float = -math.inf) -> Tensor:
+def apply_token_bitmask(logits: Tensor, allowed: Tensor, forbidden: float = -math.inf) -> Tensor:
     """Apply a grammar's token bitmask: add `forbidden` to each logit whose bit is not set.
 
     `allowed` [..., V / 8 or more] holds bytes, with the lowest token id in the lowest bit.

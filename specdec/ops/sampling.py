@@ -72,17 +72,17 @@ class Sampling:
 class SamplingWork(NamedTuple):
     """Which steps of the sampler a batch needs. It is known on the host, so the rest is skipped."""
 
-    some_greedy: bool
+    any_greedy: bool
     """Whether any row is greedy."""
-    some_sampled: bool
+    any_sampled: bool
     """Whether any row has a temperature above 0."""
-    some_top_p: bool
+    any_top_p: bool
     """Whether any row applies top-p."""
     ranked: int
     """The largest `Sampling.ranked` of the rows."""
     backend: str = "gather"
     """`triton` has a kernel for the top-k and top-p cutoffs, and `native` has one for argmax."""
-    some_min_p: bool = False
+    any_min_p: bool = False
     """Whether any row applies min-p."""
 
     @classmethod
@@ -90,12 +90,12 @@ class SamplingWork(NamedTuple):
         """Return the sampler steps that at least one of `samplings` needs."""
         is_greedy = [sampling.greedy for sampling in samplings]
         return cls(
-            some_greedy=any(is_greedy),
-            some_sampled=not all(is_greedy),
-            some_top_p=any(sampling.nucleus for sampling in samplings),
+            any_greedy=any(is_greedy),
+            any_sampled=not all(is_greedy),
+            any_top_p=any(sampling.nucleus for sampling in samplings),
             ranked=max(sampling.ranked for sampling in samplings),
             backend=backend,
-            some_min_p=any(sampling.min_p and not sampling.greedy for sampling in samplings),
+            any_min_p=any(sampling.min_p and not sampling.greedy for sampling in samplings),
         )
 
     @classmethod
@@ -107,7 +107,7 @@ class SamplingWork(NamedTuple):
         """
         needed = cls.of(samplings, backend)
         return needed._replace(
-            some_greedy=True, some_sampled=True, some_top_p=True, ranked=EVERY_TOKEN
+            any_greedy=True, any_sampled=True, any_top_p=True, ranked=EVERY_TOKEN
         )
 
 
@@ -144,7 +144,7 @@ class BatchSampling(NamedTuple):
     @property
     def greedy(self) -> bool:
         """Whether the host knows that every row is greedy."""
-        return not self.work.some_sampled
+        return not self.work.any_sampled
 
     def scaled(self, logits: Tensor) -> Tensor:
         """Divide `logits` [B, T, V] by each row's temperature, in float32.
@@ -161,7 +161,7 @@ class BatchSampling(NamedTuple):
         A greedy row has all its mass on its likeliest token.
         """
         probs = self._filtered_logits(logits).softmax(-1)
-        if not self.work.some_greedy:
+        if not self.work.any_greedy:
             return probs
         token_ids = torch.arange(logits.shape[-1], device=logits.device)
         is_best = token_ids == self.best(logits)[..., None]
@@ -174,8 +174,8 @@ class BatchSampling(NamedTuple):
         """
         if self.greedy:
             return self.best(logits)
-        sampled = draw(self._filtered_logits(logits).softmax(-1), noise)
-        if not self.work.some_greedy:
+        sampled = sample_from_weights(self._filtered_logits(logits).softmax(-1), noise)
+        if not self.work.any_greedy:
             return sampled
         return sampled.where(self.temperature[:, None] > 0, self.best(logits))
 
@@ -192,7 +192,7 @@ class BatchSampling(NamedTuple):
 
     def _filtered_logits(self, logits: Tensor) -> Tensor:
         """Scale `logits` by the temperature, and set what min-p, top-k and top-p drop to -inf."""
-        if self.work.some_min_p:
+        if self.work.any_min_p:
             scores = self.scaled(logits)
             min_p_cutoff = scores.amax(-1, keepdim=True) + self.min_p.log()[:, None, None]
             logits = logits.masked_fill(scores < min_p_cutoff, -math.inf)
@@ -221,7 +221,7 @@ class BatchSampling(NamedTuple):
         kth_index = (top_k - 1).clamp(0, top_scores.shape[-1] - 1).expand(-1, scores.shape[1], -1)
         kth_score = top_scores.gather(-1, kth_index)
         cutoff = kth_score.where((top_k > 0) & (top_k < vocab_size), -math.inf)
-        if not self.work.some_top_p:
+        if not self.work.any_top_p:
             return cutoff
 
         top_probs = top_scores.masked_fill(top_scores < cutoff, -math.inf).softmax(-1)
@@ -248,7 +248,7 @@ def best(logits: Tensor) -> Tensor:
     return block_index * VOCAB_BLOCK_SIZE + offset
 
 
-def draw(weights: Tensor, noise: Tensor) -> Tensor:
+def sample_from_weights(weights: Tensor, noise: Tensor) -> Tensor:
     """Sample an index [...] from unnormalised `weights` [..., V] by inverting their running sum.
 
     `noise` [...] is uniform on [0, 1). One random number for each row is far cheaper than V of

@@ -22,7 +22,7 @@ LATEST_BLOCKS = 2
 """The number of recent blocks that a query always sees: its own and the one before."""
 MIN_BUDGET = (1 + LATEST_BLOCKS) * BLOCK_SIZE
 """The tokens in the blocks that are always selected. A smaller budget acts as this one."""
-DEEPEST_DRAFT = (LATEST_BLOCKS - 1) * BLOCK_SIZE
+MAX_SPARSE_DRAFT_DEPTH = (LATEST_BLOCKS - 1) * BLOCK_SIZE
 """The deepest draft whose tokens all lie within the latest blocks of its last query."""
 
 
@@ -47,9 +47,9 @@ class BlockSelector:
 
     def require_draft_depth(self, depth: int) -> None:
         """Raise a `SpecdecError` if drafts of this depth are too deep for sparse attention."""
-        if depth > DEEPEST_DRAFT:
+        if depth > MAX_SPARSE_DRAFT_DEPTH:
             raise SpecdecError(
-                f"Sparse attention takes drafts of up to {DEEPEST_DRAFT} tokens. "
+                f"Sparse attention takes drafts of up to {MAX_SPARSE_DRAFT_DEPTH} tokens. "
                 "Lower --draft-tokens."
             )
 
@@ -101,18 +101,18 @@ class SparseAttention(CachedAttention):
     ) -> None:
         super().__init__(cache, slots, tree_mask, fresh)
         self._selector = selector
-        self._block_table = cache.table[:, : blocks_for(slots.shape[0])]
+        self._block_table = cache.block_table[:, : blocks_for(slots.shape[0])]
         columns = torch.arange(self._block_table.shape[1], device=slots.device)
         is_latest = columns > (self.positions // BLOCK_SIZE - LATEST_BLOCKS)[:, None, :, None]
         self._always_selected = is_latest | (columns == 0)
 
-    def over_stored(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
+    def attend_to_cache(self, layer: int, q: Tensor, scoring: Scoring) -> Tensor:
         """Attend from `q` to the selected blocks, which already hold the new keys and values.
 
         A sliding-window layer reads few blocks anyway, and attends as usual.
         """
         if scoring.window is not None:
-            return super().over_stored(layer, q, scoring)
+            return super().attend_to_cache(layer, q, scoring)
         cache = self.cache
         chosen = self._selector.select(
             layer, q, self._block_table, self._always_selected, cache.backend

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from specdec.ops.indexing import ranges
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 
 DEVICES = ("cuda",)
 WIDEST_HEAD = 256
@@ -54,13 +54,13 @@ class Varlen:
         cu_seqlens = torch.tensor(
             [[0, *accumulate(lengths)], [0, *accumulate(seq_lens)]], dtype=torch.int32
         )
-        self._cu_seqlens = send(cu_seqlens, device).unbind()
+        self._cu_seqlens = copy_to_device(cu_seqlens, device).unbind()
         self._max_seqlens = max(lengths), max(seq_lens)
         if any(pasts):
             # Where each sequence's prefix, and then its new tokens, lie in `cat([past, new])`.
             offsets = torch.stack([torch.tensor(starts[:-1]), starts[-1] + cu_seqlens[0, :-1]], 1)
             counts = torch.tensor([pasts, lengths]).T
-            self._order = send(ranges(offsets.flatten(), counts.flatten()), device)
+            self._order = copy_to_device(ranges(offsets.flatten(), counts.flatten()), device)
 
     def after_past(self, past: Tensor, new: Tensor) -> Tensor:
         """Interleave cached and new keys or values, so each sequence is whole: [S, heads, D]."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specdec.ops.attention import chain_mask
-from specdec.ops.sampling import BatchSampling, draw
+from specdec.ops.sampling import BatchSampling, sample_from_weights
 
 
 class Draft(NamedTuple):
@@ -90,7 +90,7 @@ def verify(
     """
     if draft.probs is None or draft.parents is not None or sampling.greedy:
         return _accept_matches(draft, sampling.choose(logits, noise))
-    rule = _reject_as_block if as_block else _reject
+    rule = _verify_as_block if as_block else _rejection_sample
     return rule(draft, draft.probs, sampling.probs(logits), noise)
 
 
@@ -120,7 +120,7 @@ def _accept_matches(draft: Draft, target_tokens: Tensor) -> Verification:
     return Verification(path_length - 1, target_tokens[rows, last_node], path)
 
 
-def _reject(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
+def _rejection_sample(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
     """Verify a sampled chain by rejection sampling, with the drafter's `q` and the target's `p`.
 
     Each token is accepted with probability p / q, up to the first rejection. The bonus token is
@@ -137,7 +137,7 @@ def _reject(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
     return Verification(accepted, _sample_bonus_token(p, q, accepted, 1.0, noise[:, -1]))
 
 
-def _reject_as_block(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
+def _verify_as_block(draft: Draft, q: Tensor, p: Tensor, noise: Tensor) -> Verification:
     """Verify a sampled chain by block verification (Sun et al., 2024).
 
     Every prefix of the chain is tested, and the longest that passes is kept. A token that is
@@ -181,4 +181,6 @@ def _sample_bonus_token(
     q_next = q[rows, accepted.clamp(max=draft_length - 1)] * (accepted < draft_length)[:, None]
     residual = (p_scale * p_next - q_next).clamp(min=0)
     # Rounding can reject a token although p equals q, which leaves no residual.
-    return draw(torch.where(residual.sum(-1, keepdim=True) > 0, residual, p_next), noise)
+    return sample_from_weights(
+        torch.where(residual.sum(-1, keepdim=True) > 0, residual, p_next), noise
+    )

@@ -20,7 +20,7 @@ from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
 from specdec.support.detokenizer import decode
-from specdec.support.terminal import counted
+from specdec.support.terminal import format_count
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files, stop_tokens
@@ -160,7 +160,7 @@ class Chat:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Render and tokenize a prompt. Raise `TooLong` if it far exceeds the max model length."""
-        ids = self._tokenize_prompt(prompt, self.text(prompt), self._info.context)
+        ids = self._tokenize_prompt(prompt, self.text(prompt), self._info.max_model_len)
         self._check_omissions(prompt)
         return ids
 
@@ -177,8 +177,8 @@ class Chat:
 
         truncate_to = request.get("truncate_prompt_tokens")
         if truncate_to is not None and truncate_to < 0:
-            truncate_to = self._info.context - 1
-        if truncate_to is None or truncate_to > self._info.context:
+            truncate_to = self._info.max_model_len - 1
+        if truncate_to is None or truncate_to > self._info.max_model_len:
             self.require_short(text, max_tokens)
         if truncate_to is None:
             ids = tokenize(text)
@@ -226,7 +226,7 @@ class Chat:
         keep_completions = False
         if isinstance(prompts, PromptStream):
             keep_completions = prompts.reading.keep_answers
-            prompts.takes_images = self._info.sees_images
+            prompts.takes_images = self._info.supports_images
         too_long = f"longer than {max_length} tokens"
         first_error = ""
 
@@ -257,13 +257,13 @@ class Chat:
             return EncodedPrompt(ids, prompt.category, conversation, completion, prompt, options)
 
         num_encoded = 0
-        for encoded in prompts.converted(encode_prompt, self._info.is_named):
+        for encoded in prompts.converted(encode_prompt, self._info.matches_served_name):
             if not num_encoded:
                 _log_first_prompt(prompts, self.text(encoded.prompt))
             num_encoded += 1
             yield encoded
         if serving:
-            serving.warn_of_rows(prompts.name)
+            serving.warn_about_rows(prompts.name)
         _report_counts(prompts, num_encoded, too_long, remedy, first_error)
 
     def _is_rendered(self, text: str) -> bool:
@@ -328,7 +328,7 @@ class Chat:
         end = next((index for index, token in enumerate(ids) if token in self.stops), None)
         return ids + self.stops[:1] if end is None else ids[: end + 1]
 
-    def followed(self, previous: EncodedPrompt, completion: Sequence[int]) -> EncodedPrompt:
+    def encode_follow_up(self, previous: EncodedPrompt, completion: Sequence[int]) -> EncodedPrompt:
         """Encode a multi-turn prompt's next turn: `previous`, its `completion`, and a follow-up."""
         prompt = previous.prompt
         new_turns = [
@@ -412,7 +412,9 @@ def _report_counts(
         raise SpecdecError(
             f"{name} has no usable prompt; skipped: {prompts.skipped_text()}. {advice}"
         )
-    log.info("%s: %s; skipped: %s.", name, counted(num_usable, "prompt"), prompts.skipped_text())
+    log.info(
+        "%s: %s; skipped: %s.", name, format_count(num_usable, "prompt"), prompts.skipped_text()
+    )
     num_too_long = prompts.skipped[too_long]
     if num_too_long:
         log.warning(

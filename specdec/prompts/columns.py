@@ -5,7 +5,7 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.prompts.dialects import read_messages, require_root_message
 from specdec.prompts.messages import UnusableRow, normalize_name, object_fields
-from specdec.prompts.readers.values import structured
+from specdec.prompts.readers.values import parse_structured
 from specdec.prompts.reading import ANY_COLUMN, option_hint
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "turns")
@@ -37,7 +37,7 @@ def find_request(
     else:
         column, value = _detect_column(fields)
     if column in CONVERSATION_COLUMNS:
-        value = structured(value)
+        value = parse_structured(value)
     if column in ENVELOPE_COLUMNS or isinstance(value, dict):
         inner_fields = object_fields(value)
         if inner_fields:
@@ -107,7 +107,7 @@ def _detect_column(fields: dict[str, Any]) -> tuple[str, Any]:
         raise UnusableRow(NO_COLUMN)
 
     column, *other_columns = [key for key in present if has_content(fields[key])] or present[:1]
-    value = structured(fields[column]) if column in CONVERSATION_COLUMNS else fields[column]
+    value = parse_structured(fields[column]) if column in CONVERSATION_COLUMNS else fields[column]
     for other in other_columns:
         if not _duplicates_prompt(fields[other], value):
             raise SpecdecError(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specdec.prompts.messages import Message, UnusableRow, is_message, read_message
-from specdec.prompts.readers.values import structured
+from specdec.prompts.readers.values import parse_structured
 from specdec.prompts.tuning_formats import convert_valued_parts, has_valued_parts, split_call_turn
 
 PRINTED_LIST = re.compile(r"""\s*\[\s*((array\(|list\()?\[\s*)?\{\s*["']""")
@@ -31,7 +31,7 @@ def parse_printed_messages(text: str) -> Any:
         return text
     if not text.rstrip().endswith(("]", "...")):
         return text
-    items = structured(text)
+    items = parse_structured(text)
     first = items[0][0] if isinstance(items[0], list) else items[0]
     return items if is_message(first) or {"role", "type"} & first.keys() else text
 
@@ -118,7 +118,7 @@ def _merge_messages(first: Message, second: Message) -> Message:
 
 def _expand_item(item: Any) -> Iterator[Any]:
     """Yield the raw chat messages that one item of a conversation stands for, in any layout."""
-    item = structured(item)
+    item = parse_structured(item)
     if not isinstance(item, Mapping):
         yield item
         return

@@ -23,7 +23,7 @@ def tokenize_with_images(
     Returns the token ids with the span of each image. The processor gets those of `chat_options`
     and of the request's `mm_processor_kwargs` that it knows.
     """
-    if not processor.info.sees_images:
+    if not processor.info.supports_images:
         raise SpecdecError(
             f"{processor.info.name} reads no images. Use a vision-language target, or leave them "
             "out."
@@ -33,7 +33,7 @@ def tokenize_with_images(
             "A prompt with images cannot be truncated. Leave out truncate_prompt_tokens."
         )
     request_options = object_fields(prompt.request.get("mm_processor_kwargs"))
-    options_json = json.dumps(processor.options_among({**chat_options, **request_options}))
+    options_json = json.dumps(processor.select_options({**chat_options, **request_options}))
     images = prompt.images
     expanded_text, *texts_after = text.split(processor.placeholder)
     if len(texts_after) != len(images):

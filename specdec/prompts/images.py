@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_to_bytes
 
-from specdec.limits import LARGEST_IMAGE, MOST_IMAGES
+from specdec.limits import MAX_IMAGE_BYTES, MAX_IMAGES
 from specdec.prompts.messages import Message, Parts, UnusableRow, fields_of, image_parts
-from specdec.prompts.readers.values import structured
+from specdec.prompts.readers.values import parse_structured
 from specdec.prompts.rows import Prompt
 from specdec.support.images import BROKEN, OVERSIZED, BadImage, Image
 
@@ -33,7 +33,7 @@ URL_CHUNK = re.compile(r".{1,65536}[^%]*", re.DOTALL)
 """A chunk of a URL that splits no escape. Decoding it whole takes hundreds of bytes an escape."""
 
 
-class Access(NamedTuple):
+class ImageAccess(NamedTuple):
     """Where images may be loaded from, besides the data that a row itself holds."""
 
     folders: tuple[Path, ...] = ()
@@ -56,7 +56,7 @@ def column_images(row: Any) -> list[Any]:
             continue
         value = fields[name]
         if str(value)[:2] in ('["', "['"):
-            value = structured(value)
+            value = parse_structured(value)
         candidates = value if isinstance(value, list) else [value]
         sources = [source for source in candidates if _is_image_source(source)]
         if sources:
@@ -75,7 +75,7 @@ def _is_image_source(value: Any) -> bool:
     return isinstance(value, bytes) or hasattr(value, "getexif")
 
 
-def with_images_read(prompt: Prompt, column: list[Any], access: Access) -> Prompt:
+def load_prompt_images(prompt: Prompt, column: list[Any], access: ImageAccess) -> Prompt:
     """Return a copy of `prompt` in which every image part holds a loaded `Image`.
 
     `column` lists the images from the row's image column. They fill the image parts that name no
@@ -86,8 +86,8 @@ def with_images_read(prompt: Prompt, column: list[Any], access: Access) -> Promp
     unused_sources = list(column)
     if unused_sources and not any(map(image_parts, messages)):
         messages = _insert_image_parts(messages, len(unused_sources))
-    if sum(len(image_parts(message)) for message in messages) > MOST_IMAGES:
-        raise UnusableRow(f"more than {MOST_IMAGES} images")
+    if sum(len(image_parts(message)) for message in messages) > MAX_IMAGES:
+        raise UnusableRow(f"more than {MAX_IMAGES} images")
 
     def load_part(part: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return an image part with its image loaded, and any other part unchanged."""
@@ -141,7 +141,7 @@ def _join_with_image_parts(texts: list[str]) -> Parts:
     return Parts.of(parts)
 
 
-def load_image(source: Any, access: Access) -> Image:
+def load_image(source: Any, access: ImageAccess) -> Image:
     """Load and validate an image from any supported source, or raise `UnusableRow`."""
     try:
         return Image.of(_read_bytes(source, access))
@@ -149,7 +149,7 @@ def load_image(source: Any, access: Access) -> Image:
         raise UnusableRow(str(reason)) from reason
 
 
-def _read_bytes(source: Any, access: Access) -> bytes:
+def _read_bytes(source: Any, access: ImageAccess) -> bytes:
     """Return an image's encoded bytes, from bytes, a path, a URL, a dict or a Pillow image."""
     if isinstance(source, Mapping):
         if source.get("type") == "base64":  # The Messages API.
@@ -187,7 +187,7 @@ def _decode_data_url(url: str) -> bytes:
         raise BadImage(BROKEN) from error
 
 
-def _read_local_file(name: str, access: Access) -> bytes:
+def _read_local_file(name: str, access: ImageAccess) -> bytes:
     """Read an image file, or raise `UnusableRow` if it is missing or outside the allowed folders.
 
     Reading stops one byte past the size limit.
@@ -204,12 +204,12 @@ def _read_local_file(name: str, access: Access) -> bytes:
             raise UnusableRow(IMAGE_OUTSIDE_FOLDER)
         existing = next(path for path in allowed if path.is_file())
         with existing.open("rb") as file:
-            return file.read(LARGEST_IMAGE + 1)
+            return file.read(MAX_IMAGE_BYTES + 1)
     except (OSError, ValueError, RuntimeError, StopIteration) as error:
         raise UnusableRow(MISSING_IMAGE) from error
 
 
-def _download(url: str, access: Access) -> bytes:
+def _download(url: str, access: ImageAccess) -> bytes:
     """Download an image up to the size limit. Raise `UnusableRow` if that is barred or fails."""
     if not access.remote:
         raise UnusableRow(REMOTE_IMAGE)
@@ -222,7 +222,7 @@ def _download(url: str, access: Access) -> bytes:
         ) as response:
             for chunk in response.raise_for_status().iter_bytes():
                 data += chunk
-                if len(data) > LARGEST_IMAGE:
+                if len(data) > MAX_IMAGE_BYTES:
                     raise BadImage(OVERSIZED)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise UnusableRow(MISSING_IMAGE) from error

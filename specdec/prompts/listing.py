@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 
 from specdec.prompts.rows import Prompt
 from specdec.prompts.sources import PromptStream
-from specdec.support.formats import Format, replacing
+from specdec.support.formats import Format, atomic_write
 
 FORMAT = Format("specdec-prompts", 1)
 
@@ -25,7 +25,7 @@ def listing(path: Path | None, stream: PromptStream) -> Iterator[Callable[[Promp
         yield lambda prompt: None
         return
     with (
-        replacing(path, private=True) as temporary_path,
+        atomic_write(path, private=True) as temporary_path,
         temporary_path.open("w", encoding="utf-8") as file,
         # The options follow all the conversations, so they wait in a file of their own.
         TemporaryFile("w+", encoding="utf-8", dir=path.parent) as options_file,

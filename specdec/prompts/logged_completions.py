@@ -14,7 +14,7 @@ from specdec.prompts.messages import (
     normalize_name,
     object_fields,
 )
-from specdec.prompts.readers.values import structured
+from specdec.prompts.readers.values import parse_structured
 
 RESPONSE_COLUMNS = ("response", "response_body", "output", "completion", "answer", "chunks")
 STATUS_KEYS = ("status", "status_code", "statuscode", "http_status", "response_status")
@@ -123,7 +123,7 @@ def _parse_response(response: Any) -> Any:
             return [json.loads(event) for event in events if event != "[DONE]"]
         if not any(key in response for key in ("choices", "error", "output", "role")):
             return response
-        parsed = structured(response)
+        parsed = parse_structured(response)
     except (SpecdecError, ValueError, RecursionError):
         return {"finish_reason": "cut"} if '"choices"' in response else response
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from specdec.prompts.readers.values import parse_json, structured
+from specdec.prompts.readers.values import parse_json, parse_structured
 
 Message = dict[str, Any]
 
@@ -65,7 +65,7 @@ def normalize_name(name: Any) -> str:
     return str(name).strip().lower()
 
 
-def says_yes(cell: Any) -> bool:
+def is_true_text(cell: Any) -> bool:
     """Return whether a table cell spells true: "true", "yes", "1" or "1.0", in any case."""
     return normalize_name(cell) in ("true", "1", "1.0", "yes")
 
@@ -92,7 +92,7 @@ def object_fields(value: Any) -> dict[str, Any]:
         and value[:64].lstrip().startswith("{")
         and value.lstrip("{ \n\t")[:1] in ("'", '"')
     ):
-        value = structured(value)
+        value = parse_structured(value)
     return fields_of(value) if isinstance(value, Mapping) else {}
 
 
@@ -115,9 +115,11 @@ def read_message(message: Any) -> Message:
     if len(fields) == 2 and isinstance(content, str) and not is_call:
         return {"role": ROLES[speaker], "content": content}
 
-    calls = structured(fields.get("tool_calls")) or structured(fields.get("function_call"))
+    calls = parse_structured(fields.get("tool_calls")) or parse_structured(
+        fields.get("function_call")
+    )
     if is_call:
-        calls = structured(content)
+        calls = parse_structured(content)
         content = None
     if not content and isinstance(fields.get("refusal"), str):
         content = fields["refusal"] or content
@@ -160,11 +162,11 @@ def read_tools(tools: Any) -> list[dict[str, Any]] | None:
 
     Raises `UnusableRow` if they are not objects.
     """
-    tools = structured(tools) or []
+    tools = parse_structured(tools) or []
     if isinstance(tools, Mapping):
         tools = [tools]
     if isinstance(tools, list):
-        tools = list(map(structured, tools))
+        tools = list(map(parse_structured, tools))
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise UnusableRow("tools are not a list of objects")
     return [_read_tool(tool) for tool in tools] or None
@@ -181,7 +183,7 @@ def _read_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in tool["function"].items()
     }
     if "parameters" in function:
-        function["parameters"] = structured(function["parameters"])
+        function["parameters"] = parse_structured(function["parameters"])
     return {**tool, "function": function}
 
 
@@ -193,7 +195,7 @@ def _nest_under_function(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read_tool_call(call: Any) -> dict[str, Any]:
     """Convert one tool call to OpenAI's format, with its arguments parsed if they are JSON."""
-    call = structured(call)
+    call = parse_structured(call)
     if isinstance(call, Mapping) and "function" not in call:
         call = _nest_under_function(call)
     if not isinstance(call, Mapping) or not isinstance(call["function"], Mapping):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.prompts.dialects import is_list_of_objects
-from specdec.prompts.messages import UnusableRow, object_fields, says_yes
-from specdec.prompts.readers.values import structured
+from specdec.prompts.messages import UnusableRow, is_true_text, object_fields
+from specdec.prompts.readers.values import parse_structured
 
 BOOLEAN_FIELDS = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
 RENDERING_FIELDS = (
@@ -52,7 +52,7 @@ def read_request_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[st
     options = {}
     if fields.get("enable_thinking", "") != "":
         options["enable_thinking"] = _parse_bool(fields["enable_thinking"])
-    template_kwargs = structured(fields.get("chat_template_kwargs"))
+    template_kwargs = parse_structured(fields.get("chat_template_kwargs"))
     if isinstance(template_kwargs, Mapping):
         options |= template_kwargs
     if "reasoning_effort" in request:
@@ -62,7 +62,7 @@ def read_request_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[st
 
 def _parse_bool(value: Any) -> Any:
     """Convert the text of a table cell to a bool, and return any other value unchanged."""
-    return says_yes(value) if isinstance(value, str) else value
+    return is_true_text(value) if isinstance(value, str) else value
 
 
 def _parse_token_count(value: Any) -> int:

@@ -28,10 +28,10 @@ from specdec.prompts.messages import (
     read_content,
     read_tools,
 )
-from specdec.prompts.readers.values import structured
+from specdec.prompts.readers.values import parse_structured
 from specdec.prompts.reading import Reading, option_hint
 from specdec.prompts.request_fields import read_request_fields
-from specdec.prompts.served_fields import read_served_fields
+from specdec.prompts.served_fields import read_logged_fields
 from specdec.prompts.tuning_formats import MEDIA_COLUMNS, require_no_media
 
 API_COLUMNS = ("messages", "prompt", "input")
@@ -64,9 +64,9 @@ class CompletionOrigin(NamedTuple):
 
     fault: str | None = None
     """Why the completion cannot be kept, as the reason that it is counted under."""
-    answered_by: str | None = None
+    response_model: str | None = None
     """The model that the response names."""
-    asked_of: str | None = None
+    request_model: str | None = None
     """The model that the request or the row names."""
     token_ids: list[int] | None = None
     """The completion's token ids, if the log has them."""
@@ -175,7 +175,7 @@ def read_requests(row: Any, reading: Reading) -> list[Prompt]:
     time = None
     if not row_fields.keys().isdisjoint(TIME_COLUMNS):
         time = next(row_fields[key] for key in TIME_COLUMNS if key in row_fields)
-    served = read_served_fields(fields)
+    served = read_logged_fields(fields)
     names_model = "model" in fields and column in API_COLUMNS
     is_request = names_model or fields is not row_fields or has_response
 
@@ -349,7 +349,7 @@ def _read_history(fields: dict[str, Any]) -> list[Message]:
     """Return the messages in Alpaca's `history` column: (user, assistant) pairs, or messages."""
     if "history" not in fields:
         return []
-    history = structured(fields["history"])
+    history = parse_structured(fields["history"])
     if not isinstance(history, list):
         return []
     messages = []

@@ -84,13 +84,15 @@ class PromptFilter:
 
         A name that may be an alias of the target passes, and is noted for a later warning.
         """
-        name = origin.answered_by or origin.asked_of
+        name = origin.response_model or origin.request_model
         alias = self._reading.server_model
-        if not name or (alias and alias in (origin.answered_by, origin.asked_of)):
+        if not name or (alias and alias in (origin.response_model, origin.request_model)):
             return
         if self._is_target and self._is_target(name):
             return
-        if alias or (self._is_target and (origin.answered_by or PUBLISHED_MODEL_NAME.search(name))):
+        if alias or (
+            self._is_target and (origin.response_model or PUBLISHED_MODEL_NAME.search(name))
+        ):
             if len(self._other_models) < MAX_LISTED_MODELS:
                 self._other_models.add(name)
             shown_name = name[:80] if name in self._other_models else "yet other models"

@@ -41,7 +41,7 @@ class RemoteGenerator(NamedTuple):
         return [outputs[index] for index in range(len(prompts))]
 
 
-def write_prompts(
+def sample_self_prompts(
     engine: Engine | RemoteGenerator, chat: Chat, count: int, seed: int, batch_tokens: int = 16384
 ) -> PromptSet:
     """Have the target generate `count` distinct user prompts, evenly over chat, math and code.
@@ -122,7 +122,7 @@ def _generate_unordered(
     engine.reserve(list(map(len, prompts)), params)
     for update in engine.stream(prompts, params):
         if update.finish:
-            yield update.request.number, update.answer
+            yield update.request.number, update.output
 
 
 def read_openings() -> dict[str, Any]:

@@ -68,9 +68,9 @@ class OptionResolver:
     def options(self, row: Mapping[str, Any], is_request: bool = False) -> dict[str, Any]:
         """Return the options for a logged prompt, to be applied on top of the explicit ones.
 
-        `row` is the result of `read_served_fields`, and `is_request` says whether the row was an
+        `row` is the result of `read_logged_fields`, and `is_request` says whether the row was an
         API request. Raises `UnusableRow` if an option is invalid. Invalid rows and unsupported
-        fields are counted for `warn_of_rows`.
+        fields are counted for `warn_about_rows`.
         """
         if self.as_served is False:
             return {}
@@ -132,7 +132,7 @@ class OptionResolver:
             self._cached_stop_tokens = stop_tokens(self.info, load_chat_files(self.info).tokenizer)
         return self._cached_stop_tokens
 
-    def warn_of_rows(self, source: str) -> None:
+    def warn_about_rows(self, source: str) -> None:
         """Warn of the unsupported fields and invalid rows seen since the last call, and reset."""
         if self._unsupported_field_counts:
             counts = self._unsupported_field_counts.most_common()
@@ -152,7 +152,7 @@ class OptionResolver:
         self._num_invalid_rows = 0
         self._first_error = ""
 
-    def warn_of_config(self) -> None:
+    def warn_about_generation_config(self) -> None:
         """Warn of any setting in the target's generation config that specdec does not apply."""
         if self.info:
             warn_of_generation_settings(self.info)

@@ -1,6 +1,6 @@
 """Find the sampling options in an API request or a logged row, whichever API it was written for.
 
-The server takes the values as they are. For a log or a table, `read_served_fields` and
+The server takes the values as they are. For a log or a table, `read_logged_fields` and
 `clean_cell` first undo what spreadsheets do to names and values.
 """
 
@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec.prompts.messages import fields_of, object_fields, says_yes
-from specdec.prompts.readers.values import structured
+from specdec.prompts.messages import fields_of, is_true_text, object_fields
+from specdec.prompts.readers.values import parse_structured
 from specdec.sampling_params import OPTION_SPECS
 
 
@@ -69,7 +69,7 @@ def read_request_fields(body: dict[str, Any]) -> dict[str, Any]:
     return _find_sampling_fields(body, is_missing=lambda name, value: value is None)
 
 
-def read_served_fields(fields: dict[str, Any]) -> dict[str, Any]:
+def read_logged_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the sampling fields of a logged request or a table's row, with values unconverted.
 
     Column titles such as `top p` count as field names, and cells such as `N/A` as missing. The
@@ -141,7 +141,10 @@ def fields_to_options(fields: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for name, value in fields.items():
         if name in BARE_SCHEMA_FIELDS:
-            options[OPTION_BY_FIELD[name]] = {"type": "json_schema", "schema": structured(value)}
+            options[OPTION_BY_FIELD[name]] = {
+                "type": "json_schema",
+                "schema": parse_structured(value),
+            }
         elif name in OPTION_BY_FIELD:
             options[OPTION_BY_FIELD[name]] = value
     return options
@@ -157,11 +160,11 @@ def clean_cell(name: str, value: Any) -> Any:
     if spec.number_type is not None:
         return _parse_number(value, is_count=spec.number_type is int)
     if spec.name == "ignore_eos":
-        return says_yes(value)
+        return is_true_text(value)
     if spec.name == "stop":
         is_printed_list = isinstance(value, str) and value.startswith(('["', "['"))
-        return structured(value) if is_printed_list else value
-    value = structured(value)
+        return parse_structured(value) if is_printed_list else value
+    value = parse_structured(value)
     if spec.name == "stop_token_ids" and not isinstance(value, list):
         return [value] if value else []
     if spec.name == "logit_bias" and isinstance(value, Mapping | list):

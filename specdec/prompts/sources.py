@@ -14,9 +14,9 @@ from typing import Any, Protocol, TypeVar
 
 from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.columns import NO_COLUMN
-from specdec.prompts.images import IMAGE_COLUMNS, Access, column_images, with_images_read
+from specdec.prompts.images import IMAGE_COLUMNS, ImageAccess, column_images, load_prompt_images
 from specdec.prompts.messages import NOT_TEXT, UnusableRow
-from specdec.prompts.readers.locate import BUILTIN, SELF, Part, is_builtin, locate
+from specdec.prompts.readers.locate import BUILTIN, SELF, SourceFile, is_builtin, locate
 from specdec.prompts.reading import MAX_ROWS_BEFORE_A_PROMPT, Reading, option_hint
 from specdec.prompts.rows import Prompt, read_requests
 from specdec.prompts.screening import NameTest, PromptFilter, remedy_for
@@ -122,7 +122,7 @@ class PromptStream(PromptSet):
         """The descriptions of the formats that the files were read as, as an ordered set."""
         self.first_skipped: dict[str, str] = {}
         """For each skip reason, the file and line of the first such row."""
-        self.log_part: Part | None = None
+        self.log_part: SourceFile | None = None
         """The new rows of a live log, newest first, which are read in place of the source. Logged
         completions are then read, and a row that would be an error is skipped, since nobody is at
         hand to fix it."""
@@ -235,7 +235,7 @@ class PromptStream(PromptSet):
 
     def _read_part(
         self,
-        part: Part,
+        part: SourceFile,
         reading: Reading,
         accept: Callable[[Prompt], Item],
         empty_file_errors: list[str],
@@ -283,7 +283,7 @@ class PromptStream(PromptSet):
         if not has_prompt:
             empty_file_errors.append(f"{part.label} has no usable prompt: {cause}.")
 
-    def _load_images(self, prompt: Prompt, image_sources: list[Any], part: Part) -> Prompt:
+    def _load_images(self, prompt: Prompt, image_sources: list[Any], part: SourceFile) -> Prompt:
         """Return the prompt with its images loaded, including the image column's `image_sources`.
 
         For a text-only target or a raw prompt, the column is dropped and counted, and image parts
@@ -293,8 +293,8 @@ class PromptStream(PromptSet):
             folders = [part.folder] if part.folder else []
             if self.reading.image_folder:
                 folders.append(Path(self.reading.image_folder).expanduser())
-            access = Access(tuple(folders), remote=self.reading.remote_images)
-            return with_images_read(prompt, image_sources, access)
+            access = ImageAccess(tuple(folders), remote=self.reading.remote_images)
+            return load_prompt_images(prompt, image_sources, access)
         if prompt.images:
             raise UnusableRow(NOT_TEXT)
         self.cut["images that the target cannot read"] += 1

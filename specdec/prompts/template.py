@@ -61,10 +61,10 @@ class Template:
 
         template = str(files.plain_template or "")
         unused = {name: value for name, value in options.items() if name not in template}
-        if unused and info.sees_images:
+        if unused and info.supports_images:
             # A checkpoint without a processor's files still serves for text.
             with suppress(SpecdecError):
-                for name in ImageProcessor(info).options_among(unused):
+                for name in ImageProcessor(info).select_options(unused):
                     del unused[name]
         self._warn_of_unused_options(unused, template)
 

@@ -12,13 +12,13 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from specdec.heads.kinds import saved_kind
+from specdec.heads.kinds import saved_head_class
 from specdec.publish.redact import HUB_PROMPTS, YOUR_PROMPTS, YOUR_TARGET
 from specdec.publish.source import ExportSource
 from specdec.serving_engines.base import NATIVE, ServingEngine, route_name
 from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF
 from specdec.serving_engines.registry import ENGINES
-from specdec.support.terminal import counted, printable
+from specdec.support.terminal import format_count, printable
 
 PLOT = "acceptance.png"
 METRIC_TITLES = {
@@ -73,7 +73,7 @@ class Card:
             card=self,
             config=config,
             origin=config.specdec,
-            kind=saved_kind(config.specdec.kind).title,
+            kind=saved_head_class(config.specdec.kind).title,
             plugin=config.specdec.kind.rpartition(":")[0],
             training=(self.report or {}).get("training") or {},
             recipe_text=yaml.safe_dump(recipe, sort_keys=False),
@@ -208,7 +208,9 @@ def _describe_setting(result: Mapping[str, Any]) -> str:
         sampling = "as served"
     else:
         sampling = ", ".join([temperature, *result.get("options", ())])
-    return f"{counted(result['draft_tokens'], 'draft')}, {sampling}, batch {result['batch_size']}"
+    return (
+        f"{format_count(result['draft_tokens'], 'draft')}, {sampling}, batch {result['batch_size']}"
+    )
 
 
 def _escape_markup(value: object) -> str:

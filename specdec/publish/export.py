@@ -5,11 +5,11 @@ from pathlib import Path
 
 from specdec.errors import SpecdecError
 from specdec.heads.io import save_head
-from specdec.heads.mtp_checkpoint import write_back
+from specdec.heads.mtp_checkpoint import write_mtp_checkpoint
 from specdec.publish.gguf_file import QUANTIZATIONS
 from specdec.publish.gguf_heads import write_head
 from specdec.publish.gguf_mtp import write_mtp
-from specdec.publish.source import ExportSource, new_folder, require_vacant
+from specdec.publish.source import ExportSource, creating_folder, require_vacant
 from specdec.serving_engines.base import NATIVE, ServingEngine
 from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF, serving_dtype
 from specdec.serving_engines.registry import ENGINES, default_engine, get_engine
@@ -93,11 +93,11 @@ def _export_safetensors(
     route = engine.route(config, info, draft_tokens)
     engine.require_servable_name(config, str(out))
 
-    with new_folder(out) as folder:
+    with creating_folder(out) as folder:
         # Loading also rejects tensors that do not fit the target's own layers.
         head, saved_dtype = source.load()
         if native_layout:
-            write_back(info, native_layout, source.files.read(), folder)
+            write_mtp_checkpoint(info, native_layout, source.files.read(), folder)
         else:
             # Check again, because only its weights show that a head has its own embedding.
             engine.route(head.config, info)
@@ -158,7 +158,7 @@ def _export_gguf(
         # not a file is left alone, since it may be one of the engine's installed models.
         if target_gguf and Path(target_gguf).expanduser().is_file():
             deployment = deployment._replace(target=str(Path(target_gguf).expanduser().absolute()))
-        with new_folder(out) as folder:
+        with creating_folder(out) as folder:
             text = engine.config_text(config, deployment)
             (folder / engine.config_file).write_text(text, encoding="utf-8")
             _write_gguf(source, folder / filename, quantization, target_gguf)

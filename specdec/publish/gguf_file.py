@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.support.extras import require_extra
-from specdec.support.formats import replacing
+from specdec.support.formats import atomic_write
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -45,7 +45,7 @@ def import_gguf() -> Any:
 def writing_gguf(path: Path, architecture: str, quantization: str) -> Iterator["GGUFWriter"]:
     """Yield a writer to add metadata and tensors to. `path` appears only if the block succeeds."""
     gguf = import_gguf()
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         writer = gguf.GGUFWriter(scratch, architecture)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantization.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -11,7 +11,7 @@ from torch import Tensor
 from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig
 from specdec.heads.dflash import DFlashConfig
-from specdec.heads.dflash2 import OWN_KEYS, DFlash2Config
+from specdec.heads.dflash2 import DFLASH2_KEYS, DFlash2Config
 from specdec.heads.dspark import DSparkConfig
 from specdec.heads.layers import Rotary
 from specdec.publish.gguf_file import LAYER_MODULE_NAMES, add_weights, writing_gguf
@@ -140,7 +140,7 @@ def _convert_block_head(
     if config.draft_vocab_size == config.vocab_size and not config.specdec.own_output:
         del weights["output.weight"]  # llama.cpp then uses the target's LM head.
     if isinstance(config, DFlash2Config):
-        for key in OWN_KEYS:
+        for key in DFLASH2_KEYS:
             writer.add_uint32(f"dflash.{key}", getattr(config, key))
     if isinstance(config, DSparkConfig):
         writer.add_bool("dflash.sample_from_anchor", config.sample_from_anchor)

@@ -82,7 +82,7 @@ def _open_target(info: TargetInfo, target_gguf: str | None) -> "GGUFReader":
     hidden_sizes = [
         int(tensor.shape[0]) for tensor in target.tensors if tensor.name in REQUIRED_TENSORS
     ]
-    has_tensors = hidden_sizes == [info.width] * len(REQUIRED_TENSORS)
+    has_tensors = hidden_sizes == [info.hidden_size] * len(REQUIRED_TENSORS)
     if not has_tensors or not target.fields["general.architecture"].contents().startswith("qwen"):
         raise SpecdecError(
             f"{target_gguf} is of another model, or lacks some of its tensors. {remedy}."

@@ -20,7 +20,7 @@ from specdec.heads.io import FORMAT as HEAD_FORMAT
 from specdec.publish.bundle import CARD, Bundle, require_repo_id
 from specdec.publish.card import PLOT, is_unedited
 from specdec.publish.records import RECIPE, REPORT
-from specdec.publish.source import new_folder
+from specdec.publish.source import creating_folder
 from specdec.support.hub import INDEX, WEIGHTS
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def _writing_bundle(bundle: Bundle, out: str | Path | None) -> Iterator[Path]:
     """Write `bundle` to `out`, or else to a temporary folder, and yield that folder."""
     with TemporaryDirectory(prefix="specdec-") as scratch:
         path = Path(scratch, "head") if out is None else Path(out).expanduser().resolve()
-        with new_folder(path) as folder:
+        with creating_folder(path) as folder:
             bundle.write(folder)
         yield path
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from specdec.drafters.load import part_names
-from specdec.drafters.parse import TRAINING_FREE, kind_of
+from specdec.drafters.load import split_drafter_name
+from specdec.drafters.parse import TRAINING_FREE, drafter_kind
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.report.model import FORMAT
 from specdec.report.results import LOOPS, OVERLAP
-from specdec.report.stored import CardReport, validated
+from specdec.report.stored import CardReport, validate_fields
 from specdec.support.hub import fetch
 from specdec.support.yaml_text import parse_yaml
 
@@ -103,7 +103,7 @@ def _results_of_head(results: list[dict[str, Any]], head: HeadSource) -> list[di
     head_names = [
         name
         for name in drafters
-        if kind_of(name) not in TRAINING_FREE and len(part_names(name)) == 1
+        if drafter_kind(name) not in TRAINING_FREE and len(split_drafter_name(name)) == 1
     ]
     head_path = Path(head.name).expanduser().resolve()
     matching = [name for name in head_names if Path(name).expanduser().resolve() == head_path]
@@ -122,7 +122,7 @@ def _read_recipe(path: Path) -> dict[str, Any] | None:
     except SpecdecError as error:
         cause = str(error).partition(". ")[0]
         raise SpecdecError(f"{path} is damaged, since {cause}. {DAMAGE_REMEDY}") from error
-    validated(_CardRecipe, recipe, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
+    validate_fields(_CardRecipe, recipe, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
     return recipe
 
 
@@ -131,5 +131,5 @@ def _read_report(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     report = FORMAT.read(path)
-    validated(CardReport, report, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
+    validate_fields(CardReport, report, f"{path} is damaged", DAMAGE_REMEDY, strict=True)
     return report

@@ -10,7 +10,7 @@ import torch
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.heads.config import PORTABLE_ROPE, HeadConfig, origin_for
+from specdec.heads.config import PORTABLE_ROPE, HeadConfig, provenance_for
 from specdec.heads.io import HeadSource, find_head, trained_target
 from specdec.serving_engines.deployment import Deployment, is_local, make_deployment
 from specdec.target.info import TargetInfo, describe_target
@@ -61,7 +61,7 @@ class ExportSource:
             # Other trainers leave out tensors that equal the target's, or keep copies of them.
             head = self.files.load(LayerlessTarget(self.info, None, torch.device("cpu")))
             ownership = head.config.specdec.model_dump(include={"own_embedding", "own_output"})
-            provenance = origin_for(self.info, provenance.kind, provenance.depth, **ownership)
+            provenance = provenance_for(self.info, provenance.kind, provenance.depth, **ownership)
             head.config = head.config.model_copy(update={"specdec": provenance})
         head.config = _extend_max_positions(head.config, self.info)
         return head, saved_dtype
@@ -110,7 +110,7 @@ def require_vacant(path: Path) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def creating_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary folder, which is renamed to the vacant `path` if the block succeeds."""
     require_vacant(path)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from specdec.report.intervals import NORMAL_QUANTILE, Estimate
 from specdec.report.metrics import accept_length_estimate
-from specdec.report.pairing import Gain, change, paired_gain
+from specdec.report.pairing import Gain, classify_change, paired_gain
 from specdec.report.results import Drift, ReportData, Result
 from specdec.report.stored import StoredReport, StoredResult
 
@@ -31,7 +31,7 @@ CONDITION_KEYS = (
 """The keys of a result whose changes a comparison lists."""
 
 
-def drift(new: StoredReport, old: StoredReport) -> list[Drift]:
+def compare_reports(new: StoredReport, old: StoredReport) -> list[Drift]:
     """Compare each result of the `new` report with its counterpart in the `old` one."""
     old_environment = old.environment | {"target": old.target}
     new_environment = new.environment | {"target": new.target}
@@ -106,7 +106,7 @@ def _compare_results(
     condition_changes = _describe_changes(old.model_dump(), new.model_dump(), CONDITION_KEYS)
     return Drift(
         *setting,
-        change(gain.accept_length_gain_interval),
+        classify_change(gain.accept_length_gain_interval),
         accept_length=(old.accept_length, new.accept_length),
         speedup=speedups,
         by_category=by_category,

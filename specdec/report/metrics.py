@@ -47,7 +47,7 @@ def mean_accept_length(outputs: Iterable[RequestOutput]) -> float:
     return Acceptance.of(rounds, 0).length
 
 
-class Clocked(NamedTuple):
+class CallTiming(NamedTuple):
     """The token counts and durations of one timed `generate` call."""
 
     completions: int
@@ -69,23 +69,23 @@ class Clocked(NamedTuple):
         return self.prefill_seconds + self.decode_seconds
 
 
-def decode_speed(calls: Sequence[Clocked]) -> float:
+def decode_speed(calls: Sequence[CallTiming]) -> float:
     """Return the tokens generated per second over all `calls`, excluding prefill."""
     return sum(call.decoded_tokens for call in calls) / sum(call.decode_seconds for call in calls)
 
 
-def end_to_end_speed(calls: Sequence[Clocked]) -> float:
+def end_to_end_speed(calls: Sequence[CallTiming]) -> float:
     """Return the tokens generated per second over all `calls`, including prefill."""
     return sum(call.total_tokens for call in calls) / sum(call.total_seconds for call in calls)
 
 
-def draft_share(calls: Sequence[Clocked]) -> float:
+def draft_share(calls: Sequence[CallTiming]) -> float:
     """Return the fraction of decode time spent drafting."""
     return sum(call.draft_seconds for call in calls) / sum(call.decode_seconds for call in calls)
 
 
 def speedup_interval(
-    calls: Sequence[Clocked], baseline: Sequence[Clocked], end_to_end: bool = False
+    calls: Sequence[CallTiming], baseline: Sequence[CallTiming], end_to_end: bool = False
 ) -> list[float] | None:
     """Return the 95% confidence interval of the speedup of `calls` over `baseline`.
 
@@ -93,7 +93,7 @@ def speedup_interval(
     speed cancels. Prefill counts only with `end_to_end`. Fewer than two pairs give None.
     """
 
-    def tokens_and_seconds(call: Clocked) -> tuple[int, float]:
+    def tokens_and_seconds(call: CallTiming) -> tuple[int, float]:
         if end_to_end:
             return call.total_tokens, call.total_seconds
         return call.decoded_tokens, call.decode_seconds

@@ -15,8 +15,6 @@ from specdec.report.results import ReportData
 from specdec.support.formats import Format
 from specdec.support.hardware import dtype_name, hardware_name
 
-from specdec.report.results import LOOPS, OVERLAP, OWN_DECODER, AcceptanceResult, Comparison, Finding, Group, Oracle, QuotedOutput, Replay, Result  # noqa  # isort: skip  # fmt: skip
-
 FORMAT = Format("specdec-report", 1)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from specdec.engine.requests import AUTO
 from specdec.prompts.sources import is_builtin
 from specdec.report import formatting, text
 from specdec.report.charts import COLOURS, Chart, Line, line_chart
 from specdec.report.outcomes import classify_speedup, supporting_engines
 from specdec.report.results import ReportData, Result, Verdict
+from specdec.sampling_params import AUTO
 from specdec.support.formats import read_metrics, write_text
 from specdec.support.terminal import printable
 

@@ -66,7 +66,7 @@ def _accept_length_difference(sums: np.ndarray) -> np.ndarray:
     return accepted / rounds - reference_accepted / reference_rounds
 
 
-def change(interval: Sequence[float] | None) -> str:
+def classify_change(interval: Sequence[float] | None) -> str:
     """Classify a difference by its confidence interval.
 
     It is `HIGHER` or `LOWER` if the whole interval is on that side of zero, `NOISE` if the

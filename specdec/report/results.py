@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from specdec.support.terminal import counted
+from specdec.support.terminal import format_count
 
 OWN_DECODER = "specdec"
 """The engine name that stands for specdec's own decoder, which can run every setting."""
@@ -101,7 +101,7 @@ class AcceptanceResult:
         """Describe the draft's shape, as in `4 drafts` or `a tree of 16 to depth 4`."""
         if self.tree_nodes:
             return f"a tree of {self.tree_nodes} to depth {self.draft_tokens}"
-        return counted(self.draft_tokens, "draft")
+        return format_count(self.draft_tokens, "draft")
 
     @property
     def sampling(self) -> str:

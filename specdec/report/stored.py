@@ -46,10 +46,6 @@ class StoredReport(BaseModel):
         """Return the timed results, followed by the acceptance-only ones."""
         return self.results + self.acceptance
 
-    @property
-    def every(self) -> list[StoredResult]:
-        return self.all_results
-
 
 class _CardResult(StoredResult):
     """The fields of a saved `Result` that a model card needs."""
@@ -88,7 +84,7 @@ class CardReport(BaseModel):
     training: dict[str, Any] | None = None
 
 
-def validated(
+def validate_fields(
     schema: type[Schema], fields: Any, problem: str, remedy: str, strict: bool = False
 ) -> Schema:
     """Validate a file's `fields` against a pydantic `schema`, and return the model.
@@ -110,4 +106,4 @@ def read_old_report(name: str | Path) -> StoredReport:
     remedy = "Give a file that `specdec eval --json` or a training run wrote."
     if not path.is_file():
         raise SpecdecError(f"There is no report {name} to compare with. {remedy}")
-    return validated(StoredReport, FORMAT.read(path), f"{name} is not a whole report", remedy)
+    return validate_fields(StoredReport, FORMAT.read(path), f"{name} is not a whole report", remedy)

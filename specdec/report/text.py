@@ -18,7 +18,7 @@ from specdec.report.outcomes import (
     classify_speedup,
     supporting_engines,
 )
-from specdec.report.pairing import change
+from specdec.report.pairing import classify_change
 from specdec.report.results import (
     AcceptanceResult,
     Comparison,
@@ -31,8 +31,8 @@ from specdec.report.results import (
     Result,
     Verdict,
 )
-from specdec.report.verdict import gain
-from specdec.support.terminal import counted, table_lines
+from specdec.report.verdict import format_speedup
+from specdec.support.terminal import format_count, table_lines
 
 SHORT_RUN_TOKENS = 5_000_000
 """A training run of fewer tokens is reported as short."""
@@ -85,7 +85,7 @@ def report_lines(report: ReportData) -> list[str]:
 
 def environment_line(environment: Mapping[str, Any]) -> str:
     """Describe a report's `environment` in one line: hardware, threads, dtype and decode mode."""
-    threads = counted(environment["threads"], "thread")
+    threads = format_count(environment["threads"], "thread")
     decoder = f"{environment['decode_mode']} decoder"
     return f"{environment['hardware']}, {threads}, {environment['dtype']}, {decoder}."
 
@@ -128,7 +128,7 @@ def comparison_line(comparison: Comparison) -> str:
         f"accept length {_describe_gain(comparison)}."
     )
     if comparison.ratio is not None:
-        line += f" Speed {gain(comparison.ratio, comparison.interval)}."
+        line += f" Speed {format_speedup(comparison.ratio, comparison.interval)}."
     return line
 
 
@@ -189,7 +189,8 @@ def _replay_lines(replay: Replay) -> list[str]:
         )
     else:
         summary = (
-            f"Accept length {replay.accept_length:.2f} at {counted(replay.draft_tokens, 'draft')}, "
+            f"Accept length {replay.accept_length:.2f} "
+            f"at {format_count(replay.draft_tokens, 'draft')}, "
             "replayed greedily on the held-out answers."
         )
     advice = (
@@ -202,7 +203,7 @@ def _replay_lines(replay: Replay) -> list[str]:
 def _result_lines(result: Result, engines: Sequence[str]) -> list[str]:
     """Render one timed result in detail: a heading, a line per metric, and the break-even point."""
     lines = [
-        f"{result.drafter} on {result.prompts} ({counted(result.prompt_count, 'prompt')}, "
+        f"{result.drafter} on {result.prompts} ({format_count(result.prompt_count, 'prompt')}, "
         f"{result.drafts}, {result.sampling}, batch {format_batch_size(result)})"
     ]
     if not result.exact:
@@ -240,7 +241,7 @@ def _timing_metrics(result: Result) -> dict[str, str]:
     Inapplicable ones may be empty.
     """
     baseline_speed = result.baseline_tokens_per_second
-    speedup = gain(result.speedup, result.speedup_interval)
+    speedup = format_speedup(result.speedup, result.speedup_interval)
     metrics = {
         "tokens/s": f"{result.tokens_per_second:.1f}, against {baseline_speed:.1f} plain",
         "speedup": f"{speedup}; {result.end_to_end_speedup:.2f}x with prefill",
@@ -296,7 +297,7 @@ def _timed_table(results: list[Result]) -> list[str]:
         for result in results
     ]
     first = results[0]
-    conditions = [counted(first.prompt_count, "prompt")]
+    conditions = [format_count(first.prompt_count, "prompt")]
     if first.tree_nodes:
         conditions.append(f"trees of {first.tree_nodes}")
     if first.draft_p_min:
@@ -376,8 +377,8 @@ def _describe_gain(difference: Paired) -> str:
     if interval:
         amount += f" (95% interval {interval[0]:+.2f} to {interval[1]:+.2f})"
     if difference.paired_prompts:
-        prompts = counted(difference.paired_prompts, "prompt")
+        prompts = format_count(difference.paired_prompts, "prompt")
         tally = f"better on {difference.wins} of {prompts}, worse on {difference.losses}"
     else:
         tally = "not paired, since the reports do not list the same prompts"
-    return f"{amount}, {change(interval)}; {tally}"
+    return f"{amount}, {classify_change(interval)}; {tally}"

@@ -14,9 +14,9 @@ from specdec.report.outcomes import (
     serving_factor,
     supporting_engines,
 )
-from specdec.report.pairing import HIGHER, change, paired_gain
+from specdec.report.pairing import HIGHER, classify_change, paired_gain
 from specdec.report.results import OWN_DECODER, Result, Verdict
-from specdec.support.terminal import counted
+from specdec.support.terminal import format_count
 
 NOTHING_TO_SERVE = "nothing to serve"
 SAME_COST_TOLERANCE = 0.02
@@ -38,7 +38,7 @@ def decide(results: Sequence[Result], engines: Sequence[str]) -> list[Verdict]:
     return [_decide_workload(group, engines) for group in by_workload.values()]
 
 
-def gain(speedup: float, interval: list[float] | None) -> str:
+def format_speedup(speedup: float, interval: list[float] | None) -> str:
     """Format a speedup with its confidence interval, as in `1.60x (95% interval 1.55 to 1.65)`."""
     if not interval:
         return f"{speedup:.2f}x (one timing, so no spread)"
@@ -131,7 +131,7 @@ def _dominates(result: Result, other: Result) -> bool:
     if abs(result.draft_share - other.draft_share) > SAME_COST_TOLERANCE:
         return False
     difference = paired_gain(result.by_prompt, other.by_prompt)
-    return change(difference.accept_length_gain_interval) == HIGHER
+    return classify_change(difference.accept_length_gain_interval) == HIGHER
 
 
 def _no_exact_result_verdict(result: Result) -> Verdict:
@@ -198,7 +198,7 @@ def _follow_larger_batches(
     batch_size = first.largest_batch
     is_slower = classify_speedup(first, engines) == DOES_NOT_PAY
     wording = "stops paying" if is_slower else "is not shown to pay"
-    speedup = gain(first.end_to_end_speedup, first.end_to_end_interval)
+    speedup = format_speedup(first.end_to_end_speedup, first.end_to_end_interval)
     notes = [f"It {wording} at batch {batch_size}: {speedup}."]
     at_that_size = [result for result in larger if result.largest_batch == batch_size]
     alternative = _best_result(at_that_size, engines)
@@ -219,7 +219,7 @@ def _timings_note(result: Result, timings_needed: int | None) -> str:
         advice = f"About {timings_needed} more would settle it: add prompts, or --repeats."
     else:
         advice = f"It is too close to call: any gain or loss is under {NEGLIGIBLE_CHANGE:.0%}."
-    return f"This rests on {counted(result.timings, 'timing')}. {advice}"
+    return f"This rests on {format_count(result.timings, 'timing')}. {advice}"
 
 
 def _machine_notes(results: Sequence[Result]) -> list[str]:
@@ -274,5 +274,5 @@ def _describe_setting(result: Result) -> str:
 
 def _describe_speedup(result: Result) -> str:
     """Describe the end-to-end speedup, with its confidence interval and the batch size."""
-    speedup = gain(result.end_to_end_speedup, result.end_to_end_interval)
+    speedup = format_speedup(result.end_to_end_speedup, result.end_to_end_interval)
     return f"{speedup} end to end at batch {result.largest_batch}"

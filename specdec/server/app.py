@@ -23,13 +23,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from specdec.api import Model
 from specdec.engine.requests import Request, Update
 from specdec.errors import SpecdecError, first_line
-from specdec.limits import LARGEST_BODY
+from specdec.limits import MAX_BODY_BYTES
 from specdec.server.api_error import ApiError
 from specdec.server.jobs import Body, ChatBody, Job, JobReader, TextBody
 from specdec.server.records import Metrics, RequestLog
 from specdec.server.replies import ResponseBuilder, response_template
 from specdec.server.worker import Worker
-from specdec.support.threads import side_threads
+from specdec.support.threads import start_thread_pool
 from specdec.support.urls import is_loopback
 
 BODY_TIMEOUT_SECONDS = 60
@@ -86,7 +86,7 @@ class Api:
         self._response_template = response_template(model.chat, config)
         self._running_slots = asyncio.Semaphore(policy.max_running)
         self._num_open_requests = 0
-        self._reader_threads = side_threads("reader", NUM_READER_THREADS)
+        self._reader_threads = start_thread_pool("reader", NUM_READER_THREADS)
         self._metrics = Metrics()
         self._metrics.swaps.set_function(lambda: worker.watch.swaps)
 
@@ -135,7 +135,7 @@ class Api:
             "created": 0,
             "owned_by": "specdec",
             "root": target.info.name,
-            "max_model_len": target.context,
+            "max_model_len": target.max_model_len,
         }
         return _json_response(card if name else {"object": "list", "data": [card]})
 
@@ -236,7 +236,7 @@ class Api:
             running.remove(request)
             self._running_slots.release()
             self._metrics.running.dec()
-            self._metrics.record(request.answer, has_drafter=bool(engine.parts))
+            self._metrics.record(request.output, has_drafter=bool(engine.proposers))
 
         submitting = asyncio.create_task(submit_requests())
         num_unfinished = len(job.requests)
@@ -260,7 +260,7 @@ class Api:
 
 def _raise_if_failed(update: Update) -> None:
     """Raise an `ApiError` if the update ends in an error: 400 if the request caused it, or 500."""
-    error = update.answer.error
+    error = update.output.error
     if not (update.finish and error):
         return
     if isinstance(error, SpecdecError):
@@ -302,15 +302,15 @@ def _is_local_url(url: str) -> bool:
 
 async def _read_body(http: HttpRequest) -> bytearray:
     """Receive a request's body. Raises an `ApiError` if it is too large (413) or too slow (408)."""
-    too_large = ApiError(413, f"The body is larger than {LARGEST_BODY:,} bytes. Send less.")
-    if int(http.headers.get("content-length", 0)) > LARGEST_BODY:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes. Send less.")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     data = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
             async for chunk in http.stream():
                 data += chunk
-                if len(data) > LARGEST_BODY:
+                if len(data) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError as error:
         message = f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds. Send it again."

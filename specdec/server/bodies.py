@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from specdec.errors import SpecdecError
-from specdec.limits import LONGEST_BODY_TEXT, MOST_BODY_VALUES
+from specdec.limits import MAX_BODY_TEXT_LENGTH, MAX_BODY_VALUES
 from specdec.prompts.reading import MAX_DEPTH
 
 VALUE_SEPARATORS = (b",", b":", b"[", b"{", b"%")
@@ -24,15 +24,15 @@ def parse_body(data: bytes | bytearray) -> Any:
 
     Raises a `SpecdecError` past a limit, and a `ValueError` for a body that is not JSON.
     """
-    if sum(map(data.count, VALUE_SEPARATORS)) > MOST_BODY_VALUES:
-        raise SpecdecError(f"The body has more than {MOST_BODY_VALUES:,} values. Send less.")
+    if sum(map(data.count, VALUE_SEPARATORS)) > MAX_BODY_VALUES:
+        raise SpecdecError(f"The body has more than {MAX_BODY_VALUES:,} values. Send less.")
     if data.startswith(codecs.BOM_UTF8):
         data = data[len(codecs.BOM_UTF8) :]
     body = from_json(data)
     text_length = _estimate_printed_length(body) - sum(map(len, _inline_images(body)))
-    if text_length > LONGEST_BODY_TEXT:
+    if text_length > MAX_BODY_TEXT_LENGTH:
         raise SpecdecError(
-            f"The request is far longer than any prompt: it has over {LONGEST_BODY_TEXT:,} "
+            f"The request is far longer than any prompt: it has over {MAX_BODY_TEXT_LENGTH:,} "
             "characters beside its images. Shorten it."
         )
     return body

@@ -11,11 +11,11 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from specdec.api import Model
 from specdec.engine.options import with_options
-from specdec.engine.requests import Request, RequestParams, require_room
+from specdec.engine.requests import Request, RequestParams, require_prompt_fits
 from specdec.errors import SpecdecError
-from specdec.limits import MOST_CHOICES
+from specdec.limits import MAX_CHOICES
 from specdec.prompts.chat import TooLong
-from specdec.prompts.images import Access, with_images_read
+from specdec.prompts.images import ImageAccess, load_prompt_images
 from specdec.prompts.messages import UnusableRow, object_fields
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import OptionResolver
@@ -124,8 +124,8 @@ class JobReader:
         self._server_params = drafting
         self._info = model.engine.target.info
         self._resolver = OptionResolver(self._info, {}, as_served=True)
-        cache_tokens = self._engine.options.cache_tokens or self._info.context
-        self._max_sequence_length = min(self._info.context, cache_tokens)
+        cache_tokens = self._engine.options.cache_tokens or self._info.max_model_len
+        self._max_sequence_length = min(self._info.max_model_len, cache_tokens)
 
     def read(self, data: bytes | bytearray, body_type: type[Body]) -> Job:
         """Parse, validate and tokenise a request body. Raises an `ApiError` if it is wrong."""
@@ -152,7 +152,7 @@ class JobReader:
 
     def require_model(self, name: str | None) -> None:
         """Raise a 404 `ApiError` if `name` is given, and is not the served name or the target's."""
-        if name and name != self.name and not self._info.is_named(name):
+        if name and name != self.name and not self._info.matches_served_name(name):
             message = f"The model {json.dumps(name[:200])} is not here. Ask for {self.name}."
             raise ApiError(404, message, "model_not_found")
 
@@ -211,7 +211,7 @@ class JobReader:
                     f"Leave out {name}."
                 )
         if prompt.images:
-            prompt = with_images_read(prompt, [], Access())
+            prompt = load_prompt_images(prompt, [], ImageAccess())
         return self._chat.encode(prompt), prompt.tools
 
     def _tokenize_text(self, prompt: str | list[int], add_special_tokens: bool | None) -> list[int]:
@@ -221,15 +221,15 @@ class JobReader:
         text = self._chat.require_short(prompt, self._max_sequence_length)
         prompt_ids = self._chat.tokenize(text, True, add_special_tokens)
         # Checked here, so that a list's later prompts are not tokenised in vain.
-        require_room(len(prompt_ids), self._info.context)
+        require_prompt_fits(len(prompt_ids), self._info.max_model_len)
         return prompt_ids
 
 
 def _require_few_choices(num_choices: int) -> None:
-    """Raise a `SpecdecError` if a request asks for more than `MOST_CHOICES` completions in all."""
-    if num_choices > MOST_CHOICES:
+    """Raise a `SpecdecError` if a request asks for more than `MAX_CHOICES` completions in all."""
+    if num_choices > MAX_CHOICES:
         raise SpecdecError(
-            f"A request may ask for {MOST_CHOICES} completions. Lower n, or send fewer prompts."
+            f"A request may ask for {MAX_CHOICES} completions. Lower n, or send fewer prompts."
         )
 
 

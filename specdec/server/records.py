@@ -111,7 +111,7 @@ class RequestLog:
         for start in range(0, len(job.requests), job.choices_per_prompt):
             request = job.requests[start]
             choices = response["choices"][start : start + job.choices_per_prompt]
-            logged_request = fields | {"seed": request.settings.seed}
+            logged_request = fields | {"seed": request.params.seed}
             if not job.is_chat and not isinstance(job.fields["prompt"], str):
                 logged_request["prompt"] = chat.tokenizer.decode(request.prompt_ids)
                 logged_request["add_special_tokens"] = False

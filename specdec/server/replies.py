@@ -47,9 +47,9 @@ class ChoiceBuilder:
     ) -> None:
         self.request = request
         self.message: dict[str, Any] = {"role": "assistant", "content": ""}
-        self._stop_tokens = request.settings.stop_set or frozenset(chat.stops)
+        self._stop_tokens = request.params.stop_set or frozenset(chat.stops)
         self._detokenizer = Detokenizer(
-            chat.tokenizer, request.prompt_ids, request.settings.stop, special=bool(template)
+            chat.tokenizer, request.prompt_ids, request.params.stop, special=bool(template)
         )
         self._parser: Any = None
         if template:
@@ -62,7 +62,7 @@ class ChoiceBuilder:
     @property
     def finish_reason(self) -> str | None:
         """OpenAI's finish reason: the engine's, or `tool_calls` if it stopped after a call."""
-        finish = self.request.answer.finish
+        finish = self.request.output.finish
         return "tool_calls" if finish == "stop" and "tool_calls" in self.message else finish
 
     def add(self, update: Update) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class ChoiceBuilder:
 
     def _detokenize(self, update: Update) -> str:
         """Return the text that an update's tokens add. The parser never gets a final stop token."""
-        tokens = update.answer.token_ids[update.start : update.end]
+        tokens = update.output.token_ids[update.start : update.end]
         is_last = update.finish is not None
         if self._special_texts and is_last and tokens[-1] in self._stop_tokens:
             tokens = tokens[:-1]
@@ -153,7 +153,7 @@ class ResponseBuilder:
         self.job = job
         self._model_name = model
         first_request = job.requests[0]  # A chat's choices share their prompt and parameters.
-        if not job.is_chat or first_request.settings.schema:
+        if not job.is_chat or first_request.params.schema:
             template = None
         prompt = chat.tokenizer.decode(first_request.prompt_ids) if template else ""
         self.choices = [
@@ -172,7 +172,7 @@ class ResponseBuilder:
         finish_reason = choice.finish_reason if update.finish else None
         entry: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": finish_reason}
         if self.job.body.return_token_ids:
-            entry["token_ids"] = update.answer.token_ids[update.start : update.end]
+            entry["token_ids"] = update.output.token_ids[update.start : update.end]
         elif not (delta or update.finish or is_first):
             return None
         if not self.job.is_chat:
@@ -198,7 +198,7 @@ class ResponseBuilder:
                 entry["text"] = choice.message["content"]
             entry |= {"logprobs": None, "finish_reason": choice.finish_reason}
             if with_ids:
-                entry["token_ids"] = choice.request.answer.token_ids
+                entry["token_ids"] = choice.request.output.token_ids
             entries.append(entry)
         return self._header(is_chunk=False) | {"choices": entries, "usage": self._usage()}
 
@@ -222,7 +222,7 @@ class ResponseBuilder:
         requests = self.job.requests
         one_per_prompt = requests[:: self.job.choices_per_prompt]
         prompt_tokens = sum(len(request.prompt_ids) for request in one_per_prompt)
-        completion_tokens = sum(len(request.answer.token_ids) for request in requests)
+        completion_tokens = sum(len(request.output.token_ids) for request in requests)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,

@@ -44,7 +44,7 @@ class HeadWatch:
             if folder == self._seen_folders[index]:
                 continue
             self._seen_folders[index] = folder
-            proposers = list(engine.parts)
+            proposers = list(engine.proposers)
             try:
                 head = find_head(folder).fitted(engine.target.info).load(engine.target)
                 proposers[index] = drafter_for(head, engine.target)
@@ -55,7 +55,7 @@ class HeadWatch:
                     first_line(error),
                 )
                 continue
-            engine.replace_parts(proposers)
+            engine.replace_proposers(proposers)
             self.swaps += 1
             log.info("Drafting with %s from now on.", folder)
 
@@ -83,7 +83,7 @@ class Worker:
         """Step the engine and check for new heads until `stop` is called. Errors are only logged.
 
         Call this in the thread that loaded the model. Any other would start a second team of
-        torch's threads: see `side_threads`.
+        torch's threads: see `start_thread_pool`.
         """
         last_watch_time = time.monotonic()
         while not self._stopping:

@@ -62,8 +62,8 @@ def make_deployment(
     adapter is replaced by the `MERGED_TARGET` placeholder.
     """
     image_options: Mapping[str, Any] = {}
-    if chat_options and info.sees_images:
-        image_options = ImageProcessor(info).options_among(chat_options)
+    if chat_options and info.supports_images:
+        image_options = ImageProcessor(info).select_options(chat_options)
     template_options = {
         name: value for name, value in chat_options.items() if name not in image_options
     }

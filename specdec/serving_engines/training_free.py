@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Proposer, kind_of, words_of
+from specdec.drafters.parse import Proposer, drafter_arguments, drafter_kind
 from specdec.errors import SpecdecError
 
 COMMON_NGRAM_VARIANTS = ("longest", "simple")
@@ -21,7 +21,7 @@ class TrainingFreeSpec:
     @property
     def kind(self) -> str:
         """The part of the name before the colon, such as `ngram`, `suffix` or `model`."""
-        return kind_of(self.name)
+        return drafter_kind(self.name)
 
     @property
     def is_lookup(self) -> bool:
@@ -31,17 +31,17 @@ class TrainingFreeSpec:
     @property
     def variant(self) -> str:
         """The variant of an `ngram` drafter, which defaults to `longest`."""
-        return next((word for word in words_of(self.name) if "=" not in word), "longest")
+        return next((word for word in drafter_arguments(self.name) if "=" not in word), "longest")
 
     @property
     def draft_model(self) -> str:
         """The Hub id or the path of a `model` drafter's draft model."""
-        return words_of(self.name)[0]
+        return drafter_arguments(self.name)[0]
 
     @property
     def is_cross_vocab(self) -> bool:
         """Whether it is a draft model with options, such as `cross` for another vocabulary."""
-        return self.kind == "model" and len(words_of(self.name)) > 1
+        return self.kind == "model" and len(drafter_arguments(self.name)) > 1
 
     def require_same_vocab(self) -> None:
         """Raise a `SpecdecError` if it is a draft model of another vocabulary than the target's."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
-from specdec.heads.config import HeadConfig, block_like
+from specdec.heads.config import HeadConfig, llama_layer_fields
 from specdec.serving_engines import rules
 from specdec.serving_engines.base import NATIVE, Route, ServingEngine, route_name
 from specdec.serving_engines.deployment import Deployment, json_flag
@@ -84,8 +84,8 @@ def _mtp_block_matches_target(config: HeadConfig, info: TargetInfo) -> Incompati
 
 def _mtp_head_dim_matches(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
     """Fail an MTP head in the releases that would build its block with another `head_dim`."""
-    suits_older = config.head_dim * config.num_attention_heads == info.width
-    suits_newer = config.head_dim == block_like(info)["head_dim"]
+    suits_older = config.head_dim * config.num_attention_heads == info.hidden_size
+    suits_newer = config.head_dim == llama_layer_fields(info)["head_dim"]
     if suits_older and suits_newer:
         return None
     return Incompatibility(

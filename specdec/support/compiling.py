@@ -19,7 +19,7 @@ INDUCTOR_OVERRIDES = {
 }
 
 
-def varying(tensor: Tensor, *axes: int) -> Tensor:
+def mark_dynamic(tensor: Tensor, *axes: int) -> Tensor:
     """Mark `axes` of `tensor` as dynamic for `torch.compile`, and return the same tensor.
 
     Torch still compiles a separate graph for a size of 1.
@@ -28,7 +28,7 @@ def varying(tensor: Tensor, *axes: int) -> Tensor:
     return tensor
 
 
-def compiled(
+def compile_fullgraph(
     function: Callable[Inputs, Output], backend: Any = "inductor"
 ) -> Callable[Inputs, Output]:
     """Wrap `function` in `torch.compile` with `fullgraph=True` and a higher recompile limit.

@@ -91,7 +91,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, private: bool = False) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, and move it over `path` after the block.
 
     Missing folders are created. If the block raises, `path` is left as it was. Only its owner can
@@ -119,5 +119,5 @@ def replacing(path: Path, private: bool = False) -> Iterator[Path]:
 
 def write_text(path: Path, text: str, private: bool = False) -> None:
     """Write `text` to `path` atomically, as UTF-8. Only its owner can read a `private` file."""
-    with replacing(path, private) as temporary:
+    with atomic_write(path, private) as temporary:
         temporary.write_text(text, encoding="utf-8")

@@ -93,7 +93,7 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move `tensor` to `device`. A copy from the CPU to a CUDA GPU does not block the host.
 
     A plain `to(device)` would first wait for all queued work, and so leave the GPU idle afterwards.

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from specdec.errors import SpecdecError
-from specdec.support.hub_errors import require_hub_up
+from specdec.support.hub_errors import raise_if_hub_outage
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -28,7 +28,7 @@ def fetch(
     try:
         return Path(snapshot_download(str(name), revision=revision, allow_patterns=files))
     except Exception as error:
-        require_hub_up(error, name)
+        raise_if_hub_outage(error, name)
         if not isinstance(error, OSError | ValueError):
             raise
         raise SpecdecError(

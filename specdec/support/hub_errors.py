@@ -13,7 +13,7 @@ BROKEN_DOWNLOAD = re.compile("Consistency check failed|CAS service error|CAS Cli
 """Matches the messages with which the Hub's client reports a download that ended early."""
 
 
-def require_hub_up(error: BaseException, name: str | Path) -> None:
+def raise_if_hub_outage(error: BaseException, name: str | Path) -> None:
     """Raise a `SpecdecError` that advises retrying, if an outage caused `error` in fetching `name`.
 
     An outage of the Hub or the network says nothing about whether `name` is right. The whole chain

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
-from specdec.limits import LARGEST_IMAGE, MOST_PIXELS
+from specdec.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 
 ALLOWED_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow knows more formats, but opens some of those by running other programs."""
@@ -63,12 +63,12 @@ class Image:
         import PIL.ImageOps
 
         data = self.data()
-        if len(data) > LARGEST_IMAGE:
+        if len(data) > MAX_IMAGE_BYTES:
             raise BadImage(OVERSIZED)
         try:
             with warnings.catch_warnings(action="ignore"):
                 picture = PIL.Image.open(io.BytesIO(data), formats=ALLOWED_FORMATS)
-                if picture.width * picture.height > MOST_PIXELS:
+                if picture.width * picture.height > MAX_IMAGE_PIXELS:
                     raise PIL.Image.DecompressionBombError
                 upright = PIL.ImageOps.exif_transpose(picture).convert("RGBA")
         except PIL.Image.DecompressionBombError as error:

@@ -16,7 +16,7 @@ GRACE_SECONDS = 2
 _exit_lock = threading.Lock()
 
 
-def leave_promptly_when_interrupted() -> None:
+def install_sigint_handler() -> None:
     """Install a SIGINT handler that raises `KeyboardInterrupt`, and forces an exit soon after.
 
     A handler other than Python's default is left in place.
@@ -43,7 +43,7 @@ def _force_exit() -> None:
 
 
 @contextmanager
-def interrupts_unmasked() -> Iterator[None]:
+def unmask_interrupts() -> Iterator[None]:
     """Re-raise a `KeyboardInterrupt` in place of an exception that occurred while handling it.
 
     An interrupt can land where cleanup then fails, as between two steps of a lock. A
@@ -61,7 +61,7 @@ def interrupts_unmasked() -> Iterator[None]:
 
 
 @contextmanager
-def saving() -> Iterator[None]:
+def delay_forced_exit() -> Iterator[None]:
     """Delay the forced exit that follows Ctrl-C until this block has ended."""
     with _exit_lock:
         yield

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.formats import replacing
+from specdec.support.formats import atomic_write
 
 CHECKSUM_KEY = "crc32"
 """The metadata key under which a file's checksum is stored."""
@@ -20,7 +20,7 @@ HEADER_OFFSET = 8
 """A safetensors file begins with its JSON header's size, in this many bytes."""
 
 
-def opened(path: Path, remedy: str = "Restore it from a copy") -> Any:
+def open_safetensors(path: Path, remedy: str = "Restore it from a copy") -> Any:
     """Open a safetensors file with `safe_open`, and return its handle.
 
     A damaged file raises a `SpecdecError` that ends with `remedy`.
@@ -33,14 +33,14 @@ def opened(path: Path, remedy: str = "Restore it from a copy") -> Any:
 
 def read_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
     """Return a file's tensors whose names start with `prefix`, memory-mapped, by full name."""
-    with opened(path) as file:
+    with open_safetensors(path) as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names if name.startswith(prefix)}
 
 
 def read_metadata(path: Path) -> dict[str, str] | None:
     """Return the metadata in a safetensors file's header, or None if it has none."""
-    with opened(path) as file:
+    with open_safetensors(path) as file:
         return file.metadata()
 
 
@@ -56,7 +56,7 @@ def write_tensors(
     ids. Weights that a server must read are the exception.
     """
     metadata = metadata or {}
-    with replacing(path, private) as temporary:
+    with atomic_write(path, private) as temporary:
         checksum = _checksum(sorted(tensors), tensors.__getitem__, metadata)
         save_file(tensors, temporary, metadata | {CHECKSUM_KEY: checksum})
         _sort_metadata(temporary)

@@ -44,7 +44,7 @@ def table_lines(rows: list[list[str]]) -> list[str]:
     return lines
 
 
-def counted(count: int | str, noun: str) -> str:
+def format_count(count: int | str, noun: str) -> str:
     """Return `count` followed by `noun`, in the plural unless it is 1: `1 prompt`, `3 prompts`."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
@@ -72,7 +72,7 @@ def progress_messages() -> Iterator[None]:
 
 
 @contextmanager
-def quietly(level: int = logging.ERROR) -> Iterator[None]:
+def suppress_logs(level: int = logging.ERROR) -> Iterator[None]:
     """Hide the `specdec` logger's messages below `level` within the block.
 
     It is for work that would otherwise log everything a second time.

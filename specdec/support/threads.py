@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import torch
 
 
-def side_threads(name: str, count: int = 1, cores: int = 1) -> ThreadPoolExecutor:
+def start_thread_pool(name: str, count: int = 1, cores: int = 1) -> ThreadPoolExecutor:
     """Start a pool of `count` threads called `name`, in each of which torch uses only `cores`.
 
     Every thread that calls torch gets its own team of OpenMP threads. Once all teams together

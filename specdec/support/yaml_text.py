@@ -12,7 +12,7 @@ import yaml
 
 from specdec.errors import SpecdecError
 
-MOST_CHARACTERS = 2**20
+MAX_YAML_CHARACTERS = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 TAG_PREFIX = "tag:yaml.org,2002:"
@@ -32,9 +32,10 @@ def parse_yaml(text: str | bytes, what: str, typed: Callable[[KeyPath], bool]) -
     a number or a boolean. Nulls are always converted. Invalid or oversized input raises a
     `SpecdecError` whose message begins with `what`, the document's name.
     """
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > MAX_YAML_CHARACTERS:
         raise SpecdecError(
-            f"{what} has more than {MOST_CHARACTERS:,} characters. Check that it is the right file."
+            f"{what} has more than {MAX_YAML_CHARACTERS:,} characters. "
+            "Check that it is the right file."
         )
     try:
         loader = yaml.SafeLoader(text)

@@ -82,7 +82,9 @@ def require_exact(target: Target) -> None:
     only_states_differ = [check.subject for check in failed] == [AUX_STATES_SUBJECT]
     values = "hidden states" if only_states_differ else "logits"
     details = ", ".join(f"{check.subject} by {check.error:.2g}" for check in failed)
-    raise target.info.refusal(f"our {values} differ from the Hugging Face model's ({details})")
+    raise target.info.unsupported_error(
+        f"our {values} differ from the Hugging Face model's ({details})"
+    )
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -203,7 +205,7 @@ def _run_branched(prefilled: _PrefilledCache, tokens: Tensor) -> Tensor:
     `prefilled` is cut down to one sequence.
     """
     cache = prefilled.cache
-    prefilled.cache = cache._replace(length=cache.length[:1], table=cache.table[:1])
+    prefilled.cache = cache._replace(length=cache.length[:1], block_table=cache.block_table[:1])
     tree = torch.cat([tokens[0, -TAIL_LENGTH:-1], tokens[1, 1 - TAIL_LENGTH : -1]])[None]
     parents = tokens.new_tensor([[0, 1, 0, 3]])
     path = tokens.new_tensor([[0, 3, 4, 1, 2]])

@@ -54,7 +54,7 @@ def _is_aligned(experts: nn.Module) -> bool:
     )
 
 
-def has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
+def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether torch has a native grouped matmul kernel for this device and dtype.
 
     Without one it loops over the experts, and synchronises with the host to do so.
@@ -82,7 +82,7 @@ def our_experts(
         not torch.compiler.is_compiling()
         and top_k_index.numel() > MAX_TOKENS_PER_EXPERT * num_experts
     )
-    if is_long and has_grouped_products(device, dtype) and _is_aligned(module):
+    if is_long and has_grouped_mm(device, dtype) and _is_aligned(module):
         grouped_mm = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
         return grouped_mm(module, hidden_states, top_k_index, top_k_weights)
     sorted_experts, order = top_k_index.flatten().sort()

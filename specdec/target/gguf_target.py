@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError, first_line
 from specdec.support.extras import require_extra
 
 
-def names_gguf(name: str | Path) -> bool:
+def is_gguf_path(name: str | Path) -> bool:
     """Return whether a target's name ends in `.gguf` and is not a folder. It need not exist."""
     path = Path(name).expanduser()
     return path.suffix.lower() == ".gguf" and not path.is_dir()

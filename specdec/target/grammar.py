@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from specdec.errors import SpecdecError, first_line
-from specdec.limits import LONGEST_SCHEMA
+from specdec.limits import MAX_SCHEMA_LENGTH
 from specdec.support.extras import require_extra
 
 Compiled = TypeVar("Compiled")
@@ -30,7 +30,7 @@ class SchemaError(SpecdecError):
     """One request's schema cannot be compiled, or exceeds llguidance's limits during decoding."""
 
 
-def schema_of(response_format: Any) -> str | None:
+def parse_response_format(response_format: Any) -> str | None:
     """Validate an OpenAI `response_format`, and return its JSON schema as JSON text.
 
     Return None if it asks for free text. Raise an error if the schema cannot be enforced.
@@ -56,9 +56,9 @@ def schema_of(response_format: Any) -> str | None:
         raise SpecdecError(
             f"The schema is not JSON: {first_line(error)}. Give it as plain objects."
         ) from error
-    if len(text) > LONGEST_SCHEMA:
+    if len(text) > MAX_SCHEMA_LENGTH:
         raise SpecdecError(
-            f"The schema has {len(text):,} characters. Use at most {LONGEST_SCHEMA:,}."
+            f"The schema has {len(text):,} characters. Use at most {MAX_SCHEMA_LENGTH:,}."
         )
     _compile_grammar(text)
     return text

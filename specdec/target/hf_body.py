@@ -72,7 +72,7 @@ class HFBody(nn.Module):
         self.decoder = get_decoder(model)
         stacks = find_layer_stacks(self.decoder, info.layers)
         if len(stacks) != 1:
-            raise info.refusal("its decoder is not one stack of layers")
+            raise info.unsupported_error("its decoder is not one stack of layers")
         layers = stacks[0]
         for index, layer in enumerate(layers):
             is_recurrent = info.layer_types[index] in RECURRENT_LAYERS

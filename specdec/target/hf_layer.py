@@ -22,7 +22,7 @@ class HFLayer(nn.Module):
 
     def __init__(self, target: Target) -> None:
         super().__init__()
-        if reason := target.info.obstacle:
+        if reason := target.info.unsupported_reason:
             raise SpecdecError(
                 f"The MTP module of {target.info.name} is a layer of its own family, which "
                 f"specdec cannot run: {reason}. Set head.kind to eagle3."

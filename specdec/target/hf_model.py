@@ -158,4 +158,4 @@ def _may_be_unused(name: str, info: TargetInfo) -> bool:
         return True
     # Some families store their MTP module as further layers after the last one.
     layer = re.match(r"(?:model\.|language_model\.)*layers\.(\d+)\.", name)
-    return layer is not None and info.promises_mtp and int(layer[1]) >= info.layers
+    return layer is not None and info.declares_mtp and int(layer[1]) >= info.layers

@@ -70,7 +70,7 @@ class ImageProcessor:
         """The text that the chat template writes for an image."""
         return str(self.hf_processor.image_token)
 
-    def options_among(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def select_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of `options` that the image processor accepts, sorted by name."""
         accepted = self.hf_processor.image_processor.valid_kwargs.__annotations__
         return {

@@ -14,11 +14,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hub import files_digest
-from specdec.support.hub_errors import require_hub_up
+from specdec.support.hub_errors import raise_if_hub_outage
 from specdec.target.config_files import SIZE_KEYS, is_known_to_transformers, read_config
 from specdec.target.engine_taps import first_release
 from specdec.target.families import SUPPORTED_FAMILIES_TEXT, Family, get_family
-from specdec.target.gguf_target import gguf_location, names_gguf, read_gguf_config
+from specdec.target.gguf_target import gguf_location, is_gguf_path, read_gguf_config
 from specdec.target.lora import Adapter, find_adapter, resolve_base_model
 from specdec.target.model_files import (
     ADAPTER_CONFIG,
@@ -46,7 +46,7 @@ class TargetInfo:
     whole_config: PreTrainedConfig
     """The checkpoint's top-level config. A multimodal model nests its text decoder's in it."""
     adapter: Adapter | None = None
-    promises_mtp: bool = False
+    declares_mtp: bool = False
     """Whether config.json declares MTP layers. The checkpoint may still lack their weights."""
     has_remote_code: bool = False
     """Whether the repository ships its own model classes (`auto_map`)."""
@@ -74,7 +74,7 @@ class TargetInfo:
     @property
     def is_gguf(self) -> bool:
         """Whether the target is a GGUF file."""
-        return names_gguf(self.name)
+        return is_gguf_path(self.name)
 
     @property
     def location(self) -> tuple[str, dict[str, Any]]:
@@ -157,7 +157,7 @@ class TargetInfo:
         return self.config.num_hidden_layers
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         """The hidden size."""
         return self.config.hidden_size
 
@@ -173,7 +173,7 @@ class TargetInfo:
         return dict(parameters.get("full_attention", parameters))
 
     @property
-    def sees_images(self) -> bool:
+    def supports_images(self) -> bool:
         """Whether specdec can run prompts with images on this target."""
         has_vision_tower = getattr(self.whole_config, "vision_config", None) is not None
         return self.whole_family.supports_images and has_vision_tower and not self.is_gguf
@@ -181,7 +181,7 @@ class TargetInfo:
     @property
     def uses_mrope(self) -> bool:
         """Whether an image's tokens have a row and a column as positions, as in Qwen's M-RoPE."""
-        return self.sees_images and self.whole_family.uses_mrope
+        return self.supports_images and self.whole_family.uses_mrope
 
     @property
     def has_dynamic_rope(self) -> bool:
@@ -189,7 +189,7 @@ class TargetInfo:
         return self.rope.get("rope_type") in ("dynamic", "longrope")
 
     @property
-    def context(self) -> int:
+    def max_model_len(self) -> int:
         """The max model length: the most tokens, prompt and completion, that decode exactly."""
         if self.rope.get("rope_type") == "longrope":
             # Past this length transformers swaps frequencies and recomputes every key, which a
@@ -217,7 +217,7 @@ class TargetInfo:
         """Whether the attention windows are fixed chunks, as in Llama 4, and do not slide."""
         return "chunked_attention" in self.layer_types
 
-    def is_named(self, served: str) -> bool:
+    def matches_served_name(self, served: str) -> bool:
         """Return whether `served`, a server's name for its model, appears to mean this target.
 
         The server may hold a local copy or a GGUF file, so the owner or folder, the case and the
@@ -226,7 +226,7 @@ class TargetInfo:
         name = self.adapter.name if self.adapter else self.name
         return _bare_model_name(served) == _bare_model_name(name)
 
-    def refusal(self, reason: str) -> SpecdecError:
+    def unsupported_error(self, reason: str) -> SpecdecError:
         """Build the error that says that our decoder cannot run this target, with a remedy."""
         if first_release("vllm", self.architecture):
             remedy = (
@@ -242,7 +242,7 @@ class TargetInfo:
         )
 
     @property
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """The reason, visible in the config, why our decoder cannot run the target, or None.
 
         It covers what the short comparison with transformers at load could miss or could not run.
@@ -256,7 +256,7 @@ class TargetInfo:
         is_known_hybrid = self.family.recurrent_layer and other_layers <= RECURRENT_LAYERS
         if other_layers and not is_known_hybrid:
             return f"it has {' and '.join(sorted(other_layers))} layers"
-        is_loadable = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self.sees_images
+        is_loadable = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or self.supports_images
         if not is_loadable and getattr(config, "vision_config", None):
             return "it is a multimodal model, and transformers cannot load its language model alone"
         if not is_loadable or config.is_encoder_decoder:
@@ -267,8 +267,8 @@ class TargetInfo:
 
     def require_supported(self) -> None:
         """Raise an error if the config shows that our decoder cannot run the target."""
-        if reason := self.obstacle:
-            raise self.refusal(reason)
+        if reason := self.unsupported_reason:
+            raise self.unsupported_error(reason)
 
 
 def inspect_target(
@@ -289,7 +289,7 @@ def describe_target(
     LoRA's base model with the LoRA as its adapter.
     """
     path = Path(name).expanduser()
-    if names_gguf(name):
+    if is_gguf_path(name):
         config = read_gguf_config(path)
         lora = None if adapter is None else find_adapter(adapter)
         return TargetInfo(str(path.absolute()), files_digest([path]), config, lora)
@@ -320,11 +320,13 @@ def describe_target(
         revision=folder_digest(path) if path.is_dir() else _cached_commit(name, revision),
         whole_config=config,
         adapter=None if adapter is None else find_adapter(adapter),
-        promises_mtp=_declares_mtp(config_dict),
+        declares_mtp=_declares_mtp(config_dict),
         has_remote_code="auto_map" in config_dict,
     )
     if not all(getattr(info.config, key, None) for key in SIZE_KEYS):
-        raise info.refusal(info.obstacle or "its config lacks the sizes of a transformer")
+        raise info.unsupported_error(
+            info.unsupported_reason or "its config lacks the sizes of a transformer"
+        )
     return info
 
 
@@ -339,7 +341,7 @@ def explaining_load_errors(name: str) -> Iterator[None]:
     except SpecdecError:
         raise
     except Exception as error:
-        require_hub_up(error, name)
+        raise_if_hub_outage(error, name)
         if not isinstance(error, OSError | ValueError):
             raise
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):

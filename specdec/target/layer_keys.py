@@ -30,7 +30,7 @@ class _KeyValueRecorder:
 
 
 @torch.no_grad()
-def keys_and_values(
+def compute_keys_and_values(
     target: Target, layer: int, x: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Compute the keys and values of a Gemma 4 target's `layer` from its input `x` [B, T, H].

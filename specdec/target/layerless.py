@@ -17,7 +17,7 @@ from specdec.target.info import TargetInfo
 from specdec.target.meta import MetaTarget
 from specdec.target.model import OutputLayer
 from specdec.target.serving_files import stop_tokens
-from specdec.target.weights import read_plain, tensor_files
+from specdec.target.weights import read_dequantized, tensor_files
 
 DECODER_PREFIX = r"((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*"
 MODULE_PATTERNS = {
@@ -55,7 +55,7 @@ class LayerlessTarget(MetaTarget):
             weight = _vocab_weight(output_tensors, "output layer", info).to(device, self.dtype)
         else:
             weight = self.embedding  # A checkpoint with tied weights stores them once.
-        linear = nn.Linear(info.width, info.vocab_size, bias=False, device="meta")
+        linear = nn.Linear(info.hidden_size, info.vocab_size, bias=False, device="meta")
         linear.weight = nn.Parameter(weight, requires_grad=False)
         if "bias" in output_tensors:
             bias = output_tensors["bias"].to(device, self.dtype)
@@ -85,7 +85,9 @@ def _read_module(info: TargetInfo, tensor_names: Iterable[str], module: str) -> 
     matching = [name for name in tensor_names if re.fullmatch(pattern, name)]
     if not matching:
         return {}
-    return {name.rpartition(".")[2]: tensor for name, tensor in read_plain(info, matching).items()}
+    return {
+        name.rpartition(".")[2]: tensor for name, tensor in read_dequantized(info, matching).items()
+    }
 
 
 def _vocab_weight(tensors: dict[str, Tensor], module: str, info: TargetInfo) -> Tensor:
@@ -95,7 +97,7 @@ def _vocab_weight(tensors: dict[str, Tensor], module: str, info: TargetInfo) -> 
     """
     if "weight" in tensors:
         weight = tensors["weight"][: info.vocab_size]
-        if weight.shape == (info.vocab_size, info.width):
+        if weight.shape == (info.vocab_size, info.hidden_size):
             return weight
     raise _missing_module_error(module, info)
 
@@ -119,7 +121,7 @@ def _build_final_norm(info: TargetInfo) -> nn.Module:
     ]
     with torch.device("meta"):
         if not configs:
-            return nn.RMSNorm(info.width, getattr(info.config, "rms_norm_eps", 1e-6))
+            return nn.RMSNorm(info.hidden_size, getattr(info.config, "rms_norm_eps", 1e-6))
         model = AutoModel.from_config(copy.deepcopy(configs[0]), trust_remote_code=False)
     norms = [
         module

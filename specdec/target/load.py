@@ -13,7 +13,7 @@ from specdec.target.hf_model import load_hf_model
 from specdec.target.info import TargetInfo
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
-from specdec.target.quantized import quantization_obstacle
+from specdec.target.quantized import unsupported_quantization_reason
 from specdec.target.reference import record_reference
 from specdec.target.serving_files import load_chat_files, stop_tokens
 
@@ -32,12 +32,12 @@ def load_target(
         raise SpecdecError(f"Unknown decode mode '{mode}'. Use one of: {', '.join(MODES)}.")
     devices = _parse_devices(device)
     torch_dtype = pick_dtype(dtype, devices[0])
-    if reason := quantization_obstacle(info):
-        raise info.refusal(reason)
+    if reason := unsupported_quantization_reason(info):
+        raise info.unsupported_error(reason)
     placement = devices[0] if len(devices) == 1 else device_map(info, torch_dtype, devices)
     model = load_hf_model(info, torch_dtype, placement)
     if not model._can_set_attn_implementation():
-        raise info.refusal("its attention cannot be replaced")
+        raise info.unsupported_error("its attention cannot be replaced")
     loop_over_unaligned_experts(model)
 
     if info.adapter:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from specdec.errors import SpecdecError, first_line
 from specdec.support.extras import require_extra
 from specdec.support.hub import fetch, weights_digest
-from specdec.support.tensor_files import opened, read_tensors
+from specdec.support.tensor_files import open_safetensors, read_tensors
 from specdec.target.model_files import ADAPTER_CONFIG
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -86,7 +86,7 @@ def find_adapter(name: str | Path, revision: str | None = None) -> Adapter:
         raise SpecdecError(
             f"The adapter {name} lacks {' and '.join(missing)}. Give a LoRA saved as safetensors."
         )
-    with opened(folder / ADAPTER_WEIGHTS) as file:
+    with open_safetensors(folder / ADAPTER_WEIGHTS) as file:
         vocab_weights = filter(_is_whole_vocab_weight, file.keys())
         row_counts = [file.get_slice(key).get_shape()[0] for key in vocab_weights]
     is_local = Path(name).expanduser().exists()

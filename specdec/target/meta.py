@@ -17,8 +17,8 @@ class MetaTarget(Target):
     def __init__(self, info: TargetInfo) -> None:
         nn.Module.__init__(self)
         self.info = info
-        self.embedding = torch.zeros(()).expand(info.vocab_size, info.width)
-        linear = nn.Linear(info.width, info.vocab_size, bias=False, device="meta")
+        self.embedding = torch.zeros(()).expand(info.vocab_size, info.hidden_size)
+        linear = nn.Linear(info.hidden_size, info.vocab_size, bias=False, device="meta")
         linear.weight = nn.Parameter(self.embedding, requires_grad=False)
         self.output = OutputLayer(linear, info)
         self.shapes = {0: LayerShape(1, 1, 1)}

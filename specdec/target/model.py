@@ -18,7 +18,7 @@ from specdec.ops.cpu_linear import pack_linears, packed
 from specdec.ops.kv_cache import KVCache, LayerShape, new_cache
 from specdec.ops.packed_attention import PackedAttention
 from specdec.target.device_map import CrossDeviceAttend, is_multi_device
-from specdec.target.experts import has_grouped_products, use_our_experts
+from specdec.target.experts import has_grouped_mm, use_our_experts
 from specdec.target.fused_body import FusedBody, can_fuse
 from specdec.target.grammar import Grammars
 from specdec.target.hf_body import ContextDropped, HFBody
@@ -62,7 +62,7 @@ class OutputLayer(nn.Module):
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits
 
-    def without_extras(self, final: Tensor) -> Tensor:
+    def raw_logits(self, final: Tensor) -> Tensor:
         """Return logits without the bias, scale and soft cap, as a head shares only the weight."""
         logits = self.linear(final)
         return logits if self.linear.bias is None else logits - self.linear.bias
@@ -109,12 +109,12 @@ class Target(nn.Module):
         """Whether drafters must keep their exact weights. If not, they may be rounded to 8 bits."""
         self.multi_device = is_multi_device(model)
         self.quantized = has_quantized_layers(model)
-        self.context = info.context
+        self.max_model_len = info.max_model_len
         """The max model length."""
         self.windows = info.windows
 
         if type(model.get_output_embeddings()) is not nn.Linear:
-            raise info.refusal(
+            raise info.unsupported_error(
                 "its output layer is quantised or adapted, and heads need that layer's weights"
             )
         keeps_hf_layers = self.quantized or self.multi_device
@@ -125,7 +125,7 @@ class Target(nn.Module):
         self.fused = self.tuned and not keeps_hf_layers and can_fuse(info)
         self.body = FusedBody(model, info, layer_backend) if self.fused else HFBody(model, info)
         pack_linears(self.body, layer_backend)
-        self.vision = Vision(info, self.dtype, self.device) if info.sees_images else None
+        self.vision = Vision(info, self.dtype, self.device) if info.supports_images else None
         self.shapes = self._probe_cache_shapes()
         self.hybrid = not all(isinstance(shape, LayerShape) for shape in self.shapes.values())
         """Whether some layers are recurrent."""
@@ -146,7 +146,7 @@ class Target(nn.Module):
         layers = tuple(layer for layer in aux_layers if layer != FINAL)
         # A draft may reach past the max model length. Those tokens are never emitted, but must not
         # index past a table of position embeddings.
-        positions = positions.clamp(max=self.context - 1)
+        positions = positions.clamp(max=self.max_model_len - 1)
         if self.multi_device:
             attend = CrossDeviceAttend(attend, self.device)
         aux_states, final = self.body(tokens, positions, attend, layers, self.windows, images)
@@ -222,9 +222,11 @@ class Target(nn.Module):
         try:
             self(zero, zero, probe)
         except ContextDropped as error:
-            raise self.info.refusal("it does not pass our cache down to its attention") from error
+            raise self.info.unsupported_error(
+                "it does not pass our cache down to its attention"
+            ) from error
         if [layer for layer, _ in probe.calls] != list(range(self.info.layers)):
-            raise self.info.refusal(
+            raise self.info.unsupported_error(
                 "not every layer has exactly one attention or recurrence that we know"
             )
         return dict(probe.calls)
@@ -261,7 +263,7 @@ def experts_host_read(module: nn.Module, device: torch.device, dtype: torch.dtyp
 
     They do wherever torch has no native grouped matmul kernel, which rules out CUDA graphs.
     """
-    if has_grouped_products(device, dtype):
+    if has_grouped_mm(device, dtype):
         return None
     if not any(name.endswith(".experts") for name, _ in module.named_modules()):
         return None

@@ -21,7 +21,7 @@ from transformers.utils import cached_file
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hub import INDEX, WEIGHTS, fetch, files_digest, weights_digest
-from specdec.support.tensor_files import opened
+from specdec.support.tensor_files import open_safetensors
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -85,7 +85,7 @@ def weight_map(name: str, revision: str | None = None) -> dict[str, str]:
     folder = fetch(name, files, "target", revision)
     file_by_tensor: dict[str, str] = {}
     for file in files:
-        with opened(folder / file, "Fetch it again") as tensors:
+        with open_safetensors(folder / file, "Fetch it again") as tensors:
             tensor_names = list(tensors.keys())
         duplicates = file_by_tensor.keys() & set(tensor_names)
         if duplicates:

@@ -52,7 +52,7 @@ def dequantizing_config(info: TargetInfo) -> dict[str, Any] | None:
     return None
 
 
-def quantization_obstacle(info: TargetInfo) -> str | None:
+def unsupported_quantization_reason(info: TargetInfo) -> str | None:
     """Return the reason why transformers cannot load the target's quantisation, or None if it can.
 
     transformers itself would only warn, and read the quantised numbers as if they were weights.
@@ -102,7 +102,7 @@ def _dequantize_nvfp4(weight: Tensor, block_scales: Tensor, global_scale: Tensor
     return (blocks * scales[..., None]).flatten(1).bfloat16()
 
 
-def like_originals(
+def requantize_like(
     tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor], info: TargetInfo
 ) -> dict[str, Tensor]:
     """Convert unquantised `tensors` to the dtypes that they have in the checkpoint's `saved` ones.

@@ -41,7 +41,7 @@ def record_reference(model: Any, info: TargetInfo) -> Reference:
     """Run a Hugging Face or peft model on two fixed random sequences, for the check at load."""
     device = model.get_input_embeddings().weight.device
     prompt_length = GPU_PROMPT_LENGTH if device.type == "cuda" else CPU_PROMPT_LENGTH
-    prompt_length = min(prompt_length, info.context - TAIL_LENGTH)
+    prompt_length = min(prompt_length, info.max_model_len - TAIL_LENGTH)
     generator = torch.Generator().manual_seed(0)
     shape = (2, prompt_length + TAIL_LENGTH)
     tokens = torch.randint(min(info.vocab_size, 2000), shape, generator=generator)

@@ -17,9 +17,9 @@ from transformers.utils import logging as hf_logging
 from specdec.errors import SpecdecError
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.two_way_attention import TwoWayAttention
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.support.images import PlacedImage
-from specdec.support.tensor_files import opened
+from specdec.support.tensor_files import open_safetensors
 from specdec.target import lora
 from specdec.target.hf_model import load_hf_model
 from specdec.target.image_processor import ImageProcessor
@@ -132,13 +132,13 @@ class Vision:
         if embeddings:
             all_embeddings = torch.cat(embeddings, 1)
         else:
-            all_embeddings = torch.empty(1, 0, self.info.width, dtype=self._dtype)
+            all_embeddings = torch.empty(1, 0, self.info.hidden_size, dtype=self._dtype)
         positions = None
         if self.info.uses_mrope:
             segment_positions = list(map(self._mrope_positions, segments, images))
-            positions = send(torch.cat(segment_positions, 1)[:, None], self._device)
-        all_indices = send(torch.cat(token_indices), self._device)
-        return ImageInputs(all_indices, send(all_embeddings, self._device), positions)
+            positions = copy_to_device(torch.cat(segment_positions, 1)[:, None], self._device)
+        all_indices = copy_to_device(torch.cat(token_indices), self._device)
+        return ImageInputs(all_indices, copy_to_device(all_embeddings, self._device), positions)
 
     def attention(self, attend: PackedAttention, images: Sequence[Images]) -> PackedAttention:
         """Wrap `attend` so that each image's tokens all attend to each other, as in Gemma.
@@ -243,14 +243,14 @@ class Vision:
         finally:
             hf_logging.set_verbosity(verbosity)
         decoder_name = "language_model" if hasattr(model, "language_model") else "text_model"
-        setattr(model, decoder_name, _DecoderStub(self.info.width, self._dtype, self._device))
+        setattr(model, decoder_name, _DecoderStub(self.info.hidden_size, self._dtype, self._device))
         return model.to(self._device).eval()
 
     def _require_unadapted_tower(self) -> None:
         """Raise an error if the target's LoRA has tensors for the vision tower."""
         if not self.info.adapter:
             return
-        with opened(self.info.adapter.folder / lora.ADAPTER_WEIGHTS) as file:
+        with open_safetensors(self.info.adapter.folder / lora.ADAPTER_WEIGHTS) as file:
             if any(map(lora.VISION_TOWER.search, file.keys())):
                 raise SpecdecError(
                     "The adapter changes the vision tower. For images, merge it into its target."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from specdec.support.hub import fetch
-from specdec.support.tensor_files import opened
+from specdec.support.tensor_files import open_safetensors
 from specdec.target.info import TargetInfo, explaining_load_errors
 from specdec.target.model_files import weight_map
 from specdec.target.quantized import expanded
@@ -28,12 +28,12 @@ def read_saved(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:
     folder = fetch(info.name, filenames, "target", info.revision)
     tensors: dict[str, Tensor] = {}
     for filename in filenames:
-        with opened(folder / filename, "Fetch it again") as file:
+        with open_safetensors(folder / filename, "Fetch it again") as file:
             tensors |= {name: file.get_tensor(name) for name in wanted.intersection(file.keys())}
     return tensors
 
 
-def read_plain(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:
+def read_dequantized(info: TargetInfo, names: Sequence[str]) -> dict[str, Tensor]:
     """Read the named tensors from the target's checkpoint, and dequantise them.
 
     `names` must include the scales of any quantised weights. The result leaves those out.

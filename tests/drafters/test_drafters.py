@@ -7,7 +7,7 @@ import torch
 
 from specdec import SpecdecError
 from specdec.api import Setup
-from specdec.drafters.load import part_names
+from specdec.drafters.load import split_drafter_name
 from specdec.drafters.lookup import NGRAMS
 from specdec.drafters.token_map import match_tokens
 from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy
@@ -88,8 +88,8 @@ def test_skipping_layers_that_do_nothing_loses_nothing(engine_for):
 def test_every_node_of_a_tree_is_drafted_from_its_own_ancestors(engine_for, target_folder, family):
     """With the target as its own drafter, the tree must hold the likeliest paths that its expansion can reach."""
     engine, model, drafts = engine_for("model:TARGET", family), stock_model(target_folder(family)), []
-    propose = engine.parts[0].propose
-    engine.parts[0].propose = lambda *arguments: drafts.append(propose(*arguments)) or drafts[-1]
+    propose = engine.proposers[0].propose
+    engine.proposers[0].propose = lambda *arguments: drafts.append(propose(*arguments)) or drafts[-1]
     (answer,) = engine.generate(PROMPTS[2:3], RequestParams(2, 4, Sampling(0.3), tree_nodes=15, stop_tokens=()))
     context, frontier, listed = PROMPTS[2] + answer.token_ids[:1], [(0.0, ())], []
     for _ in range(4):
@@ -215,4 +215,4 @@ def test_a_misspelt_name_says_how_to_write_it(target_folder, name, remedy):
 
 def test_a_folder_may_hold_a_plus_sign(tmp_path):
     (tmp_path / "c++").mkdir()
-    assert part_names(f"{tmp_path}/c+++suffix") == [f"{tmp_path}/c++", "suffix"]
+    assert split_drafter_name(f"{tmp_path}/c+++suffix") == [f"{tmp_path}/c++", "suffix"]

@@ -3,7 +3,7 @@
 import pytest
 
 import specdec
-from specdec.drafters.lookup import NOTHING
+from specdec.drafters.lookup import NO_DRAFT
 from specdec.drafters.parse import training_free
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
@@ -30,7 +30,7 @@ def guess(name, target, text):
 @pytest.mark.parametrize("variant", ["map-k", "map-k4v"])
 def test_min_hits_waits_for_so_many_occurrences(target, variant):
     name = f"ngram:{variant},n=2,m=2,min-hits=2"
-    assert guess(name, target, [1, 2, 3, 4, 9, 1, 2]) == NOTHING
+    assert guess(name, target, [1, 2, 3, 4, 9, 1, 2]) == NO_DRAFT
     assert guess(name, target, [1, 2, 3, 4, 9, 1, 2, 3, 4, 8, 1, 2]).tokens == [3, 4]
 
 
@@ -59,7 +59,7 @@ def test_p_min_and_n_min_cut_each_rows_draft_and_leave_the_text(target, sampling
 def test_a_corpus_and_a_saved_cache_draft_from_the_first_request_on(target_folder, tmp_path):
     (tmp_path / "corpus.txt").write_bytes(b"\xef\xbb\xbfalpha\r\nbeta")
     model = specdec.load(target_folder(), f"suffix:corpus={tmp_path / 'corpus.txt'}", dtype="float32")
-    (lookup,), encode = model.engine.parts, model.chat.tokenize
+    (lookup,), encode = model.engine.proposers, model.chat.tokenize
     assert model.chat.decode(lookup.guess(lookup.open(encode("alph")), 4).tokens) == "a\nbe"
 
     name, options = f"suffix:cache={tmp_path / 'cache'}", {"max_new_tokens": 24, "draft_tokens": 4}

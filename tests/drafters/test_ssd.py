@@ -31,7 +31,7 @@ def answers(pair, options="", device=None, **settings):
     model = specdec.load(pair[0], f"model:{pair[1]}{options}", draft_device=device, **CPU)
     settings = make_params(40, draft_tokens=3, stop_tokens=[], batch_size=2, **settings)
     outputs = [(output.token_ids, output.rounds) for output in model.engine.generate(PROMPTS, settings)]
-    return outputs, proposer_statistics(model.engine.parts).get("hit_rate")
+    return outputs, proposer_statistics(model.engine.proposers).get("hit_rate")
 
 
 def test_hits_and_misses_give_ordinary_speculations_tokens_and_rounds(pair):

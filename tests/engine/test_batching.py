@@ -32,10 +32,10 @@ def mixed_requests(**drafting):
 def run(engine, requests):
     for request in requests:
         engine.add(request)
-    while not all(request.answer.finish for request in requests):
+    while not all(request.output.finish for request in requests):
         engine.step()
     assert engine.blocks_in_use == 0
-    return [request.answer for request in requests]
+    return [request.output for request in requests]
 
 
 def alone(make_engine, requests):

@@ -17,7 +17,7 @@ from specdec.engine.adaptive.policy import DraftChoice, DraftPolicy, EarlyStop
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, RequestParams
 from specdec.ops import verify
-from specdec.ops.sampling import Sampling, draw
+from specdec.ops.sampling import Sampling, sample_from_weights
 from specdec.target.layer_skip import without_layers
 from tests.oracle import set_costs
 from tests.tiny import KINDS, open_target, random_head, stock_greedy, stock_model
@@ -81,7 +81,7 @@ def test_drawn_drafts_keep_each_rows_own_distribution_in_a_mixed_batch_and_a_ful
         engine.add(request)
     while engine.step():
         pass
-    answers = [request.answer for request in requests]
+    answers = [request.output for request in requests]
     assert all(fit(answers[index::3], folder, samplings[index]) > 0.001 for index in range(2))
     greedy = stock_greedy(stock_model(folder), PROMPT, LENGTH)
     assert all(answer.token_ids == greedy for answer in answers[2::3])
@@ -128,7 +128,7 @@ def test_block_verification_accepts_more_and_leaves_greedy_rows_their_text(folde
         sampled = RequestParams(24, 4, Sampling(1.0), 0, 250, (), rule)
         greedy = replace(sampled, sampling=Sampling())
         updates = engine.stream([PROMPT] * 500, [greedy, *[sampled] * 499])
-        answers = {each.request.number: each.answer for each in updates}
+        answers = {each.request.number: each.output for each in updates}
         assert answers.pop(0).token_ids == Engine(target).generate([PROMPT], greedy)[0].token_ids
         rounds = [each.accepted for answer in answers.values() for each in answer.rounds]
         accepted[rule] = sum(rounds) / len(rounds)
@@ -148,7 +148,7 @@ def test_whether_a_token_is_verified_never_depends_on_a_later_confidence():
 
 def resample_from_the_target(exact, draft, q, p, noise):
     verdict = exact(draft, q, p, noise)
-    return verdict._replace(token=draw(p[torch.arange(len(p)), verdict.accepted], noise[:, -1]))
+    return verdict._replace(token=sample_from_weights(p[torch.arange(len(p)), verdict.accepted], noise[:, -1]))
 
 
 def accept_too_readily(exact, draft, q, p, noise):
@@ -157,8 +157,8 @@ def accept_too_readily(exact, draft, q, p, noise):
 
 @pytest.mark.parametrize("biased", [resample_from_the_target, accept_too_readily])
 def test_a_biased_verifier_fails_the_same_test(folder, biased, monkeypatch):
-    exact = verify._reject
-    monkeypatch.setattr(verify, "_reject", lambda *args: biased(exact, *args))
+    exact = verify._rejection_sample
+    monkeypatch.setattr(verify, "_rejection_sample", lambda *args: biased(exact, *args))
     assert p_value(folder, SETTINGS[0]) < 1e-6
 
 

@@ -15,10 +15,10 @@ from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
 from specdec.engine.requests import RequestParams
 from specdec.engine.round import run_drafter
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.heads.io import find_head
 from specdec.ops.sampling import Sampling
-from specdec.support.compiling import compiled
+from specdec.support.compiling import compile_fullgraph
 from specdec.train.data.shards import read_samples
 from tests.oracle import set_costs
 from tests.tiny import FAMILIES, KINDS, open_target, random_head, random_prompts, save_target, training_prompts
@@ -31,7 +31,7 @@ class Traced:
 
     def __init__(self, function, device, compile):
         self.graphs, self.captures = [], 0
-        self.function = compiled(function, backend=self.record)
+        self.function = compile_fullgraph(function, backend=self.record)
 
     def record(self, graph, inputs):
         self.graphs.append(graph)
@@ -153,7 +153,7 @@ def test_replays_on_fixed_buffers_decode_what_eager_rounds_do(trained, trained_k
     prompts = [sample.tokens[~sample.loss_mask].tolist() for sample in samples]
     settings = RequestParams(30, 2, batch_size=3, stop_tokens=(samples[0].tokens[-20].item(),))
     engine = as_on_a_gpu(Replayed, target, drafter)
-    answers, _ = clock(engine, prompts, settings)
+    answers, _ = timed_generate(engine, prompts, settings)
     assert answers == Engine(target, drafter).generate(prompts, settings)
     assert not engine.timing.captured, "the timed call only replayed"
     assert 1 < halves(engine)[1].captures <= 2, "a few buckets serve every shape"

@@ -131,7 +131,7 @@ def test_kept_states_are_the_stock_models(llama, target_folder, tree):
     target, expected = llama
     drafter = Oracle(PROMPTS, expected, wrong_every=4, tree=tree)
     drafter.taps, model = (2, 5), stock_model(target_folder())
-    for answer in Engine(target, drafter, keep_taps=(2, 5)).generate(PROMPTS, RequestParams(11, 4, batch_size=2)):
+    for answer in Engine(target, drafter, keep_aux_layers=(2, 5)).generate(PROMPTS, RequestParams(11, 4, batch_size=2)):
         with torch.no_grad():
             hidden = model(torch.tensor([answer.prompt_ids + answer.token_ids[:-1]]), output_hidden_states=True)
         stock = torch.cat([hidden.hidden_states[layer][0] for layer in (2, 5, -1)], -1)

@@ -56,8 +56,8 @@ def run(engine, requests, luck):
         except RuntimeError as error:
             assert str(error) == "poison"
     for request in requests:
-        streamed = [token for update in request.outbox for token in update.answer.token_ids[update.start : update.end]]
-        assert streamed == request.answer.token_ids
+        streamed = [token for update in request.outbox for token in update.output.token_ids[update.start : update.end]]
+        assert streamed == request.output.token_ids
         assert [bool(update.finish) for update in request.outbox][::-1] == [True] + [False] * (len(request.outbox) - 1)
     assert engine.blocks_in_use == 0
 
@@ -76,7 +76,7 @@ def test_good_requests_among_bad_ones_get_the_answers_that_they_get_alone(engine
     good = [request(number, luck.choice(GOOD_OPTIONS)) for number in range(7)]
     refused = [request(7, {"response_format": FAILS_LATE}), request(8, {"response_format": BAD_SCHEMAS[seed % 3]})]
     poisoned = [request(number, {"stop_tokens": []}) for number in range(9, 12)]
-    alone = [engine_for().generate([each.prompt_ids], each.settings)[0].token_ids for each in good]
+    alone = [engine_for().generate([each.prompt_ids], each.params)[0].token_ids for each in good]
 
     # Faults that nothing expects: in a prefill, in a round, and after a round's tokens were added to the answers.
     def spoil(owner, name, is_struck):
@@ -90,15 +90,15 @@ def test_good_requests_among_bad_ones_get_the_answers_that_they_get_alone(engine
         monkeypatch.setattr(owner, name, spoiled)
 
     def is_late(running, victim):
-        return any(each.request is victim and len(victim.answer.token_ids) > 5 for each in running)
+        return any(each.request is victim and len(victim.output.token_ids) > 5 for each in running)
 
     spoil(ModelRunner, "prefill", lambda _, prefill: any(each.request is poisoned[0] for each, _ in prefill.chunks))
     spoil(ModelRunner, "verify", lambda runner, _: is_late(runner.running, poisoned[1]))
     spoil(EngineCore, "_free_finished", lambda _, updates: is_late(updates, poisoned[2]))
     everything = [*good, *refused, *poisoned]
     run(engine_for(drafter, cache_tokens=luck.choice([None, 256])), luck.sample(everything, len(everything)), luck)
-    assert [(each.answer.error, each.answer.token_ids) for each in good] == [(None, tokens) for tokens in alone]
-    assert [type(each.answer.error) for each in refused + poisoned] == [grammar.SchemaError] * 2 + [RuntimeError] * 3
+    assert [(each.output.error, each.output.token_ids) for each in good] == [(None, tokens) for tokens in alone]
+    assert [type(each.output.error) for each in refused + poisoned] == [grammar.SchemaError] * 2 + [RuntimeError] * 3
 
 
 def test_a_batch_that_fails_only_together_fails_and_does_not_loop(engine_for, monkeypatch):
@@ -132,13 +132,13 @@ def test_a_grammar_that_fails_only_where_a_draft_strayed_does_not_end_the_answer
         (expected,), request = engine_for().generate(prompts, settings), Request(prompts[0], settings)
         monkeypatch.setattr(grammar.Matcher, "advance", fragile)
         run(engine, [request], random.Random(0))
-        assert (request.answer.error, request.answer.token_ids) == (None, expected.token_ids)
+        assert (request.output.error, request.output.token_ids) == (None, expected.token_ids)
     assert strays
 
 
 def test_a_call_raises_its_schemas_error_unless_it_keeps_going(engine_for):
     engine, good = engine_for("ngram"), make_params(20, draft_tokens=2, batch_size=2)
-    settings = [good, replace(good, schema=grammar.schema_of(FAILS_LATE))]
+    settings = [good, replace(good, schema=grammar.parse_response_format(FAILS_LATE))]
     with pytest.raises(specdec.SpecdecError, match="schema could not be followed"):
         engine.generate([[5], [6]], settings)
     answered, failed = engine.generate([[5], [6]], settings, keep_going=True)

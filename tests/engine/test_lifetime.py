@@ -14,7 +14,7 @@ from specdec.engine import core, runner
 from specdec.engine.adaptive import cost_table
 from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, RequestParams
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from tests.tiny import PROMPTS, open_target, random_prompts, save_target, tokens_read
 
 CPU = {"dtype": "float32", "device": "cpu"}
@@ -29,7 +29,7 @@ def test_neither_the_target_nor_the_head_reads_a_system_prompt_twice(model):
     engine, (system, *questions), settings = model.engine, random_prompts([500, 7, 9, 8]), RequestParams(1, 3)
     assert tokens_read(engine.target, lambda: engine.generate([system + questions[0]], settings)) == [507]
     assert tokens_read(engine.target, lambda: engine.generate([system + questions[1]], settings)) == [1 + 9]
-    assert tokens_read(engine.parts[0].head, lambda: engine.generate([system + questions[2]], settings)) == [8]
+    assert tokens_read(engine.proposers[0].head, lambda: engine.generate([system + questions[2]], settings)) == [8]
 
 
 def test_a_later_turn_starts_from_the_earlier_answer(model):
@@ -40,7 +40,7 @@ def test_a_later_turn_starts_from_the_earlier_answer(model):
 
 
 def test_a_repeated_call_computes_the_very_same_states_in_half_precision(target_folder):
-    engine = Engine(open_target(target_folder(), dtype="bfloat16"), keep_taps=(1,))
+    engine = Engine(open_target(target_folder(), dtype="bfloat16"), keep_aux_layers=(1,))
     for prompts in ([prompt] for prompt in random_prompts([64, 45, 3])):
         first, again = (engine.generate(prompts, RequestParams(20, stop_tokens=()))[0] for _ in range(2))
         assert torch.equal(first.states, again.states)
@@ -49,9 +49,9 @@ def test_a_repeated_call_computes_the_very_same_states_in_half_precision(target_
 
 def test_a_timed_call_gains_nothing_from_the_one_before(model):
     engine, prompts = model.engine, random_prompts([90])
-    assert [tokens_read(engine.target, lambda: clock(engine, prompts, RequestParams(1, 3))) for _ in range(2)] == [
-        [90]
-    ] * 2
+    assert [
+        tokens_read(engine.target, lambda: timed_generate(engine, prompts, RequestParams(1, 3))) for _ in range(2)
+    ] == [[90]] * 2
 
 
 def test_another_temperature_builds_and_times_nothing(model, monkeypatch):
@@ -108,7 +108,7 @@ def test_a_request_can_be_aborted_wherever_it_is(target_folder, monkeypatch):
         engine.abort(request)
     assert engine.blocks_in_use == 1
     assert {update.request for _ in range(12) for update in engine.step()} == {kept}
-    assert [kept.answer] == Engine(engine.target).generate([kept.prompt_ids], kept.settings)
+    assert [kept.output] == Engine(engine.target).generate([kept.prompt_ids], kept.params)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
@@ -135,7 +135,7 @@ def test_a_refused_plan_fails_only_its_own_requests(target_folder):
     model.engine.add(tree)
     model.engine.add(chain)
     assert model.generate("Hi", max_new_tokens=9, draft_tokens=2, stop_tokens=[]).finish == "length"
-    assert (chain.answer.finish, type(tree.answer.error)) == ("length", specdec.SpecdecError)
+    assert (chain.output.finish, type(tree.output.error)) == ("length", specdec.SpecdecError)
 
 
 def test_a_request_that_cannot_fit_the_cache_is_refused_at_once(target_folder):
@@ -175,5 +175,5 @@ def test_the_cache_follows_the_tokens_in_use_and_not_the_limit(target_folder, mo
             break
     assert (used[0], used[-1], engine._core.runner.storage.num_blocks) == (4, 16, 16)
     assert (
-        update.answer.token_ids == Engine(target).generate(prompts[:1], RequestParams(100, stop_tokens=()))[0].token_ids
+        update.output.token_ids == Engine(target).generate(prompts[:1], RequestParams(100, stop_tokens=()))[0].token_ids
     )

@@ -23,4 +23,4 @@ def test_a_round_allocates_no_more_when_more_positions_are_reserved(target_folde
             next(updates)
         return sum(max(event.self_cpu_memory_usage, 0) for event in round_.events())
 
-    assert 0 < allocated(6) == allocated(target.context)
+    assert 0 < allocated(6) == allocated(target.max_model_len)

@@ -14,7 +14,7 @@ from specdec.drafters.lookup import SUFFIX
 from specdec.drafters.token_map import TokenMap
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
-from specdec.ops.penalties import BatchPenalties, Preceding
+from specdec.ops.penalties import BatchPenalties, PrecedingTokens
 from specdec.sampling_params import option_names
 from tests.engine.test_distribution import LENGTH, PROMPT, SAMPLES, VOCAB, fit_to, head_of
 from tests.oracle import set_costs
@@ -112,8 +112,8 @@ def test_with_every_option_answers_follow_the_stock_model(folder, drafter, draft
 
 
 def test_a_verifier_that_ignores_what_drafts_add_to_the_penalties_fails_that_test(folder, monkeypatch):
-    exact = Preceding.of_draft
-    monkeypatch.setattr(Preceding, "of_draft", lambda *given: exact(*given[:-1], torch.zeros_like(given[-1])))
+    exact = PrecedingTokens.of_draft
+    monkeypatch.setattr(PrecedingTokens, "of_draft", lambda *given: exact(*given[:-1], torch.zeros_like(given[-1])))
     assert p_value(folder, itself, draft_tokens=2) < 1e-6
 
 

@@ -63,7 +63,7 @@ def test_every_answer_passes_its_schema_and_is_the_plain_one(engine_for, monkeyp
     set_costs(monkeypatch, 0.02)
     options = {"draft_tokens": length, "tree_nodes": nodes, "draft_rule": "best", "temperature": temperature}
     free = make_params(80, batch_size=4, repetition_penalty=1.2, **options)
-    bound = replace(free, schema=grammar.schema_of(response_format()))
+    bound = replace(free, schema=grammar.parse_response_format(response_format()))
     prompts, settings = random_prompts([5, 40, 9] * 3), [bound, bound, free] * 3
     plain, drafted = (each.generate(prompts, settings) for each in (engine_for(""), engine_for(name, cache_tokens=256)))
     assert [answer.token_ids for answer in drafted] == [answer.token_ids for answer in plain]

@@ -125,7 +125,7 @@ def test_rows_that_an_engine_would_refuse_are_skipped_and_what_we_lack_is_named(
         with pytest.raises(UnusableRow):
             serving.options(fields)
     serving.options(read_row({"prompt": "Hi", "guided_regex": "a+", "min_tokens": 0, "tool_choice": "auto"}).served)
-    serving.warn_of_rows("log")
+    serving.warn_about_rows("log")
     assert "3 rows of log were skipped for their settings. In the first: temperature is 'warm'" in caplog.text
     assert "set guided_regex (1). specdec cannot apply" in caplog.text
 

@@ -8,7 +8,7 @@ from specdec.evaluation.memory import MemoryTracker
 from specdec.evaluation.oracle import cheapest_path
 from specdec.report.metrics import (
     Acceptance,
-    Clocked,
+    CallTiming,
     decode_speed,
     draft_share,
     end_to_end_speed,
@@ -23,12 +23,12 @@ def test_acceptance_figures_follow_their_definitions():
 
 
 def test_speeds_pool_tokens_and_leave_prefill_out():
-    calls = [Clocked(1, 10, 4.0, 1.0), Clocked(1, 50, 2.0, 3.0)]
+    calls = [CallTiming(1, 10, 4.0, 1.0), CallTiming(1, 50, 2.0, 3.0)]
     assert (decode_speed(calls), end_to_end_speed(calls)) == (15.0, 6.2)
 
 
 def test_the_interval_pairs_calls_so_that_shared_drift_cancels():
-    baseline = [Clocked(1, 10, 0, seconds) for seconds in (1.0, 5.0, 2.0, 9.0)]
+    baseline = [CallTiming(1, 10, 0, seconds) for seconds in (1.0, 5.0, 2.0, 9.0)]
     halved = [call._replace(decode_seconds=call.decode_seconds / 2) for call in baseline]
     assert speedup_interval(halved, baseline) == pytest.approx([2, 2])
     low, high = speedup_interval(halved[::-1], baseline)
@@ -37,7 +37,7 @@ def test_the_interval_pairs_calls_so_that_shared_drift_cancels():
 
 
 def test_the_end_to_end_interval_counts_prefill_and_an_untimed_draft_has_no_share():
-    calls, baseline = [Clocked(1, 9, 1.0, 1.0, 0.25)] * 2, [Clocked(1, 9, 1.0, 2.0)] * 2
+    calls, baseline = [CallTiming(1, 9, 1.0, 1.0, 0.25)] * 2, [CallTiming(1, 9, 1.0, 2.0)] * 2
     assert speedup_interval(calls, baseline, end_to_end=True) == pytest.approx([1.5, 1.5])
     assert (draft_share(calls), draft_share(baseline)) == (0.25, 0)
 

@@ -72,7 +72,7 @@ def test_a_report_of_the_first_release_is_compared_without_pairs(cli):
 
 
 def test_an_interrupted_evaluation_keeps_the_batches_that_it_finished(cli, trained, tmp_path, monkeypatch):
-    clock, calls = timing.clock, []
+    clock, calls = timing.timed_generate, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -80,7 +80,7 @@ def test_an_interrupted_evaluation_keeps_the_batches_that_it_finished(cli, train
             raise KeyboardInterrupt
         return clock(*arguments)
 
-    monkeypatch.setattr(timing, "clock", interrupted)
+    monkeypatch.setattr(timing, "timed_generate", interrupted)
     files = ["--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
     flags = ["--limit=5", "--max-new-tokens=6", "--draft-tokens=1,2,3"]
     status, output, _ = cli("eval", "--drafter", trained / "head", *flags, *files)

@@ -24,12 +24,12 @@ def test_runs_are_interleaved_after_a_warm_up_and_a_slow_drafter_is_called_slow(
 
     def timed(self, prompts, settings, **options):
         answers = generate(self, prompts, settings, **options)
-        order.append("D" if self.parts else "b")
-        self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.parts else 1.0
+        order.append("D" if self.proposers else "b")
+        self.timing.decode_seconds = 100.0 if len(order) <= 2 else 2.0 if self.proposers else 1.0
         return answers
 
     monkeypatch.setattr(evaluation.Engine, "generate", timed)
-    monkeypatch.setattr(evaluation.Engine, "forget", lambda self: order.append("." if self.parts else ""))
+    monkeypatch.setattr(evaluation.Engine, "forget", lambda self: order.append("." if self.proposers else ""))
     (result,) = specdec.evaluate(drafter=trained / "head", limit=2, repeats=2, max_new_tokens=6, **CPU).results
     assert "".join(order) == ".bD" + ".bDDb" * 2
     assert (result.speedup, result.baseline_tokens_per_second, result.prompt_count) == (0.5, 5.0, 2)

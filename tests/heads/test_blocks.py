@@ -106,7 +106,7 @@ def test_anchors_are_sampled_anew_and_their_gradient_survives_partitioning(targe
         changes = {"pack_rows": pack_rows, "max_anchors": 25, "checkpoint_activations": recompute}
         objective.keys = recipe.train.model_copy(update=changes)
         packer = Packer(samples, 0, lambda numbers: states, objective.keys)
-        packs = list(packer.packs(packer.plan([0], step=3), target.info.width, target.device))
+        packs = list(packer.packs(packer.plan([0], step=3), target.info.hidden_size, target.device))
         assert sum(len(pack.anchors) for pack in packs) == packer.anchors_in([0]) == 25
         loss = sum(term for pack in packs for term in objective(pack).values())
         results.append((len(packs), torch.autograd.grad(loss, list(head.parameters()))))

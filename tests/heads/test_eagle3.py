@@ -51,7 +51,7 @@ def test_the_saved_head_computes_what_engines_expect_of_its_layout(target_folder
     head, (prompt, answer) = random_head(target, **keys), random_prompts([40, DEPTH + 1])
     save_head(head, tmp_path, torch.float32)
     sample = new_sample(prompt, answer)
-    features = stock_states(model, sample, (2, 4, 5))[: len(prompt), : -target.info.width]
+    features = stock_states(model, sample, (2, 4, 5))[: len(prompt), : -target.info.hidden_size]
     expected = engine_logits(tmp_path, target.embedding, features, prompt[1:] + answer[:1], answer[1:])
     torch.testing.assert_close(training_logits(head, target, model, [sample])[0][:, 0], expected, atol=3e-4, rtol=1e-4)
 

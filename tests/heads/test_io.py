@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
-from specdec.heads.config import choose_taps
+from specdec.heads.config import choose_aux_layers
 from specdec.heads.io import find_head
 from specdec.target.info import inspect_target
 from tests.tiny import EOS, LLAMA3_ROPE, VOCAB, open_target, save_target
@@ -89,4 +89,4 @@ def test_a_sibling_target_gives_a_warning_and_its_own_target_none(head, target_f
 @pytest.mark.parametrize(("layers", "taps"), [(32, (2, 16, 29)), (7, (2, 3, 4)), (4, (1, 2, 3)), (2, (0, 1))])
 def test_default_taps_are_distinct_and_inside_the_target(tmp_path, layers, taps):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layers}))
-    assert choose_taps(inspect_target(tmp_path)) == taps
+    assert choose_aux_layers(inspect_target(tmp_path)) == taps

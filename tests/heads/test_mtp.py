@@ -173,7 +173,7 @@ def test_a_fine_tune_that_lost_its_mtp_weights_gets_them_back(tmp_path, family):
         {name: after[name] for name in before if "shared_head.head" not in name},
         load_file(tmp_path / "head" / "model.safetensors"),
     )
-    assert (inspect_target(out).promises_mtp, (out / "optimizer.pt").exists()) == (True, False)
+    assert (inspect_target(out).declares_mtp, (out / "optimizer.pt").exists()) == (True, False)
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 

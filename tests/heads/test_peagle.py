@@ -7,7 +7,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
 from specdec.train.data.features import compute_states
-from specdec.train.data.packing import Packer, cod_sampled, whole_chunk
+from specdec.train.data.packing import Packer, subsample_depths, whole_chunk
 from specdec.train.data.shards import new_sample, read_samples
 from specdec.train.recipe_io import build_recipe
 from tests.heads.parity import objective_for, training_logits
@@ -44,7 +44,7 @@ def test_no_depth_sees_a_later_token(target, target_folder):
 
 
 def test_conditional_drop_keeps_whole_chains_in_falling_shares():
-    chunk = cod_sampled(whole_chunk(0, new_sample([0], [0] * 20001), 8), keys(), seed=0)
+    chunk = subsample_depths(whole_chunk(0, new_sample([0], [0] * 20001), 8), keys(), seed=0)
     shares = [(chunk.reach > depth).float().mean().item() for depth in range(8)]
     assert shares == pytest.approx([max(0.7**depth, 0.2) for depth in range(8)], abs=0.01)
 
@@ -54,7 +54,7 @@ def test_the_partitioned_gradient_equals_the_unsplit_one(target):
     objective, states, results = objective_for(head, target, 8), compute_states(target, samples, head.config.taps), []
     for pack_rows in (10**6, 40):
         packer = Packer(samples, 0, lambda numbers: states, keys(pack_rows=pack_rows))
-        packs = list(packer.packs(packer.plan([0], step=3), target.info.width, target.device))
+        packs = list(packer.packs(packer.plan([0], step=3), target.info.hidden_size, target.device))
         loss = sum(objective(pack)["divergence"] for pack in packs)
         results.append((len(packs), torch.autograd.grad(loss, list(head.parameters()))))
     (one, whole), (many, split) = results
@@ -68,7 +68,7 @@ def test_only_the_mask_tokens_embedding_is_trained_and_engines_get_a_whole_table
     run = trained_kind("peagle")
     mask, saved = find_head(run / "head").config.mask_token_id, load_file(run / "head" / "model.safetensors")
     assert (saved["embed_tokens.weight"] != target.embedding).any(1).nonzero().tolist() == [[mask]]
-    assert saved["mask_hidden"].shape == (1, 1, 3 * target.info.width)
+    assert saved["mask_hidden"].shape == (1, 1, 3 * target.info.hidden_size)
     assert all(mask not in sample.tokens for path in run.glob("samples/0*") for sample in read_samples(path))
     state = load_file(run / "state" / "state.safetensors")
     assert state["moments/mask_embedding/exp_avg"].any()

@@ -112,7 +112,7 @@ def test_a_head_comes_from_the_hub_without_its_pickles(tmp_path, target, monkeyp
         return str(tmp_path / "head")
 
     monkeypatch.setattr(hub, "snapshot_download", download)
-    assert specdec.load(target.info.name, "owner/head", device="cpu").engine.parts[0].taps == (2, 4, 5)
+    assert specdec.load(target.info.name, "owner/head", device="cpu").engine.proposers[0].taps == (2, 4, 5)
     assert ("owner/head", "model.safetensors") in asked
     assert not any(pattern.endswith(".bin") for _, pattern in asked)
 

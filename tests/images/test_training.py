@@ -99,7 +99,7 @@ def test_a_plan_leaves_time_for_each_distinct_image(cli, seeing, tmp_path, monke
 
     monkeypatch.setattr(Vision, "_encode", slowly)
     monkeypatch.setattr("specdec.target.vision.perf_counter", lambda: time.perf_counter() + waited[0])
-    monkeypatch.setattr(probe, "time_answering", lambda target: probe.Answering(1e5, 1e5))
+    monkeypatch.setattr(probe, "measure_throughput", lambda target: probe.Throughput(1e5, 1e5))
     monkeypatch.setattr(probe, "time_training", lambda *_: 100.0)
     status, output, error = cli("train", seeing("qwen3_vl"), "--target.device=cpu", "--minutes=20", *keys)
     assert status == 0, error

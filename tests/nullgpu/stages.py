@@ -71,8 +71,8 @@ def counted_run(run):
 
     counted("load", lambda: run.target)()
     if not run.source.has_layers:
-        run.source.states = AbsentServer((len(run.taps) + 1) * run.info.width)
-    parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "write_answers")}
+        run.source.states = AbsentServer((len(run.taps) + 1) * run.info.hidden_size)
+    parts = {"trial": (pipeline, "probe_memory"), "answers": (pipeline, "generate_completions")}
     parts |= {"save": (StateFile, "save"), "eval": (FinalEvaluation, "run")}
     with ExitStack() as stack:
         stack.enter_context(patch.object(run, "trainer", trainer))

@@ -55,10 +55,10 @@ def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), d
     k, v = (torch.randn(rows, capacity, heads[1], dim).to(dtype) for dim in dims)
     k[3, :64], v[3, :64] = k[2, :64], v[2, :64]
     cache = new_cache({0: LayerShape(heads[1], *dims)}, rows, capacity, dtype, device, backend)
-    cache.table.copy_(torch.randperm(cache.table.numel()).view_as(cache.table) + 1)
-    cache.table[3, :2] = cache.table[2, :2]
+    cache.block_table.copy_(torch.randperm(cache.block_table.numel()).view_as(cache.block_table) + 1)
+    cache.block_table[3, :2] = cache.block_table[2, :2]
     cache.write(
-        0, locate(cache.table, torch.arange(capacity, device=device).expand(rows, -1)), k.to(device), v.to(device)
+        0, locate(cache.block_table, torch.arange(capacity, device=device).expand(rows, -1)), k.to(device), v.to(device)
     )
     cache.length.copy_(torch.tensor(lengths))
     parents = (torch.rand(rows, nodes - 1) * torch.arange(1, nodes)).long() if tree else None
@@ -78,7 +78,7 @@ def assert_right(backend, device, nodes, tree=False, fresh=None, heads=(4, 2), d
                 stored = k[row, seen, head, None], v[row, seen, head, None]
                 expected[row, query].chunk(heads[1])[head].copy_(plain_attention(own, *stored, seen, scoring))
     selector = BlockSelector.for_cache(budget, cache)
-    selector.summarise(cache, cache.table.flatten())
+    selector.summarise(cache, cache.block_table.flatten())
     slots = torch.arange(max(lengths) + nodes, device=device)
     attend = decode_attention(cache, slots, mask.to(device), fresh, selector)
     scoring = scoring._replace(sinks=None if scoring.sinks is None else scoring.sinks.to(device))
@@ -124,7 +124,7 @@ def assert_unread(backend, device):
     """A NaN in a block that is read would reach the output, even under a weight of zero."""
     cache = new_cache({0: LayerShape(1, 16, 16)}, 1, 8 * BLOCK_SIZE, torch.float32, device, backend)
     cache.length.fill_(7 * BLOCK_SIZE)
-    cache.values[0][cache.table[0, 1:6]] = math.nan
+    cache.values[0][cache.block_table[0, 1:6]] = math.nan
     x, slots = torch.ones(1, 1, 1, 16, device=device), torch.arange(8 * BLOCK_SIZE, device=device)
     selectors = [BlockSelector.for_cache(budget, cache) for budget in (96, 128)]
     outputs = [decode_attention(cache, slots, x[..., 0].bool(), None, selector)(0, x, x, x) for selector in selectors]

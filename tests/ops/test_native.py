@@ -76,7 +76,7 @@ def test_the_best_token_is_torchs_even_in_a_tie(native_kernels, dtype, size):
 def test_rounds_run_no_layer_in_python_and_give_the_stock_tokens(native_kernels, target_folder, monkeypatch, family):
     target, prompts = open_target(target_folder(family)), random_prompts([30, 3, 70])
     stream = Engine(target, drafter_for(random_head(target), target)).stream(prompts, RequestParams(9, 3, **TOGETHER))
-    answers = [next(stream).answer for _ in prompts]
+    answers = [next(stream).output for _ in prompts]
     monkeypatch.setattr(FusedLayer, "forward", None)
     list(stream)
     model = stock_model(target_folder(family))
@@ -86,8 +86,10 @@ def test_rounds_run_no_layer_in_python_and_give_the_stock_tokens(native_kernels,
 def test_in_bfloat16_neither_drafts_nor_neighbours_change_a_single_bit(native_kernels, trained, target_folder):
     target, prompts = open_target(target_folder(), dtype="bfloat16"), training_prompts(trained)[:3]
     drafter = drafter_for(find_head(trained / "head").load(target), target)
-    alone = [Engine(target, keep_taps=(2,)).generate([prompt], RequestParams(24, **TOGETHER))[0] for prompt in prompts]
-    drafted = Engine(target, drafter, keep_taps=(2,)).generate(prompts, RequestParams(24, 4, **TOGETHER))
+    alone = [
+        Engine(target, keep_aux_layers=(2,)).generate([prompt], RequestParams(24, **TOGETHER))[0] for prompt in prompts
+    ]
+    drafted = Engine(target, drafter, keep_aux_layers=(2,)).generate(prompts, RequestParams(24, 4, **TOGETHER))
     assert all(torch.equal(one.states, other.states) for one, other in zip(alone, drafted, strict=True))
     assert any(each.accepted for answer in drafted for each in answer.rounds)
 
@@ -97,7 +99,7 @@ def test_in_bfloat16_neither_drafts_nor_neighbours_change_a_single_bit(native_ke
 def test_a_drafter_has_8_bit_weights_unless_float32_is_named(trained, target_folder, drafter, dtype, rounded):
     name = drafter.format(head=trained / "head", target=target_folder())
     engine = specdec.load(target_folder(), name, dtype=dtype, device="cpu").engine
-    for network, expected in ((engine.parts[0].network, rounded), (engine.target, False)):
+    for network, expected in ((engine.proposers[0].network, rounded), (engine.target, False)):
         layers = [each for each in network.modules() if isinstance(each, NativeLinear)]
         assert {each.stored.dtype == torch.int8 for each in layers} == {expected}
     answers = engine.generate(training_prompts(trained), RequestParams(8, 3, stop_tokens=()))

@@ -5,7 +5,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from specdec import SpecdecError
-from specdec.ops.sampling import BatchSampling, Sampling, draw
+from specdec.ops.sampling import BatchSampling, Sampling, sample_from_weights
 
 FILTERS = [(None, None), (5, None), (None, 0.8), (20, 0.5), (10**30, 1.0), (1, 1e-99), (300, 0.9)]
 
@@ -30,7 +30,7 @@ def assert_rows_follow_their_own_settings(samplings, dtype, device="cpu", **work
     expected = torch.stack(list(map(reference_probs, logits, samplings)))
     torch.testing.assert_close(batch.probs(logits.to(device)).cpu(), expected)
     noise = torch.rand(len(samplings), 6, generator=torch.Generator().manual_seed(1))
-    assert torch.equal(batch.choose(logits.to(device), noise.to(device)).cpu(), draw(expected, noise))
+    assert torch.equal(batch.choose(logits.to(device), noise.to(device)).cpu(), sample_from_weights(expected, noise))
 
 
 MIXED = [Sampling(), Sampling(0, 3, 0.1), *(Sampling(0.5 + n / 4, *each) for n, each in enumerate(FILTERS))]
@@ -56,14 +56,14 @@ def test_the_triton_search_finds_the_same_cutoffs(triton_device, monkeypatch, dt
 def test_a_sweep_of_noise_hits_each_token_in_proportion():
     generator, steps = torch.Generator().manual_seed(0), 20000
     weights = torch.rand(700, generator=generator) * (torch.rand(700, generator=generator) < 0.1)
-    counts = draw(weights.expand(steps, -1), (torch.arange(steps) + 0.5) / steps).bincount(minlength=700)
+    counts = sample_from_weights(weights.expand(steps, -1), (torch.arange(steps) + 0.5) / steps).bincount(minlength=700)
     assert (counts - steps * weights / weights.sum()).abs().max() <= 1.01
     assert counts[weights == 0].sum() == 0
 
 
 def test_the_ends_of_the_noise_range_never_pick_an_impossible_token():
     weights = torch.zeros(2, 900).index_fill(1, torch.tensor([300, 600]), 0.1)
-    assert draw(weights, torch.tensor([0.0, 1 - 2**-24])).tolist() == [300, 600]
+    assert sample_from_weights(weights, torch.tensor([0.0, 1 - 2**-24])).tolist() == [300, 600]
 
 
 @pytest.mark.parametrize("keys", [{"temperature": -1}, {"temperature": float("nan")}, {"top_k": 0}, {"top_p": 1.5}])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from specdec.ops.sampling import BatchSampling, Sampling, draw
+from specdec.ops.sampling import BatchSampling, Sampling, sample_from_weights
 from specdec.ops.verify import Draft, verify
 
 ROWS = 60000
@@ -13,8 +13,8 @@ DRAFTER = torch.tensor([[0.2, 0.8, 0.0], [0.4, 0.3, 0.3], [0.1, 0.6, 0.3]])
 
 
 def sampled_chain(root, valid=None):
-    first = draw(DRAFTER[root], torch.rand(ROWS))
-    tokens = torch.stack([first, draw(DRAFTER[first], torch.rand(ROWS))], 1)
+    first = sample_from_weights(DRAFTER[root], torch.rand(ROWS))
+    tokens = torch.stack([first, sample_from_weights(DRAFTER[first], torch.rand(ROWS))], 1)
     return Draft(tokens, torch.stack([DRAFTER[root], DRAFTER[first]], 1), valid=valid)
 
 
@@ -73,7 +73,9 @@ def test_the_example_of_block_verifications_paper_accepts_as_many_as_it_says(as_
     """Sun et al. (2024), section 2: two tokens, which the drafter likes the other way round."""
     torch.manual_seed(0)
     q, logits = torch.tensor([2 / 3, 1 / 3]).expand(ROWS, 2, 2), torch.tensor([1 / 3, 2 / 3]).log().expand(ROWS, 3, 2)
-    verdict = verify(Draft(draw(q, torch.rand(ROWS, 2)), q), logits, SAMPLED, torch.rand(ROWS, 3), as_block)
+    verdict = verify(
+        Draft(sample_from_weights(q, torch.rand(ROWS, 2)), q), logits, SAMPLED, torch.rand(ROWS, 3), as_block
+    )
     assert verdict.accepted.float().mean().item() == pytest.approx(expected, abs=0.015)
 
 

@@ -28,7 +28,7 @@ def test_its_head_gives_its_logits(target_folder, tmp_path, case):
     head = Setup.of(target_folder(), [tmp_path]).drafters[0].heads[0].load(target)
     *prompt, root = expected["prompt"].tolist()
     sample = new_sample(prompt, [root, *expected["following"].tolist()])
-    states = [parity._states(target, sample, head.config.taps)]
+    states = [parity._hidden_states(target, sample, head.config.taps)]
     (ours,) = parity.training_logits(head, target, recipe_for(target, 4), [sample], states)
     torch.testing.assert_close(ours[: len(expected["logits"]), 0], expected["logits"], atol=1e-3, rtol=1e-4)
     assert_parity(head, target, prompt)

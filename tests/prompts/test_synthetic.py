@@ -8,7 +8,7 @@ import pytest
 from specdec.engine.requests import RequestOutput
 from specdec.prompts import self_prompts
 from specdec.prompts.chat import Chat
-from specdec.prompts.self_prompts import write_prompts
+from specdec.prompts.self_prompts import sample_self_prompts
 from specdec.prompts.sources import read_prompts
 from specdec.target.info import inspect_target
 
@@ -43,7 +43,7 @@ def texts(found):
 
 def test_the_target_writes_inside_the_users_turn_across_three_categories(chat):
     decoder = Scripted(chat, [(f" number {number}?", "stop") for number in range(30)])
-    found = write_prompts(decoder, chat, 30, seed=0)
+    found = sample_self_prompts(decoder, chat, 30, seed=0)
     assert Counter(prompt.category for prompt in found.prompts) == {"chat": 10, "math": 10, "code": 10}
     assert [f"<s><turn>user\n{text.rpartition(' number')[0]}" for text in texts(found)] == decoder.asked
 
@@ -55,7 +55,7 @@ def test_poor_endings_are_dropped_and_long_ones_cut_at_a_sentence(chat):
         (" la la la la la?", "stop"),
         (":\n", "stop"),
     ]
-    found = write_prompts(Scripted(chat, endings), chat, 3, seed=0)
+    found = sample_self_prompts(Scripted(chat, endings), chat, 3, seed=0)
     assert [text[-9:] for text in texts(found)] == [" it ends."] * 3
     assert found.skipped.keys() == {"unfinished", "garbled"}
 
@@ -64,7 +64,7 @@ def test_repeats_and_evaluation_prompts_are_dropped(chat, monkeypatch, caplog):
     builtin = texts(read_prompts("builtin", 1))[0]
     monkeypatch.setattr(self_prompts, "_sample_openings", lambda rng: cycle([("chat", "Why")]))
     endings = [(" tea?", "stop"), ("  TEA ?", "stop"), (builtin.removeprefix("Why"), "stop")]
-    assert texts(write_prompts(Scripted(chat, endings), chat, 2, seed=0)) == ["Why tea?"]
+    assert texts(sample_self_prompts(Scripted(chat, endings), chat, 2, seed=0)) == ["Why tea?"]
     assert "only 1 distinct prompts" in caplog.text
 
 

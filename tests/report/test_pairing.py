@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from specdec.report.intervals import t_quantile
-from specdec.report.metrics import Clocked, accept_length_estimate, speedup_interval
-from specdec.report.pairing import HIGHER, NOISE, change, paired_gain
+from specdec.report.metrics import CallTiming, accept_length_estimate, speedup_interval
+from specdec.report.pairing import HIGHER, NOISE, classify_change, paired_gain
 
 TRIALS = 3000
 
@@ -39,15 +39,16 @@ def test_the_paired_interval_covers_the_true_gain(count):
 
 @pytest.mark.parametrize("count", [3, 12, 60])
 def test_equal_drafters_are_seldom_called_different(count):
-    changes = [change(paired_gain(*pair).accept_length_gain_interval) for pair in trials(count, lead=0)[1]]
+    changes = [classify_change(paired_gain(*pair).accept_length_gain_interval) for pair in trials(count, lead=0)[1]]
     assert 0.02 < 1 - changes.count(NOISE) / TRIALS <= 0.06
 
 
 def test_on_twelve_prompts_pairing_finds_a_gain_that_separate_intervals_miss():
     truth, records = trials(12, lead=0.3)
-    paired = [change(paired_gain(*pair).accept_length_gain_interval) for pair in records]
+    paired = [classify_change(paired_gain(*pair).accept_length_gain_interval) for pair in records]
     apart = [
-        change(accept_length_estimate(ours).minus(accept_length_estimate(other)).interval) for ours, other in records
+        classify_change(accept_length_estimate(ours).minus(accept_length_estimate(other)).interval)
+        for ours, other in records
     ]
     assert 0.35 < truth < 0.6
     assert paired.count(HIGHER) > 0.9 * TRIALS > 0.6 * TRIALS > apart.count(HIGHER)
@@ -63,7 +64,7 @@ def test_a_speedups_interval_holds_even_for_two_timings(count):
     luck, covered = np.random.default_rng(0), 0
     for _ in range(TRIALS):
         seconds = luck.lognormal(0, 0.3, (count, 1)) * luck.lognormal(0, 0.1, (count, 2)) * [1 / 1.5, 1]
-        low, high = speedup_interval(*([Clocked(1, 50, 0, each) for each in side] for side in seconds.T))
+        low, high = speedup_interval(*([CallTiming(1, 50, 0, each) for each in side] for side in seconds.T))
         covered += low <= 1.5 <= high
     assert 0.93 <= covered / TRIALS <= 0.97
 

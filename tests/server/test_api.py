@@ -21,7 +21,7 @@ from specdec.engine.requests import Request, RequestParams, Update
 from specdec.heads.io import save_head
 from specdec.server import worker
 from specdec.server.replies import ChoiceBuilder, response_template
-from specdec.train.data import answer_sources
+from specdec.train.data import completion_sources
 from specdec.train.data.shards import read_samples
 from tests.images.tiny import asking, png
 from tests.tiny import PROMPTS, ROOT, random_head, tokens_read
@@ -85,7 +85,7 @@ def test_options_seeds_choices_and_usage(serve, target_folder):
 
 
 def test_every_refusal_has_openais_shape(serve, target_folder, monkeypatch):
-    monkeypatch.setattr("specdec.server.app.LARGEST_BODY", 2**19)
+    monkeypatch.setattr("specdec.server.app.MAX_BODY_BYTES", 2**19)
     client, said = serve(target_folder()), {"messages": [{"role": "user", "content": "Hi"}]}
     cases = [
         *(b"{", b"[]", b"\xff", b"[" * 9999, {}, {"messages": []}, {"messages": [{"role": "king", "content": "Hi"}]}),
@@ -190,7 +190,7 @@ def test_reasoning_and_tool_calls_are_told_from_the_text(target_folder, written,
     request = Request(chat.tokenize("<|im_start|>assistant\n"), RequestParams())
     template, tools = response_template(chat, setup.info.whole_config), [{"function": {"name": "f"}}]
     choice = ChoiceBuilder(request, chat, template, tools, chat.tokenizer.decode(request.prompt_ids))
-    request.answer.token_ids, request.answer.finish = (tokens := [*chat.tokenize(written), 1]), "stop"
+    request.output.token_ids, request.output.finish = (tokens := [*chat.tokenize(written), 1]), "stop"
     for start in range(0, len(tokens), 3):
         choice.add(Update(request, start, start + 3, "stop" if start + 3 >= len(tokens) else None))
     calls = (
@@ -204,7 +204,7 @@ def test_training_reads_the_logs_very_tokens(serve, recipe, target_folder, tmp_p
     client, ids = serve(target_folder(), log=tmp_path / "log.jsonl"), {"extra_body": {"return_token_ids": True}}
     replies = [ask(client, prompt, **ids) for prompt in PROMPTS[:2]]
     replies.append(client.completions.create(model="tiny", prompt=[0, 70, 71], **ids))
-    monkeypatch.setattr(answer_sources, "engine_answerer", lambda *_: pytest.fail("answers were written again"))
+    monkeypatch.setattr(completion_sources, "engine_answerer", lambda *_: pytest.fail("answers were written again"))
     keys = {"data.prompts": tmp_path / "log.jsonl", "data.keep_answers": True, "data.max_new_tokens": 16}
     specdec.run_recipe(recipe, keys, "sample")
     samples = read_samples(tmp_path / "run" / "samples" / "00000.safetensors")

@@ -128,8 +128,8 @@ def reader(target_folder):
         {"prompt": "Hi", "temperature": "x" * 1_000_000},
         {"prompt": "Hi", "stop": [10_000] * 200_000},
         {"prompt": "Hi", "logit_bias": dict.fromkeys(range(10**9, 10**9 + 100_000), "")},
-        {"prompt": "Hi", "metadata": [[]] * limits.MOST_BODY_VALUES},
-        {"prompt": "Hi", "metadata": "x" * limits.LONGEST_BODY_TEXT},
+        {"prompt": "Hi", "metadata": [[]] * limits.MAX_BODY_VALUES},
+        {"prompt": "Hi", "metadata": "x" * limits.MAX_BODY_TEXT_LENGTH},
     ],
     ids=lambda fields: list(fields)[-1],
 )

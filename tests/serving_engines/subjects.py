@@ -96,7 +96,7 @@ class Subject:
             self.prompts = [chat.tokenize(text) for text in rendered]
 
     def greedy(self):
-        drafter, drafts, answers = self.model.engine.parts[0], [], []
+        drafter, drafts, answers = self.model.engine.proposers[0], [], []
         propose = drafter.propose
 
         def recording(*arguments, **keywords):

@@ -42,7 +42,7 @@ def extracting(recipe, keys, log, dtype="float32", changes=()):
 def worst_layer(run):
     """The largest distance of a stored layer from our own float32 states, over the spread of those."""
     samples, target = Samples(run.shards()), open_target(run.info.name)
-    stored = torch.cat(run.store.source(samples)(range(8))).float().unflatten(1, (-1, run.info.width))
+    stored = torch.cat(run.store.source(samples)(range(8))).float().unflatten(1, (-1, run.info.hidden_size))
     own = torch.cat(compute_states(target, [samples[n] for n in range(8)], run.taps)).float().view_as(stored)
     return float(((stored - own).std(-1) / own.std(-1)).mean(0).max())
 

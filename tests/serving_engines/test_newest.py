@@ -50,7 +50,7 @@ def vllm(tmp_path_factory):
 
 
 def faults(name, subject):
-    config = subject.model.engine.parts[0].head.config
+    config = subject.model.engine.proposers[0].head.config
     return get_engine(name).incompatibilities(config, inspect_target(subject.target))
 
 

@@ -99,7 +99,7 @@ def test_models_that_would_ignore_our_masks_are_refused_by_name(tmp_path, family
 def test_longrope_is_decoded_only_as_far_as_its_frequencies_hold(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     target = open_target(save_target("phi3", tmp_path, rope_parameters=rope, original_max_position_embeddings=64))
-    assert target.context == 64
+    assert target.max_model_len == 64
     assert "RoPE" in target.host_read
 
 

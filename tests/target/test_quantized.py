@@ -11,7 +11,7 @@ import specdec
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_native_head
-from specdec.heads.mtp_checkpoint import write_back
+from specdec.heads.mtp_checkpoint import write_mtp_checkpoint
 from specdec.target.info import describe_target
 from specdec.target.quantized import expanded
 from tests.heads.test_mtp import ship_mtp
@@ -79,7 +79,7 @@ def test_a_native_module_is_read_from_fp8_blocks_and_goes_back_in_them(tmp_path)
     assert all(torch.equal(tensor.float(), weights[name]) for name, tensor in read.items())
     tuned = {name: 5 * tensor.float() for name, tensor in read.items() if not name.endswith("head.head.weight")}
     (out := tmp_path / "out").mkdir()
-    write_back(describe_target(folder), "deepseek", tuned, out)
+    write_mtp_checkpoint(describe_target(folder), "deepseek", tuned, out)
     assert {name: (t.dtype, t.shape) for name, t in load_file(out / shard).items()} == {
         name: (t.dtype, t.shape) for name, t in saved.items()
     }

@@ -23,7 +23,7 @@ from tests.train.runs import report, run, shard_bytes, weights
 
 SMALL = ["--target.device=cpu", "--data.max_new_tokens=8", "--eval.limit=2", "--eval.max_new_tokens=4"]
 QUICK = [*SMALL, "--train.max_steps=3", "--data.limit=20"]
-COST = SampleCost(PromptSurvey(100, 60, 20, 200), 100, probe.Answering(4000, 1000), training_speed=25, processes=1)
+COST = SampleCost(PromptSurvey(100, 60, 20, 200), 100, probe.Throughput(4000, 1000), training_speed=25, processes=1)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_filled_run_takes_a_longer_log_and_a_higher_limit(recipe, log):
 
 def test_more_minutes_continue_a_run_and_fewer_are_refused(cli, target_folder, tmp_path, monkeypatch):
     # So slow a target gets the fewest prompts, whatever this machine's speed is.
-    monkeypatch.setattr(probe, "time_answering", lambda target: probe.Answering(500, 500))
+    monkeypatch.setattr(probe, "measure_throughput", lambda target: probe.Throughput(500, 500))
     arguments = ["train", target_folder(), *SMALL, "--output", tmp_path / "run"]
     status, _, error = cli(*arguments, "--minutes=0.02")
     assert (status, "too small to pay" in error or "too little data" in error) == (0, True), error

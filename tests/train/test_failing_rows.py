@@ -5,7 +5,7 @@ import json
 import pytest
 
 import specdec
-from specdec.engine.failures import FAILED
+from specdec.engine.failures import SCHEMA_FAILED
 from tests.bad_schemas import FAILS_LATE
 from tests.tiny import PROMPTS, write_jsonl
 
@@ -23,7 +23,7 @@ def test_an_evaluation_measures_the_other_rows(target_folder, log, caplog, optio
     common = {"draft_tokens": 2, "max_new_tokens": 24, "device": "cpu", "dtype": "float32"}
     report = specdec.evaluate(target_folder(), "ngram", log, **common, **options)
     result = (report.results or report.acceptance)[-1]
-    assert (len(result.outputs), report.sources[str(log)]["skipped"]) == (len(PROMPTS) - 1, {FAILED: 1})
+    assert (len(result.outputs), report.sources[str(log)]["skipped"]) == (len(PROMPTS) - 1, {SCHEMA_FAILED: 1})
     assert caplog.text.count(f"Skipped prompt 3 ({log}, line 3). A schema could not be followed") == 1
 
 
@@ -33,5 +33,5 @@ def test_a_run_trains_on_the_other_rows(recipe, log, tmp_path, caplog, features)
     specdec.run_recipe(recipe, keys | {"output": tmp_path / "out"})
     (named,) = (tmp_path / "out" / "samples" / "failed").iterdir()
     assert PROMPTS[2] in named.read_text()
-    assert f"Skipped 1 prompt {FAILED}" in caplog.text
-    assert f"1 {FAILED}" in json.dumps(json.loads((tmp_path / "out" / "report.json").read_text())["verdicts"])
+    assert f"Skipped 1 prompt {SCHEMA_FAILED}" in caplog.text
+    assert f"1 {SCHEMA_FAILED}" in json.dumps(json.loads((tmp_path / "out" / "report.json").read_text())["verdicts"])

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec.train.data.features import compute_states
-from specdec.train.data.packing import cod_sampled, make_pack, sampled, whole_chunk
+from specdec.train.data.packing import make_pack, subsample_anchors, subsample_depths, whole_chunk
 from specdec.train.data.shards import Sample, new_sample
 from specdec.train.objectives import loss
 from specdec.train.objectives.loss import chunked_loss, label_probs
@@ -52,7 +52,7 @@ def setting(request, target_folder):
     def pack(samples):
         states = compute_states(target, samples, objective.head.config.taps)
         chunks = [whole_chunk(number, sample, 3) for number, sample in enumerate(samples)]
-        return make_pack(chunks, samples, states, target.info.width, target.device)
+        return make_pack(chunks, samples, states, target.info.hidden_size, target.device)
 
     return objective, samples, pack, stock_model(target_folder(request.param))
 
@@ -98,9 +98,9 @@ def test_flex_attention_sees_what_the_plain_twin_does(target_folder, keys, windo
     samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
     objective = objective_for(head, target, 4)
     thin = objective.keys.model_copy(update={"keep_ratio": 0.7})
-    chunks = [cod_sampled(whole_chunk(number, sample, 4), thin, number) for number, sample in enumerate(samples)]
+    chunks = [subsample_depths(whole_chunk(number, sample, 4), thin, number) for number, sample in enumerate(samples)]
     pack = make_pack(
-        chunks, samples, compute_states(target, samples, head.config.taps), target.info.width, target.device
+        chunks, samples, compute_states(target, samples, head.config.taps), target.info.hidden_size, target.device
     )
     plain, objective.flex = objective.unroll(pack)[0], True
     torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)
@@ -116,8 +116,8 @@ def test_flex_attention_gives_blocks_what_the_plain_twin_does(target_folder, mon
     head = random_head(target, kind=kind)
     monkeypatch.setattr(type(head.config), "pattern", lambda config, layer: pattern)
     samples = [new_sample(prompt, answer) for prompt, answer in zip(texts[::2], texts[1::2], strict=True)]
-    chunks = [sampled(whole_chunk(number, sample, 3), 50, number) for number, sample in enumerate(samples)]
+    chunks = [subsample_anchors(whole_chunk(number, sample, 3), 50, number) for number, sample in enumerate(samples)]
     states, objective = compute_states(target, samples, head.config.taps), objective_for(head, target, 3)
-    pack = make_pack(chunks, samples, states, target.info.width, target.device)
+    pack = make_pack(chunks, samples, states, target.info.hidden_size, target.device)
     plain, objective.flex = objective.unroll(pack)[0], True
     torch.testing.assert_close(objective.unroll(pack)[0], plain, atol=1e-4, rtol=1e-4)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from specdec.engine.engine import Engine
 from specdec.train.checks import oom_probe
-from specdec.train.data import answer_sources
+from specdec.train.data import completion_sources
 from specdec.train.data.features import compute_states
 from specdec.train.data.packing import make_pack, whole_chunk
 from specdec.train.data.shards import new_sample
@@ -94,7 +94,7 @@ def training_peak(target, head, prompt, answer, **keys):
 
     def work():
         states = compute_states(target, [sample], head.config.taps)
-        pack = make_pack([whole_chunk(0, sample, 3)], [sample], states, target.info.width, target.device)
+        pack = make_pack([whole_chunk(0, sample, 3)], [sample], states, target.info.hidden_size, target.device)
         sum(objective(pack).values()).backward()
 
     return peak(work)
@@ -156,7 +156,7 @@ def test_memory_stays_flat_at_ten_times_the_data(recipe, monkeypatch):
 
 
 def test_a_dry_run_states_the_needs_and_neither_loads_nor_writes(cli, recipe, monkeypatch):
-    loads = count_calls(monkeypatch, answer_sources, "load_target")
+    loads = count_calls(monkeypatch, completion_sources, "load_target")
     status, output, _ = cli(*command(recipe, data__features="store"), "--dry-run")
     assert (status, loads) == (0, [])
     assert not (recipe.parent / "run").exists()

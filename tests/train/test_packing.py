@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from specdec.train.data import packing
-from specdec.train.data.limits import Limits
+from specdec.train.data.limits import PackLimits
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import new_sample
 from specdec.train.fit import step
 from specdec.train.objectives import flex
 from specdec.train.objectives.base import Objective
-from specdec.train.objectives.flex import TILE, KeyRanges, tiles_seen
+from specdec.train.objectives.flex import TILE, KeyRanges, visible_tiles
 from specdec.train.recipe import TrainKeys
 from tests.tiny import KINDS, write_jsonl
 from tests.train.runs import count_calls, run
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("undrawn_charts")
 @pytest.mark.parametrize("block", [None, 6])
 @pytest.mark.parametrize("seed", range(5))
 def test_packs_keep_to_their_limits_and_hold_every_anchor_once(seed, block):
-    luck, limits, fetched = random.Random(seed), Limits(300, 100, block), []
+    luck, limits, fetched = random.Random(seed), PackLimits(300, 100, block), []
     samples = [new_sample([0] * luck.randint(1, 200), [0] * luck.randint(2, 100)) for _ in range(20)]
 
     def states(numbers):
@@ -61,7 +61,7 @@ def test_no_real_pack_has_more_slots_or_rows_than_the_trials(recipe, monkeypatch
 def test_the_next_batch_is_loaded_before_a_step_ends(recipe, monkeypatch):
     loaded, load, take, waited = [threading.Event() for _ in range(7)], packing.Packer.load, step.TrainStep.step, []
 
-    def noting(packer, numbers, number, device):
+    def with_provenance(packer, numbers, number, device):
         found = load(packer, numbers, number, device)
         if threading.current_thread() is not threading.main_thread():
             loaded[number].set()
@@ -72,7 +72,7 @@ def test_the_next_batch_is_loaded_before_a_step_ends(recipe, monkeypatch):
             waited.append(loaded[number + 1].wait(5))
         return take(train_step, batch, number, lr)
 
-    monkeypatch.setattr(packing.Packer, "load", noting)
+    monkeypatch.setattr(packing.Packer, "load", with_provenance)
     monkeypatch.setattr(step.TrainStep, "step", waiting)
     loads = count_calls(monkeypatch, packing.Packer, "load")
     run(recipe, data__features="store")
@@ -87,7 +87,7 @@ def test_every_tile_with_a_visible_key_is_computed_and_only_whole_ones_skip_the_
     own_end = 12 * TILE + 3 * (queries + 1)
     ranges = KeyRanges(end // 1000 * 1000, end, own_end - seed % 4, own_end)
     visible = ranges.sees(queries[:, None], keys).view(4, TILE, 24, TILE)
-    masked, whole = tiles_seen(ranges, len(keys))
+    masked, whole = visible_tiles(ranges, len(keys))
     assert torch.equal(masked | whole, visible.any(3).any(1))
     assert torch.equal(whole, visible.all(3).all(1))
     assert (whole.any(), (masked & whole).any()) == (True, False)

@@ -10,7 +10,7 @@ from specdec.commands import refresh as command
 from specdec.heads.io import find_head, save_head
 from specdec.prompts.reading import Reading
 from specdec.train.data.shards import new_sample
-from specdec.train.guards import sole_use
+from specdec.train.guards import lock_folder
 from specdec.train.refresh import job, logs, traffic, trial
 from specdec.train.refresh.folder import KeptTraffic, LoggedRequest, RefreshFolder
 from specdec.train.refresh.logs import NewTraffic
@@ -194,7 +194,7 @@ def test_a_watch_outlives_passing_troubles_and_says_what_it_waits_for(refresh, t
 
     def troubles():
         assert "There are 0 new requests" in (out / "refresh.json").read_text()
-        held.enter_context(sole_use(out))
+        held.enter_context(lock_folder(out))
         yield "Another job is using"
         held.close()
         log.unlink()

@@ -15,7 +15,7 @@ from specdec.heads.io import find_head
 from specdec.train import pipeline
 from specdec.train.data import generate
 from specdec.train.fit import checkpoint, step
-from specdec.train.guards import sole_use
+from specdec.train.guards import lock_folder
 from specdec.train.objectives.unrolled import UnrolledObjective
 from tests.processes import launch, signal_at
 from tests.tiny import PROMPTS, save_target, write_jsonl
@@ -93,7 +93,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_head_usable(recipe):
 
 
 def test_a_second_job_on_one_folder_is_refused(recipe):
-    with sole_use(recipe.parent / "run"):
+    with lock_folder(recipe.parent / "run"):
         statuses, (output,) = launch(recipe.parent, command(recipe))
     assert statuses == [2]
     assert "Another job is using" in output

@@ -58,7 +58,7 @@ def test_the_best_token_of_each_label_is_the_one_that_the_verifier_chose(target_
 
     def agreement(samples):
         chunks, labels = [whole_chunk(n, each, 3) for n, each in enumerate(samples)], []
-        pack = make_pack(chunks, samples, states, target.info.width, target.device)
+        pack = make_pack(chunks, samples, states, target.info.hidden_size, target.device)
         objective.loss = lambda logits, p, weights: (labels.append(p), (weights.sum(), torch.zeros_like(logits)))[1]
         objective(pack)
         wanted, p = pack.tokens[objective.unroll(pack)[1].label.sort().values], torch.cat(labels)

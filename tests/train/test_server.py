@@ -14,7 +14,7 @@ import torch
 
 import specdec
 from specdec.clients import connection
-from specdec.train.data import answer_sources
+from specdec.train.data import completion_sources
 from specdec.train.data.shards import read_samples
 from tests.images.tiny import Stock, asking, png
 from tests.processes import free_port
@@ -85,7 +85,7 @@ def server(target_folder, monkeypatch):
 def test_a_server_gives_the_same_samples_concurrently_with_no_weights_loaded(recipe, server, monkeypatch, card):
     local = run(recipe, "local", "sample", **server.keys | {"data__server": None})
     server.card, server.together = server.card | card, threading.Barrier(4)
-    loads = count_calls(monkeypatch, answer_sources, "load_target")
+    loads = count_calls(monkeypatch, completion_sources, "load_target")
     assert shard_bytes(run(recipe, stage="sample", **server.keys)) == shard_bytes(local)
     assert not loads
 

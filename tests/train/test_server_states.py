@@ -14,7 +14,7 @@ import specdec
 from specdec.clients import connection, pool, state_files
 from specdec.target.info import describe_target
 from specdec.target.layerless import LayerlessTarget
-from specdec.train.data import answer_sources, server_states
+from specdec.train.data import completion_sources, server_states
 from tests.tiny import save_target, stock_model, write_recipe
 from tests.train.extracting import extracting
 from tests.train.runs import command, count_calls, metrics, report, run, shard_bytes, weights
@@ -56,7 +56,7 @@ def assert_same_run(folder, local):
 def test_a_servers_states_train_the_head_that_ours_do_with_no_layer_loaded(
     cli, recipe, server, local, monkeypatch, stream
 ):
-    loads, folder = count_calls(monkeypatch, answer_sources, "load_target"), recipe.parent / "run"
+    loads, folder = count_calls(monkeypatch, completion_sources, "load_target"), recipe.parent / "run"
     status, output, _ = cli(*command(recipe, data__stream=stream, **server.keys))
     assert (status, loads, list(server.folder.iterdir())) == (0, [], [])
     assert_same_run(folder, local)
@@ -174,7 +174,7 @@ def test_closing_lets_the_request_in_flight_finish_and_starts_no_other():
         finished.append(number)
 
     with ThreadPoolExecutor() as loader:
-        reading = loader.submit(list, servers.each(work, 3))
+        reading = loader.submit(list, servers.map_unordered(work, 3))
         assert started.wait(10)
         servers.close()
         assert finished == [0]

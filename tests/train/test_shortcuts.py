@@ -22,7 +22,7 @@ SYSTEM = list(range(10, 22))
 
 def pack_of(target, samples, states):
     chunks = [whole_chunk(number, sample, 3) for number, sample in enumerate(samples)]
-    return make_pack(chunks, samples, states, target.info.width, target.device)
+    return make_pack(chunks, samples, states, target.info.hidden_size, target.device)
 
 
 @pytest.fixture(params=["eagle3", "peagle", "mtp"])

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from specdec.train.auto.probe import Answering, RoundTiming
+from specdec.train.auto.probe import RoundTiming, Throughput
 from specdec.train.auto.survey import MEAN_SELF_PROMPT_TOKENS, PromptSurvey
 
 TARGET_EPOCHS = 4
@@ -111,7 +111,7 @@ class SampleCost:
     prompts: PromptSurvey
     completion_length: float
     """The expected tokens of a completion."""
-    speeds: Answering
+    speeds: Throughput
     training_speed: float
     """Samples per second over all processes, not counting their hidden states."""
     processes: int

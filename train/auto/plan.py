@@ -11,11 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from specdec.heads.io import NATIVE, find_native_head
-from specdec.heads.kinds import chosen_kind
+from specdec.heads.kinds import load_head_class
 from specdec.heads.mtp_checkpoint import MissingMtp
 from specdec.prompts.sources import SELF
 from specdec.support.hardware import pick_dtype
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.auto import budget, probe
@@ -24,7 +24,7 @@ from specdec.train.auto.memory import choose_gpu_count, memory_keys
 from specdec.train.auto.outlook import budget_warnings, outlook_lines
 from specdec.train.auto.survey import survey_prompts, survey_resources
 from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
-from specdec.train.data.answer_sources import load_for_run
+from specdec.train.data.completion_sources import load_for_run
 from specdec.train.data.limits import PromptStats, pack_limits
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
@@ -34,11 +34,11 @@ from specdec.train.fit.run_layers import with_continued_head
 from specdec.train.guards import (
     GENERATION_OOM_REMEDY,
     TRAINING_OOM_REMEDY,
-    explaining_compilation,
-    explaining_memory,
+    explain_compile_errors,
+    explain_oom,
 )
 from specdec.train.objectives import objective_class
-from specdec.train.recipe import DEFAULT_KIND, RANDOM, USUAL_LONGEST_PROMPT, Recipe
+from specdec.train.recipe import DEFAULT_KIND, DEFAULT_MAX_PROMPT_TOKENS, RANDOM, Recipe
 from specdec.train.resolve import ResolvedRecipe, Source
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class Planner:
         if math.isinf(self.prompts.user_count):
             # Memory is planned for the surveyed prompts, so later ones may not be much longer.
             next_power_of_two = 1 << (self.prompts.max_length - 1).bit_length()
-            self._set({"data.max_length": max(USUAL_LONGEST_PROMPT, next_power_of_two)})
+            self._set({"data.max_length": max(DEFAULT_MAX_PROMPT_TOKENS, next_power_of_two)})
         # Plain prompts are served greedily, and a head for that learns best at a low temperature.
         self._set({"data.default_temperature": 0.5})
         weight_bytes = self._estimate_footprint({}).target
@@ -115,8 +115,8 @@ class Planner:
         log.info("Timing this machine, to plan the run.")
         processes = self.dist.world_size
         total_seconds = self._seconds_left(deadline)
-        with explaining_memory("timing generation", GENERATION_OOM_REMEDY):
-            speeds = self.dist.broadcast(probe.time_answering(target))
+        with explain_oom("timing generation", GENERATION_OOM_REMEDY):
+            speeds = self.dist.broadcast(probe.measure_throughput(target))
             image_seconds = self.dist.broadcast(self._time_image_encoding(target))
         self._choose_sizes(total_seconds / 3 * speeds.decode * processes)
 
@@ -125,8 +125,8 @@ class Planner:
         prompt_length = math.ceil(self.prompts.mean_length)
         completion_length = self._expected_completion_length(prompt_length)
         with (
-            explaining_memory("timing a training step", TRAINING_OOM_REMEDY),
-            explaining_compilation(),
+            explain_oom("timing a training step", TRAINING_OOM_REMEDY),
+            explain_compile_errors(),
         ):
             draft_tokens = self.recipe.eval.draft_tokens[0]
             timing = self.dist.broadcast(probe.time_rounds(target, head_plan, draft_tokens))
@@ -144,7 +144,7 @@ class Planner:
         seconds = max(self._seconds_left(deadline) - closing_seconds, total_seconds / 4)
         split = self._choose_data(seconds, cost, head_plan)
         sample_tokens = prompt_length + completion_length
-        self._set(split.train_keys(sample_tokens, self.info.width, processes, continued))
+        self._set(split.train_keys(sample_tokens, self.info.hidden_size, processes, continued))
         self._choose_loss_vocab()
         self._choose_memory_keys()
 
@@ -152,7 +152,7 @@ class Planner:
         return PlannedRun(
             self.recipe,
             outlook_lines(split, cost, timing.cost, evaluation_seconds),
-            budget_warnings(split, cost, timing.cost, self.info.width, continued),
+            budget_warnings(split, cost, timing.cost, self.info.hidden_size, continued),
             closing_seconds,
         )
 
@@ -167,7 +167,7 @@ class Planner:
         self.recipe = self.recipe.with_keys(Source.ENGINES, engine_keys)
         if self.on_cpu:
             self._set({"head.dtype": "bfloat16", "train.muon_steps": 3})
-        self._set(chosen_kind(self.recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu))
+        self._set(load_head_class(self.recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu))
 
     def _can_use_native_mtp(self) -> bool:
         """Return whether the target ships MTP weights that the user's keys and engines allow."""
@@ -195,7 +195,7 @@ class Planner:
         """Choose the lengths, vocabularies and memory keys of a run that generates `tokens`."""
         keys = budget.size_keys(tokens, self.dist.world_size)
         head = self.recipe.head
-        if head.continues or "head.draft_vocab" in chosen_kind(head.kind).defaults:
+        if head.continues or "head.draft_vocab" in load_head_class(head.kind).defaults:
             del keys["head.draft_vocab"]
         self._set(keys)
         self._choose_loss_vocab()
@@ -206,7 +206,7 @@ class Planner:
         limit = self.recipe.data.max_new_tokens
         generated = min(COMPLETION_FILL * limit, MAX_EXPECTED_COMPLETION)
         length = self.prompts.mean_kept_completion or generated
-        return max(3, math.ceil(min(length, limit, self.info.context - prompt_length)))
+        return max(3, math.ceil(min(length, limit, self.info.max_model_len - prompt_length)))
 
     def _choose_evaluation(
         self, total_seconds: float, timing: probe.RoundTiming, cost: SampleCost, head_plan: HeadPlan
@@ -270,7 +270,7 @@ class Planner:
     def _choose_loss_vocab(self) -> None:
         """Set `train.loss_vocab` on a CPU, where the output layer takes most of a step."""
         recipe = self.recipe
-        objective = objective_class(chosen_kind(recipe.head.kind))
+        objective = objective_class(load_head_class(recipe.head.kind))
         if not self.on_cpu or "loss_vocab" not in objective.optional_keys:
             return
         head_plan = self._head_plan(recipe)
@@ -284,7 +284,7 @@ class Planner:
         max_cache_tokens = MAX_CPU_CACHE_TOKENS if self.on_cpu else MAX_GPU_CACHE_TOKENS
         head_plan = self._head_plan(self.recipe)
         may_shrink = head_plan.start is None and "intermediate_size" in head_plan.kind.recipe_keys
-        min_size = 3 * self.info.width // 2 if may_shrink else None
+        min_size = 3 * self.info.hidden_size // 2 if may_shrink else None
         memory = self.resources.memory
         self._set(memory_keys(self._estimate_footprint, memory, max_cache_tokens, min_size))
 
@@ -296,14 +296,16 @@ class Planner:
         count = recipe.data.limit or 2**20
         stats = PromptStats(count, math.ceil(count * prompts.mean_length), prompts.max_length)
         block_rows = objective_class(head_plan.kind).block_rows(head_plan.config)
-        limits = pack_limits(recipe, stats, self.info.context, block_rows, self.dist.world_size)
+        limits = pack_limits(
+            recipe, stats, self.info.max_model_len, block_rows, self.dist.world_size
+        )
         devices = self.dist.target_devices(recipe.target.gpus)
         shapes = Shapes(self.info, head_plan.config, self.dtype, devices, prompts.largest_image)
         return estimate_footprint(recipe, shapes, stats, limits, self.dist)
 
     def _head_plan(self, recipe: Recipe) -> HeadPlan:
         """Return the recipe's `HeadPlan`, without the log lines that the run itself will print."""
-        with quietly():
+        with suppress_logs():
             return HeadPlan(recipe, self.info)
 
     def _seconds_left(self, deadline: float) -> float:

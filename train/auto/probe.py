@@ -11,7 +11,7 @@ from torch import Tensor
 from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
-from specdec.evaluation.timing import clock
+from specdec.evaluation.timing import timed_generate
 from specdec.ops.sampling import Sampling
 from specdec.support.hardware import synchronize
 from specdec.target.model import STATES_DTYPE, Target
@@ -30,7 +30,7 @@ TRAINING_STEPS = 3
 """The steps to run. The first is not counted, since it compiles and allocates."""
 
 
-class Answering(NamedTuple):
+class Throughput(NamedTuple):
     """The target's throughput in tokens per second, for one process with a full batch."""
 
     prefill: float
@@ -52,17 +52,17 @@ def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
     return torch.randint(target.info.vocab_size, (count, length), generator=generator).tolist()
 
 
-def time_answering(target: Target) -> Answering:
+def measure_throughput(target: Target) -> Throughput:
     """Measure the target's prefill and decode throughput on a batch, as the better of two runs."""
     engine = Engine(target, greedy_graphs=True)
     prompts = _random_prompts(target, BATCH_SIZE, PROMPT_TOKENS)
     params = RequestParams(
         NEW_TOKENS, sampling=Sampling(1.0), batch_size=BATCH_SIZE, stop_tokens=()
     )
-    timings = [clock(engine, prompts, params)[1] for _ in range(2)]
+    timings = [timed_generate(engine, prompts, params)[1] for _ in range(2)]
     prefill_seconds = min(timing.prefill_seconds for timing in timings)
     decode_seconds = min(timing.decode_seconds for timing in timings)
-    return Answering(
+    return Throughput(
         prefill=BATCH_SIZE * PROMPT_TOKENS / prefill_seconds,
         decode=timings[0].decoded_tokens / decode_seconds,
     )
@@ -77,7 +77,7 @@ def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> RoundTimin
     params = RequestParams(NEW_TOKENS, draft_tokens, stop_tokens=())
 
     def seconds_per_round(engine: Engine) -> float:
-        (output,), timing = clock(engine, prompts, params)
+        (output,), timing = timed_generate(engine, prompts, params)
         return timing.decode_seconds / len(output.rounds)
 
     step_times = []
@@ -108,7 +108,7 @@ def time_training(
         new_sample(token_ids[:prompt_length], token_ids[prompt_length:])
         for token_ids in _random_prompts(target, count, length)
     ]
-    state_size = (len(plan.config.taps) + 1) * target.info.width
+    state_size = (len(plan.config.taps) + 1) * target.info.hidden_size
     states = torch.randn(length - 1, state_size).to(STATES_DTYPE)
 
     def random_states(indices: Sequence[int]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.self_conversations import mean_length
 from specdec.prompts.sources import SELF, PromptStream
 from specdec.support.images import PlacedImage, images_of, largest_image
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.train.recipe import DataKeys, Recipe
 
@@ -55,15 +55,15 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> PromptSurvey:
     chat = Chat(info, data.chat_options).with_tools(data.tools)
     sources = [name for name in data.prompts if name != SELF]
     if not sources:
-        return _estimate_self_prompts(data, chat, info.context)
+        return _estimate_self_prompts(data, chat, info.max_model_len)
     rows = PromptStream(
         sources, None, True, recipe.reading, True, None, data.as_served is not False
     )
     prompts = []
     completion_lengths = []
     # The run reads the prompts again, and logs any warnings then.
-    with quietly():
-        stream = chat.stream(rows, data.longest_prompt(info.context), "Give shorter prompts.")
+    with suppress_logs():
+        stream = chat.stream(rows, data.longest_prompt(info.max_model_len), "Give shorter prompts.")
         for prompt in islice(stream, MAX_SURVEYED_PROMPTS):
             prompts.append(prompt.ids)
             completion_lengths.append(len(prompt.answer or ()))

@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.prompts.sources import SELF
 from specdec.publish.records import recipe_file
 from specdec.report.model import Report
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import describe_target
 from specdec.train.auto.budget import to_minutes
 from specdec.train.auto.plan import DRAFT_TOKENS, Planner, user_sets_training_budget
@@ -130,7 +130,7 @@ class ModelJob:
         self.info.require_supported()
         planner = Planner(self.info, self.recipe)
         # A mistake should not have to wait for the weights to load.
-        with quietly():
+        with suppress_logs():
             Run(planner.recipe, self.stages).check_prerequisites()
         target = planner.load_target()
         planned = planner.choose(target, self.started + 60 * minutes)

@@ -11,17 +11,17 @@ from transformers import AutoModelForImageTextToText
 
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import new_head
-from specdec.heads.kinds import saved_kind
+from specdec.heads.kinds import saved_head_class
 from specdec.support.images import PlacedImage
 from specdec.target.device_map import device_map, empty_model
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import RECURRENT_LAYERS, TargetInfo
 from specdec.target.meta import MetaTarget
 from specdec.target.model import FINAL
-from specdec.train.data.generate import answering_size
-from specdec.train.data.limits import Limits, PromptStats
+from specdec.train.data.generate import generation_capacity
+from specdec.train.data.limits import PackLimits, PromptStats
 from specdec.train.distributed import Distributed
-from specdec.train.objectives.loss import chunks
+from specdec.train.objectives.loss import row_chunks
 from specdec.train.recipe import Recipe
 
 FUSED_LOSS_BYTES = 10
@@ -88,7 +88,7 @@ class Footprint(NamedTuple):
 
 
 def estimate_footprint(
-    recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: Limits, dist: Distributed
+    recipe: Recipe, shapes: Shapes, stats: PromptStats, limits: PackLimits, dist: Distributed
 ) -> Footprint:
     """Estimate one process's memory for the target, for generating completions and for training.
 
@@ -98,10 +98,12 @@ def estimate_footprint(
     dtype_size = shapes.dtype.itemsize
     if recipe.data.features == "server":  # Only the embedding and the output layer are loaded.
         matrices = 1 if getattr(info.config, "tie_word_embeddings", False) else 2
-        weight_bytes = [matrices * info.vocab_size * info.width * dtype_size]
+        weight_bytes = [matrices * info.vocab_size * info.hidden_size * dtype_size]
     else:
         weight_bytes = _weight_bytes_per_device(shapes)
-    prefill_bytes = limits.slots * dtype_size * (3 * shapes.head.intermediate_size + 4 * info.width)
+    prefill_bytes = (
+        limits.slots * dtype_size * (3 * shapes.head.intermediate_size + 4 * info.hidden_size)
+    )
     head_size = HeadSize.of(shapes.head, info, recipe)
     tower_bytes, encoding_bytes = _vision_bytes(shapes, shapes.image) if shapes.image else (0, 0)
     return Footprint(
@@ -156,12 +158,12 @@ def _generation_bytes(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int
     head = shapes.head
     recurrent_layers = sum(layer_type in RECURRENT_LAYERS for layer_type in info.layer_types)
     shard_prompts = min(stats.prompts, data.shard_size)
-    cache_tokens, max_requests = answering_size(
-        recipe, shard_prompts, stats.longest, info.context, hybrid=recurrent_layers > 0
+    cache_tokens, max_requests = generation_capacity(
+        recipe, shard_prompts, stats.longest, info.max_model_len, hybrid=recurrent_layers > 0
     )
     aux_layers = len(set(head.taps) - {FINAL}) if data.features == "store" else 0
     kv_size = 2 * (info.layers - recurrent_layers) * head.num_key_value_heads * head.head_dim
-    token_bytes = (kv_size + (1 + aux_layers) * info.width) * shapes.dtype.itemsize
+    token_bytes = (kv_size + (1 + aux_layers) * info.hidden_size) * shapes.dtype.itemsize
     # Linear attention keeps a float32 matrix for each attention head of each request.
     recurrent_state_bytes = (
         4
@@ -174,7 +176,7 @@ def _generation_bytes(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int
 
 
 def _training_bytes(
-    recipe: Recipe, shapes: Shapes, size: HeadSize, limits: Limits, dist: Distributed
+    recipe: Recipe, shapes: Shapes, size: HeadSize, limits: PackLimits, dist: Distributed
 ) -> int:
     """Return the bytes of the head's weights, gradients, optimiser state, loss and activations."""
     head = shapes.head
@@ -190,7 +192,7 @@ def _training_bytes(
 
     vocab_size = min(recipe.head.draft_vocab or head.vocab_size, head.vocab_size)
     compiled = recipe.train.compiles_on(dist.device.type)
-    chunk_rows = min(limits.rows, chunks(limits.rows, vocab_size, dist.device)[0].stop)
+    chunk_rows = min(limits.rows, row_chunks(limits.rows, vocab_size, dist.device)[0].stop)
     logit_bytes = FUSED_LOSS_BYTES if compiled and recipe.train.loss == "kl" else EAGER_LOSS_BYTES
     # A frozen output layer is copied once, and so are the target's rows for a reduced vocabulary.
     output_copies = (size.total > size.trained) + (vocab_size < head.vocab_size)
@@ -200,7 +202,7 @@ def _training_bytes(
 
 
 def _activation_bytes(
-    recipe: Recipe, head: HeadConfig, limits: Limits, dtype_size: int, compiled: bool
+    recipe: Recipe, head: HeadConfig, limits: PackLimits, dtype_size: int, compiled: bool
 ) -> int:
     """Return the bytes of activations that the backward pass keeps for the largest micro-batch.
 
@@ -219,7 +221,7 @@ def _activation_bytes(
         layer_bytes += dtype_size * (mlp_tensors * head.intermediate_size + 2 * hidden)
     if head.qk_norm:
         layer_bytes += 4 * q_size + 2 * kv_size
-    layer_bytes += saved_kind(head.specdec.kind).extra_activation_bytes(head, dtype_size)
+    layer_bytes += saved_head_class(head.specdec.kind).extra_activation_bytes(head, dtype_size)
 
     # Each token of a sample has its hidden states twice, as fetched and as packed, and gives keys
     # and values in each layer.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.features import SHORTEST_PREFIX, StateReader, compute_states
-from specdec.train.data.limits import Limits
-from specdec.train.data.packing import Chunk, Loaded, Packer
+from specdec.train.data.limits import PackLimits
+from specdec.train.data.packing import Chunk, Packer, PrefetchedStep
 from specdec.train.data.shards import Sample
 from specdec.train.distributed import Distributed
 from specdec.train.fit.head_init import HeadPlan
@@ -30,9 +30,9 @@ class _ScriptedPacker(Packer):
     steps: list[list[list[Chunk]]]
     """For each step, its packed micro-batches."""
 
-    def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:
+    def load(self, numbers: Sequence[int], step: int, device: torch.device) -> PrefetchedStep:
         """Return the scripted micro-batches of `step`."""
-        return Loaded(self.steps[step], {}, {})
+        return PrefetchedStep(self.steps[step], {}, {})
 
 
 def probe_memory(
@@ -40,7 +40,7 @@ def probe_memory(
     dist: Distributed,
     source: StateReader | Target,
     plan: HeadPlan,
-    limits: Limits,
+    limits: PackLimits,
     longest: int,
 ) -> None:
     """Train a throwaway head for two steps, which raises if the run would exhaust the memory.
@@ -61,7 +61,7 @@ def probe_memory(
     log.info("Trying the worst batch: %d rows, in samples of %d tokens.", limits.rows, longest)
 
     def dummy_states(indices: Sequence[int]) -> list[Tensor]:
-        size = (len(plan.config.taps) + 1) * target.info.width
+        size = (len(plan.config.taps) + 1) * target.info.hidden_size
         return [torch.ones(len(samples[i].tokens) - 1, size, dtype=STATES_DTYPE) for i in indices]
 
     online_reader = reader if on_gpu and data.features != "store" else None
@@ -86,7 +86,7 @@ def probe_memory(
     for step in range(len(packer.steps)):
         train_step.step([0], step, 0.0)
     if on_gpu:
-        train_step.judge([smallest, largest])
+        train_step.validate_on([smallest, largest])
 
 
 def _dummy_sample(length: int, reader: StateReader | None) -> Sample:

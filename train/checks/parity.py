@@ -100,7 +100,7 @@ def parity_gaps(
         samples.append(new_sample(prompt, output.token_ids[:emitted] + draft.tokens[0].tolist()))
         anchors.append(emitted - 1)
         emitted += round_result.accepted + 1
-    states = [_states(target, sample, head.config.taps) for sample in samples]
+    states = [_hidden_states(target, sample, head.config.taps) for sample in samples]
     sample_logits = training_logits(head, target, recipe, samples, states)
     anchor_logits = torch.stack(
         [logits[:, anchor] for logits, anchor in zip(sample_logits, anchors, strict=True)]
@@ -123,7 +123,7 @@ def training_logits(
     """
     depth = recipe.train.depth
     chunks = [whole_chunk(index, sample, depth) for index, sample in enumerate(samples)]
-    pack = make_pack(chunks, samples, states, target.info.width, target.device)
+    pack = make_pack(chunks, samples, states, target.info.hidden_size, target.device)
     objective = objective_class(head)(head, head.target_ids(), target, recipe)
     readout, rows = objective.unroll(pack)
     logits = torch.full((depth, len(pack.anchors), len(head.target_ids())), torch.nan)
@@ -169,7 +169,7 @@ def decode(
     return output, recorder.drafts
 
 
-def _states(target: Target, sample: Sample, taps: tuple[int, ...]) -> Tensor:
+def _hidden_states(target: Target, sample: Sample, taps: tuple[int, ...]) -> Tensor:
     """Return a sample's auxiliary and final hidden states, [T - 1, (len(taps) + 1) * hidden size].
 
     Unlike those of a training run, they are not rounded to half precision.

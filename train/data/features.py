@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from specdec.drafters.interface import store_features
-from specdec.drafters.ngram_index import agreement
+from specdec.drafters.interface import store_hidden_states
+from specdec.drafters.ngram_index import common_prefix_length
 from specdec.engine.blocks import BlockPool
 from specdec.engine.scheduler import PREFILL_TOKENS
 from specdec.engine.storage import BlockStorage
 from specdec.ops.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache, blocks_for
 from specdec.ops.packed_attention import PackedAttention, Segment
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.support.terminal import progress_bar
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.sampler import bin_by_tokens
@@ -41,8 +41,10 @@ def common_prefixes(prompts: Sequence[list[int]]) -> list[list[int]]:
         for start in range(0, len(ordered) - window + 1, max(1, window // 4)):
             # In sorted order, what the first and last of a window share, the whole window shares.
             first = ordered[start]
-            prefix = first[: agreement(first, ordered[start + window - 1])]
-            already_cached = max((agreement(prefix, known) for known in prefixes), default=0)
+            prefix = first[: common_prefix_length(first, ordered[start + window - 1])]
+            already_cached = max(
+                (common_prefix_length(prefix, known) for known in prefixes), default=0
+            )
             if len(prefix) - already_cached > SHORTEST_PREFIX:
                 prefixes = [known for known in prefixes if known != prefix[: len(known)]]
                 prefixes.append(prefix)
@@ -64,7 +66,7 @@ def _read(
         sample.tokens[segment.past : -1]
         for sample, segment in zip(samples, attend.segments, strict=True)
     ]
-    tokens = send(torch.cat(token_lists).long(), target.device)
+    tokens = copy_to_device(torch.cat(token_lists).long(), target.device)
     images = [sample.images for sample in samples]
     states = torch.cat(target.prefill(tokens[None], attend, taps, images), -1)[0]
     # Rounded as stored states are, so that where they come from does not change the training.
@@ -174,10 +176,10 @@ class StateReader:
             blocks = pool.allocate(blocks_for(len(prefix)))
             kv_cache = self._kv_cache(storage, [[block.id for block in blocks]])
             attend = PackedAttention([Segment(len(prefix))], device, kv_cache)
-            tokens = send(torch.tensor([prefix]), device)
+            tokens = copy_to_device(torch.tensor([prefix]), device)
             aux_states, _ = self.target(tokens, attend.positions, attend, storage.taps)
             assert attend.slots is not None
-            store_features(storage.features, attend.slots, aux_states[0])
+            store_hidden_states(storage.features, attend.slots, aux_states[0])
             pool.publish(blocks, prefix, len(prefix) - 1, drafted=0)
         return pool, storage
 
@@ -185,7 +187,7 @@ class StateReader:
         """Return the target's KV cache over `storage`, with a row for each of `block_tables`."""
         max_blocks = max(map(len, block_tables))
         padded = [table + [NULL_BLOCK] * (max_blocks - len(table)) for table in block_tables]
-        block_table = send(torch.tensor(padded, dtype=torch.long), self.target.device)
+        block_table = copy_to_device(torch.tensor(padded, dtype=torch.long), self.target.device)
         return storage.attach("target", self.target.new_cache(len(block_tables), 0), block_table)
 
 

@@ -14,14 +14,14 @@ import torch
 from tqdm import tqdm
 
 from specdec.engine.engine import Engine
-from specdec.engine.failures import FAILED, Failures
+from specdec.engine.failures import SCHEMA_FAILED, Failures
 from specdec.engine.options import with_options
 from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.ops.kv_cache import BLOCK_SIZE, blocks_for
 from specdec.ops.sampling import Sampling
 from specdec.prompts.chat import Chat
 from specdec.support.formats import write_text
-from specdec.support.terminal import counted, progress_bar
+from specdec.support.terminal import format_count, progress_bar
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import Sample, Shard, new_sample, read_samples, write_samples
@@ -41,7 +41,7 @@ OVERSUBSCRIPTION = 4
 """How many times more requests may run than would fit if every completion reached its limit."""
 
 
-def answering_size(
+def generation_capacity(
     recipe: Recipe, num_prompts: int, longest_prompt: int, max_model_len: int, hybrid: bool
 ) -> tuple[int, int]:
     """Return the KV cache's size in tokens and the batch size for generating a shard's completions.
@@ -69,10 +69,10 @@ def engine_answerer(
     """
     num_prompts = max(shard.count for shard in shards)
     longest_prompt = max(shard.longest for shard in shards)
-    cache_tokens, batch_size = answering_size(
-        recipe, num_prompts, longest_prompt, target.context, target.hybrid
+    cache_tokens, batch_size = generation_capacity(
+        recipe, num_prompts, longest_prompt, target.max_model_len, target.hybrid
     )
-    engine = Engine(target, cache_tokens=cache_tokens, keep_taps=taps, greedy_graphs=True)
+    engine = Engine(target, cache_tokens=cache_tokens, keep_aux_layers=taps, greedy_graphs=True)
     largest_request = RequestParams(recipe.data.max_new_tokens, batch_size=batch_size)
     engine.reserve([longest_prompt] * batch_size, largest_request)
 
@@ -85,7 +85,7 @@ def engine_answerer(
         batched = [replace(request_params, batch_size=batch_size) for request_params in params]
         for update in engine.stream(prompts, batched, keep_going=True):
             if update.finish:
-                yield update.request.number, update.answer
+                yield update.request.number, update.output
 
     return generate
 
@@ -98,7 +98,7 @@ def time_budget(recipe: Recipe) -> float | None:
     return None if recipe.train.max_steps else recipe.data.max_minutes
 
 
-def reopen(corpus: Corpus, recipe: Recipe) -> None:
+def restore_left_out_shards(corpus: Corpus, recipe: Recipe) -> None:
     """Take back the shards that were left out for lack of time, if the recipe now allows more."""
     if corpus.fields.get("left_out"):
         minutes = time_budget(recipe) or math.inf
@@ -106,7 +106,7 @@ def reopen(corpus: Corpus, recipe: Recipe) -> None:
             corpus.save({"left_out": []})
 
 
-def write_answers(
+def generate_completions(
     recipe: Recipe,
     make_generate_fn: Callable[[], GenerateFn],
     store: FeatureStore | None,
@@ -120,7 +120,7 @@ def write_answers(
     """
     corpus = Corpus(recipe.output)
     minutes = time_budget(recipe)
-    shards = dist.shard(corpus.unanswered())
+    shards = dist.shard(corpus.pending_shards())
     recorded_seconds = [shard.seconds() for shard in corpus.shards if shard.path.exists()]
     shard_seconds = [seconds for seconds in recorded_seconds if seconds is not None]
     elapsed = sum(shard_seconds) / dist.world_size
@@ -162,9 +162,11 @@ def _finish_generation(corpus: Corpus, minutes: float | None) -> None:
     """Warn of failed prompts, and record in the manifest the shards that time ran out for."""
     num_failed = sum(shard.failures() for shard in corpus.shards)
     if num_failed:
-        prompts = counted(num_failed, "prompt")
-        log.warning("Skipped %s %s. %s names them.", prompts, FAILED, corpus.folder / "failed")
-    if corpus.unanswered():
+        prompts = format_count(num_failed, "prompt")
+        log.warning(
+            "Skipped %s %s. %s names them.", prompts, SCHEMA_FAILED, corpus.folder / "failed"
+        )
+    if corpus.pending_shards():
         # Recorded, so that a rerun trains on the same samples.
         left_out = [shard.number for shard in corpus.shards if not shard.path.exists()]
         corpus.save({"left_out": left_out, "minutes": minutes})

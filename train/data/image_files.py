@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from specdec.support.formats import replacing
+from specdec.support.formats import atomic_write
 from specdec.support.images import Image, PlacedImage
 
 FOLDER = "images"
@@ -20,7 +20,7 @@ def store_image(image: Image, folder: Path) -> Image:
     """Write an image to `folder` unless it is there, and return an `Image` backed by that file."""
     path = folder / image.digest
     if not path.exists():
-        with replacing(path, private=True) as temporary:
+        with atomic_write(path, private=True) as temporary:
             temporary.write_bytes(image.data())
     return Image(image.digest, path)
 

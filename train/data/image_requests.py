@@ -15,7 +15,7 @@ from specdec.prompts.messages import Parts, image_parts
 from specdec.prompts.rows import Prompt
 from specdec.prompts.sources import SELF, PromptStream
 from specdec.support.images import images_of
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.train.data import image_files
 from specdec.train.data.corpus import Corpus
@@ -57,8 +57,8 @@ class ImageRequests:
         index = corpus.index()
         unseen_keys = set(index["prompt"][index["request"] != 0].tolist())
         prompts = {}
-        with quietly():
-            for encoded in chat.stream(stream, data.longest_prompt(self._info.context), ""):
+        with suppress_logs():
+            for encoded in chat.stream(stream, data.longest_prompt(self._info.max_model_len), ""):
                 key = prompt_key(encoded.ids)
                 if key in unseen_keys and images_of(encoded.ids):
                     prompts[key] = _with_stored_images(encoded.prompt, image_folder)

@@ -32,7 +32,7 @@ class PromptStats(NamedTuple):
         return cls(num_prompts, num_tokens, longest)
 
 
-class Limits(NamedTuple):
+class PackLimits(NamedTuple):
     """The most that one packed micro-batch may hold."""
 
     slots: int
@@ -54,7 +54,7 @@ def longest_sample(recipe: Recipe, stats: PromptStats, max_model_len: int) -> in
 
 def pack_limits(
     recipe: Recipe, stats: PromptStats, max_model_len: int, block: int | None, processes: int
-) -> Limits:
+) -> PackLimits:
     """Return the limits on a packed micro-batch's tokens and on its draft positions.
 
     Both are `train.pack_rows`, or less if one process's share of a step could not fill that. The
@@ -72,4 +72,4 @@ def pack_limits(
     max_anchors = min(slots, max_samples * anchors_per_sample)
     rows_per_anchor = block or train.depth
     rows = max(rows_per_anchor, min(train.pack_rows, rows_per_anchor * max_anchors))
-    return Limits(slots, rows, block)
+    return PackLimits(slots, rows, block)

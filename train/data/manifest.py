@@ -14,7 +14,7 @@ WEIGHTS = "target.model (its weights)"
 """The key of the stored setting that identifies the target's weights."""
 
 
-def served_as(info: TargetInfo, chat: Chat) -> dict[str, Any]:
+def target_settings(info: TargetInfo, chat: Chat) -> dict[str, Any]:
     """Return the settings that identify a target: its weights, chat templates and chat options."""
     files = chat.files
     active_templates = [files.plain_template, files.tokenizer.chat_template]
@@ -31,7 +31,7 @@ def _text_digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:16]
 
 
-def knowing_target(stored: Mapping[str, Any], info: TargetInfo) -> dict[str, Any]:
+def update_weights_identity(stored: Mapping[str, Any], info: TargetInfo) -> dict[str, Any]:
     """Return a copy of the `stored` settings with the current identifier of the target's weights.
 
     The stored identifier is replaced only if it names the same weights, perhaps in an older form.

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.train.data.features import StateReader
-from specdec.train.data.limits import Limits
+from specdec.train.data.limits import PackLimits
 from specdec.train.data.sampler import bin_by_tokens
 from specdec.train.data.shards import Sample
 from specdec.train.recipe import TrainKeys
@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
         return torch.full_like(self.reach, block) if block else self.reach
 
 
-class Loaded(NamedTuple):
+class PrefetchedStep(NamedTuple):
     """A step's planned micro-batches, with their prefetched samples and hidden states by number."""
 
     micro_batches: list[list[Chunk]]
@@ -99,7 +99,7 @@ def whole_chunk(number: int, sample: Sample, depth: int) -> Chunk:
     return Chunk(number, anchors, left_in_run.clamp(max=depth))
 
 
-def sampled(chunk: Chunk, max_anchors: int | None, seed: int) -> Chunk:
+def subsample_anchors(chunk: Chunk, max_anchors: int | None, seed: int) -> Chunk:
     """Return the chunk with a random subset of at most `max_anchors` anchors. None keeps all."""
     if len(chunk.anchors) <= (max_anchors or math.inf):
         return chunk
@@ -107,7 +107,7 @@ def sampled(chunk: Chunk, max_anchors: int | None, seed: int) -> Chunk:
     return Chunk(chunk.sample, chunk.anchors[kept], chunk.reach[kept])
 
 
-def cod_sampled(chunk: Chunk, keys: TrainKeys, seed: int) -> Chunk:
+def subsample_depths(chunk: Chunk, keys: TrainKeys, seed: int) -> Chunk:
     """Shorten anchors' reach at random, by conditional drop (COD) sampling.
 
     Depth d, from 0, keeps a share of `keep_ratio ** d` of the anchors, and at least `keep_floor`.
@@ -119,7 +119,7 @@ def cod_sampled(chunk: Chunk, keys: TrainKeys, seed: int) -> Chunk:
     return chunk._replace(reach=chunk.reach.minimum(kept_depths))
 
 
-def split_chunk(chunk: Chunk, limits: Limits) -> list[Chunk]:
+def split_chunk(chunk: Chunk, limits: PackLimits) -> list[Chunk]:
     """Split a chunk's anchors into chunks of at most `limits.rows` draft positions.
 
     Each keeps all earlier positions as context, so their gradients add up to the whole chunk's.
@@ -147,7 +147,10 @@ def make_pack(
     starts = accumulate(lengths, initial=0)
     chunk_samples = [samples[chunk.sample] for chunk in chunks]
     packed_states = torch.cat(
-        [send(tensor[:length], device) for tensor, length in zip(states, lengths, strict=True)]
+        [
+            copy_to_device(tensor[:length], device)
+            for tensor, length in zip(states, lengths, strict=True)
+        ]
     )
     shifted_tokens = [
         sample.tokens[1 : length + 1] for sample, length in zip(chunk_samples, lengths, strict=True)
@@ -155,7 +158,7 @@ def make_pack(
     anchors = [chunk.anchors + start for chunk, start in zip(chunks, starts, strict=False)]
     return Pack(
         lengths=lengths,
-        tokens=send(torch.cat(shifted_tokens).long(), device),
+        tokens=copy_to_device(torch.cat(shifted_tokens).long(), device),
         features=packed_states[:, :-hidden_size],
         final=packed_states[:, -hidden_size:],
         anchors=torch.cat(anchors),
@@ -180,7 +183,7 @@ class Packer:
         states: StateSource | StateReader,
         keys: TrainKeys,
         limit: int | None = None,
-        limits: Limits | None = None,
+        limits: PackLimits | None = None,
     ) -> None:
         """Divide the samples that have anchors into a training set and a validation set.
 
@@ -190,7 +193,7 @@ class Packer:
         self.samples = samples
         self.states = states
         self.keys = keys
-        self.limits = limits or Limits(keys.pack_rows, keys.pack_rows)
+        self.limits = limits or PackLimits(keys.pack_rows, keys.pack_rows)
         sizes = np.fromiter(map(_sample_sizes, samples), (np.int64, 3), len(samples))
         self.lengths, completion_lengths, self.anchor_counts = sizes.T
         self.held_out = np.flatnonzero(np.logical_and(self.anchor_counts, held_out))
@@ -220,7 +223,7 @@ class Packer:
         """
         return self._plan_samples({number: self.samples[number] for number in numbers}, step)
 
-    def load(self, numbers: Sequence[int], step: int, device: torch.device) -> Loaded:
+    def load(self, numbers: Sequence[int], step: int, device: torch.device) -> PrefetchedStep:
         """Plan a step's micro-batches, and prefetch its samples and any stored hidden states.
 
         This runs nothing on the device, so another thread can do it during the step before.
@@ -234,7 +237,7 @@ class Packer:
                     number: tensor.pin_memory() if tensor.is_cpu else tensor
                     for number, tensor in states.items()
                 }
-        return Loaded(self._plan_samples(samples, step), samples, states)
+        return PrefetchedStep(self._plan_samples(samples, step), samples, states)
 
     def _plan_samples(self, samples: Mapping[int, Sample], step: int | None) -> list[list[Chunk]]:
         """Fill micro-batches in order, up to the limits, with the chunks of the numbered samples.
@@ -248,8 +251,8 @@ class Packer:
             if step is not None:
                 # Seeded by step and sample, so that it does not matter which process gets it.
                 seed = random.Random(f"{self.keys.seed} {step} {number}").getrandbits(62)
-                whole = sampled(whole, self.keys.max_anchors, seed)
-                whole = cod_sampled(whole, self.keys, seed)
+                whole = subsample_anchors(whole, self.keys.max_anchors, seed)
+                whole = subsample_depths(whole, self.keys, seed)
             slots = len(sample.tokens)
             for chunk in split_chunk(whole, self.limits):
                 rows = int(chunk.rows(self.limits.block).sum())
@@ -266,14 +269,14 @@ class Packer:
         return micro_batches
 
     def packs(
-        self, plan: list[list[Chunk]] | Loaded, hidden_size: int, device: torch.device
+        self, plan: list[list[Chunk]] | PrefetchedStep, hidden_size: int, device: torch.device
     ) -> Iterator[Pack]:
         """Yield a `Pack` on `device` for each micro-batch of a result of `plan` or `load`.
 
         Missing hidden states are fetched for several micro-batches at once, up to one micro-batch's
         token limit, so that the target runs in few calls.
         """
-        loaded = plan if isinstance(plan, Loaded) else Loaded(plan, {}, {})
+        loaded = plan if isinstance(plan, PrefetchedStep) else PrefetchedStep(plan, {}, {})
         micro_batches = loaded.micro_batches
         slots = [sum(self.lengths[chunk.sample] for chunk in chunks) for chunks in micro_batches]
         states: dict[int, Tensor] = {}

@@ -16,18 +16,18 @@ from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import prompt_key, request_key
 from specdec.prompts.self_conversations import with_conversations
-from specdec.prompts.self_prompts import RemoteGenerator, write_prompts
+from specdec.prompts.self_prompts import RemoteGenerator, sample_self_prompts
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import SELF, PromptStream, is_builtin
 from specdec.sampling_params import RECIPE_OPTIONS
 from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, CorpusEntry
-from specdec.train.data.manifest import knowing_target, require_same, served_as
+from specdec.train.data.manifest import require_same, target_settings, update_weights_identity
 from specdec.train.data.shards import new_sample
 from specdec.train.data.stored_prompts import SourcesChanged, StoredPrompts
 from specdec.train.distributed import Distributed
-from specdec.train.recipe import SHORTEST_ANSWER, DataKeys, Recipe
+from specdec.train.recipe import MIN_COMPLETION_TOKENS, DataKeys, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,8 @@ class PromptPlan:
         self.recipe = recipe
         self.data = data
         self.chat = chat.with_tools(data.tools)
-        self.max_model_len = info.context
-        self.max_length = data.longest_prompt(info.context)
+        self.max_model_len = info.max_model_len
+        self.max_length = data.longest_prompt(info.max_model_len)
         self.written = SELF in data.prompts
         """Whether the target generates prompts: as many as the `sources` leave to `wanted`."""
         self.sources = [name for name in data.prompts if name != SELF]
@@ -100,13 +100,13 @@ class PromptPlan:
         explicit_options = data.stated_options()
         require_known_tokens(make_params(**explicit_options), info.vocab_size)
         self.serving = OptionResolver(info, explicit_options, data.as_served)
-        self.serving.warn_of_config()
+        self.serving.warn_about_generation_config()
         self._recipe_options = {
             key: value
             for key, value in explicit_options.items()
             if data.as_served or key not in ORIGINAL_KEYS
         }
-        self.settings = served_as(info, chat) | self._data_settings(explicit_options)
+        self.settings = target_settings(info, chat) | self._data_settings(explicit_options)
         """What the manifest stores, and what a resumed run must match."""
         corpus = Corpus(recipe.output)
         self._require_resumable(corpus, info)
@@ -121,9 +121,10 @@ class PromptPlan:
 
     def _validate_recipe(self) -> None:
         """Raise `SpecdecError` if `data` allows too few new tokens, or conflicts with `self`."""
-        if self.data.max_new_tokens < SHORTEST_ANSWER:
+        if self.data.max_new_tokens < MIN_COMPLETION_TOKENS:
             raise SpecdecError(
-                f"data.max_new_tokens leaves nothing to draft. Set it to {SHORTEST_ANSWER} or more."
+                "data.max_new_tokens leaves nothing to draft. "
+                f"Set it to {MIN_COMPLETION_TOKENS} or more."
             )
         if self.written and self.data.keep_answers and self.sources:
             raise SpecdecError(
@@ -164,7 +165,7 @@ class PromptPlan:
         if corpus.begun:
             stored = {f"data.{key}": DataKeys.model_fields[key].default for key in LATER_KEYS}
             stored["data.as_served"] = False
-        stored |= knowing_target(corpus.fields.get("settings", {}), info)
+        stored |= update_weights_identity(corpus.fields.get("settings", {}), info)
         require_same(stored, self.settings, corpus.folder)
         num_requested = corpus.fields.get("asked", 0)
         if num_requested > self.wanted:
@@ -257,7 +258,7 @@ class PromptPlan:
         """Generate and tokenize `count` `self` prompts, seeded by the first's number, `start`."""
         data = self.data
         seed = data.seed + (start << 40)
-        prompt_set = write_prompts(get_engine(), self.chat, count, seed, data.batch_tokens)
+        prompt_set = sample_self_prompts(get_engine(), self.chat, count, seed, data.batch_tokens)
         longest = data.longest_conversation(self.max_model_len)
         prompt_set = with_conversations(
             get_engine(),

@@ -7,7 +7,7 @@ from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus
-from specdec.train.data.manifest import differences, knowing_target, served_as
+from specdec.train.data.manifest import differences, target_settings, update_weights_identity
 from specdec.train.recipe import Recipe
 
 
@@ -25,7 +25,7 @@ def open_reused(recipe: Recipe) -> list[Corpus]:
                 f"data.samples names {folder}, which holds no completions. "
                 "Give the `output` of another run."
             )
-        if corpus.unanswered():
+        if corpus.pending_shards():
             raise SpecdecError(
                 f"data.samples names {folder}, which has completions left to generate. "
                 "Let it finish them first."
@@ -64,8 +64,8 @@ def reused_data_keys(recipe: Recipe, corpora: Sequence[Corpus]) -> dict[str, Any
 def require_same_target(corpora: Sequence[Corpus], info: TargetInfo, chat: Chat) -> None:
     """Raise if a corpus was generated with other weights, chat template or chat options."""
     for corpus in corpora:
-        stored = knowing_target(corpus.fields["settings"], info)
-        if details := differences(stored, served_as(info, chat)):
+        stored = update_weights_identity(corpus.fields["settings"], info)
+        if details := differences(stored, target_settings(info, chat)):
             raise SpecdecError(
                 f"The completions in {corpus.folder} were made with other settings: {details}. "
                 "Restore them, or remove data.samples so that this target generates its own."

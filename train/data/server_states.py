@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 from torch import Tensor
 
-from specdec.clients.answers import answer_all
+from specdec.clients.completions import complete_all
 from specdec.clients.connection import ServerDown
 from specdec.clients.pool import ServerPool
-from specdec.clients.states import Extraction, StateServer, layer_ids
+from specdec.clients.states import Extraction, HiddenStateClient, layer_ids
 from specdec.errors import SpecdecError
 from specdec.serving_engines.vllm import extraction_command
 from specdec.support.urls import without_secrets
@@ -86,7 +86,7 @@ class ServerStates:
         data = recipe.data
         command = server_command(recipe, target.info, taps, max_model_len)
         extraction = Extraction(target, target.final_norm(), taps, max_model_len, command)
-        servers = [StateServer(url, data.server_model, extraction) for url in data.servers]
+        servers = [HiddenStateClient(url, data.server_model, extraction) for url in data.servers]
         try:
             for server in servers:
                 server.check()
@@ -96,15 +96,15 @@ class ServerStates:
 
     def generate_fn(self, with_states: bool) -> GenerateFn:
         """Return the function that gets completions from the servers, with states if asked."""
-        return partial(answer_all, self.pool, with_states=with_states)
+        return partial(complete_all, self.pool, with_states=with_states)
 
     def stream(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Tensor]]:
         """Prefill each sample but its last token. Yield (index, hidden states) as they arrive."""
 
-        def prefill(server: StateServer, index: int) -> Tensor:
+        def prefill(server: HiddenStateClient, index: int) -> Tensor:
             return server.read(samples[index].tokens[:-1].tolist())
 
-        return self.pool.each(prefill, len(samples))
+        return self.pool.map_unordered(prefill, len(samples))
 
     def source(self, samples: Sequence[Sample]) -> StateSource:
         """Return a function that fetches the hidden states of `samples` by number, on demand.

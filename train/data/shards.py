@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from specdec.support.images import PlacedImage, images_of, with_images
-from specdec.support.tensor_files import opened, write_tensors
+from specdec.support.tensor_files import open_safetensors, write_tensors
 from specdec.train.data import image_files
 
 DAMAGE_ADVICE = "Delete it, and rerun to write it again"
@@ -73,7 +73,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
 
 def read_samples(path: Path) -> list[Sample]:
     """Load all samples of a shard file."""
-    with opened(path, DAMAGE_ADVICE) as file:
+    with open_safetensors(path, DAMAGE_ADVICE) as file:
         return _read_range(file, path, 0, None)
 
 
@@ -174,6 +174,6 @@ class Samples(Sequence[Sample]):
         """Read one sample from its shard, as a copy that does not keep the file mapped."""
         shard_index, index = self.locate(number)
         path = self.shards[shard_index].path
-        with opened(path, DAMAGE_ADVICE) as file:
+        with open_safetensors(path, DAMAGE_ADVICE) as file:
             (sample,) = _read_range(file, path, index, index + 1)
             return sample._replace(tokens=sample.tokens.clone(), loss_mask=sample.loss_mask.clone())

@@ -114,7 +114,7 @@ class RowFormat:
 def own_layout(recipe: Recipe, info: TargetInfo, taps: tuple[int, ...]) -> RowFormat:
     """Return the layout in which this run stores the layers `taps` and the final hidden state."""
     layers = (*(tap for tap in taps if tap != FINAL), FINAL)
-    return RowFormat(recipe.output / "features", layers, info.width, recipe.data.store_dtype)
+    return RowFormat(recipe.output / "features", layers, info.hidden_size, recipe.data.store_dtype)
 
 
 class FeatureStore:
@@ -148,14 +148,14 @@ class FeatureStore:
             manifest_path = folder / manifest.NAME
             if not manifest_path.exists():
                 continue
-            stored = manifest.knowing_target(FORMAT.read(manifest_path)["settings"], info)
+            stored = manifest.update_weights_identity(FORMAT.read(manifest_path)["settings"], info)
             if folder == self.own.folder:
                 manifest.require_same(stored, self.settings, folder)
                 continue
             layers = (*stored["head.taps"], FINAL)
             if stored[manifest.WEIGHTS] == info.identity and set(taps) <= set(layers):
                 dtype = stored["data.store_dtype"]
-                self.layouts.append(RowFormat(folder, layers, info.width, dtype))
+                self.layouts.append(RowFormat(folder, layers, info.hidden_size, dtype))
 
     def _find_shard(self, shard: Shard) -> tuple[RowFormat, str] | None:
         """Return the store that holds a shard's hidden states and the shard's digest, or None."""

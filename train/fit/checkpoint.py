@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.heads.kinds import chosen_kind
+from specdec.heads.kinds import load_head_class
 from specdec.support.formats import Format
-from specdec.support.tensor_files import is_intact, opened, read_tensors, write_tensors
+from specdec.support.tensor_files import is_intact, open_safetensors, read_tensors, write_tensors
 from specdec.train.data.manifest import require_same
 from specdec.train.fit.parallel import full_tensor, shard_like
 from specdec.train.recipe import RANDOM, Recipe
@@ -70,7 +70,7 @@ class StateFile:
         keys = recipe.head
         # Output rows that are still the target's can be chosen again without losing anything.
         self._can_resize_vocabulary = (
-            bool(chosen_kind(keys.kind).vocabulary_tensors)
+            bool(load_head_class(keys.kind).vocabulary_tensors)
             and keys.init in (None, RANDOM)
             and not keys.train_output
         )
@@ -98,7 +98,7 @@ class StateFile:
         if not self.path.exists():
             return None
         key = f"head/{name}"
-        with opened(self.path, REMEDY) as file:
+        with open_safetensors(self.path, REMEDY) as file:
             return file.get_slice(key).get_shape() if key in set(file.keys()) else None
 
     def require_shards(self, digests: Sequence[str]) -> None:
@@ -179,7 +179,7 @@ class StateFile:
 
     def _read_metadata(self) -> dict[str, Any]:
         """Read the checkpoint's `settings` and `progress` from its header."""
-        with opened(self.path, REMEDY) as file:
+        with open_safetensors(self.path, REMEDY) as file:
             return FORMAT.parse(file.metadata()["specdec"], self.path)
 
 

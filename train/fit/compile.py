@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.layers import SwiGLU, swiglu
 from specdec.ops.cpu_linear import in_few_shapes
-from specdec.support.compiling import compiled, varying
+from specdec.support.compiling import compile_fullgraph, mark_dynamic
 
 
 class CompiledSwiGLU(nn.Module):
@@ -17,11 +17,11 @@ class CompiledSwiGLU(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._swiglu = compiled(swiglu)
+        self._swiglu = compile_fullgraph(swiglu)
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         """Return `silu(gate) * up`."""
-        return self._swiglu(varying(gate, -2), varying(up, -2))
+        return self._swiglu(mark_dynamic(gate, -2), mark_dynamic(up, -2))
 
 
 class CheckpointedMLP(nn.Module):

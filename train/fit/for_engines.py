@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError
 from specdec.heads.kinds import ENGINE_FALLBACK_KINDS, KINDS
 from specdec.serving_engines.registry import get_engine
 from specdec.serving_engines.rules import Incompatibility
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.head_init import HeadPlan
@@ -50,7 +50,7 @@ def unsupported_reasons(
     """
     if not recipe.head.engines:
         return []
-    with quietly():
+    with suppress_logs():
         config = HeadPlan(recipe, info).config
     engines = [get_engine(name) for name in recipe.head.engines]
     reasons = [reason for engine in engines for reason in engine.incompatibilities(config, info)]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
-from specdec.heads.config import HeadConfig, HeadProvenance, choose_taps, origin_for
+from specdec.heads.config import HeadConfig, HeadProvenance, choose_aux_layers, provenance_for
 from specdec.heads.io import HeadSource, find_head, find_native_head, new_head
-from specdec.heads.kinds import chosen_kind
+from specdec.heads.kinds import load_head_class
 from specdec.serving_engines.registry import default_engine
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
@@ -49,7 +49,7 @@ class HeadPlan:
 
     def __init__(self, recipe: Recipe, info: TargetInfo) -> None:
         self.recipe = recipe
-        self.kind = chosen_kind(recipe.head.kind)
+        self.kind = load_head_class(recipe.head.kind)
         _require_applicable_keys(self.kind, recipe)
         self.start = _find_starting_head(recipe.head, info)
         window = self.start.config.sliding_window if self.start else recipe.head.sliding_window
@@ -58,7 +58,7 @@ class HeadPlan:
                 "A head with a sliding window never sees a long context. Remove train.long_context."
             )
         self.lr = recipe.train.lr or (CONTINUED_HEAD_LR if self.start else NEW_HEAD_LR)
-        provenance = origin_for(
+        provenance = provenance_for(
             info,
             recipe.head.kind,
             recipe.train.depth,
@@ -75,7 +75,7 @@ class HeadPlan:
         """Record in the config the longest context, in tokens, that the head is ever trained on."""
         earlier_length = self.start.config.specdec.trained_length if self.start else None
         length = max(longest_prompt, self.recipe.train.long_context or 0, earlier_length or 0)
-        self.config = self.config.noting(trained_length=length)
+        self.config = self.config.with_provenance(trained_length=length)
 
     def build(self, target: Target, counts: Tensor) -> tuple[Head, Tensor]:
         """Create or load the head, and return it with the target's token ids that its loss covers.
@@ -127,8 +127,10 @@ def _require_applicable_keys(kind: type[Head], recipe: Recipe) -> None:
     for key in OPTIONAL_KEYS:
         if getattr(recipe.train, key) and key not in objective_class(kind).optional_keys:
             raise SpecdecError(f"train.{key} does not apply to {kind.title}. Remove it.")
-    if kind.deepest and recipe.train.depth > kind.deepest:
-        raise SpecdecError(f"{kind.title} drafts at most {kind.deepest} tokens. Lower train.depth.")
+    if kind.max_depth and recipe.train.depth > kind.max_depth:
+        raise SpecdecError(
+            f"{kind.title} drafts at most {kind.max_depth} tokens. Lower train.depth."
+        )
     extra_fields = kind.config_class.model_fields.keys() - HeadConfig.model_fields.keys()
     options = extra_fields - set(CONFIG_FIELDS.values())
     if unknown := recipe.head.options.keys() - options:
@@ -147,7 +149,7 @@ def _new_config(
             f"head.mask_token is outside the vocabulary. Use a token below {info.vocab_size}."
         )
     values = dict(keys) | {
-        "taps": None if keys.taps is None else choose_taps(info, keys.taps),
+        "taps": None if keys.taps is None else choose_aux_layers(info, keys.taps),
         "draft_vocab": min(keys.draft_vocab or info.vocab_size, info.vocab_size),
         # Unless the recipe names one, `build` replaces this with a token that the samples lack.
         "mask_token": keys.mask_token or 0,
@@ -190,7 +192,9 @@ def _continued_config(start: HeadSource, keys: HeadKeys, provenance: HeadProvena
         "the target's own MTP weights" if keys.init is None else keys.init,
     )
     config = start.config.model_copy(update={"specdec": provenance})
-    return config.noting(native=earlier.native, own_output=keys.train_output or earlier.own_output)
+    return config.with_provenance(
+        native=earlier.native, own_output=keys.train_output or earlier.own_output
+    )
 
 
 @torch.no_grad()

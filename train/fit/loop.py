@@ -27,7 +27,7 @@ from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.schedule import Schedule
 from specdec.train.fit.step import TrainStep
 from specdec.train.fit.tracking import MetricLogger, discard_metrics, open_metric_logger
-from specdec.train.guards import deferred_signals, leave_as_signalled
+from specdec.train.guards import deferred_signals, exit_for_signal
 from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ class Trainer:
             self.dist.barrier()  # A launcher kills the other processes once one has exited.
         if signals or was_stopped:
             log.info("Saved at step %d. Run the same command to go on.", progress.step)
-            leave_as_signalled(signals[0] if signals else None)
+            exit_for_signal(signals[0] if signals else None)
         return progress
 
     def _run_steps(self, log_metrics: MetricLogger, bar: Any, signals: Sequence[Any]) -> bool:

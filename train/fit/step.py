@@ -13,9 +13,9 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
 from specdec.support.hardware import has_native_bfloat16
-from specdec.support.threads import side_threads
+from specdec.support.threads import start_thread_pool
 from specdec.target.model import Target
-from specdec.train.data.packing import Chunk, Loaded, Pack, Packer
+from specdec.train.data.packing import Chunk, Pack, Packer, PrefetchedStep
 from specdec.train.data.sampler import share_of
 from specdec.train.distributed import Distributed
 from specdec.train.fit.compile import apply_activation_checkpointing, apply_compile, apply_padding
@@ -70,8 +70,8 @@ class TrainStep:
         self.parallel = ParallelWrapper(self.objective, dist)
         compute_dtype = torch.bfloat16 if self.mixed else torch.float32
         self.optimizers = new_optimizers(self.head, self.keys, compute_dtype)
-        self._loader = side_threads("loader", cores=1 if on_cpu else torch.get_num_threads())
-        self._prefetched: dict[tuple[int, ...], Future[tuple[Loaded, Tensor | None]]] = {}
+        self._loader = start_thread_pool("loader", cores=1 if on_cpu else torch.get_num_threads())
+        self._prefetched: dict[tuple[int, ...], Future[tuple[PrefetchedStep, Tensor | None]]] = {}
 
     def prefetch(self, batch: Sequence[int], number: int) -> None:
         """Start loading the samples `batch` of step `number` on a background thread."""
@@ -119,9 +119,9 @@ class TrainStep:
     def validate(self) -> dict[str, float]:
         """Return the validation metrics on the held-out samples. Every process must call this."""
         samples = self._local_samples(self.packer.held_out.tolist())
-        return self.judge(self.packer.plan(samples, None))
+        return self.validate_on(self.packer.plan(samples, None))
 
-    def judge(self, micro_batches: list[list[Chunk]]) -> dict[str, float]:
+    def validate_on(self, micro_batches: list[list[Chunk]]) -> dict[str, float]:
         """Return the validation metrics on `micro_batches`, combined over all processes.
 
         Every process must call this, each with its own micro-batches.
@@ -188,7 +188,9 @@ class TrainStep:
         """Return the random seed of step `number`, which is the same in every process."""
         return random.Random(f"{self.keys.seed} {number}").getrandbits(62)
 
-    def _load_batch(self, batch: Sequence[int], number: int) -> tuple[Loaded, Tensor | None]:
+    def _load_batch(
+        self, batch: Sequence[int], number: int
+    ) -> tuple[PrefetchedStep, Tensor | None]:
         """Load this process's share of `batch`, and choose the loss vocabulary of step `number`.
 
         The latter is given as indices into the draft vocabulary, or as None for all of it.
@@ -203,6 +205,6 @@ class TrainStep:
         )
         return loaded, loss_indices
 
-    def _packs(self, micro_batches: list[list[Chunk]] | Loaded) -> Iterator[Pack]:
+    def _packs(self, micro_batches: list[list[Chunk]] | PrefetchedStep) -> Iterator[Pack]:
         """Yield each of the `micro_batches` packed, with its hidden states, on the device."""
-        return self.packer.packs(micro_batches, self.target.info.width, self.dist.device)
+        return self.packer.packs(micro_batches, self.target.info.hidden_size, self.dist.device)

@@ -35,7 +35,7 @@ def count_accepted(scores: DraftScores) -> list[int]:
 
 
 @torch.no_grad()
-def replay_answers(
+def replay_completions(
     objective: Objective, packer: Packer, numbers: Iterable[int], target: Target
 ) -> dict[str, tuple[int, int]]:
     """Simulate greedy speculative decoding on each of the samples whose indices are `numbers`.
@@ -47,7 +47,9 @@ def replay_answers(
     for number in numbers:
         accepted = []
         slots = []
-        for pack in packer.packs(packer.plan([number], None), target.info.width, target.device):
+        for pack in packer.packs(
+            packer.plan([number], None), target.info.hidden_size, target.device
+        ):
             accepted += count_accepted(objective.score(pack))
             slots += pack.anchors.tolist()
         results[str(number)] = replay_rounds(accepted, slots)

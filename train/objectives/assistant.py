@@ -14,8 +14,8 @@ from torch import Tensor
 
 from specdec.heads.assistant import AssistantHead
 from specdec.ops.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
-from specdec.support.hardware import send
-from specdec.target.layer_keys import keys_and_values
+from specdec.support.hardware import copy_to_device
+from specdec.target.layer_keys import compute_keys_and_values
 from specdec.target.model import Target
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.base import Objective
@@ -35,7 +35,7 @@ class TargetKeysAttention:
         self, pack: Pack, anchors: Tensor, target_kv: Mapping[int, tuple[Tensor, Tensor]]
     ) -> None:
         self._target_kv = target_kv
-        self._anchors = send(anchors, pack.tokens.device)
+        self._anchors = copy_to_device(anchors, pack.tokens.device)
         sample_starts = list(accumulate(pack.lengths, initial=0))
         anchor_bounds = torch.searchsorted(anchors, torch.tensor(sample_starts)).tolist()
         # Each group of queries comes from one sample, so that no work is spent across samples.
@@ -76,7 +76,7 @@ class AssistantObjective(Objective):
         self, head: AssistantHead, vocabulary: Tensor, target: Target, recipe: Recipe
     ) -> None:
         super().__init__(head, vocabulary, target, recipe)
-        self._target_keys_and_values = partial(keys_and_values, target)
+        self._target_keys_and_values = partial(compute_keys_and_values, target)
 
     def unroll(self, pack: Pack) -> tuple[Tensor, Rows]:
         """Run the assistant once per depth, and return every row's readout with the rows."""
@@ -84,7 +84,7 @@ class AssistantObjective(Objective):
         rows = Rows(pack, self.keys.depth)
         tokens = pack.tokens[None]
         positions = torch.arange(len(pack.tokens)) - sample_start_slots(pack)
-        positions = send(positions, tokens.device)[None]
+        positions = copy_to_device(positions, tokens.device)[None]
         layer_inputs = pack.features[None].split(head.config.hidden_size, -1)
         kv_by_target_layer = {
             layer: self._target_keys_and_values(layer, inputs, positions)

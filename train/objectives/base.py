@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig
 from specdec.ops.sampling import best
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.target.model import Target
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.loss import (
     LabelFunction,
     chunked_loss,
-    chunks,
     compiled_kl_loss,
     kl_divergence,
     label_probs,
     named_loss,
+    row_chunks,
 )
 from specdec.train.objectives.rows import Rows
 from specdec.train.objectives.served_labels import ServedLabels
@@ -100,7 +100,7 @@ class Objective(nn.Module, ABC):
             self._loss_indices = None
             self._loss_ids = self._vocabulary
         else:
-            self._loss_indices = send(indices, self._vocabulary.device)
+            self._loss_indices = copy_to_device(indices, self._vocabulary.device)
             self._loss_ids = self._vocabulary[self._loss_indices]
         target_output = self._restrict_target_output(self._loss_ids)
         self._target_loss_logits = target_output.forward
@@ -137,9 +137,9 @@ class Objective(nn.Module, ABC):
         order, labels = self._sort_rows_by_label(
             pack, rows, self._target_loss_logits, self._loss_ids, self._label_probs
         )
-        states = states[send(order, device)]
-        weights = send(self.depth_weights()[rows.depth[order]], device)
-        tokens = pack.tokens[send(rows.label[order], device)]
+        states = states[copy_to_device(order, device)]
+        weights = copy_to_device(self.depth_weights()[rows.depth[order]], device)
+        tokens = pack.tokens[copy_to_device(rows.label[order], device)]
         if self.tokens_are_labels:
             weights = weights * torch.isin(tokens, self._loss_ids)
         return self.terms(states, labels, weights, tokens)
@@ -186,11 +186,11 @@ class Objective(nn.Module, ABC):
         order, get_target_logits = self._sort_rows_by_label(
             pack, rows, self.target_logits, all_ids, lambda logits, _: logits
         )
-        states = states[send(order, states.device)]
+        states = states[copy_to_device(order, states.device)]
         draft_ids = self.head.target_ids()
         is_draftable = self._draft_vocabulary_mask()
         chunk_results = []
-        for chunk in chunks(len(states), vocab_size, states.device):
+        for chunk in row_chunks(len(states), vocab_size, states.device):
             logits = self.head.output_layer(states[chunk])
             target_logits = get_target_logits(chunk)
             target_tokens = best(target_logits)
@@ -250,8 +250,8 @@ class Objective(nn.Module, ABC):
         device = pack.final.device
         sorted_slots, order = rows.label.sort(stable=True)
         slots, slot_index = sorted_slots.unique_consecutive(return_inverse=True)
-        final_states = pack.final[send(slots, device)].to(self.target_dtype)
-        device_slot_index = send(slot_index, device)
+        final_states = pack.final[copy_to_device(slots, device)].to(self.target_dtype)
+        device_slot_index = copy_to_device(slot_index, device)
         served = None
         if any(sample.options for sample in pack.samples):
             served = ServedLabels(pack, self._get_grammars, self.head.config.vocab_size)
@@ -259,7 +259,7 @@ class Objective(nn.Module, ABC):
         def labels(chunk: slice) -> Tensor:
             chunk_index = slot_index[chunk]
             if self.tokens_are_labels:
-                tokens = pack.tokens[send(slots[chunk_index], ids.device)]
+                tokens = pack.tokens[copy_to_device(slots[chunk_index], ids.device)]
                 return make_labels(torch.where(tokens[:, None] == ids, 0.0, IMPOSSIBLE_LOGIT), None)
             start = int(chunk_index[0])
             end = int(chunk_index[-1]) + 1

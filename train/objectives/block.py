@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from specdec.heads.config import HeadConfig
-from specdec.heads.dflash import DFlashConfig, DFlashHead, context_mask, sees_slots
+from specdec.heads.dflash import DFlashConfig, DFlashHead, block_slot_mask, context_mask
 from specdec.ops.attention import PLAIN, QUERY_BLOCK, Recurrence, Scoring
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.base import Objective
 from specdec.train.objectives.flex import FlexMask, KeyRanges
@@ -39,7 +39,7 @@ class _PackedBlocks:
         slot_positions = torch.arange(len(self._sample_starts)) - self._sample_starts
         block_positions = slot_positions[pack.anchors, None] + 1 + torch.arange(config.block_size)
         positions = torch.cat([slot_positions, block_positions.flatten()])
-        self.positions = send(positions[None], pack.tokens.device)
+        self.positions = copy_to_device(positions[None], pack.tokens.device)
 
     def recur(self, layer: int, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         """Raise `NotImplementedError`, since a block head has no recurrent layers."""
@@ -70,7 +70,7 @@ class BlockAttention(_PackedBlocks):
                     group_roots.append(roots)
         self._context_lengths = [int(roots[-1]) for roots in group_roots]
         self._group_sizes = [len(roots) * config.block_size for roots in group_roots]
-        device_roots = send(torch.cat(group_roots), pack.tokens.device)
+        device_roots = copy_to_device(torch.cat(group_roots), pack.tokens.device)
         self._root_positions = device_roots.split([len(roots) for roots in group_roots])
 
     def __call__(
@@ -108,7 +108,7 @@ class BlockAttention(_PackedBlocks):
         distance = roots[:, None] - torch.arange(length, device=q.device)
         to_context = context_mask(distance, window).repeat_interleave(self.block_size, 0)
         same_block = torch.eye(len(roots), dtype=torch.bool, device=q.device)
-        to_blocks = torch.kron(same_block, sees_slots(self.block_size, causal, q.device))
+        to_blocks = torch.kron(same_block, block_slot_mask(self.block_size, causal, q.device))
         k = torch.cat([context_k[:, :, :length], block_k], 2)
         v = torch.cat([context_v[:, :, :length], block_v], 2)
         return masked_attention(q, k, v, torch.cat([to_context, to_blocks], 1), PLAIN)
@@ -169,8 +169,10 @@ class BlockObjective(Objective):
         else:
             attend = BlockAttention(pack, config, self.keys.checkpoint_activations)
         tokens = head.blocks(pack.tokens[rows.slots[0]], config.block_size).view(1, -1)
-        row_slots = send(rows.anchor * config.block_size + config.first_slot + rows.depth, device)
+        row_slots = copy_to_device(
+            rows.anchor * config.block_size + config.first_slot + rows.depth, device
+        )
         context = head.project(pack.features[None])
         outputs = head(tokens, context, attend.positions, attend, row_slots)
-        previous_tokens = pack.tokens[send(rows.label - 1, device)]
+        previous_tokens = pack.tokens[copy_to_device(rows.label - 1, device)]
         return head.readout(outputs[0], previous_tokens), rows

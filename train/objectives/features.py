@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.rows import Rows
 from specdec.train.objectives.unrolled import UnrolledObjective
@@ -16,9 +16,9 @@ class FeatureObjective(UnrolledObjective):
 
     def losses(self, pack: Pack, states: Tensor, rows: Rows) -> dict[str, Tensor]:
         """Return the smooth L1 distance to the target's states, and a tenth of the divergence."""
-        target_states = pack.final[send(rows.label, states.device)]
+        target_states = pack.final[copy_to_device(rows.label, states.device)]
         distances = F.smooth_l1_loss(states.float(), target_states.float(), reduction="none")
-        weights = send(self.depth_weights()[rows.depth], states.device)
+        weights = copy_to_device(self.depth_weights()[rows.depth], states.device)
         state_loss = (distances.mean(-1) * weights).sum()
         divergence = super().losses(pack, states, rows)["divergence"]
         return {"features": state_loss, "divergence": DIVERGENCE_WEIGHT * divergence}

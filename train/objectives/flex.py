@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from specdec.support.compiling import compiled, varying
-from specdec.support.hardware import send
+from specdec.support.compiling import compile_fullgraph, mark_dynamic
+from specdec.support.hardware import copy_to_device
 
 TILE = 128
 """The block size of FlexAttention's block mask, for both queries and keys."""
@@ -45,7 +45,7 @@ def padded_length(length: int) -> int:
     return max(2, -(-length // TILE)) * TILE
 
 
-def tiles_seen(ranges: KeyRanges, num_keys: int) -> tuple[Tensor, Tensor]:
+def visible_tiles(ranges: KeyRanges, num_keys: int) -> tuple[Tensor, Tensor]:
     """Return which tiles of the attention matrix are partly visible, and which are fully visible.
 
     Both are boolean [T / TILE, S / TILE]. The first may include tiles that the mask then empties.
@@ -86,15 +86,19 @@ class FlexMask:
             F.pad(bound, (0, padding), value=fill_value)
             for bound, fill_value in zip(ranges, fill_values, strict=True)
         )
-        self._ranges = KeyRanges._make(varying(send(bound.int(), device), 0) for bound in ranges)
-        partial, full = tiles_seen(ranges, padded_length(num_keys))
+        self._ranges = KeyRanges._make(
+            mark_dynamic(copy_to_device(bound.int(), device), 0) for bound in ranges
+        )
+        partial, full = visible_tiles(ranges, padded_length(num_keys))
         self._tiles = []
         """The tile counts and indices that `BlockMask` takes, in the order of its arguments."""
         for table in (partial, full, partial.T, full.T):
             counts = table.sum(1)
             indices = table.contiguous().argsort(dim=1, descending=True, stable=True)
-            self._tiles.append(varying(send(counts[None, None].int(), device), 2))
-            self._tiles.append(varying(send(indices[None, None].int(), device), 2, 3))
+            self._tiles.append(mark_dynamic(copy_to_device(counts[None, None].int(), device), 2))
+            self._tiles.append(
+                mark_dynamic(copy_to_device(indices[None, None].int(), device), 2, 3)
+            )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
         """Attend under this mask. Takes [1, heads, T or S, D], and returns [1, T, heads, D]."""
@@ -107,7 +111,7 @@ def _pad_to_tiles(x: Tensor) -> Tensor:
     """Turn [1, heads, T, D] into [1, padded T, heads, D], marked as of dynamic length."""
     padding = padded_length(x.shape[2]) - x.shape[2]
     padded = F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, padding))
-    return varying(padded.contiguous(), 1)
+    return mark_dynamic(padded.contiguous(), 1)
 
 
 def _flex(
@@ -130,4 +134,4 @@ def _kernel(device_type: str) -> Callable[..., Tensor]:
 
     Uncompiled, it materialises every score, which only a test can afford.
     """
-    return _flex if device_type == "cpu" else compiled(_flex)
+    return _flex if device_type == "cpu" else compile_fullgraph(_flex)

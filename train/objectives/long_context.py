@@ -8,7 +8,7 @@ those of the short samples, so nothing long is ever generated or prefilled.
 import torch
 
 from specdec.ops.indexing import ranges
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.train.data.packing import Pack
 
 TURN_OPENING = 4
@@ -26,7 +26,7 @@ def join_samples(pack: Pack, max_length: int, seed: int) -> Pack:
     dropped = torch.tensor([0] + [_system_prompt_length(pack)] * (num_samples - 1))
     full_lengths = torch.tensor(pack.lengths)
     lengths = full_lengths - dropped
-    kept_slots = send(ranges(full_lengths.cumsum(0) - lengths, lengths), device)
+    kept_slots = copy_to_device(ranges(full_lengths.cumsum(0) - lengths, lengths), device)
     num_slots = len(kept_slots)
     anchors = pack.anchors - dropped.cumsum(0).repeat_interleave(torch.tensor(pack.anchor_counts))
 
@@ -34,7 +34,7 @@ def join_samples(pack: Pack, max_length: int, seed: int) -> Pack:
     max_shift = max(0, max_length - num_slots)
     shifts = (max_shift * torch.rand(num_samples, generator=generator)).long().sort().values
     shifts[0] = 0
-    positions = send(torch.arange(num_slots) + shifts.repeat_interleave(lengths), device)
+    positions = copy_to_device(torch.arange(num_slots) + shifts.repeat_interleave(lengths), device)
     return Pack(
         lengths=[num_slots],
         tokens=pack.tokens[kept_slots],

@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.errors import SpecdecError
 from specdec.ops.cpu_linear import in_few_shapes
 from specdec.ops.sampling import best
-from specdec.support.compiling import compiled, varying
+from specdec.support.compiling import compile_fullgraph, mark_dynamic
 from specdec.support.plugins import PLUGIN, load_plugin
 
 CHUNK_LOGITS = {"cpu": 2**21, "other": 2**27}
@@ -32,7 +32,7 @@ LossFunction = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 its gradient with respect to the logits."""
 
 
-def chunks(num_rows: int, vocab_size: int, device: torch.device) -> list[slice]:
+def row_chunks(num_rows: int, vocab_size: int, device: torch.device) -> list[slice]:
     """Split `num_rows` into slices that each have about `CHUNK_LOGITS` logits on `device`."""
     max_logits = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["other"])
     size = max(MIN_CHUNK_ROWS, max_logits // vocab_size)
@@ -79,11 +79,13 @@ def l1_row_losses(logits: Tensor, p: Tensor) -> Tensor:
 
 def compiled_kl_loss() -> LossFunction:
     """Return `kl_loss` under torch.compile, set up to compile once for any number of rows."""
-    function = compiled(kl_loss)
+    function = compile_fullgraph(kl_loss)
 
     def loss(logits: Tensor, p: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         # `weights` is a view of a longer tensor, whose size and alignment would cause recompiles.
-        return function(varying(logits, 0), varying(p, 0), varying(weights.clone(), 0))
+        return function(
+            mark_dynamic(logits, 0), mark_dynamic(p, 0), mark_dynamic(weights.clone(), 0)
+        )
 
     return loss
 
@@ -168,7 +170,7 @@ class _ChunkedLoss(torch.autograd.Function):
         total = weights.new_zeros(())
         state_grad = torch.empty_like(states)
         block_grads = [torch.zeros_like(block) if block.requires_grad else None for block in blocks]
-        for chunk in chunks(len(states), len(matrix), device):
+        for chunk in row_chunks(len(states), len(matrix), device):
             inputs = states[chunk].to(dtype)
             # The logits get no name, so that they are freed as soon as the loss returns.
             chunk_loss, logit_grad = loss(_product(inputs, matrix.T), labels(chunk), weights[chunk])

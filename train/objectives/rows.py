@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.ops.attention import Scoring, bias_from, biased_attention, varying_shapes
-from specdec.support.hardware import send
+from specdec.support.hardware import copy_to_device
 from specdec.train.data.packing import Pack
 
 CPU_QUERY_BLOCK = 64
@@ -26,10 +26,10 @@ class Rows:
         depths = range(min(depth, int(pack.reach.max())))
         self.kept = [(pack.reach > d).nonzero()[:, 0] for d in depths]
         """For each depth, the indices into `pack.anchors` of the anchors that reach it."""
-        self.slots = [send(pack.anchors[kept], device) for kept in self.kept]
+        self.slots = [copy_to_device(pack.anchors[kept], device) for kept in self.kept]
         """For each depth, the slots of those anchors, on the device."""
         continuing = [(pack.reach[self.kept[d]] > d + 1).nonzero()[:, 0] for d in depths]
-        self.parents = [send(indices, device) for indices in continuing]
+        self.parents = [copy_to_device(indices, device) for indices in continuing]
         """For each depth, the indices of its rows that continue to the next, on the device."""
         self.anchor = torch.cat(self.kept)
         """Each row's index into `pack.anchors`."""

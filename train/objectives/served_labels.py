@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from specdec.engine.options import make_params
-from specdec.ops.penalties import BatchPenalties, Preceding, masked
-from specdec.support.hardware import send
+from specdec.ops.penalties import BatchPenalties, PrecedingTokens, apply_token_bitmask
+from specdec.support.hardware import copy_to_device
 from specdec.target.grammar import Grammars, is_allowed
 from specdec.train.data.packing import Pack
 from specdec.train.data.shards import Sample
@@ -76,8 +76,8 @@ class ServedSample:
         full_logits.index_copy_(1, ids, logits.float())
         if self._params.schema:
             bitmasks = self._grammar_bitmasks[positions.numpy() + 1 - self._prompt_length]
-            allowed = send(torch.from_numpy(bitmasks), logits.device)
-            full_logits = masked(full_logits, allowed, FORBIDDEN_LOGIT)
+            allowed = copy_to_device(torch.from_numpy(bitmasks), logits.device)
+            full_logits = apply_token_bitmask(full_logits, allowed, FORBIDDEN_LOGIT)
         if self._params.adjustments.active:
             full_logits = self._apply_penalties(full_logits, positions)
         return full_logits[:, ids]
@@ -89,8 +89,10 @@ class ServedSample:
         token_positions = torch.arange(int(positions.max()) + 1)
         tokens = self._sample.tokens[token_positions].long()[None]
         visible = (token_positions <= positions[:, None])[None]
-        preceding = Preceding._make(send(x, device) for x in (tokens, token_positions, visible))
-        penalties = BatchPenalties._make(send(x, device) for x in host_penalties)
+        preceding = PrecedingTokens._make(
+            copy_to_device(x, device) for x in (tokens, token_positions, visible)
+        )
+        penalties = BatchPenalties._make(copy_to_device(x, device) for x in host_penalties)
         return penalties.apply(logits[None], preceding)[0]
 
 

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import torch
 
 from specdec.api import Setup
-from specdec.engine.failures import FAILED
+from specdec.engine.failures import SCHEMA_FAILED
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource, find_head
 from specdec.prompts.reading import Reading
-from specdec.report.pairing import HIGHER, LOWER, ByPrompt, change, paired_gain
-from specdec.support.terminal import counted
+from specdec.report.pairing import HIGHER, LOWER, ByPrompt, classify_change, paired_gain
+from specdec.support.terminal import format_count
 from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.train.distributed import Distributed
 from specdec.train.fit.run_layers import with_continued_head
 from specdec.train.guards import (
     TRAINING_OOM_REMEDY,
-    explaining_compilation,
-    explaining_memory,
-    sole_use,
+    explain_compile_errors,
+    explain_oom,
+    lock_folder,
 )
 from specdec.train.refresh import traffic
 from specdec.train.refresh.folder import (
@@ -137,7 +137,7 @@ class Refresh:
         """
         folder = self.folder
         deadlines = _Deadlines.from_now(minutes)
-        with sole_use(folder.path):
+        with lock_folder(folder.path):
             state = self._open_folder()
             recipe = self._recipe.with_keys(Source.PLAN, {"head.init": folder.current.resolve()})
             recipe = with_continued_head(recipe)
@@ -148,7 +148,7 @@ class Refresh:
                 "new_requests": len(requests),
             }
             try:
-                with explaining_memory("refreshing", TRAINING_OOM_REMEDY), explaining_compilation():
+                with explain_oom("refreshing", TRAINING_OOM_REMEDY), explain_compile_errors():
                     outcome, kept = self._try_candidate(recipe, state, requests, kept, deadlines)
             except _TooLittleTraffic as reason:
                 # The cursors stay where they were, so these requests count as new again next time.
@@ -253,7 +253,9 @@ class Refresh:
             len(older_tests),
         )
         if trial.failures:
-            log.warning("Skipped %s %s.", counted(len(trial.failures), "request"), FAILED)
+            log.warning(
+                "Skipped %s %s.", format_count(len(trial.failures), "request"), SCHEMA_FAILED
+            )
         if not (training and new_tests):
             raise _TooLittleTraffic(
                 "The new completions end at their first token, or fail, "
@@ -271,8 +273,8 @@ class Refresh:
 
         new_gain = paired_gain(candidate_on_new, current_on_new)
         older_gain = paired_gain(candidate_on_older, current_on_older)
-        new_change = change(new_gain.accept_length_gain_interval)
-        older_change = change(older_gain.accept_length_gain_interval)
+        new_change = classify_change(new_gain.accept_length_gain_interval)
+        older_change = classify_change(older_gain.accept_length_gain_interval)
         reason = f"The candidate's accept length is {new_change} on the newest conversations"
         reason += f", and {older_change} on older ones." if older_tests else "."
         outcome = {

@@ -19,9 +19,9 @@ from typing import IO, Any
 from pydantic import BaseModel
 
 from specdec.errors import SpecdecError
-from specdec.prompts.readers.containers import COMPRESSIONS, DAMAGE, File
+from specdec.prompts.readers.containers import COMPRESSIONS, READ_ERRORS, File
 from specdec.prompts.readers.files import EXTENSIONS
-from specdec.prompts.readers.locate import Part, locate
+from specdec.prompts.readers.locate import SourceFile, locate
 from specdec.prompts.readers.values import parse_json
 from specdec.prompts.reading import MAX_ROW_CHARACTERS, Reading
 from specdec.support.hub import files_digest
@@ -65,7 +65,7 @@ class NewTraffic:
         self._cursors: list[Cursor] = []
         self.broken_lines = 0
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[SourceFile]:
         """Yield each file's new rows, read on demand: newest file and newest row first."""
         while self._unopened:
             with ExitStack() as stack:
@@ -78,7 +78,7 @@ class NewTraffic:
                 self._open(self._unopened.pop(), stack, read_rows=False)
         return self._cursors
 
-    def _open(self, path: Path, stack: ExitStack, read_rows: bool = True) -> list[Part]:
+    def _open(self, path: Path, stack: ExitStack, read_rows: bool = True) -> list[SourceFile]:
         """Record a file's new cursor and return its new rows. It stays open until `stack` closes.
 
         Without `read_rows`, only the cursor matters, so a compressed file is not opened. A file
@@ -103,11 +103,11 @@ class NewTraffic:
             parts = locate(str(path), self._reading, stack) if read_rows and not was_read else []
             self._cursors.append(Cursor(offset=0, first=digest, last="", stamp=stamp))
             return [part._replace(rows=self._last_rows(part)) for part in reversed(parts)]
-        except (*DAMAGE, SpecdecError) as error:  # It may be half compressed, or gone by now.
+        except (*READ_ERRORS, SpecdecError) as error:  # It may be half compressed, or gone by now.
             log.warning("%s is left for next time, as it cannot be read: %s", path, error)
             return []
 
-    def _find_new_lines(self, file: IO[bytes], path: Path, stamp: str) -> list[Part]:
+    def _find_new_lines(self, file: IO[bytes], path: Path, stamp: str) -> list[SourceFile]:
         """Record a JSON Lines file's new cursor, and return its rows after the furthest old one."""
         file.seek(0)
         first_bytes = file.read(DIGEST_WINDOW_BYTES)
@@ -129,7 +129,9 @@ class NewTraffic:
         self._cursors.append(Cursor(offset=end, first=first_digest, last=last_digest, stamp=stamp))
         if start >= end:
             return []
-        return [Part(str(path), "JSON", "byte", self._json_rows(file, start, end), path.parent)]
+        return [
+            SourceFile(str(path), "JSON", "byte", self._json_rows(file, start, end), path.parent)
+        ]
 
     def _json_rows(self, file: IO[bytes], start: int, end: int) -> Iterator[tuple[int, Any]]:
         """Yield (offset, object) for the lines in a byte range, last first; count broken ones."""
@@ -140,7 +142,7 @@ class NewTraffic:
             elif line.strip():
                 self.broken_lines += 1
 
-    def _last_rows(self, part: Part) -> Iterator[tuple[int, Any]]:
+    def _last_rows(self, part: SourceFile) -> Iterator[tuple[int, Any]]:
         """Yield the last `max_rows` rows of a file that can only be read forwards, last first."""
         yield from reversed(deque(part.rows, maxlen=self._max_rows))
 

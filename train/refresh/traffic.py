@@ -10,11 +10,11 @@ from typing import Any
 from specdec.errors import MissingExtra, SpecdecError
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.keys import prompt_key
-from specdec.prompts.readers.locate import Part
+from specdec.prompts.readers.locate import SourceFile
 from specdec.prompts.reading import Reading
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptStream
-from specdec.support.terminal import quietly
+from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.train.data.shards import new_sample
 from specdec.train.recipe import Recipe
@@ -42,7 +42,7 @@ def max_new_requests(recipe: Recipe) -> int:
 
 
 def read_new_requests(
-    parts: Iterable[Part],
+    parts: Iterable[SourceFile],
     reading: Reading,
     recipe: Recipe,
     info: TargetInfo,
@@ -82,7 +82,7 @@ def read_new_requests(
 
 
 def _encode_requests(
-    part: Part, reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat
+    part: SourceFile, reading: Reading, recipe: Recipe, info: TargetInfo, chat: Chat
 ) -> Iterator[LoggedRequest]:
     """Yield one log's requests as token ids, with their sampling options and usable completions.
 
@@ -94,9 +94,9 @@ def _encode_requests(
     rows.log_part = part
     stated_options = data.stated_options()
     resolver = OptionResolver(info, stated_options, as_served=True)
-    max_length = data.longest_prompt(info.context)
+    max_length = data.longest_prompt(info.max_model_len)
     try:
-        with quietly():
+        with suppress_logs():
             prompts = chat.stream(rows, max_length, "Raise --data.max_length.", serving=resolver)
             for prompt in prompts:
                 completion = _logged_completion(prompt, reading, info, data.max_new_tokens)
@@ -123,12 +123,12 @@ def _logged_completion(
     The list is empty if the log has no token ids, or if they are another model's or are invalid.
     """
     origin = prompt.prompt.origin
-    model_name = origin.answered_by or origin.asked_of or ""
+    model_name = origin.response_model or origin.request_model or ""
     token_ids = origin.token_ids or []
-    is_from_target = model_name == reading.server_model or info.is_named(model_name)
+    is_from_target = model_name == reading.server_model or info.matches_served_name(model_name)
     if not is_from_target or origin.fault or max(token_ids, default=0) >= info.vocab_size:
         return []
-    return token_ids[: min(max_new_tokens, info.context - len(prompt.ids))]
+    return token_ids[: min(max_new_tokens, info.max_model_len - len(prompt.ids))]
 
 
 def split_requests(

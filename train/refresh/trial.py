@@ -17,7 +17,7 @@ from specdec.engine.failures import Failures
 from specdec.engine.options import make_params
 from specdec.engine.requests import RequestParams
 from specdec.heads.io import HeadSource
-from specdec.heads.kinds import saved_kind
+from specdec.heads.kinds import saved_head_class
 from specdec.target.model import Target
 from specdec.train.auto.budget import TARGET_STEPS, batch_tokens_for, learning_rate, to_minutes
 from specdec.train.data.features import StateReader
@@ -27,7 +27,7 @@ from specdec.train.data.shards import new_sample
 from specdec.train.distributed import Distributed
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.loop import Trainer
-from specdec.train.fit.validation import replay_answers
+from specdec.train.fit.validation import replay_completions
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import Recipe
 from specdec.train.refresh.folder import LoggedRequest
@@ -84,7 +84,7 @@ class Trial:
         dropped. Past `deadline`, a value of `time.perf_counter`, it goes on only to reach
         `min_count` examples, and for a bounded number of tries.
         """
-        engine = Engine(self.target, keep_taps=self._aux_layers)
+        engine = Engine(self.target, keep_aux_layers=self._aux_layers)
         batch_size = GPU_BATCH_SIZE if self.target.device.type == "cuda" else CPU_BATCH_SIZE
         remaining = iter(requests)
         examples: list[TrafficExample] = []
@@ -144,7 +144,7 @@ class Trial:
             "train.max_minutes": to_minutes(seconds),
             "train.epochs": MAX_EPOCHS,
             "train.batch_tokens": round(batch_tokens_for(MAX_EPOCHS * tokens, processes=1)),
-            "train.lr": LR_FRACTION * learning_rate(self.target.info.width, TARGET_STEPS),
+            "train.lr": LR_FRACTION * learning_rate(self.target.info.hidden_size, TARGET_STEPS),
             "train.checkpoint_steps": NEVER,
             "train.checkpoint_minutes": NEVER,
             "train.validation_steps": NEVER,
@@ -175,7 +175,7 @@ class Trial:
         objective.tokens_are_labels = True
         packer = self._make_packer(examples, self.recipe, source)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            return replay_answers(objective, packer, packer.trained.tolist(), self.target)
+            return replay_completions(objective, packer, packer.trained.tolist(), self.target)
 
     def _make_packer(
         self, examples: Sequence[TrafficExample], recipe: Recipe, head: HeadPlan | HeadSource
@@ -183,8 +183,10 @@ class Trial:
         """Return a `Packer` that makes the examples into micro-batches, with none held out."""
         samples = [example.request.sample for example in examples]
         stats = PromptStats.of(len(sample.tokens) for sample in samples)
-        block_rows = objective_class(saved_kind(head.config.specdec.kind)).block_rows(head.config)
-        limits = pack_limits(recipe, stats, self.target.context, block_rows, 1)
+        block_rows = objective_class(saved_head_class(head.config.specdec.kind)).block_rows(
+            head.config
+        )
+        limits = pack_limits(recipe, stats, self.target.max_model_len, block_rows, 1)
 
         def get_states(indices: Sequence[int]) -> list[Tensor]:
             return [examples[index].states for index in indices]

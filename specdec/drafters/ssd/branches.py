@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.drafters.ngram_index import agreement
+from specdec.drafters.ngram_index import common_prefix_length
 from specdec.drafters.token_map import TokenMap
 from specdec.ops.attention import chain_mask
 from specdec.ops.cached_attention import CachedAttention
 from specdec.ops.packed_attention import PackedAttention, Segment
-from specdec.ops.sampling import BatchSampling, draw
+from specdec.ops.sampling import BatchSampling, sample_from_weights
 from specdec.target.model import Target
 
 VerifyOutcome = tuple[int, int]
@@ -77,7 +77,7 @@ class BranchDrafter:
             self._cache = self._model.new_cache(1, self._capacity)
             self._cached_ids = []
         context_ids = token_ids[:-1]
-        num_cached = agreement(self._cached_ids, context_ids)
+        num_cached = common_prefix_length(self._cached_ids, context_ids)
         if num_cached < len(context_ids):
             segment = Segment(len(context_ids) - num_cached, 0, num_cached)
             attend = PackedAttention([segment], self._model.device, self._cache)
@@ -159,7 +159,7 @@ class BranchDrafter:
                 probs = sampling.params.probs(logits[None])[0]
                 probs = _apply_saguaro(probs, sampling.guesses[depth], sampling.saguaro)
                 probs_by_depth.append(probs)
-                indices = draw(probs, sampling.noise[depth].expand(num_chains))
+                indices = sample_from_weights(probs, sampling.noise[depth].expand(num_chains))
             tokens = self._token_map.target_ids[indices]
             tokens_by_depth.append(tokens)
         chain_probs = torch.stack(probs_by_depth, 1) if probs_by_depth else [None] * num_chains

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from specdec.drafters.draft_device import available_cores
 from specdec.drafters.hooks import ProposerHooks
 from specdec.drafters.interface import DraftContext, DraftParams, History
-from specdec.drafters.ngram_index import agreement
+from specdec.drafters.ngram_index import common_prefix_length
 from specdec.drafters.ssd.branches import (
     BranchDrafter,
     ChainSampling,
@@ -27,7 +27,7 @@ from specdec.errors import SpecdecError
 from specdec.ops.packed_attention import Segment
 from specdec.ops.sampling import BatchSampling
 from specdec.ops.verify import Draft
-from specdec.support.threads import side_threads
+from specdec.support.threads import start_thread_pool
 from specdec.target.model import Target
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class SSDDrafter(ProposerHooks):
         self._saguaro = saguaro
         self._requests: dict[int, _SSDRequest] = {}
         self._id_counter = count(1)
-        self._worker = side_threads("drafter", cores=threads)
+        self._worker = start_thread_pool("drafter", cores=threads)
         self.forget()
 
     def forget(self) -> None:
@@ -199,7 +199,7 @@ class SSDDrafter(ProposerHooks):
                 self._num_verified += min(accepted + 1, self._draft_length)
             # A schema may have replaced tokens of the draft.
             accepted_ids = token_ids[len(request.context_ids) : -1]
-            if agreement(request.draft_ids, accepted_ids) == accepted:
+            if common_prefix_length(request.draft_ids, accepted_ids) == accepted:
                 outcome = (accepted, token_ids[-1])
                 outcomes = request.outcomes.result()
                 if outcome in outcomes:

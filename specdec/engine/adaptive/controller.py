@@ -6,7 +6,7 @@ from time import perf_counter
 from torch import Tensor
 
 from specdec.drafters.lookup import Lookup, LookupDraft
-from specdec.drafters.ngram_index import agreement
+from specdec.drafters.ngram_index import common_prefix_length
 from specdec.engine.adaptive.costs import Costs
 from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy, EarlyStop
 from specdec.engine.graph_runner import GraphModelRunner
@@ -104,7 +104,9 @@ class DraftController:
                 # A lookup's tokens are accepted exactly where they equal the output, so its draft
                 # can be scored even if it was not used.
                 draft = self._lookup_drafts[index][row]
-                stats[index].learn(draft.confidence[: len(tokens)], agreement(draft.tokens, tokens))
+                stats[index].learn(
+                    draft.confidence[: len(tokens)], common_prefix_length(draft.tokens, tokens)
+                )
                 ngram_index.extend(tokens)
             if early_stop is not None:
                 confidences = [by_row[row] for by_row in early_stop.observed[: early_stop.length]]

@@ -34,13 +34,13 @@ class CostTable:
 
         Timing preempts the running requests.
         """
-        max_model_len = self._runner.target.context
+        max_model_len = self._runner.target.max_model_len
         total_length = sum(
             len(request.prompt_ids) + min(request.limit(max_model_len) // 2, MAX_TIMED_OUTPUT)
             for request in requests
         )
         length = total_length // len(requests)
-        for sampling in dict.fromkeys(request.settings.sampling for request in requests):
+        for sampling in dict.fromkeys(request.params.sampling for request in requests):
             level = self._sampler_level([sampling])
             measured = self.timed[plan, level]
             for size in (1, batch_size):
@@ -54,13 +54,13 @@ class CostTable:
     def for_round(self, plan: DraftPlan) -> Costs:
         """Return the costs of the running requests' next round, interpolated by batch size."""
         requests = self._runner.running
-        level = self._sampler_level([running.request.settings.sampling for running in requests])
+        level = self._sampler_level([running.request.params.sampling for running in requests])
         return costs_at(self.timed[plan, level], len(requests))
 
     def _sampler_level(self, samplings: Sequence[Sampling]) -> int:
         """Rank a batch's sampling cost by its costliest request, from 0 (greedy) to 3 (a sort)."""
         work = self._runner.sampling_work(samplings)
-        return work.some_sampled + (work.ranked > 0) + (work.ranked == EVERY_TOKEN)
+        return work.any_sampled + (work.ranked > 0) + (work.ranked == EVERY_TOKEN)
 
     def _measure(self, batch_size: int, length: int, sampling: Sampling) -> Costs:
         """Preempt all requests, and time rounds on `batch_size` dummy rows of `length` tokens."""

@@ -65,7 +65,9 @@ def measure_costs(runner: ModelRunner) -> Costs:
     shape = runner.shape
     # Random tokens, since distinct ones reach more of a target's experts.
     rng = np.random.default_rng(0)
-    tokens = rng.integers(target.info.vocab_size, size=(len(runner.running), shape.widest)).tolist()
+    tokens = rng.integers(
+        target.info.vocab_size, size=(len(runner.running), shape.max_draft_tokens)
+    ).tolist()
 
     def time_call(function: Callable[[], object]) -> float:
         start = perf_counter()
@@ -79,7 +81,7 @@ def measure_costs(runner: ModelRunner) -> Costs:
     # Keyed by the drafter's index, or None for verification, and by the draft length.
     tasks: dict[tuple[int | None, int], Callable[[], object]] = {}
     warmup_seconds: dict[int, float] = {}
-    for length in coarse_lengths(shape.widest):
+    for length in coarse_lengths(shape.max_draft_tokens):
         task = partial(verify_random_draft, length)
         tasks[None, length] = task
         # Twice, because a shape's first run builds its kernels.
@@ -102,7 +104,7 @@ def measure_costs(runner: ModelRunner) -> Costs:
         per_token = max(0.0, relative[index, length] - first_token) / max(1, length - 1)
         draft_costs[index] = [0.0, *(first_token + per_token * n for n in range(params.size))]
     timed_verify = {length: relative[None, length] for length in warmup_seconds}
-    verify_costs = _monotonic_costs(timed_verify, shape.widest)
+    verify_costs = _monotonic_costs(timed_verify, shape.max_draft_tokens)
     return Costs(float(np.median(seconds[:, 0])), verify_costs, draft_costs)
 
 

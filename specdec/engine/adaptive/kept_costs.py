@@ -69,4 +69,4 @@ def _model_key(runner: ModelRunner) -> object:
     verify_budget = runner.block_selector.budget if runner.block_selector else 0
     draft_budgets = [hooks_of(drafter).sparse_budget for drafter in runner.drafters.values()]
     target_key = (target.info.config, target, target.dtype, target.backend)
-    return *target_key, drafters, runner.shape.widest, verify_budget, draft_budgets
+    return *target_key, drafters, runner.shape.max_draft_tokens, verify_budget, draft_budgets

@@ -1,1 +1,1 @@
-"""Triton kernels, registered as `torch.ops.specdec`. Importing one of these modules needs Triton."""
+"""Triton kernels, registered as `torch.ops.specdec`. Importing any of them needs Triton."""

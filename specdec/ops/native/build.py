@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from specdec.errors import SpecdecError, first_line
-from specdec.support.formats import replacing
+from specdec.support.formats import atomic_write
 from specdec.support.user_cache import VARIABLE as CACHE_VARIABLE
 from specdec.support.user_cache import cache_path
 
@@ -146,5 +146,5 @@ def _compile(flags: list[str], path: Path) -> None:
             raise Unavailable(
                 f"{compiler[0]} failed ({cause[:200]}). Name a newer compiler, with OpenMP, in CXX"
             )
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             shutil.copy(built, scratch)

@@ -37,7 +37,7 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 """For each file extension, the function that wraps a binary stream in its decompressor."""
 ARCHIVES = {".zip": "zip", ".tar": "tar", ".tgz": "tar"}
 """For each archive extension, the fsspec file system that reads it."""
-DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+READ_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 """The exceptions that a truncated, corrupt or unreadable file raises."""
 ARCHIVE_ERRORS = (RuntimeError, ValueError, LookupError, AttributeError)
 """What archive readers raise for a password, an unknown method, a broken link or a bad index."""
@@ -109,7 +109,7 @@ def open_archive(archive: File) -> Iterator[list[File]]:
 @contextmanager
 def reporting_read_errors(path: PurePath, *extra_errors: type[Exception]) -> Iterator[None]:
     """Turn I/O and decompression errors, and `extra_errors`, into a `SpecdecError` about `path`."""
-    read_errors: tuple[type[Exception], ...] = (*DAMAGE, *extra_errors)
+    read_errors: tuple[type[Exception], ...] = (*READ_ERRORS, *extra_errors)
     try:
         yield
     except SpecdecError:

@@ -14,7 +14,7 @@ from specdec.prompts.readers.containers import ARCHIVES, COMPRESSIONS, File, ope
 from specdec.prompts.readers.files import BINARY_FORMATS, EXTENSIONS, read_file_rows
 from specdec.prompts.readers.typed_tables import enumerate_without_nulls, read_saved_dataset
 from specdec.prompts.reading import Reading, option_hint
-from specdec.support.hub_errors import require_hub_up
+from specdec.support.hub_errors import raise_if_hub_outage
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ FORMAT_DESCRIPTIONS = {
 }
 
 
-class Part(NamedTuple):
+class SourceFile(NamedTuple):
     """One file or data set of a prompt source. Nothing is read until `rows` is iterated."""
 
     label: str
@@ -53,14 +53,14 @@ def is_builtin(name: str) -> bool:
     return name.partition(":")[0] == BUILTIN
 
 
-def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
+def locate(name: str, reading: Reading, stack: ExitStack) -> list[SourceFile]:
     """Resolve a prompt source to lazy row readers, one for each of its files or data sets.
 
     `name` is a path, a Hub data set or `builtin`. Archives stay open until `stack` closes.
     """
     if is_builtin(name):
         rows = _read_builtin_rows(name.partition(":")[2])
-        return [Part(name, "the packaged prompts", "row", enumerate(rows, 1))]
+        return [SourceFile(name, "the packaged prompts", "row", enumerate(rows, 1))]
     if name == SELF:
         raise SpecdecError(
             "`self` prompts are written by a target. Give `self` to `train` or `eval`."
@@ -75,10 +75,10 @@ def locate(name: str, reading: Reading, stack: ExitStack) -> list[Part]:
             "OWNER/NAME, `builtin` or `self`."
         )
     hub_rows = _stream_hub_rows(name, **hub_match.groupdict())
-    return [Part(name, "a Hub data set", "row", enumerate_without_nulls(hub_rows))]
+    return [SourceFile(name, "a Hub data set", "row", enumerate_without_nulls(hub_rows))]
 
 
-def _locate_path(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
+def _locate_path(path: Path, reading: Reading, stack: ExitStack) -> list[SourceFile]:
     """Return the row readers for a local file, archive, folder or `save_to_disk` data set."""
     if (path / "dataset_dict.json").is_file():
         splits = sorted(state.parent.name for state in path.glob("*/state.json"))
@@ -89,7 +89,7 @@ def _locate_path(path: Path, reading: Reading, stack: ExitStack) -> list[Part]:
             )
         path /= split
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
-        return [Part(str(path), "a saved data set", "row", read_saved_dataset(path), path)]
+        return [SourceFile(str(path), "a saved data set", "row", read_saved_dataset(path), path)]
 
     files = [File.on_disk(path)]
     if path.is_dir():
@@ -112,12 +112,12 @@ def _default_split(splits: list[str]) -> str:
     return splits[0] if len(splits) == 1 else "train"
 
 
-def _file_part(file: File, reading: Reading) -> Part:
+def _file_part(file: File, reading: Reading) -> SourceFile:
     """Return the lazy row reader for one file, with its label and the description of its format."""
     file_format = reading.format or EXTENSIONS.get(file.extension, "")
     description = FORMAT_DESCRIPTIONS.get(file_format, "")
     unit = "row" if file_format in BINARY_FORMATS else "line"
-    return Part(str(file.path), description, unit, read_file_rows(file, reading))
+    return SourceFile(str(file.path), description, unit, read_file_rows(file, reading))
 
 
 def _select_prompt_files(folder: PurePath, files: list[File], reading: Reading) -> list[File]:
@@ -177,7 +177,7 @@ def _stream_hub_rows(name: str, repo: str, config: str | None, split: str | None
     try:
         splits = datasets.load_dataset(repo, config, streaming=True)
     except Exception as error:  # datasets passes on the errors of many libraries.
-        require_hub_up(error, repo)
+        raise_if_hub_outage(error, repo)
         raise SpecdecError(
             f"The prompt source {name} is neither a path nor a Hub data set that loads: "
             f"{first_line(error)}. Check the name, written OWNER/NAME[:CONFIG][@SPLIT]; for a "
@@ -191,7 +191,7 @@ def _stream_hub_rows(name: str, repo: str, config: str | None, split: str | None
     try:
         yield from splits[split]
     except Exception as error:
-        require_hub_up(error, repo)
+        raise_if_hub_outage(error, repo)
         raise SpecdecError(
             f"The data set {name} stopped streaming: {first_line(error)}. Run again, or fetch its "
             f"files with `hf download --repo-type dataset {repo}` and give their folder."

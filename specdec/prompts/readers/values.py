@@ -43,7 +43,7 @@ def require_depth(value: Any, text: str) -> Any:
     return value
 
 
-def structured(value: Any) -> Any:
+def parse_structured(value: Any) -> Any:
     """Parse a string that starts with `[` or `{` into a list or dict. Return others unchanged.
 
     The string may be JSON, or a Python or NumPy repr. If it is neither, raises `SpecdecError`.

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from specdec.clients.answers import AnswerServer, answer_all
+from specdec.clients.completions import CompletionClient, complete_all
 from specdec.clients.pool import ServerPool
 from specdec.engine.engine import Engine
 from specdec.errors import SpecdecError
@@ -28,8 +28,13 @@ from specdec.train.data.image_requests import ImageRequests
 from specdec.train.data.server_states import ServerStates, require_extractable, server_command
 from specdec.train.data.shards import Shard
 from specdec.train.distributed import Distributed
-from specdec.train.guards import TO_LOAD, explaining_memory
-from specdec.train.recipe import SHORTEST_ANSWER, USUAL_LONGEST_PROMPT, Recipe, TargetKeys
+from specdec.train.guards import LOADING_OOM_REMEDY, explain_oom
+from specdec.train.recipe import (
+    DEFAULT_MAX_PROMPT_TOKENS,
+    MIN_COMPLETION_TOKENS,
+    Recipe,
+    TargetKeys,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +45,14 @@ def load_for_run(keys: TargetKeys, info: TargetInfo, dtype: torch.dtype, devices
     `dtype` is what the recipe's `keys.dtype` resolved to. If the recipe asks for float32, drafters
     keep their full precision too.
     """
-    with explaining_memory("loading the target", TO_LOAD):
+    with explain_oom("loading the target", LOADING_OOM_REMEDY):
         target = load_target(info, dtype_name(dtype), devices)
     target.exact_drafters = keys.dtype == "float32"
     return target
 
 
 @dataclass
-class AnswerSource:
+class CompletionSource:
     """Generates a run's completions with specdec's own engine. Its subclasses use servers.
 
     `target` and `shards` are functions, so that neither is loaded before it is needed.
@@ -79,11 +84,11 @@ class AnswerSource:
         log.info("Loaded %s on %s in %s.", self.info.name, devices, dtype_name(dtype))
         return target
 
-    def handed_states(self) -> ServerStates | None:
+    def server_state_client(self) -> ServerStates | None:
         """Return the client that gets hidden states from servers, or None to compute them here."""
         return None
 
-    def require_able(self, has_images: bool) -> None:
+    def require_supported(self, has_images: bool) -> None:
         """Raise `SpecdecError` if this source cannot serve the recipe.
 
         `has_images` says whether any stored sample has an image.
@@ -99,32 +104,32 @@ class AnswerSource:
 
     def longest_prompt(self) -> int:
         """Return the most tokens that a prompt may have and still leave room for a completion."""
-        return self.info.context - SHORTEST_ANSWER
+        return self.info.max_model_len - MIN_COMPLETION_TOKENS
 
     def instructions(self, longest_prompt: int) -> list[str]:
         """Return lines that tell the user what to start before the run, if anything."""
         return []
 
-    def prompt_writer(self) -> Engine | RemoteGenerator:
+    def prompt_generator(self) -> Engine | RemoteGenerator:
         """Return the engine that generates `self` prompts."""
         return Engine(self.target())
 
-    def answerer(self, with_states: bool) -> GenerateFn:
+    def generate_fn(self, with_states: bool) -> GenerateFn:
         """Return the function that generates completions, with their hidden states if asked."""
         taps = self.taps if with_states else None
         return engine_answerer(self.target(), self.recipe, self.shards(), taps)
 
 
-class AnswerServers(AnswerSource):
+class ServerCompletionSource(CompletionSource):
     """Gets completions from the servers in `data.server`. Hidden states are computed locally."""
 
     gives_states = False
 
     @cached_property
-    def _pool(self) -> ServerPool[AnswerServer]:
+    def _pool(self) -> ServerPool[CompletionClient]:
         """The pool of servers, each of which is checked on first use."""
         data = self.recipe.data
-        servers = [AnswerServer(url, self.info, data.server_model) for url in data.servers]
+        servers = [CompletionClient(url, self.info, data.server_model) for url in data.servers]
         for server in servers:
             server.check()
             log.info("%s answers as %s.", server.url, server.model)
@@ -136,14 +141,14 @@ class AnswerServers(AnswerSource):
 
     def longest_prompt(self) -> int:
         """Return the most tokens of a prompt that leave room for a completion on every server."""
-        return min(server.context for server in self._pool.servers) - SHORTEST_ANSWER
+        return min(server.context for server in self._pool.servers) - MIN_COMPLETION_TOKENS
 
-    def answerer(self, with_states: bool) -> GenerateFn:
+    def generate_fn(self, with_states: bool) -> GenerateFn:
         """Return the function that gets completions from the servers, never with hidden states."""
-        return partial(answer_all, self._pool, chat_for=ImageRequests(self.recipe, self.info))
+        return partial(complete_all, self._pool, chat_for=ImageRequests(self.recipe, self.info))
 
 
-class StateServers(AnswerSource):
+class ServerStateSource(CompletionSource):
     """Gets completions and hidden states from vLLM servers. The target's layers are not loaded."""
 
     has_layers = False
@@ -158,11 +163,11 @@ class StateServers(AnswerSource):
         log.info("Loading the embedding, final norm and output layer of %s.", self.info.name)
         return LayerlessTarget(self.info, dtype, dist.device, tokenizer)
 
-    def handed_states(self) -> ServerStates:
+    def server_state_client(self) -> ServerStates:
         """Return the client that gets hidden states from the servers."""
         return self.states
 
-    def require_able(self, has_images: bool) -> None:
+    def require_supported(self, has_images: bool) -> None:
         """Raise `SpecdecError` if vLLM cannot return the states needed, or samples have images."""
         require_extractable(self.info, self.taps)
         if has_images:
@@ -196,11 +201,11 @@ class StateServers(AnswerSource):
             server_command(self.recipe, self.info, self.taps, max_model_len),
         ]
 
-    def prompt_writer(self) -> Engine | RemoteGenerator:
+    def prompt_generator(self) -> Engine | RemoteGenerator:
         """Return a stand-in for an engine, which generates `self` prompts on the servers."""
-        return RemoteGenerator(self.answerer(with_states=False), self.target().stop_tokens)
+        return RemoteGenerator(self.generate_fn(with_states=False), self.target().stop_tokens)
 
-    def answerer(self, with_states: bool) -> GenerateFn:
+    def generate_fn(self, with_states: bool) -> GenerateFn:
         """Return the function that gets completions from the servers, with states if asked."""
         return self.states.generate_fn(with_states)
 
@@ -211,12 +216,12 @@ class StateServers(AnswerSource):
         """
         data = self.recipe.data
         if not data.samples:
-            longest_prompt = data.max_length or max(longest_prompt, USUAL_LONGEST_PROMPT)
-        return min(self.info.context, longest_prompt + data.max_new_tokens)
+            longest_prompt = data.max_length or max(longest_prompt, DEFAULT_MAX_PROMPT_TOKENS)
+        return min(self.info.max_model_len, longest_prompt + data.max_new_tokens)
 
 
-def source_class(recipe: Recipe) -> type[AnswerSource]:
+def source_class(recipe: Recipe) -> type[CompletionSource]:
     """Return the kind of completion source that `data.features` and `data.server` select."""
     if recipe.data.features == "server":
-        return StateServers
-    return AnswerServers if recipe.data.server else AnswerSource
+        return ServerStateSource
+    return ServerCompletionSource if recipe.data.server else CompletionSource

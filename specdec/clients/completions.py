@@ -22,7 +22,7 @@ ChatRequestBuilder = Callable[[list[int]], dict[str, Any]]
 """Given the token ids of a prompt with images, returns the chat request that renders to them."""
 
 
-class AnswerServer:
+class CompletionClient:
     """A client that generates the target's completions on one server. Call `check` first.
 
     `model` is the server's name for the target. If it is None, the target's own name is sought.
@@ -45,7 +45,9 @@ class AnswerServer:
     @property
     def context(self) -> int:
         """The max model length: the target's, or the server's if that is shorter."""
-        return min(self.info.context, self.card.get("max_model_len") or self.info.context)
+        return min(
+            self.info.max_model_len, self.card.get("max_model_len") or self.info.max_model_len
+        )
 
     def check(self) -> None:
         """Find the target among the server's models, or raise a `SpecdecError`."""
@@ -167,7 +169,7 @@ class AnswerServer:
             )
 
 
-def answer_all(
+def complete_all(
     pool: ServerPool[Any], prompts: Sequence[Any], settings: Sequence[RequestParams], **options: Any
 ) -> Iterator[tuple[int, RequestOutput]]:
     """Complete `prompts` on the pool's servers, and yield `(index, output)` as they finish.
@@ -179,7 +181,7 @@ def answer_all(
     rng = random.Random(settings[0].seed)
     seeds = [rng.getrandbits(31) for _ in prompts]
 
-    def complete(server: AnswerServer, index: int) -> RequestOutput:
+    def complete(server: CompletionClient, index: int) -> RequestOutput:
         prompt_ids = with_images(list(map(int, prompts[index])), images_of(prompts[index]))
         try:
             return server.complete(prompt_ids, settings[index], seeds[index], **options)
@@ -196,4 +198,4 @@ def _is_target(card: dict[str, Any], info: TargetInfo) -> bool:
 
     `root` is the model's real name, while `id` may be an alias.
     """
-    return info.is_named(str(card.get("root") or card["id"]))
+    return info.matches_served_name(str(card.get("root") or card["id"]))
