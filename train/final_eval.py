@@ -92,7 +92,7 @@ class FinalEvaluation:
             if corpus.begun and corpus.has_user_prompts and not corpus.pending_shards()
         ]
         self._skipped_lines = _describe_skipped_prompts(user_corpora)
-        masks = [corpus.held_out(own=True) for corpus in user_corpora]
+        masks = [corpus.held_out(user_only=True) for corpus in user_corpora]
         held_out = np.flatnonzero(np.concatenate([np.empty(0, bool), *masks]))
         if not len(held_out):
             return

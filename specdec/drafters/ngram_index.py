@@ -37,7 +37,10 @@ class NgramIndex:
             tokens.append(token)
 
     def find(self, context: Sequence[int], order: int) -> tuple[int, ...]:
-        """Return the positions that followed the last `order` tokens of `context`, oldest first."""
+        """Look up the last `order` tokens of `context` in the indexed text.
+
+        Returns the position in that text just after each occurrence, oldest first.
+        """
         if order > len(context):
             return ()
         return self._positions.get(hash(tuple(context[-order:])), ())

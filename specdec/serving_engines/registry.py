@@ -70,7 +70,11 @@ def engines_at_releases(names: Iterable[str]) -> dict[str, ServingEngine]:
 
 
 def default_engine(names: Iterable[str] = ()) -> Vllm:
-    """Return vLLM, which heads are made for by default, at the release that `names` may give it."""
+    """Return vLLM, the serving engine that heads are made for by default.
+
+    `names` are engines as `head.engines` lists them. If one names a release of vLLM, the result is
+    at that release.
+    """
     return Vllm(engines_at_releases(names)[Vllm.key].requested_release)
 
 

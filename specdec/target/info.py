@@ -158,7 +158,7 @@ class TargetInfo:
 
     @property
     def hidden_size(self) -> int:
-        """The hidden size."""
+        """Return the size of the text decoder's hidden states."""
         return self.config.hidden_size
 
     @property

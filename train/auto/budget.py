@@ -69,9 +69,10 @@ def batch_tokens_for(total_tokens: float, processes: int) -> float:
 
 
 def loss_vocabulary(draft_vocab_size: int, batch_tokens: int) -> int | None:
-    """Return `train.loss_vocab`: a quarter of the draft vocabulary, or twice the batch if larger.
+    """Return `train.loss_vocab`, the number of tokens that a step's sampled softmax covers.
 
-    The result is None if that is over half of the vocabulary, and so would save little.
+    It is a quarter of the draft vocabulary, or twice the batch if that is larger. It is None, for
+    the whole vocabulary, if that would be over half of it, and so would save little.
     """
     size = max(draft_vocab_size // 4, 2 * batch_tokens)
     return size if size <= draft_vocab_size // 2 else None

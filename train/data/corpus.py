@@ -96,14 +96,14 @@ class Corpus:
         """Return the shards whose completions are yet to be generated, except those left out."""
         return [shard for shard in self.wanted() if not shard.path.exists()]
 
-    def held_out(self, own: bool = False) -> np.ndarray:
+    def held_out(self, user_only: bool = False) -> np.ndarray:
         """Return a boolean mask of the validation samples, over the shards that are not left out.
 
-        With `own`, the mask is false for `self` prompts, so that only the user's count.
+        With `user_only`, the mask is false for `self` prompts, so that only the user's count.
         """
         index = self.index()
         mask = index["held_out"]
-        if own and "asked" in self.fields:  # The run has `self` prompts.
+        if user_only and "asked" in self.fields:  # The run has `self` prompts.
             mask = mask & (index["request"] != 0)
         shard_masks = np.split(mask, np.cumsum([shard.count for shard in self.shards]))
         return np.concatenate([shard_masks[shard.number] for shard in self.wanted()])
