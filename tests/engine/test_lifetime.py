@@ -80,7 +80,7 @@ def test_four_threads_get_their_own_answers_in_shared_rounds(model, trained):
 
 
 def test_two_streams_can_be_read_in_turns(model):
-    options = {"max_new_tokens": 25, "temperature": 1.0, "draft_tokens": 3}
+    options = {"max_new_tokens": 25, "temperature": 1.0, "draft_tokens": 3, "seed": 0}
     streams = [model.stream(prompt, **options) for prompt in PROMPTS[:2]]
     starts = [next(stream).text for stream in streams]
     texts = [start + "".join(piece.text for piece in stream) for start, stream in zip(starts, streams, strict=True)]

@@ -1,3 +1,4 @@
+import mmap
 import sys
 
 import pytest
@@ -61,8 +62,8 @@ def test_the_oracle_finds_the_cheapest_path_and_not_the_greediest():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's peak")
 def test_peak_memory_is_that_of_the_latest_call():
     memory = MemoryTracker(torch.device("cpu"))
-    with memory.watching(0):
-        torch.ones(100_000_000, dtype=torch.uint8)
+    with memory.watching(0), mmap.mmap(-1, 100_000_000) as pages:  # malloc may reuse what earlier tests freed.
+        pages[:: mmap.PAGESIZE] = b"1" * len(range(0, len(pages), mmap.PAGESIZE))
     large = memory.peak
     with memory.watching(0):
         pass

@@ -105,7 +105,7 @@ def test_a_plan_leaves_time_for_each_distinct_image(cli, seeing, tmp_path, monke
     assert status == 0, error
     # Answers get 45% of the 900 to 1,050 seconds that the evaluation leaves, and two prompts share each image's 8.
     assert 90 < int(re.search(r"data.limit: (\d+)", output)[1]) < 125
-    assert ("0 to the target's own" in output, "seconds to encode" in output) == (True, True)
+    assert (", 0 of the target's own" in output, "seconds to encode" in output) == (True, True)
 
 
 @pytest.mark.parametrize("family", SEEING)

@@ -29,7 +29,7 @@ class Scripted:
             self.asked.append(self.chat.tokenizer.decode(prompt))
             text, finish = next(self.endings)
             answer = RequestOutput(prompt, self.chat.tokenize(text), finish=finish)
-            yield SimpleNamespace(request=SimpleNamespace(number=index), answer=answer, finish=finish)
+            yield SimpleNamespace(request=SimpleNamespace(number=index), output=answer, finish=finish)
 
 
 @pytest.fixture

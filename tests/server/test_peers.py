@@ -201,6 +201,6 @@ def test_a_request_is_not_read_like_a_spreadsheet(reader, fields, message):
 def test_nulls_aliases_and_the_engines_values_for_no_limit_are_accepted(reader):
     fields = {"temperature": 1, "top_p": None, "top_k": -1, "stop": "N/A", "logit_bias": {}, "repeat_penalty": 1.1}
     fields |= {"guided_json": '{"type": "object"}', "stop_token_ids": [], "user": "ada"}
-    params = reader.read(json.dumps({"messages": HELLO} | fields).encode(), ChatBody).requests[0].settings
+    params = reader.read(json.dumps({"messages": HELLO} | fields).encode(), ChatBody).requests[0].params
     assert params.api_fields() == make_params(temperature=1, repetition_penalty=1.1).api_fields()
     assert (params.stop, params.stop_tokens, json.loads(params.schema)) == (("N/A",), None, {"type": "object"})

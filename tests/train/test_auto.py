@@ -165,7 +165,9 @@ def test_a_rounds_cost_is_the_usual_one_and_not_the_luckiest(target_folder, reci
     # Steps take 10 ms. Rounds take 16, but for a slow first one and a lucky one.
     times = iter(each for whole in [90, 16, 12, *[16] * 20] for each in (10, whole))
     answers = [SimpleNamespace(rounds=[None])]
-    monkeypatch.setattr(probe, "clock", lambda *_: (answers, SimpleNamespace(decode_seconds=next(times) / 1e3)))
+    monkeypatch.setattr(
+        probe, "timed_generate", lambda *_: (answers, SimpleNamespace(decode_seconds=next(times) / 1e3))
+    )
     target = open_target(target_folder())
     assert probe.time_rounds(target, HeadPlan(load_recipe(recipe), target.info), 4) == pytest.approx((0.01, 1.6))
 

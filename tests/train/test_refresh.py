@@ -165,7 +165,7 @@ def test_a_kill_loses_no_traffic_and_no_promotion_and_vllm_is_told(refresh, tmp_
     current, reloaded, vllm = tmp_path / "out" / "current", [], "--vllm=http://127.0.0.1:1"
     monkeypatch.setattr(command, "reload_vllm", lambda _: not reloaded.append(current.resolve().name))
     refresh(lines("a"), vllm)
-    monkeypatch.setattr(job, "change", lambda interval: job.HIGHER)
+    monkeypatch.setattr(job, "classify_change", lambda interval: job.HIGHER)
     with monkeypatch.context() as dying:
         dying.setattr(owner, step, lambda *_: sys.exit(137))
         with pytest.raises(SystemExit):
@@ -180,7 +180,7 @@ def test_a_kill_loses_no_traffic_and_no_promotion_and_vllm_is_told(refresh, tmp_
 def test_a_vllm_that_was_down_is_told_after_the_next_refresh(refresh, monkeypatch):
     outcomes = [False, True]
     monkeypatch.setattr(command, "reload_vllm", lambda _: outcomes.pop(0))
-    monkeypatch.setattr(job, "change", lambda interval: job.HIGHER)
+    monkeypatch.setattr(job, "classify_change", lambda interval: job.HIGHER)
     for rows, calls_left in ((lines(texts(16, seed=0)), 1), ("", 0), ("", 0)):
         refresh(rows, "--train.max_steps=1", "--vllm=http://127.0.0.1:1")
         assert len(outcomes) == calls_left
