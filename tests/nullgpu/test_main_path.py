@@ -74,6 +74,7 @@ class AllowsAll:
     def __init__(self, vocab_size):
         self.compute_bitmask = lambda: b"\xff" * (vocab_size // 8 + 1)
         self.consume_token = self.rollback = self.is_error = lambda *_: False
+        self.deep_copy = lambda: self
 
 
 def test_a_step_waits_for_the_gpu_no_more_when_rows_come_and_go(shallow):
