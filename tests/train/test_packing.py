@@ -98,7 +98,7 @@ def test_every_tile_with_a_visible_key_is_computed_and_only_whole_ones_skip_the_
 def test_the_compiled_kernel_reads_the_tiles_as_we_list_them(monkeypatch):
     """Only compiled FlexAttention skips tiles. A CPU has its forward pass."""
     monkeypatch.setattr(flex, "_kernel", lambda device: torch.compile(flex._flex, fullgraph=True, dynamic=False))
-    monkeypatch.setattr(flex, "varying", lambda tensor, *axes: tensor)
+    monkeypatch.setattr(flex, "mark_dynamic", lambda tensor, *axes: tensor)
     torch.manual_seed(0)
     queries, keys = torch.arange(300), torch.arange(1500)
     ranges = KeyRanges(queries // 200 * 600, 3 * queries + 1, 900 + 2 * queries, 902 + 2 * queries)
