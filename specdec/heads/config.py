@@ -106,6 +106,7 @@ class HeadConfig(BaseModel):
 
     @model_validator(mode="after")
     def _require_mask_token_in_vocabulary(self) -> Self:
+        """Raise an error if the mask token's id is outside the target's vocabulary."""
         if (self.mask_token_id or 0) >= self.vocab_size:
             raise ValueError("mask_token_id is outside the vocabulary")
         return self

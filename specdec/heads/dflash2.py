@@ -46,6 +46,7 @@ class DFlash2Config(DFlashConfig):
 
     @model_validator(mode="after")
     def _require_group_size_divides_hidden_size(self) -> Self:
+        """Raise an error unless the convolution's group size divides the hidden size."""
         if self.hidden_size % self.conv_group_size:
             raise ValueError(f"conv_group_size must divide the hidden size, {self.hidden_size}")
         return self

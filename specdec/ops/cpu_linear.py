@@ -116,9 +116,11 @@ class PackedLinear(nn.Module):
         return self.packed.to_dense()
 
     def extra_repr(self) -> str:
+        """Describe the layer's sizes, and whether its weight is in float16."""
         return f"{self.in_features}, {self.out_features}, halved={self.halved}"
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the linear layer to `x`, through FBGEMM or oneDNN."""
         if self.halved:
             # `op` skips torch's scan of the arguments for fake objects, which would double the
             # time of a small matmul.

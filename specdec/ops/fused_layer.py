@@ -40,6 +40,7 @@ class FusedNorm(nn.Module):
         self.gain = self.weight.float() + offset
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply RMSNorm over the last axis, in one Triton or C++ kernel where there is one."""
         if x.dtype != self.weight.dtype:
             x = x.to(self.weight.dtype)
         size = x.shape[-1]
@@ -88,6 +89,7 @@ class GatedMLP(nn.Module):
         self.gelu = gelu
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return `down(activation(gate(x)) * up(x))`."""
         if runs(self.backend, "triton"):
             return self.down(triton_kernels("layer").gate(self.gate_up(x), self.gelu))
         gate, up = self.gate_up(x).chunk(2, -1)
@@ -220,6 +222,7 @@ class FusedLayer(nn.Module):
 
 
 def _gain_of(norm: FusedNorm | None) -> Tensor | None:
+    """Return a norm's float32 scale vector, or None if there is no norm."""
     return None if norm is None else norm.gain
 
 
@@ -256,7 +259,9 @@ class _LinearSlice(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        """Return the rows of the fused weight that were the replaced layer's."""
         return self.joined.weight[self.outputs]
 
     def forward(self, x: Tensor) -> Tensor:
+        """Run the fused layer, and return only the replaced layer's outputs."""
         return self.joined(x)[..., self.outputs]

@@ -202,6 +202,7 @@ class ConversationComposer:
 
 
 def _message(role: str, content: str) -> Message:
+    """Build a chat message."""
     return {"role": role, "content": content}
 
 

@@ -186,7 +186,10 @@ class LlamaCppApi(ServerApi):
     dialect = "llama.cpp"
 
     def request_fields(self, params: RequestParams, for_tokens: bool = False) -> dict[str, Any]:
-        """Return the body fields for `params`, with the sampler order and the penalty window."""
+        """Return the body fields for `params`, with the sampler order and the penalty window.
+
+        `for_tokens` is set for a request that generates training data as token ids.
+        """
         fields = super().request_fields(params, for_tokens)
         # It has no such field, so callers either truncate the output or reject the request.
         fields.pop("stop_token_ids", None)

@@ -148,7 +148,11 @@ class TargetInfo:
 
     @property
     def layer_types(self) -> list[str]:
-        """Each layer's type. Where the config lists none, a sliding window covers all layers."""
+        """Each layer's type, as in the config's `layer_types`.
+
+        Without that list, every layer is `sliding_attention`, even if the model has no window.
+        `windows` gives the windows that really apply.
+        """
         return getattr(self.config, "layer_types", None) or ["sliding_attention"] * self.layers
 
     @property
@@ -158,7 +162,7 @@ class TargetInfo:
 
     @property
     def hidden_size(self) -> int:
-        """Return the size of the text decoder's hidden states."""
+        """The size of the text decoder's hidden states."""
         return self.config.hidden_size
 
     @property

@@ -90,6 +90,7 @@ class Corpus:
 
     @property
     def has_images(self) -> bool:
+        """Return whether any stored prompt has an image."""
         return (self.folder / image_files.FOLDER).is_dir()
 
     def pending_shards(self) -> list[Shard]:

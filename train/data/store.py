@@ -56,9 +56,11 @@ class RowFormat:
         return len(self.layers) * 2 * self.hidden_size
 
     def data_path(self, shard_digest: str) -> Path:
+        """Return the path of the file that holds a shard's hidden states."""
         return self.folder / f"{shard_digest}.bin"
 
     def index_path(self, shard_digest: str) -> Path:
+        """Return the path of the file that says where each sample's hidden states lie."""
         return self.folder / f"{shard_digest}.safetensors"
 
     def encode(self, states: Tensor) -> np.ndarray:

@@ -65,9 +65,11 @@ class NativeLinear(nn.Module):
             self._store(rounded, scales)
 
     def extra_repr(self) -> str:
+        """Describe the layer's sizes, and the dtype that its weight is stored in."""
         return f"{self.in_features}, {self.out_features}, {self.stored.dtype}"
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the linear layer to `x`: on the C++ kernel, or in torch while compiling."""
         if torch.compiler.is_compiling():
             return F.linear(x, self.weight, self.bias)
         if x.shape[-1] != self.in_features or not x.is_cpu:

@@ -54,6 +54,7 @@ class File(NamedTuple):
 
     @classmethod
     def on_disk(cls, path: Path) -> "File":
+        """Return the `File` for a path on disk, as opposed to a member of an archive."""
         return cls(path, partial(path.open, "rb"))
 
     @property
