@@ -24,6 +24,19 @@ AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 """The config key of the target layers whose inputs are the head's auxiliary hidden states."""
 
 
+class StartingHead(BaseModel):
+    """An earlier head whose weights a head started from, as its model card credits it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    """Its Hub id, or a description. It is never a local path, since configs are published."""
+    license: str | None = None
+    data_credit: str | None = None
+    mapped: bool = False
+    """Whether it was mapped from the hidden states of another target."""
+
+
 class HeadProvenance(BaseModel):
     """A head's kind, trained depth and target. A published head may leave the target unstated."""
 
@@ -47,6 +60,11 @@ class HeadProvenance(BaseModel):
     own_output: bool | None = None
     """Whether the head's output layer differs from the target's rows. For a published head it is
     None until the weights are read."""
+    started_from: tuple[StartingHead, ...] | None = None
+    """The heads that this one descends from, the nearest first."""
+    user_prompts: bool | None = None
+    """Whether it, or a head that it descends from, learned from a user's own prompts, which may be
+    private. None if that was not recorded."""
 
     def has_same_target(self, info: TargetInfo) -> bool:
         """Return whether `info` has the weights, adapter and quantisation that were trained for.
@@ -82,6 +100,9 @@ class HeadConfig(BaseModel):
     specdec: HeadProvenance
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     hidden_size: PositiveInt
+    target_hidden_size: PositiveInt | None = None
+    """The target's hidden size, if it is not the head's. Such a head has its own embedding table
+    and output layer."""
     intermediate_size: Annotated[PositiveInt, Field(le=MAX_INTERMEDIATE_SIZE)]
     num_hidden_layers: Annotated[PositiveInt, Field(le=MAX_HEAD_LAYERS)]
     num_attention_heads: PositiveInt
@@ -124,23 +145,23 @@ class HeadConfig(BaseModel):
         """
         return self.eagle_aux_hidden_state_layer_ids or (FINAL,)
 
+    @property
+    def aux_hidden_size(self) -> int:
+        """The size of each auxiliary hidden state, which is the target's hidden size."""
+        return self.target_hidden_size or self.hidden_size
+
     def window(self, layer: int) -> int | None:
         """Return the sliding window of one of the head's layers, or None for full attention."""
         if self.layer_types and self.layer_types[layer] == "sliding_attention":
             return self.sliding_window
         return None
 
-    def fitted(self, info: TargetInfo, name: str) -> Self:
-        """Check that the head can run on the target `info`, and return the config to use with it.
-
-        The result has the fields that depend on the target filled in. Mismatched sizes raise
-        `SpecdecError`, and other weights of the same size only warn. `name` is the head's name.
-        """
-        provenance = self.specdec
+    def mismatches(self, info: TargetInfo) -> list[str]:
+        """Return a phrase for each size that the head needs and the target `info` does not have."""
         head_and_target_sizes = {
-            "hidden size": (self.hidden_size, info.hidden_size),
+            "hidden size": (self.aux_hidden_size, info.hidden_size),
             "vocabulary size": (self.vocab_size, info.vocab_size),
-            "layer count": (provenance.target_layers or info.layers, info.layers),
+            "layer count": (self.specdec.target_layers or info.layers, info.layers),
         }
         mismatches = [
             f"{label} {head_size}, not {target_size}"
@@ -151,7 +172,16 @@ class HeadConfig(BaseModel):
             mismatches.append(
                 f"the input of layer {max(self.taps)}, and the target's last is {info.layers - 1}"
             )
-        if mismatches:
+        return mismatches
+
+    def fitted(self, info: TargetInfo, name: str) -> Self:
+        """Check that the head can run on the target `info`, and return the config to use with it.
+
+        The result has the fields that depend on the target filled in. Mismatched sizes raise
+        `SpecdecError`, and other weights of the same size only warn. `name` is the head's name.
+        """
+        provenance = self.specdec
+        if mismatches := self.mismatches(info):
             raise SpecdecError(
                 f"The head {name} does not fit the target {info.name}: it needs "
                 f"{'; '.join(mismatches)}. Use it with {provenance.target or 'its own target'}, "

@@ -169,7 +169,8 @@ class DFlashHead(TappedHead):
 
     def __init__(self, config: DFlashConfig, target: Target) -> None:
         super().__init__(config, target)
-        self.fc = nn.Linear(len(config.taps) * config.hidden_size, config.hidden_size, bias=False)
+        aux_size = len(config.taps) * config.aux_hidden_size
+        self.fc = nn.Linear(aux_size, config.hidden_size, bias=False)
         self.hidden_norm = Norm(config)
         self.rotary = Rotary(config)
         self.layers = nn.ModuleList(map(self.new_layer, range(config.num_hidden_layers)))
@@ -180,7 +181,7 @@ class DFlashHead(TappedHead):
 
     def project(self, features: Tensor) -> Tensor:
         """Fuse the concatenated auxiliary hidden states into normed context states, [B, S, H]."""
-        return self.hidden_norm(self.fc(features.to(self.norm.weight.dtype)))
+        return self.hidden_norm(self.fc(self.fc_input(features)))
 
     def context(self, states: Tensor, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each layer's keys and values for context `states`, without running any block.

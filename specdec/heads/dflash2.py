@@ -159,6 +159,8 @@ class DFlash2Head(DFlashHead):
     objective = "selector"
     config_class = DFlash2Config
     defaults: Mapping[str, Any] = {**DFlashHead.defaults, "head.draft_vocab": None}
+    input_tables = ("candidate_selector.predecessor_codebook.weight",)
+    output_tables = (*DFlashHead.output_tables, "candidate_selector.successor_codebook.weight")
 
     config: DFlash2Config
 

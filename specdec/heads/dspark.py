@@ -55,6 +55,8 @@ class DSparkHead(DFlashHead):
     title = "DSpark"
     config_class = DSparkConfig
     recipe_keys = (*DFlashHead.recipe_keys, "markov_rank")
+    input_tables = ("markov_head.markov_w1.weight",)
+    output_tables = (*DFlashHead.output_tables, "markov_head.markov_w2.weight")
 
     config: DSparkConfig
     calibration: Tensor

@@ -66,9 +66,11 @@ class Eagle3Head(TappedHead):
 
     def __init__(self, config: HeadConfig, target: Target) -> None:
         super().__init__(config, target)
-        aux_size = len(config.taps) * config.hidden_size
+        aux_size = len(config.taps) * config.aux_hidden_size
         self.input_norm = Norm(config, aux_size) if config.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(Norm(config) for _ in config.taps) if config.fc_norm else None
+        self.fc_norm = None
+        if config.fc_norm:
+            self.fc_norm = nn.ModuleList(Norm(config, config.aux_hidden_size) for _ in config.taps)
         self.fc = nn.Linear(aux_size, config.hidden_size, bias=False)
         self.rotary = Rotary(config)
         layers = [
@@ -83,13 +85,17 @@ class Eagle3Head(TappedHead):
 
     def project(self, features: Tensor) -> Tensor:
         """Fuse the concatenated auxiliary hidden states into one state per position, [B, T, H]."""
+        return self.fc(self.fc_input(features))
+
+    def fc_input(self, features: Tensor) -> Tensor:
+        """Return the auxiliary hidden states after the norms that come before `fc`."""
         if self.input_norm is not None:
             features = self.input_norm(features)
         if self.fc_norm is not None:
             per_layer = features.chunk(len(self.fc_norm), -1)
             normed = [norm(states) for norm, states in zip(self.fc_norm, per_layer, strict=True)]
             features = torch.cat(normed, -1)
-        return self.fc(features.to(self.norm.weight.dtype))
+        return super().fc_input(features)
 
     def forward(
         self,

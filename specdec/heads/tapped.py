@@ -30,6 +30,13 @@ class TappedHead(Head):
         "train_output",
     )
 
+    input_tables: tuple[str, ...] = ()
+    """The state dict's tensors that have a row for each of the target's tokens."""
+    output_tables: tuple[str, ...] = (OUTPUT,)
+    """The state dict's tensors that have a row for each token of the draft vocabulary."""
+
+    fc: nn.Linear
+    """Fuses the auxiliary hidden states into one state of the head's hidden size."""
     d2t: Tensor
     """Offsets, as serving engines expect them: draft token i is target token i + d2t[i]."""
     t2d: Tensor
@@ -47,11 +54,23 @@ class TappedHead(Head):
         self._has_own_embedding = False
         self.norm = Norm(config)
         self.lm_head = nn.Linear(config.hidden_size, draft_vocab_size, bias=False, device="meta")
-        weight = torch.empty(self.lm_head.weight.shape)
-        weight.copy_(self._target_output_weight[:draft_vocab_size])
+        weight = torch.zeros(self.lm_head.weight.shape)
+        if config.target_hidden_size:
+            self.set_embedding(torch.zeros(config.vocab_size, config.hidden_size))
+        else:
+            weight.copy_(self._target_output_weight[:draft_vocab_size])
         self.lm_head.weight = nn.Parameter(weight)
         self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.long))
         self.register_buffer("t2d", torch.arange(config.vocab_size) < draft_vocab_size)
+
+    def fc_input(self, features: Tensor) -> Tensor:
+        """Return the concatenated auxiliary hidden states as `fc` reads them."""
+        return features.to(self.norm.weight.dtype)
+
+    def set_embedding(self, table: Tensor) -> None:
+        """Give the head a copy of `table` as its embedding, in place of the target's."""
+        self.embedding = table.to(self.embedding, copy=True)
+        self._has_own_embedding = True
 
     def output_layer(self, x: Tensor) -> Tensor:
         """Return logits over the draft vocabulary, given the result `x` of `readout`."""
@@ -74,7 +93,8 @@ class TappedHead(Head):
         """Set the draft vocabulary to the target tokens `ids`, and copy their output rows."""
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         self.t2d.zero_().index_fill_(0, ids.to(self.t2d.device), True)
-        self.lm_head.weight.copy_(self._target_output_rows(ids))
+        if not self.config.target_hidden_size:
+            self.lm_head.weight.copy_(self._target_output_rows(ids))
 
     def to_files(self) -> dict[str, Tensor]:
         """Return the tensors to save, with an embedding table only if it is not the target's."""
@@ -102,7 +122,9 @@ class TappedHead(Head):
         }
         vocabulary_maps = {"d2t": self.d2t, "t2d": self.t2d}
         if self.config.draft_vocab_size == self.config.vocab_size:
-            saved = vocabulary_maps | {OUTPUT: self._target_output_weight} | saved
+            saved = vocabulary_maps | saved
+            if not self.config.target_hidden_size:
+                saved.setdefault(OUTPUT, self._target_output_weight)
         # Serving engines never read t2d, so some heads leave it out.
         has_saved_t2d = saved.setdefault("t2d", self.t2d) is not self.t2d
         expected = self.to_files() | vocabulary_maps
@@ -135,7 +157,6 @@ class TappedHead(Head):
         """Load checked tensors, keeping a saved embedding only if it differs from the target's."""
         table = saved.pop(EMBEDDING, None)
         if table is not None and not torch.equal(table, self.embedding.to(table)):
-            self.embedding = table.to(self.embedding, copy=True)
-            self._has_own_embedding = True
+            self.set_embedding(table)
         self.config = self.config.with_provenance(own_embedding=self._has_own_embedding)
         self.load_state_dict(saved)

@@ -114,7 +114,7 @@ def _add_hyperparameters(writer: "GGUFWriter", config: HeadConfig) -> None:
 
 def _convert_eagle3(writer: "GGUFWriter", config: HeadConfig, weights: dict[str, Tensor]) -> None:
     """Add EAGLE-3's metadata, and permute the Q and K `weights` in place for llama.cpp's RoPE."""
-    writer.add_uint32("eagle3.target_hidden_size", config.hidden_size)
+    writer.add_uint32("eagle3.target_hidden_size", config.aux_hidden_size)
     writer.add_bool("eagle3.norm_before_residual", config.norm_before_residual)
     writer.add_bool("eagle3.norm_before_fc", config.norm_before_fc)
     writer.add_tokenizer_model("none")  # The head sees only token ids, so it needs no vocabulary.
