@@ -32,7 +32,7 @@ LAYERS = [
     "train.recipe train.distributed train.guards",
     "train.resolve",
     "train.recipe_io train.data",
-    "train.objectives",
+    "train.objectives train.start",
     "train.fit",
     "train.checks train.final_eval train.run_folder",
     "train.pipeline",
