@@ -35,7 +35,7 @@ LAYERS = [
     "train.objectives train.start",
     "train.fit",
     "train.checks train.final_eval train.run_folder",
-    "train.pipeline",
+    "train.pipeline train.convert",
     "train.auto",
     "train.refresh",
     "commands",

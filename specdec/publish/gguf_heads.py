@@ -1,6 +1,7 @@
 """Convert EAGLE-3 heads to llama.cpp's `eagle3` architecture, and block heads to its `dflash`."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,10 @@ from specdec.heads.dflash import DFlashConfig
 from specdec.heads.dflash2 import DFLASH2_KEYS, DFlash2Config
 from specdec.heads.dspark import DSparkConfig
 from specdec.heads.layers import Rotary
-from specdec.publish.gguf_file import LAYER_MODULE_NAMES, add_weights, writing_gguf
+from specdec.publish.gguf_file import LAYER_MODULE_NAMES, add_weights, import_gguf, writing_gguf
+from specdec.publish.gguf_mtp import write_mtp
+from specdec.publish.source import ExportSource
+from specdec.serving_engines.llama_cpp import needs_conversion
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files
 
@@ -46,6 +50,27 @@ IN_LAYER_NAMES = LAYER_MODULE_NAMES | {
 """llama.cpp's names for the modules inside them."""
 TENSOR_NAME = re.compile(r"(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 """Splits a saved tensor's name into its layer index, its module and its suffix."""
+HeadConverter = Callable[[ExportSource], Head]
+"""Gives the equivalent of an EAGLE-3 head without the 3.1 norms, or raises a `SpecdecError`."""
+
+
+def write_gguf(
+    source: ExportSource,
+    path: Path,
+    quantization: str,
+    target_gguf: str | None,
+    convert: HeadConverter,
+) -> None:
+    """Write a head's GGUF file, of the result of `convert` if llama.cpp lacks the head's norms.
+
+    Only a native MTP head needs the target's GGUF file, `target_gguf`.
+    """
+    import_gguf()  # A missing extra should show before a conversion's long work.
+    if source.config.specdec.native:
+        write_mtp(source, target_gguf, path, quantization)
+        return
+    head = convert(source) if needs_conversion(source.config) else source.load()[0]
+    write_head(head, source.info, path, quantization)
 
 
 def write_head(head: Head, info: TargetInfo, path: Path, quantization: str) -> None:

@@ -82,12 +82,9 @@ def _ngram_flags(lookup: Lookup, variant: str, draft_tokens: int) -> list[str]:
     return flags
 
 
-def _ignores_switch(key: str, feature: str) -> Rule:
-    """Make a rule that fails heads with a `feature` that the recipe's `head.<key>` switches off."""
-    incompatibility = Incompatibility(
-        f"It has no {feature}", f"Set head.{key} to false", keys={f"head.{key}": False}
-    )
-    return lambda config, info: incompatibility if getattr(config, key) else None
+def needs_conversion(config: HeadConfig) -> bool:
+    """Return whether a head is an EAGLE-3 one with a norm of EAGLE 3.1, which llama.cpp lacks."""
+    return config.specdec.kind == "eagle3" and (config.fc_norm or config.norm_output)
 
 
 def _reads_layer_inputs(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
@@ -158,8 +155,6 @@ _ROUTES = {
         partial(_serve_head, "eagle3"),
         (
             *_HIDDEN_STATE_RULES,
-            _ignores_switch("fc_norm", "norm for each auxiliary hidden state"),
-            _ignores_switch("norm_output", "norm between draft steps"),
             *rules.PLAIN_BLOCK,
             _reads_three_layers,
             _has_one_layer,
@@ -243,6 +238,10 @@ class LlamaCpp(ServingEngine):
     reads_gguf = True
     mixes_drafters = True
     cuts_drafts = True
+
+    def converts(self, config: HeadConfig) -> bool:
+        """Return whether the export must replace the head's EAGLE 3.1 norms."""
+        return needs_conversion(config)
 
     def drafting_flags(
         self, drafters: Sequence[TrainingFreeSpec], params: RequestParams, deployment: Deployment
