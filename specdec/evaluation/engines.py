@@ -28,7 +28,7 @@ class Support(NamedTuple):
     commands: dict[str, str]
     """The shell command for each engine that can."""
     releases: dict[str, str]
-    """The releases that are needed, as in `vLLM up to 0.33`, where only some can."""
+    """The condition where there is one: `vLLM up to 0.33`, or `llama.cpp after conversion`."""
 
 
 def support_for(
@@ -61,8 +61,9 @@ def support_for(
         support.commands[engine.title] = command
         if drafter.heads:
             config = drafter.heads[0].config
-            if requirement := engine.release_requirement(config, info, params.draft_tokens):
-                support.releases[engine.title] = requirement
+            qualified_title = engine.qualified_title(config, info, params.draft_tokens)
+            if qualified_title != engine.title:
+                support.releases[engine.title] = qualified_title
     return support
 
 

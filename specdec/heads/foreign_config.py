@@ -10,6 +10,7 @@ from specdec.errors import SpecdecError
 from specdec.heads.assistant import AssistantHead
 from specdec.heads.config import DEFAULT_DEPTH
 from specdec.heads.kinds import KINDS
+from specdec.heads.tapped import TappedHead
 
 NESTED_SECTIONS = ("eagle_config", "transformer_layer_config", "dflash_config")
 MASK_TOKEN_KEYS = ("mask_token_id", "pard_token", "ptd_token_id")
@@ -41,7 +42,7 @@ def translate_config(document: Mapping[str, Any], name: str) -> dict[str, Any]:
     try:
         kind = _detect_kind(published)
         _require_supported_layer(published)
-        kind_fields = KINDS[kind].published_fields(published)
+        kind_fields = KINDS[kind].published_fields(published) | _width_fields(published, kind)
     except NotImplementedError as error:
         raise SpecdecError(
             f"The head {name} cannot be used: {error}. Give an EAGLE, P-EAGLE, DFlash, DFlash 2 "
@@ -110,11 +111,21 @@ def _require_supported_layer(published: Mapping[str, Any]) -> None:
         raise NotImplementedError("it reads the final state in place of fused layers")
     if published.get("hidden_act", "silu") != "silu":
         raise NotImplementedError(f"its activation is {published['hidden_act']}")
-    hidden_size = published.get("hidden_size")
-    if published.get("target_hidden_size", hidden_size) != hidden_size:
-        raise NotImplementedError("it is not as wide as its target")
     if _translate_rope(published).get("partial_rotary_factor", 1) != 1:
         raise NotImplementedError("its RoPE turns only part of each head")
+
+
+def _width_fields(published: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """Return `target_hidden_size` as a config field, if it is not the head's own hidden size.
+
+    Raises `NotImplementedError` for a kind that has no fusion layer to change the width with.
+    """
+    hidden_size = published.get("hidden_size")
+    if published.get("target_hidden_size", hidden_size) == hidden_size:
+        return {}
+    if not issubclass(KINDS[kind], TappedHead):
+        raise NotImplementedError("it is not as wide as its target")
+    return {"target_hidden_size": published["target_hidden_size"]}
 
 
 def _translate_rope(published: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def report_lines(report: ReportData) -> list[str]:
     blocks.append([comparison_line(comparison) for comparison in report.comparisons])
     blocks.append([oracle_line(oracle) for oracle in report.oracle])
     blocks.append([line for drift in report.drift or [] for line in drift_lines(drift)])
-    blocks.append(short_run_lines(report))
+    blocks.append([*start_lines(report), *short_run_lines(report)])
     for finding in report.findings:
         heading = f"{finding.drafter} on {finding.prompts}: {finding.message}"
         blocks.append([heading, f"  {finding.remedy}"])
@@ -88,6 +88,12 @@ def environment_line(environment: Mapping[str, Any]) -> str:
     threads = format_count(environment["threads"], "thread")
     decoder = f"{environment['decode_mode']} decoder"
     return f"{environment['hardware']}, {threads}, {environment['dtype']}, {decoder}."
+
+
+def start_lines(report: ReportData) -> list[str]:
+    """Return the line that says what a training run started from, if the report has one."""
+    start = (report.training or {}).get("start")
+    return [start] if start else []
 
 
 def short_run_lines(report: ReportData) -> list[str]:

@@ -68,6 +68,8 @@ class ServingEngine:
     """Whether it runs a head in the dtype of its files, which must then be the target's."""
     reads_gguf: ClassVar[bool] = False
     """Whether it loads the target and the head from GGUF files."""
+    runs_in_python: ClassVar[bool] = False
+    """Whether it is a library that the user's own program calls, and not a server."""
     config_file: ClassVar[str | None] = None
     """The name of a settings file that an export writes beside the head, with `config_text`."""
     names_target: ClassVar[bool] = True
@@ -164,6 +166,17 @@ class ServingEngine:
             requirement += f" up to {supporting[-1]}"
         return requirement
 
+    def converts(self, config: HeadConfig) -> bool:
+        """Return whether the export must convert the head, which may shorten its accept length."""
+        return False
+
+    def qualified_title(
+        self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None
+    ) -> str:
+        """Return the title with any condition on running the head, as in `vLLM up to 0.33`."""
+        title = self.release_requirement(config, info, draft_tokens) or self.title
+        return f"{title} after conversion" if self.converts(config) else title
+
     def unsupported_reason(
         self, config: HeadConfig, info: TargetInfo, draft_tokens: int | None = None
     ) -> str | None:
@@ -214,6 +227,11 @@ class ServingEngine:
     def export_name(self, stem: str) -> str:
         """Return the path to export a head to: `stem`, with `.gguf` added for a single file."""
         return f"{stem}.gguf" if self.exports_single_file else stem
+
+    def needs_export(self, config: HeadConfig) -> bool:
+        """Return whether the engine cannot load a supported head from its published folder."""
+        name = route_name(config)
+        return not self.reads_published_folder or name == NATIVE or bool(self.routes[name].adapt)
 
     def needs_target_gguf(self, config: HeadConfig) -> bool:
         """Return whether exporting the head reads the target's GGUF file, or writes its name."""

@@ -119,9 +119,29 @@ NO_QKV_BIAS = ignores_field("qkv_bias", "bias on an EAGLE-1 head's queries, keys
 
 def shares_embedding(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
     """Fail a head that has its own embedding table instead of the target's."""
+    if config.target_hidden_size:
+        return Incompatibility("It needs a head that is as wide as its target", FROM_SCRATCH)
     if not config.specdec.own_embedding:
         return None
     reason = "It would swap the head's own embedding table for the target's"
+    return Incompatibility(reason, FROM_SCRATCH)
+
+
+def shares_embedding_of_equal_width(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
+    """Fail a head with its own embedding table, unless it is not as wide as its target.
+
+    SGLang and TensorRT-LLM go by the widths alone in choosing whose table an EAGLE-3 head gets.
+    """
+    return None if config.target_hidden_size else shares_embedding(config, info)
+
+
+def fusion_changes_width(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
+    """Fail a head that is exactly as wide as its several auxiliary hidden states together."""
+    if not config.target_hidden_size:
+        return None
+    if len(config.taps) * config.target_hidden_size != config.hidden_size:
+        return None
+    reason = "It skips the fusion layer if a head is as wide as its concatenated inputs"
     return Incompatibility(reason, FROM_SCRATCH)
 
 
@@ -166,7 +186,8 @@ def reads_several_layers(config: HeadConfig, info: TargetInfo) -> Incompatibilit
 PLAIN_EAGLE3 = (
     *PLAIN_BLOCK,
     ignores_field("norm_before_residual", "norm before the residual"),
-    shares_embedding,
+    shares_embedding_of_equal_width,
+    fusion_changes_width,
     reads_several_layers,
     reads_layer_outputs,
 )

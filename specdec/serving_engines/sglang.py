@@ -83,6 +83,14 @@ def _mla_layers_align(config: HeadConfig, info: TargetInfo) -> Incompatibility |
     return Incompatibility(reason, "Start head.taps at 2")
 
 
+def _image_embeddings_fit(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
+    """Fail an EAGLE-3 head that is not as wide as its target, if that target takes images."""
+    if not (config.target_hidden_size and info.supports_images):
+        return None
+    reason = "For a prompt with images it gives the head the target's embeddings, of another width"
+    return Incompatibility(reason, rules.FROM_SCRATCH)
+
+
 _BLOCK_RULES = (
     rules.shares_embedding,
     rules.shares_lm_head,
@@ -101,6 +109,7 @@ _ROUTES = {
             rules.exposes_hidden_states("sglang eagle3"),
             _captures_residual,
             _mla_layers_align,
+            _image_embeddings_fit,
             *rules.PLAIN_EAGLE3,
             rules.NO_ATTENTION_BIAS,
         ),
