@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from specdec.errors import SpecdecError
-from specdec.prompts.completion_text import END_THINK, render_completion
+from specdec.prompts.completion_text import render_completion
 from specdec.prompts.image_tokens import tokenize_with_images
 from specdec.prompts.keys import conversation_key
 from specdec.prompts.messages import Message, UnusableRow, read_tools
@@ -23,6 +23,7 @@ from specdec.support.detokenizer import decode
 from specdec.support.terminal import format_count
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
+from specdec.target.output_format import THINK_TAGS, read_output_format
 from specdec.target.serving_files import load_chat_files, stop_tokens
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,12 @@ class Chat:
         self.tokenizer = self.files.tokenizer
         self.options = dict(options or {})
         self.has_template = bool(self.tokenizer.chat_template)
-        self._template = Template(info, self.files, self.options)
+        self.output_format = read_output_format(
+            self.tokenizer.chat_template, info.whole_family.tool_parser
+        )
+        """How the target marks its thinking, and how it writes tool calls."""
+        template_options = self.output_format.template_options(self.options)
+        self._template = Template(info, self.files, template_options)
         self._image_processor = ImageProcessor(info)
 
     def with_tools(self, tools: Any) -> "Chat":
@@ -316,7 +322,8 @@ class Chat:
             if not completion:
                 raise UnusableRow(NO_COMPLETION)
         else:
-            completion = render_completion(self._template, prompt, prompt_text)
+            thinking = self.output_format.thinking or THINK_TAGS
+            completion = render_completion(self._template, prompt, prompt_text, thinking)
 
         # Tokenized alone, the completion could gain a leading space. Tokenized after the prompt,
         # its start could merge with the prompt's end.
@@ -349,7 +356,8 @@ class Chat:
         special_ids = self._special_ids
         if not completion or completion[0] not in special_ids:
             text = self.decode(completion)
-            return text.rpartition(END_THINK)[2].lstrip() if END_THINK in text else text
+            end = (self.output_format.thinking or THINK_TAGS).end
+            return text.rpartition(end)[2].lstrip() if end in text else text
         # The completion is in channels, as gpt-oss writes them. The last one is for the user,
         # unless the completion was truncated before that began.
         header = self._final_channel_header

@@ -3,12 +3,12 @@
 from specdec.prompts.messages import REASONING_KEYS, UnusableRow
 from specdec.prompts.rows import Prompt
 from specdec.prompts.template import Template
-
-THINK = "<think>"
-END_THINK = "</think>"
+from specdec.target.output_format import Thinking
 
 
-def render_completion(template: Template, prompt: Prompt, prompt_text: str) -> str:
+def render_completion(
+    template: Template, prompt: Prompt, prompt_text: str, thinking: Thinking
+) -> str:
     """Return the text that follows `prompt_text` when `prompt` is rendered with its completion.
 
     Raises `UnusableRow` if the target could not have generated the completion under this template.
@@ -28,13 +28,13 @@ def render_completion(template: Template, prompt: Prompt, prompt_text: str) -> s
     # reasoning. So the completion is rebuilt from the message and the template's end of turn.
     content = reply["content"].strip()
     reasoning = next((reply[key] for key in REASONING_KEYS if key in reply), None)
-    visible_text = content.rpartition(END_THINK)[2].strip()
+    visible_text = content.rpartition(thinking.end)[2].strip()
     if not tool_names and visible_text and visible_text in full_text:
         end_of_turn = full_text.rpartition(visible_text)[2]
-        if not prompt_text.rstrip().endswith(THINK):
+        if not prompt_text.rstrip().endswith(thinking.start.rstrip()):
             return visible_text + end_of_turn
-        if END_THINK in content:
-            return content.removeprefix(THINK).lstrip() + end_of_turn
+        if thinking.end in content:
+            return content.removeprefix(thinking.start).lstrip() + end_of_turn
         if reasoning:
-            return f"{reasoning.strip()}\n{END_THINK}\n\n{content}{end_of_turn}"
+            return f"{reasoning.strip()}\n{thinking.end}\n\n{content}{end_of_turn}"
     raise UnusableRow("an answer that the target could not have written under this template")
