@@ -79,14 +79,17 @@ def test_imports_run_one_way():
 @pytest.mark.slow
 def test_the_installed_package_trains_outside_the_checkout(tmp_path, target_folder):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("specdec", "train", "recipes"):
+    reference = "checkpoints/smollm2-135m-eagle3"
+    for folder in ("specdec", "train", "recipes", reference):
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
+    (source / "checkpoints" / "mine" / "head").mkdir(parents=True)
+    (source / "checkpoints" / "mine" / "head" / "config.json").write_text("{}")
     install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site, source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     shipped = {path.relative_to(site / "specdec") for path in (site / "specdec").rglob("*") if path.is_file()}
-    folders = {"": "specdec", "train/": "train", "recipes/": "recipes"}
+    folders = {"": "specdec", "train/": "train", "recipes/": "recipes", "reference_head/": reference}
     files = {
         prefix + str(p.relative_to(source / name))
         for prefix, name in folders.items()

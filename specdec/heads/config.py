@@ -35,6 +35,8 @@ class StartingHead(BaseModel):
     data_credit: str | None = None
     mapped: bool = False
     """Whether it was mapped from the hidden states of another target."""
+    user_prompts: bool | None = None
+    """Whether it learned from a user's own prompts, which may be private. None if not recorded."""
 
 
 class HeadProvenance(BaseModel):

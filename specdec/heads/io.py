@@ -17,10 +17,11 @@ from specdec.heads.base import CONFIG, Head, TensorMismatch, TensorReader
 from specdec.heads.config import HeadConfig, HeadProvenance
 from specdec.heads.foreign_config import translate_config
 from specdec.heads.kinds import saved_head_class
+from specdec.heads.mtp_checkpoint import MissingMtp, find_mtp_lender
 from specdec.heads.peagle import SPECFORGE_ARCHITECTURE
 from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name
-from specdec.support.hub import INDEX, WEIGHTS, fetch, weights_digest
+from specdec.support.hub import INDEX, WEIGHTS, fetch_head, local_head_folder, weights_digest
 from specdec.support.tensor_files import read_tensors, write_tensors
 from specdec.target.info import TargetInfo, describe_target
 from specdec.target.model import Target
@@ -97,20 +98,27 @@ def save_head(head: Head, folder: Path, dtype: torch.dtype) -> None:
 def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
     """Locate a head, ours or another trainer's, in a folder or on the Hub, and read its config.
 
-    Its files are downloaded if need be. `allow_pickle` accepts weights in a pytorch_model.bin.
+    `name` may also be `reference`, `OWNER/NAME:SUBFOLDER`, or `MODEL:mtp` for the MTP weights in
+    a model's checkpoint. Files are downloaded if need be. `allow_pickle` accepts weights in a
+    pytorch_model.bin.
     """
-    folder = fetch(name, [CONFIG], "head")
+    if model := mtp_model(name):
+        head = find_native_head(describe_target(model), borrow=False)
+        if head is None:
+            raise SpecdecError(f"{model} ships no MTP weights. Name a head, or a model with them.")
+        return replace(head, name=str(name), is_in_target=False)
+    folder = fetch_head(name, [CONFIG])
     if not (folder / CONFIG).is_file():
         example = folder / "head" if (folder / "head").is_dir() else "<output>/head"
         raise SpecdecError(
             f"{name} is not a head: it has no {CONFIG}. Give a folder such as {example}."
         )
-    config = _read_config(folder / CONFIG, str(name))
-    folder = fetch(name, [WEIGHTS, INDEX, "model-*.safetensors"], "head")
+    config = read_head_config(folder / CONFIG, str(name))
+    folder = fetch_head(name, [WEIGHTS, INDEX, "model-*.safetensors"])
     if shards := model_files(str(folder)):
         read = partial(_read_safetensors, folder, shards)
         digest = weights_digest(folder)
-    elif allow_pickle and (pickle_path := fetch(name, [PICKLE], "head") / PICKLE).is_file():
+    elif allow_pickle and (pickle_path := fetch_head(name, [PICKLE]) / PICKLE).is_file():
         read = partial(_read_pickle, pickle_path)
         digest = None
     else:
@@ -120,6 +128,12 @@ def find_head(name: str | Path, allow_pickle: bool = False) -> HeadSource:
         )
     config = saved_head_class(config.specdec.kind).complete_config(config, str(name), read)
     return HeadSource(str(name), config, read, digest)
+
+
+def mtp_model(name: str | Path) -> str | None:
+    """Return the model in a head's name of the form `MODEL:mtp`, or None for any other name."""
+    model, _, part = str(name).rpartition(":")
+    return model if model and part == NATIVE and local_head_folder(name) is None else None
 
 
 def trained_target(origin: HeadProvenance, adapter: str | Path | None = None) -> TargetInfo:
@@ -137,15 +151,27 @@ def trained_target(origin: HeadProvenance, adapter: str | Path | None = None) ->
     return describe_target(origin.target, None, adapter)
 
 
-def find_native_head(info: TargetInfo, kind: str = NATIVE) -> HeadSource | None:
-    """Return the head of this kind inside the target's checkpoint, or None if there is none."""
-    config_and_reader = saved_head_class(kind).find_in_target(info)
+def find_native_head(
+    info: TargetInfo, kind: str = NATIVE, *, borrow: bool = True
+) -> HeadSource | None:
+    """Return the head of this kind inside the target's checkpoint, or None if there is none.
+
+    With `borrow`, a fine-tune that has lost its MTP weights gets its nearest ancestor's, as the
+    head `ANCESTOR:mtp`. Raises `MissingMtp` if they are lost and not borrowed.
+    """
+    try:
+        config_and_reader = saved_head_class(kind).find_in_target(info)
+    except MissingMtp:
+        lender = find_mtp_lender(info) if borrow and kind == NATIVE else None
+        if lender is None:
+            raise
+        return find_head(f"{lender}:{NATIVE}")
     if config_and_reader is None:
         return None
     return HeadSource(kind, *config_and_reader, is_in_target=True)
 
 
-def _read_config(path: Path, name: str) -> HeadConfig:
+def read_head_config(path: Path, name: str) -> HeadConfig:
     """Parse and validate the config.json of the head `name`, in our format or another trainer's."""
     try:
         document: Any = json.loads(path.read_bytes())

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,10 +15,12 @@ from specdec.heads.base import TensorMismatch, require_match
 from specdec.heads.mtp_layouts import LAYOUTS
 from specdec.support.formats import atomic_write, write_text
 from specdec.support.hub import INDEX, WEIGHTS, fetch
+from specdec.support.hub_lookups import HubLookups
 from specdec.support.tensor_files import read_metadata, read_tensors
-from specdec.target.info import TargetInfo
+from specdec.target.ancestors import Relative, with_ancestors
+from specdec.target.info import TargetInfo, describe_target
 from specdec.target.layerless import LayerlessTarget
-from specdec.target.model_files import CONFIG, LEFTOVERS, read_json
+from specdec.target.model_files import ADAPTER_CONFIG, CONFIG, LEFTOVERS, model_files, read_json
 from specdec.target.quantized import requantize_like
 from specdec.target.weights import read_dequantized, read_saved, tensor_files
 
@@ -39,10 +42,42 @@ def detect_mtp_layout(info: TargetInfo) -> str | None:
     if info.declares_mtp:
         raise MissingMtp(
             f"The config of {info.name} promises MTP weights, but its files have none; saving a "
-            "model with transformers drops them. Set head.init to a head that was trained from "
-            "its base model's, or to random."
+            "model with transformers drops them. Name its base model as base_model in its "
+            "README.md, or set head.init to BASE:mtp, to another head, or to random."
         )
     return None
+
+
+def find_mtp_lender(info: TargetInfo) -> str | None:
+    """Return the target's nearest ancestor that has MTP weights of its sizes, or None."""
+    lookups = HubLookups()
+    ancestors = with_ancestors([Relative(info.name, 0, info.hub_revision)], lookups)[1:]
+    return next((each.name for each in ancestors if mtp_files(each.name, info, lookups)), None)
+
+
+def mtp_files(model: str, info: TargetInfo, lookups: HubLookups) -> list[str]:
+    """List the files of another model that hold MTP weights for the target's sizes, if any.
+
+    `model` is an absolute folder or a Hub id. No weights are downloaded, so a single file on the
+    Hub is taken to hold them if its config declares them.
+    """
+    config_path, index_path = lookups.files(model, [CONFIG, INDEX])
+    if config_path is None:
+        return []
+    folder = str(config_path.parent)
+    with suppress(SpecdecError, OSError):
+        if read_json(folder, ADAPTER_CONFIG) is not None and not model_files(folder):
+            return []
+        other = describe_target(folder)
+        sizes = [(each.hidden_size, each.layers, each.vocab_size) for each in (info, other)]
+        if sizes[0] != sizes[1]:
+            return []
+        if not index_path and not model_files(folder):
+            return [WEIGHTS] if other.declares_mtp else []
+        prefixes = tuple(_mtp_prefix(other, layout) for layout in LAYOUTS)
+        files = tensor_files(other)
+        return sorted({file for name, file in files.items() if name.startswith(prefixes)})
+    return []
 
 
 def read_mtp_tensors(info: TargetInfo, layout: str) -> dict[str, Tensor]:

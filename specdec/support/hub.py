@@ -1,6 +1,7 @@
 """Find a model's files in a folder or on the Hugging Face Hub, and fingerprint them."""
 
 import hashlib
+import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -10,6 +11,10 @@ from specdec.support.hub_errors import raise_if_hub_outage
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+REFERENCE = "reference"
+"""The name of the head that installs with the package."""
+REFERENCE_FOLDER = Path(__file__).parents[1] / "reference_head"
+HUB_SUBFOLDER = re.compile(r"([\w./-]+):(\w[\w.-]*(?:/\w[\w.-]*)*)/?")
 DIGEST_CHUNKS = 256
 DIGEST_CHUNK_BYTES = 4096
 
@@ -35,6 +40,31 @@ def fetch(
             f"The {what} {name} is neither a folder nor a Hub repository that can be reached. "
             "Check the path or id; for a private or gated repository, run `hf auth login` first."
         ) from error
+
+
+def fetch_head(name: str | Path, files: list[str]) -> Path:
+    """Return the local folder of a head, downloading the patterns `files` if it is on the Hub.
+
+    `name` is a folder, `reference`, a Hub id, or `OWNER/NAME:SUBFOLDER`.
+    """
+    if folder := local_head_folder(name):
+        return folder
+    repo, subfolder = split_subfolder(str(name))
+    return fetch(repo, [subfolder + pattern for pattern in files], "head") / subfolder
+
+
+def local_head_folder(name: str | Path) -> Path | None:
+    """Return the folder that a head's name stands for on this machine, or None for a Hub id."""
+    folder = Path(name).expanduser()
+    if str(name) == REFERENCE and not folder.is_dir():
+        return REFERENCE_FOLDER
+    return folder if folder.exists() else None
+
+
+def split_subfolder(name: str) -> tuple[str, str]:
+    """Split `OWNER/NAME:SUBFOLDER` into the Hub id and `SUBFOLDER/`, which is "" without one."""
+    match = HUB_SUBFOLDER.fullmatch(name)
+    return (match[1], f"{match[2]}/") if match else (name, "")
 
 
 def weights_digest(folder: Path) -> str:
