@@ -9,11 +9,10 @@ if TYPE_CHECKING:
     from specdec.errors import SpecdecError
     from specdec.evaluation.api import evaluate
     from specdec.prompts.reading import Reading
-    from specdec.publish.export import export_head
-    from specdec.publish.push import push_head
     from specdec.report.model import Report
     from specdec.report.results import Result
     from specdec.train.checks.parity import check_parity
+    from specdec.train.convert.publishing import export_head, push_head
     from specdec.train.pipeline import run_recipe
 
 __version__ = "0.1.0"
@@ -37,8 +36,8 @@ _MODULE_BY_NAME = {
     "SpecdecError": "errors",
     "evaluate": "evaluation.api",
     "Reading": "prompts.reading",
-    "export_head": "publish.export",
-    "push_head": "publish.push",
+    "export_head": "train.convert.publishing",
+    "push_head": "train.convert.publishing",
     "Report": "report.model",
     "Result": "report.results",
     "check_parity": "train.checks.parity",

@@ -17,6 +17,13 @@ def add_head_arguments(parser: ArgumentParser) -> None:
         help="in the serving command (default: the trained depth)",
     )
     add("--allow-pickle", action="store_true", help="load a head that has only a pytorch_model.bin")
+    add(
+        "--convert-minutes",
+        metavar="M",
+        type=float,
+        help="for a GGUF file: about how long to spend converting a head with the EAGLE 3.1 norms "
+        "(default 2)",
+    )
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,8 +35,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--format",
         metavar="F",
         required=True,
-        help="vllm, sglang, trtllm, gguf (for llama.cpp), ollama, lmstudio, or native, which puts "
-        "fine-tuned MTP weights back in a copy of their target; vllm==0.33 names a release",
+        help="vllm, sglang, trtllm, gguf (for llama.cpp), ollama, lmstudio, transformers, or "
+        "native, which puts fine-tuned MTP weights back in a copy of their target; vllm==0.33 "
+        "names a release",
     )
     add(
         "--quantization",
@@ -42,11 +50,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="the target's own GGUF file, for the command or the Modelfile to name",
     )
+    add(
+        "--merged-target",
+        metavar="DIR",
+        help="for a LoRA's head: also write the target with the adapter merged in, and name it in "
+        "the command",
+    )
 
 
 def run(arguments: Namespace) -> None:
     """Export the head, and print the command that serves it."""
-    from specdec.publish.export import export_head
+    from specdec.train.convert.publishing import export_head
 
     serving_command = export_head(
         arguments.head,
@@ -56,6 +70,8 @@ def run(arguments: Namespace) -> None:
         draft_tokens=arguments.draft_tokens,
         quantization=arguments.quantization,
         target_gguf=arguments.target_gguf,
+        merged_target=arguments.merged_target,
         allow_pickle=arguments.allow_pickle,
+        convert_minutes=arguments.convert_minutes,
     )
     terminal.show_lines([serving_command])

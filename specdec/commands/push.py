@@ -15,6 +15,10 @@ FORWARDED_ARGUMENTS = (
     "base_model",
     "license",
     "data_credit",
+    "into_target",
+    "allow_user_prompts",
+    "gguf",
+    "convert_minutes",
 )
 """The arguments that go to `push_head` unchanged, as keywords of the same names."""
 
@@ -23,7 +27,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `specdec push`."""
     add_head_arguments(parser)
     add = parser.add_argument
-    add("repo", metavar="REPO", help="OWNER/NAME; it is created if need be")
+    add(
+        "repo",
+        metavar="REPO",
+        nargs="?",
+        help="OWNER/NAME; it is created if need be (default: YOUR_NAME/TARGET-speculator.KIND)",
+    )
+    add(
+        "--into-target",
+        action="store_true",
+        help="push to the subfolder KIND of the target's own repository, and change nothing else",
+    )
+    add(
+        "--no-gguf",
+        dest="gguf",
+        action="store_false",
+        help="leave out the file for llama.cpp, whose conversion may load the target for minutes",
+    )
+    add(
+        "--allow-user-prompts",
+        action="store_true",
+        help="with --public: also if the head descends from one that learned from a user's prompts",
+    )
     add("--public", action="store_true", help="the default is a private repository")
     add("--dry-run", action="store_true", help="list what would be uploaded, and send nothing")
     add("--out", metavar="FOLDER", help="also write the uploaded files to this new folder")
@@ -38,13 +63,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     """Push the head and print the repository's URL, or with `--dry-run` only list its files."""
-    from specdec.publish.push import preview, push_head
+    from specdec.train.convert.publishing import preview, push_head
 
     keywords = {name: getattr(arguments, name) for name in FORWARDED_ARGUMENTS}
     if not arguments.dry_run:
         terminal.show_lines([push_head(private=not arguments.public, **keywords)])
         return
+    location, sizes = preview(private=not arguments.public, **keywords)
     visibility = "public" if arguments.public else "private"
-    lines = [f"Would push to the {visibility} repository {arguments.repo}, in one commit:"]
-    lines += [f"  {name:<20} {size:>15,} bytes" for name, size in preview(**keywords).items()]
-    terminal.show_lines(lines)
+    lines = [f"Would push to the {visibility} repository {location.repo}, in one commit:"]
+    rows = [[location.prefix + name, f"{size:,} bytes"] for name, size in sizes.items()]
+    terminal.show_lines(lines + [f"  {line}" for line in terminal.table_lines(rows)])

@@ -26,7 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     """Add the arguments of `specdec train` to its parser."""
     parser.epilog = (
         "Override any recipe key as --section.key VALUE, "
-        "such as --train.max_minutes 30 or --output runs/a."
+        "such as --train.max_minutes 30 or --output runs/a. "
+        "--chat-option KEY=VALUE, such as enable_thinking=false, is as in the other commands."
     )
     parser.add_argument(
         "recipe",
@@ -39,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    """Train from a recipe or a model's name, and print the report, or the dry run's estimate."""
+    """Train from a recipe or a model's name, and print the report and where the head runs."""
     started = perf_counter()
     from specdec.train.recipe_io import load_recipe, names_a_recipe, parse_overrides
 
@@ -50,6 +51,7 @@ def run(arguments: Namespace) -> None:
             "--minutes goes with a model. In a recipe, set data.max_minutes and train.max_minutes."
         )
     # These are slow to import, so a mistake in the recipe is reported first.
+    from specdec.publish.places import places_lines
     from specdec.report.text import report_lines
     from specdec.support.hardware import keep_freed_memory
     from specdec.train.auto.timed_run import ModelJob
@@ -66,3 +68,4 @@ def run(arguments: Namespace) -> None:
         terminal.show_lines(job.estimate())
     elif (report := job.execute()) is not None:
         terminal.show_lines(report_lines(report))
+        terminal.show_lines(["", *places_lines(job.recipe.output / "head")])

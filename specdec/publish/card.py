@@ -1,25 +1,24 @@
 """Render a head's model card and its plot, from inputs that are already free of private text."""
 
 import re
-import shlex
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from specdec.heads.kinds import saved_head_class
-from specdec.publish.redact import HUB_PROMPTS, YOUR_PROMPTS, YOUR_TARGET
-from specdec.publish.source import ExportSource
-from specdec.serving_engines.base import NATIVE, ServingEngine, route_name
-from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF
+from specdec.publish.instructions import Instructions
+from specdec.publish.location import is_repo_id
+from specdec.publish.redact import HUB_PROMPTS, YOUR_PROMPTS
 from specdec.serving_engines.registry import ENGINES
 from specdec.support.terminal import format_count, printable
 
+CARD = "README.md"
 PLOT = "acceptance.png"
 METRIC_TITLES = {
     "accept_length": "Accept length",
@@ -31,22 +30,12 @@ MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$!]|^[-+=]|(?<=^\d)[.)]")
 """The characters that Markdown or HTML would interpret."""
 
 
-class ServingInstructions(NamedTuple):
-    """One engine's entry on the card: its shell commands, or why it cannot run the head."""
-
-    title: str
-    commands: list[str]
-    unsupported_reason: str
-
-
 @dataclass(frozen=True)
 class Card:
-    """The model card of a head that is published as the Hub repository `repo`."""
+    """The model card of a published head."""
 
-    repo: str
-    source: ExportSource
-    draft_tokens: int | None
-    """The draft length in the serving commands. None is the trained depth."""
+    instructions: Instructions
+    """The head, where it is published, and how to run it from there."""
     recipe: Mapping[str, Any] | None
     report: Mapping[str, Any] | None
     license: Mapping[str, Any]
@@ -66,7 +55,9 @@ class Card:
             "source": _prompts_title,
             "setting": _describe_setting,
         }
-        config = self.source.config
+        environment.tests["repo_id"] = is_repo_id
+        instructions = self.instructions
+        config = instructions.source.config
         recipe = {key: section for key, section in (self.recipe or {}).items() if key != "hub"}
         engines = ENGINES.values()
         body = environment.get_template("card.md.jinja").render(
@@ -77,9 +68,11 @@ class Card:
             plugin=config.specdec.kind.rpartition(":")[0],
             training=(self.report or {}).get("training") or {},
             recipe_text=yaml.safe_dump(recipe, sort_keys=False),
-            serving=[self._serving_instructions(engine) for engine in engines],
+            location=instructions.location,
+            blocks=[block for engine in engines for block in instructions.blocks(engine)],
+            reasons={engine.title: instructions.unsupported_reason(engine) for engine in engines},
             chat_option_engines=[engine.title for engine in engines if engine.takes_chat_options],
-            target_flag=self._target_flag(),
+            target_flag=instructions.target_flag,
             plot=PLOT,
         )
         text = f"---\n{self._metadata().to_yaml()}\n---\n\n{body}\n\n"
@@ -87,7 +80,7 @@ class Card:
 
     def _metadata(self) -> ModelCardData:
         """Build the card's Hub metadata: base model, tags, data sets, results and licence."""
-        provenance = self.source.config.specdec
+        provenance = self.instructions.source.config.specdec
         prompt_sources = (self.recipe or {}).get("data", {}).get("prompts", [])
         datasets = [_dataset_id(name) for name in prompt_sources if HUB_PROMPTS.fullmatch(name)]
         eval_results = [
@@ -103,7 +96,7 @@ class Card:
             for metric, title in METRIC_TITLES.items()
         ]
         return ModelCardData(
-            model_name=self.repo.partition("/")[2],
+            model_name=self.instructions.location.name.partition("/")[2],
             base_model=provenance.target,
             library_name="specdec",
             pipeline_tag="text-generation",
@@ -112,52 +105,6 @@ class Card:
             eval_results=eval_results or None,
             **self.license,
         )
-
-    def _target_flag(self) -> list[str]:
-        """Return `--target` with a placeholder if the target or its adapter is unpublished."""
-        provenance = self.source.config.specdec
-        if provenance.adapter_digest and not provenance.adapter:
-            return ["--target", MERGED_TARGET]
-        return [] if provenance.target else ["--target", YOUR_TARGET]
-
-    def _serving_instructions(self, engine: ServingEngine) -> ServingInstructions:
-        """Return the commands that serve the published head in `engine`, or why there are none."""
-        config = self.source.config
-        info = self.source.info
-        engine = engine.at_supporting_release(config, info, self.draft_tokens)
-        if incompatibilities := engine.incompatibilities(config, info, self.draft_tokens):
-            reasons = " ".join(f"{problem.reason}." for problem in incompatibilities)
-            return ServingInstructions(engine.title, [], reasons)
-
-        route = engine.route(config, info)
-        commands = []
-        head = self.repo
-        if not engine.reads_published_folder or route_name(config) == NATIVE or route.adapt:
-            head = engine.export_name("head")
-            commands.append(self._export_command(engine, head))
-
-        provenance = config.specdec
-        target = provenance.target or YOUR_TARGET
-        if provenance.adapter_digest:
-            target = MERGED_TARGET
-        deployment = self.source.deployment(head, self.draft_tokens)._replace(
-            target=TARGET_GGUF if engine.reads_gguf else target,
-            revision=provenance.revision if target == provenance.target else None,
-        )
-        engine.require_servable_name(config, head)
-        commands.append(route.command(deployment))
-        title = engine.release_requirement(config, info, self.draft_tokens) or engine.title
-        return ServingInstructions(title, [shlex.join(command) for command in commands], "")
-
-    def _export_command(self, engine: ServingEngine, out: str) -> list[str]:
-        """Return the `specdec export` command that converts the published head for `engine`."""
-        command = ["specdec", "export", self.repo, out, "--format", engine.key]
-        command += self._target_flag()
-        if self.draft_tokens:
-            command += ["--draft-tokens", str(self.draft_tokens)]
-        if engine.needs_target_gguf(self.source.config):
-            command += ["--target-gguf", TARGET_GGUF]
-        return command
 
 
 def is_unedited(card: bytes) -> bool:

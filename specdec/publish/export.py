@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 
 from specdec.errors import SpecdecError
+from specdec.heads.base import Head
 from specdec.heads.io import save_head
 from specdec.heads.mtp_checkpoint import write_mtp_checkpoint
+from specdec.publish.for_transformers import save_for_transformers
 from specdec.publish.gguf_file import QUANTIZATIONS
-from specdec.publish.gguf_heads import write_head
-from specdec.publish.gguf_mtp import write_mtp
+from specdec.publish.gguf_heads import HeadConverter, write_gguf
+from specdec.publish.merged_target import with_merged_target
 from specdec.publish.source import ExportSource, creating_folder, require_vacant
 from specdec.serving_engines.base import NATIVE, ServingEngine
 from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF, serving_dtype
@@ -16,6 +18,11 @@ from specdec.serving_engines.registry import ENGINES, default_engine, get_engine
 from specdec.serving_engines.support import warn_if_unchecked, warn_of_cautions
 
 log = logging.getLogger(__name__)
+
+
+def _refuse_conversion(source: ExportSource) -> Head:
+    """Stand in for the conversion, which is part of the training package, and raise an error."""
+    raise SpecdecError("This head must be converted for llama.cpp. Call specdec.export_head.")
 
 
 def export_head(
@@ -27,13 +34,16 @@ def export_head(
     draft_tokens: int | None = None,
     quantization: str | None = None,
     target_gguf: str | None = None,
+    merged_target: str | Path | None = None,
     allow_pickle: bool = False,
+    convert: HeadConverter = _refuse_conversion,
 ) -> str:
     """Write `head` to `out` for a serving engine, and return the shell command that serves it.
 
     If the engine would draft differently from specdec, this raises a `SpecdecError` and writes
     nothing. `format` may name a release, as in `vllm==0.33`. Otherwise it is enough that some
-    release runs the head. `quantization` and `target_gguf` are for engines that read GGUF files.
+    release runs the head. `quantization`, `target_gguf` and `convert` are for engines that read
+    GGUF files. `merged_target` is a folder to write the target to, with its adapter merged in.
     """
     formats = (*ENGINES, NATIVE)
     is_known_format = format.partition("==")[0].strip() in formats
@@ -65,11 +75,17 @@ def export_head(
             provenance.chat_options,
         )
 
+    engine = engine.at_supporting_release(source.config, source.info, draft_tokens)
+    if merged_target is not None:
+        # Merging takes long, so what would refuse the export comes first.
+        engine.route(source.config, source.info, draft_tokens)
+        require_vacant(out)
+        source = with_merged_target(source, merged_target)
     if engine.reads_gguf:
         if not target_gguf:
             target_gguf = source.info.name if source.info.is_gguf else None
-        return _export_gguf(source, out, engine, draft_tokens, quantization or "f16", target_gguf)
-    engine = engine.at_supporting_release(source.config, source.info, draft_tokens)
+        quantization = quantization or "f16"
+        return _export_gguf(source, out, engine, draft_tokens, quantization, target_gguf, convert)
     return _export_safetensors(source, out, engine, draft_tokens)
 
 
@@ -86,8 +102,7 @@ def _export_safetensors(
     if native_layout and info.adapter:
         raise SpecdecError(
             f"This head goes into a copy of {info.name}, which lacks the adapter "
-            f"{info.adapter.name}. Merge the adapter, as peft's merge_and_unload does, and name "
-            "the merged model as --target."
+            f"{info.adapter.name}. Add --merged-target DIR, or name the merged model as --target."
         )
     deployment = source.deployment(str(out), draft_tokens)
     route = engine.route(config, info, draft_tokens)
@@ -104,14 +119,16 @@ def _export_safetensors(
             if route.adapt:
                 route.adapt(head)
             dtype = serving_dtype(info) if engine.keeps_saved_dtype else saved_dtype
-            save_head(head, folder, dtype)
+            save = save_for_transformers if engine.runs_in_python else save_head
+            save(head, folder, dtype)
         if engine.config_file:
             text = engine.config_text(config, deployment)
             (folder / engine.config_file).write_text(text, encoding="utf-8")
 
     if info.adapter:
         log.info(
-            "%s stands for the target with the adapter %s merged in.",
+            "%s stands for the target with the adapter %s merged in. To write it, add "
+            "--merged-target DIR.",
             MERGED_TARGET,
             info.adapter.name,
         )
@@ -123,7 +140,8 @@ def _export_safetensors(
             requirement,
             engine.releases[-1],
         )
-    log.info("Wrote %s. Serve it in %s with:", out, requirement or engine.title)
+    hint = f"Serve it in {requirement}" if requirement else engine.export_hint
+    log.info("Wrote %s. %s with:", out, hint)
     return engine.command_after_export(config, deployment)
 
 
@@ -134,6 +152,7 @@ def _export_gguf(
     draft_tokens: int | None,
     quantization: str,
     target_gguf: str | None,
+    convert: HeadConverter,
 ) -> str:
     """Write the head as a GGUF file, and return the shell command that serves it.
 
@@ -161,9 +180,9 @@ def _export_gguf(
         with creating_folder(out) as folder:
             text = engine.config_text(config, deployment)
             (folder / engine.config_file).write_text(text, encoding="utf-8")
-            _write_gguf(source, folder / filename, quantization, target_gguf)
+            write_gguf(source, folder / filename, quantization, target_gguf, convert)
     else:
-        _write_gguf(source, out, quantization, target_gguf)
+        write_gguf(source, out, quantization, target_gguf, convert)
 
     if target_gguf is None and engine.names_target:
         location = f" in {out / engine.config_file}" if engine.config_file else ""
@@ -171,14 +190,3 @@ def _export_gguf(
         log.info("%s%s stands for a GGUF file of %s.", TARGET_GGUF, location, target_name)
     log.info("Wrote %s. %s with:", out, engine.export_hint)
     return engine.command_after_export(config, deployment)
-
-
-def _write_gguf(
-    source: ExportSource, path: Path, quantization: str, target_gguf: str | None
-) -> None:
-    """Write the head's GGUF file. Only a native MTP head needs the target's, `target_gguf`."""
-    if source.config.specdec.native:
-        write_mtp(source, target_gguf, path, quantization)
-    else:
-        head, _ = source.load()
-        write_head(head, source.info, path, quantization)

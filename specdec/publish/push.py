@@ -1,82 +1,92 @@
 """Upload a head to the Hugging Face Hub in one commit."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
-from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
 
 from specdec.errors import SpecdecError, first_line
-from specdec.heads.assistant import GENERATION
-from specdec.heads.base import CONFIG
-from specdec.heads.io import FORMAT as HEAD_FORMAT
-from specdec.publish.bundle import CARD, Bundle, require_repo_id
-from specdec.publish.card import PLOT, is_unedited
-from specdec.publish.records import RECIPE, REPORT
+from specdec.publish.bundle import Bundle, file_names
+from specdec.publish.destination import Destination
+from specdec.publish.location import Location, location_in_target, propose_location, require_repo_id
 from specdec.publish.source import creating_folder
-from specdec.support.hub import INDEX, WEIGHTS
 
 log = logging.getLogger(__name__)
 
-OPTIONAL_FILES = {RECIPE, REPORT, PLOT, GENERATION}
-"""The files that not every head has. Left by an earlier push, they would misdescribe a new head."""
-HEAD_FILES = {CONFIG, WEIGHTS, CARD, *OPTIONAL_FILES}
-BOILERPLATE = (".gitattributes", CARD, "README.earlier-*.md", "LICENSE*")
-"""A repository that has only files that match these patterns counts as empty."""
+YOUR_NAME = "YOUR_NAME"
+"""The owner of a proposed repository in a preview, which does not ask the Hub who the user is."""
+
+
+class Preview(NamedTuple):
+    """What a push would do: where it would upload, and each file's size in bytes by its name."""
+
+    location: Location
+    sizes: dict[str, int]
 
 
 def push_head(
     head: str | Path,
-    repo: str,
+    repo: str | None = None,
     *,
     private: bool = True,
+    into_target: bool = False,
     out: str | Path | None = None,
     **options: Any,
 ) -> str:
     """Upload `head` with its model card to the Hub repository `repo`, and return the URL.
 
-    The repository is created if it does not exist. `out` is a folder in which to keep a copy of
-    the uploaded files, and `options` are fields of `Bundle`.
+    The repository is created if need be, by default as OWNER/TARGET-speculator.KIND. `into_target`
+    uploads to the subfolder KIND of the target's repository instead. `out` is a folder in which to
+    keep a copy of the uploaded files, and `options` are fields of `Bundle`.
     """
     api = _authenticated_api(repo)
-    with _writing_bundle(Bundle(head, repo, **options), out) as folder, _explaining_errors(repo):
-        existing = _check_destination(api, repo, private)
-        if existing is None:
-            api.create_repo(repo, private=private, exist_ok=True)
-        names = sorted(path.name for path in folder.iterdir())
-        additions = [CommitOperationAdd(name, folder / name) for name in names]
-        stale_names = (_file_names(existing) & OPTIONAL_FILES) - set(names)
-        deletions = [CommitOperationDelete(name) for name in sorted(stale_names)]
-        api.create_commit(
-            repo,
-            [*additions, *_back_up_edited_card(api, existing), *deletions],
-            commit_message="Publish a draft head",
-            # This makes the commit fail if the repository has changed since it was checked.
-            parent_commit=existing.sha if existing else None,
-        )
-        if existing is not None and existing.private and not private:
-            api.update_repo_settings(repo, private=False)
+    bundle = Bundle(head, target_repo=repo if into_target else None, **options)
+    bundle.check_ancestors(private)
+    is_proposed = repo is None and not into_target
+    with _explaining_errors(repo or "the Hub"):
+        owner = api.whoami()["name"] if is_proposed else YOUR_NAME
+    location = _locate(bundle, repo, owner, into_target)
+
+    # Writing the bundle can take minutes, so the destination is checked before and after.
+    with _explaining_errors(location.repo):
+        _check_destination(api, location, private, is_proposed)
+    with _writing_bundle(bundle, location, out) as folder, _explaining_errors(location.repo):
+        names = file_names(folder)
+        _commit(_check_destination(api, location, private, is_proposed), folder, private)
     visibility = "private" if private else "public"
-    log.info("Pushed %s to the %s repository %s.", ", ".join(names), visibility, repo)
-    return f"{api.endpoint}/{repo}"
+    log.info("Pushed %s to the %s repository %s.", ", ".join(names), visibility, location.name)
+    if location.subfolder:
+        return f"{api.endpoint}/{location.repo}/tree/main/{location.subfolder}"
+    _offer_target_repo(bundle, location)
+    return f"{api.endpoint}/{location.repo}"
 
 
 def preview(
-    head: str | Path, repo: str, *, out: str | Path | None = None, **options: Any
-) -> dict[str, int]:
-    """Return the size in bytes of each file that `push_head` would upload, by its name.
+    head: str | Path,
+    repo: str | None = None,
+    *,
+    private: bool = True,
+    into_target: bool = False,
+    out: str | Path | None = None,
+    **options: Any,
+) -> Preview:
+    """Return where `push_head` would upload `head`, and which files.
 
     This needs no token, and uploads nothing. `out` is a folder in which to keep the files.
     """
-    with _writing_bundle(Bundle(head, repo, **options), out) as folder:
-        return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+    if repo is not None:
+        require_repo_id(repo)
+    bundle = Bundle(head, target_repo=repo if into_target else None, **options)
+    bundle.check_ancestors(private)
+    location = _locate(bundle, repo, YOUR_NAME, into_target)
+    with _writing_bundle(bundle, location, out) as folder:
+        sizes = {name: (folder / name).stat().st_size for name in file_names(folder)}
+    return Preview(location, sizes)
 
 
 def require_write_access(repo: str, private: bool = True) -> None:
@@ -87,7 +97,7 @@ def require_write_access(repo: str, private: bool = True) -> None:
     api = _authenticated_api(repo)
     with _explaining_errors(repo):
         account = api.whoami()
-        if _check_destination(api, repo, private) is not None:
+        if Destination.check(api, Location(repo), private).repo is not None:
             api.auth_check(repo, write=True)
             return
     organizations = [org for org in account.get("orgs", []) if org.get("roleInOrg") != "read"]
@@ -97,96 +107,88 @@ def require_write_access(repo: str, private: bool = True) -> None:
         raise _permission_error(repo)
 
 
+def _locate(bundle: Bundle, repo: str | None, owner: str, into_target: bool) -> Location:
+    """Return where the head goes: into its target, into `repo`, or into a repository of `owner`."""
+    if into_target:
+        return location_in_target(repo, bundle.provenance)
+    if repo is not None:
+        return Location(repo)
+    location = propose_location(owner, bundle.provenance)
+    require_repo_id(location.repo)
+    return location
+
+
+def _check_destination(
+    api: HfApi, location: Location, private: bool, is_proposed: bool
+) -> Destination:
+    """Check `location` as `Destination` does. One that the user did not name must hold no head."""
+    destination = Destination.check(api, location, private)
+    if is_proposed and destination.head_files:
+        raise SpecdecError(
+            f"{location.repo} already holds a head, so nothing was sent. Name that repository to "
+            "replace it, or name another."
+        )
+    return destination
+
+
+def _commit(destination: Destination, folder: Path, private: bool) -> None:
+    """Replace the head at `destination` with the files in `folder`, in one commit."""
+    api = destination.api
+    repo = destination.location.repo
+    prefix = destination.location.prefix
+    existing = destination.repo
+    names = file_names(folder)
+    destination.require_room_for(names)
+    if existing is None:
+        api.create_repo(repo, private=private, exist_ok=True)
+    additions = [CommitOperationAdd(prefix + name, folder / name) for name in names]
+    # An earlier head's other files would misdescribe this one, or be run in its place.
+    stale_names = sorted(destination.head_files.difference(names))
+    deletions = [CommitOperationDelete(prefix + name) for name in stale_names]
+    api.create_commit(
+        repo,
+        [*additions, *destination.back_up_edited_card(), *deletions],
+        commit_message="Publish a draft head",
+        # This makes the commit fail if the repository has changed since it was checked.
+        parent_commit=existing.sha if existing else None,
+    )
+    if existing is not None and existing.private and not private:
+        api.update_repo_settings(repo, private=False)
+
+
+def _offer_target_repo(bundle: Bundle, location: Location) -> None:
+    """Mention `--into-target` if the target's repository has the same owner as the head's."""
+    provenance = bundle.provenance
+    owner = location.repo.partition("/")[0].lower()
+    if provenance.adapter_digest or not (provenance.target or "").lower().startswith(f"{owner}/"):
+        return
+    log.info(
+        "A push with --into-target would also put the head in %s, where vLLM and specdec look for "
+        "one, and leave the target's own files as they are.",
+        location_in_target(None, provenance).name,
+    )
+
+
 @contextmanager
-def _writing_bundle(bundle: Bundle, out: str | Path | None) -> Iterator[Path]:
+def _writing_bundle(bundle: Bundle, location: Location, out: str | Path | None) -> Iterator[Path]:
     """Write `bundle` to `out`, or else to a temporary folder, and yield that folder."""
     with TemporaryDirectory(prefix="specdec-") as scratch:
         path = Path(scratch, "head") if out is None else Path(out).expanduser().resolve()
         with creating_folder(path) as folder:
-            bundle.write(folder)
+            bundle.write(folder, location)
         yield path
 
 
-def _authenticated_api(repo: str) -> HfApi:
-    """Return a Hub client with the user's token, after checking that `repo` is a valid id."""
-    require_repo_id(repo)
+def _authenticated_api(repo: str | None) -> HfApi:
+    """Return a Hub client with the user's token, after checking that any `repo` is a valid id."""
+    if repo is not None:
+        require_repo_id(repo)
     token = get_token()
     if not token:
         raise SpecdecError(
             "There is no Hub token. Run `hf auth login`, or set HF_TOKEN to a token that may write."
         )
     return HfApi(token=token)
-
-
-def _check_destination(api: HfApi, repo: str, private: bool) -> ModelInfo | None:
-    """Return the repository's current state, or None if it does not exist.
-
-    Raises a `SpecdecError` if a push would overwrite something other than a head, put a private
-    head in a public repository, or make other files public.
-    """
-    try:
-        existing = api.model_info(repo)
-    except RepositoryNotFoundError:
-        return None
-    if private and not existing.private:
-        raise SpecdecError(
-            f"{repo} exists and is public, so nothing was sent. To publish there, pass --public "
-            "(in a recipe, hub.private: false)."
-        )
-    files = {name for name in _file_names(existing) if not _is_boilerplate(name)}
-    if files and not _holds_specdec_head(api, existing):
-        raise SpecdecError(
-            f"{repo} holds {', '.join(sorted(files)[:3])}, which specdec did not push, so nothing "
-            "was sent. Name a new or empty repository."
-        )
-    other_files = files - HEAD_FILES
-    if existing.private and not private and other_files:
-        raise SpecdecError(
-            f"{repo} is private and also holds {', '.join(sorted(other_files)[:3])}, which would "
-            "become public, so nothing was sent. Name a new repository, or make this one public in "
-            "its settings on the Hub."
-        )
-    return existing
-
-
-def _is_boilerplate(filename: str) -> bool:
-    """Return whether a file is one that an otherwise empty repository may have, as a LICENSE."""
-    return any(fnmatch(filename, pattern) for pattern in BOILERPLATE)
-
-
-def _file_names(repo: ModelInfo | None) -> set[str]:
-    """Return the paths of a repository's files, or none if it does not exist."""
-    if repo is None:
-        return set()
-    return {file.rfilename for file in repo.siblings or ()}
-
-
-def _download(api: HfApi, repo: ModelInfo, filename: str) -> bytes:
-    """Return the contents of a repository's file, at the commit that `repo` describes."""
-    return Path(api.hf_hub_download(repo.id, filename, revision=repo.sha)).read_bytes()
-
-
-def _holds_specdec_head(api: HfApi, repo: ModelInfo) -> bool:
-    """Return whether the model in a repository is a head that specdec pushed."""
-    names = _file_names(repo)
-    # Those heads are never sharded, so an index of shards belongs to another model.
-    if CONFIG not in names or INDEX in names:
-        return False
-    try:
-        config = json.loads(_download(api, repo, CONFIG))
-    except ValueError:
-        return False
-    return isinstance(config, dict) and config.get("format") == HEAD_FORMAT.name
-
-
-def _back_up_edited_card(api: HfApi, repo: ModelInfo | None) -> list[CommitOperationAdd]:
-    """Return the operation that keeps a hand-edited README under another name, if there is one."""
-    if repo is None or CARD not in _file_names(repo):
-        return []
-    text = _download(api, repo, CARD)
-    if is_unedited(text):
-        return []
-    return [CommitOperationAdd(f"README.earlier-{sha256(text).hexdigest()[:8]}.md", text)]
 
 
 def _permission_error(repo: str) -> SpecdecError:

@@ -13,7 +13,7 @@ from specdec.heads.io import HeadSource
 from specdec.report.model import FORMAT
 from specdec.report.results import LOOPS, OVERLAP
 from specdec.report.stored import CardReport, validate_fields
-from specdec.support.hub import fetch
+from specdec.support.hub import fetch_head
 from specdec.support.yaml_text import parse_yaml
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def records_folder(head: str | Path) -> Path:
 
     A training run keeps them beside its `head` folder. Any other head keeps them inside its own.
     """
-    folder = fetch(head, [RECIPE, REPORT], "head").resolve()
+    folder = fetch_head(head, [RECIPE, REPORT]).resolve()
     has_records = any((folder / name).is_file() for name in (RECIPE, REPORT))
     return folder.parent if folder.name == "head" and not has_records else folder
 

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specdec.heads.config import HeadProvenance
+from specdec.heads.config import HeadProvenance, StartingHead
+from specdec.publish.location import is_repo_id
 from specdec.serving_engines.deployment import is_local
 from specdec.serving_engines.registry import ENGINES
 from specdec.support.plugins import PLUGIN
@@ -25,6 +26,10 @@ PRIVATE_KEYS = re.compile(
 PACKAGED_PROMPTS = re.compile(r"self|builtin(:[\w+-]+)?")
 HUB_PROMPTS = re.compile(r"\w[\w.-]*/\w[\w-]*(\.\d[\w-]*)*(:[\w.-]+)?@\w+")
 """A Hub data set with its split. A bare OWNER/NAME could also be a relative folder."""
+PUBLIC_INITS = ("random", "reference")
+"""The values of `head.init` that mean the same on every machine."""
+PATH = re.compile(r"(?:^|[\s(])(?:[/~]|\.\.?/)|\\")
+"""Finds a local path in a description."""
 PUBLIC_ENVIRONMENT_KEYS = ("hardware", "threads", "versions", "dtype", "decode_mode")
 DROPPED_RESULT_KEYS = ("engines", "releases", "commands", "by_prompt")
 """The card lists the engines in full, and a prompt's hash would confirm a guess at its text."""
@@ -38,6 +43,7 @@ YOUR_ADAPTER = "YOUR_ADAPTER"
 YOUR_HEAD = "YOUR_HEAD"
 YOUR_LOSS = "YOUR_MODULE:YOUR_LOSS"
 YOUR_RUN = "YOUR_RUN"
+UNPUBLISHED_HEAD = "an unpublished head"
 
 
 def public_provenance(provenance: HeadProvenance, base_model: str | None) -> HeadProvenance:
@@ -51,7 +57,16 @@ def public_provenance(provenance: HeadProvenance, base_model: str | None) -> Hea
         update["revision"] = None if base_model else provenance.revision
     if provenance.adapter and is_local(provenance.adapter):
         update["adapter"] = None
+    if provenance.started_from:
+        update["started_from"] = tuple(map(_public_ancestor, provenance.started_from))
     return provenance.model_copy(update=update)
+
+
+def _public_ancestor(head: StartingHead) -> StartingHead:
+    """Return the credit of an earlier head, without its name if that holds a local path."""
+    if is_repo_id(head.name) or not PATH.search(head.name):
+        return head
+    return head.model_copy(update={"name": UNPUBLISHED_HEAD})
 
 
 def public_source(name: str) -> str:
@@ -90,9 +105,20 @@ def public_recipe(recipe: Mapping[str, Any], provenance: HeadProvenance) -> dict
     engines = recipe.get("head", {}).get("engines")
     if engines and all(SAFE_ENGINE.fullmatch(str(name)) for name in engines):
         public["head"]["engines"] = engines
-    if recipe.get("head", {}).get("init") not in (None, "random"):
-        public["head"]["init"] = YOUR_HEAD
+    if init := recipe.get("head", {}).get("init"):
+        public["head"]["init"] = _public_init(str(init), provenance)
     return public
+
+
+def _public_init(init: str, provenance: HeadProvenance) -> str:
+    """Return a recipe's `head.init` if others can start from that head too, or else a placeholder.
+
+    OWNER/NAME could be a relative folder, so it is kept only if the head credits it by that name.
+    """
+    credited = [head.name for head in provenance.started_from or ()]
+    repo = init.partition(":")[0]  # The head may be in a subfolder.
+    is_on_hub = init in credited and is_repo_id(repo) and not Path(init).exists()
+    return init if init in PUBLIC_INITS or is_on_hub else YOUR_HEAD
 
 
 def public_report(

@@ -245,6 +245,10 @@ class ServingEngine:
         """Return the shell command that `specdec export` prints for a supported head."""
         return shlex.join(self.routes[route_name(config)].command(deployment))
 
+    def python_example(self, config: HeadConfig, deployment: Deployment) -> str:
+        """Return a program that runs the head. An engine that `runs_in_python` overrides this."""
+        raise NotImplementedError
+
     # Commands that reproduce an evaluated setting
 
     def require_params(self, requests: Sequence[RequestParams]) -> None:

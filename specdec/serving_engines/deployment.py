@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from specdec.serving_engines.tool_parsers import find_tool_parser
 from specdec.support.hardware import dtype_name
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
+from specdec.target.output_format import find_output_format
 
 TARGET_GGUF = "TARGET.gguf"
 """The placeholder in commands for the user's GGUF file of the target."""
@@ -45,12 +45,16 @@ class Deployment(NamedTuple):
     tree: TreeShape | None = None
     tool_parser: str | None = None
     """vLLM's name for the target's tool-call parser, if the target can call tools."""
+    reasoning_parser: str | None = None
+    """vLLM's name for the target's reasoning parser, if the target thinks."""
     template_options: Mapping[str, Any] = {}
     """The keyword arguments of the chat template that the head was trained or measured with."""
     image_options: Mapping[str, Any] = {}
     """The keyword arguments of the image processor that it was trained or measured with."""
     head_file: str = ""
     """The name of the head's GGUF file, if `head` is a folder that contains one."""
+    head_subfolder: str | None = None
+    """The subfolder of the target that holds the head, which vLLM can read in place of `head`."""
 
 
 def make_deployment(
@@ -67,6 +71,7 @@ def make_deployment(
     template_options = {
         name: value for name, value in chat_options.items() if name not in image_options
     }
+    output_format = find_output_format(info)
     return Deployment(
         target=MERGED_TARGET if info.adapter else info.name,
         revision=None if info.adapter or is_local(info.name) else info.revision,
@@ -74,8 +79,9 @@ def make_deployment(
         taps=(),
         draft_tokens=draft_tokens,
         dtype=dtype_name(serving_dtype(info)),
-        tool_parser=find_tool_parser(info),
-        template_options=template_options,
+        tool_parser=output_format.tool_parser,
+        reasoning_parser=output_format.reasoning_parser,
+        template_options=output_format.template_options(template_options),
         image_options=image_options,
     )
 

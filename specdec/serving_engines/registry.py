@@ -12,12 +12,21 @@ from specdec.serving_engines.lm_studio import LmStudio
 from specdec.serving_engines.ollama import Ollama
 from specdec.serving_engines.server_api import ServerApi
 from specdec.serving_engines.sglang import Sglang
+from specdec.serving_engines.transformers import Transformers
 from specdec.serving_engines.trtllm import TensorRtLlm
 from specdec.serving_engines.vllm import Vllm
 
 ENGINES: dict[str, ServingEngine] = {
     engine.key: engine
-    for engine in (Vllm(), Sglang(), TensorRtLlm(), LlamaCpp(), Ollama(), LmStudio())
+    for engine in (
+        Vllm(),
+        Sglang(),
+        TensorRtLlm(),
+        LlamaCpp(),
+        Ollama(),
+        LmStudio(),
+        Transformers(),
+    )
 }
 """Every engine at its newest release, in the order in which reports and model cards list them."""
 SERVER_APIS = tuple(engine.api for engine in ENGINES.values() if engine.api)

@@ -27,6 +27,8 @@ def _serve(model: str, algorithm: str, deployment: Deployment, stepwise: bool = 
     command = ["python", "-m", "sglang.launch_server", "--model-path", model]
     if deployment.tool_parser:
         command += ["--tool-call-parser", "auto"]
+    if deployment.reasoning_parser:
+        command += ["--reasoning-parser", "auto"]
     command += json_flag("--default-chat-template-kwargs", deployment.template_options)
     command += ["--speculative-algorithm", algorithm]
     if stepwise:

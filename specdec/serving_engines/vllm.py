@@ -20,6 +20,8 @@ from specdec.target.info import TargetInfo
 
 METHOD_NAMES = ("eagle-", "eagle3", "dflash", "dspark")
 """Before 0.36, vLLM infers the method from any of these in a head's name, and overrules `mtp`."""
+SUBFOLDER_SINCE = "0.35"
+"""The first release that loads a head from a subfolder of its target."""
 TARGET_HEAD_DIM_SINCE = "0.35"
 """The first release that gives an MTP block the target's `head_dim`.
 
@@ -28,10 +30,12 @@ Earlier releases divide the hidden size by the number of attention heads.
 
 
 def _chat_flags(deployment: Deployment) -> list[str]:
-    """Return the flags for tool calls, the chat template's options and the image processor's."""
+    """Return the flags for tool calls, reasoning, the chat template and the image processor."""
     flags = []
     if deployment.tool_parser:
         flags += ["--enable-auto-tool-choice", "--tool-call-parser", deployment.tool_parser]
+    if deployment.reasoning_parser:
+        flags += ["--reasoning-parser", deployment.reasoning_parser]
     flags += json_flag("--default-chat-template-kwargs", deployment.template_options)
     flags += json_flag("--mm-processor-kwargs", deployment.image_options)
     return flags
@@ -51,7 +55,9 @@ def _serve(deployment: Deployment, drafter: Mapping[str, Any], **extra: Any) -> 
 
 def _serve_head(method: str, deployment: Deployment, **extra: Any) -> list[str]:
     """Return the `vllm serve` command that runs the head with this speculative `method`."""
-    return _serve(deployment, {"method": method, "model": deployment.head}, **extra)
+    subfolder = deployment.head_subfolder
+    place = {"subfolder": subfolder} if subfolder else {"model": deployment.head}
+    return _serve(deployment, {"method": method, **place}, **extra)
 
 
 def _serve_mtp(deployment: Deployment) -> list[str]:

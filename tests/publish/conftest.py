@@ -4,6 +4,7 @@ from threading import Thread
 import pytest
 from huggingface_hub import constants, hf_api
 
+from specdec import SpecdecError
 from tests.publish.hub import WRITER, Hub
 
 
@@ -34,3 +35,16 @@ def hub(monkeypatch, tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def unconvertible(monkeypatch):
+    """Makes the conversion for llama.cpp, which takes long, refuse at once. Returns the minutes of each attempt."""
+    attempts = []
+
+    def refuse(source, minutes):
+        attempts.append(minutes)
+        raise SpecdecError("This head would lose too much.")
+
+    monkeypatch.setattr("specdec.train.convert.publishing.convert_for_llama_cpp", refuse)
+    return attempts

@@ -1,6 +1,8 @@
 import torch
 
+from specdec.heads.io import new_head
 from specdec.ops.packed_attention import PackedAttention, Segment
+from tests.tiny import random_head
 
 LENGTH = 48
 """Past the 32 positions after which the tiny Llama's RoPE scaling matters."""
@@ -10,7 +12,7 @@ def inputs(config):
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab_size, (1, LENGTH), generator=generator)
     tokens[0, -1] = config.mask_token_id or 0
-    return tokens, torch.randn(1, LENGTH, len(config.taps) * config.hidden_size, generator=generator)
+    return tokens, torch.randn(1, LENGTH, len(config.taps) * config.aux_hidden_size, generator=generator)
 
 
 @torch.no_grad()
@@ -23,3 +25,13 @@ def draft_logits(head):
         states = head(tokens, states, attend.positions, attend)
         logits.append(head.logits(states)[0])
     return torch.stack(logits)
+
+
+def mapped_head(target, hidden_size=32, **keys):
+    """A random head that is not as wide as its target, and so has its own embedding and output layer."""
+    fields = {"hidden_size": hidden_size, "target_hidden_size": target.info.hidden_size}
+    config = random_head(target, **keys).config.model_copy(update=fields)
+    head = new_head(config.with_provenance(own_embedding=True, own_output=True), target)
+    head.set_embedding(torch.randn_like(head.embedding, dtype=torch.bfloat16))
+    head.lm_head.weight.data.normal_()
+    return head

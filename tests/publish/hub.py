@@ -122,7 +122,7 @@ class Handler(BaseHTTPRequestHandler):
     def preupload(self, name):
         self.auth_check(name)
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {path: "lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths}
+        modes = {path: "lfs" if path.endswith((".safetensors", ".png", ".gguf")) else "regular" for path in paths}
         return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
 
     def batch(self, name):

@@ -224,7 +224,6 @@ def test_a_missing_tensor_which_engines_would_not_notice_stops_the_export(target
         ("gguf", {"kind": "eagle1"}, "Set head.kind to eagle3"),
         ("sglang", {"taps": [3]}, "Give head.taps two layers"),
         ("trtllm", {"taps": [0, 3, 5]}, "Start head.taps at 1"),
-        ("gguf", {}, "Set head.fc_norm to false.*Set head.norm_output to false"),
         ("gguf", {"layers": 2}, "Set head.layers to 1"),
         ("gguf", {"taps": [1, 2]}, "Give head.taps three layers"),
     ],
@@ -281,7 +280,7 @@ def test_the_packaged_eagle3_recipes_suit_their_engines(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3" if "qwen3" in name else "llama"}))
     info = inspect_target(tmp_path)
     support = engine_support(HeadPlan(load_recipe(name), info).config, info)
-    expected = {"vLLM", "SGLang", "TensorRT-LLM"} | ({"llama.cpp"} if "gguf" in name else set())
+    expected = {"vLLM", "SGLang", "TensorRT-LLM", "llama.cpp", "transformers"}
     assert {title for title, fault in support.items() if fault is None} == expected
 
 
@@ -322,7 +321,7 @@ def test_a_head_for_an_adapted_target_is_not_served_on_the_bare_one(cli, target,
     explained = f"stands for the target with the adapter {tmp_path / 'lora'} merged in" in error
     assert (command.split()[2], explained) == ("TARGET_WITH_ADAPTER_MERGED", True)
     preview(tmp_path / "head", "ada/head", out=tmp_path / "published")
-    published = b"".join(path.read_bytes() for path in (tmp_path / "published").iterdir())
+    published = b"".join(path.read_bytes() for path in (tmp_path / "published").rglob("*.*"))
     assert (b"vllm serve TARGET_WITH_ADAPTER_MERGED" in published, str(tmp_path).encode() in published) == (True, False)
 
 

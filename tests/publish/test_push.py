@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import specdec
 from specdec import SpecdecError
 from specdec.heads.io import find_head
+from specdec.publish.for_transformers import CUSTOM_GENERATE_FILES
 from specdec.publish.push import require_write_access
 from specdec.publish.redact import public_recipe, public_source
 from specdec.report.model import FORMAT
@@ -21,7 +22,10 @@ from tests.publish.hub import READER, WRITER, Repo
 from tests.tiny import PROMPTS, write_jsonl
 
 REPO = "ada/head"
-FILES = {"README.md", "acceptance.png", "config.json", "model.safetensors", "recipe.yaml", "report.json"}
+BARE_FILES = {"README.md", "config.json", "model.safetensors", *CUSTOM_GENERATE_FILES}
+FILES = BARE_FILES | {"acceptance.png", "recipe.yaml", "report.json"}
+
+pytestmark = pytest.mark.usefixtures("unconvertible")
 
 
 @pytest.fixture
@@ -36,7 +40,7 @@ def bare(trained, tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def edit(path, change):
@@ -100,7 +104,7 @@ def test_the_card_has_the_figures_and_keeps_text_as_text(cli, run, tmp_path):
         f"{report['training']['tokens']:,}",
         report["environment"]["hardware"],
     ]
-    expected += ["vllm serve ada/target", "sglang.launch_server", "trtllm-serve", "llama.cpp cannot", "max_steps: 200"]
+    expected += ["vllm serve ada/target", "sglang.launch_server", "trtllm-serve", "Ollama cannot", "max_steps: 200"]
     expected += ["(acceptance.png)", r"Data: \<script\>\*ours\*\</script\> \[x\](y) \# heading"]
     assert [text for text in expected if text not in card.text] == []
     assert "\x1b" not in card.text
@@ -209,7 +213,7 @@ def test_a_head_goes_public_only_when_asked_and_takes_stale_figures_away(cli, hu
     assert (status, "pass --public" in error, repo.commits) == (2, True, 0)
     repo.private = True
     assert cli("push", bare, REPO, "--public")[0] == 0
-    assert (repo.private, repo.files.keys()) == (False, {"LICENSE", "README.md", "config.json", "model.safetensors"})
+    assert (repo.private, repo.files.keys()) == (False, {"LICENSE", *BARE_FILES})
 
 
 @pytest.mark.parametrize(
@@ -234,7 +238,7 @@ def test_a_later_push_keeps_what_the_user_added_and_keeps_it_private(cli, hub, b
     for _ in range(2):
         assert cli("push", bare, REPO)[0] == 0
     files = hub.repos[REPO].files
-    assert files.keys() == {"README.md", "config.json", "model.safetensors"}
+    assert files.keys() == BARE_FILES
     card, edited = files["README.md"], files["README.md"].replace(b"## Serving", b"Our notes.")
     files |= {"README.md": edited, "traffic.jsonl": b"secret"}
     status, _, error = cli("push", bare, REPO, "--public")
@@ -259,7 +263,13 @@ def test_a_damaged_file_stops_the_push_by_name(cli, hub, bare, name, text, messa
 
 
 def test_a_recipe_pushes_its_head_and_finds_a_bad_token_before_it_trains(cli, hub, recipe, tmp_path, monkeypatch):
-    keys = [f"--hub.repo={REPO}", "--hub.license=mit", "--head.engines=[vllm,gguf]", "--head.fc_norm=true"]
+    keys = [
+        f"--hub.repo={REPO}",
+        "--hub.license=mit",
+        "--head.engines=[vllm,gguf]",
+        "--head.kind=eagle3",
+        "--head.layers=2",
+    ]
     monkeypatch.setenv("HF_TOKEN", READER)
     status, _, error = cli("train", recipe, *keys)
     assert (status, "no permission" in error, (tmp_path / "run").exists()) == (2, True, False)

@@ -115,9 +115,20 @@ def test_a_target_that_calls_tools_is_served_with_their_parser_and_a_short_head_
 
 @pytest.mark.parametrize("kind", ["eagle3", "eagle1", "mtp"])
 def test_a_llama_inside_another_model_is_not_taken_for_a_llama(tmp_path, kind):
-    """Only llama.cpp, whose converter takes the language model out, has anything to run SmolVLM's head with."""
+    """Only llama.cpp, whose converter takes the language model out, and transformers run SmolVLM's head."""
     keys = {"fc_norm": False, "norm_output": False} if kind == "eagle3" else {}
     config = {"model_type": "idefics3", "architectures": ["Idefics3ForConditionalGeneration"]}
     support = engine_support(*planned(tmp_path, config | {"text_config": {"model_type": "llama"}}, kind=kind, **keys))
-    assert [title for title, fault in support.items() if fault is None] == ["llama.cpp"] * (kind == "eagle3")
+    assert [title for title, fault in support.items() if fault is None] == ["llama.cpp", "transformers"] * (
+        kind == "eagle3"
+    )
     assert "for idefics3 targets" in support["vLLM"]
+
+
+def test_a_target_that_thinks_is_served_with_a_reasoning_parser(tmp_path):
+    target = open_target(save_target("qwen2", tmp_path / "target"), "eager")
+    template = "{{ messages }}{% if enable_thinking is false %}<think></think>{% endif %}"
+    tokenizer(template).save_pretrained(tmp_path / "target")
+    save_head(random_head(target), tmp_path / "head", torch.float32)
+    vllm, sglang = (specdec.export_head(tmp_path / "head", tmp_path / name, name) for name in ("vllm", "sglang"))
+    assert ("--reasoning-parser qwen3" in vllm, "--reasoning-parser auto" in sglang) == (True, True)

@@ -38,6 +38,13 @@ def test_the_page_opens_with_the_verdict_and_needs_nothing_else(measured, traine
     assert not {"script", "link", "img"} & set(page.tags)
 
 
+def test_the_terminal_and_the_page_say_what_a_run_started_from(measured, tmp_path, undrawn_charts):
+    start = "It started from <b>a/b</b>."
+    report = replace(measured, training={"steps": 1, "tokens": 10**7, "start": start})
+    report.save_page(tmp_path / "r.html")
+    assert (start in report_lines(report), start in Page(tmp_path / "r.html").text) == (True, True)
+
+
 def test_a_sample_is_its_answer_split_by_proposer(measured):
     (result,) = measured.results
     for sample, output in zip(result.samples, result.outputs, strict=True):

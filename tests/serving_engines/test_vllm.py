@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import specdec
@@ -22,12 +23,14 @@ from specdec.clients.counters import Counters
 from specdec.commands.refresh import reload_vllm
 from specdec.engine.options import make_params
 from specdec.errors import SpecdecError
+from specdec.heads.io import save_head
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
+from tests.publish.heads import mapped_head
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, running, serving, wait_for
-from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, save_learnable_target, tiny_heads_only
-from tests.tiny import ROOT
+from tests.serving_engines.subjects import DRAFTS, GIVEN, LENGTH, Subject, save_learnable_target, tiny_heads_only
+from tests.tiny import ROOT, open_target
 from tests.train.runs import run, shard_bytes
 
 PYTHON = os.environ.get("VLLM_PYTHON")
@@ -183,6 +186,19 @@ def test_the_published_folder_serves_by_its_cards_command_and_eval_measures_it(c
         served, ours = evaluate_server(cli, head, folder, "--server", url, "--concurrency=4")
         assert cli("eval", "--server", url, "--limit=2", "--max-new-tokens=16")[0] == 0  # By its own chat template.
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "peagle", "dflash"])
+def test_a_pushed_mapped_head_is_served_by_its_name_alone_and_gives_our_drafts(vllm, made_once, tmp_path, kind):
+    target, out = made_once("learnable", save_learnable_target), tmp_path / "published"
+    save_head(mapped_head(open_target(target), 64, depth=DRAFTS, kind=kind), tmp_path / "head", torch.float32)
+    preview(tmp_path / "head", out=out, base_model="owner/target", license="mit", gguf=False)
+    (out / "config.json").write_text((out / "config.json").read_text().replace("owner/target", str(target)))
+    head = Subject(tmp_path / "head")
+    head.prompts = head.prompts[:2]
+    (theirs,), ours = vllm(f"vllm serve {out}", head.prompts, GREEDY | {"max_tokens": 12}), head.greedy()
+    assert theirs["tokens"] == [tokens[:12] for tokens in ours.tokens]
+    assert equal_drafts(ours.drafts, theirs["drafts"]) == 1
 
 
 def test_vllm_writes_the_answers_that_our_decoder_does(recipe, made_once, tmp_path):
