@@ -1,6 +1,7 @@
 """The code that is exported for `generate(custom_generate=...)`, loaded as transformers loads it."""
 
 import ast
+import inspect
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from transformers import (
     pipeline,
 )
 
+from benchmarks import transformers_generate
 from specdec.heads.io import find_head, new_head
 from specdec.ops.sampling import Sampling
 from specdec.publish.for_transformers import CUSTOM_GENERATE_FILES, save_for_transformers
@@ -33,6 +35,7 @@ from tests.tiny import (
     stock_model,
     tokenizer,
     training_prompts,
+    write_jsonl,
 )
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -246,6 +249,10 @@ def test_it_returns_the_scores_and_a_cache_that_a_second_turn_continues(target_f
         second = model.generate(follow_up, past_key_values=cache, **settings, **keywords)
         return second.sequences, first.scores + second.scores, first.logits + second.logits
 
+    if family == "qwen3_5_text" and len(inspect.signature(DynamicCache.activate_past_recording).parameters) == 1:
+        with pytest.raises(ValueError, match="cannot undo a draft"):  # As in transformers 5.17.
+            two_turns(**keywords)
+        return
     torch.testing.assert_close(two_turns(**keywords), two_turns(), atol=1e-3, rtol=1e-3)
 
 
@@ -349,3 +356,10 @@ def test_a_batch_stored_beams_and_targets_that_do_not_suit_are_refused(
     rope = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}
     with pytest.raises(ValueError, match="dynamic RoPE changes after 1024"):
         stock_model(save_target("llama", tmp_path, rope_parameters=rope)).generate(prompt, max_length=1025, **with_head)
+
+
+def test_the_benchmark_times_every_method_on_the_same_tokens(with_head, target_folder, tmp_path, capsys):
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    target, flags = str(target_folder()), ["--limit=2", "--max-new-tokens=4", "--lookup-tokens=2"]
+    transformers_generate.main([target, with_head["custom_generate"], str(prompts), "--assistant", target, *flags])
+    assert capsys.readouterr().out.count("| 2 of 2 |") == 4

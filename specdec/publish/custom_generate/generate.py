@@ -26,6 +26,7 @@ from .loading import load_head, requested_head
 from .target import Target
 
 DRAFT_CONFIDENCE = 0.15
+"""A draft token that is less likely than this to be accepted costs about as much as it saves."""
 CPU_DRAFT_TOKENS = 2
 """The default limit on a CPU, where a matrix product costs much more from four rows on."""
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
