@@ -1,4 +1,4 @@
-# EAGLE-3 for SmolLM2-135M-Instruct that llama.cpp runs too, as it leaves out the two norms of EAGLE 3.1.
+# EAGLE-3 for SmolLM2-135M-Instruct without the two norms of EAGLE 3.1, so that its GGUF export needs no conversion.
 #   specdec train smollm2-135m/eagle3-gguf
 #   specdec export checkpoints/smollm2-135m-eagle3-gguf/head head.gguf --format gguf --quantization q8_0
 output: checkpoints/smollm2-135m-eagle3-gguf

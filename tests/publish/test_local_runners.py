@@ -45,8 +45,8 @@ def test_ollama_gets_a_folder_with_a_modelfile(cli, target_folder, tmp_path, mon
     [
         ({"head.engines": ["ollama"]}, {"kind": "dflash", "draft_vocab": None}),
         ({"head.engines": ["lmstudio", "sglang"]}, {"kind": "dspark", "draft_vocab": None}),
-        ({"head.engines": ["gguf"]}, {"kind": "eagle3", "fc_norm": False, "norm_output": False}),
-        ({"head.engines": ["gguf"], "head.fc_norm": True}, {"fc_norm": True, "kind": "eagle3"}),
+        ({"head.engines": ["gguf"]}, {"kind": "eagle3", "fc_norm": True, "norm_output": True}),
+        ({"head.engines": ["ollama"], "head.fc_norm": True}, {"fc_norm": True, "kind": "eagle3"}),
         ({"head.engines": ["vllm"]}, {"kind": "eagle3", "fc_norm": True, "draft_vocab": 8192}),
     ],
 )

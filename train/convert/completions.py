@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -196,17 +196,13 @@ def _run_completions(
 ) -> Iterator[Completion]:
     """Yield a run's completions with their stored or recomputed hidden states, until `deadline`."""
     examples = [run.samples[number] for number in run.order[:MIN_COMPLETIONS]]
-    reader = None if run.stored_states else StateReader(target, taps, examples)
+    reader = StateReader(target, taps, examples)
     for start in range(0, len(run.order), HELD_OUT_INTERVAL):
         if start >= MIN_COMPLETIONS and time.perf_counter() > deadline:
             return
         numbers = run.order[start : start + HELD_OUT_INTERVAL]
         samples = [_shortened(run.samples[number]) for number in numbers]
-        all_states: Sequence[Tensor] = []
-        if run.stored_states:
-            all_states = run.stored_states(numbers)
-        elif reader:
-            all_states = reader(samples)
+        all_states = run.stored_states(numbers) if run.stored_states else reader(samples)
         for sample, states in zip(samples, all_states, strict=True):
             yield Completion(sample, states[: len(sample.tokens) - 1].to("cpu", copy=True))
 

@@ -1,25 +1,46 @@
-"""Train a converted head briefly to give the outputs of the head that it was converted from.
-
-Shapes: R rows, which are anchors at each depth, and H the head's hidden size.
-"""
+"""Train a converted head briefly to give the outputs of the head that it was converted from."""
 
 import random
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from specdec.support.terminal import progress_bar
+from specdec.train.convert.fold import rms
 from specdec.train.data.packing import Pack
 from specdec.train.objectives.base import Objective
-from specdec.train.objectives.loss import chunked_loss
 
-LEARNING_RATE = 3e-3
+LEARNING_RATE = 2e-3
 """The peak size of a step, as a share of each tensor's RMS."""
 MAX_EPOCHS = 8
-"""More passes over the same few completions gain nothing."""
+"""More passes over the same few completions gain little."""
 WARMUP_STEPS = 5
+
+
+class LogitError:
+    """The squared difference of two heads' logits, less its mean, for heads of one output layer.
+
+    It is computed from their readouts. That is cheaper than the KL divergence, which needs the
+    logits themselves, and it overfits less on a few completions.
+    """
+
+    def __init__(self, student: Objective, teacher: Objective, packs: Sequence[Pack]) -> None:
+        self.student = student
+        self.packs = packs
+        (output_weight,) = teacher.head.output_weights()
+        covariance = torch.cov(output_weight.detach().T)
+        self._covariance = covariance / covariance.diagonal().mean()
+        self._teacher_readout = cache(lambda index: teacher.unroll(packs[index])[0])
+
+    def __call__(self, index: int) -> Tensor:
+        """Return the mean error over the rows of the pack with this index."""
+        with torch.no_grad():
+            wanted = self._teacher_readout(index)
+        difference = self.student.unroll(self.packs[index])[0] - wanted
+        return (difference @ self._covariance * difference).mean()
 
 
 def distill(
@@ -30,61 +51,46 @@ def distill(
     deadline: float,
 ) -> None:
     """Train the student's head until `deadline`, and undo that unless `held_out` shows a gain."""
-    head = student.head
-    start = time.perf_counter()
-    with torch.no_grad():
-        held_out_states = [teacher.unroll(pack)[0] for pack in held_out]
+    if time.perf_counter() >= deadline:
+        return
+    error = LogitError(student, teacher, [*packs, *held_out])
 
     @torch.no_grad()
-    def held_out_loss() -> float:
-        """Return the loss over all held-out rows."""
-        pairs = zip(held_out, held_out_states, strict=True)
-        return sum(float(_loss(student, pack, states)) for pack, states in pairs)
+    def held_out_error() -> float:
+        """Return the summed error of the held-out packs."""
+        return sum(float(error(len(packs) + index)) for index in range(len(held_out)))
 
-    loss_before = held_out_loss()
-    weights_before = {name: tensor.clone() for name, tensor in head.state_dict().items()}
-    _train(student, teacher, packs, deadline - (time.perf_counter() - start))
-    if not held_out_loss() < loss_before:
-        head.load_state_dict(weights_before)
+    start = time.perf_counter()
+    error_before = held_out_error()
+    weights_before = {name: tensor.clone() for name, tensor in student.head.state_dict().items()}
+    _train(error, len(packs), deadline - (time.perf_counter() - start))
+    if not held_out_error() < error_before:
+        student.head.load_state_dict(weights_before)
 
 
-def _train(student: Objective, teacher: Objective, packs: Sequence[Pack], deadline: float) -> None:
-    """Take a step for each pack, with a learning rate that reaches 0 as time or epochs run out."""
-    head = student.head
-    for weight in head.output_weights():
-        weight.requires_grad_(False)
-    parameters = [parameter for parameter in head.parameters() if parameter.requires_grad]
+@torch.enable_grad()
+def _train(error: LogitError, num_packs: int, deadline: float) -> None:
+    """Train on the first `num_packs` packs, at a rate that reaches 0 as time or epochs run out."""
     # Folding the norms leaves tensors of very different sizes, so each has its own rate.
     groups = [
-        {"params": [parameter], "size": float(parameter.detach().square().mean().sqrt())}
-        for parameter in parameters
+        {"params": [parameter], "size": float(rms(parameter.detach().flatten()))}
+        for parameter in error.student.head.parameters()
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95))
     rng = random.Random(0)
-    steps = [pack for _ in range(MAX_EPOCHS) for pack in rng.sample(list(packs), len(packs))]
+    order = [index for _ in range(MAX_EPOCHS) for index in rng.sample(range(num_packs), num_packs)]
     start = time.perf_counter()
-    for step, pack in enumerate(progress_bar(steps, desc="Converting", unit="step")):
-        now = time.perf_counter()
-        if now >= deadline:
-            break
-        progress = max(step / len(steps), (now - start) / (deadline - start))
-        rate = LEARNING_RATE * min((step + 1) / WARMUP_STEPS, 1 - progress)
-        for group in optimizer.param_groups:
-            group["lr"] = rate * group["size"]
-        with torch.no_grad():
-            teacher_states, _ = teacher.unroll(pack)
-        (_loss(student, pack, teacher_states) / len(teacher_states)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def _loss(student: Objective, pack: Pack, teacher_states: Tensor) -> Tensor:
-    """Return the summed divergence of the student's drafts from those of `teacher_states`."""
-    states, _ = student.unroll(pack)
-    head = student.head
-    return chunked_loss(
-        states,
-        head.output_weights(),
-        lambda rows: head.output_layer(teacher_states[rows]).softmax(-1),
-        torch.ones_like(states[:, 0]),
-    )
+    with progress_bar(total=100, desc="Distilling", unit="%") as bar:
+        for step, index in enumerate(order):
+            now = time.perf_counter()
+            if now >= deadline:
+                break
+            progress = max(step / len(order), (now - start) / (deadline - start))
+            rate = LEARNING_RATE * min((step + 1) / WARMUP_STEPS, 1 - progress)
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group["size"]
+            error(index).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            bar.update(int(100 * progress) - bar.n)
+        bar.update(100 - bar.n)

@@ -14,8 +14,8 @@ from specdec.target.model import Target
 
 MIN_NORM_WEIGHT = 0.01
 """The smallest weight of the final norm that is divided by, as a share of the weights' RMS."""
-RIDGE = 1.0
-"""The ridge penalty, in units of the inputs' mean square times their size."""
+RIDGE = 0.05
+"""The ridge penalty, as a share of an input's squared length."""
 
 
 def rms(x: Tensor) -> Tensor:
@@ -98,15 +98,8 @@ def _refit_fc(original: Eagle3Head, converted: Eagle3Head, features: Tensor) -> 
     # Every token gets the same weight, however large its input is.
     scales = rms(inputs)
     inputs, errors = inputs / scales, (wanted - fused) / scales
-    penalty = RIDGE * inputs.shape[1]
-    if len(inputs) < inputs.shape[1]:  # The same solution, from the smaller system.
-        correction = inputs.T @ _solve_ridge(inputs @ inputs.T, errors, penalty)
-    else:
-        correction = _solve_ridge(inputs.T @ inputs, inputs.T @ errors, penalty)
-    converted.fc.weight += correction.T
-
-
-def _solve_ridge(gram: Tensor, right: Tensor, penalty: float) -> Tensor:
-    """Return the solution of `(gram + penalty * I) x = right`. It changes `gram`."""
-    gram.diagonal().add_(penalty)
-    return torch.linalg.solve(gram.cpu(), right.cpu()).to(right.device)
+    # The dual form, whose system has a row for each token, however wide the target is.
+    gram = (inputs @ inputs.T).cpu().double()
+    gram.diagonal().add_(RIDGE * inputs.shape[1])
+    coefficients = torch.linalg.solve(gram, errors.cpu().double()).float()
+    converted.fc.weight += coefficients.to(inputs.device).T @ inputs

@@ -15,8 +15,8 @@ from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe import DEFAULT_KIND, Recipe
 from specdec.train.resolve import ResolvedRecipe, Source
 
-ENGINE_KEYS = ("head.kind", "head.draft_vocab")
-"""The keys that may be chosen to suit the engines."""
+ENGINE_KEYS = ("head.kind", "head.fc_norm", "head.norm_output", "head.draft_vocab")
+"""The keys that a begun run may have chosen to suit the engines, and keeps when it resumes."""
 
 
 def keys_for_engines(recipe: ResolvedRecipe, info: TargetInfo) -> dict[str, Any]:
