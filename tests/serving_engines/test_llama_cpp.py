@@ -9,7 +9,7 @@ import gguf
 import pytest
 
 import specdec
-from specdec.publish.export import export_head
+from specdec import export_head
 from specdec.support.hub import fetch
 from tests.serving_engines.conftest import evaluate_server
 from tests.serving_engines.servers import serving
@@ -57,6 +57,16 @@ def test_llama_server_accepts_as_much_as_we_do(cli, plain, tmp_path, quantizatio
     assert ours["accept_length"] > 1.5
     assert served["server"]["accept_length"] == pytest.approx(ours["accept_length"], rel=0.03)
     assert served["identical_outputs"] > 0.7
+
+
+@tiny_heads_only
+def test_a_converted_head_keeps_its_accept_length(cli, subject, plain, tmp_path):
+    head, (_, target, _) = subject("eagle3"), plain
+    options = {"draft_tokens": DRAFTS, "target_gguf": str(target), "convert_minutes": 0.25}
+    program, *words = shlex.split(export_head(head.head, tmp_path / "head.gguf", "gguf", **options))
+    with serving([Path(CHECKOUT, "build/bin", program), *words, *ON_A_CPU], tmp_path / "log") as url:
+        served, ours = evaluate_server(cli, head, tmp_path, "--server", url)
+    assert served["server"]["accept_length"] > 0.95 * ours["accept_length"] > 1.4
 
 
 def as_ollama_starts_it(folder):

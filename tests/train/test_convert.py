@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import specdec
 from specdec.errors import SpecdecError
@@ -13,7 +14,7 @@ from specdec.heads.io import new_head, save_head
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.publish.gguf_heads import write_gguf
 from specdec.publish.source import ExportSource
-from specdec.train.convert import completions, distill, run
+from specdec.train.convert import completions, distill, fold, run
 from specdec.train.convert.fold import fold_norms, rms
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.features import compute_states
@@ -67,13 +68,26 @@ def logits_by_depth(head, features):
 )
 def test_folding_keeps_the_logits_of_every_depth(target, fields):
     head = reshaped(target, **fields)
-    features = (torch.randn(400, 3, 64) * torch.tensor([[1], [10], [100]])).flatten(1)
+    features = (F.normalize(torch.randn(400, 3, 64), dim=-1) * torch.tensor([[1], [10], [100]])).flatten(1)
     with torch.no_grad():  # Training leaves the fused state about as large as the one that is fed back.
         head.fc.weight /= rms(head.project(features) / head.norm.weight).mean()
     converted = fold_norms(head, target, features[50:])
     assert not (converted.config.fc_norm or converted.config.norm_output)
     ours, theirs = logits_by_depth(head, features[:50]), logits_by_depth(converted, features[:50])
     assert ((theirs - ours).norm(dim=1) < 0.1 * ours.norm(dim=1)).all()
+
+
+def test_refitting_corrects_a_layer_whose_size_depends_on_the_token(target, monkeypatch):
+    head = reshaped(target, norm_output=False)
+    features = torch.randn(20, 3, 64) * torch.rand(20, 3, 1).add(0.2)
+    features = features.flatten(1).repeat(10, 1) + 0.01 * torch.randn(200, 192)
+
+    def error():
+        return (fold_norms(head, target, features[20:]).project(features[:20]) - head.project(features[:20])).norm()
+
+    refitted = error()
+    monkeypatch.setattr(fold, "RIDGE", 1e9)
+    assert refitted < error() / 4
 
 
 def test_a_converted_head_decodes_with_nearly_its_accept_length(trained, tmp_path, caplog):

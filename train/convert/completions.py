@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -195,14 +196,19 @@ def _run_completions(
     run: RunSamples, target: Target, taps: tuple[int, ...], deadline: float
 ) -> Iterator[Completion]:
     """Yield a run's completions with their stored or recomputed hidden states, until `deadline`."""
-    examples = [run.samples[number] for number in run.order[:MIN_COMPLETIONS]]
-    reader = StateReader(target, taps, examples)
+
+    @cache
+    def reader() -> StateReader:
+        """Return what recomputes hidden states, which a target without its layers cannot do."""
+        examples = [run.samples[number] for number in run.order[:MIN_COMPLETIONS]]
+        return StateReader(target, taps, examples)
+
     for start in range(0, len(run.order), HELD_OUT_INTERVAL):
         if start >= MIN_COMPLETIONS and time.perf_counter() > deadline:
             return
         numbers = run.order[start : start + HELD_OUT_INTERVAL]
         samples = [_shortened(run.samples[number]) for number in numbers]
-        all_states = run.stored_states(numbers) if run.stored_states else reader(samples)
+        all_states = run.stored_states(numbers) if run.stored_states else reader()(samples)
         for sample, states in zip(samples, all_states, strict=True):
             yield Completion(sample, states[: len(sample.tokens) - 1].to("cpu", copy=True))
 
