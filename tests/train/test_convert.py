@@ -69,6 +69,8 @@ def logits_by_depth(head, features):
 def test_folding_keeps_the_logits_of_every_depth(target, fields):
     head = reshaped(target, **fields)
     features = (F.normalize(torch.randn(400, 3, 64), dim=-1) * torch.tensor([[1], [10], [100]])).flatten(1)
+    if head.input_norm:  # Folding is exact for states of a steady size, which this weight keeps.
+        head.input_norm.weight.data = 2 * torch.randn(192).sign()
     with torch.no_grad():  # Training leaves the fused state about as large as the one that is fed back.
         head.fc.weight /= rms(head.project(features) / head.norm.weight).mean()
     converted = fold_norms(head, target, features[50:])
