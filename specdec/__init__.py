@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from specdec.prompts.reading import Reading
     from specdec.report.model import Report
     from specdec.report.results import Result
+    from specdec.train.api import train_head
+    from specdec.train.callback import DraftHeadCallback
     from specdec.train.checks.parity import check_parity
     from specdec.train.convert.publishing import export_head, push_head
     from specdec.train.pipeline import run_recipe
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
+    "DraftHeadCallback",
     "Model",
     "Piece",
     "Reading",
@@ -30,6 +33,7 @@ __all__ = [
     "load",
     "push_head",
     "run_recipe",
+    "train_head",
 ]
 
 _MODULE_BY_NAME = {
@@ -42,6 +46,8 @@ _MODULE_BY_NAME = {
     "Result": "report.results",
     "check_parity": "train.checks.parity",
     "run_recipe": "train.pipeline",
+    "train_head": "train.api",
+    "DraftHeadCallback": "train.callback",
 }
 """The module that defines each public name. The others are in `specdec.api`."""
 

@@ -1,10 +1,14 @@
 """The Python API: load a target with a drafter, and generate text."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.load import DrafterSource, split_drafter_name
@@ -21,13 +25,17 @@ from specdec.prompts.rows import read_row
 from specdec.prompts.served import OptionResolver
 from specdec.report.metrics import Acceptance
 from specdec.support.detokenizer import Detokenizer
+from specdec.support.random_state import preserve_random_state
 from specdec.target.info import TargetInfo, describe_target
 from specdec.target.load import load_target
+from specdec.target.snapshot import named_target
 
 log = logging.getLogger(__name__)
 
 Name = str | Path
 """A Hub id, a local path, or a drafter's description such as `ngram`."""
+TargetSource = Name | nn.Module
+"""A target's Hub id or path, or a transformers or peft model."""
 Conversation = str | list[Message]
 """A user's message as text, or a list of chat messages."""
 
@@ -280,9 +288,10 @@ def _detokenize_updates(
 
 
 def load(
-    target: Name | None = None,
+    target: TargetSource | None = None,
     drafter: Name | None = None,
     *,
+    tokenizer: Any = None,
     dtype: str = "auto",
     device: str = "auto",
     mode: str = "tuned",
@@ -296,7 +305,9 @@ def load(
 ) -> Model:
     """Load a target model, with a drafter if one is named.
 
-    With a head as the drafter, `target` defaults to the model that the head was trained for.
+    With a head as the drafter, `target` defaults to the model that the head was trained for. A
+    transformers or peft model needs its `tokenizer`, and is copied as it is now.
+
     `cache_tokens` fixes the size of the KV cache, which otherwise grows as the running requests
     need. With `as_served=False`, calls take no options from the target's generation config.
     """
@@ -305,5 +316,11 @@ def load(
             f"cache_tokens is {cache_tokens}. Use a whole number, 1 or more, or leave it out."
         )
     drafters = [] if drafter is None else [drafter]
-    setup = Setup.of(target, drafters, adapter, allow_pickle, draft_device, sparse_verify)
-    return setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens, as_served)
+    with preserve_random_state(), ExitStack() as files:
+        name = files.enter_context(named_target(target, tokenizer))
+        setup = Setup.of(name, drafters, adapter, allow_pickle, draft_device, sparse_verify)
+        model = setup.model(setup.chat(chat_options), dtype, device, mode, cache_tokens, as_served)
+        if setup.info.supports_images:
+            # The vision tower and the processor load at the first image, so a snapshot must last.
+            weakref.finalize(model.engine.target, files.pop_all().close)
+    return model

@@ -1,10 +1,11 @@
 """`specdec.evaluate`: turn a caller's keyword arguments into an evaluation, and run it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specdec.api import Name, Setup
+from specdec.api import Name, Setup, TargetSource
 from specdec.engine.options import make_params
 from specdec.engine.requests import require_known_tokens
 from specdec.errors import SpecdecError
@@ -17,16 +18,21 @@ from specdec.prompts.reading import Reading
 from specdec.prompts.served import OptionResolver
 from specdec.report.model import Report
 from specdec.sampling_params import AUTO, OUTPUT_OPTIONS, as_python
+from specdec.support.random_state import preserve_random_state
 from specdec.target.load import load_target
+from specdec.target.snapshot import is_in_memory, named_target
 
 DEFAULT_MAX_NEW_TOKENS = 128
+SAVED_MODEL = "SAVED_MODEL"
+"""What a report calls a target in memory. In its commands, it stands for the model's folder."""
 
 
 def evaluate(
-    target: Name | None = None,
+    target: TargetSource | None = None,
     drafter: Name | Sequence[Name] = (),
     prompts: Name | Sequence[Name] = "builtin",
     *,
+    tokenizer: Any = None,
     limit: int | None = None,
     repeats: int = 1,
     max_new_tokens: int | None = None,
@@ -81,18 +87,38 @@ def evaluate(
     settings = sweep.settings(make_params(token_limit, **options))
     plan = Plan(settings, repeats, _as_list(engine), oracle, samples, timed=not acceptance_only)
 
-    setup = Setup.of(target, drafter_names, adapter, allow_pickle, draft_device, sparse_verify)
-    require_known_tokens(settings[0], setup.info.vocab_size)
-    option_resolver = OptionResolver(setup.info, explicit_options, as_served)
-    option_resolver.warn_about_generation_config()
-    chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
-    sources = [str(source) for source in _as_list(prompts)]
-    workload = Workload(setup.info, chat, sources, limit, reading, option_resolver)
-    workload.warn_if_fewer(1 if acceptance_only else settings[-1].batch_size)
+    with preserve_random_state(), named_target(target, tokenizer) as name:
+        setup = Setup.of(name, drafter_names, adapter, allow_pickle, draft_device, sparse_verify)
+        require_known_tokens(settings[0], setup.info.vocab_size)
+        option_resolver = OptionResolver(setup.info, explicit_options, as_served)
+        option_resolver.warn_about_generation_config()
+        chat = setup.chat(setup.trained_chat_options | dict(chat_options or {}), tools)
+        sources = [str(source) for source in _as_list(prompts)]
+        workload = Workload(setup.info, chat, sources, limit, reading, option_resolver)
+        workload.warn_if_fewer(1 if acceptance_only else settings[-1].batch_size)
 
-    # The weights load last, so that every mistake above is reported at once.
-    target_model = load_target(setup.info, dtype, device, mode)
-    return Evaluation(workload, plan, target_model, setup.drafters).run()
+        # The weights load last, so that every mistake above is reported at once.
+        target_model = load_target(setup.info, dtype, device, mode)
+        report = Evaluation(workload, plan, target_model, setup.drafters).run()
+    if is_in_memory(target, tokenizer):
+        _rename_target(report, str(name))
+    return report
+
+
+def _rename_target(report: Report, snapshot: str) -> None:
+    """Replace the path of a temporary snapshot, which is gone, with `SAVED_MODEL` in a report."""
+    report.target = SAVED_MODEL
+    report.verdicts = [
+        replace(
+            verdict,
+            details=[line.replace(snapshot, SAVED_MODEL) for line in verdict.details],
+            commands={
+                engine: command.replace(snapshot, SAVED_MODEL)
+                for engine, command in verdict.commands.items()
+            },
+        )
+        for verdict in report.verdicts
+    ]
 
 
 def _as_list(value: Any) -> list[Any]:
