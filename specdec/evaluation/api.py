@@ -17,6 +17,7 @@ from specdec.evaluation.workload import Workload
 from specdec.prompts.reading import Reading
 from specdec.prompts.served import OptionResolver
 from specdec.report.model import Report
+from specdec.report.results import Finding, Result, Verdict
 from specdec.sampling_params import AUTO, OUTPUT_OPTIONS, as_python
 from specdec.support.random_state import preserve_random_state
 from specdec.target.load import load_target
@@ -100,25 +101,20 @@ def evaluate(
         # The weights load last, so that every mistake above is reported at once.
         target_model = load_target(setup.info, dtype, device, mode)
         report = Evaluation(workload, plan, target_model, setup.drafters).run()
-    if is_in_memory(target, tokenizer):
-        _rename_target(report, str(name))
-    return report
+    return _rename_target(report, str(name)) if is_in_memory(target, tokenizer) else report
 
 
-def _rename_target(report: Report, snapshot: str) -> None:
-    """Replace the path of a temporary snapshot, which is gone, with `SAVED_MODEL` in a report."""
-    report.target = SAVED_MODEL
-    report.verdicts = [
-        replace(
-            verdict,
-            details=[line.replace(snapshot, SAVED_MODEL) for line in verdict.details],
-            commands={
-                engine: command.replace(snapshot, SAVED_MODEL)
-                for engine, command in verdict.commands.items()
-            },
-        )
-        for verdict in report.verdicts
-    ]
+def _rename_target(value: Any, snapshot: str) -> Any:
+    """Copy a report, or a part of one, with `SAVED_MODEL` for the path of a temporary snapshot."""
+    if isinstance(value, str):
+        return value.replace(snapshot, SAVED_MODEL)
+    if isinstance(value, list):
+        return [_rename_target(item, snapshot) for item in value]
+    if isinstance(value, dict):
+        return {key: _rename_target(item, snapshot) for key, item in value.items()}
+    if isinstance(value, Report | Result | Verdict | Finding):
+        return replace(value, **_rename_target(vars(value), snapshot))
+    return value
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -129,7 +129,7 @@ class InMemoryTarget:
         from peft import get_peft_model_state_dict  # An extra, which this model was built with.
 
         tensors = get_peft_model_state_dict(
-            self._model, adapter_name=self._separate_lora, save_embedding_layers=False
+            self._model, adapter_name=str(self._separate_lora), save_embedding_layers=False
         )
         save_file(
             {PEFT_PREFIX + name: tensor.clone().contiguous() for name, tensor in tensors.items()},
