@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from specdec.errors import SpecdecError
 from specdec.sampling_params import OPTION_SPECS
+from specdec.target.ancestors import find_tokenizer_lender
 from specdec.target.info import TargetInfo, explaining_load_errors
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,12 @@ def load_chat_files(info: TargetInfo) -> ChatFiles:
         base_template = tokenizer.chat_template
     except SpecdecError:
         if not adapter_has_tokenizer:
-            raise
+            folder = Path(info.name)
+            if not folder.is_dir() or any((folder / name).exists() for name in TOKENIZER_FILES):
+                raise
+            # A Trainer that was given no tokenizer saves none in its checkpoints.
+            tokenizer = _load_tokenizer(info, find_tokenizer_lender(info.name, TOKENIZER_FILES), {})
+            base_template = tokenizer.chat_template
 
     adapter_template = None
     if adapter_has_tokenizer:

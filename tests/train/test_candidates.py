@@ -25,6 +25,7 @@ from tests.heads.test_mtp import ship_mtp
 from tests.publish.conftest import hub  # noqa: F401
 from tests.publish.hub import Handler, Repo
 from tests.tiny import ROOT, open_target, random_head, save_target, stock_model, write_recipe
+from tests.train.test_auto import QUICK
 
 
 @pytest.fixture(autouse=True)
@@ -97,11 +98,14 @@ def test_heads_of_the_target_come_before_its_ancestors_and_damage_is_a_note(tmp_
     cut.write_bytes(cut.read_bytes()[:-9])
     pickled = make_head(middle / "dflash")
     (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    (make_head(tmp_path / "runs" / "blank" / "head") / "config.json").write_text("")
+    (tmp_path / "runs" / "blank" / "run.json").touch()
 
     found = search(tuned)
     assert [each.head.digest for each in found.usable] == [find_head(n).digest for n in (*expected, "reference")]
     assert all(find_head(each.init).digest == each.head.digest for each in found.usable)
-    damage, pickle = found.notes
+    damage, pickle, blank = found.notes
+    assert "config.json is damaged" in blank
     assert f"{cut} is damaged" in damage
     assert "--head.allow_pickle" in pickle
     assert f"--head.init {pickled}" in pickle
@@ -222,6 +226,22 @@ def test_ancestors_follow_an_adapter_and_end(tmp_path, target_folder):
     assert [each[:2] for each in found] == [(str(tmp_path / str(8 - n)), n) for n in range(5)]
 
 
+@pytest.mark.parametrize("is_lora", [True, False])
+def test_a_trainers_checkpoint_without_a_tokenizer_is_planned_with_its_bases(cli, tmp_path, target_folder, is_lora):
+    model, checkpoint = stock_model(target_folder()), tmp_path / "out" / "checkpoint-2"
+    (get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])) if is_lora else model).save_pretrained(
+        checkpoint
+    )
+    command = ["train", checkpoint, *QUICK, "--head.init=random", "--train.batch_tokens=256", "--dry-run"]
+    if not is_lora:
+        status, _, error = cli(*command)
+        assert (status, "Save its tokenizer beside it, or name its base model" in error) == (2, True), error
+        write_card(checkpoint.parent, base_model=str(target_folder()))
+    status, output, error = cli(*command)
+    assert (status, "Time: about" in output) == (0, True), error
+    assert (f"chat template of {target_folder()}" in error) == (not is_lora)
+
+
 def test_credit_survives_refreshes_without_growing_or_naming_a_path(tmp_path, make_head):
     copy = shutil.copytree(REFERENCE_FOLDER, tmp_path / "copy", ignore=shutil.ignore_patterns("*.md", "*.yaml"))
     fields = lineage_fields(recipe_of("target"), find_head(copy), True)
@@ -231,6 +251,8 @@ def test_credit_survives_refreshes_without_growing_or_naming_a_path(tmp_path, ma
     lengths = []
     for number in range(5):
         start = find_head(make_head(tmp_path / str(number), **fields))
+        if number == 4:
+            shutil.rmtree(start.name)
         fields = lineage_fields(recipe_of("target", **{"data.prompts": "self" if number else "log"}), start, False)
         lengths.append(len(fields["started_from"]))
     assert (lengths, fields["started_from"][-1], fields["user_prompts"]) == ([2, 3, 3, 3, 3], reference, True)

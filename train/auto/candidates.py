@@ -1,6 +1,5 @@
 """Find the heads that `specdec train MODEL` may start from, and name those that it may not take."""
 
-import json
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,6 @@ from huggingface_hub import model_info
 
 from specdec.errors import SpecdecError, first_line
 from specdec.heads.base import CONFIG
-from specdec.heads.config import HeadProvenance
 from specdec.heads.io import (
     NATIVE,
     HeadSource,
@@ -36,7 +34,8 @@ from specdec.support.tensor_files import open_safetensors
 from specdec.support.terminal import printable
 from specdec.target.ancestors import Relative, with_ancestors
 from specdec.target.info import TargetInfo
-from specdec.target.model_files import folder_digest, model_files, read_json
+from specdec.target.model_files import model_files, read_json
+from specdec.train.auto.earlier_runs import EarlierRuns
 from specdec.train.auto.published_heads import SUBFOLDERS, PublishedHead, list_published_heads
 from specdec.train.resolve import ResolvedRecipe
 from specdec.train.start.lineage import KNOWN_PUBLISHERS, learned_from_user_prompts
@@ -46,8 +45,6 @@ PROBE_SECONDS = 1.0
 MAX_HUB_HEADS = 3
 MAX_EARLIER_RUNS = 3
 MAX_NOTES = 8
-RUN_HEAD_FOLDERS = ("head", "current")
-"""Where a training run and a refresh keep their head."""
 UNUSABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, SpecdecError)
 """What reading a damaged or unknown head may raise."""
 
@@ -109,7 +106,7 @@ class _Search:
         on_hub = [relative.name for relative in relatives if not relative.is_local]
         published = dict(zip(on_hub, list_published_heads(on_hub, self.lookups), strict=True))
         self.downloads.timed_out = self.lookups.timed_out
-        runs = self._read_earlier_runs()
+        runs = EarlierRuns.around(self.recipe.output)
         self._add_own_mtp()
         for relative in relatives:
             title = _describe(relative)
@@ -120,19 +117,17 @@ class _Search:
                 if (folder := Path(relative.name, subfolder)).is_dir():
                     origin = f"the head in {subfolder}/ of {title}"
                     self._consider(str(folder), origin, partial(_open_head, folder))
-            digest = _local_digest(relative)
-            for folder, provenance in runs.items():
-                if relative.name in (provenance.target, provenance.adapter) or (
-                    digest and digest == provenance.revision
-                ):
-                    origin = f"the head of an earlier run for {provenance.describe_target()}"
-                    self._consider(str(folder), origin, partial(self._earlier_run, folder))
+            for folder, provenance in runs.heads_for(relative).items():
+                origin = f"the head of an earlier run for {provenance.describe_target()}"
+                self._consider(str(folder), origin, partial(self._earlier_run, folder))
             owners = {_owner(relative.name), _owner(relatives[0].name), *KNOWN_PUBLISHERS}
             for head in published.get(relative.name, ()):
                 origin = f"a published head for {title}"
                 self._consider(head.name, origin, partial(self._download, head, owners), head)
 
         notes = self.found.notes
+        for folder in runs.damaged:
+            notes.append(printable(f"{folder} cannot be used: its {CONFIG} is damaged."))
         if len(notes) > MAX_NOTES:
             notes[MAX_NOTES:] = [f"{len(notes) - MAX_NOTES} more were not taken."]
         if self.lookups.timed_out:
@@ -185,7 +180,7 @@ class _Search:
             note = f"Not taken: {origin}, since {reason}. To start from it, pass {flag}."
             self.found.notes.append(printable(note))
         except UNUSABLE as error:
-            self.found.notes.append(printable(f"{name} cannot be used: {first_line(error)}"))
+            self.found.notes.append(printable(f"{name} cannot be used: {first_line(error)}."))
         else:
             self.found.usable.append(Candidate(name, head, printable(origin)))
             if head.digest:
@@ -204,29 +199,6 @@ class _Search:
             raise _NotTaken(
                 f"it {verb} from private prompts, and this run pushes to {self.recipe.hub.repo}"
             )
-
-    def _read_earlier_runs(self) -> dict[Path, HeadProvenance]:
-        """Return the provenance of each other run's head, by its folder, the newest first.
-
-        The runs are those under checkpoints/, and those beside this run's folder.
-        """
-        own_folder = self.recipe.output.resolve()
-        runs = {}
-        for parent in dict.fromkeys([Path("checkpoints").resolve(), own_folder.parent]):
-            for path in (p for name in RUN_HEAD_FOLDERS for p in parent.glob(f"*/{name}/{CONFIG}")):
-                run_folder = path.parents[1]
-                if run_folder.resolve() == own_folder:
-                    continue
-                try:
-                    provenance = HeadProvenance(**json.loads(path.read_bytes())["specdec"])
-                    # A refresh moves its link `current`, and a resumed run must find the same head.
-                    runs[path.parent.resolve()] = (path.stat().st_mtime, provenance)
-                except UNUSABLE:
-                    if path.with_name(WEIGHTS).exists() and (run_folder / "run.json").exists():
-                        note = f"{path.parent} cannot be used: its {CONFIG} is damaged."
-                        self.found.notes.append(printable(note))
-        newest_first = sorted(runs, key=lambda folder: runs[folder][0], reverse=True)
-        return {folder: runs[folder][1] for folder in newest_first}
 
     def _earlier_run(self, folder: Path) -> HeadSource | None:
         """Open an earlier run's head, unless enough nearer or newer ones have been taken."""
@@ -261,7 +233,7 @@ class _Search:
         if config.specdec.user_prompts:
             self._require_publishable(True, head)
         if not config.specdec.target and (mismatches := config.mismatches(self.info)):
-            raise SpecdecError(f"it needs {'; '.join(mismatches)}.")
+            raise SpecdecError(f"it needs {'; '.join(mismatches)}")
 
         folder = config_path.parent
         if not (folder / WEIGHTS).exists():
@@ -308,14 +280,6 @@ def _open_head(folder: Path) -> HeadSource:
         with open_safetensors(folder / shard):
             pass
     return find_head(folder)
-
-
-def _local_digest(relative: Relative) -> str | None:
-    """Return the digest of a local model's weights, by which it is known after a move, or None."""
-    with suppress(*UNUSABLE):
-        if relative.is_local and Path(relative.name).is_dir() and model_files(relative.name):
-            return folder_digest(Path(relative.name))
-    return None
 
 
 def _owner(name: str) -> str:

@@ -85,6 +85,7 @@ def _credit(name: str, digest: str | None, is_in_target: bool, target: str | Non
     card_path: Path | None
     recipe_path: Path | None
     folder = local_head_folder(name)
+    repo, subfolder = split_subfolder(name)
     title = "an earlier local head"
     if digest == weights_digest(REFERENCE_FOLDER):
         folder = REFERENCE_FOLDER
@@ -92,9 +93,10 @@ def _credit(name: str, digest: str | None, is_in_target: bool, target: str | Non
     if folder is not None:
         card_path = folder / CARD
         recipe_path = recipe_file(records_folder(folder))
+    elif repo not in cached_repos():  # It was a folder, which has gone since.
+        return StartingHead(name=title)
     else:
         title = name
-        repo, subfolder = split_subfolder(name)
         filenames = [subfolder + CARD, subfolder + RECIPE, CARD]
         card_path, recipe_path, repo_card_path = lookups.files(repo, filenames)
         card_path = card_path or repo_card_path
