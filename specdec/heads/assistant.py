@@ -20,7 +20,7 @@ from specdec.heads.config import AUX_LAYERS_KEY, HeadConfig
 from specdec.heads.tapped import OUTPUT
 from specdec.ops.attention import Attend
 from specdec.ops.kv_cache import LayerShape
-from specdec.support.hub import fetch
+from specdec.support.hub import fetch_head
 from specdec.target.hf_body import ForwardContext, use_our_attention
 from specdec.target.info import TargetInfo
 from specdec.target.model import FINAL, Target
@@ -152,7 +152,7 @@ class AssistantHead(Head):
     @classmethod
     def complete_config(cls, config: AssistantConfig, name: str, read: TensorReader) -> HeadConfig:
         """Return `config` with the `suppress_tokens` of the head's generation_config.json."""
-        path = fetch(name, [GENERATION], "head") / GENERATION
+        path = fetch_head(name, [GENERATION]) / GENERATION
         try:
             generation_config = json.loads(path.read_bytes()) if path.exists() else {}
             listed_tokens = generation_config.get("suppress_tokens") or ()

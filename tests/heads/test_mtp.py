@@ -184,3 +184,7 @@ def test_a_loras_mtp_head_is_not_exported_into_a_checkpoint_without_the_lora(tmp
     save_head(find_native_head(target.info).load(target), tmp_path / "head", torch.float32)
     with pytest.raises(specdec.SpecdecError, match="name the merged model as --target"):
         specdec.export_head(tmp_path / "head", tmp_path / "out")
+    command = specdec.export_head(tmp_path / "head", out := tmp_path / "out", merged_target=tmp_path / "merged")
+    assert f"vllm serve {out} " in command
+    merged = load_file(tmp_path / "merged" / "model.safetensors") | load_file(tmp_path / "head" / "model.safetensors")
+    torch.testing.assert_close(load_file(out / "model.safetensors"), merged)

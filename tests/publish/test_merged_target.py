@@ -28,14 +28,17 @@ def assert_same_logits(first, second):
         torch.testing.assert_close(first(input_ids=tokens).logits, second(input_ids=tokens).logits, atol=1e-4, rtol=0)
 
 
-def test_the_merge_is_the_loras_model_and_the_command_names_it(tmp_path, target_folder):
+def test_the_merge_is_the_loras_model_and_the_command_names_it(cli, tmp_path, target_folder):
     # Qwen3 ties its embedding to the output layer, and this LoRA unties them.
     tuned = save_lora(stock_model(target_folder("qwen3")), tmp_path / "lora", target_modules=["q_proj", "lm_head"])
     tokenizer("{{ messages[0].content }}!").save_pretrained(tmp_path / "lora")
     (tmp_path / "head").mkdir()
     save_head(random_head(open_target(tmp_path / "lora", "eager")), tmp_path / "head", torch.float32)
     source, merged = ExportSource.find(tmp_path / "head"), tmp_path / "merged"
-    assert with_merged_target(source, merged).deployment("head", 3).target == str(merged)
+    status, output, error = cli(
+        "export", tmp_path / "head", tmp_path / "out", "--format=vllm", "--merged-target", merged
+    )
+    assert (status, f"vllm serve {merged} " in output) == (0, True), error
     assert_same_logits(stock_model(merged), tuned)
     assert AutoTokenizer.from_pretrained(merged).chat_template == "{{ messages[0].content }}!"
     assert len({path.stat().st_mode for path in merged.iterdir()}) == 1

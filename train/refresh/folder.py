@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from specdec.errors import SpecdecError
 from specdec.heads.io import find_head
 from specdec.support.formats import Format
-from specdec.support.hub import fetch
+from specdec.support.hub import fetch_head
 from specdec.support.tensor_files import read_tensors, write_tensors
 from specdec.train.data import image_files
 from specdec.train.data.shards import Sample, read_samples, write_samples
@@ -102,7 +102,7 @@ class RefreshFolder:
 
     def stage(self, head: str | Path) -> str:
         """Copy a head into a hidden folder, and return the name that promotion will give it."""
-        source = fetch(head, list(HEAD_FILES), "head")
+        source = fetch_head(head, list(HEAD_FILES))
         shutil.rmtree(self._staged, ignore_errors=True)
         self._staged.mkdir(parents=True)
         for pattern in HEAD_FILES:

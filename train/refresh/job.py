@@ -115,6 +115,7 @@ class Refresh:
         plan = {
             "output": self.folder.scratch / "run",
             "target.model": self.info.name,
+            "data.prompts": list(logs),  # So the head records that it learned from a user's text.
             "data.chat_options": self._first_head.config.specdec.chat_options,
         }
         self._recipe = resolve({Source.PLAN: plan, Source.OVERRIDE: overrides})
