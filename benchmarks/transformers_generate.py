@@ -1,10 +1,10 @@
 """Time transformers' `generate` plainly, with an exported head, and with its own speculation.
 
-    python benchmarks/transformers_generate.py TARGET FOLDER PROMPTS.jsonl [--assistant SMALL_MODEL]
+    python -m benchmarks.transformers_generate TARGET FOLDER PROMPTS.jsonl [--assistant SMALL_MODEL]
 
 It imports nothing of specdec, so it runs where only torch and transformers are installed. The methods take turns on
 each prompt, in a rotating order, so that a change in the machine's speed affects them alike. Decoding is greedy, and
-times include the prefill.
+times include the prefill. To run the file by its path, use `python -P`, or transformers imports the kernels.py here.
 """
 
 import argparse

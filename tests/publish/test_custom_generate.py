@@ -24,7 +24,8 @@ from specdec.heads.io import find_head, new_head
 from specdec.ops.sampling import Sampling
 from specdec.publish.for_transformers import CUSTOM_GENERATE_FILES, save_for_transformers
 from specdec.train.checks.parity import decode
-from tests.publish.hub import Repo
+from tests.images.tiny import Stock, png
+from tests.publish.hub import OWNER
 from tests.tiny import (
     PROMPTS,
     VOCAB,
@@ -256,6 +257,14 @@ def test_it_returns_the_scores_and_a_cache_that_a_second_turn_continues(target_f
     torch.testing.assert_close(two_turns(**keywords), two_turns(), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
+def test_a_prompt_may_have_an_image(seeing, tmp_path, family):
+    stock = Stock(seeing(family))
+    keywords = export(random_head(open_target(seeing(family))), tmp_path) | WHOLE_DRAFTS
+    inputs = {**stock.inputs([png(0), "What?"]), "max_new_tokens": 8, "eos_token_id": None}
+    assert torch.equal(stock.model.generate(**inputs, **keywords), stock.model.generate(**inputs))
+
+
 def test_it_runs_in_a_pipeline(model, with_head):
     generator = pipeline("text-generation", model=model, tokenizer=tokenizer(), device="cpu")
     chat, settings = [{"role": "user", "content": PROMPTS[0]}], {"do_sample": False, "max_new_tokens": 20}
@@ -301,13 +310,14 @@ def test_weights_are_read_once_and_folders_of_one_name_are_told_apart(
     assert read == ["0", "1", "0"]
 
 
-def test_it_loads_from_the_hub(model, prompt, target_folder, tmp_path, hub):
-    export(random_head(open_target(target_folder())), folder := tmp_path / "head")
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
-    assert files.keys() == {"config.json", "model.safetensors", *CUSTOM_GENERATE_FILES}
-    hub.repos["me/head"] = Repo(False, files)
-    output = model.generate(prompt, custom_generate="me/head", trust_remote_code=True, revision="main")
-    assert torch.equal(output, model.generate(prompt))
+def test_what_export_and_push_write_runs_from_a_folder_and_from_the_hub(cli, model, prompt, trained, tmp_path, hub):
+    assert cli("export", trained / "head", tmp_path / "my-head.v1", "--format", "transformers")[0] == 0
+    assert cli("push", trained / "head", f"{OWNER}/head")[0] == 0
+    for name, options in ((str(tmp_path / "my-head.v1"), {}), (f"{OWNER}/head", {"revision": "main"})):
+        with forward_passes(model) as passes:
+            output = model.generate(prompt, custom_generate=name, trust_remote_code=True, **options)
+        assert torch.equal(output, model.generate(prompt))
+        assert len(passes) <= 11
 
 
 def test_the_code_needs_no_specdec_and_the_folder_is_still_a_head(with_head, target_folder):
