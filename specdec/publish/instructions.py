@@ -8,10 +8,13 @@ from specdec.publish.location import DOWNLOAD_FOLDER, Location
 from specdec.publish.redact import YOUR_TARGET
 from specdec.publish.source import ExportSource
 from specdec.publish.speculators import serves_alone
-from specdec.serving_engines.base import ServingEngine
+from specdec.serving_engines.base import Route, ServingEngine
 from specdec.serving_engines.deployment import MERGED_TARGET, TARGET_GGUF, Deployment
 from specdec.serving_engines.llama_cpp import LlamaCpp
 from specdec.serving_engines.vllm import SUBFOLDER_SINCE, Vllm
+
+TARGET_GGUF_REPO = "TARGET_GGUF_REPO"
+"""The placeholder for a Hub repository that has the target's GGUF files."""
 
 
 class Block(NamedTuple):
@@ -66,9 +69,7 @@ class Instructions:
         title = engine.qualified_title(config, info, self.draft_tokens)
         route = engine.route(config, info, self.draft_tokens)
         if isinstance(engine, LlamaCpp) and self.gguf_file:
-            command = route.command(self._deployment(engine, self.location.repo))
-            command[command.index("-md")] = "-hfd"
-            return [Block(self._gguf_caption(engine), shlex.join(command))]
+            return self._gguf_blocks(engine, route, self.gguf_file)
 
         head = self.location.head
         export = []
@@ -108,12 +109,24 @@ class Instructions:
             caption += ", and pinned to the revision that the head was trained for"
         return [Block(full.caption, shlex.join(command)), full._replace(caption=caption)]
 
-    def _gguf_caption(self, engine: ServingEngine) -> str:
-        """Return the words before the command that fetches the published GGUF file."""
-        caption = f"{engine.title}, which fetches {self.gguf_file}"
+    def _gguf_blocks(self, engine: LlamaCpp, route: Route, filename: str) -> list[Block]:
+        """Return the blocks that run the published GGUF file, with a Hub target or a local one."""
+        deployment = self._deployment(engine, filename)
+        # llama-server fetches a draft with -hfd only if it also fetches the target, with -hf.
+        hub_flags = {"-m": "-hf", "-md": "-hfd"}
+        on_hub = route.command(
+            deployment._replace(target=TARGET_GGUF_REPO, head=self.location.repo)
+        )
+        on_hub = [hub_flags.get(word, word) for word in on_hub]
+        download = ["hf", "download", self.location.repo, filename, "--local-dir", "."]
+        with_files = "\n".join(map(shlex.join, [download, route.command(deployment)]))
+        caption = engine.title
         if engine.converts(self.source.config):
-            caption += ", a conversion of the head that may accept a little less"
-        return caption
+            caption += ", with a conversion of the head that may accept a little less"
+        return [
+            Block(caption, shlex.join(on_hub)),
+            Block("or with your own GGUF file of the target", with_files),
+        ]
 
     def _deployment(self, engine: ServingEngine, head: str) -> Deployment:
         """Describe how `engine` serves `head`, with a placeholder for an unpublished target."""

@@ -117,10 +117,17 @@ NO_ATTENTION_BIAS = ignores_field("attention_bias", "attention bias in a head")
 NO_QKV_BIAS = ignores_field("qkv_bias", "bias on an EAGLE-1 head's queries, keys and values")
 
 
+def has_target_width(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
+    """Fail a head whose hidden size is not its target's."""
+    if not config.target_hidden_size:
+        return None
+    return Incompatibility("It needs such a head to be as wide as its target", FROM_SCRATCH)
+
+
 def shares_embedding(config: HeadConfig, info: TargetInfo) -> Incompatibility | None:
     """Fail a head that has its own embedding table instead of the target's."""
-    if config.target_hidden_size:
-        return Incompatibility("It needs a head that is as wide as its target", FROM_SCRATCH)
+    if incompatibility := has_target_width(config, info):
+        return incompatibility
     if not config.specdec.own_embedding:
         return None
     reason = "It would swap the head's own embedding table for the target's"

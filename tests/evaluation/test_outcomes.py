@@ -128,8 +128,12 @@ def support(trained, target_folder):
         ("HEAD", {"tree_nodes": 8}, "SGLang TensorRT-LLM"),
         ("HEAD", {"tree_nodes": 32}, "SGLang"),
         ("HEAD", {"tree_nodes": 2}, "SGLang"),
-        ("HEAD", {"min_p": 0.1, "temperature": 1}, "vLLM SGLang TensorRT-LLM"),
-        ("HEAD", {"min_p": 0.1, "temperature": 1, "engines": ["vllm==0.33"]}, "SGLang TensorRT-LLM"),
+        ("HEAD", {"min_p": 0.1, "temperature": 1}, "vLLM SGLang TensorRT-LLM llama.cpp transformers"),
+        (
+            "HEAD",
+            {"min_p": 0.1, "temperature": 1, "engines": ["vllm==0.33"]},
+            "SGLang TensorRT-LLM llama.cpp transformers",
+        ),
     ],
 )
 def test_an_engine_has_a_command_just_if_it_can_run_the_setting(support, name, options, able):

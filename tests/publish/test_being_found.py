@@ -67,7 +67,9 @@ def test_a_push_proposes_its_names_and_each_engine_needs_only_the_repository(cli
     card = files["README.md"]
     assert [command[2] for command in commands(card, "vllm serve")] == [PROPOSED, TARGET]
     assert "--speculative-config" not in commands(card, "vllm serve")[0]
-    assert f"llama-server -m TARGET.gguf -hfd {PROPOSED} --spec-type draft-eagle3 --spec-draft-n-max 2" in card.decode()
+    on_hub, with_files = commands(card, "llama-server")
+    assert on_hub[1:9] == f"-hf TARGET_GGUF_REPO -hfd {PROPOSED} --spec-type draft-eagle3 --spec-draft-n-max 2".split()
+    assert (commands(card, "hf")[0][2:4], with_files[1:5]) == ([PROPOSED, GGUF], ["-m", "TARGET.gguf", "-md", GGUF])
     assert f'custom_generate="{PROPOSED}"' in re.search("```python\n(.*?)```", card.decode(), re.DOTALL)[1]
 
 
