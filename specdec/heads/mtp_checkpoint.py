@@ -15,13 +15,14 @@ from specdec.heads.base import TensorMismatch, require_match
 from specdec.heads.mtp_layouts import LAYOUTS
 from specdec.support.formats import atomic_write, write_text
 from specdec.support.hub import INDEX, WEIGHTS, fetch
-from specdec.support.hub_lookups import HubLookups
+from specdec.support.hub_lookups import CARD, HubLookups
 from specdec.support.tensor_files import read_metadata, read_tensors
 from specdec.target.ancestors import Relative, with_ancestors
 from specdec.target.info import TargetInfo, describe_target
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.model_files import ADAPTER_CONFIG, CONFIG, LEFTOVERS, model_files, read_json
 from specdec.target.quantized import requantize_like
+from specdec.target.snapshot import is_snapshot
 from specdec.target.weights import read_dequantized, read_saved, tensor_files
 
 
@@ -104,6 +105,8 @@ def write_mtp_checkpoint(
 
     source = fetch(info.name, None, "target", info.revision)
     for path in source.iterdir():
+        if path.name == CARD and is_snapshot(source):
+            continue  # It may name the base model by a local path.
         updates = {name: tensors[name] for name in tensors if weight_map[name] == path.name}
         is_shard = path.name in original_weight_map.values()
         if updates:

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import specdec
 from specdec.heads.io import find_native_head, save_head
 from specdec.target.info import inspect_target
+from specdec.target.snapshot import CARD_TEXT
 from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits
 from tests.tiny import FAMILIES, open_target, random_head, random_prompts, save_target, stock_model, write_recipe
@@ -165,6 +166,7 @@ def test_a_fine_tune_that_lost_its_mtp_weights_gets_them_back(tmp_path, family):
     model, _, _ = ship_mtp(family, tmp_path / "base")
     model.save_pretrained(tuned := tmp_path / "tuned", max_shard_size="300KB")
     (tuned / "optimizer.pt").write_bytes(b"large")
+    (tuned / "README.md").write_text(f"---\nbase_model: {tmp_path}/base\n---\n{CARD_TEXT}")
     base = open_target(tmp_path / "base")
     save_head(find_native_head(base.info).load(base), tmp_path / "head", torch.float32)
     specdec.export_head(tmp_path / "head", out := tmp_path / "out", target=tuned)
@@ -174,6 +176,7 @@ def test_a_fine_tune_that_lost_its_mtp_weights_gets_them_back(tmp_path, family):
         load_file(tmp_path / "head" / "model.safetensors"),
     )
     assert (inspect_target(out).declares_mtp, (out / "optimizer.pt").exists()) == (True, False)
+    assert not (out / "README.md").exists(), "a snapshot's card names a local path"
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 
