@@ -47,10 +47,11 @@ def test_a_published_width_is_kept_only_if_it_differs_and_the_kind_can_change_it
 
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
-def test_vllm_runs_a_mapped_block_head_and_sglang_says_why_not(target, kind):
+def test_vllm_runs_a_mapped_block_head_and_the_others_say_why_not(target, kind):
     config = mapped_head(target, kind=kind, draft_vocab=None).config
     assert ENGINES["vllm"].unsupported_reason(config, target.info) is None
-    assert "as wide as its target" in ENGINES["sglang"].unsupported_reason(config, target.info)
+    for key in ("sglang", "gguf"):
+        assert "as wide as its target" in ENGINES[key].unsupported_reason(config, target.info)
 
 
 @pytest.mark.parametrize("key", ["sglang", "trtllm"])
