@@ -102,8 +102,10 @@ class Engine:
         Compiling a schema may take long, so this is never done within a step.
         """
         params = request.params
-        if params.schema:
-            request.matcher = self.target.grammars.matcher(params.schema)
+        if params.grammar:
+            request.matcher = self.target.grammars.grammar_matcher(params.grammar)
+        elif params.schema:
+            request.matcher = self.target.grammars.matcher(params.schema, request.prompt_ids)
         if params.stop:
             request.text = Detokenizer(self.target.tokenizer, request.prompt_ids, params.stop)
         request.prepared = True

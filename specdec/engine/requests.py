@@ -60,7 +60,10 @@ class RequestParams:
     """Stop strings. The output ends with the token that completes one, and its text ends before
     the string."""
     schema: str | None = None
-    """A JSON schema that the output must follow, as JSON text."""
+    """A JSON schema that the output must follow after any thought, as JSON text."""
+    grammar: str | None = None
+    """A Lark grammar that the whole output must follow, such as that of a forced tool call. It
+    takes the place of `schema`."""
     drafts_forced: bool = True
     """Whether tokens that the schema forces go into the draft. No serving engine does that."""
     draft_p_min: float = 0.0

@@ -353,7 +353,7 @@ class Chat:
 
     def final_text(self, completion: Sequence[int]) -> str:
         """Decode a completion without its reasoning, as a client would send it back as history."""
-        special_ids = self._special_ids
+        special_ids = self.special_tokens
         if not completion or completion[0] not in special_ids:
             text = self.decode(completion)
             end = (self.output_format.thinking or THINK_TAGS).end
@@ -368,16 +368,15 @@ class Chat:
         return next((text for text in reversed(texts) if text.strip()), "")
 
     @cached_property
-    def special_texts(self) -> tuple[str, ...]:
-        """The text of each of the tokenizer's special tokens."""
-        added_tokens = self.tokenizer.added_tokens_decoder.values()
-        return tuple(token.content for token in added_tokens if token.special)
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each of the tokenizer's special tokens, by its id."""
+        added_tokens = self.tokenizer.added_tokens_decoder.items()
+        return {token_id: token.content for token_id, token in added_tokens if token.special}
 
     @cached_property
-    def _special_ids(self) -> set[int]:
-        """The ids of the tokenizer's special tokens."""
-        added_tokens = self.tokenizer.added_tokens_decoder.items()
-        return {token_id for token_id, token in added_tokens if token.special}
+    def special_texts(self) -> tuple[str, ...]:
+        """The texts of `special_tokens`."""
+        return tuple(self.special_tokens.values())
 
     @cached_property
     def _final_channel_header(self) -> str:

@@ -26,8 +26,9 @@ from specdec.errors import SpecdecError, first_line
 from specdec.limits import MAX_BODY_BYTES
 from specdec.server.api_error import ApiError
 from specdec.server.jobs import Body, ChatBody, Job, JobReader, TextBody
+from specdec.server.parser_choice import ParserChoice
 from specdec.server.records import Metrics, RequestLog
-from specdec.server.replies import ResponseBuilder, response_template
+from specdec.server.replies import ResponseBuilder
 from specdec.server.worker import Worker
 from specdec.support.threads import start_thread_pool
 from specdec.support.urls import is_loopback
@@ -82,8 +83,8 @@ class Api:
         self._worker = worker
         self._policy = policy
         self._log = log
-        config = model.engine.target.info.whole_config
-        self._response_template = response_template(model.chat, config)
+        self._parsers = ParserChoice(model.chat, model.engine.target.info.whole_config)
+        self._parsers.log_formats()
         self._running_slots = asyncio.Semaphore(policy.max_running)
         self._num_open_requests = 0
         self._reader_threads = start_thread_pool("reader", NUM_READER_THREADS)
@@ -173,7 +174,7 @@ class Api:
         This is all the work whose time grows with the body's size, so it runs in a reader thread.
         """
         job = self._reader.read(data, body_type)
-        return ResponseBuilder(job, self._model.chat, self._response_template, self._reader.name)
+        return ResponseBuilder(job, self._model.chat, self._parsers, self._reader.name)
 
     async def _send_response(
         self, builder: ResponseBuilder, scope: Scope, receive: Receive, send: Send

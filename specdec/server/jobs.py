@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import logging
 import time
 import uuid
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from specdec.api import Model
 from specdec.engine.options import with_options
@@ -27,6 +28,10 @@ from specdec.prompts.served_fields import (
 )
 from specdec.server.api_error import ApiError
 from specdec.server.bodies import parse_body
+from specdec.server.forced_calls import calls_expression
+from specdec.server.tool_choice import ToolChoice, read_tool_choice
+
+log = logging.getLogger(__name__)
 
 UNSUPPORTED_OUTPUT_FIELDS = (
     "logprobs",
@@ -36,6 +41,18 @@ UNSUPPORTED_OUTPUT_FIELDS = (
     "suffix",
     "audio",
 )
+UNAPPLIED_FIELDS: dict[str, Any] = {
+    "include_stop_str_in_output": False,
+    "modalities": ["text"],
+    "prediction": None,
+    "return_tokens_as_token_ids": False,
+    "skip_special_tokens": True,
+    "store": False,
+    "thinking_token_budget": None,
+    "verbosity": None,
+    "web_search_options": None,
+}
+"""OpenAI's and vLLM's fields that only get a warning, each with the value that asks for nothing."""
 DEFAULT_TEXT_MAX_TOKENS = 16
 """OpenAI's text completions stop after this many tokens unless the request says otherwise."""
 
@@ -43,7 +60,7 @@ NON_EMPTY = Field(min_length=1, fail_fast=True)
 """`fail_fast` rejects a list at its first wrong item, instead of building an error for each."""
 PromptIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 OptionalCount = Annotated[StrictInt, Field(ge=1)] | None
-Tools = list[dict[str, Any]] | None
+Tools = list[dict[str, Any]]
 
 
 class StreamOptions(BaseModel):
@@ -73,6 +90,8 @@ class ChatBody(Body):
     """The body of a request to `/v1/chat/completions`."""
 
     messages: Annotated[list[dict[str, Any]], NON_EMPTY]
+    parallel_tool_calls: StrictBool | None = None
+    include_reasoning: StrictBool | None = None
 
 
 class TextBody(Body):
@@ -94,8 +113,7 @@ class Job:
     fields: dict[str, Any]
     """The whole JSON body, as the client sent it."""
     requests: list[Request]
-    tools: Tools
-    """The tools whose calls are to be parsed from the output, if any."""
+    tool_choice: ToolChoice
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
 
@@ -126,6 +144,7 @@ class JobReader:
         self._resolver = OptionResolver(self._info, {}, as_served=True)
         cache_tokens = self._engine.options.cache_tokens or self._info.max_model_len
         self._max_sequence_length = min(self._info.max_model_len, cache_tokens)
+        self._reported_fields: set[str] = set()
 
     def read(self, data: bytes | bytearray, body_type: type[Body]) -> Job:
         """Parse, validate and tokenise a request body. Raises an `ApiError` if it is wrong."""
@@ -161,11 +180,18 @@ class JobReader:
         self.require_model(body.model)
         _reject_misspelt_options(fields)
         sampling_fields = read_request_fields(fields)
+        if fields.get("tool_choice") is not None:
+            sampling_fields.pop("tool_choice", None)  # Only a log's cannot be applied.
         _reject_unsupported_fields(fields, sampling_fields)
         prompts, tools = self._tokenize_prompts(body, fields)
+        tool_choice = read_tool_choice(fields, tools)
+        self._warn_of_unapplied_fields(fields, tool_choice)
         options = self._resolver.request_options(sampling_fields)
         seed = None if body.seed is None else body.seed % 2**63
         shared_params = with_options(self._server_params, options | {"seed": seed})
+        if tool_choice.is_forced:
+            grammar = self._forced_calls_grammar(tool_choice, prompts[0])
+            shared_params = replace(shared_params, grammar=grammar)
         salt = hashlib.sha256(body.cache_salt.encode()).hexdigest() if body.cache_salt else ""
 
         requests: list[Request] = []
@@ -179,8 +205,27 @@ class JobReader:
                 request = Request(prompt_ids, params, len(requests), salt=salt)
                 self._engine.prepare(request)
                 requests.append(request)
-        tool_calls_off = "none" in (fields.get("tool_choice"), fields.get("function_call"))
-        return Job(body, fields, requests, None if tool_calls_off else tools)
+        return Job(body, fields, requests, tool_choice)
+
+    def _forced_calls_grammar(self, tool_choice: ToolChoice, prompt_ids: list[int]) -> str:
+        """Return the grammar under which a completion ends in the calls that a request demands."""
+        grammars = self._engine.target.grammars
+        rules = grammars.new_rules()
+        calls = calls_expression(rules, self._chat.output_format.call_syntax, tool_choice)
+        return grammars.answer_grammar(rules, calls, prompt_ids)
+
+    def _warn_of_unapplied_fields(self, fields: dict[str, Any], tool_choice: ToolChoice) -> None:
+        """Log a warning for each field of the API that is accepted and not applied, once."""
+        names = {
+            name
+            for name, value in UNAPPLIED_FIELDS.items()
+            if fields.get(name) not in (None, value)
+        }
+        if tool_choice.has_strict_tool and not tool_choice.is_forced:
+            names.add("a tool's strict without a forced tool_choice")
+        for name in sorted(names - self._reported_fields):
+            log.warning("A request sets %s, which this server does not apply.", name)
+        self._reported_fields |= names
 
     def _tokenize_prompts(
         self, body: Body, fields: dict[str, Any]
@@ -194,7 +239,7 @@ class JobReader:
         prompts: Any = [body.prompt] if is_single else body.prompt
         _require_few_choices(len(prompts) * (body.n or 1))
         add_special_tokens = fields.get("add_special_tokens")
-        return [self._tokenize_text(prompt, add_special_tokens) for prompt in prompts], None
+        return [self._tokenize_text(prompt, add_special_tokens) for prompt in prompts], []
 
     def _tokenize_chat(self, fields: dict[str, Any]) -> tuple[list[int], Tools]:
         """Render a chat body's messages and images to token ids. Return those and its tools."""
@@ -212,7 +257,7 @@ class JobReader:
                 )
         if prompt.images:
             prompt = load_prompt_images(prompt, [], ImageAccess())
-        return self._chat.encode(prompt), prompt.tools
+        return self._chat.encode(prompt), prompt.tools or []
 
     def _tokenize_text(self, prompt: str | list[int], add_special_tokens: bool | None) -> list[int]:
         """Tokenise a text completion's prompt without the chat template. Ids are passed through."""

@@ -1,164 +1,131 @@
 """Build OpenAI's responses from the engine's updates: whole, or as the chunks of a stream."""
 
-import json
+import secrets
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable
+from string import ascii_letters, digits
 from typing import Any
-
-from transformers import PreTrainedConfig
-from transformers.cli.serving.utils import get_response_template
 
 from specdec.engine.requests import Request, Update
 from specdec.prompts.chat import Chat
+from specdec.server.call_readers import ToolCall
 from specdec.server.jobs import Job
-from specdec.support.detokenizer import Detokenizer
+from specdec.server.marker_parser import OutputParser, Piece
+from specdec.server.parser_choice import ParserChoice
+from specdec.server.tool_choice import ToolChoice
+from specdec.support.detokenizer import Detokenizer, decode_verbatim
 
-MESSAGE_FIELD_BY_REGION = {
-    "content": "content",
-    "reasoning_content": "reasoning",
-    "thinking": "reasoning",
-    "reasoning": "reasoning",
-}
-"""The field of a message that gets each text region of transformers' response parser."""
-
-
-class _ModelOrConfig:
-    """Passes for both a model and its config, since transformers' releases expect either one."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config
-        self.model_type = config.model_type
-
-
-def response_template(chat: Chat, config: PreTrainedConfig) -> dict[str, Any] | None:
-    """Return transformers' template for parsing the model's tool calls and reasoning, if any."""
-    return get_response_template(chat.tokenizer, _ModelOrConfig(config))
+MISTRAL_ID_LENGTH = 9
+"""Mistral's templates refuse a conversation unless each call's id has this many characters."""
 
 
 class ChoiceBuilder:
     """Builds the assistant `message` of one choice, as its tokens arrive.
 
-    With a response `template`, reasoning and tool calls are split from the content. Without
-    `tools`, a tool call stays text. `prompt` is the prompt's text, which the parser needs.
+    The `parser` splits reasoning and tool calls from the content. Without one, all is content.
     """
 
     def __init__(
-        self, request: Request, chat: Chat, template: dict[str, Any] | None, tools: Any, prompt: str
+        self,
+        request: Request,
+        chat: Chat,
+        parser: OutputParser | None,
+        tool_choice: ToolChoice,
+        include_reasoning: bool = True,
     ) -> None:
         self.request = request
         self.message: dict[str, Any] = {"role": "assistant", "content": ""}
-        self._stop_tokens = request.params.stop_set or frozenset(chat.stops)
-        self._detokenizer = Detokenizer(
-            chat.tokenizer, request.prompt_ids, request.params.stop, special=bool(template)
-        )
-        self._parser: Any = None
-        if template:
-            self._parser = chat.tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
-        self._special_texts = chat.special_texts if template else ()
-        self._has_tools = bool(tools)
-        self._unsent_text = ""
-        """The text that the parser has been fed and has not given back yet."""
+        self._parser = parser
+        self._tool_choice = tool_choice
+        self._include_reasoning = include_reasoning
+        self._has_mistral_ids = chat.output_format.tool_parser == "mistral"
+        self._detokenizer = Detokenizer(chat.tokenizer, request.prompt_ids, request.params.stop)
+        markup = "\n".join(parser.markers) if parser else ""
+        self._marker_tokens = {
+            token: text for token, text in chat.special_tokens.items() if text in markup
+        }
+        """The special tokens that the parser reads. The detokenizer leaves them all out."""
 
     @property
     def finish_reason(self) -> str | None:
-        """OpenAI's finish reason: the engine's, or `tool_calls` if it stopped after a call."""
+        """OpenAI's finish reason: the engine's, or `tool_calls` if it stopped after a call.
+
+        As in OpenAI's API and vLLM, a call of a function that the request named ends with `stop`.
+        """
         finish = self.request.output.finish
-        return "tool_calls" if finish == "stop" and "tool_calls" in self.message else finish
+        has_called = "tool_calls" in self.message and self._tool_choice.mode != "named"
+        return "tool_calls" if finish == "stop" and has_called else finish
 
     def add(self, update: Update) -> dict[str, Any]:
         """Add an update's tokens to `message`, and return what they added, as a stream's delta."""
         text = self._detokenize(update)
-        additions: list[tuple[str, Any]] = [("content", text)]
+        pieces: Iterable[Piece] = [("content", text)]
         if self._parser:
-            additions = list(self._parse(text, is_last=update.finish is not None))
+            pieces = self._parser.feed(text, is_last=update.finish is not None)
         delta: dict[str, Any] = {}
-        for key, value in additions:
-            if key == "tool_calls":
-                value = [value | {"index": len(self.message.get(key, ()))}]
+        value: Any
+        for piece in pieces:
+            if isinstance(piece, ToolCall):
+                if "tool_calls" in self.message and not self._tool_choice.parallel:
+                    continue
+                key, value = "tool_calls", [self._to_openai_call(piece)]
             else:
-                # The parser needed the special tokens, but plain decoding would not show them.
-                for special_text in self._special_texts:
-                    value = value.replace(special_text, "")
+                key, value = piece
+                if key == "reasoning" and not self._include_reasoning:
+                    continue
             for fields in (delta, self.message):
                 fields[key] = fields[key] + value if key in fields else value
         return delta
 
     def _detokenize(self, update: Update) -> str:
-        """Return the text that an update's tokens add. The parser never gets a final stop token."""
-        tokens = update.output.token_ids[update.start : update.end]
-        is_last = update.finish is not None
-        if self._special_texts and is_last and tokens[-1] in self._stop_tokens:
-            tokens = tokens[:-1]
-        if is_last and not tokens:
-            return self._detokenizer.add([], True)
-        return "".join(
-            self._detokenizer.add([token], is_last and count == len(tokens))
-            for count, token in enumerate(tokens, 1)
-        )
+        """Return the text that an update's tokens add, with the special tokens that are markers."""
+        texts = []
+        for token in update.output.token_ids[update.start : update.end]:
+            marker = self._marker_tokens.get(token, "")
+            # Text that the detokenizer holds back comes before the marker.
+            texts += [self._detokenizer.add([token], last=bool(marker)), marker]
+        if update.finish and not self._detokenizer.stopped_by:
+            texts.append(self._detokenizer.add([], last=True))
+        return "".join(texts)
 
-    def _parse(self, text: str, is_last: bool) -> Iterator[tuple[str, Any]]:
-        """Feed `text` to the response parser, and yield (message field, text or tool call) pairs.
-
-        If the model wrote a malformed tool call, parsing stops for good and the call stays text.
-        """
-        self._unsent_text += text
-        try:
-            events = self._parser.feed(text)
-            if is_last:
-                events = events + self._parser.finalize()[1]
-            tool_calls = [
-                _openai_tool_call(event["value"])
-                for event in events
-                if event["type"] == "region_close" and event["field"] == "tool_calls"
-            ]
-        except (ValueError, TypeError, LookupError):
-            self._parser = None
-            yield "content", self._unsent_text
-            return
-        for event in events:
-            is_text = event["type"] == "region_chunk" and event["field"] in MESSAGE_FIELD_BY_REGION
-            if is_text and not event.get("dirty"):
-                self._unsent_text = self._unsent_text.partition(event["text"])[2]
-                yield MESSAGE_FIELD_BY_REGION[event["field"]], event["text"]
-        if not tool_calls:
-            return
-        calls_text = self._unsent_text
-        self._unsent_text = ""
-        if self._has_tools:
-            yield from (("tool_calls", call) for call in tool_calls)
+    def _to_openai_call(self, call: ToolCall) -> dict[str, Any]:
+        """Convert the message's next call to OpenAI's format, with an id of its own."""
+        earlier_calls = self.message.get("tool_calls", ())
+        if call.id and all(call.id != earlier["id"] for earlier in earlier_calls):
+            call_id = call.id
+        elif self._has_mistral_ids:
+            call_id = "".join(
+                secrets.choice(ascii_letters + digits) for _ in range(MISTRAL_ID_LENGTH)
+            )
         else:
-            yield "content", calls_text
-
-
-def _openai_tool_call(parsed: dict[str, Any]) -> dict[str, Any]:
-    """Convert a tool call from transformers' parser to OpenAI's format, with a fresh id."""
-    name = parsed["function"]["name"]
-    arguments = parsed["function"].get("arguments", {})
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments)
-    return {
-        "id": f"call_{uuid.uuid4().hex[:24]}",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+            call_id = f"call_{uuid.uuid4().hex[:24]}"
+        function = {"name": call.name, "arguments": call.arguments}
+        return {
+            "id": call_id,
+            "type": "function",
+            "function": function,
+            "index": len(earlier_calls),
+        }
 
 
 class ResponseBuilder:
-    """Builds the response to one job, with all its choices. `model` is the served model name.
+    """Builds the response to one job, with all its choices. `model` is the served model name."""
 
-    The response `template` is used only for a chat completion that has no JSON schema.
-    """
-
-    def __init__(self, job: Job, chat: Chat, template: dict[str, Any] | None, model: str) -> None:
+    def __init__(self, job: Job, chat: Chat, parsers: ParserChoice, model: str) -> None:
         self.job = job
         self._model_name = model
         first_request = job.requests[0]  # A chat's choices share their prompt and parameters.
-        if not job.is_chat or first_request.params.schema:
-            template = None
-        prompt = chat.tokenizer.decode(first_request.prompt_ids) if template else ""
-        self.choices = [
-            ChoiceBuilder(request, chat, template, job.tools, prompt) for request in job.requests
-        ]
+        prompt = decode_verbatim(chat.tokenizer, first_request.prompt_ids) if job.is_chat else ""
+        has_schema = bool(first_request.params.schema)
+        include_reasoning = job.fields.get("include_reasoning") is not False
+        self.choices = []
+        for request in job.requests:
+            parser = (
+                parsers.new_parser(prompt, job.tool_choice, has_schema) if job.is_chat else None
+            )
+            self.choices.append(
+                ChoiceBuilder(request, chat, parser, job.tool_choice, include_reasoning)
+            )
 
     def add_update(self, update: Update) -> dict[str, Any] | None:
         """Add an update to its choice, and return the chunk to stream, or None if it is empty.
@@ -233,11 +200,13 @@ class ResponseBuilder:
 def _final_message(message: dict[str, Any]) -> dict[str, Any]:
     """Return a message as a non-streaming response has it.
 
-    If it has tool calls, they lose their stream `index`, and the content is stripped or None.
+    Tool calls lose their stream `index`. Beside them or reasoning, empty content is None.
     """
-    if "tool_calls" not in message:
-        return message
-    tool_calls = [
-        {key: call[key] for key in ("id", "type", "function")} for call in message["tool_calls"]
-    ]
-    return message | {"content": message["content"].strip() or None, "tool_calls": tool_calls}
+    final = dict(message)
+    if "tool_calls" in message or "reasoning" in message:
+        final["content"] = message["content"] or None
+    if "tool_calls" in message:
+        final["tool_calls"] = [
+            {key: call[key] for key in ("id", "type", "function")} for call in message["tool_calls"]
+        ]
+    return final

@@ -19,20 +19,10 @@ class Detokenizer:
     flush, so it would lose the text of a completion that ends inside a character.
     """
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        prompt_ids: Sequence[int],
-        stop: Sequence[str] = (),
-        special: bool = False,
-    ) -> None:
-        """Start a completion of `prompt_ids` that ends at any of the `stop` strings.
-
-        With `special`, special tokens are kept in the text.
-        """
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        """Start a completion of `prompt_ids` that ends at any of the `stop` strings."""
         self._tokenizer = tokenizer
         self._stop_strings = stop
-        self._keep_special = special
         # A token's text depends on the token before it, so the last emitted ones are kept.
         self._context_ids = list(prompt_ids[-1:])
         self._pending_ids: list[int] = []
@@ -70,7 +60,7 @@ class Detokenizer:
 
     def _decode(self, token_ids: Sequence[int], context_ids: Sequence[int]) -> str:
         """Return the text that `token_ids` add when they follow `context_ids`."""
-        return _added_text(self._tokenizer, token_ids, context_ids, self._keep_special)
+        return _added_text(self._tokenizer, token_ids, context_ids)
 
     def _apply_stop_strings(self, text: str, last: bool) -> str:
         """Return `text` up to the stop string that ends first, and record that in `stopped_by`.
@@ -120,17 +110,19 @@ def decode(tokenizer: Any, ids: Sequence[int], after: Sequence[int] = ()) -> str
     return "".join(pieces)
 
 
-def _added_text(
-    tokenizer: Any, ids: Sequence[int], after: Sequence[int], special: bool = False
-) -> str:
+def decode_verbatim(tokenizer: Any, ids: Sequence[int]) -> str:
+    """Decode `ids` with their special tokens, as a chat template would write them."""
+    return tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _added_text(tokenizer: Any, ids: Sequence[int], after: Sequence[int]) -> str:
     """Decode `after + ids`, and return what follows the text of `after`.
 
-    If adding `ids` changes that earlier text, they are decoded alone instead. With `special`,
-    special tokens are kept.
+    If adding `ids` changes that earlier text, they are decoded alone instead.
     """
-    options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     prefix = tokenizer.decode([*after], **options)
     text = tokenizer.decode([*after, *ids], **options)
     if text.startswith(prefix):
         return text[len(prefix) :]
-    return _added_text(tokenizer, ids, (), special)
+    return _added_text(tokenizer, ids, ())

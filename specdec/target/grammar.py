@@ -10,7 +10,10 @@ import numpy as np
 
 from specdec.errors import SpecdecError, first_line
 from specdec.limits import MAX_SCHEMA_LENGTH
+from specdec.support.detokenizer import decode_verbatim
 from specdec.support.extras import require_extra
+from specdec.target.lark_rules import LarkRules
+from specdec.target.output_format import ThoughtState, read_output_format
 
 Compiled = TypeVar("Compiled")
 ANY_OBJECT = '{"type": "object"}'
@@ -19,6 +22,8 @@ LARGE_SCHEMA_LENGTH = 2**14
 """A schema of at least this many characters goes to the cache for large ones."""
 MAX_CACHED_SCHEMAS = 128
 MAX_CACHED_LARGE_SCHEMAS = 2
+LINE_BREAKS = r"/\n\n?/?"
+"""What a target may write between its thought and its answer, in Lark's syntax."""
 MAX_FORCED_BYTES = 2048
 """How much of a forced text is tokenised at each step. A mask needs only its first token."""
 FORMAT_ADVICE = (
@@ -66,7 +71,7 @@ def parse_response_format(response_format: Any) -> str | None:
 
 def _import_llguidance(module: str = "llguidance") -> Any:
     """Import llguidance or one of its modules, or raise an error that names the extra."""
-    return require_extra(module, "json", "A response_format")
+    return require_extra(module, "json", "A response_format or a forced tool call")
 
 
 def _cache_by_schema(compile_schema: Callable[[str], Compiled]) -> Callable[[str], Compiled]:
@@ -136,7 +141,8 @@ class _PlainTextTokenizer:
 class Grammars:
     """Compiles and caches JSON schemas for one vocabulary, and makes a `Matcher` per request.
 
-    A completion may end with one of the stop tokens `stops` once its JSON is complete.
+    A completion may end with one of the stop tokens `stops` once its JSON is complete. A target
+    that thinks does so freely, and the schema applies to what follows.
     """
 
     def __init__(self, tokenizer: Any, vocab_size: int, stops: Sequence[int]) -> None:
@@ -148,8 +154,15 @@ class Grammars:
         from_tokenizer = _import_llguidance("llguidance.hf").from_tokenizer
         num_tokens = max(vocab_size, len(tokenizer))
         converted = from_tokenizer(tokenizer, num_tokens, list(stops), slices=[])
-        plain_text = llguidance.TokenizerWrapper(_PlainTextTokenizer(converted, tokenizer))
-        self._ll_tokenizer = llguidance.LLTokenizer(plain_text, eos_token=list(stops))
+        plain_text = _PlainTextTokenizer(converted, tokenizer)
+        wrapper = llguidance.TokenizerWrapper(plain_text)
+        self._ll_tokenizer = llguidance.LLTokenizer(wrapper, eos_token=list(stops))
+        self._tokenizer = tokenizer
+        added_tokens = tokenizer.added_tokens_decoder
+        self._special_ids = {
+            added_tokens[token].content: token for token in plain_text.special_token_ids
+        }
+        self._thinking = read_output_format(tokenizer.chat_template).thinking
         self._stops = frozenset(stops)
         # llguidance pads its bitmasks to whole 32-bit words.
         token_ids = np.arange(math.ceil(num_tokens / 32) * 32)
@@ -157,9 +170,8 @@ class Grammars:
         self._all_but_stops = np.packbits(is_not_stop, bitorder="little")
         self._cached_start_state = _cache_by_schema(self._compile_start_state)
 
-    def _compile_start_state(self, schema: str) -> Any:
-        """Build llguidance's matcher for `schema`, positioned before the first token."""
-        grammar = _compile_grammar(schema)
+    def _compile_start_state(self, grammar: str) -> Any:
+        """Build llguidance's matcher for `grammar`, positioned before the first token."""
         state = _import_llguidance().LLMatcher(self._ll_tokenizer, grammar, log_level=0)
         # The first mask may be slow, or exceed a limit. Here it delays no other request.
         state.compute_bitmask()
@@ -167,9 +179,47 @@ class Grammars:
             raise _to_schema_error(state)
         return state
 
-    def matcher(self, schema: str) -> "Matcher":
-        """Return a new `Matcher` for one completion that must follow this JSON schema."""
-        return Matcher(self._cached_start_state(schema), self._stops, self._all_but_stops)
+    def matcher(self, schema: str, prompt_ids: Sequence[int]) -> "Matcher":
+        """Return a new `Matcher` for a completion whose answer must follow this JSON schema."""
+        state = self._thought_state(prompt_ids)
+        if self._thinking is None or state == "closed":
+            return self.grammar_matcher(_compile_grammar(schema))
+        rules = self.new_rules()
+        answer = f"{rules.literal(self._thinking.answer_start)} {rules.json(json.loads(schema))}"
+        return self.grammar_matcher(rules.grammar(self._after_thought(rules, answer, state)))
+
+    def grammar_matcher(self, grammar: str) -> "Matcher":
+        """Return a new `Matcher` for a completion that must follow a grammar of llguidance's."""
+        return Matcher(self._cached_start_state(grammar), self._stops, self._all_but_stops)
+
+    def new_rules(self) -> LarkRules:
+        """Return an empty set of rules for this vocabulary."""
+        return LarkRules(self._special_ids)
+
+    def answer_grammar(self, rules: LarkRules, answer: str, prompt_ids: Sequence[int]) -> str:
+        """Return the grammar of a completion: any thought, then the expression `answer`."""
+        start = self._after_thought(rules, answer, self._thought_state(prompt_ids))
+        return rules.grammar(start, any_tokenization=True)
+
+    def _thought_state(self, prompt_ids: Sequence[int]) -> ThoughtState:
+        """Return whether a completion of this prompt begins in a thought, or may open one."""
+        if self._thinking is None:
+            return "closed"
+        state = self._thinking.state_after(decode_verbatim(self._tokenizer, prompt_ids))
+        return "closed" if state == "possible" and not self._thinking.is_certain else state
+
+    def _after_thought(self, rules: LarkRules, answer: str, state: ThoughtState) -> str:
+        """Return the expression for the thought that `state` allows, followed by `answer`."""
+        thinking = self._thinking
+        if thinking is None:
+            return answer
+        line_breaks = "" if thinking.after_end else LINE_BREAKS
+        if state == "closed":
+            return f"{line_breaks} {answer}"
+        thought = f"{rules.text_until(thinking.end)} {rules.literal(thinking.after_end)}"
+        if state == "possible":
+            thought = f"({line_breaks} {rules.literal(thinking.start)} {thought})?"
+        return f"{thought} {line_breaks} {answer}"
 
 
 class Matcher:

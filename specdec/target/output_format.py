@@ -133,6 +133,8 @@ class OutputFormat(NamedTuple):
     call_syntax: str | None
     """How it writes tool calls, or None if it writes none or the syntax is unknown."""
     takes_tools: bool
+    has_unknown_thinking: bool = False
+    """Whether the template speaks of thinking, and has no markers that are known."""
 
     @property
     def tool_parser(self) -> str | None:
@@ -177,7 +179,9 @@ def read_output_format(templates: Any, call_syntax: str | None = None) -> Output
     )
     call_syntax = call_syntax or next(matches, None)
     thinking = _find_thinking(by_name.get("default", source), call_syntax)
-    return OutputFormat(thinking, call_syntax, bool(call_syntax) or "tools" in source)
+    takes_tools = bool(call_syntax) or "tools" in source
+    speaks_of_thinking = "thinking" in source or "reasoning" in source
+    return OutputFormat(thinking, call_syntax, takes_tools, speaks_of_thinking and not thinking)
 
 
 def _find_thinking(template: str, call_syntax: str | None) -> Thinking | None:

@@ -61,7 +61,7 @@ def test_penalties_and_schemas_each_capture_once_whatever_their_values(shallow):
     # Every token reads as 0 here, so the schema is only followed for its masks.
     state = AllowsAll(target.info.vocab_size)
     every_token = np.frombuffer(state.compute_bitmask(), np.uint8)
-    target.grammars = SimpleNamespace(matcher=lambda schema: Matcher(state, frozenset(), every_token))
+    target.grammars = SimpleNamespace(matcher=lambda *_: Matcher(state, frozenset(), every_token))
     by_schema = {"response_format": {"type": "json_object"}}
     for options in ({}, {"repetition_penalty": 1.1}, {"logit_bias": {7: 2}, "min_p": 0.1}, by_schema, by_schema, {}):
         with count() as counts:

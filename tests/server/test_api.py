@@ -20,7 +20,9 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import Request, RequestParams, Update
 from specdec.heads.io import save_head
 from specdec.server import worker
-from specdec.server.replies import ChoiceBuilder, response_template
+from specdec.server.parser_choice import ParserChoice
+from specdec.server.replies import ChoiceBuilder
+from specdec.server.tool_choice import ToolChoice
 from specdec.train.data import completion_sources
 from specdec.train.data.shards import read_samples
 from tests.images.tiny import asking, png
@@ -184,12 +186,13 @@ def test_images_come_only_as_data_urls(serve, seeing, tmp_path):
         ("Wait.<tool_call>{oops</tool_call>", {"content": "Wait.<tool_call>{oops</tool_call>"}),
     ],
 )
-def test_reasoning_and_tool_calls_are_told_from_the_text(target_folder, written, message):
+def test_a_template_without_markers_leaves_the_parsing_to_transformers(target_folder, written, message):
     setup = specdec.api.Setup.of(target_folder("qwen3"), [])
     chat = setup.chat(None)
     request = Request(chat.tokenize("<|im_start|>assistant\n"), RequestParams())
-    template, tools = response_template(chat, setup.info.whole_config), [{"function": {"name": "f"}}]
-    choice = ChoiceBuilder(request, chat, template, tools, chat.tokenizer.decode(request.prompt_ids))
+    tools, prompt = ToolChoice([{"function": {"name": "f"}}]), chat.tokenizer.decode(request.prompt_ids)
+    parser = ParserChoice(chat, setup.info.whole_config).new_parser(prompt, tools, has_schema=False)
+    choice = ChoiceBuilder(request, chat, parser, tools)
     request.output.token_ids, request.output.finish = (tokens := [*chat.tokenize(written), 1]), "stop"
     for start in range(0, len(tokens), 3):
         choice.add(Update(request, start, start + 3, "stop" if start + 3 >= len(tokens) else None))

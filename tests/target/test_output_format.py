@@ -42,7 +42,7 @@ def test_a_continued_thought_is_open_and_a_raw_prompt_has_none():
     thinking = read_output_format(template(SWITCHED)).thinking
     assert thinking.state_after("<turn>assistant\n<think>\nLet me") == "open"
     assert thinking.state_after("Once upon a time") == "closed"
-    assert read_output_format(template()) == read_output_format(None) == (None, None, False)
+    assert read_output_format(template()) == read_output_format(None) == (None, None, False, False)
 
 
 def test_one_spelling_switches_a_template_that_has_another(tmp_path, caplog):
