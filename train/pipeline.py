@@ -29,6 +29,7 @@ from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.checks.oom_probe import probe_memory
 from specdec.train.data.completion_sources import source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
+from specdec.train.data.cut_completions import log_cut_completions
 from specdec.train.data.features import StateReader, StateStream, states_in_memory
 from specdec.train.data.generate import generate_completions, restore_left_out_shards
 from specdec.train.data.limits import PackLimits, PromptStats, longest_sample, pack_limits
@@ -259,6 +260,7 @@ class Run:
             packer.answer_tokens,
             len(packer.held_out),
         )
+        log_cut_completions(samples, packer.trained.tolist(), self.chat)
         self.head_plan.note_length(max(shard.longest for shard in samples.shards))
         digests = [shard.digest for shard in samples.shards]
         return Trainer(recipe, self.dist, self.target, self.head_plan, packer, digests)

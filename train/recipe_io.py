@@ -97,6 +97,7 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
 
     Lists, mappings, `null` and entries of free-form keys are read as YAML. Any other value stays
     text, so that paths and names stay as typed; validation converts numbers and booleans.
+    `--chat-option KEY=VALUE`, as the other commands spell it, sets `data.chat_options.KEY`.
     """
     overrides = {}
     remaining = list(arguments)
@@ -111,6 +112,11 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         key = flag.removeprefix("--")
         if not equals_sign:
             text = remaining.pop(0)
+        if key == "chat-option":
+            name, equals_sign, text = text.partition("=")
+            if not (name and equals_sign):
+                raise SpecdecError(f"--chat-option {name} has no value. Write KEY=VALUE.")
+            key = f"data.chat_options.{name}"
         if text.startswith(("[", "{")) or text == "null" or key.startswith(free_form_prefixes):
             overrides[key] = _parse_yaml(text, f"The value of {flag}", key)
         else:

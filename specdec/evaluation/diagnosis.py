@@ -1,6 +1,5 @@
 """Find reasons why a drafter is weak on some prompts, or looks better than it is, with remedies."""
 
-import copy
 import json
 from collections import defaultdict
 from contextlib import suppress
@@ -183,8 +182,7 @@ class HeadDiagnostics:
         """Report prompts that the head's training chat template options would render otherwise."""
         if self.origin.revision is None:
             return None  # A head from another trainer does not say how its prompts were rendered.
-        training_chat = copy.copy(self.chat)
-        training_chat.options = self.origin.chat_options
+        training_chat = self.chat.with_options(self.origin.chat_options)
         differing_options = []
         for eval_prompt in runs.prompts:
             prompt = eval_prompt.encoded.prompt

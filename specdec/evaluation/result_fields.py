@@ -2,7 +2,7 @@
 
 from collections import Counter
 from itertools import groupby
-from statistics import mode
+from statistics import mean, mode
 from typing import Any, NamedTuple
 
 from specdec.drafters.load import DrafterSource
@@ -71,6 +71,7 @@ def acceptance_fields(
         "draft_n_min": settings.draft_n_min or None,
         "tree_nodes": settings.tree_nodes,
         "max_new_tokens": max(params.max_new_tokens for params in request_params),
+        "cut_share": mean(float(output.finish == "length") for output in runs.outputs),
         "exact": drafter.exact,
         "rounds": acceptance.rounds,
         "accept_length": acceptance.length,

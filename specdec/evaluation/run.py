@@ -20,6 +20,7 @@ from specdec.evaluation.memory import MemoryTracker
 from specdec.evaluation.oracle import OracleBound
 from specdec.evaluation.plan import Plan
 from specdec.evaluation.process_group import ProcessGroup, SingleProcess
+from specdec.evaluation.reasoning import measure_reasoning
 from specdec.evaluation.records import Case, EvalPrompt, NoRounds, Runs, params_per_prompt
 from specdec.evaluation.result_fields import (
     ResultWithRuns,
@@ -342,6 +343,7 @@ class Evaluation:
             **acceptance_fields(drafter, engine.draft_size(case.settings), runs, case, as_served),
             **support._asdict(),
             "chat_options": workload.chat.options,
+            "reasoning": measure_reasoning(runs.outputs, workload.chat),
             "sparse_verify": drafter.sparse_verify or None,
             "divergence": divergence,
             "vocabulary_coverage": coverage,

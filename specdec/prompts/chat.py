@@ -98,6 +98,14 @@ class Chat:
                 ) from reason
         return chat
 
+    def with_options(self, options: Mapping[str, Any]) -> "Chat":
+        """Return a copy whose default chat template kwargs are `options`."""
+        chat = copy.copy(self)
+        chat.options = dict(options)
+        template_options = self.output_format.template_options(options)
+        chat._template = Template(self._info, self.files, template_options)
+        return chat
+
     def override_tools(self, prompt: Prompt) -> Prompt:
         """Return the prompt with the tools from `with_tools`, or unchanged if none were set."""
         if self._tools_override is None:

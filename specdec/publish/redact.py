@@ -144,7 +144,8 @@ def _public_result(result: Mapping[str, Any], repo: str) -> dict[str, Any]:
     fields = {key: value for key, value in result.items() if key not in DROPPED_RESULT_KEYS}
     if prompts == YOUR_PROMPTS:
         # The keys of a breakdown, such as category names, are the user's text.
-        fields |= {key: {} for key, value in fields.items() if isinstance(value, dict)}
+        breakdowns = [key for key, value in fields.items() if isinstance(value, dict)]
+        fields |= {key: {} for key in breakdowns if key != "reasoning"}
     options = [label for label in result.get("options", ()) if SAFE_OPTION.fullmatch(str(label))]
     return _drop_private(fields) | {"drafter": repo, "prompts": prompts, "options": options}
 

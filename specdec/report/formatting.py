@@ -43,3 +43,25 @@ def format_divergence(result: AcceptanceResult) -> str:
         f"{result.divergence['kl']:.3g} nats from the dense target; "
         f"the same best token at {result.divergence['same_best_token']:.1%}"
     )
+
+
+def format_cut_share(result: AcceptanceResult) -> str:
+    """Describe how many completions the length limit ended. Empty if it ended none."""
+    if not result.cut_share:
+        return ""
+    return f"{result.cut_share:.0%} of answers, at up to {result.max_new_tokens:,} tokens"
+
+
+def format_reasoning(result: AcceptanceResult) -> str:
+    """Describe the accept length inside and after the thinking. Empty if nothing thought."""
+    reasoning = result.reasoning
+    if reasoning is None:
+        return ""
+    inside, after = (
+        "not measured" if length is None else f"{length:.2f}"
+        for length in (reasoning.accept_length_inside, reasoning.accept_length_after)
+    )
+    return (
+        f"accept length {inside} inside, {after} after; "
+        f"{reasoning.unfinished_share:.0%} of thoughts unfinished"
+    )

@@ -26,6 +26,16 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    """The metrics of the completions that think. An accept length is None if it has no rounds."""
+
+    accept_length_inside: float | None
+    accept_length_after: float | None
+    unfinished_share: float
+    """The fraction of those completions that ended before their thought did."""
+
+
+@dataclass(frozen=True)
 class QuotedOutput:
     """A prompt and its completion, as quoted on the HTML page."""
 
@@ -95,6 +105,10 @@ class AcceptanceResult:
     """With `sparse_verify`, the distance from the dense target: `kl` and `same_best_token`."""
     chat_options: dict[str, Any] = field(default_factory=dict)
     """The chat template's keyword arguments, which a prompt's own may have overridden."""
+    cut_share: float = 0.0
+    """The fraction of the completions that the length limit ended."""
+    reasoning: Reasoning | None = None
+    """None if no completion has a thought."""
 
     @property
     def drafts(self) -> str:

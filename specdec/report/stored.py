@@ -47,6 +47,14 @@ class StoredReport(BaseModel):
         return self.results + self.acceptance
 
 
+class _CardReasoning(BaseModel):
+    """The fields of a saved `Reasoning`."""
+
+    accept_length_inside: float | None
+    accept_length_after: float | None
+    unfinished_share: float
+
+
 class _CardResult(StoredResult):
     """The fields of a saved `Result` that a model card needs."""
 
@@ -57,6 +65,8 @@ class _CardResult(StoredResult):
     tokens_per_second: float
     baseline_tokens_per_second: float
     options: list[str] = []
+    cut_share: float | None = None
+    reasoning: _CardReasoning | None = None
 
 
 class _CardEnvironment(BaseModel):

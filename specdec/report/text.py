@@ -5,11 +5,13 @@ from typing import Any
 
 from specdec.report.formatting import (
     format_batch_size,
+    format_cut_share,
     format_divergence,
     format_gigabytes,
     format_interval,
     format_percent,
     format_percentiles,
+    format_reasoning,
 )
 from specdec.report.outcomes import (
     DOES_NOT_PAY,
@@ -227,6 +229,8 @@ def _acceptance_metrics(result: Result) -> dict[str, str]:
         accept_length += f"; {result.engine_accept_length:.2f} as an engine drafts"
     metrics = {
         "accept length": accept_length,
+        "thinking": format_reasoning(result),
+        "cut": format_cut_share(result),
         "by category": _list_accept_lengths(result.by_category),
         "by modality": _list_accept_lengths(result.by_modality),
         "by turn": _list_accept_lengths(result.by_turn),
@@ -311,7 +315,8 @@ def _timed_table(results: list[Result]) -> list[str]:
     if first.draft_n_min:
         conditions.append(f"none shorter than {first.draft_n_min}")
     caption = f"{first.prompts} ({', '.join(conditions)}; times in ms, median / 95th percentile)"
-    return [caption, *table_lines([header, *rows]), *_inexact_footnote(results)]
+    notes = [*_cut_and_thinking_notes(results), *_inexact_footnote(results)]
+    return [caption, *table_lines([header, *rows]), *notes]
 
 
 def _acceptance_table(results: list[AcceptanceResult]) -> list[str]:
@@ -336,7 +341,24 @@ def _acceptance_table(results: list[AcceptanceResult]) -> list[str]:
         if result.by_setting:
             accept_lengths = _list_accept_lengths(result.by_setting)
             lines.append(f"{result.drafter} on {result.prompts}, {result.drafts}: {accept_lengths}")
+    lines += _cut_and_thinking_notes(results)
     return [*lines, *_inexact_footnote(results), "Nothing was timed, so there is no verdict."]
+
+
+def cut_and_thinking(result: AcceptanceResult) -> str:
+    """Say how many completions were cut, and how the thinking went. Empty if neither applies."""
+    parts = {"Cut": format_cut_share(result), "Thinking": format_reasoning(result)}
+    return " ".join(f"{label}: {text}." for label, text in parts.items() if text)
+
+
+def _cut_and_thinking_notes(results: Sequence[AcceptanceResult]) -> list[str]:
+    """Return `cut_and_thinking` for a table, of each drafter's last result on each source."""
+    last_results = {(result.drafter, result.prompts): result for result in results}
+    return [
+        f"{result.drafter} on {result.prompts}, {result.drafts}. {note}"
+        for result in last_results.values()
+        if (note := cut_and_thinking(result))
+    ]
 
 
 def _starred_name(result: AcceptanceResult) -> str:

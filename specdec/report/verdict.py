@@ -25,6 +25,8 @@ MIN_CPU_SHARE = 0.85
 """The machine counts as busy if the timed work had a core for a smaller fraction of the time."""
 MAX_SPEED_DRIFT = 0.25
 """A larger drift in the machine's speed is reported."""
+MAX_UNFINISHED_SHARE = 0.25
+"""With a larger fraction of unfinished thoughts, a verdict's headline says so."""
 
 
 def decide(results: Sequence[Result], engines: Sequence[str]) -> list[Verdict]:
@@ -66,6 +68,12 @@ def _decide_workload(results: list[Result], engines: Sequence[str]) -> Verdict:
     elif outcome == UNCLEAR:
         timings_needed = extra_timings_needed(best, engines)
         details.append(_timings_note(best, timings_needed))
+    caveat = _cut_thoughts_caveat(best)
+    if caveat:
+        details.append(
+            f"The answers had up to {best.max_new_tokens:,} tokens. Raise --max-new-tokens to "
+            "measure whole ones, or add --chat-option enable_thinking=false if you serve so."
+        )
     details += _machine_notes(results)
 
     serving_engines = [title for title in supporting_engines(best, engines) if title != OWN_DECODER]
@@ -84,7 +92,7 @@ def _decide_workload(results: list[Result], engines: Sequence[str]) -> Verdict:
         prompts=best.prompts,
         temperature=best.temperature,
         outcome=outcome,
-        headline=_headline(best, outcome, own_decoder_wins),
+        headline=_headline(best, outcome, own_decoder_wins) + caveat,
         details=details,
         drafter=best.drafter,
         draft_tokens=best.draft_tokens,
@@ -171,6 +179,14 @@ def _headline(best: Result, outcome: str, own_decoder_wins: bool) -> str:
         conclusion = f"Speculation does not pay {'in an engine' if own_decoder_wins else 'here'}"
     qualifier = " that an engine can run" if own_decoder_wins else ""
     return f"{conclusion}. The best setting{qualifier}, {setting}, is {speedup}."
+
+
+def _cut_thoughts_caveat(result: Result) -> str:
+    """Return a sentence to append to the headline if many thoughts were cut, or else ""."""
+    share = result.reasoning.unfinished_share if result.reasoning else 0
+    if share <= MAX_UNFINISHED_SHARE:
+        return ""
+    return f" This rests on cut thoughts: {share:.0%} never reached their answer."
 
 
 def _follow_larger_batches(

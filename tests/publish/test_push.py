@@ -133,6 +133,8 @@ def test_nothing_private_goes_out(cli, hub, run, tmp_path):
         outputs, breakdown = [{"prompt_ids": [987654], "token_ids": [987654]}], {"secret": 2.0}
         report["results"][0] |= {"prompts": "secret.jsonl", "outputs": outputs, "accept_length_by_category": breakdown}
         report["results"][0]["later"] = [{"text": "secret"}]
+        reasoning = {"accept_length_inside": 2.5, "accept_length_after": None, "unfinished_share": 1.0}
+        report["results"][0] |= {"cut_share": 0.5, "reasoning": reasoning}
         report["training"]["sources"], report["served"] = {"/secret.jsonl": 3}, [{"url": "http://secret"}]
 
     edit(run / "recipe.yaml", spoil_recipe)
@@ -144,6 +146,7 @@ def test_nothing_private_goes_out(cli, hub, run, tmp_path):
     assert [text for text in private if text.encode() in sent] == []
     assert files.keys() == FILES
     assert json.loads(files["config.json"])["specdec"]["chat_options"] == {"brief": True}
+    assert b"batch 1 | 50% | 100% | 2.50 | - |\n\n![" in files["README.md"]
 
 
 def test_no_recipe_key_lets_a_relative_path_out_as_if_it_were_a_setting(bare):
