@@ -47,7 +47,7 @@ class ServedSample:
         A logged completion may leave the grammar, and is unconstrained from there on.
         """
         assert self._params.schema is not None
-        matcher = self._get_grammars().matcher(self._params.schema)
+        matcher = self._get_grammars().matcher(self._params.schema, self._sample.prompt())
         completion = self._sample.tokens[self._prompt_length :]
         bitmasks = np.full((len(completion), len(matcher.allowed())), 255, np.uint8)
         for index, token in enumerate(completion.tolist()):
