@@ -32,7 +32,7 @@ from specdec.train.data.features import StateReader
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import Sample, new_sample
 from specdec.train.distributed import Distributed
-from specdec.train.fit.draft_vocab import count_tokens
+from specdec.train.data.draft_vocab import count_tokens
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.step import TrainStep
 from specdec.train.recipe import Recipe

@@ -22,7 +22,7 @@ from specdec.evaluation.run import Evaluation
 from specdec.evaluation.sweep import Sweep
 from specdec.evaluation.workload import HELD_OUT, Workload, left_out_lines
 from specdec.heads.config import HeadConfig
-from specdec.heads.io import HeadSource, find_head
+from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat, EncodedPrompt
 from specdec.prompts.messages import Parts
 from specdec.prompts.rows import Prompt
@@ -38,6 +38,7 @@ from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import Sample, Samples
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress
+from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -115,25 +116,26 @@ class FinalEvaluation:
         return EncodedPrompt(token_ids, None, 0, None, prompt, options)
 
     def run(
-        self, target: Target, start: HeadSource | None, progress: Progress, dist: Distributed
+        self, target: Target, plan: HeadPlan, progress: Progress, dist: Distributed
     ) -> Report | None:
         """Measure the saved head, write the report, and push the head if `hub.repo` is set.
 
-        `start` is the head that the run continued from, which is measured too. Only the main
-        process returns the report.
+        The head that `plan` continued is measured too, unless it does not fit the target as it is.
+        Only the main process returns the report.
         """
         output = self.recipe.output
         head_folder = output / "head"
         dist.barrier()
         # The head is read back from disk, so that the figures are those of the files.
         heads = [find_head(head_folder)]
+        start = None if plan.mapping else plan.start
         if start is not None and Path(start.name).expanduser().resolve() != head_folder.resolve():
             heads.append(start)
         drafters = [DrafterSource.of_head(head) for head in heads]
         report = Evaluation(self.workload, self.plan, target, drafters, dist).run()
         if not dist.is_main:
             return None
-        report.training = _training_summary(progress)
+        report.training = _training_summary(progress, heads[0].config)
         for verdict in report.verdicts:
             verdict.details[:0] = self._skipped_lines
         report.save(output / "report.json")
@@ -156,7 +158,8 @@ def report_without_decoding(
         return None
     commands = _vllm_measurement_commands(recipe, info)
     machine = describe_machine(dist.device, dtype, "no")
-    report = Report(info.name, machine, [], training=_training_summary(progress))
+    training = _training_summary(progress, find_head(recipe.output / "head").config)
+    report = Report(info.name, machine, [], training=training)
     accept_length = progress.best["accept_length"] if progress.best else None
     report.replay = Replay(accept_length, recipe.train.depth, commands)
     report.save(recipe.output / "report.json")
@@ -199,9 +202,15 @@ def _describe_skipped_prompts(corpora: Sequence[Corpus]) -> list[str]:
     return left_out_lines("Training and the held-out prompts leave out", used, skipped)
 
 
-def _training_summary(progress: Progress) -> dict[str, Any]:
-    """Return the `training` section of report.json."""
+def _training_summary(progress: Progress, head: HeadConfig) -> dict[str, Any]:
+    """Return the `training` section of report.json, for the run that trained `head`."""
+    start = "It started from random weights."
+    if head.specdec.started_from:
+        parent = head.specdec.started_from[0]
+        how = ", mapped to this target" if parent.mapped else ""
+        start = f"It started from {parent.name}{how}."
     return {
+        "start": start,
         "steps": progress.step,
         "tokens": progress.tokens,
         "resumed_from_step": progress.resumed_from_step,

@@ -45,6 +45,7 @@ from specdec.train.fit.checkpoint import StateFile
 from specdec.train.fit.for_engines import keys_for_engines
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.loop import Trainer
+from specdec.train.fit.mapped_start import map_starting_head
 from specdec.train.fit.run_layers import with_begun_run, with_continued_head, with_reused_data
 from specdec.train.guards import (
     GENERATION_OOM_REMEDY,
@@ -70,6 +71,7 @@ log = logging.getLogger(__name__)
 STAGES = ("sample", "collect", "fit", "eval")
 MAX_IN_MEMORY_STATE_BYTES = 2 * 10**9
 """With `data.features: auto`, hidden states of up to this size are held in memory."""
+MAPPING_OOM_REMEDY = "Start from the head of a smaller target, or raise target.gpus"
 
 
 def run_recipe(
@@ -229,7 +231,8 @@ class Run:
                 for sample in read_samples(shard.prompts_path):
                     self._track_largest_image(sample)
         config = self.head_plan.config
-        shapes = Shapes(self.info, config, self.dtype, self.devices, self._largest_image)
+        old_info = self.head_plan.mapping.old_info if self.head_plan.mapping else None
+        shapes = Shapes(self.info, config, self.dtype, self.devices, self._largest_image, old_info)
         return estimate_footprint(self.recipe, shapes, stats, self._pack_limits(stats), self.dist)
 
     def shards(self) -> list[Shard]:
@@ -262,8 +265,15 @@ class Run:
         )
         log_cut_completions(samples, packer.trained.tolist(), self.chat)
         self.head_plan.note_length(max(shard.longest for shard in samples.shards))
+        with explain_oom("mapping the head", MAPPING_OOM_REMEDY):
+            map_starting_head(recipe, self.head_plan, self.target, packer, self.dist)
+        self._free_memory()
+        self.before_training()
         digests = [shard.digest for shard in samples.shards]
-        return Trainer(recipe, self.dist, self.target, self.head_plan, packer, digests)
+        return Trainer(self.recipe, self.dist, self.target, self.head_plan, packer, digests)
+
+    def before_training(self) -> None:
+        """Do nothing. A subclass may change `recipe` here, when only training is left of `fit`."""
 
     def _set_up_folder(self) -> None:
         """Check the run folder's files, then write run.json, the new prompts and the recipe."""
@@ -337,7 +347,7 @@ class Run:
             return report_without_decoding(self.recipe, self.info, self.dtype, progress, self.dist)
         self.final_eval.add_held_out(self._corpora())
         with explain_oom("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
-            return self.final_eval.run(self.target, self.head_plan.start, progress, self.dist)
+            return self.final_eval.run(self.target, self.head_plan, progress, self.dist)
 
     def _training_states(self, samples: Samples) -> StateSource | StateReader:
         """Return where training gets hidden states: the store, a server, memory or the target."""

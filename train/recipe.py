@@ -246,9 +246,13 @@ class HeadKeys(Section):
     chooses the keys that you left unset to suit them, and warns at once if one still could not run
     the head."""
     init: Name | None = None
-    """A head to continue from, ours or a published one, which keeps its shape and vocabulary; or
-    `random`. Null is the target's own MTP weights for `mtp` where it has them, and otherwise
-    `random`."""
+    """The head to start from: a folder, a Hub id, `OWNER/NAME:SUBFOLDER`, `MODEL:mtp` or
+    `reference`; or `random`. It keeps its shape, and is mapped if it was made for another target.
+    Null lets `train MODEL` choose. In a recipe, null is the target's own MTP weights for `mtp`
+    where it has them, and otherwise `random`."""
+    init_target: Name | None = None
+    """The target that `init` was made for, which mapping runs once. Null is the one that the head
+    names."""
     allow_pickle: bool = False
     """Let `init` be a head that has only a pytorch_model.bin."""
     layers: Annotated[PositiveInt, Field(le=limits.MAX_HEAD_LAYERS)] = 1
@@ -401,6 +405,8 @@ class HubKeys(Section):
     """The card's licence. Null is the target's."""
     data_credit: str | None = None
     """A line for the card that credits the prompts."""
+    allow_user_prompts: bool = False
+    """Publish in public a head whose ancestor learned from a user's own prompts."""
 
 
 class Recipe(Section):

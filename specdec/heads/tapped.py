@@ -54,9 +54,13 @@ class TappedHead(Head):
         self._has_own_embedding = False
         self.norm = Norm(config)
         self.lm_head = nn.Linear(config.hidden_size, draft_vocab_size, bias=False, device="meta")
-        weight = torch.zeros(self.lm_head.weight.shape)
+        weight = torch.empty(self.lm_head.weight.shape)
         if config.target_hidden_size:
-            self.set_embedding(torch.zeros(config.vocab_size, config.hidden_size))
+            # Mapping or loading fills both tables.
+            weight.normal_(std=config.hidden_size**-0.5)
+            zero = self.embedding.new_zeros(())
+            self.embedding = zero.expand(config.vocab_size, config.hidden_size)
+            self._has_own_embedding = True
         else:
             weight.copy_(self._target_output_weight[:draft_vocab_size])
         self.lm_head.weight = nn.Parameter(weight)

@@ -11,12 +11,13 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, OfflineModeIsEnabled
 from transformers.utils import cached_file
 
 from specdec.errors import SpecdecError, first_line
@@ -103,12 +104,14 @@ def without_leftovers(name: str, revision: str | None) -> Iterator[str]:
     """Yield a name for `from_pretrained` that makes it load the `model_files` and nothing else.
 
     transformers would prefer a stale single file to an index, and apply any adapter that it finds.
-    Where that could happen, the name is a temporary folder of links. Otherwise it is `name`.
+    It also asks the Hub for a sharded model's single file first, and fails on a mirror's reply that
+    there is none. In those cases, the name is a temporary folder of links. Otherwise it is `name`.
     """
     files = model_files(name, revision)
     has_single_file = _has_file(name, WEIGHTS, revision)
     hf_files = [WEIGHTS] if has_single_file else _indexed_shards(name, revision)
-    if not files or (files == hf_files and read_json(name, ADAPTER_CONFIG, revision) is None):
+    is_found = files == hf_files and (has_single_file or Path(name).is_dir())
+    if not files or (is_found and read_json(name, ADAPTER_CONFIG, revision) is None):
         yield name
         return
     source = fetch(name, [CONFIG, *files], "target", revision).absolute()
@@ -195,6 +198,11 @@ def _hub_hash(name: str, file: str, revision: str | None) -> str | None:
         metadata = get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
     except (EntryNotFoundError, OfflineModeIsEnabled):
         return None
+    except HfHubHTTPError as error:
+        # The Hub says what was not found, which gives a subclass. A mirror may send a bare 404.
+        if type(error) is HfHubHTTPError and error.response.status_code == HTTPStatus.NOT_FOUND:
+            return None
+        raise
     # A mirror may reply with its newest commit, whichever was asked for.
     is_commit_hash = len(revision or "") == COMMIT_HASH_LENGTH
     if is_commit_hash and metadata.commit_hash != revision:

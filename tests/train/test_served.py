@@ -100,7 +100,7 @@ def test_long_prompts_are_trained_on_and_the_verdict_states_any_that_are_not(rec
 
 def test_a_continued_head_keeps_its_depth_and_type_and_is_compared_with_its_start(recipe, caplog):
     first = run(recipe, "first", train__depth=4, head__dtype="bfloat16")
-    keys = {"head__init": first / "head", "head__engines": "gguf", "head__fc_norm": False, "train__max_steps": 30}
+    keys = {"head__init": first / "head", "head__engines": "ollama", "train__max_steps": 30}
     second = run(recipe, "second", **keys)
     assert (find_head(second / "head").config.specdec.depth, weights(second)["fc.weight"].dtype) == (4, torch.bfloat16)
     assert "Set head.init to random too" in caplog.text

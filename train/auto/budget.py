@@ -4,7 +4,8 @@ This is arithmetic on measured speeds. Nothing here touches a model.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specdec.train.auto.probe import RoundTiming, Throughput
@@ -18,6 +19,9 @@ MIN_GENERATION_FRACTION = 0.25
 MAX_GENERATION_FRACTION = 0.45
 """The bounds on generation's part of the time. It gets less if the prompts run out, or if training
 could not make `MIN_EPOCHS` passes."""
+MAX_CONTINUED_GENERATION_FRACTION = 0.85
+"""The upper bound for a head that does not start from random weights. It soon learns what a few
+completions have to teach, and then only memorises them."""
 TARGET_STEPS = 1200
 """Batches are sized to give this many optimiser steps, within the two bounds below."""
 MIN_BATCH_TOKENS = 1024
@@ -26,9 +30,12 @@ VALIDATIONS = 6
 HELD_OUT_SAMPLES = 40
 SHARDS_PER_PROCESS = 8
 """The time limit for generation is checked only between shards."""
+MIN_SHARDS_PER_PROCESS = 4
+EFFICIENT_BATCH_SIZE = 48
 EVALUATION_FRACTION = 0.04
 EVALUATION_SIZES = ((64, 256), (30, 128), (18, 64), (12, 64), (9, 48), (6, 32))
 """The choices of (prompts, new tokens) for the final evaluation, from the largest down."""
+MAPPING_ITERATIONS = 4
 MIN_PROMPTS = 16
 MAX_SELF_PROMPTS = 100_000
 """More `self` prompts than this would only repeat their openings."""
@@ -106,6 +113,18 @@ def evaluation_size(
 
 
 @dataclass(frozen=True)
+class MappingCost:
+    """What it takes to map a head from another target."""
+
+    token_seconds: float
+    """The time for one process to run the old target on a token, and add it to the regression."""
+    fixed_seconds: float
+    """The time to load the old target, and to solve the regression."""
+    max_tokens: int
+    """The most completion tokens that it is fitted and checked on."""
+
+
+@dataclass(frozen=True)
 class SampleCost:
     """What each kind of work on one sample takes, in seconds with all processes sharing it."""
 
@@ -118,6 +137,7 @@ class SampleCost:
     processes: int
     image_seconds: float = 0.0
     """The time for one process to encode one image."""
+    mapping: MappingCost | None = None
 
     @property
     def image_encoding(self) -> float:
@@ -145,6 +165,17 @@ class SampleCost:
         token_seconds = 1 / self.speeds.prefill + 1 / self.speeds.decode
         return MEAN_SELF_PROMPT_TOKENS * token_seconds / self.processes
 
+    def mapping_seconds(self, count: float, stored: bool) -> float:
+        """Return the time to map the head in a run of `count` samples, or 0 if none is mapped."""
+        if self.mapping is None:
+            return 0.0
+        tokens = self.prompts.mean_length - self.prompts.prefix_length + self.completion_length
+        seconds = tokens * self.mapping.token_seconds / self.processes
+        if not stored:
+            seconds += self.hidden_states
+        used = min(count, self.mapping.max_tokens / self.completion_length)
+        return self.mapping.fixed_seconds + used * seconds
+
     def training(self, stored: bool) -> float:
         """Return the time to train on a sample once, recomputing its states unless `stored`."""
         recomputation = 0 if stored else self.hidden_states + self.image_encoding
@@ -161,6 +192,7 @@ class TimeSplit:
     generation_seconds: float
     training_seconds: float
     epochs: float
+    mapping_seconds: float = 0.0
 
     @property
     def count(self) -> int:
@@ -169,19 +201,47 @@ class TimeSplit:
 
     @classmethod
     def of(
-        cls, seconds: float, cost: SampleCost, stored: bool, may_add_self: bool, limit: int | None
+        cls,
+        seconds: float,
+        cost: SampleCost,
+        stored: bool,
+        may_add_self: bool,
+        limit: int | None,
+        continued: bool = False,
     ) -> "TimeSplit":
-        """Divide `seconds` between generation and training, aiming at `TARGET_EPOCHS`.
+        """Divide `seconds` between generation, mapping and training, aiming at `TARGET_EPOCHS`.
 
         `stored` says whether hidden states are stored and not recomputed in each epoch.
         `may_add_self` lets `self` prompts follow the user's, and `limit` is a number of prompts
-        that the user has set.
+        that the user has set. A `continued` head does not start from random weights.
         """
+        max_generation = MAX_CONTINUED_GENERATION_FRACTION if continued else MAX_GENERATION_FRACTION
+        mapping_seconds = 0.0
+        # The time to map depends on the number of samples, and the reverse. This soon settles.
+        for _ in range(MAPPING_ITERATIONS):
+            remaining = max(seconds - mapping_seconds, seconds / 4)
+            split = cls._without_mapping(
+                remaining, cost, stored, may_add_self, limit, max_generation
+            )
+            mapping_seconds = cost.mapping_seconds(split.count, stored)
+        return replace(split, mapping_seconds=mapping_seconds)
+
+    @classmethod
+    def _without_mapping(
+        cls,
+        seconds: float,
+        cost: SampleCost,
+        stored: bool,
+        may_add_self: bool,
+        limit: int | None,
+        max_generation: float,
+    ) -> "TimeSplit":
+        """Divide `seconds` as `of` does. Generation gets at most the fraction `max_generation`."""
         training_cost = cost.training(stored)
         user_cost = cost.generation + cost.image_encoding
         ideal_fraction = user_cost / (user_cost + TARGET_EPOCHS * training_cost)
         max_fraction = user_cost / (user_cost + MIN_EPOCHS * training_cost)
-        fraction = clamp(ideal_fraction, MIN_GENERATION_FRACTION, MAX_GENERATION_FRACTION)
+        fraction = clamp(ideal_fraction, MIN_GENERATION_FRACTION, max_generation)
         generation_budget = seconds * min(fraction, max_fraction)
 
         wanted = limit or max(MIN_PROMPTS, generation_budget / user_cost)
@@ -203,7 +263,7 @@ class TimeSplit:
         generation_seconds = user_prompts * user_cost + self_prompts * cost.generation
         training_seconds = max(
             seconds - self_prompt_seconds - generation_seconds,
-            (1 - MAX_GENERATION_FRACTION) * seconds,
+            (1 - max_generation) * seconds,
         )
         return cls(
             user_prompts,
@@ -216,21 +276,25 @@ class TimeSplit:
 
     def data_keys(self, processes: int) -> dict[str, Any]:
         """Return the recipe's `data` keys for this many prompts and this much generation time."""
-        shard_size = clamp(self.count / SHARDS_PER_PROCESS / processes, 8, 1024)
+        per_process = self.count / processes
+        # A shard is decoded as one batch, and a small batch spends its time reading the weights.
+        min_shard_size = clamp(per_process / MIN_SHARDS_PER_PROCESS, 8, EFFICIENT_BATCH_SIZE)
+        shard_size = clamp(per_process / SHARDS_PER_PROCESS, min_shard_size, 1024)
+        # The probe's short sequences are quicker than real ones, so generation gets some slack.
+        slack_seconds = min(self.generation_seconds / 4, self.training_seconds / 2)
         return {
             "data.limit": self.count,
             "data.validation": round(clamp(HELD_OUT_SAMPLES / self.count, 0.005, 0.1), 3),
             "data.shard_size": math.ceil(shard_size),
-            # The probe's short sequences are quicker than real ones, so generation gets some slack.
-            "data.max_minutes": to_minutes(1.25 * self.generation_seconds),
+            "data.max_minutes": to_minutes(self.generation_seconds + slack_seconds),
         }
 
     def train_keys(
-        self, sample_tokens: float, hidden_size: int, processes: int, continued: bool
+        self, sample_tokens: float, processes: int, peak_rate: Callable[[float], float]
     ) -> dict[str, Any]:
         """Return the recipe's `train` keys: time limit, batch size, learning rate and intervals.
 
-        A `continued` head gets a tenth of a new one's learning rate.
+        `peak_rate` gives the learning rate for a number of steps.
         """
         total_tokens = self.epochs * self.count * sample_tokens
         batch_tokens = 256 * round(batch_tokens_for(total_tokens, processes) / 256)
@@ -239,7 +303,7 @@ class TimeSplit:
         return {
             "train.max_minutes": to_minutes(self.training_seconds),
             "train.batch_tokens": batch_tokens,
-            "train.lr": learning_rate(hidden_size, steps) / (10 if continued else 1),
+            "train.lr": peak_rate(steps),
             "train.validation_steps": math.ceil(steps / VALIDATIONS),
             "train.checkpoint_minutes": to_minutes(checkpoint_seconds),
         }

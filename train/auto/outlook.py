@@ -12,6 +12,17 @@ GAIN_PER_DOUBLING = 0.22
 TOO_MANY_EPOCHS = 20
 
 
+def new_head_accept_length(tokens: float, hidden_size: int) -> float:
+    """Return, by a rule of thumb, a new head's accept length after training on `tokens`."""
+    doublings = math.log2(max(tokens, 1) / (TOKENS_PER_HIDDEN_UNIT * hidden_size))
+    return max(1.0, 1.5 + GAIN_PER_DOUBLING * doublings)
+
+
+def tokens_for_accept_length(accept_length: float, hidden_size: int) -> float:
+    """Return, by the same rule, the training tokens with which a new head reaches that length."""
+    return TOKENS_PER_HIDDEN_UNIT * hidden_size * 2 ** ((accept_length - 1.5) / GAIN_PER_DOUBLING)
+
+
 def outlook_lines(
     split: TimeSplit, cost: SampleCost, round_cost: float, evaluation_seconds: float
 ) -> list[str]:
@@ -20,9 +31,11 @@ def outlook_lines(
     `round_cost` is the time of a speculative round, in plain decode steps.
     """
     data_minutes = (split.self_prompt_seconds + split.generation_seconds) / 60
+    mapping = f"{split.mapping_seconds / 60:.1f} to map the head, " if split.mapping_seconds else ""
     lines = [
         f"Time: about {data_minutes:.1f} minutes for {split.count:,} completions "
         f"({split.user_prompts:,} of your prompts, {split.self_prompts:,} of the target's own), "
+        f"{mapping}"
         f"{split.training_seconds / 60:.1f} for {split.epochs:.1f} passes over them, "
         f"which train on {_training_tokens(split, cost):,.0f} tokens, "
         f"and {evaluation_seconds / 60:.1f} to measure the head.",
@@ -50,8 +63,7 @@ def budget_warnings(
             f"{split.epochs:,.0f} times. Give more prompts, or fewer --minutes."
         ]
     tokens = _training_tokens(split, cost)
-    doublings = min(round_cost - 1.5, 3) / GAIN_PER_DOUBLING
-    needed_tokens = TOKENS_PER_HIDDEN_UNIT * hidden_size * 2**doublings
+    needed_tokens = tokens_for_accept_length(min(round_cost, 4.5), hidden_size)
     if continued or tokens >= needed_tokens:
         return []
     seconds = split.self_prompt_seconds + split.generation_seconds + split.training_seconds

@@ -7,21 +7,32 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
+from specdec.errors import SpecdecError, first_line
 from specdec.heads.io import NATIVE, find_native_head
 from specdec.heads.kinds import load_head_class
 from specdec.heads.mtp_checkpoint import MissingMtp
+from specdec.prompts.chat import Chat
 from specdec.prompts.sources import SELF
 from specdec.support.hardware import pick_dtype
 from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.auto import budget, probe
-from specdec.train.auto.budget import SampleCost, TimeSplit
+from specdec.train.auto.budget import MappingCost, SampleCost, TimeSplit
+from specdec.train.auto.candidates import DOWNLOAD_SECONDS, find_candidates
 from specdec.train.auto.memory import choose_gpu_count, memory_keys
 from specdec.train.auto.outlook import budget_warnings, outlook_lines
+from specdec.train.auto.start_choice import (
+    StartChoice,
+    choose_start,
+    layer_weights,
+    require_suitable,
+)
+from specdec.train.auto.start_trials import StartTrials, generate_trial_samples
 from specdec.train.auto.survey import survey_prompts, survey_resources
 from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.data.completion_sources import load_for_run
@@ -40,6 +51,7 @@ from specdec.train.guards import (
 from specdec.train.objectives import objective_class
 from specdec.train.recipe import DEFAULT_KIND, DEFAULT_MAX_PROMPT_TOKENS, RANDOM, Recipe
 from specdec.train.resolve import ResolvedRecipe, Source
+from specdec.train.start.fusion import HELD_OUT_TOKENS, tokens_to_fit
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +59,11 @@ DRAFT_TOKENS = 4
 EXPENSIVE_ROUND_COST = 1.4
 """Where a round costs more plain steps than this, a draft of half the length often pays better, so
 that is measured too."""
+MAX_TWO_LENGTH_FRACTION = 0.1
+"""The fraction of the budget that measuring both lengths may take."""
+START_FRACTION = 0.015
+"""The fraction of the budget for the completions on which starting heads are measured."""
+OLD_TARGET_LOAD_SECONDS = 5.0
 COMPLETION_FILL = 0.9
 """The fraction of its limit that a completion is expected to reach."""
 MAX_EXPECTED_COMPLETION = 512
@@ -73,6 +90,23 @@ def user_sets_training_budget(recipe: ResolvedRecipe) -> bool:
     return any(recipe.is_set_by_user(key) for key in TRAINING_BUDGET_KEYS)
 
 
+def _learns_new_tokens(plan: HeadPlan) -> bool:
+    """Return whether the head is mapped from a target with another vocabulary."""
+    return bool(plan.mapping and plan.mapping.old_info.vocab_size != plan.config.vocab_size)
+
+
+def _peak_rate(plan: HeadPlan, steps: float) -> float:
+    """Return the learning rate for a run of `steps`. A head with less to learn gets less."""
+    hidden_size = plan.config.hidden_size
+    if plan.start is None:
+        return budget.learning_rate(hidden_size, steps)
+    if plan.mapping is None:
+        return budget.learning_rate(hidden_size, steps) / 10
+    # A short run gets no higher rate here: it has few completions, and would only memorise them.
+    rate = budget.learning_rate(hidden_size, budget.TARGET_STEPS)
+    return rate / (4 if _learns_new_tokens(plan) else 10)
+
+
 class Planner:
     """Chooses the keys that the user left unset, from a survey of the data and from timings.
 
@@ -89,18 +123,24 @@ class Planner:
         self.dtype = pick_dtype(recipe.target.dtype, self.dist.device)
         self.resources = self.dist.broadcast(survey_resources(self.dist.device, recipe.output))
         self._set({"eval.prompts": "builtin:chat+math+code", "eval.draft_tokens": DRAFT_TOKENS})
-        if not recipe.head.continues:
+        self._without_head = self.recipe
+        """The recipe before any choice about the head. Each candidate start builds on it."""
+        if recipe.head.continues:
+            self.recipe = self._with_kind_keys(self.recipe)
+        else:
             self._choose_new_head()
         self.prompts = self.dist.broadcast(survey_prompts(self.recipe, info))
         if math.isinf(self.prompts.user_count):
             # Memory is planned for the surveyed prompts, so later ones may not be much longer.
             next_power_of_two = 1 << (self.prompts.max_length - 1).bit_length()
-            self._set({"data.max_length": max(DEFAULT_MAX_PROMPT_TOKENS, next_power_of_two)})
+            self._set_for_any_head(
+                {"data.max_length": max(DEFAULT_MAX_PROMPT_TOKENS, next_power_of_two)}
+            )
         # Plain prompts are served greedily, and a head for that learns best at a low temperature.
-        self._set({"data.default_temperature": 0.5})
+        self._set_for_any_head({"data.default_temperature": 0.5})
         weight_bytes = self._estimate_footprint({}).target
         gpus = choose_gpu_count(weight_bytes, self.resources.memory, self.resources.gpus)
-        self._set({"target.gpus": gpus})
+        self._set_for_any_head({"target.gpus": gpus})
 
     def load_target(self) -> Target:
         """Load the target on the planned devices, as the run itself would."""
@@ -118,7 +158,11 @@ class Planner:
         with explain_oom("timing generation", GENERATION_OOM_REMEDY):
             speeds = self.dist.broadcast(probe.measure_throughput(target))
             image_seconds = self.dist.broadcast(self._time_image_encoding(target))
-        self._choose_sizes(total_seconds / 3 * speeds.decode * processes)
+        tokens = total_seconds / 3 * speeds.decode * processes
+        start = self._choose_start(target, total_seconds, speeds, budget.TARGET_EPOCHS * tokens)
+        if _learns_new_tokens(self._head_plan(self.recipe)):
+            self._set({"head.train_output": True})  # Their output rows start as guesses.
+        self._choose_sizes(tokens)
 
         head_plan = self._head_plan(self.recipe)
         continued = bool(head_plan.start)
@@ -135,8 +179,15 @@ class Planner:
             )
             training_speed = self.dist.broadcast(training_speed)
         self.dist.accelerator.free_memory()
+        mapping_cost = self.dist.broadcast(self._mapping_cost(head_plan, speeds, start))
         cost = SampleCost(
-            self.prompts, completion_length, speeds, training_speed, processes, image_seconds
+            self.prompts,
+            completion_length,
+            speeds,
+            training_speed,
+            processes,
+            image_seconds,
+            mapping_cost,
         )
 
         evaluation_seconds = self._choose_evaluation(total_seconds, timing, cost, head_plan)
@@ -144,14 +195,14 @@ class Planner:
         seconds = max(self._seconds_left(deadline) - closing_seconds, total_seconds / 4)
         split = self._choose_data(seconds, cost, head_plan)
         sample_tokens = prompt_length + completion_length
-        self._set(split.train_keys(sample_tokens, self.info.hidden_size, processes, continued))
+        self._set(split.train_keys(sample_tokens, processes, partial(_peak_rate, head_plan)))
         self._choose_loss_vocab()
         self._choose_memory_keys()
 
         split = self._apply_user_budget(split, sample_tokens)
         return PlannedRun(
             self.recipe,
-            outlook_lines(split, cost, timing.cost, evaluation_seconds),
+            [*start.lines, *outlook_lines(split, cost, timing.cost, evaluation_seconds)],
             budget_warnings(split, cost, timing.cost, self.info.hidden_size, continued),
             closing_seconds,
         )
@@ -160,14 +211,101 @@ class Planner:
         """Add dotted keys to the recipe's `PLAN` layer."""
         self.recipe = self.recipe.with_keys(Source.PLAN, keys)
 
+    def _set_for_any_head(self, keys: Mapping[str, Any]) -> None:
+        """Add dotted keys that hold whichever head the run starts from."""
+        self._set(keys)
+        self._without_head = self._without_head.with_keys(Source.PLAN, keys)
+
     def _choose_new_head(self) -> None:
         """Choose a new head's kind, the keys that the engines need, and the kind's own keys."""
         self._set({"head.kind": NATIVE if self._can_use_native_mtp() else DEFAULT_KIND})
         engine_keys = keys_for_engines(self.recipe, self.info)
         self.recipe = self.recipe.with_keys(Source.ENGINES, engine_keys)
+        self.recipe = self._with_kind_keys(self.recipe)
+
+    def _with_kind_keys(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
+        """Return the recipe with the planned keys for its kind of head on this type of device."""
+        keys = load_head_class(recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu)
         if self.on_cpu:
-            self._set({"head.dtype": "bfloat16", "train.muon_steps": 3})
-        self._set(load_head_class(self.recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu))
+            keys |= {"head.dtype": "bfloat16", "train.muon_steps": 3}
+        return recipe.with_keys(Source.PLAN, keys)
+
+    def _choose_start(
+        self, target: Target, seconds: float, speeds: probe.Throughput, training_tokens: float
+    ) -> StartChoice:
+        """Set the head to start from, unless the user has, and return what was chosen.
+
+        The main process searches and measures. `seconds` is the run's budget.
+        """
+        if self.recipe.head.init is not None:
+            return StartChoice()
+        choice = StartChoice()
+        if self.dist.is_main:
+            with explain_oom("trying heads to start from", "Pass --head.init random"):
+                choice = self._search(target, START_FRACTION * seconds, speeds, training_tokens)
+        choice = self.dist.broadcast(choice)
+        if choice.is_found:
+            self.recipe = self._starting_from(choice.init)
+        elif self._head_plan(self.recipe).start is None:
+            choice.lines.append("Starting from random weights, which should end best in this time.")
+        return choice
+
+    def _search(
+        self, target: Target, seconds: float, speeds: probe.Throughput, training_tokens: float
+    ) -> StartChoice:
+        """Find the candidates, measure those that suit the recipe, and choose one or none.
+
+        Downloads may take `seconds`, and so may the completions that they are measured on.
+        """
+        log.info("Looking for a head to start from.")
+        found = find_candidates(self._without_head, self.info, max(seconds, DOWNLOAD_SECONDS))
+        lines = list(found.notes)
+        suitable = []
+        for candidate in found.usable:
+            try:
+                recipe = self._starting_from(candidate.init)
+                require_suitable(candidate, recipe, self.info)
+            except SpecdecError as error:
+                lines.append(f"Not taken: {candidate.origin}. {first_line(error)}")
+            else:
+                suitable.append((candidate, recipe))
+        if not suitable:
+            return StartChoice(lines)
+        data = self.recipe.data
+        chat = Chat(self.info, data.chat_options).with_tools(data.tools)
+        samples = generate_trial_samples(
+            target, chat, self.prompts.examples, seconds * speeds.decode, data.max_new_tokens
+        )
+        if not samples:
+            return StartChoice([*lines, "No completion was long enough to try a head on."])
+        choice = choose_start(suitable, StartTrials(target, samples, DRAFT_TOKENS), training_tokens)
+        choice.lines[:0] = lines
+        return choice
+
+    def _starting_from(self, init: str | None) -> ResolvedRecipe:
+        """Return the recipe that continues the head `init`, or for None the target's own MTP."""
+        recipe = self._without_head.without_key(Source.OVERRIDE, "head.init")
+        keys = {"head.kind": NATIVE} if init is None else {"head.init": init}
+        return self._with_kind_keys(with_continued_head(recipe.with_keys(Source.PLAN, keys)))
+
+    def _mapping_cost(
+        self, head_plan: HeadPlan, speeds: probe.Throughput, start: StartChoice
+    ) -> MappingCost | None:
+        """Return what mapping the starting head will take, or None if it fits the target.
+
+        Unless the old target has been timed, its speed is scaled from the target's by their sizes.
+        """
+        if head_plan.mapping is None:
+            return None
+        relative_weights = layer_weights(head_plan.mapping.old_info) / layer_weights(self.info)
+        token_seconds = start.old_target_token_seconds or relative_weights / speeds.prefill
+        inputs = len(head_plan.config.taps) * self.info.hidden_size
+        row_seconds, solve_seconds = probe.time_regression(inputs, self.dist.device)
+        return MappingCost(
+            token_seconds + row_seconds,
+            solve_seconds + OLD_TARGET_LOAD_SECONDS,
+            tokens_to_fit(inputs) + HELD_OUT_TOKENS,
+        )
 
     def _can_use_native_mtp(self) -> bool:
         """Return whether the target ships MTP weights that the user's keys and engines allow."""
@@ -213,22 +351,23 @@ class Planner:
     ) -> float:
         """Choose the `eval` keys for a budget of `total_seconds`, and return the expected time."""
         passes = 2.0 if self.prompts.user_count else 1.0  # Held-out prompts are measured too.
-        if (
-            timing.cost > EXPENSIVE_ROUND_COST
-            and head_plan.kind.drafter == "sequential"
-            and not self.recipe.is_set_by_user("eval.draft_tokens")
-        ):
-            self._set({"eval.draft_tokens": [DRAFT_TOKENS, DRAFT_TOKENS // 2]})
-            passes *= 2
-        if head_plan.start:
+        if head_plan.start and not head_plan.mapping:
             passes *= 2  # So is the head that the run starts from.
         # Each timing, warm-up and sampled replay encodes its images again, but only half of the
         # prompts are the user's.
         image_seconds = self.prompts.mean_images * cost.image_seconds * 3 / 4
         prefill_seconds = math.ceil(self.prompts.mean_length) / cost.speeds.prefill + image_seconds
-        count, length, seconds = budget.evaluation_size(
-            total_seconds, timing, prefill_seconds, passes
-        )
+        size = budget.evaluation_size(total_seconds, timing, prefill_seconds, passes)
+        if (
+            timing.cost > EXPENSIVE_ROUND_COST
+            and head_plan.kind.drafter == "sequential"
+            and not self.recipe.is_set_by_user("eval.draft_tokens")
+        ):
+            with_short = budget.evaluation_size(total_seconds, timing, prefill_seconds, 2 * passes)
+            if with_short[2] <= MAX_TWO_LENGTH_FRACTION * total_seconds:
+                self._set({"eval.draft_tokens": [DRAFT_TOKENS, DRAFT_TOKENS // 2]})
+                size = with_short
+        count, length, seconds = size
         self._set({"eval.limit": count, "eval.max_new_tokens": length})
         return seconds
 
@@ -240,12 +379,13 @@ class Planner:
         """
         data = self.recipe.data
         may_add_self = not (self.prompts.user_count and (data.keep_answers or data.weights))
-        split = TimeSplit.of(seconds, cost, data.features != "online", may_add_self, data.limit)
+        options = (may_add_self, data.limit, bool(head_plan.start))
+        split = TimeSplit.of(seconds, cost, data.features != "online", *options)
         token_bytes = own_layout(self.recipe, self.info, head_plan.config.taps).row_bytes
         store_bytes = split.count * (self.prompts.mean_length + data.max_new_tokens) * token_bytes
         store_fits = store_bytes < self.resources.disk / 2
         if not store_fits and data.features == "auto":
-            split = TimeSplit.of(seconds, cost, False, may_add_self, data.limit)
+            split = TimeSplit.of(seconds, cost, False, *options)
         self._set({"data.features": "store" if store_fits else "online"})
         self._set(split.data_keys(cost.processes))
         if split.self_prompts and SELF not in data.prompts:
@@ -300,7 +440,9 @@ class Planner:
             recipe, stats, self.info.max_model_len, block_rows, self.dist.world_size
         )
         devices = self.dist.target_devices(recipe.target.gpus)
-        shapes = Shapes(self.info, head_plan.config, self.dtype, devices, prompts.largest_image)
+        old_info = head_plan.mapping.old_info if head_plan.mapping else None
+        image = prompts.largest_image
+        shapes = Shapes(self.info, head_plan.config, self.dtype, devices, image, old_info)
         return estimate_footprint(recipe, shapes, stats, limits, self.dist)
 
     def _head_plan(self, recipe: Recipe) -> HeadPlan:

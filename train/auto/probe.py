@@ -25,7 +25,11 @@ from specdec.train.recipe import Recipe
 BATCH_SIZE = 64
 PROMPT_TOKENS = 8
 NEW_TOKENS = 6
+PRODUCT_SIZE = 1024
 ROUND_REPEATS = 9
+MIN_ROUND_REPEATS = 2
+STEADY_SECONDS = 3.0
+"""Work that has been timed for this long is not repeated further, which spares a large target."""
 TRAINING_STEPS = 3
 """The steps to run. The first is not counted, since it compiles and allocates."""
 
@@ -53,13 +57,16 @@ def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
 
 
 def measure_throughput(target: Target) -> Throughput:
-    """Measure the target's prefill and decode throughput on a batch, as the better of two runs."""
+    """Measure the target's prefill and decode throughput on a batch, at best of two runs."""
     engine = Engine(target, greedy_graphs=True)
     prompts = _random_prompts(target, BATCH_SIZE, PROMPT_TOKENS)
     params = RequestParams(
         NEW_TOKENS, sampling=Sampling(1.0), batch_size=BATCH_SIZE, stop_tokens=()
     )
-    timings = [timed_generate(engine, prompts, params)[1] for _ in range(2)]
+    timings = [timed_generate(engine, prompts, params)[1]]
+    # On a GPU, a first run is slow for other reasons than the target's size.
+    if target.device.type != "cpu" or timings[0].decode_seconds < STEADY_SECONDS / 2:
+        timings.append(timed_generate(engine, prompts, params)[1])
     prefill_seconds = min(timing.prefill_seconds for timing in timings)
     decode_seconds = min(timing.decode_seconds for timing in timings)
     return Throughput(
@@ -82,9 +89,12 @@ def time_rounds(target: Target, plan: HeadPlan, draft_tokens: int) -> RoundTimin
 
     step_times = []
     cost_ratios = []
-    for _ in range(ROUND_REPEATS):
+    for repeat in range(1, ROUND_REPEATS + 1):
         step_times.append(seconds_per_round(plain_engine))
         cost_ratios.append(seconds_per_round(speculative_engine) / step_times[-1])
+        timed_seconds = 2 * NEW_TOKENS * repeat * min(step_times)
+        if repeat >= MIN_ROUND_REPEATS and timed_seconds > STEADY_SECONDS:
+            break
     # A round's time varies more than a step's, so the ratio of their best times would flatter it.
     return RoundTiming(median(step_times), median(cost_ratios))
 
@@ -123,3 +133,20 @@ def time_training(
         synchronize(dist.device)
         step_times.append(perf_counter() - start)
     return count / min(step_times[1:])
+
+
+def time_regression(inputs: int, device: torch.device) -> tuple[float, float]:
+    """Estimate the seconds that a ridge regression takes for each row, and to be solved.
+
+    Both follow from the speed of a matrix product on `device`.
+    """
+    matrix = torch.ones(PRODUCT_SIZE, PRODUCT_SIZE, device=device)
+    times = []
+    for _ in range(2):
+        start = perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        times.append(perf_counter() - start)
+    product_seconds = min(times) / PRODUCT_SIZE**3
+    # Choosing the penalty takes about four solutions, which cost about as much as two products.
+    return inputs**2 * product_seconds, 2 * inputs**3 * product_seconds

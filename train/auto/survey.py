@@ -21,6 +21,7 @@ from specdec.target.info import TargetInfo
 from specdec.train.recipe import DataKeys, Recipe
 
 MAX_SURVEYED_PROMPTS = 4096
+MAX_EXAMPLES = 12
 MEAN_SELF_PROMPT_TOKENS = 24
 """How many tokens the target generates for a `self` prompt, on average."""
 USABLE_GPU_FRACTION = 0.82
@@ -47,6 +48,8 @@ class PromptSurvey(NamedTuple):
     typical_image: PlacedImage | None = None
     """An image with the median number of tokens."""
     largest_image: PlacedImage | None = None
+    examples: Sequence[list[int]] = ()
+    """A few of the user's prompts, evenly spaced."""
 
 
 def survey_prompts(recipe: Recipe, info: TargetInfo) -> PromptSurvey:
@@ -81,6 +84,7 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> PromptSurvey:
         mean_distinct_images=len(distinct_images) / len(prompts),
         typical_image=images[len(images) // 2] if images else None,
         largest_image=largest_image(images),
+        examples=prompts[:: math.ceil(len(prompts) / MAX_EXAMPLES)],
     )
 
 
@@ -125,5 +129,7 @@ def survey_resources(device: torch.device, output: Path) -> Resources:
     if device.type != "cuda":
         memory = USABLE_RAM_FRACTION * psutil.virtual_memory().total / local_processes
         return Resources(memory, disk, 1)
-    memory = USABLE_GPU_FRACTION * torch.cuda.get_device_properties(device).total_memory
+    # Another process may hold part of the GPU, as a Trainer does that waits for its head.
+    available = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    memory = USABLE_GPU_FRACTION * available
     return Resources(memory, disk, max(1, torch.cuda.device_count() // local_processes))

@@ -15,7 +15,6 @@ from specdec.support.terminal import suppress_logs
 from specdec.target.info import describe_target
 from specdec.train.auto.budget import to_minutes
 from specdec.train.auto.plan import DRAFT_TOKENS, Planner, user_sets_training_budget
-from specdec.train.fit.loop import Trainer
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe, missing_recipe_message
@@ -49,8 +48,8 @@ class TimedRun(Run):
         if minutes is not None:
             self.extra_record["minutes"] = minutes
 
-    def trainer(self) -> Trainer:
-        """Set `train.max_minutes` to the time until the deadline, and build the `Trainer`."""
+    def before_training(self) -> None:
+        """Set `train.max_minutes` to the time until the deadline."""
         if self.deadline is not None:
             min_seconds = MIN_TRAINING_FRACTION * 60 * (self.recipe.train.max_minutes or 0)
             seconds_left = self.dist.broadcast(self.deadline - perf_counter())
@@ -58,7 +57,6 @@ class TimedRun(Run):
             self.recipe = self.recipe.with_keys(Source.PLAN, {"train.max_minutes": minutes})
             if self.dist.is_main:
                 save_recipe(self.recipe)
-        return super().trainer()
 
 
 class ModelJob:

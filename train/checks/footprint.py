@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForImageTextToText
 
-from specdec.heads.config import HeadConfig
+from specdec.heads.config import HeadConfig, llama_layer_fields
 from specdec.heads.io import new_head
 from specdec.heads.kinds import saved_head_class
 from specdec.support.images import PlacedImage
@@ -41,6 +41,8 @@ class Shapes(NamedTuple):
     """The target's devices, separated by commas."""
     image: PlacedImage | None = None
     """The largest image of the prompts."""
+    old_target: TargetInfo | None = None
+    """The target of a head that is to be mapped."""
 
 
 class HeadSize(NamedTuple):
@@ -101,18 +103,32 @@ def estimate_footprint(
         weight_bytes = [matrices * info.vocab_size * info.hidden_size * dtype_size]
     else:
         weight_bytes = _weight_bytes_per_device(shapes)
-    prefill_bytes = (
-        limits.slots * dtype_size * (3 * shapes.head.intermediate_size + 4 * info.hidden_size)
-    )
+    mlp_size = llama_layer_fields(info)["intermediate_size"]
+    prefill_bytes = limits.slots * dtype_size * (3 * mlp_size + 4 * info.hidden_size)
     head_size = HeadSize.of(shapes.head, info, recipe)
     tower_bytes, encoding_bytes = _vision_bytes(shapes, shapes.image) if shapes.image else (0, 0)
+    training_bytes = _training_bytes(recipe, shapes, head_size, limits, dist) + encoding_bytes
+    if shapes.head.target_hidden_size or shapes.head.specdec.own_embedding:
+        training_bytes += dtype_size * info.vocab_size * shapes.head.hidden_size
     return Footprint(
         target=weight_bytes[0] + tower_bytes,
         generation=_generation_bytes(recipe, shapes, stats) + encoding_bytes,
-        training=_training_bytes(recipe, shapes, head_size, limits, dist) + encoding_bytes,
+        training=max(training_bytes, _mapping_bytes(shapes, head_size)),
         other_gpus=max(weight_bytes[1:]) + prefill_bytes if len(weight_bytes) > 1 else 0,
         head=head_size,
     )
+
+
+def _mapping_bytes(shapes: Shapes, head_size: HeadSize) -> int:
+    """Return the bytes that mapping a head needs, before training, or 0 if none is mapped.
+
+    They are the old target, both heads, and three copies of the regression's square matrix.
+    """
+    if shapes.old_target is None:
+        return 0
+    inputs = len(shapes.head.taps) * shapes.info.hidden_size
+    old_weight_bytes = _weight_bytes_per_device(shapes._replace(info=shapes.old_target))[0]
+    return old_weight_bytes + 4 * (2 * head_size.total + 3 * inputs**2)
 
 
 def _vision_bytes(shapes: Shapes, image: PlacedImage) -> tuple[int, int]:
@@ -162,7 +178,9 @@ def _generation_bytes(recipe: Recipe, shapes: Shapes, stats: PromptStats) -> int
         recipe, shard_prompts, stats.longest, info.max_model_len, hybrid=recurrent_layers > 0
     )
     aux_layers = len(set(head.taps) - {FINAL}) if data.features == "store" else 0
-    kv_size = 2 * (info.layers - recurrent_layers) * head.num_key_value_heads * head.head_dim
+    layer = llama_layer_fields(info)
+    layer_kv_size = 2 * layer["num_key_value_heads"] * layer["head_dim"]
+    kv_size = (info.layers - recurrent_layers) * layer_kv_size
     token_bytes = (kv_size + (1 + aux_layers) * info.hidden_size) * shapes.dtype.itemsize
     # Linear attention keeps a float32 matrix for each attention head of each request.
     recurrent_state_bytes = (
@@ -212,7 +230,7 @@ def _activation_bytes(
     layers = head.num_hidden_layers
     q_size = head.num_attention_heads * head.head_dim
     kv_size = 2 * head.num_key_value_heads * head.head_dim
-    aux_size = len(head.taps) * hidden
+    aux_size = len(head.taps) * head.aux_hidden_size
 
     # For each row that the head computes, in each of its layers.
     layer_bytes = 8 * hidden + dtype_size * (3 * hidden + 2 * q_size + kv_size)
@@ -225,7 +243,11 @@ def _activation_bytes(
 
     # Each token of a sample has its hidden states twice, as fetched and as packed, and gives keys
     # and values in each layer.
-    token_bytes = 4 * (aux_size + hidden) + (dtype_size + 4 * head.fc_norm) * aux_size + 4 * hidden
+    token_bytes = (
+        4 * (aux_size + head.aux_hidden_size)
+        + (dtype_size + 4 * head.fc_norm) * aux_size
+        + 4 * hidden
+    )
     readout_bytes = 16 * hidden
     if limits.block:
         token_bytes += layers * (dtype_size * (2 * hidden + kv_size) + 2 * kv_size)

@@ -64,7 +64,7 @@ class StateFile:
 
     def __init__(self, recipe: Recipe) -> None:
         self.path = recipe.output / "state" / "state.safetensors"
-        head_settings = recipe.settings("head", ignore=("engines",))
+        head_settings = recipe.settings("head", ignore=("engines", "init_target"))
         self.settings = head_settings | recipe.settings("train", ignore=FREE_TO_CHANGE)
         """The recipe's values that must not change when the run is resumed, by dotted key."""
         keys = recipe.head

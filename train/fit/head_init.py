@@ -12,14 +12,17 @@ from specdec.heads.base import Head
 from specdec.heads.config import HeadConfig, HeadProvenance, choose_aux_layers, provenance_for
 from specdec.heads.io import HeadSource, find_head, find_native_head, new_head
 from specdec.heads.kinds import load_head_class
+from specdec.heads.tapped import TappedHead
 from specdec.serving_engines.registry import default_engine
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
+from specdec.train.data.draft_vocab import choose_vocabulary, unused_token
 from specdec.train.fit.checkpoint import StateFile
-from specdec.train.fit.draft_vocab import choose_vocabulary, unused_token
 from specdec.train.objectives import objective_class
 from specdec.train.objectives.base import OPTIONAL_KEYS
 from specdec.train.recipe import HeadKeys, Recipe
+from specdec.train.start.lineage import lineage_fields
+from specdec.train.start.mapping import HeadMapping, can_be_mapped
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +47,16 @@ class HeadPlan:
     """The head that a recipe will train, worked out before any weights load.
 
     `kind` is its class, `config` its config and `lr` its peak learning rate. `start` is the head
-    whose weights it continues from, or None for a new one.
+    whose weights it continues from, or None for a new one. If that head does not fit the target,
+    `mapping` says how it will be mapped, and `use_mapped` supplies the result.
     """
 
     def __init__(self, recipe: Recipe, info: TargetInfo) -> None:
         self.recipe = recipe
         self.kind = load_head_class(recipe.head.kind)
         _require_applicable_keys(self.kind, recipe)
-        self.start = _find_starting_head(recipe.head, info)
+        self.start, self.mapping = _find_starting_head(recipe.head, info)
+        self._mapped: HeadSource | None = None
         window = self.start.config.sliding_window if self.start else recipe.head.sliding_window
         if recipe.train.long_context and window:
             raise SpecdecError(
@@ -64,12 +69,32 @@ class HeadPlan:
             recipe.train.depth,
             chat_options=recipe.data.chat_options,
             own_output=recipe.head.train_output,
+            **lineage_fields(recipe, self.start, mapped=bool(self.mapping)),
         )
         if self.start is None:
             config = _new_config(self.kind, recipe.head, info, provenance)
             self.config = _adjust_for_vllm(self.kind, config, recipe)
-        else:
-            self.config = _continued_config(self.start, recipe.head, provenance)
+            return
+        self.config = _continued_config(
+            self.mapping.config if self.mapping else self.start.config, recipe.head, provenance
+        )
+        log.info(
+            "%s %s. The head's shape and vocabulary come from there, not from the recipe.",
+            "Mapping and continuing" if self.mapping else "Continuing from",
+            "the target's own MTP weights" if self.start.is_in_target else self.start.name,
+        )
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether training starts from a head that is mapped from another target."""
+        return bool(self.mapping or self._mapped)
+
+    def use_mapped(self, mapped: HeadSource) -> None:
+        """Continue from `mapped`, which is the starting head after its mapping to this target."""
+        self._mapped = mapped
+        lineage = lineage_fields(self.recipe, self.start, mapped=True)
+        provenance = self.config.with_provenance(**lineage).specdec
+        self.config = _continued_config(mapped.config, self.recipe.head, provenance)
 
     def note_length(self, longest_prompt: int) -> None:
         """Record in the config the longest context, in tokens, that the head is ever trained on."""
@@ -81,16 +106,21 @@ class HeadPlan:
         """Create or load the head, and return it with the target's token ids that its loss covers.
 
         `counts` [V] says how often each token occurs in the training data. The most frequent ones
-        become a new head's draft vocabulary.
+        become a new head's draft vocabulary. Until `use_mapped` is called, a head that is to be
+        mapped has random weights, which serve to measure time and memory.
         """
         keys = self.recipe.head
         vocab_size = self.config.vocab_size
         draft_vocab_size = min(keys.draft_vocab or vocab_size, vocab_size)
         frequent_ids = choose_vocabulary(counts, draft_vocab_size, target.stop_tokens)
-        if self.start is None:
+        weights = self._mapped if self.is_mapped else self.start
+        if weights is None:
+            if self.mapping:
+                size = self.config.draft_vocab_size
+                frequent_ids = choose_vocabulary(counts, size, target.stop_tokens)
             head = self._init_new_head(target, counts, frequent_ids)
         else:
-            head = replace(self.start, config=self.config).load(target)
+            head = replace(weights, config=self.config).load(target)
         output_weights = head.output_weights()
         if not output_weights:
             return head, frequent_ids
@@ -106,15 +136,26 @@ class HeadPlan:
             torch.default_generator.manual_seed(self.recipe.train.seed)
             head = new_head(config, target)
             head.begin(frequent_ids)
+            if self.mapping and isinstance(head, TappedHead):
+                head.set_embedding(torch.randn(config.vocab_size, config.hidden_size))
         _scale_down_logits(head, target, frequent_ids)
         return head
 
 
-def _find_starting_head(keys: HeadKeys, info: TargetInfo) -> HeadSource | None:
-    """Return the head in `head.init`, or the target's native one if that key is null, or None."""
-    if keys.continues:
-        return find_head(str(keys.init), keys.allow_pickle).fitted(info)
-    return find_native_head(info, keys.kind) if keys.init is None else None
+def _find_starting_head(
+    keys: HeadKeys, info: TargetInfo
+) -> tuple[HeadSource | None, HeadMapping | None]:
+    """Return the head to start from, if any, and its mapping if its sizes are another target's.
+
+    That is the head in `head.init`, or the target's native one if that key is null.
+    """
+    if not keys.continues:
+        return (find_native_head(info, keys.kind) if keys.init is None else None), None
+    head = find_head(str(keys.init), keys.allow_pickle)
+    if head.config.mismatches(info) and can_be_mapped(head):
+        mapping = HeadMapping.of(head, info, keys)
+        return mapping.source, mapping
+    return head.fitted(info), None
 
 
 def _require_applicable_keys(kind: type[Head], recipe: Recipe) -> None:
@@ -179,21 +220,18 @@ def _adjust_for_vllm(kind: type[Head], config: HeadConfig, recipe: Recipe) -> He
     return kind.adjust_new_config(config, StateFile(recipe).saved_shape, derives_head_dim)
 
 
-def _continued_config(start: HeadSource, keys: HeadKeys, provenance: HeadProvenance) -> HeadConfig:
-    """Return the config of the head `start`, with this run's provenance. The kinds must agree."""
-    earlier = start.config.specdec
+def _continued_config(start: HeadConfig, keys: HeadKeys, provenance: HeadProvenance) -> HeadConfig:
+    """Return the config `start` of a head, with this run's provenance. The kinds must agree."""
+    earlier = start.specdec
     if earlier.kind != keys.kind:
         raise SpecdecError(
             f"head.init is of kind {earlier.kind}, not {keys.kind}. "
             f"Set head.kind to {earlier.kind}."
         )
-    log.info(
-        "Continuing from %s. The head's shape and vocabulary come from there, not from the recipe.",
-        "the target's own MTP weights" if keys.init is None else keys.init,
-    )
-    config = start.config.model_copy(update={"specdec": provenance})
-    return config.with_provenance(
-        native=earlier.native, own_output=keys.train_output or earlier.own_output
+    return start.model_copy(update={"specdec": provenance}).with_provenance(
+        native=earlier.native,
+        own_embedding=earlier.own_embedding,
+        own_output=keys.train_output or earlier.own_output,
     )
 
 

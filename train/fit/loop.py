@@ -17,11 +17,11 @@ from specdec.support.hub import WEIGHTS
 from specdec.support.tensor_files import is_intact
 from specdec.support.terminal import progress_bar
 from specdec.target.model import Target
+from specdec.train.data.draft_vocab import count_tokens, preserve_mask_token
 from specdec.train.data.packing import Packer
 from specdec.train.data.sampler import BatchSampler
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress, StateFile
-from specdec.train.fit.draft_vocab import count_tokens, preserve_mask_token
 from specdec.train.fit.forecast import describe_forecast, forecast
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.schedule import Schedule

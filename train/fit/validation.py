@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from specdec.heads.base import Head
 from specdec.target.model import Target
 from specdec.train.data.packing import Pack, Packer
 from specdec.train.distributed import Distributed
 from specdec.train.fit.calibration import fit_calibration, new_histogram, update_histogram
+from specdec.train.objectives import objective_class
 from specdec.train.objectives.base import DraftScores, Objective
+from specdec.train.recipe import Recipe
 
 
 def replay_rounds(accepted: Sequence[int], slots: Sequence[int]) -> tuple[int, int]:
@@ -100,3 +103,19 @@ def validate(objective: Objective, packs: Iterable[Pack], dist: Distributed) -> 
         "vocabulary_coverage": num_covered / num_rows[0],
         **calibration_metrics,
     }
+
+
+def replayed_accept_length(
+    head: Head, target: Target, recipe: Recipe, packer: Packer, numbers: Iterable[int]
+) -> float:
+    """Return a head's accept length along the tokens of the samples `numbers`, in this process.
+
+    A draft token counts as accepted if it is the sample's own. Without any anchor the result is 1.
+    """
+    head.to(target.device)
+    objective = objective_class(head)(head, head.target_ids(), target, recipe)
+    objective.tokens_are_labels = True
+    objective.flex = False  # A few samples are not worth compiling for.
+    counts = replay_completions(objective, packer, numbers, target).values()
+    num_rounds = sum(rounds for rounds, _ in counts)
+    return 1 + sum(accepted for _, accepted in counts) / max(num_rounds, 1)
