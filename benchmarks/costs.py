@@ -28,11 +28,11 @@ from specdec.report.text import environment_line
 from specdec.support.hardware import pick_device, pick_dtype, synchronize
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
+from specdec.train.data.draft_vocab import count_tokens
 from specdec.train.data.features import StateReader
 from specdec.train.data.packing import Packer
 from specdec.train.data.shards import Sample, new_sample
 from specdec.train.distributed import Distributed
-from specdec.train.data.draft_vocab import count_tokens
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.step import TrainStep
 from specdec.train.recipe import Recipe

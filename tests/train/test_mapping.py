@@ -26,6 +26,8 @@ from tests.train.runs import command, metrics, report, run, weights
 CPU = torch.device("cpu")
 KEYS = {"data__temperature": 0, "data__validation": 0, "data__max_new_tokens": 33, "eval__max_new_tokens": 33}
 UNTRAINED = {"train__max_steps": 1, "train__lr": 1e-9, "eval__draft_tokens": 3, "eval__limit": 8}
+PADDING = [("~", character) for character in "~^|{}"]
+"""A random model writes its padding rows too, so they need a text."""
 
 
 def byte_tokenizer(order=None, merges=()):
@@ -70,7 +72,7 @@ def disguise(source, folder, width=96, shuffle_tokens=False):
         else:
             tensor[:, places] = value if "layers" in parts else value[tokens]
     new.save_pretrained(folder)
-    byte_tokenizer(order).save_pretrained(folder)
+    byte_tokenizer(order, PADDING).save_pretrained(folder)
     return folder
 
 
@@ -103,6 +105,7 @@ def test_a_mapped_head_is_accepted_untrained_and_needs_nothing_of_its_old_target
     monkeypatch.setattr("specdec.train.start.fusion.FIRST_PENALTY", 0.001)
     recipe = recipe_for_disguise(tmp_path, target_folder(), **changes)
     old_target = shutil.copytree(target_folder(), tmp_path / "old")
+    byte_tokenizer(merges=PADDING).save_pretrained(old_target)
     head = trained_kind(kind) / "head"
     keys = KEYS | UNTRAINED | {"head__init": head, "head__init_target": old_target}
     run(recipe, stage="sample", **keys)

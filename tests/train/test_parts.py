@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from specdec.train.data.draft_vocab import choose_vocabulary, count_tokens
 from specdec.train.data.features import common_prefixes
 from specdec.train.data.sampler import BatchSampler, bin_by_tokens, share_of
 from specdec.train.data.shards import new_sample
-from specdec.train.data.draft_vocab import choose_vocabulary, count_tokens
 from specdec.train.fit.optimizer import Muon
 from specdec.train.fit.schedule import Schedule
 from specdec.train.recipe import TrainKeys

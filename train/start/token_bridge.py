@@ -44,7 +44,7 @@ class TokenBridge:
         else:
             spellings = _spell(tokenizer, vocab_size, stop_tokens, old_tokenizer, old_vocab_size)
         self.spellings = spellings + [[]] * (vocab_size - len(spellings))
-        """For each new token, the old ones that spell it, which are its pieces. It may have none."""
+        """For each new token, its pieces: the old ones that spell it. It may have none."""
 
     @classmethod
     def between(cls, target: Target, old_target: Target) -> "TokenBridge":
