@@ -1,6 +1,7 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
 import json
+import shutil
 
 import pytest
 
@@ -18,6 +19,7 @@ from benchmarks import (
     options,
     sparse,
     start,
+    starts,
     step,
 )
 from specdec.heads.io import find_head
@@ -66,6 +68,14 @@ def test_acceptance_is_given_with_and_without_loops(trained, capsys):
     assert capsys.readouterr().out.count("2 answers") == 4
     assert acceptance.loops([*range(40), *[7, 8, 9] * 12])
     assert not acceptance.loops([*range(40), *range(12)])
+
+
+def test_planned_runs_are_plotted_by_their_minutes(trained, tmp_path, capsys):
+    shutil.copytree(trained / "head", tmp_path / "head")
+    (tmp_path / "run.json").write_text('{"minutes": 5}')
+    starts.main([str(tmp_path), f"--prompts={trained.parent / 'prompts.jsonl'}", f"--plot={tmp_path / 'plot.png'}"])
+    assert "5 minutes, from random weights: " in capsys.readouterr().out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_head_is_measured_after_each_length_of_system_prompt(trained, capsys):

@@ -157,8 +157,8 @@ class HeadDiagnostics:
         return _HeadProblem(
             f"Its draft vocabulary of {self.head.config.draft_vocab_size:,} holds {coverage:.0%} "
             f"of the target's tokens{weak_categories}. Any token outside it ends a draft.",
-            "Train a new head on these prompts, or with a larger head.draft_vocab. A head "
-            "continued with head.init keeps its vocabulary.",
+            "Train on prompts like these. A head that is continued on its own target keeps its "
+            "vocabulary, so that needs --head.init random, perhaps with a larger head.draft_vocab.",
         )
 
     def _check_prompt_lengths(self, runs: Runs) -> _HeadProblem | None:

@@ -92,9 +92,13 @@ class TappedHead(Head):
         """Return the target's token id for each token of the draft vocabulary, ascending."""
         return torch.arange(len(self.d2t), device=self.d2t.device) + self.d2t
 
-    @torch.no_grad()
     def begin(self, ids: Tensor) -> None:
-        """Set the draft vocabulary to the target tokens `ids`, and copy their output rows."""
+        """Initialise a new head's weights that depend on its draft vocabulary, the tokens `ids`."""
+        self.begin_vocabulary(ids)
+
+    @torch.no_grad()
+    def begin_vocabulary(self, ids: Tensor) -> None:
+        """Set the draft vocabulary to `ids`, and copy the target's output rows if they fit."""
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         self.t2d.zero_().index_fill_(0, ids.to(self.t2d.device), True)
         if not self.config.target_hidden_size:

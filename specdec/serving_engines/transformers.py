@@ -3,12 +3,13 @@
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from specdec.engine.requests import RequestParams
 from specdec.errors import SpecdecError
 from specdec.heads.config import HeadConfig
 from specdec.serving_engines import rules
@@ -189,6 +190,12 @@ class Transformers(ServingEngine):
         if not failures and route_name(config) == NATIVE and (draft_tokens or 1) > 1:
             return [Incompatibility("It drafts one token with an MTP module", "Draft 1 token")]
         return failures
+
+    def require_params(self, requests: Sequence[RequestParams]) -> None:
+        """Raise a `SpecdecError` for requests that it cannot speculate on, a batch among them."""
+        if any(params.batch_size > 1 for params in requests):
+            raise SpecdecError("It speculates on one sequence at a time.")
+        super().require_params(requests)
 
     def python_example(self, config: HeadConfig, deployment: Deployment) -> str:
         """Return a Python program, a statement on each line, that answers a prompt with a head."""

@@ -174,9 +174,9 @@ def test_tokens_that_show_no_text_cost_no_more_than_others(monkeypatch, hidden):
     own, decoded, added_text = tokenizer(), [], detokenizer._added_text
     tokens = [*[own.convert_tokens_to_ids(hidden)] * 2000, *own.encode("é!", add_special_tokens=False)] * 2
 
-    def counting(_, ids, after, special=False):
+    def counting(_, ids, after):
         decoded.append(len(ids) + len(after))
-        return added_text(own, ids, after, special)
+        return added_text(own, ids, after)
 
     monkeypatch.setattr(detokenizer, "_added_text", counting)
     stream = detokenizer.Detokenizer(own, [])

@@ -73,7 +73,7 @@ def test_a_head_learns_each_images_answer_and_no_image_is_pushed(seeing, tmp_pat
     assert ["overlap" in [each.kind for each in own.findings] for own in (report, unseen)] == [True, False]
     preview(run / "head", "owner/head", out=tmp_path / "out")
     published = {"README.md", "config.json", "model.safetensors", "recipe.yaml"}  # Its figures are on training prompts.
-    assert {path.name for path in (tmp_path / "out").iterdir()} == published
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*published, "custom_generate"}
 
     recipe_with_images(tmp_path, seeing("qwen2_5_vl"), [(START, png(7), "Why?"), *ASKED[1:]])
     with pytest.raises(specdec.SpecdecError, match="number 1 differs"):

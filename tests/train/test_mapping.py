@@ -10,17 +10,29 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import specdec
 from specdec.errors import SpecdecError
-from specdec.heads.io import find_head
+from specdec.heads.io import find_head, save_head
 from specdec.train.auto.budget import MappingCost, SampleCost, TimeSplit
 from specdec.train.auto.outlook import new_head_accept_length
 from specdec.train.auto.probe import Throughput
 from specdec.train.auto.start_choice import expected_end
 from specdec.train.auto.start_trials import Trial
 from specdec.train.auto.survey import PromptSurvey
+from specdec.train.data.shards import read_samples
 from specdec.train.start.ridge import Ridge
 from specdec.train.start.token_bridge import MISSING, TokenBridge
 from tests.processes import free_port
-from tests.tiny import PROMPTS, TEMPLATE, VOCAB, run_python, stock_model, tokenizer, write_jsonl, write_recipe
+from tests.tiny import (
+    PROMPTS,
+    TEMPLATE,
+    VOCAB,
+    open_target,
+    random_head,
+    run_python,
+    stock_model,
+    tokenizer,
+    write_jsonl,
+    write_recipe,
+)
 from tests.train.runs import command, metrics, report, run, weights
 
 CPU = torch.device("cpu")
@@ -132,6 +144,27 @@ def test_training_that_harms_a_mapped_head_leaves_it_and_a_resumed_run_maps_the_
     run(recipe, stage="fit", train__max_steps=3, **keys)
     assert (folder / "state" / "start" / "model.safetensors").read_bytes() == mapped
     assert all(tensor.equal(weights(folder)[name]) for name, tensor in saved.items())
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_a_fine_tunes_new_tokens_enter_its_bases_head_and_stay_when_resumed(target_folder, recipe, tmp_path, kind):
+    base = open_target(target_folder())
+    head = random_head(base, kind=kind)
+    head.config = head.config.with_provenance(revision="0" * 40, target="/gone")
+    save_head(head, tmp_path / "base-head", torch.float32)
+    keys = {"head__init": tmp_path / "base-head", "data__validation": 0, "train__lr": 1e-9, "data__max_new_tokens": 4}
+    folder = run(recipe, train__max_steps=1, **keys)
+    trained = find_head(folder / "head").load(base)
+    samples = [sample for path in folder.glob("samples/0*") for sample in read_samples(path)]
+    written = torch.cat([sample.tokens[sample.loss_mask] for sample in samples]).long()
+    assert trained.t2d[written].all() and not head.t2d[written].all()
+    both = head.t2d & trained.t2d
+    for name in head.output_tables:
+        rows = [model.state_dict()[name][both[model.target_ids()]] for model in (head, trained)]
+        torch.testing.assert_close(*rows)
+    torch.testing.assert_close(trained.lm_head.weight, base.output.linear.weight[trained.target_ids()])
+    run(recipe, stage="fit", train__max_steps=2, **keys)
+    assert find_head(folder / "head").load(base).t2d.equal(trained.t2d)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -100,6 +101,13 @@ class StateFile:
         key = f"head/{name}"
         with open_safetensors(self.path, REMEDY) as file:
             return file.get_slice(key).get_shape() if key in set(file.keys()) else None
+
+    def draft_vocabulary(self) -> Tensor | None:
+        """Return the target's ids of the checkpoint's draft vocabulary, or None if it has none."""
+        if self.saved_shape("d2t") is None:
+            return None
+        offsets = read_tensors(self.path, "head/d2t")["head/d2t"]
+        return offsets + torch.arange(len(offsets))
 
     def require_shards(self, digests: Sequence[str]) -> None:
         """Raise `SpecdecError` unless `digests` has every data shard that has been trained on."""

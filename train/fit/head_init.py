@@ -23,6 +23,7 @@ from specdec.train.objectives.base import OPTIONAL_KEYS
 from specdec.train.recipe import HeadKeys, Recipe
 from specdec.train.start.lineage import lineage_fields
 from specdec.train.start.mapping import HeadMapping, can_be_mapped
+from specdec.train.start.token_tables import KNOWN_TOKEN_COUNT, change_draft_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class HeadPlan:
             self.mapping.config if self.mapping else self.start.config, recipe.head, provenance
         )
         log.info(
-            "%s %s. The head's shape and vocabulary come from there, not from the recipe.",
+            "%s %s. The head's shape comes from there, not from the recipe.",
             "Mapping and continuing" if self.mapping else "Continuing from",
             "the target's own MTP weights" if self.start.is_in_target else self.start.name,
         )
@@ -121,11 +122,27 @@ class HeadPlan:
             head = self._init_new_head(target, counts, frequent_ids)
         else:
             head = replace(weights, config=self.config).load(target)
+            if not self.is_mapped and isinstance(head, TappedHead):
+                self._admit_frequent_tokens(head, target, counts)
         output_weights = head.output_weights()
         if not output_weights:
             return head, frequent_ids
         output_weights[0].requires_grad_(keys.train_output)
         return head, head.target_ids()
+
+    def _admit_frequent_tokens(self, head: TappedHead, target: Target, counts: Tensor) -> None:
+        """Let the head of another target draft this one's tokens, in place of unused ones.
+
+        A fine-tune often has markup of its own, which its base's head could otherwise never learn.
+        """
+        assert self.start is not None
+        if self.start.config.specdec.has_same_target(target.info):
+            return
+        ids = StateFile(self.recipe).draft_vocabulary()
+        if ids is None:
+            scores = counts + KNOWN_TOKEN_COUNT * head.t2d
+            ids = choose_vocabulary(scores, self.config.draft_vocab_size, ())
+        change_draft_vocabulary(head, target, ids)
 
     def _init_new_head(self, target: Target, counts: Tensor, frequent_ids: Tensor) -> Head:
         """Return a head with random weights from `train.seed`, leaving the global RNG as it was."""

@@ -49,7 +49,7 @@ def copy_token_tables(
     was_drafted = old_head.t2d[first_pieces] & is_shared
     scores = counts + KNOWN_TOKEN_COUNT * was_drafted
     ids = choose_vocabulary(scores, head.config.draft_vocab_size, target.stop_tokens)
-    head.begin(ids)
+    head.begin_vocabulary(ids)
     old_output = old_target.output.linear.weight.detach()
     for name in head.output_tables:
         if name == OUTPUT and not old_head.config.specdec.own_output:
@@ -58,6 +58,27 @@ def copy_token_tables(
             old_rows = _completed(old_state_dict[name], old_head.target_ids(), old_output)
         rows = _output_rows(old_rows, ids, is_shared, first_pieces, target)
         state_dict[name].copy_(rows)
+
+
+@torch.no_grad()
+def change_draft_vocabulary(head: TappedHead, target: Target, ids: Tensor) -> None:
+    """Make the ascending tokens `ids` a head's draft vocabulary, which keeps its size.
+
+    A token that it already drafts keeps its rows. The others get rows from the target's.
+    """
+    old_ids = head.target_ids()
+    is_kept = head.t2d[ids]
+    if is_kept.all():
+        return
+    output = target.output.linear.weight.detach()
+    state_dict = head.state_dict()
+    old_tables = {name: state_dict[name].clone() for name in head.output_tables}
+    head.begin_vocabulary(ids)
+    for name, old_table in old_tables.items():
+        table = state_dict[name]
+        table[is_kept] = old_table[torch.searchsorted(old_ids, ids[is_kept])]
+        if name != OUTPUT or head.config.specdec.own_output:
+            table[~is_kept] = _predict_rows(output, old_ids, old_table, ids[~is_kept])
 
 
 def _input_rows(old_table: Tensor, last_pieces: Tensor) -> Tensor:
