@@ -11,11 +11,14 @@ from specdec.engine.requests import RequestParams
 from specdec.heads.io import save_head
 from specdec.ops.sampling import Sampling
 from specdec.target.vision import Vision
+from specdec.train.auto.timed_run import ModelJob
+from specdec.train.pipeline import STAGES
 from tests.images.tiny import asking, png
 from tests.nullgpu.counters import count
 from tests.nullgpu.peers import pretend_peers
 from tests.nullgpu.stages import tiny_run
 from tests.tiny import open_target, random_head, random_prompts
+from tests.train.test_mapping import byte_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -74,6 +77,25 @@ def test_the_shortcuts_of_training_compile_nothing_after_the_trial_and_fit_in_it
     found = [(each.compiles, each.peak_bytes <= parts["trial"][0].peak_bytes) for each in parts["step"]]
     assert found == [(0, True)] * 4
     assert max(step.syncs for step in parts["step"]) <= 2
+
+
+def test_a_head_is_found_measured_and_mapped(shallow, tmp_path, monkeypatch):
+    # The null GPU has no cuSOLVER, so these two only give tensors of the right shapes.
+    monkeypatch.setattr(torch.linalg, "cholesky", torch.clone)
+    monkeypatch.setattr(torch, "cholesky_solve", lambda right, factor: right.clone())
+    base = shallow("qwen2", vocab_size=260)
+    byte_tokenizer(merges=[("a", "b")]).save_pretrained(base)
+    head = tmp_path / "earlier" / "head"
+    save_head(random_head(open_target(base, "eager")), head, torch.float32)
+    target = shallow(hidden_size=128)
+    (target / "README.md").write_text(f"---\nbase_model: {base}\n---\n")
+    keys = {"output": tmp_path / "planned", "data.max_new_tokens": 8}
+    assert any(
+        "Tried the head of an earlier run" in line for line in ModelJob(str(target), 1, keys, STAGES, 0).estimate()
+    )
+    parts = tiny_run(tmp_path, target, "llama-3.1-8b/eagle3", every_stage=True, head__init=head)
+    assert parts["eval"][0].replays and not any(step.compiles for step in parts["step"])
+    assert load_file(tmp_path / "run" / "head" / "model.safetensors")["fc.weight"].shape == (64, 2 * 128)
 
 
 def test_a_head_on_a_gpu_saves_its_token_map_as_whole_numbers(shallow, tmp_path):

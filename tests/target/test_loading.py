@@ -3,14 +3,14 @@ import json
 import httpx
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from safetensors.torch import load_file, save_file
 
 from specdec import SpecdecError
 from specdec.heads.io import find_head
 from specdec.prompts.sources import read_prompts
 from specdec.support import hub
-from specdec.target import info
+from specdec.target import info, model_files
 from tests.tiny import open_target, save_target
 
 
@@ -73,3 +73,12 @@ def test_a_failing_hub_is_not_reported_as_a_wrong_name(monkeypatch, error, messa
     for use in (info.inspect_target, find_head, read_prompts):
         with pytest.raises(SpecdecError, match=message):
             use("owner/name")
+
+
+def test_a_sharded_model_is_found_through_a_mirror_that_replies_with_a_bare_404(monkeypatch):
+    def absent(url):
+        raise HfHubHTTPError("Not found", response=httpx.Response(404, request=httpx.Request("HEAD", url)))
+
+    monkeypatch.setattr(model_files, "get_hf_file_metadata", absent)
+    monkeypatch.setattr(model_files, "_read_index", lambda *_: {"a": "1.safetensors", "b": "2.safetensors"})
+    assert model_files.model_files("owner/name") == ["1.safetensors", "2.safetensors"]

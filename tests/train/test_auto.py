@@ -91,6 +91,7 @@ def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tm
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 8192}))
     log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": "x" * 3000}, {"prompt": "Why?"}])
     keys = [f"--data.prompts={log}", "--data.limit=2", "--output", tmp_path / "run", "--dry-run"]
+    keys.append("--target.dtype=bfloat16")
     status, output, error = cli("train", tmp_path / "target", *SMALL, *keys)
     assert status == 0, error
     assert all(line in output for line in ("head.kind: mtp", "the longest 3,0", "Time: about", "Memory for"))

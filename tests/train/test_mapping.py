@@ -134,6 +134,7 @@ def test_a_mapped_head_is_accepted_untrained_and_needs_nothing_of_its_old_target
 def test_training_that_harms_a_mapped_head_leaves_it_and_a_resumed_run_maps_the_same(trained, target_folder, tmp_path):
     recipe = recipe_for_disguise(tmp_path, target_folder())
     keys = KEYS | {"head__init": trained / "head", "data__validation": 0.25, "train__lr": 1.0}
+    keys["target__dtype"] = "bfloat16"
     folder = run(recipe, train__max_steps=2, **keys)
     lengths = [row["validation/accept_length"] for row in metrics(folder) if "validation/accept_length" in row]
     training = report(folder)["training"]
@@ -193,6 +194,7 @@ def test_a_head_whose_target_is_unknown_is_refused_before_any_work(trained, targ
     ("keys", "words"),
     [
         ([], "Starting from the head of an earlier run"),
+        (["--target.dtype=bfloat16"], "Starting from the head of an earlier run"),
         (["--head.layers=2"], "Its shape differs from your head.layers"),
         (["--head.kind=dspark"], "Starting from random weights"),
     ],

@@ -123,6 +123,7 @@ def test_a_clear_gain_is_promoted_and_a_spoiled_or_equal_candidate_is_not(cli, r
     first = refresh(lines(newer := texts(50, seed=1)))
     assert (first["promoted"], first["new_requests"], first["trained_answers"]) == (True, 60, 48)
     assert first["accept_length_gain_interval"][0] > 0
+    assert find_head(current).config.specdec.user_prompts
     model = specdec.load(drafter=current, device="cpu", dtype="float32")
     answers = model.engine.generate(
         [specdec.api.encode_conversation(model.chat, prompt, 99) for prompt in newer[-12:]],

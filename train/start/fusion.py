@@ -7,6 +7,7 @@ Shapes: N rows, I the input size of the new `fc`, H the head's hidden size.
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -80,7 +81,7 @@ class FusionFit:
                 held_out_rows.append((inputs, outputs))
                 bar.update(count)
         ridge.all_reduce(self.dist.all_reduce)
-        if not ridge.rows or not (ridge.gram.trace() + ridge.cross.sum()).isfinite():
+        if not ridge.rows or not math.isfinite(ridge.gram.trace() + ridge.cross.sum()):
             raise SpecdecError(
                 "The head cannot be mapped: the two targets gave no finite hidden states for the "
                 "same text. Use a target.dtype other than float16, or --head.init random."
@@ -152,7 +153,7 @@ class FusionFit:
         is_paired[:start] = False
 
         device = self.dist.device
-        features = states[is_paired.to(states.device), : self.head.fc.in_features]
+        features = states[is_paired.nonzero()[:, 0], : self.head.fc.in_features]
         old_features = old_states[old_positions[is_paired], : self.old_head.fc.in_features]
         inputs = self.head.fc_input(features.to(device))
         outputs = self.old_head.fc(self.old_head.fc_input(old_features.to(device)))

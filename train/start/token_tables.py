@@ -83,9 +83,8 @@ def change_draft_vocabulary(head: TappedHead, target: Target, ids: Tensor) -> No
 
 def _input_rows(old_table: Tensor, last_pieces: Tensor) -> Tensor:
     """Return [V, R]: the row of each token's last piece, or the mean row if it has no pieces."""
-    rows = old_table[last_pieces.to(old_table.device)]
-    rows[(last_pieces == MISSING).to(rows.device)] = old_table.mean(0)
-    return rows
+    pieces = last_pieces.to(old_table.device)
+    return torch.where((pieces == MISSING)[:, None], old_table.mean(0), old_table[pieces])
 
 
 def _output_rows(
