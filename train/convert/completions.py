@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 MIN_COMPLETIONS = 16
 """So many are collected however long that takes."""
 MAX_COMPLETIONS = 1024
+TOKENS_PER_HIDDEN_UNIT = 64
+"""The most completion tokens for each unit of the head's hidden size. A small head needs few."""
 MAX_STATE_BYTES = 10**9
 MAX_PROMPT_TOKENS = 1024
 """A run's longer prompts are left out, since each would use much of the time."""
@@ -105,7 +107,7 @@ def collect_completions(source: ExportSource, seconds: float) -> Completions:
         log.info("Calibrating on the target's completions of prompts that it writes itself.")
         chat = Chat(info, source.config.specdec.chat_options)
         stream = _self_completions(target, chat, taps, deadline)
-    completions = _take(stream)
+    completions = _take(stream, TOKENS_PER_HIDDEN_UNIT * source.config.hidden_size)
     calibration = [each for index, each in enumerate(completions) if not is_held_out(index)]
     held_out = [each for index, each in enumerate(completions) if is_held_out(index)]
     if not calibration:
@@ -116,16 +118,18 @@ def collect_completions(source: ExportSource, seconds: float) -> Completions:
     return Completions(target, calibration, held_out, time.perf_counter() - start)
 
 
-def _take(stream: Iterable[Completion]) -> list[Completion]:
+def _take(stream: Iterable[Completion], max_tokens: int) -> list[Completion]:
     """Return the completions that have something to draft, up to the limits on number and size."""
     completions = []
     num_bytes = 0
+    num_tokens = 0
     for completion in stream:
         if _has_anchors(completion.sample):
             completions.append(completion)
             num_bytes += completion.states.nbytes
+            num_tokens += int(completion.sample.loss_mask.sum())
         is_full = num_bytes > MAX_STATE_BYTES or len(completions) >= MAX_COMPLETIONS
-        if is_full and len(completions) >= MIN_COMPLETIONS:
+        if (is_full or num_tokens >= max_tokens) and len(completions) >= MIN_COMPLETIONS:
             break
     return completions
 
