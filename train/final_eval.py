@@ -24,6 +24,7 @@ from specdec.evaluation.workload import HELD_OUT, Workload, left_out_lines
 from specdec.heads.config import HeadConfig
 from specdec.heads.io import find_head
 from specdec.prompts.chat import Chat, EncodedPrompt
+from specdec.prompts.keys import prompt_key
 from specdec.prompts.messages import Parts
 from specdec.prompts.rows import Prompt
 from specdec.prompts.served import OptionResolver
@@ -35,6 +36,7 @@ from specdec.serving_engines.registry import default_engine
 from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.data.corpus import Corpus
+from specdec.train.data.seen_prompts import seen_prompt_keys
 from specdec.train.data.shards import Sample, Samples
 from specdec.train.distributed import Distributed
 from specdec.train.fit.checkpoint import Progress
@@ -84,8 +86,8 @@ class FinalEvaluation:
     def add_held_out(self, corpora: Sequence[Corpus]) -> None:
         """Add an evenly spaced selection of the user's held-out prompts to the evaluation.
 
-        Prompts that the target wrote itself are not used. This also counts the user's prompts that
-        were skipped, for the verdict.
+        Prompts that the target wrote itself are not used, nor are any that the starting head was
+        trained on. This also counts the user's prompts that were skipped, for the verdict.
         """
         user_corpora = [
             corpus
@@ -98,6 +100,15 @@ class FinalEvaluation:
         if not len(held_out):
             return
         samples = Samples([shard for corpus in user_corpora for shard in corpus.wanted()])
+        seen_keys = seen_prompt_keys(self.recipe)
+        if len(seen_keys):
+            keys = np.array([prompt_key(samples[index].prompt()) for index in held_out], np.uint64)
+            held_out = held_out[~np.isin(keys, seen_keys)]
+            if not len(held_out):
+                log.warning(
+                    "The starting head was trained on every held-out prompt, so none is measured."
+                )
+                return
         count = min(len(held_out), self.recipe.eval.limit or MAX_HELD_OUT_PROMPTS)
         indices = [int(group[0]) for group in np.array_split(held_out, count)]
         self.workload.add(HELD_OUT, [self._to_eval_prompt(samples[index]) for index in indices])

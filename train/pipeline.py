@@ -37,6 +37,7 @@ from specdec.train.data.packing import Packer, StateSource
 from specdec.train.data.prompts import PromptPlan
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import open_reused, require_same_target
+from specdec.train.data.seen_prompts import seen_prompt_keys
 from specdec.train.data.shards import Sample, Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
@@ -285,7 +286,8 @@ class Run:
         record = {"dtype": dtype_name(self.dtype), **self.extra_record}
         RUN_FORMAT.write(output / "run.json", record)
         if self.prompts is None:
-            write_prompt_keys(output, [corpus.index()["prompt"] for corpus in self.reused])
+            reused_keys = [corpus.index()["prompt"] for corpus in self.reused]
+            write_prompt_keys(output, [*reused_keys, seen_prompt_keys(self.recipe)])
         elif "sample" in self.stages:
             self.prompts.store()
             restore_left_out_shards(Corpus(output), self.recipe)

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from specdec.errors import SpecdecError
-from specdec.limits import MAX_TREE_DEPTH
+from specdec.limits import MAX_STOP_TOKENS, MAX_TREE_DEPTH
 from specdec.ops.penalties import Penalties
 from specdec.ops.sampling import Sampling
 from specdec.sampling_params import (
@@ -73,6 +73,9 @@ class RequestParams:
 
     def __post_init__(self) -> None:
         options = {name: value for name, value in vars(self).items() if name in OPTION_SPECS}
+        if isinstance(self.stop_tokens, tuple):
+            # Their number is limited where a user states them. `self` prompts need thousands.
+            options["stop_tokens"] = self.stop_tokens[:MAX_STOP_TOKENS]
         SamplingParams.parse(options)
         self._check_drafting_options_agree()
 

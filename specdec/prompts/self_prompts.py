@@ -105,7 +105,8 @@ def _request_stop_tokens(engine: Engine | RemoteGenerator, chat: Chat) -> tuple[
 
     A request ends at either of those. Waiting for the end of the turn mostly adds rambling.
     """
-    vocabulary = chat.tokenizer.batch_decode([[token] for token in range(len(chat.tokenizer))])
+    token_ids = [[token] for token in range(len(chat.tokenizer))]
+    vocabulary = chat.tokenizer.batch_decode(token_ids, clean_up_tokenization_spaces=False)
     request_ends = [token for token, text in enumerate(vocabulary) if "?" in text or "\n" in text]
     if isinstance(engine, RemoteGenerator):
         return (*engine.stop_tokens, *request_ends)

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from specdec.engine.options import make_params
 from specdec.engine.requests import RequestOutput
+from specdec.errors import SpecdecError
+from specdec.limits import MAX_STOP_TOKENS
 from specdec.prompts import self_prompts
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_prompts import sample_self_prompts
@@ -72,3 +75,10 @@ def test_every_slot_of_every_opening_is_filled():
     openings = [text for _, text in islice(self_prompts._sample_openings(random.Random(0)), 1500)]
     assert not any(self_prompts.SLOT.search(text) or ".." in text for text in openings)
     assert len(set(openings)) > 900
+
+
+def test_a_large_vocabulary_has_more_tokens_that_end_a_request_than_a_user_may_name(chat):
+    chat.tokenizer.add_tokens([f"{number}?" for number in range(2 * MAX_STOP_TOKENS)])
+    assert len(sample_self_prompts(Scripted(chat, [(" then?", "stop")]), chat, 1, seed=0).prompts) == 1
+    with pytest.raises(SpecdecError, match="at most 1024"):
+        make_params(stop_tokens=range(MAX_STOP_TOKENS + 1))

@@ -17,6 +17,7 @@ from specdec.train.auto.probe import Throughput
 from specdec.train.auto.start_choice import expected_end
 from specdec.train.auto.start_trials import Trial
 from specdec.train.auto.survey import PromptSurvey
+from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import read_samples
 from specdec.train.start.ridge import Ridge
 from specdec.train.start.token_bridge import MISSING, TokenBridge
@@ -208,6 +209,22 @@ def test_train_model_starts_from_its_bases_head_unless_the_users_keys_differ(
     keys = [*keys, f"--data.prompts={trained.parent / 'prompts.jsonl'}", "--data.max_new_tokens=33", "--dry-run"]
     status, output, error = cli("train", tuned, "--minutes=0.01", *keys, "--output", tmp_path / "run")
     assert (status, words in output, "to map the head" in output) == (0, True, "earlier run" in words), output + error
+
+
+def test_prompts_that_an_ancestor_was_trained_on_never_judge_a_head(recipe, trained, tmp_path):
+    def indices(folder):
+        index = Corpus(folder).index()
+        return set(index["prompt"][~index["held_out"]]), set(index["prompt"][index["held_out"]])
+
+    keys = {"train__max_steps": 1, "data__validation": 0.2}
+    first = run(recipe, "first", head__init=trained / "head", **keys)
+    second = run(recipe, "second", head__init=first / "head", **keys | {"data__validation": 0.9, "data__seed": 1})
+    assert indices(first)[1] and indices(first)[1].isdisjoint(indices(trained)[0])
+    assert indices(second)[1] == indices(first)[1]
+    assert any(result["prompts"].startswith("held-out") for result in report(second)["results"])
+    # With no other prompts, seen ones still validate, but give no figure.
+    third = run(recipe, "third", head__init=trained / "head", data__prompts=trained.parent / "prompts.jsonl", **keys)
+    assert indices(third)[1] and {result["prompts"] for result in report(third)["results"]} == {"builtin"}
 
 
 def test_a_narrow_head_wins_a_short_budget_and_loses_a_long_one():

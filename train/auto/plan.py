@@ -37,6 +37,7 @@ from specdec.train.auto.survey import survey_prompts, survey_resources
 from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.data.completion_sources import load_for_run
 from specdec.train.data.limits import PromptStats, pack_limits
+from specdec.train.data.seen_prompts import seen_prompt_keys
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
 from specdec.train.fit.for_engines import keys_for_engines, unsupported_reasons
@@ -286,7 +287,11 @@ class Planner:
         """Return the recipe that continues the head `init`, or for None the target's own MTP."""
         recipe = self._without_head.without_key(Source.OVERRIDE, "head.init")
         keys = {"head.kind": NATIVE} if init is None else {"head.init": init}
-        return self._with_kind_keys(with_continued_head(recipe.with_keys(Source.PLAN, keys)))
+        recipe = with_continued_head(recipe.with_keys(Source.PLAN, keys))
+        # With the earlier run's seed, the target would write the same `self` prompts again.
+        if num_seen := len(seen_prompt_keys(recipe)):
+            recipe = recipe.with_keys(Source.PLAN, {"data.seed": num_seen})
+        return self._with_kind_keys(recipe)
 
     def _mapping_cost(
         self, head_plan: HeadPlan, speeds: probe.Throughput, start: StartChoice

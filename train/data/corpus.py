@@ -20,6 +20,7 @@ from specdec.train.data.shards import Sample, Shard, digest, write_samples
 FORMAT = Format("specdec-samples", 2)
 TEXT_FORMAT = Format(FORMAT.name, 1)
 """The format of samples without images, which earlier releases read too."""
+NO_KEYS = np.empty(0, np.uint64)
 INDEX_FILE = "index.safetensors"
 RESTORE_ADVICE = "Restore it from a copy, or start a new run with another --output."
 
@@ -130,11 +131,17 @@ class Corpus:
         return {"request": np.zeros(count, np.uint64)} | index
 
     def append(
-        self, entries: Iterable[CorpusEntry], shard_size: int, validation: float, seed: int
+        self,
+        entries: Iterable[CorpusEntry],
+        shard_size: int,
+        validation: float,
+        seed: int,
+        seen_keys: np.ndarray = NO_KEYS,
     ) -> None:
         """Write `entries` as new shards, and extend the index and the validation split to them.
 
-        `validation` is the share of conversations to hold out. Nothing counts until `save` runs.
+        `validation` is the share of conversations to hold out. `seen_keys` are those of the prompts
+        that the starting head was trained on. Nothing counts until `save` runs.
         """
         index = self.index()
         new_keys: dict[str, list[np.ndarray]] = {"prompt": [], "conversation": [], "request": []}
@@ -153,10 +160,12 @@ class Corpus:
             return
         for name, arrays in new_keys.items():
             index[name] = np.concatenate([index[name], *arrays])
-        index["held_out"] = extend_split(index["conversation"], index["held_out"], validation, seed)
+        conversations = index["conversation"]
+        seen = conversations[np.isin(index["prompt"], seen_keys)]
+        index["held_out"] = extend_split(conversations, index["held_out"], validation, seed, seen)
         tensors = {name: torch.from_numpy(values) for name, values in index.items()}
         write_tensors(self.folder / INDEX_FILE, tensors)
-        write_prompt_keys(self.folder.parent, [index["prompt"]])
+        write_prompt_keys(self.folder.parent, [index["prompt"], seen_keys])
 
     def _write_shard(self, samples: list[Sample]) -> None:
         """Write the next shard's prompts, and list the shard in the manifest in memory."""
@@ -182,12 +191,17 @@ class Corpus:
 
 
 def extend_split(
-    conversations: np.ndarray, old_mask: np.ndarray, share: float, seed: int
+    conversations: np.ndarray,
+    old_mask: np.ndarray,
+    share: float,
+    seed: int,
+    seen: np.ndarray = NO_KEYS,
 ) -> np.ndarray:
     """Return a boolean validation mask over samples, given each sample's conversation key.
 
     `old_mask` covers the first samples, whose split stays. New conversations are held out at random
     until `share` of all are. If `share` is above 0, that is at least one of several, and never all.
+    Those in `seen` are passed over, unless there are no others.
     """
     old_conversations = conversations[: len(old_mask)]
     all_conversations = np.unique(conversations)
@@ -195,6 +209,8 @@ def extend_split(
     total = len(all_conversations)
     num_wanted = min(max(1, round(share * total)), total - 1) if share else 0
     new_conversations = np.setdiff1d(all_conversations, old_conversations)
+    if len(np.setdiff1d(all_conversations, seen)):
+        new_conversations = np.setdiff1d(new_conversations, seen)
     shuffled = np.random.default_rng(seed).permutation(new_conversations)
     added = shuffled[: max(0, num_wanted - len(held_out))]
     return np.isin(conversations, np.concatenate([held_out, added]))

@@ -24,6 +24,7 @@ from specdec.support.images import images_of
 from specdec.target.info import TargetInfo
 from specdec.train.data.corpus import Corpus, CorpusEntry
 from specdec.train.data.manifest import require_same, target_settings, update_weights_identity
+from specdec.train.data.seen_prompts import seen_prompt_keys
 from specdec.train.data.shards import new_sample
 from specdec.train.data.stored_prompts import SourcesChanged, StoredPrompts
 from specdec.train.distributed import Distributed
@@ -292,7 +293,8 @@ class PromptPlan:
         """Write `entries` as shards, and save the manifest with `changes` if anything is new."""
         data = self.data
         num_shards_before = len(corpus.shards)
-        corpus.append(entries, data.shard_size, data.validation, data.seed)
+        seen_keys = seen_prompt_keys(self.recipe)
+        corpus.append(entries, data.shard_size, data.validation, data.seed, seen_keys)
         if not changes and len(corpus.shards) == num_shards_before:
             return
         if self.written and not changes:
