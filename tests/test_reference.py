@@ -51,6 +51,6 @@ def test_the_readmes_python_example_runs_and_its_head_drafts(model, capsys, monk
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     shorter = example.replace("limit=7", "limit=2")
-    exec(shorter.replace("checkpoints/smollm2-135m-instruct/head", str(HEAD)), {})
+    exec(shorter.replace("checkpoints/smollm2-360m-instruct/head", str(HEAD)), {})
     assert sum(map(bool, example.splitlines())) <= 5
     assert float(capsys.readouterr().out.split()[-2]) > 1.5

@@ -303,7 +303,7 @@ class TimeSplit:
         return {
             "train.max_minutes": to_minutes(self.training_seconds),
             "train.batch_tokens": batch_tokens,
-            "train.lr": peak_rate(steps),
+            "train.lr": float(f"{peak_rate(steps):.1e}"),
             "train.validation_steps": math.ceil(steps / VALIDATIONS),
             "train.checkpoint_minutes": to_minutes(checkpoint_seconds),
         }
