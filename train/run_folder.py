@@ -43,7 +43,7 @@ def default_folder(target: TargetKeys) -> Path:
     digest = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
     preferred = Path("checkpoints", short_name)
     hashed = Path("checkpoints", f"{short_name}-{digest}")
-    last_part_only = Path("checkpoints", _slugify(Path(names[0]).name))
+    last_part_only = Path("checkpoints", slugify(Path(names[0]).name))
     for folder in (preferred, hashed, last_part_only):
         saved = recipe_file(folder)
         if saved.exists() and _absolute_names(load_recipe(saved).target) == names:
@@ -63,10 +63,10 @@ def _short_name(name: str) -> str:
     kept_parts = [parts.pop()]
     while len(parts) > 1 and GENERIC_CHECKPOINT_NAME.fullmatch(kept_parts[0].lower()):
         kept_parts.insert(0, parts.pop())
-    return _slugify("-".join(kept_parts))
+    return slugify("-".join(kept_parts))
 
 
-def _slugify(text: str) -> str:
+def slugify(text: str) -> str:
     """Return the text in lower case, with dashes for characters unfit for a file name."""
     return re.sub(r"[^\w.-]", "-", text.lower())
 

@@ -2,7 +2,6 @@
 
 import filecmp
 import logging
-import re
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +11,7 @@ from specdec.publish.records import RECIPE
 from specdec.support.hub import files_digest
 from specdec.target.snapshot import InMemoryTarget, is_snapshot
 from specdec.train.guards import lock_folder
-from specdec.train.run_folder import WRITTEN_NAMES, require_no_foreign_files
+from specdec.train.run_folder import WRITTEN_NAMES, require_no_foreign_files, slugify
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ def move_earlier_run(output: Path) -> Path | None:
 
 def _default_name(origin: str, snapshot: Path) -> str:
     """Return a run folder's name: the last part of the model's origin, and its weights' digest."""
-    name = re.sub(r"[^\w.-]", "-", Path(origin).name.lower()) or "model"
+    name = slugify(Path(origin).name) or "model"
     return f"{name}-{files_digest(sorted(snapshot.rglob('*.safetensors')))[:8]}"
 
 

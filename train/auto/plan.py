@@ -11,11 +11,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from specdec.errors import SpecdecError, first_line
 from specdec.heads.io import NATIVE, find_native_head
 from specdec.heads.kinds import load_head_class
 from specdec.heads.mtp_checkpoint import MissingMtp
-from specdec.prompts.chat import Chat
 from specdec.prompts.sources import SELF
 from specdec.support.hardware import pick_dtype
 from specdec.support.terminal import suppress_logs
@@ -23,21 +21,17 @@ from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.auto import budget, probe
 from specdec.train.auto.budget import MappingCost, SampleCost, TimeSplit
-from specdec.train.auto.candidates import DOWNLOAD_SECONDS, find_candidates
 from specdec.train.auto.memory import choose_gpu_count, memory_keys
 from specdec.train.auto.outlook import budget_warnings, outlook_lines
 from specdec.train.auto.start_choice import (
     StartChoice,
-    choose_start,
     layer_weights,
-    require_suitable,
 )
-from specdec.train.auto.start_trials import StartTrials, generate_trial_samples
+from specdec.train.auto.start_search import DRAFT_TOKENS, StartSearch, with_kind_keys
 from specdec.train.auto.survey import survey_prompts, survey_resources
 from specdec.train.checks.footprint import Footprint, Shapes, estimate_footprint
 from specdec.train.data.completion_sources import load_for_run
 from specdec.train.data.limits import PromptStats, pack_limits
-from specdec.train.data.seen_prompts import seen_prompt_keys
 from specdec.train.data.store import own_layout
 from specdec.train.distributed import Distributed
 from specdec.train.fit.for_engines import keys_for_engines, unsupported_reasons
@@ -56,7 +50,6 @@ from specdec.train.start.fusion import HELD_OUT_TOKENS, tokens_to_fit
 
 log = logging.getLogger(__name__)
 
-DRAFT_TOKENS = 4
 EXPENSIVE_ROUND_COST = 1.4
 """Where a round costs more plain steps than this, a draft of half the length often pays better, so
 that is measured too."""
@@ -127,7 +120,7 @@ class Planner:
         self._without_head = self.recipe
         """The recipe before any choice about the head. Each candidate start builds on it."""
         if recipe.head.continues:
-            self.recipe = self._with_kind_keys(self.recipe)
+            self.recipe = with_kind_keys(self.recipe, self.on_cpu)
         else:
             self._choose_new_head()
         self.prompts = self.dist.broadcast(survey_prompts(self.recipe, info))
@@ -222,14 +215,7 @@ class Planner:
         self._set({"head.kind": NATIVE if self._can_use_native_mtp() else DEFAULT_KIND})
         engine_keys = keys_for_engines(self.recipe, self.info)
         self.recipe = self.recipe.with_keys(Source.ENGINES, engine_keys)
-        self.recipe = self._with_kind_keys(self.recipe)
-
-    def _with_kind_keys(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
-        """Return the recipe with the planned keys for its kind of head on this type of device."""
-        keys = load_head_class(recipe.head.kind).planned_keys(DRAFT_TOKENS, self.on_cpu)
-        if self.on_cpu:
-            keys |= {"head.dtype": "bfloat16", "train.muon_steps": 3}
-        return recipe.with_keys(Source.PLAN, keys)
+        self.recipe = with_kind_keys(self.recipe, self.on_cpu)
 
     def _choose_start(
         self, target: Target, seconds: float, speeds: probe.Throughput, training_tokens: float
@@ -240,58 +226,19 @@ class Planner:
         """
         if self.recipe.head.init is not None:
             return StartChoice()
+        search = StartSearch(self._without_head, target, self.on_cpu)
         choice = StartChoice()
         if self.dist.is_main:
             with explain_oom("trying heads to start from", "Pass --head.init random"):
-                choice = self._search(target, START_FRACTION * seconds, speeds, training_tokens)
+                choice = search.run(
+                    self.prompts.examples, START_FRACTION * seconds, speeds.decode, training_tokens
+                )
         choice = self.dist.broadcast(choice)
         if choice.is_found:
-            self.recipe = self._starting_from(choice.init)
+            self.recipe = search.starting_from(choice.init)
         elif self._head_plan(self.recipe).start is None:
             choice.lines.append("Starting from random weights, which should end best in this time.")
         return choice
-
-    def _search(
-        self, target: Target, seconds: float, speeds: probe.Throughput, training_tokens: float
-    ) -> StartChoice:
-        """Find the candidates, measure those that suit the recipe, and choose one or none.
-
-        Downloads may take `seconds`, and so may the completions that they are measured on.
-        """
-        log.info("Looking for a head to start from.")
-        found = find_candidates(self._without_head, self.info, max(seconds, DOWNLOAD_SECONDS))
-        lines = list(found.notes)
-        suitable = []
-        for candidate in found.usable:
-            try:
-                recipe = self._starting_from(candidate.init)
-                require_suitable(candidate, recipe, self.info)
-            except SpecdecError as error:
-                lines.append(f"Not taken: {candidate.origin}. {first_line(error)}")
-            else:
-                suitable.append((candidate, recipe))
-        if not suitable:
-            return StartChoice(lines)
-        data = self.recipe.data
-        chat = Chat(self.info, data.chat_options).with_tools(data.tools)
-        samples = generate_trial_samples(
-            target, chat, self.prompts.examples, seconds * speeds.decode, data.max_new_tokens
-        )
-        if not samples:
-            return StartChoice([*lines, "No completion was long enough to try a head on."])
-        choice = choose_start(suitable, StartTrials(target, samples, DRAFT_TOKENS), training_tokens)
-        choice.lines[:0] = lines
-        return choice
-
-    def _starting_from(self, init: str | None) -> ResolvedRecipe:
-        """Return the recipe that continues the head `init`, or for None the target's own MTP."""
-        recipe = self._without_head.without_key(Source.OVERRIDE, "head.init")
-        keys = {"head.kind": NATIVE} if init is None else {"head.init": init}
-        recipe = with_continued_head(recipe.with_keys(Source.PLAN, keys))
-        # With the earlier run's seed, the target would write the same `self` prompts again.
-        if num_seen := len(seen_prompt_keys(recipe)):
-            recipe = recipe.with_keys(Source.PLAN, {"data.seed": num_seen})
-        return self._with_kind_keys(recipe)
 
     def _mapping_cost(
         self, head_plan: HeadPlan, speeds: probe.Throughput, start: StartChoice

@@ -1,6 +1,5 @@
 """Measure the heads that a run could start from, on a few of the target's own completions."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -16,15 +15,13 @@ from specdec.target.model import Target
 from specdec.train.auto.candidates import Candidate
 from specdec.train.data.completion_sources import load_for_run
 from specdec.train.data.features import StateReader
-from specdec.train.data.packing import Packer
+from specdec.train.data.packing import Packer, has_anchors
 from specdec.train.data.shards import Sample, new_sample
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.fit.validation import replayed_accept_length
 from specdec.train.resolve import ResolvedRecipe, Source
 from specdec.train.start.mapping import HeadMapping
 from specdec.train.start.token_bridge import MISSING, TokenBridge
-
-log = logging.getLogger(__name__)
 
 TRIAL_PROMPTS = (
     "Why do some lakes freeze in winter while others nearby do not?",
@@ -84,7 +81,7 @@ def generate_trial_samples(
     params = RequestParams(min(length, max_length), batch_size=len(prompts))
     outputs = Engine(target, greedy_graphs=True).generate(prompts, params)
     samples = [new_sample(output.prompt_ids, output.token_ids) for output in outputs]
-    return [sample for sample in samples if _has_anchors(sample)]
+    return [sample for sample in samples if has_anchors(sample)]
 
 
 class StartTrials:
@@ -123,7 +120,7 @@ class StartTrials:
         old_target = load_for_run(recipe.target, mapping.old_info, target.dtype, str(target.device))
         bridge = TokenBridge.between(target, old_target)
         respelled = [_respell(sample, bridge, old_target.max_model_len) for sample in self.samples]
-        respelled = [sample for sample in respelled if _has_anchors(sample)]
+        respelled = [sample for sample in respelled if has_anchors(sample)]
         if not respelled:
             raise SpecdecError("Its own target cannot read these prompts.")
         start = perf_counter()
@@ -153,11 +150,6 @@ class StartTrials:
         keys = {"train.depth": self.draft_tokens, "train.compile": False}
         recipe = recipe.with_keys(Source.OVERRIDE, keys)
         return replayed_accept_length(head, target, recipe, packer, packer.trained.tolist())
-
-
-def _has_anchors(sample: Sample) -> bool:
-    """Return whether a sample's completion is long enough for a token to be drafted."""
-    return int(sample.loss_mask.sum()) > 1
 
 
 def _respell(sample: Sample, bridge: TokenBridge, max_model_len: int) -> Sample:

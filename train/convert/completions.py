@@ -29,7 +29,7 @@ from specdec.target.model import Target
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.features import StateReader
 from specdec.train.data.manifest import WEIGHTS
-from specdec.train.data.packing import StateSource, whole_chunk
+from specdec.train.data.packing import StateSource, has_anchors
 from specdec.train.data.reuse import open_reused
 from specdec.train.data.shards import Sample, Samples, new_sample
 from specdec.train.data.store import FeatureStore
@@ -124,7 +124,7 @@ def _take(stream: Iterable[Completion], max_tokens: int) -> list[Completion]:
     num_bytes = 0
     num_tokens = 0
     for completion in stream:
-        if _has_anchors(completion.sample):
+        if has_anchors(completion.sample):
             completions.append(completion)
             num_bytes += completion.states.nbytes
             num_tokens += int(completion.sample.loss_mask.sum())
@@ -132,11 +132,6 @@ def _take(stream: Iterable[Completion], max_tokens: int) -> list[Completion]:
         if (is_full or num_tokens >= max_tokens) and len(completions) >= MIN_COMPLETIONS:
             break
     return completions
-
-
-def _has_anchors(sample: Sample) -> bool:
-    """Return whether a sample's completion is long enough to draft in."""
-    return bool(len(whole_chunk(0, sample, 1).anchors))
 
 
 def _find_run_samples(source: ExportSource) -> RunSamples | None:
@@ -184,7 +179,7 @@ def _collection_order(samples: Samples, run_held_out: np.ndarray) -> list[int]:
     usable = [
         number
         for number, sample in enumerate(samples)
-        if _has_anchors(sample) and not sample.images
+        if has_anchors(sample) and not sample.images
         if (~sample.loss_mask).sum() <= MAX_PROMPT_TOKENS
     ]
     random.Random(0).shuffle(usable)

@@ -1,14 +1,12 @@
 """Export and push heads, converting for llama.cpp those that need it."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from specdec.errors import SpecdecError
 from specdec.publish import export, push
 from specdec.publish.gguf_heads import HeadConverter
-from specdec.train.convert.run import convert_for_llama_cpp
+from specdec.train.convert.run import convert_for_llama_cpp, require_minutes
 
 
 def export_head(
@@ -54,6 +52,5 @@ def preview(
 def _converter(minutes: float | None) -> HeadConverter:
     """Return the function that converts a head in about `minutes`, after checking that number."""
     # `push` goes on after a failed conversion, but should stop at a mistaken flag.
-    if minutes is not None and not 0 < minutes < math.inf:
-        raise SpecdecError(f"convert-minutes is {minutes}. Use a number above 0.")
+    require_minutes(minutes)
     return partial(convert_for_llama_cpp, minutes=minutes)

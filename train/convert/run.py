@@ -38,6 +38,12 @@ MIN_KEPT = 0.9
 MAX_FOLDING_TOKENS = 4096
 
 
+def require_minutes(minutes: float | None) -> None:
+    """Raise a `SpecdecError` unless a conversion's time is None, or finite and above 0."""
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise SpecdecError(f"convert-minutes is {minutes}. Use a number above 0.")
+
+
 def convert_for_llama_cpp(source: ExportSource, minutes: float | None = None) -> Head:
     """Return an EAGLE-3 head's closest equivalent without `fc_norm` and `norm_output`, on the CPU.
 
@@ -45,8 +51,7 @@ def convert_for_llama_cpp(source: ExportSource, minutes: float | None = None) ->
     after on held-out completions. Raises a `SpecdecError` if too much of it is lost.
     """
     minutes = DEFAULT_MINUTES if minutes is None else minutes
-    if not 0 < minutes < math.inf:
-        raise SpecdecError(f"convert-minutes is {minutes}. Use a number above 0.")
+    require_minutes(minutes)
     saved, _ = source.load()
     log.info("llama.cpp lacks the norms of EAGLE 3.1. Converting for about %g min.", minutes)
     target, calibration, held_out, spent = collect_completions(

@@ -99,6 +99,11 @@ def whole_chunk(number: int, sample: Sample, depth: int) -> Chunk:
     return Chunk(number, anchors, left_in_run.clamp(max=depth))
 
 
+def has_anchors(sample: Sample) -> bool:
+    """Return whether a sample's completion is long enough for a token to be drafted."""
+    return bool(len(whole_chunk(0, sample, 1).anchors))
+
+
 def subsample_anchors(chunk: Chunk, max_anchors: int | None, seed: int) -> Chunk:
     """Return the chunk with a random subset of at most `max_anchors` anchors. None keeps all."""
     if len(chunk.anchors) <= (max_anchors or math.inf):

@@ -4,7 +4,6 @@ The head keeps its size and its layers. It gets a new `fc` for the new target's 
 token tables of its own for the new target's vocabulary, so it needs nothing of the old target.
 """
 
-import logging
 from dataclasses import dataclass
 
 import torch
@@ -25,8 +24,6 @@ from specdec.train.recipe import HeadKeys
 from specdec.train.start.fusion import FusionFit
 from specdec.train.start.token_bridge import TokenBridge
 from specdec.train.start.token_tables import copy_token_tables
-
-log = logging.getLogger(__name__)
 
 FUSION_PREFIXES = ("fc.", "fc_norm.", "input_norm.", "mask_hidden")
 """The tensors whose shapes depend on the target's hidden states, which are not copied."""
