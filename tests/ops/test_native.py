@@ -12,7 +12,11 @@ from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_head
+from specdec.ops.attention import Scoring
+from specdec.ops.backends.interface import AttentionMetadata
+from specdec.ops.backends.native import NativeAttention
 from specdec.ops.fused_layer import FusedLayer, FusedNorm
+from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.ops.native import build
 from specdec.ops.native.linear import NativeLinear
 from specdec.ops.sampling import BatchSampling, Sampling, SamplingWork
@@ -90,13 +94,34 @@ def test_rounds_run_no_layer_in_python_and_give_the_stock_tokens(native_kernels,
     assert [answer.token_ids for answer in answers] == [stock_greedy(model, prompt, 9) for prompt in prompts]
 
 
-def test_in_bfloat16_neither_drafts_nor_neighbours_change_a_single_bit(native_kernels, trained, target_folder):
+@pytest.mark.parametrize("context", [0, 13, 32, 59])
+def test_a_trees_node_attends_exactly_as_a_plain_step_does(native_kernels, context):
+    torch.manual_seed(0)
+    nodes, path = 20, [0, 3, 4, 9, 15, 19]
+    q, (k, v) = torch.randn(1, 8, 1, 16), torch.randn(2, 3 * BLOCK_SIZE, 2, 16)
+
+    def attend(slots, length, visible):
+        metadata = AttentionMetadata(torch.arange(3)[None], torch.tensor([length]), visible[None, None], None, len(k))
+        keys, values = (x[slots].view(3, BLOCK_SIZE, 2, 16).transpose(1, 2) for x in (k, v))
+        return NativeAttention(metadata)(q, keys.mT.contiguous(), values.contiguous(), Scoring(0.3))
+
+    slots = torch.arange(len(k))
+    in_tree = attend(slots, context, torch.isin(torch.arange(nodes), torch.tensor(path)))
+    slots[context : context + len(path)] = context + torch.tensor(path)
+    assert torch.equal(in_tree, attend(slots, context + len(path) - 1, torch.tensor([True])))
+
+
+@pytest.mark.parametrize("tree_nodes", [None, 15])
+def test_in_bfloat16_neither_drafts_nor_neighbours_change_a_single_bit(
+    native_kernels, trained, target_folder, tree_nodes
+):
     target, prompts = open_target(target_folder(), dtype="bfloat16"), training_prompts(trained)[:3]
     drafter = drafter_for(find_head(trained / "head").load(target), target)
     alone = [
         Engine(target, keep_aux_layers=(2,)).generate([prompt], RequestParams(24, **TOGETHER))[0] for prompt in prompts
     ]
-    drafted = Engine(target, drafter, keep_aux_layers=(2,)).generate(prompts, RequestParams(24, 4, **TOGETHER))
+    params = RequestParams(24, 4, tree_nodes=tree_nodes, **TOGETHER)
+    drafted = Engine(target, drafter, keep_aux_layers=(2,)).generate(prompts, params)
     assert all(torch.equal(one.states, other.states) for one, other in zip(alone, drafted, strict=True))
     assert any(each.accepted for answer in drafted for each in answer.rounds)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <numeric>
 
 #include "threads.h"
 
@@ -78,6 +79,19 @@ void add_page(Index rows, const float* a, Index a_stride, const T* page, const T
     }
 }
 
+// Adds up a query's weights for its context and its ancestors. A weight's lane follows from its position in the text,
+// and not from its slot in the tree, so that a tree's node rounds exactly as a plain step would.
+inline float total_weight(const float* weights, Index context, const bool* in_tree, Index nodes) {
+    Floats sums{};
+    Index position = 0;
+    for (; position + WIDTH <= context; position += WIDTH) sums += load(weights + position);
+    float lanes[WIDTH];
+    store(sums, lanes);
+    for (Index s = position; s < context + nodes; s++)
+        if (s < context || in_tree[s - context]) lanes[position++ % WIDTH] += weights[s];
+    return std::accumulate(lanes, lanes + WIDTH, 0.0f);
+}
+
 // Turns one query's scores for the `blocks` in `columns` into unnormalised weights. Returns their total.
 // Its nodes are in the last of these blocks, and those follow each other. `chosen` is the query's own, or null.
 inline float weigh(float* scores, const Index* columns, Index blocks, const bool* chosen, const Visibility& seen,
@@ -92,11 +106,12 @@ inline float weigh(float* scores, const Index* columns, Index blocks, const bool
         if (!chosen[columns[block]]) std::fill_n(scores + block * BLOCK, BLOCK, -INFINITY);
     for (Index s = context; s < span; s++)
         if (s - context >= seen.nodes || !in_tree[s - context]) scores[s] = -INFINITY;
-    float top = -INFINITY, total = 0;
+    float top = -INFINITY;
 #pragma omp simd reduction(max : top)
     for (Index s = 0; s < span; s++) top = scores[s] > top ? scores[s] : top;
-#pragma omp simd reduction(+ : total)
-    for (Index s = 0; s < span; s++) total += scores[s] = exponential(scores[s] - top);
+#pragma omp simd
+    for (Index s = 0; s < span; s++) scores[s] = exponential(scores[s] - top);
+    float total = total_weight(scores, context, in_tree, seen.nodes);
     // A sink is one more score in the softmax, with no value.
     return heads.sinks ? total + exponential(heads.sinks[head] - top) : total;
 }
