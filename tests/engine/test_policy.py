@@ -61,8 +61,8 @@ def test_a_thin_gain_is_taken_for_one_row_and_left_for_a_batch(target, monkeypat
 
 
 def test_a_batch_tries_a_drafter_once_if_it_only_breaks_even_on_average(target, monkeypatch):
-    set_costs(monkeypatch, 0.7)  # One draft promises 1.8 / 1.7.
-    engine = Engine(target, SyntheticDrafter(target, 0.8, 50))
+    set_costs(monkeypatch, 0.55)  # One draft promises 1.65 / 1.55.
+    engine = Engine(target, SyntheticDrafter(target, 0.65, 50))
     lengths = drafted(engine, random_prompts([4] * 32), 40, batch_size=32)
     assert sum(lengths) == 32
 
@@ -137,3 +137,9 @@ def test_costs_between_batch_sizes_bend_where_one_rows_do():
 
     for rows in (2, 4, 8, 20):
         assert costs_at({1: costs(1), 32: costs(32)}, rows).verify == pytest.approx(costs(rows).verify)
+
+
+@pytest.mark.parametrize(("verify_cost", "is_tried"), [(1.45, True), (1.6, False)])
+def test_a_drafter_that_would_have_to_be_almost_perfect_gets_no_trial(verify_cost, is_tried):
+    costs = Costs(1, [1, verify_cost], {0: [0, 0.1]}, {})
+    assert DraftPolicy({0: [1]}, (), [0, 1]).choose(0, costs, 1.15).trial == is_tried

@@ -104,8 +104,12 @@ class DraftController:
         runner, costs = self._runner, self._costs
         max_depth = min(runner.shape.max_depth, self._policy.sizes[-1])
         for running, tree in zip(runner.running, self._start_trees(), strict=True):
+            request = running.request
             for index, lookup in self._lookups.items():
-                tree.add_lookup(index, lookup.guess(running.ngram_indexes[index], max_depth))
+                ngram_index = running.ngram_indexes[index]
+                num_indexed = len(ngram_index.tokens) - len(request.prompt_ids)
+                ngram_index.extend(request.output.token_ids[num_indexed:])
+                tree.add_lookup(index, lookup.guess(ngram_index, max_depth))
         if not self._policy.depths:
             return 0.0  # There is no drafter to compare them with.
         prices = self._policy.prices(PLAIN, costs, len(runner.running), self._margin)
@@ -165,14 +169,11 @@ class DraftController:
         return draft.cut(length) if params.needs_confidence else draft
 
     def learn(self, emitted: Sequence[Sequence[int]], accepted: Sequence[int], timed: bool) -> None:
-        """Update the statistics, the calibration and the lookups' indexes with each row's result.
+        """Update the statistics and the calibration with each row's result.
 
         A round that captured a graph is not `timed`, and so is not charged to the trial budget.
         """
         choice, costs = self._choice, self._costs
-        for running, tokens in zip(self._runner.running, emitted, strict=True):
-            for ngram_index in running.ngram_indexes.values():
-                ngram_index.extend(tokens)
         if not costs and len(self._runner.drafters) + len(self._lookups) < 2:
             return  # Nothing is ever chosen.
         # A candidate is accepted exactly where it equals the output, so it teaches even if it was

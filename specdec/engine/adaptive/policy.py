@@ -25,6 +25,9 @@ times its speedup."""
 TRIAL_SHARE = 0.01
 """The share of plain decoding time that goes into testing whether a drafter has become useful."""
 INITIAL_TRIAL_BUDGET = 1.0
+TRIAL_ACCEPTANCE = 0.85
+"""A drafter is tried only if it would pay at this acceptance rate. One that needs more can gain
+little, and a trial makes it catch up on every row."""
 ROWS_PER_REST = 4
 MAX_REST = 8
 """Lookups that did not pay rest for a round for every few rows, since their time grows with the
@@ -121,7 +124,7 @@ class DraftPolicy:
     def _trial_or_plain(self, costs: Costs, margin: float) -> DraftChoice:
         """Return a short trial of a drafter that seems not to pay, if in budget, or no drafter.
 
-        Only drafters that would pay at full acceptance are tried. Lookups need no trial.
+        Only drafters that would pay at `TRIAL_ACCEPTANCE` are tried. Lookups need no trial.
         """
         self._trial_budget += TRIAL_SHARE
         if self._trial_budget <= 0:
@@ -129,7 +132,7 @@ class DraftPolicy:
         candidates = [
             proposer
             for proposer, depths in self.depths.items()
-            if any(1 + depth > margin * costs.chain(proposer, depth) for depth in depths)
+            if any(_best_case(depth) > margin * costs.chain(proposer, depth) for depth in depths)
         ]
         if not candidates:
             return PLAIN
@@ -147,3 +150,8 @@ class DraftPolicy:
         # is sure to count.
         budget = min(self._trial_budget, INITIAL_TRIAL_BUDGET / len(accepted))
         self._trial_budget = budget + 1 + min(accepted) - MIN_SPEEDUP * cost
+
+
+def _best_case(depth: int) -> float:
+    """Return the accept length of a chain of `depth` draft tokens at `TRIAL_ACCEPTANCE`."""
+    return (1 - TRIAL_ACCEPTANCE ** (depth + 1)) / (1 - TRIAL_ACCEPTANCE)
