@@ -77,6 +77,7 @@ FAMILIES: dict[str, Family] = {
         uses_pixtral_processor=True,
         served_as_text_model=True,
     ),
+    "smollm3": Family(fused_layout="llama"),
     "mixtral": Family(served_by=_EAGLE1),
     "phi3": Family(served_by=_DENSE_ROUTES),
     "granite": Family(served_by=_LLAMACPP),

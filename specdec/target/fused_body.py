@@ -21,6 +21,9 @@ from specdec.target.vision import ImageInputs
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+NO_ROPE = "none"
+"""The key of a RoPE that rotates by nothing, for the layers that have none, as in SmolLM3."""
+
 
 def can_fuse(info: TargetInfo) -> bool:
     """Return whether `FusedBody` supports the target's family and activation function."""
@@ -55,6 +58,10 @@ class FusedBody(nn.Module):
         for prefix in dict.fromkeys(self.rope_prefixes):
             frequencies = signed(getattr(hf_rope, f"{prefix}inv_freq"))
             self.ropes[prefix] = frequencies, float(getattr(hf_rope, f"{prefix}attention_scaling"))
+        for index in range(info.layers):
+            if not getattr(decoder.layers[index].self_attn, "use_rope", True):
+                self.rope_prefixes[index] = NO_ROPE
+                self.ropes[NO_ROPE] = torch.zeros_like(self.ropes[""][0]), 1.0
         self.hf_mrope = hf_rope if info.uses_mrope else None
 
         eps = info.config.rms_norm_eps
