@@ -30,8 +30,9 @@ from specdec.train.start.token_bridge import TokenBridge
 
 log = logging.getLogger(__name__)
 
-TOKENS_PER_INPUT = 8
-"""The completion tokens to fit on for each input of `fc`. More add little that training lacks."""
+TOKENS_PER_INPUT = 32
+"""The most completion tokens to fit on for each input of `fc`. Up to about here, they add as much
+as training does in the same time, and training does not make up for them."""
 MIN_TOKENS = 8192
 HELD_OUT_TOKENS = 2048
 """The completion tokens that choose the penalty."""

@@ -4,13 +4,16 @@ Shapes: N rows, I inputs, O outputs.
 """
 
 from collections.abc import Callable
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
 PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 """The penalties to choose from, relative to each input's sum of squares."""
-FIRST_PENALTY = 0.2
+FIRST_PENALTY = 0.1
+TOLERATED_ERROR = 1.05
+"""How much held-out error, as a multiple of the least, a lower penalty may cost."""
 
 
 class Ridge:
@@ -49,20 +52,18 @@ class Ridge:
         return torch.cholesky_solve(self.cross.to(device), factor).T.to(self.gram.device)
 
     def solve_best(self, error: Callable[[Tensor], float]) -> tuple[Tensor, float]:
-        """Return the weight with the least held-out `error`, and the penalty that gave it.
+        """Return a weight, with the lowest penalty that keeps its held-out `error` near the least.
 
-        The error has one minimum, so the search stops as soon as it rises.
+        A head drafts better with less shrinkage than the least squared error asks for. The error
+        has one minimum, so only the penalties around it are tried.
         """
-        first = best = PENALTIES.index(FIRST_PENALTY)
-        best_weight = self.solve(FIRST_PENALTY)
-        least_error = error(best_weight)
-        for indices in (range(first + 1, len(PENALTIES)), range(first - 1, -1, -1)):
-            for index in indices:
-                weight = self.solve(PENALTIES[index])
-                weight_error = error(weight)
-                if weight_error >= least_error:
-                    break
-                best, best_weight, least_error = index, weight, weight_error
-            if best != first:
-                break
-        return best_weight, PENALTIES[best]
+        solve = lru_cache(maxsize=2)(lambda index: self.solve(PENALTIES[index]))
+        error_at = cache(lambda index: error(solve(index)))
+        index = PENALTIES.index(FIRST_PENALTY)
+        while index + 1 < len(PENALTIES) and error_at(index + 1) < error_at(index):
+            index += 1
+        least_error = error_at(index)
+        while index > 0 and error_at(index - 1) <= TOLERATED_ERROR * least_error:
+            index -= 1
+            least_error = min(least_error, error_at(index))
+        return solve(index), PENALTIES[index]
