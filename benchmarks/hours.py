@@ -17,7 +17,8 @@ from specdec.support.formats import read_metrics
 from specdec.support.gpus import Gpu, Hardware, parse_hardware
 from specdec.support.hardware import DTYPES, has_native_bfloat16
 from specdec.support.terminal import suppress_logs, table_lines
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.train.checks.footprint import Shapes
 from specdec.train.checks.hours import StageClock
 from specdec.train.checks.machine import Machine

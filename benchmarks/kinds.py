@@ -22,7 +22,7 @@ from specdec.report.metrics import Acceptance, CallTiming, decode_speed
 from specdec.report.model import describe_environment
 from specdec.report.text import environment_line
 from specdec.support.hardware import keep_freed_memory
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import FINAL
 from specdec.train.fit.head_init import HeadPlan

@@ -18,6 +18,7 @@ from specdec.train.checks.machine import Machine
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import DEFAULT_MAX_PROMPT_TOKENS
 from specdec.train.recipe_io import load_recipe
+from specdec.train.run_estimate import count_prompts, run_sizes
 from tests.nullgpu import launch
 from tests.nullgpu.cards import CARDS, DEFAULT_CARD
 from tests.nullgpu.counters import Counts
@@ -82,7 +83,9 @@ def measure(name: str, launch_as: str, every_stage: bool) -> bool:
         pretend_peers(PROCESSES, sharded=launch_as == "fsdp2")
     with TemporaryDirectory() as folder:
         dry = prepared(name, Path(folder), every_stage)
-        estimate = dry.sizes(dry.stats()).footprint(Machine.here(dry.dist, dry.recipe.target.gpus)).training_peak
+        estimate = (
+            run_sizes(dry, count_prompts(dry)).footprint(Machine.here(dry.dist, dry.recipe.target.gpus)).training_peak
+        )
         parts = counted_run(Run(dry.recipe, dry.stages))
     print(f"{name}, {launch_as}, {torch.cuda.get_device_name()}: --dry-run gives {estimate / 1e9:.1f} GB")
     print(f"  {'':<11}{'tensors GB':>11}{'reserved GB':>12}{'launches':>10}{'syncs':>8}{'compiles':>9}{'captures':>9}")

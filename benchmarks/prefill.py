@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.support.hardware import keep_freed_memory
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.load import load_target
 
 VOCAB = 1024

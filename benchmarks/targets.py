@@ -14,8 +14,8 @@ from specdec.heads.config import HeadConfig, provenance_for
 from specdec.heads.eagle3 import Eagle3Head
 from specdec.serving_engines.registry import ENGINES
 from specdec.target.config_files import MODELOPT
+from specdec.target.describe import describe_target
 from specdec.target.engine_taps import first_release
-from specdec.target.info import describe_target
 from specdec.target.quantized import unsupported_quantization_reason
 
 ENDING = "_config.json"

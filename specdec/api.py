@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from specdec.drafters.draft_device import DraftDevice
-from specdec.drafters.load import DrafterSource, split_drafter_name
-from specdec.drafters.parse import TRAINING_FREE, drafter_kind, warn_of_small_budget
+from specdec.drafters.load import DrafterSource
+from specdec.drafters.names import drafter_kind, split_drafter_name
+from specdec.drafters.parse import TRAINING_FREE, warn_of_small_budget
 from specdec.engine.engine import Engine
 from specdec.engine.options import make_params
 from specdec.engine.requests import RequestOutput, RequestParams, Update, require_prompt_fits
@@ -26,7 +27,8 @@ from specdec.prompts.served import OptionResolver
 from specdec.report.metrics import Acceptance
 from specdec.support.detokenizer import Detokenizer
 from specdec.support.random_state import preserve_random_state
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.load import load_target
 from specdec.target.snapshot import named_target
 

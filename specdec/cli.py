@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from specdec import __version__
 from specdec.commands import COMMANDS
+from specdec.commands.options import require_plausible_drafters
 from specdec.commands.parser import Parser
 from specdec.errors import SpecdecError
 from specdec.support import terminal
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        require_plausible_drafters(arguments)
         with terminal.progress_messages(arguments.verbose):
             for module in getattr(arguments, "plugin", ()):
                 import_plugin(module)

@@ -6,7 +6,11 @@ from specdec.cli import main, parse_arguments
 from specdec.commands import COMMANDS
 from specdec.commands.options import ENGINE_NAMES
 from specdec.commands.train_help import COMMON_KEYS
+from specdec.drafters.names import KNOWN_NAMES, require_plausible_drafter
+from specdec.drafters.parse import TRAINING_FREE
+from specdec.heads.io import NATIVE
 from specdec.serving_engines.registry import ENGINES
+from specdec.support.hub import REFERENCE
 from specdec.train.recipe import recipe_keys
 from specdec.train.recipe_io import override_problem
 from tests.tiny import run_python
@@ -33,6 +37,9 @@ TYPOS = {
     "eval --drafter ngram --batch_size 4": "Did you mean `--batch-size`?",
     "eval --drafter ngram -limit 4": "Did you mean `--limit`?",
     "eval --drafter ngram --engine vlm": "Did you mean `vllm`?",
+    "eval --drafter ngrams:map-k": "Did you mean `ngram`?",
+    "serve --drafter reference+sufix": "Did you mean `suffix`?",
+    "generate --drafter checkpoints/absent/head Hi": "There is no folder checkpoints/absent/head",
     "export head out --fromat vllm": "Did you mean `--format`?",
     "export head out --format sglagn": "Did you mean `sglang`?",
     "generate --dtype bf16 Hi": "Did you mean `bfloat16`?",
@@ -68,6 +75,16 @@ def test_what_only_looks_like_a_typo_is_taken():
     engines = ["TensorRT-LLM", "LM Studio", "llama.cpp", "vLLM==0.33", *ENGINES]
     assert parse_arguments(["eval", "--engine", *engines]).engine == engines
     assert tuple(ENGINES) == ENGINE_NAMES
+
+
+def test_a_drafter_that_only_looks_mistyped_is_taken(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("ngrams", "runs/c++/head", "runs/a:b/model"):
+        (tmp_path / folder).mkdir(parents=True)
+    names = ["ngrams", "runs/c++/head+suffix", "runs/a:b/model:mtp", "a/ngrams", "a/b:c/d", "suffix:cache=/a/b/c"]
+    for name in names:
+        require_plausible_drafter(name)
+    assert {*KNOWN_NAMES} == {*TRAINING_FREE, NATIVE, REFERENCE}
 
 
 def test_the_help_shows_the_common_keys_and_leads_to_the_others(capsys):

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import threading
 
 import pytest
@@ -138,3 +139,13 @@ def test_a_log_file_gets_a_few_whole_lines_of_progress_and_none_for_short_work(c
     error = capsys.readouterr().err
     assert re.fullmatch(r"(Long: \d+% \[[^\r\n]*\]\n)+", error)
     assert re.findall(r"(\d+)%", error) == ["0", "25", "50", "75", "100"]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_no_remaining_time_is_guessed_for_work_that_finishes_in_bursts(monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    for uneven in (False, True):
+        with terminal.progress_bar(total=100, desc="Work", uneven=uneven) as bar:
+            bar.update(5)
+            assert "5%" in str(bar)
+            assert ("<" in str(bar)) != uneven

@@ -32,6 +32,7 @@ LAYERS = [
     "train.final_eval train.run_folder",
     "train.checks",
     "train.pipeline train.convert",
+    "train.run_estimate",
     "train.auto",
     "train.refresh train.worker train.target_folder",
     "train.api",

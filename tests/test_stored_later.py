@@ -10,7 +10,7 @@ import specdec
 from specdec.publish.merged_target import with_merged_target
 from specdec.publish.source import ExportSource
 from specdec.support.images import digest_of
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.train.data.corpus import Corpus
 from specdec.train.data.shards import Samples
 from specdec.train.refresh.folder import RefreshFolder

@@ -10,7 +10,7 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.load import load_target
 from specdec.train.data.shards import read_samples
 from specdec.train.fit.head_init import HeadPlan
@@ -59,6 +59,7 @@ DELTA_NET = {
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3_ROPE, "num_hidden_layers": 8},
     "mistral": {"sliding_window": 6},
+    "smollm3": {"no_rope_layer_interval": 2},
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,10 @@ from specdec.prompts.chat import Chat
 from specdec.report.model import Report
 from specdec.serving_engines.support import warn_about_engines
 from specdec.support.hardware import dtype_name, pick_dtype
-from specdec.support.images import PlacedImage, largest_image
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.compiled_step import check_compiled_step
-from specdec.train.checks.dry_run import dry_run_lines
-from specdec.train.checks.footprint import Shapes
-from specdec.train.checks.machine import Machine
 from specdec.train.checks.oom_probe import probe_memory
-from specdec.train.checks.run_sizes import MEAN_SELF_PROMPT_TOKENS, RunSizes
+from specdec.train.checks.run_sizes import Deadline
 from specdec.train.data.completion_sources import source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
 from specdec.train.data.cut_completions import log_cut_completions
@@ -46,7 +41,7 @@ from specdec.train.data.prompts import PromptPlan
 from specdec.train.data.repair import repair_samples
 from specdec.train.data.reuse import open_reused, require_same_target
 from specdec.train.data.seen_prompts import seen_prompt_keys
-from specdec.train.data.shards import Sample, Samples, Shard, read_samples
+from specdec.train.data.shards import Samples, Shard, read_samples
 from specdec.train.data.store import FeatureStore
 from specdec.train.distributed import Distributed
 from specdec.train.final_eval import FinalEvaluation, report_without_decoding
@@ -101,7 +96,7 @@ def run_recipe(
 
 
 class Run:
-    """One training run, which `execute` carries out and `estimate` describes.
+    """One training run, which `execute` carries out.
 
     The constructor adds the recipe's remaining layers and raises for every mistake that it can
     find, before any weights load or the run folder changes. Every process must construct it.
@@ -157,8 +152,6 @@ class Run:
         self.state.progress()  # Raises if the checkpoint was trained with other settings.
         self.dtype = pick_dtype(target_dtype_name(recipe, self.dist.device), self.dist.device)
         self._require_alike_processes()
-        self._largest_image: PlacedImage | None = None
-        self._unwritten_prompts = 0
         self.extra_record: dict[str, Any] = {}
         """Further fields to write to run.json."""
 
@@ -194,33 +187,11 @@ class Run:
                 self.trackers.log_report(self.recipe, report)
             return report
 
-    def estimate(self, json_file: Path | None = None) -> list[str]:
-        """Return the lines of `--dry-run` for this machine, and write them to any `json_file`.
-
-        It raises whatever `execute` would raise before its long work, and changes no other file.
-        """
-        self.check_prerequisites()
-        self._check_stored_files(dry_run=True)
-        stored = self._stored_stats() if self.shards() else PromptStats(0, 0, 0)
-        stats = self.stats()
-        if stats != stored or self._has_pending_prompts():
-            self.source.connect(dry=True)
-        if self.store and self.stages != ("eval",):
-            completion_tokens = (stats.prompts - stored.prompts) * self.recipe.data.max_new_tokens
-            new_tokens = stats.tokens - stored.tokens + completion_tokens
-            new_bytes = new_tokens * self.store.own.row_bytes
-            self.store.require_room(self.store.bytes_needed(self.shards()) + new_bytes)
-        machine = Machine.here(self.dist, self.recipe.target.gpus)
-        return [
-            *dry_run_lines(self.sizes(stats), machine, json_file),
-            *self.source.instructions(stats.longest),
-        ]
-
     def check_prerequisites(self) -> None:
         """Raise if a requested stage lacks an earlier stage's output, or access to the Hub."""
         output = self.recipe.output
         if "sample" not in self.stages and any(
-            not corpus.begun or corpus.pending_shards() for corpus in self._corpora()
+            not corpus.begun or corpus.pending_shards() for corpus in self.corpora()
         ):
             raise SpecdecError(
                 f"{output} lacks its completions. Run --stage sample first, or every stage."
@@ -235,37 +206,43 @@ class Run:
         if "eval" in self.stages and self.dist.is_main:
             self.final_eval.require_hub_access(self.head_plan.config)
 
-    def stats(self) -> PromptStats:
-        """Count the run's prompts and their tokens, including prompts that are not stored yet.
+    def time_budget(self) -> Deadline | None:
+        """Return the time in which all stages must end, or None if only the recipe limits them."""
+        return None
 
-        This consumes the stream of new prompts, so the run cannot be executed afterwards.
+    def check_stored_files(self, dry_run: bool) -> None:
+        """Raise if the checkpoint is damaged or was trained on other data, and repair the samples.
+
+        With `dry_run`, the samples are checked and no file changes.
         """
-        if self.prompts is None:
-            return self._stored_stats()
-        new_lengths = (
-            len(self._track_largest_image(entry.sample).tokens) for entry in self.prompts.entries
-        )
-        stats = PromptStats.of(new_lengths, after=self._stored_stats() if self.shards() else None)
-        self_prompts = max(0, self.prompts.wanted - stats.prompts) if self.prompts.written else 0
-        self._unwritten_prompts = self_prompts
-        length = self._template_tokens() + MEAN_SELF_PROMPT_TOKENS if self_prompts else 0
-        return PromptStats.of(repeat(length, self_prompts), after=stats)
+        if "fit" in self.stages:
+            self.state.require_intact()
+            if shards := self.shards():
+                self.state.require_shards([shard.digest for shard in shards])
+        if self.stages != ("eval",):
+            own_corpus = Corpus(self.recipe.output) if self.prompts else None
+            repair_samples(own_corpus, self.reused, "sample" in self.stages, dry_run)
 
-    def sizes(self, stats: PromptStats) -> RunSizes:
-        """Return what the run's estimates are made from, for prompts with these `stats`."""
-        if any(corpus.has_images for corpus in self._corpora()):
-            for shard in self.shards():
-                for sample in read_samples(shard.prompts_path):
-                    self._track_largest_image(sample)
-        shapes = Shapes.of(self.info, self.head_plan, self.dtype, self._largest_image)
-        listed = sum(map(len, self.final_eval.workload.prompts.values()))
-        unwritten = self._unwritten_prompts
-        prefix = self._template_tokens() if unwritten == stats.prompts else 0
-        return RunSizes(self.recipe, shapes, stats, tuple(self.stages), listed, unwritten, prefix)
+    def corpora(self) -> list[Corpus]:
+        """Return the stored samples of the runs in `data.samples`, or else this run's own."""
+        return self.reused or [Corpus(self.recipe.output)]
+
+    def has_pending_prompts(self) -> bool:
+        """Return whether any stored prompt still lacks its completion."""
+        return any(corpus.pending_shards() for corpus in self.corpora())
+
+    def stored_stats(self) -> PromptStats:
+        """Count the stored prompts and their tokens. There must be at least one shard."""
+        shards = self.shards()
+        return PromptStats(
+            sum(shard.count for shard in shards),
+            sum(shard.tokens for shard in shards),
+            max(shard.longest for shard in shards),
+        )
 
     def shards(self) -> list[Shard]:
         """Return the shards of samples that the run uses: its own, or those of `data.samples`."""
-        return [shard for corpus in self._corpora() for shard in corpus.wanted()]
+        return [shard for corpus in self.corpora() for shard in corpus.wanted()]
 
     @cached_property
     def target(self) -> Target:
@@ -281,8 +258,8 @@ class Run:
         """Build the `Trainer` of the `fit` stage, over the stored samples."""
         recipe = self.recipe
         samples = Samples(self.shards())
-        held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
-        limits = self._pack_limits(self._stored_stats())
+        held_out = np.concatenate([corpus.held_out() for corpus in self.corpora()])
+        limits = self._pack_limits(self.stored_stats())
         states = self._training_states(samples)
         packer = Packer(samples, held_out, states, recipe.train, recipe.data.limit, limits)
         log.info(
@@ -328,7 +305,7 @@ class Run:
     def _set_up_folder(self) -> None:
         """Check the run folder's files, then write run.json, the new prompts and the recipe."""
         output = self.recipe.output
-        self._check_stored_files(dry_run=False)
+        self.check_stored_files(dry_run=False)
         if not self.state.path.exists() and self.stages != ("eval",):
             back_up_earlier_head(output)
         # This marks the folder as a run's, so it comes before the run's other files.
@@ -342,26 +319,13 @@ class Run:
             restore_left_out_shards(Corpus(output), self.recipe)
         save_recipe(self.recipe)
 
-    def _check_stored_files(self, dry_run: bool) -> None:
-        """Raise if the checkpoint is damaged or was trained on other data, and repair the samples.
-
-        With `dry_run`, the samples are checked and no file changes.
-        """
-        if "fit" in self.stages:
-            self.state.require_intact()
-            if shards := self.shards():
-                self.state.require_shards([shard.digest for shard in shards])
-        if self.stages != ("eval",):
-            own_corpus = Corpus(self.recipe.output) if self.prompts else None
-            repair_samples(own_corpus, self.reused, "sample" in self.stages, dry_run)
-
     def _check_resources(self) -> None:
         """Connect to any server, reserve disk space, try the largest batch and check the GPU.
 
         A failure of any of these then shows before the long wait for completions.
         """
         shards = self.shards()
-        has_pending_prompts = self._has_pending_prompts()
+        has_pending_prompts = self.has_pending_prompts()
         if has_pending_prompts:
             self.source.connect()
         if self.store and self.dist.is_main and self.stages != ("eval",):
@@ -378,7 +342,7 @@ class Run:
 
     def _try_largest_batch(self) -> None:
         """Train a throwaway head on the largest micro-batch, and raise if memory runs out."""
-        stats = self._stored_stats()
+        stats = self.stored_stats()
         longest = longest_sample(self.recipe, stats, self.info.max_model_len)
         limits = self._pack_limits(stats)
         with (
@@ -401,7 +365,7 @@ class Run:
         progress = self.state.progress()
         if not self.source.has_layers:
             return report_without_decoding(self.recipe, self.info, self.dtype, progress, self.dist)
-        self.final_eval.add_held_out(self._corpora())
+        self.final_eval.add_held_out(self.corpora())
         with explain_oom("evaluating", "Lower eval.batch_size or eval.max_new_tokens"):
             if self.chat.output_format.thinking and self.dist.is_main:
                 self.final_eval.thinking_parts = self._measure_thinking_parts()
@@ -410,13 +374,13 @@ class Run:
     def _measure_thinking_parts(self) -> dict[str, float]:
         """Return the head's accept length inside, after and without the held-out thoughts."""
         samples = Samples(self.shards())
-        held_out = np.concatenate([corpus.held_out() for corpus in self._corpora()])
+        held_out = np.concatenate([corpus.held_out() for corpus in self.corpora()])
         parts = split_by_thinking(samples, np.flatnonzero(held_out).tolist(), self.chat)
         if not parts:
             return {}
         is_stored = self.store and not self.store.missing(samples.shards)
         states = self.store.source(samples) if self.store and is_stored else self.reader
-        limits = self._pack_limits(self._stored_stats())
+        limits = self._pack_limits(self.stored_stats())
         return measure_parts(parts, self.recipe, self.target, states, limits)
 
     def _training_states(self, samples: Samples) -> StateSource | StateReader:
@@ -442,30 +406,8 @@ class Run:
         """Create a `StateReader` that caches the common prefixes of the first shard's samples."""
         shard = self.shards()[0]
         examples = read_samples(shard.path if shard.path.exists() else shard.prompts_path)
-        max_tokens = self._pack_limits(self._stored_stats()).slots
+        max_tokens = self._pack_limits(self.stored_stats()).slots
         return StateReader(self.target, self.taps, examples, max_tokens)
-
-    def _corpora(self) -> list[Corpus]:
-        """Return the stored samples of the runs in `data.samples`, or else this run's own."""
-        return self.reused or [Corpus(self.recipe.output)]
-
-    def _has_pending_prompts(self) -> bool:
-        """Return whether any stored prompt still lacks its completion."""
-        return any(corpus.pending_shards() for corpus in self._corpora())
-
-    def _stored_stats(self) -> PromptStats:
-        """Count the stored prompts and their tokens. There must be at least one shard."""
-        shards = self.shards()
-        return PromptStats(
-            sum(shard.count for shard in shards),
-            sum(shard.tokens for shard in shards),
-            max(shard.longest for shard in shards),
-        )
-
-    def _template_tokens(self) -> int:
-        """Return the tokens that the chat template and any tools add to a `self` prompt."""
-        chat = self.chat.with_tools(self.recipe.data.tools)
-        return len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
 
     def _pack_limits(self, stats: PromptStats) -> PackLimits:
         """Return the size limits of a packed micro-batch, for prompts with these `stats`."""
@@ -473,12 +415,6 @@ class Run:
         return pack_limits(
             self.recipe, stats, self.info.max_model_len, block_rows, self.dist.world_size
         )
-
-    def _track_largest_image(self, sample: Sample) -> Sample:
-        """Remember the sample's largest image if it is the largest yet; return the sample."""
-        largest_so_far = [self._largest_image] if self._largest_image else []
-        self._largest_image = largest_image([*largest_so_far, *sample.images])
-        return sample
 
     def _free_memory(self) -> None:
         """Collect garbage, and return cached accelerator memory to the device."""

@@ -200,7 +200,7 @@ def _chat_requests(
     from specdec.clients.timed import chat_request
     from specdec.prompts.served import OptionResolver
     from specdec.prompts.sources import PromptStream
-    from specdec.target.info import describe_target
+    from specdec.target.describe import describe_target
 
     info = None
     if arguments.target:

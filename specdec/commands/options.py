@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
+from specdec.drafters.names import require_plausible_drafter
 from specdec.errors import SpecdecError, first_line
 from specdec.support.terminal import did_you_mean
 
@@ -242,6 +243,13 @@ def request_options(arguments: Namespace) -> dict[str, Any]:
 
     values = {name: getattr(arguments, name, None) for name in KEYWORD_OPTIONS}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def require_plausible_drafters(arguments: Namespace) -> None:
+    """Raise if the command has a `--drafter` that is plainly mistyped."""
+    given = getattr(arguments, "drafter", None) or []
+    for name in given if isinstance(given, list) else [given]:
+        require_plausible_drafter(name)
 
 
 def drafter_names(arguments: Namespace) -> list[str]:

@@ -137,7 +137,7 @@ def run(arguments: Namespace) -> None:
     chat = None
     if arguments.target:
         from specdec.prompts.chat import Chat
-        from specdec.target.info import inspect_target
+        from specdec.target.describe import inspect_target
 
         info = inspect_target(arguments.target)
         chat = Chat(info)

@@ -80,6 +80,7 @@ def run(arguments: Namespace) -> None:
     from specdec.train.auto.other_hardware import estimate_plan, estimate_recipe
     from specdec.train.auto.timed_run import ModelJob
     from specdec.train.pipeline import STAGES, Run
+    from specdec.train.run_estimate import estimate_lines
 
     keep_freed_memory()
     stages = (arguments.stage,) if arguments.stage else STAGES
@@ -95,7 +96,9 @@ def run(arguments: Namespace) -> None:
             terminal.show_lines(estimate_plan(job, hardware, arguments.json))
             return
     if arguments.dry_run:
-        terminal.show_lines(job.estimate(arguments.json))
+        json_file = arguments.json
+        lines = estimate_lines(job, json_file) if isinstance(job, Run) else job.estimate(json_file)
+        terminal.show_lines(lines)
     elif (report := job.execute()) is not None:
         _show_outcome(report, job.recipe.output)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from specdec.drafters.assistant import AssistantDrafter
 from specdec.drafters.block import BlockDrafter
 from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.head import HeadDrafter
+from specdec.drafters.names import drafter_kind, split_drafter_name
 from specdec.drafters.parallel import ParallelDrafter
-from specdec.drafters.parse import SYNTHETIC, Proposer, ProposerFactory, drafter_kind, training_free
+from specdec.drafters.parse import SYNTHETIC, Proposer, ProposerFactory, training_free
 from specdec.drafters.sequential import SequentialDrafter
 from specdec.errors import SpecdecError
 from specdec.heads.base import Head
@@ -29,26 +29,6 @@ def drafter_for(head: Head, target: Target) -> HeadDrafter:
     """Wrap a head in the drafter that `head.drafter` gives, as a class or a key of `DRAFTERS`."""
     drafter_class = DRAFTERS.get(head.drafter, head.drafter)
     return drafter_class(head, target)
-
-
-def split_drafter_name(name: str) -> list[str]:
-    """Split a drafter's name of the form `A+B` into the names of its proposers.
-
-    A folder's name may contain a plus sign too, so the longest existing path counts as one name.
-    """
-    pieces = name.split("+")
-    names = []
-    while pieces:
-        count = len(pieces)
-        while count > 1 and not Path("+".join(pieces[:count]).removeprefix("model:")).is_dir():
-            count -= 1
-        names.append("+".join(pieces[:count]).strip())
-        del pieces[:count]
-    if not all(names):
-        raise SpecdecError(
-            f"The drafter '{name}' has an empty part. Write a mix as A+B, as in HEAD+suffix."
-        )
-    return names
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from specdec.drafters.draft_device import DraftDevice
 from specdec.drafters.draft_model import ModelDrafter, SkipDrafter, SparseDrafter
 from specdec.drafters.interface import Drafter
 from specdec.drafters.lookup import NGRAMS, SUFFIX, Lookup, LookupVariant
+from specdec.drafters.names import drafter_arguments, drafter_kind
 from specdec.drafters.ngram_index import MAX_OCCURRENCES
 from specdec.drafters.ssd.drafter import SSDDrafter
 from specdec.drafters.synthetic import SyntheticDrafter
@@ -23,7 +24,8 @@ from specdec.ops.cpu_linear import round_linears
 from specdec.ops.native.shortlist import ShortlistLinear, can_shortlist
 from specdec.ops.sparse_attention import MIN_BUDGET
 from specdec.support.hardware import dtype_name
-from specdec.target.info import TargetInfo, inspect_target
+from specdec.target.describe import inspect_target
+from specdec.target.info import TargetInfo
 from specdec.target.layer_skip import require_skippable
 from specdec.target.load import load_target
 from specdec.target.model import Target
@@ -41,16 +43,6 @@ SSD_OPTIONS = ("guesses", "saguaro")
 
 class _DrafterSyntaxError(Exception):
     """A drafter's arguments are invalid. The message says how to write them."""
-
-
-def drafter_kind(name: str) -> str:
-    """Return the part of a drafter's name before the colon, such as `ngram`."""
-    return name.partition(":")[0]
-
-
-def drafter_arguments(name: str) -> list[str]:
-    """Return the comma-separated arguments after the colon: a variant or a model, and options."""
-    return [word.strip() for word in name.partition(":")[2].split(",") if word.strip()]
 
 
 def training_free(

@@ -35,7 +35,7 @@ def generate_outputs(
     prompt_ids = [prompt.encoded.ids for prompt in prompts]
     params = params_per_prompt(prompts, settings)
     outputs: dict[int, RequestOutput] = {}
-    with progress_bar(total=len(prompts), desc=label, unit="prompt", disable=label is None) as bar:
+    with progress_bar(total=len(prompts), desc=label, uneven=True, disable=label is None) as bar:
         for update in engine.stream(prompt_ids, params, keep_going=True):
             if update.finish:
                 outputs[update.request.number] = update.output

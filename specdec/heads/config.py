@@ -179,11 +179,12 @@ class HeadConfig(BaseModel):
             )
         return mismatches
 
-    def fitted(self, info: TargetInfo, name: str) -> Self:
+    def fitted(self, info: TargetInfo, name: str, to_train: bool = False) -> Self:
         """Check that the head can run on the target `info`, and return the config to use with it.
 
         The result has the fields that depend on the target filled in. Mismatched sizes raise
-        `SpecdecError`, and other weights of the same size only warn. `name` is the head's name.
+        `SpecdecError`, and other weights of the same size only warn, unless the head is fitted
+        `to_train` on them. `name` is the head's name.
         """
         provenance = self.specdec
         if mismatches := self.mismatches(info):
@@ -192,7 +193,7 @@ class HeadConfig(BaseModel):
                 f"{'; '.join(mismatches)}. Use it with {provenance.target or 'its own target'}, "
                 "or train a head for this target."
             )
-        if not provenance.has_same_target(info):
+        if not (to_train or provenance.has_same_target(info)):
             log.warning(
                 "The head %s was trained for %s. The target is %s, so fewer drafts may be "
                 "accepted.",

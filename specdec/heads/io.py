@@ -23,7 +23,8 @@ from specdec.support.formats import Format, write_text
 from specdec.support.hardware import dtype_name
 from specdec.support.hub import INDEX, WEIGHTS, fetch_head, local_head_folder, weights_digest
 from specdec.support.tensor_files import read_tensors, write_tensors
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.target.model_files import model_files
 
@@ -45,9 +46,9 @@ class HeadSource:
     is_in_target: bool = False
     """Whether the weights are part of the target's checkpoint."""
 
-    def fitted(self, info: TargetInfo) -> "HeadSource":
+    def fitted(self, info: TargetInfo, to_train: bool = False) -> "HeadSource":
         """Check the head against the target `info`, and return it with its config filled in."""
-        return replace(self, config=self.config.fitted(info, self.name))
+        return replace(self, config=self.config.fitted(info, self.name, to_train))
 
     def load(self, target: Target) -> Head:
         """Build the head for `target` and load its weights, in float32 on the CPU.

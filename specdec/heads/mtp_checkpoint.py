@@ -18,7 +18,8 @@ from specdec.support.hub import INDEX, WEIGHTS, fetch
 from specdec.support.hub_lookups import CARD, HubLookups
 from specdec.support.tensor_files import read_metadata, read_tensors
 from specdec.target.ancestors import Relative, with_ancestors
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.model_files import ADAPTER_CONFIG, CONFIG, LEFTOVERS, model_files, read_json
 from specdec.target.quantized import requantize_like

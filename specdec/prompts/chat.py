@@ -1,7 +1,6 @@
 """Convert conversations to token ids and back, with the target's tokenizer and chat template."""
 
 import copy
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,24 +16,20 @@ from specdec.prompts.messages import Message, UnusableRow, read_tools
 from specdec.prompts.rows import RAW_HINT, Prompt, without_last_turn_fields
 from specdec.prompts.screening import NO_COMPLETION
 from specdec.prompts.served import OptionResolver
-from specdec.prompts.sources import SELF, PromptSet, PromptStream, is_builtin
+from specdec.prompts.source_report import REJECTED, log_first_prompt, report_counts
+from specdec.prompts.sources import PromptSet, PromptStream
 from specdec.prompts.template import Template
 from specdec.prompts.thinking_modes import ModeChoice, names_switch, states_mode
 from specdec.support.detokenizer import decode
-from specdec.support.terminal import format_count
 from specdec.target.image_processor import ImageProcessor
 from specdec.target.info import TargetInfo
 from specdec.target.output_format import THINK_TAGS, read_output_format
 from specdec.target.serving_files import load_chat_files, stop_tokens
 
-log = logging.getLogger(__name__)
-
 CHUNK_CHARACTERS = 2**16
 """A long text's tokens are first counted in chunks of this size."""
 BOUNDARY_TOKENS = 64
 """The most tokens that cutting a text into chunks is assumed to add at each cut."""
-REJECTED = "refused by the chat template or tokenizer"
-"""The reason under which prompts that cannot be encoded are counted."""
 
 
 class TooLong(SpecdecError):
@@ -290,12 +285,12 @@ class Chat:
         num_encoded = 0
         for encoded in prompts.converted(encode_prompt, self._info.matches_served_name):
             if not num_encoded:
-                _log_first_prompt(prompts, self.text(encoded.prompt))
+                log_first_prompt(prompts, self.text(encoded.prompt))
             num_encoded += 1
             yield encoded
         if serving:
             serving.warn_about_rows(prompts.name)
-        _report_counts(prompts, num_encoded, too_long, remedy, first_error)
+        report_counts(prompts, num_encoded, too_long, remedy, first_error)
 
     def _is_rendered(self, text: str) -> bool:
         """Return whether text starts with a special token and holds the generation prompt."""
@@ -419,50 +414,3 @@ class Chat:
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """Detokenize `ids` as the continuation of the tokens `after`, and return the new text."""
         return decode(self.tokenizer, ids, after)
-
-
-def _log_first_prompt(prompts: PromptSet, text: str) -> None:
-    """Log a source's format and its first rendered prompt, shortened, for the user to check."""
-    if len(text) >= 400:
-        text = f"{text[:200]} ... {text[-150:]}"
-    formats = f", read as {'; '.join(prompts.formats)}" if isinstance(prompts, PromptStream) else ""
-    log.log(_log_level(prompts), "%s%s, begins: %r", prompts.name, formats, text)
-
-
-def _log_level(prompts: PromptSet) -> int:
-    """Return the level for news of a source. It is a detail unless the prompts are the user's."""
-    sources = prompts.sources if isinstance(prompts, PromptStream) else [prompts.name]
-    is_ours = all(name == SELF or is_builtin(name) for name in sources)
-    return logging.DEBUG if is_ours else logging.INFO
-
-
-def _report_counts(
-    prompts: PromptSet, num_encoded: int, too_long: str, remedy: str, first_error: str
-) -> None:
-    """Log how many prompts were used and skipped, or raise `SpecdecError` if none was usable.
-
-    `too_long` is the skip reason of long prompts, and `remedy` the advice for them. `first_error`
-    is the first message from the template or tokenizer, if they rejected a prompt.
-    """
-    name = prompts.name
-    num_usable = num_encoded + prompts.resumed
-    if not num_usable:
-        advice = prompts.remedy() or first_error or remedy
-        raise SpecdecError(
-            f"{name} has no usable prompt; skipped: {prompts.skipped_text()}. {advice}"
-        )
-    count_text = format_count(num_usable, "prompt")
-    log.log(_log_level(prompts), "%s: %s; skipped: %s.", name, count_text, prompts.skipped_text())
-    num_too_long = prompts.skipped[too_long]
-    if num_too_long:
-        log.warning(
-            "%d of %d prompts in %s are %s, and were left out. %s",
-            num_too_long,
-            num_usable + num_too_long,
-            name,
-            too_long,
-            remedy,
-        )
-    if first_error:
-        count = prompts.skipped[REJECTED]
-        log.warning("%s: %d left out as %s. The first: %s", name, count, REJECTED, first_error)

@@ -59,7 +59,7 @@ def sample_self_prompts(
     stop_tokens = _request_stop_tokens(engine, chat)
     sampling = Sampling(0.9, top_k=40)
     num_flawed = 0
-    with progress_bar(total=count, desc="Writing prompts", unit="prompt") as bar:
+    with progress_bar(total=count, desc="Writing prompts", uneven=True) as bar:
         for attempt in range(1, ATTEMPTS + 1):
             num_missing = count - len(prompts)
             num_spare = (num_missing // 8 + 4) * (attempt - 1)

@@ -15,8 +15,9 @@ from specdec.support.formats import Format
 from specdec.support.hub import is_repo_id
 from specdec.support.hub_lookups import CARD
 from specdec.support.tensor_files import open_safetensors
+from specdec.target.describe import describe_target
 from specdec.target.hf_model import load_hf_model
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.lora import (
     ADAPTER_WEIGHTS,
     VISION_TOWER,

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from specdec.drafters.load import split_drafter_name
-from specdec.drafters.parse import TRAINING_FREE, drafter_kind
+from specdec.drafters.names import drafter_kind, split_drafter_name
+from specdec.drafters.parse import TRAINING_FREE
 from specdec.errors import SpecdecError
 from specdec.heads.io import HeadSource
 from specdec.report.model import FORMAT

@@ -13,7 +13,8 @@ from specdec.heads.base import Head
 from specdec.heads.config import PORTABLE_ROPE, HeadConfig, provenance_for
 from specdec.heads.io import HeadSource, find_head, trained_target
 from specdec.serving_engines.deployment import Deployment, is_local, make_deployment
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.meta import MetaTarget
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.parse import Proposer, drafter_arguments, drafter_kind
+from specdec.drafters.names import drafter_arguments, drafter_kind
+from specdec.drafters.parse import Proposer
 from specdec.errors import SpecdecError
 
 COMMON_NGRAM_VARIANTS = ("longest", "simple")

@@ -26,6 +26,8 @@ LOGGED_FRACTION = 0.2
 MAX_SILENT_SECONDS = 600
 """After this long a progress line is due, however little was done."""
 LOGGED_BAR_FORMAT = "{desc}: {percentage:.0f}% [{elapsed}<{remaining}{postfix}]"
+UNEVEN_BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+LOGGED_UNEVEN_BAR_FORMAT = "{desc}: {percentage:.0f}% [{elapsed}{postfix}]"
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 """Matches lone surrogates, and control characters other than tab and newline."""
 ANSI_GREEN = "\x1b[32m"
@@ -156,16 +158,20 @@ class _LoggedProgress(tqdm):
         return silence >= (LOGGED_SECONDS if has_advanced else MAX_SILENT_SECONDS)
 
 
-def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
+def progress_bar(
+    iterable: Iterable[Any] | None = None, uneven: bool = False, **options: Any
+) -> tqdm:
     """Return a tqdm progress bar, made with `options`.
 
     It leaves the screen when its work is done. If standard error is not a terminal, it prints a few
-    plain lines instead.
+    plain lines instead. `uneven` work finishes in bursts, so no remaining time is guessed for it.
     """
     if sys.stderr.isatty():
+        if uneven:
+            options["bar_format"] = UNEVEN_BAR_FORMAT
         return tqdm(iterable, **options | {"leave": False})
     options |= {
-        "bar_format": LOGGED_BAR_FORMAT,
+        "bar_format": LOGGED_UNEVEN_BAR_FORMAT if uneven else LOGGED_BAR_FORMAT,
         "mininterval": LOGGED_SECONDS,
         "maxinterval": LOGGED_SECONDS,
     }

@@ -21,7 +21,8 @@ from specdec.ops.native.linear import new_weights
 from specdec.support.tensor_files import open_safetensors
 from specdec.target.hf_body import find_layer_stacks, get_decoder
 from specdec.target.hf_model import auto_class
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 from specdec.target.model_files import local_model_files
 
 if TYPE_CHECKING:

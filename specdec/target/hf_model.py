@@ -18,7 +18,8 @@ from transformers import (
 from specdec.errors import SpecdecError, first_line
 from specdec.support.hardware import dtype_name
 from specdec.target.gguf_target import gguf_dequantize_kwargs
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 from specdec.target.lora import VISION_TOWER
 from specdec.target.model_files import without_leftovers
 from specdec.target.quantized import FP8_SCALE_RENAMES, dequantizing_config, is_renamed_fp8

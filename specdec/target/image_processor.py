@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 from specdec.errors import SpecdecError, first_line
 from specdec.support.images import Image
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 
 MAX_CACHED_EXPANSIONS = 4096
 

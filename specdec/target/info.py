@@ -1,30 +1,20 @@
-"""Describe a target model from its config. No weights are loaded, so mistakes surface at once."""
+"""What is known of a target model without loading its weights."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from specdec.errors import SpecdecError, first_line
-from specdec.support.hub import files_digest
-from specdec.support.hub_errors import raise_if_hub_outage
-from specdec.target.config_files import SIZE_KEYS, is_known_to_transformers, read_config
+from specdec.errors import SpecdecError
+from specdec.target.config_files import is_known_to_transformers
 from specdec.target.engine_taps import first_release
 from specdec.target.families import SUPPORTED_FAMILIES_TEXT, Family, get_family
-from specdec.target.gguf_target import gguf_location, is_gguf_path, read_gguf_config
-from specdec.target.lora import Adapter, find_adapter, resolve_base_model
+from specdec.target.gguf_target import gguf_location, is_gguf_path
+from specdec.target.lora import Adapter
 from specdec.target.model_files import (
-    ADAPTER_CONFIG,
-    folder_digest,
-    model_files,
-    read_json,
     weight_digests,
 )
 
@@ -32,7 +22,6 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = {"linear_attention", "conv"}
 FORMAT_SUFFIXES = re.compile(r"([-._](b?f(p?)(16|32)|i?q\d\w*|gguf))+$")
 """Matches the dtype, quantisation and extension that end a model's name, as in `-q4_k_m.gguf`."""
-MTP_LAYER_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -281,137 +270,7 @@ class TargetInfo:
             raise self.unsupported_error(reason)
 
 
-def inspect_target(
-    name: str | Path, revision: str | None = None, adapter: str | Path | None = None
-) -> TargetInfo:
-    """Describe a target as `describe_target` does, and raise if our decoder cannot run it."""
-    info = describe_target(name, revision, adapter)
-    info.require_supported()
-    return info
-
-
-def describe_target(
-    name: str | Path, revision: str | None = None, adapter: str | Path | None = None
-) -> TargetInfo:
-    """Read a target's config into a `TargetInfo`, even if only a serving engine can run it.
-
-    `name` is a Hub id, a folder or a GGUF file. If it holds only a LoRA, the result describes that
-    LoRA's base model with the LoRA as its adapter.
-    """
-    path = Path(name).expanduser()
-    if is_gguf_path(name):
-        config = read_gguf_config(path)
-        lora = None if adapter is None else find_adapter(adapter)
-        return TargetInfo(str(path.absolute()), files_digest([path]), config, lora)
-
-    name = str(path.resolve()) if path.is_dir() else str(name)
-    with explaining_load_errors(name):
-        lora_config = read_json(name, ADAPTER_CONFIG, revision)
-        # Weights beside an adapter are merged ones. A config.json proves nothing, as Axolotl saves
-        # the base model's beside a bare adapter.
-        if lora_config is not None and not model_files(name, revision):
-            if adapter is not None:
-                raise SpecdecError(
-                    f"The target {name} is itself a LoRA. Name its base model, or leave out the "
-                    "adapter."
-                )
-            return _describe_lora(name, revision, lora_config)
-        if path.is_dir() and not (path / "config.json").is_file():
-            raise SpecdecError(
-                f"The target folder {name} has no config.json. {_suggest_checkpoints(path)}"
-            )
-        config_dict, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
-        config = read_config(name, revision, config_dict)
-    if "draft_vocab_size" in config_dict:
-        raise SpecdecError(f"{name} is a draft head, not a target. Pass it as the drafter.")
-
-    info = TargetInfo(
-        name,
-        revision=folder_digest(path) if path.is_dir() else _cached_commit(name, revision),
-        whole_config=config,
-        adapter=None if adapter is None else find_adapter(adapter),
-        declares_mtp=_declares_mtp(config_dict),
-        has_remote_code="auto_map" in config_dict,
-    )
-    if not all(getattr(info.config, key, None) for key in SIZE_KEYS):
-        raise info.unsupported_error(
-            info.unsupported_reason or "its config lacks the sizes of a transformer"
-        )
-    return info
-
-
-@contextmanager
-def explaining_load_errors(name: str) -> Iterator[None]:
-    """Re-raise transformers' errors in loading model `name` as `SpecdecError`s with a remedy."""
-    try:
-        yield
-    except ImportError as error:
-        message = f"The target {name} needs a package that is not installed. {error}"
-        raise SpecdecError(message.strip()) from error
-    except SpecdecError:
-        raise
-    except Exception as error:
-        raise_if_hub_outage(error, name)
-        if not isinstance(error, OSError | ValueError):
-            raise
-        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            raise SpecdecError(
-                f"The target {name} is gated. Ask for access at https://huggingface.co/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            ) from error
-        if "trust_remote_code" in str(error):
-            raise SpecdecError(
-                f"The target {name} needs code from its repository, which specdec does not run. "
-                "Use a checkpoint whose class is part of transformers."
-            ) from error
-        raise SpecdecError(
-            f"The target {name} could not be loaded: {first_line(error)}. Give the Hub id or "
-            "folder of a model with safetensors weights and a tokenizer; for a private or gated "
-            "one, run `hf auth login` first."
-        ) from error
-
-
-def _describe_lora(name: str, revision: str | None, lora_config: dict[str, Any]) -> TargetInfo:
-    """Describe the base model that a LoRA's config names, with the LoRA `name` as its adapter."""
-    base = describe_target(resolve_base_model(name, lora_config), lora_config.get("revision"))
-    if base.adapter:
-        raise SpecdecError(
-            f"The base of the LoRA {name} is a LoRA too. Merge that one, and name it as target."
-        )
-    return replace(base, adapter=find_adapter(name, revision))
-
-
-def _declares_mtp(config_dict: dict[str, Any]) -> bool:
-    """Return whether config.json, or the text config in it, gives a number of MTP layers."""
-    sections = (config_dict, config_dict.get("text_config") or {})
-    return any(section.get(key) for section in sections for key in MTP_LAYER_COUNT_KEYS)
-
-
 def _bare_model_name(name: str) -> str:
     """Return the last component of a Hub id or path, in lower case and without format suffixes."""
     last_component = name.rstrip("/").rpartition("/")[2]
     return FORMAT_SUFFIXES.sub("", last_component.lower())
-
-
-def _suggest_checkpoints(folder: Path) -> str:
-    """Return advice that lists the three newest checkpoints inside a trainer's output folder.
-
-    Only the user knows which of them is wanted, so none is chosen.
-    """
-    checkpoints = {
-        path.parent
-        for subfolders in ("*", "*/*")
-        for filename in ("config.json", ADAPTER_CONFIG)
-        for path in folder.glob(f"{subfolders}/{filename}")
-    }
-    newest = sorted(checkpoints, key=lambda path: path.stat().st_mtime, reverse=True)[:3]
-    if not newest:
-        return "Give the folder of a transformers model or of a LoRA."
-    listed = ", ".join(map(str, newest))
-    return f"Name one of the checkpoints inside it, of which the newest is first: {listed}."
-
-
-def _cached_commit(name: str, revision: str | None) -> str | None:
-    """Return the commit to which the Hub cache resolves `revision`, or else `revision` itself."""
-    config_path = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config_path).parent.name if isinstance(config_path, str) else revision

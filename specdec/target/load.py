@@ -28,7 +28,8 @@ from specdec.target.held_weights import (
     widening_layers,
 )
 from specdec.target.hf_model import load_hf_model
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 from specdec.target.lora import load_adapter, merge_adapter
 from specdec.target.model import Target, has_quantized_layers
 from specdec.target.outline import Outline

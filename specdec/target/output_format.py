@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from transformers.utils import cached_file
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 
 THINKING_OPTION = "enable_thinking"
 """The chat option that switches thinking in every command, whatever the template calls it."""

@@ -13,7 +13,8 @@ from transformers.utils import cached_file
 from specdec.errors import SpecdecError
 from specdec.sampling_params import OPTION_SPECS
 from specdec.target.ancestors import find_tokenizer_lender
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 
 log = logging.getLogger(__name__)
 

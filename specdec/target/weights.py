@@ -6,7 +6,8 @@ from torch import Tensor
 
 from specdec.support.hub import fetch
 from specdec.support.tensor_files import open_safetensors
-from specdec.target.info import TargetInfo, explaining_load_errors
+from specdec.target.info import TargetInfo
+from specdec.target.load_errors import explaining_load_errors
 from specdec.target.model_files import weight_map
 from specdec.target.quantized import expanded
 

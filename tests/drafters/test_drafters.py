@@ -7,15 +7,15 @@ import torch
 
 from specdec import SpecdecError
 from specdec.api import Setup
-from specdec.drafters.load import split_drafter_name
 from specdec.drafters.lookup import NGRAMS
+from specdec.drafters.names import split_drafter_name
 from specdec.drafters.token_map import match_tokens
 from specdec.engine.adaptive.policy import PLAIN, DraftChoice, DraftPolicy
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.ops.sampling import Sampling
 from specdec.report.metrics import Acceptance
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.tiny import (
     FAMILIES,
     HYBRIDS,

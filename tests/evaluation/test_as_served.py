@@ -10,7 +10,7 @@ from specdec.prompts.messages import UnusableRow
 from specdec.prompts.rows import read_row
 from specdec.prompts.served import OptionResolver
 from specdec.prompts.sources import PromptStream
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.engine.test_schemas import SCHEMA, response_format
 from tests.tiny import PROMPTS, write_jsonl
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from specdec import SpecdecError
 from specdec.heads.config import choose_aux_layers
 from specdec.heads.io import find_head
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.tiny import EOS, LLAMA3_ROPE, VOCAB, open_target, save_target
 
 
@@ -81,8 +81,10 @@ def test_a_config_that_cannot_be_trusted_is_refused(head, change, message):
 def test_a_sibling_target_gives_a_warning_and_its_own_target_none(head, target_folder, tmp_path, caplog):
     caplog.set_level(logging.WARNING, "specdec")
     find_head(head).fitted(inspect_target(target_folder()))
+    sibling = inspect_target(save_target("llama", tmp_path / "sibling", seed=1))
+    find_head(head).fitted(sibling, to_train=True)
     assert not caplog.records
-    find_head(head).fitted(inspect_target(save_target("llama", tmp_path / "sibling", seed=1)))
+    find_head(head).fitted(sibling)
     assert "fewer drafts may be accepted" in caplog.text
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import specdec
 from specdec.heads.io import find_native_head, save_head
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.snapshot import CARD_TEXT
 from specdec.train.data.shards import new_sample
 from tests.heads.parity import DEPTH, assert_parity, stock_states, training_logits

@@ -11,7 +11,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.reading import Reading
 from specdec.prompts.sources import PromptStream, read_prompts
 from specdec.support.images import Image, digest_of
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.images.tiny import asking, data_url, png
 from tests.tiny import write_jsonl
 

@@ -8,8 +8,8 @@ import torch
 import specdec
 from specdec.publish.push import preview
 from specdec.target import device_map
+from specdec.target.describe import inspect_target
 from specdec.target.hf_model import load_hf_model
-from specdec.target.info import inspect_target
 from specdec.target.vision import Vision
 from specdec.train.auto import probe
 from specdec.train.checks.machine import Machine
@@ -17,6 +17,7 @@ from specdec.train.data.limits import PromptStats
 from specdec.train.data.shards import Samples, digest
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
+from specdec.train.run_estimate import count_prompts, run_sizes
 from tests.images.tiny import SEEING, Stock, asking, png
 from tests.tiny import write_jsonl, write_recipe
 
@@ -124,8 +125,8 @@ def test_every_family_is_sized_and_spread_as_it_is_loaded(cli, seeing, tmp_path,
 def test_the_dry_run_counts_the_tower_and_the_largest_image(seeing, tmp_path):
     def memory(*parts):
         run = Run(load_recipe(recipe_with_images(tmp_path, seeing("qwen3_5"), [parts])))
-        run.stats()
-        return run.sizes(PromptStats(1, 100, 100)).footprint(Machine.here(run.dist))
+        count = count_prompts(run)._replace(stats=PromptStats(1, 100, 100))
+        return run_sizes(run, count).footprint(Machine.here(run.dist))
 
     text, small, large = memory("Why?"), memory(png(0), "Why?"), memory(png(0), png(1, (64, 64)), "Why?")
     tower = Stock(seeing("qwen3_5")).model.model.visual

@@ -9,8 +9,8 @@ import PIL.Image
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from specdec.target.describe import inspect_target
 from specdec.target.image_processor import ImageProcessor
-from specdec.target.info import inspect_target
 from specdec.target.vision import on_device
 from tests.tiny import FAMILIES, SIZES, tokenizer
 

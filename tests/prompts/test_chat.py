@@ -9,7 +9,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.keys import prompt_key
 from specdec.prompts.reading import Reading
 from specdec.prompts.sources import PromptStream
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.prompts.samples import CALL, REPLY, RESULT, SYSTEM, TOOLS, USER
 from tests.tiny import BOS, EOS, tokenizer, write_jsonl
 

@@ -9,7 +9,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.rows import Prompt
 from specdec.prompts.self_conversations import mean_length, with_conversations
 from specdec.prompts.sources import PromptSet
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.tiny import TEMPLATE, save_target, tokenizer, training_prompts
 from tests.train.runs import run
 

@@ -11,7 +11,7 @@ from specdec.prompts.messages import UnusableRow
 from specdec.prompts.reading import Reading
 from specdec.prompts.rows import read_requests, read_row
 from specdec.prompts.sources import PromptStream, read_prompts
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.prompts.samples import CALL, REPLY, RESULT, SYSTEM, TEXT, TOOLS, USER, texts
 from tests.tiny import write_jsonl
 

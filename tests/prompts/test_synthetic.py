@@ -13,7 +13,7 @@ from specdec.prompts import self_prompts
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_prompts import sample_self_prompts
 from specdec.prompts.sources import read_prompts
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 
 
 class Scripted:
@@ -74,7 +74,7 @@ def test_repeats_and_evaluation_prompts_are_dropped(chat, monkeypatch, caplog):
 def test_every_slot_of_every_opening_is_filled():
     openings = [text for _, text in islice(self_prompts._sample_openings(random.Random(0)), 1500)]
     assert not any(self_prompts.SLOT.search(text) or ".." in text for text in openings)
-    assert len(set(openings)) > 900
+    assert len(set(openings)) > 1100
 
 
 def test_a_large_vocabulary_has_more_tokens_that_end_a_request_than_a_user_may_name(chat):

@@ -10,7 +10,7 @@ from specdec.prompts.content_format import takes_parts
 from specdec.prompts.rows import read_row
 from specdec.prompts.sources import PromptSet
 from specdec.support.detokenizer import Detokenizer, decode
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.prompts.samples import CALL, RESULT
 from tests.serving_engines.chat_requests import REQUESTS
 from tests.tiny import tokenizer

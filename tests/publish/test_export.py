@@ -15,7 +15,7 @@ from specdec.heads.io import find_head, find_native_head, new_head, save_head
 from specdec.publish.export import export_head
 from specdec.publish.push import preview
 from specdec.serving_engines.support import warn_about_engines
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe, packaged_recipes
 from tests.heads.test_mtp import ship_mtp

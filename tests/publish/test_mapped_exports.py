@@ -11,7 +11,7 @@ from specdec.heads.foreign_config import translate_config
 from specdec.heads.io import find_head, save_head
 from specdec.publish.export import export_head
 from specdec.serving_engines.registry import ENGINES
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.publish.heads import draft_logits, mapped_head
 from tests.tiny import VOCAB, open_target, random_head
 

@@ -12,7 +12,7 @@ from specdec import SpecdecError, evaluate
 from specdec.heads.io import save_head
 from specdec.publish.merged_target import with_merged_target
 from specdec.publish.source import ExportSource
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from tests.tiny import open_target, random_head, random_prompts, stock_model, tokenizer
 
 

@@ -10,7 +10,7 @@ import specdec
 from specdec.heads.io import find_head, new_head, save_head
 from specdec.publish.push import preview
 from specdec.serving_engines.registry import get_engine
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.train.fit.head_init import HeadPlan
 from specdec.train.recipe_io import load_recipe
 from tests.publish.heads import engine_support

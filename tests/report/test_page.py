@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -35,6 +36,7 @@ def test_the_page_opens_with_the_verdict_and_needs_nothing_else(measured, traine
     order = [measured.verdicts[0].headline, "Acceptance by position", "By prompt length", "Sample", "Training loss"]
     assert sorted(order, key=page.text.index) == order
     assert page.tags.count("svg") == 4
+    assert re.search(r"of the target's tokens\.\s+Cut", page.text)
     assert all(link.startswith("#") for link in page.links)
     assert not {"script", "link", "img"} & set(page.tags)
 

@@ -15,7 +15,7 @@ from transformers import LlamaConfig
 from specdec import SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.prompts.rows import read_row
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.serving_engines.chat_requests import REQUESTS
 from tests.serving_engines.servers import VLLM_ENVIRONMENT
 from tests.tiny import tokenizer

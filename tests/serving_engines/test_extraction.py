@@ -14,6 +14,7 @@ from specdec.train.data.features import compute_states
 from specdec.train.data.shards import Samples
 from specdec.train.pipeline import Run
 from specdec.train.recipe_io import load_recipe
+from specdec.train.run_estimate import estimate_lines
 from tests.serving_engines.servers import VLLM_ENVIRONMENT, serving
 from tests.serving_engines.subjects import DRAFTS, LENGTH, save_learnable_target, texts
 from tests.serving_engines.test_vllm import GREEDY, PYTHON, engine
@@ -28,7 +29,7 @@ ON_A_CPU = shlex.split("--enforce-eager --max-num-seqs 32 --distributed-executor
 def extracting(recipe, keys, log, dtype="float32", changes=()):
     """Yields the keys with the server's URL."""
     keys = keys | {"data.features": "server"}
-    printed = Run(load_recipe(recipe, keys)).estimate()[-1]
+    printed = estimate_lines(Run(load_recipe(recipe, keys)))[-1]
     for change in changes:
         printed = printed.replace(*change)
     _, *words = shlex.split(printed.replace("ExampleHiddenStatesConnector", "CpuConnector"))

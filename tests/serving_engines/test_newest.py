@@ -11,7 +11,7 @@ import torch
 from specdec.heads.io import save_head
 from specdec.publish.export import export_head
 from specdec.serving_engines.registry import get_engine
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.serving_engines.servers import VLLM_ENVIRONMENT
 from tests.serving_engines.subjects import DRAFTS, Subject, save_learnable_target
 from tests.serving_engines.test_vllm import GREEDY, INTERPRETED, PYTHON, engine, equal_drafts

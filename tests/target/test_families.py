@@ -9,8 +9,8 @@ from specdec.ops.attention import Scoring
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.target import hf_body
 from specdec.target.check import compare_with_hf
+from specdec.target.describe import inspect_target
 from specdec.target.fused_body import FusedBody
-from specdec.target.info import inspect_target
 from tests.tiny import FAMILIES, open_target, random_prompts, save_target, stock_model
 
 

@@ -10,7 +10,7 @@ from specdec import SpecdecError
 from specdec.heads.io import find_head
 from specdec.prompts.sources import read_prompts
 from specdec.support import hub
-from specdec.target import info, model_files
+from specdec.target import describe, model_files
 from tests.tiny import open_target, save_target
 
 
@@ -19,7 +19,7 @@ def test_a_gated_model_names_the_remedy(cli, monkeypatch):
         # As transformers reports it: an OSError, caused by the Hub client's own error.
         raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr(info.PreTrainedConfig, "get_config_dict", refuse)
+    monkeypatch.setattr(describe.PreTrainedConfig, "get_config_dict", refuse)
     status, _, error = cli("check", "--target", "owner/closed")
     assert status == 2
     assert "owner/closed is gated" in error
@@ -67,10 +67,10 @@ def test_a_failing_hub_is_not_reported_as_a_wrong_name(monkeypatch, error, messa
     def fail(*args, **kwargs):
         raise OSError("Cannot load.") from error
 
-    monkeypatch.setattr(info.PreTrainedConfig, "get_config_dict", fail)
+    monkeypatch.setattr(describe.PreTrainedConfig, "get_config_dict", fail)
     monkeypatch.setattr(hub, "snapshot_download", fail)
     monkeypatch.setattr("datasets.load_dataset", fail)
-    for use in (info.inspect_target, find_head, read_prompts):
+    for use in (describe.inspect_target, find_head, read_prompts):
         with pytest.raises(SpecdecError, match=message):
             use("owner/name")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from specdec.prompts.chat import Chat
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.output_format import find_output_format, read_output_format
 from tests.tiny import save_target, tokenizer
 

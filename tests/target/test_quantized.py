@@ -12,7 +12,7 @@ from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.heads.io import find_native_head
 from specdec.heads.mtp_checkpoint import write_mtp_checkpoint
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.target.quantized import expanded
 from tests.heads.test_mtp import ship_mtp
 from tests.tiny import open_target, random_prompts, stock_greedy, stock_model

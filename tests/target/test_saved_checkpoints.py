@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 import specdec
 from specdec.engine.requests import RequestParams
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.target.weights import read_saved
 from specdec.train.recipe import TargetKeys
 from specdec.train.run_folder import default_folder

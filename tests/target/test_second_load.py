@@ -14,11 +14,11 @@ from specdec.ops.native.linear import NativeLinear
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.support import passed_checks, user_cache
 from specdec.target import load
+from specdec.target.describe import inspect_target
 from specdec.target.held_weights import move_to_own_memory
-from specdec.target.info import inspect_target
 from tests.tiny import FAMILIES, open_target, random_prompts, run_python, save_target, stock_model
 
-OUTLINED = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+OUTLINED = ("llama", "mistral", "smollm3", "qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
 def save_in_half(family, folder, dtype=torch.bfloat16):

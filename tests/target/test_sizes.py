@@ -8,7 +8,8 @@ from transformers import AutoConfig
 
 from benchmarks.shapes import config_of
 from specdec.target import device_map
-from specdec.target.info import TargetInfo, inspect_target
+from specdec.target.describe import inspect_target
+from specdec.target.info import TargetInfo
 from specdec.target.sizes import checkpoint_bytes, list_weights, loaded_bytes
 from tests.target.test_variants import portable_four_bit_kernels, save_four_bit  # noqa: F401
 

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 import specdec
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.target.load import load_target
 from specdec.target.snapshot import InMemoryTarget
 from tests.images.tiny import asking, png
@@ -122,7 +122,9 @@ def test_a_snapshot_has_the_logits_of_the_model_in_memory(tied, tmp_path, varian
 
 
 @pytest.mark.parametrize("adapt", [lambda model: model, lora], ids=["plain", "qlora"])
-def test_a_quantised_model_stays_quantised_with_its_lora_beside_it(tied, tmp_path, adapt):
+def test_a_quantised_model_stays_quantised_with_its_lora_beside_it(tmp_path_factory, tmp_path, adapt):
+    # On a CPU with native bfloat16, bitsandbytes needs each row to hold whole blocks of 64.
+    tied = save_target("llama", tmp_path_factory.mktemp("base"), tie_word_embeddings=True, intermediate_size=128)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained(tied, quantization_config=config, device_map="cpu", use_kernels=False)
     assert_snapshot_computes_the_same(adapt(base), tmp_path)

@@ -6,7 +6,7 @@ from specdec.drafters.load import drafter_for
 from specdec.engine.engine import Engine
 from specdec.engine.requests import RequestParams
 from specdec.target import device_map, load, model
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from tests.tiny import open_target, random_head, random_prompts, stock_greedy, stock_model
 
 GPUS = [torch.device("cuda", index) for index in (1, 3, 5)]

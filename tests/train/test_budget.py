@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.ops.sampling import Sampling
 from specdec.prompts.rows import Prompt
 from specdec.prompts.sources import PromptSet
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.train.auto import probe
 from specdec.train.auto.budget import TimeSplit
 from specdec.train.auto.data_plan import DataPlanner

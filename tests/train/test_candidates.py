@@ -17,7 +17,7 @@ from specdec.heads.io import find_head, find_native_head, save_head
 from specdec.support import hub_lookups
 from specdec.support.hub import REFERENCE_FOLDER
 from specdec.target.ancestors import Relative, with_ancestors
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.train.auto import candidates, published_heads
 from specdec.train.recipe_io import build_recipe
 from specdec.train.start.lineage import lineage_fields

@@ -97,6 +97,7 @@ def test_a_converted_head_decodes_with_nearly_its_accept_length(trained, tmp_pat
     source = ExportSource.find(trained / "head")
     save_head(run.convert_for_llama_cpp(source, 1), tmp_path, torch.float32)
     setting = {"prompts": str(trained.parent / "prompts.jsonl"), "max_new_tokens": 33, "draft_tokens": 3}
+    setting["dtype"] = "float32"  # That of the text which the head has learnt.
     before, after = (
         specdec.evaluate(source.info.name, str(head), acceptance_only=True, **setting).acceptance[-1].accept_length
         for head in (trained / "head", tmp_path)

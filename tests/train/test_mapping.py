@@ -97,7 +97,9 @@ def recipe_for_disguise(tmp_path, source, **changes):
 
 
 def accept_length(target, head, prompts):
-    result = specdec.evaluate(target, head, prompts=prompts, draft_tokens=3, max_new_tokens=33, device="cpu")
+    # The heads have learnt a random model's float32 text, from which its bfloat16 text soon departs.
+    options = {"draft_tokens": 3, "max_new_tokens": 33, "device": "cpu", "dtype": "float32"}
+    result = specdec.evaluate(target, head, prompts=prompts, **options)
     return result.results[0].accept_length
 
 
@@ -259,6 +261,19 @@ def test_streamed_ridge_equals_least_squares_and_noise_raises_its_penalty():
         torch.testing.assert_close(weight.T.double(), expected, atol=1e-3, rtol=1e-2)
         penalties.append(penalty)
     assert penalties[0] == 0.001 and penalties[1] >= 0.2
+
+
+@pytest.mark.parametrize(
+    ("errors", "expected"),
+    [
+        ({0.01: 1.06, 0.03: 1.04, 0.1: 1, 0.2: 1.01}, 0.03),
+        ({0.4: 1.2, 0.8: 1.02, 1.6: 1, 0.2: 1.4, 0.1: 1.5}, 0.8),
+        ({0.003: 1.06, 0.01: 1, 0.03: 1.03, 0.1: 1.08}, 0.01),
+    ],
+)
+def test_the_penalty_is_the_lowest_whose_error_is_within_a_twentieth_of_the_least(monkeypatch, errors, expected):
+    monkeypatch.setattr(Ridge, "solve", lambda self, penalty: penalty)
+    assert Ridge(1, 1, CPU).solve_best(lambda penalty: errors.get(penalty, 9)) == (expected, expected)
 
 
 def test_a_token_that_the_old_vocabulary_lacks_is_spelt_in_its_pieces():

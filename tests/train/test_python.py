@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import specdec
 from specdec.heads.io import find_head
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.train import api, worker
 from tests.processes import free_port
 from tests.target.test_snapshot import CPU, lora, model_state, perturbed, random_state

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import specdec
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.train.data import features, store
 from specdec.train.data.corpus import Corpus, extend_split
 from specdec.train.data.features import StateReader, compute_states

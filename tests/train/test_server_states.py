@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import specdec
 from specdec.clients import connection, pool, state_files
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.target.layerless import LayerlessTarget
 from specdec.train.data import completion_sources, server_states
 from tests.tiny import save_target, stock_model, write_recipe

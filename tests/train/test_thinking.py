@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from specdec.engine.requests import RequestOutput, RequestParams
 from specdec.prompts.chat import Chat
 from specdec.prompts.thoughts import close_thought
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.train.auto import probe
 from specdec.train.auto.thinking import Modes, choose_modes
 from specdec.train.data.closed_thoughts import ThoughtLimit
@@ -70,7 +70,7 @@ def test_a_slow_machines_head_learns_thoughts_answers_and_both_modes(cli, endles
     prompts = write_jsonl(tmp_path / "p.jsonl", [{"prompt": f"Why {number}?"} for number in range(24)])
     keys = [f"--data.prompts={prompts}", "--data.limit=24", "--data.max_new_tokens=40", "--data.validation=0.3"]
     keys += ["--train.max_steps=40", "--train.batch_tokens=256", "--eval.limit=4", "--eval.max_new_tokens=8"]
-    keys += ["--eval.draft_tokens=4", "--head.init=random", "--target.device=cpu"]
+    keys += ["--eval.draft_tokens=4", "--head.init=random", "--target.device=cpu", "--target.dtype=float32"]
     status, output, error = cli("train", endless, *keys, "--output", run := tmp_path / "run")
     assert (status, "trained for both modes" in error, "closed after 24 tokens" in error) == (0, True, True), error
     assert ("train.lr" in error, "cut inside their thought" in error) == (False, False)

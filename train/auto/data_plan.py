@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from specdec.errors import SpecdecError
 from specdec.ops.kv_cache import BLOCK_SIZE
 from specdec.prompts.sources import SELF
-from specdec.target.info import TargetInfo, inspect_target
+from specdec.target.describe import inspect_target
+from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files
 from specdec.train.auto.budget import MAX_BATCH_PROMPTS, TimeSplit, batch_prompts
 from specdec.train.auto.rates import FULL_BATCH, RateSource

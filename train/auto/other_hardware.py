@@ -15,7 +15,6 @@ from specdec.prompts.readers.locate import HUB_SOURCE
 from specdec.prompts.sources import SELF
 from specdec.support.gpus import Hardware
 from specdec.support.hub import INDEX
-from specdec.support.images import largest_image
 from specdec.support.terminal import suppress_logs
 from specdec.target.info import TargetInfo
 from specdec.target.model_files import model_files, read_json
@@ -39,6 +38,7 @@ from specdec.train.data.limits import PromptStats
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import DEFAULT_MAX_PROMPT_TOKENS, RANDOM
 from specdec.train.resolve import ResolvedRecipe, Source
+from specdec.train.run_estimate import PromptCount, count_prompts, largest_image_of, run_sizes
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def _stand_in_run(
 def _survey(run: Run) -> tuple[RunSizes, str]:
     """Return a run's sizes from its first prompts. Others are read only if they must be counted."""
     if run.prompts is None:
-        return run.sizes(run.stats()), ""
+        return run_sizes(run, count_prompts(run)), ""
     data = run.recipe.data
     note = ""
     with suppress_logs(logging.WARNING):
@@ -173,21 +173,19 @@ def _survey(run: Run) -> tuple[RunSizes, str]:
         samples = [entry.sample for entry in entries]
         if data.limit and data.limit > len(samples) == MAX_SURVEYED_PROMPTS:
             first = PromptStats.of(len(sample.tokens) for sample in samples)
-            stats = PromptStats(
-                data.limit, data.limit * first.tokens // len(samples), first.longest
-            )
+            tokens = data.limit * first.tokens // len(samples)
+            stats = PromptStats(data.limit, tokens, first.longest)
+            count = PromptCount(stats, image=largest_image_of(samples))
             note = f"Those are scaled up to data.limit from the first {len(samples):,} prompts."
         else:
             run.prompts.entries = chain(entries, run.prompts.entries)
-            stats = run.stats()
-    sizes = run.sizes(stats)
+            count = count_prompts(run)
+    sizes = run_sizes(run, count)
     if not samples:
         return sizes, note
-    image = sizes.shapes.image or largest_image([each for one in samples for each in one.images])
     completions = [int(sample.loss_mask.sum()) for sample in samples]
     prompts = [sample.prompt() for sample in samples]
     sizes = sizes._replace(
-        shapes=sizes.shapes._replace(image=image),
         prefix_length=0 if sizes.self_prompts else common_prefix_length(prompts),
         kept_completion=fmean(completions) if data.keep_answers else None,
     )
@@ -211,4 +209,5 @@ def _assume_prompts(run: Run, error: SpecdecError) -> tuple[RunSizes, str]:
     mean = min(ASSUMED_PROMPT_TOKENS, longest // 2)
     log.warning("%s.", first_line(error))
     note = "Those lengths are assumed, since the recipe's prompts could not be read."
-    return run.sizes(PromptStats(data.limit, data.limit * mean, longest)), note
+    stats = PromptStats(data.limit, data.limit * mean, longest)
+    return run_sizes(run, PromptCount(stats)), note

@@ -80,7 +80,7 @@ class Probe:
         """Yield a probe, with a progress bar that lasts as long as the block."""
         log.info("Timing this machine, to plan the run.")
         with progress_bar(
-            total=PROBE_PARTS, desc="Planning", unit="part", disable=not dist.is_main
+            total=PROBE_PARTS, desc="Planning", uneven=True, disable=not dist.is_main
         ) as bar:
             yield cls(target, dist, bar)
 
@@ -264,8 +264,8 @@ def time_regression(inputs: int, device: torch.device) -> tuple[float, float]:
     product_seconds = (
         best_seconds(lambda: torch.mm(matrix, matrix), device, repeats=2) / PRODUCT_SIZE**3
     )
-    # Choosing the penalty takes about four solutions, which cost about as much as two products.
-    return inputs**2 * product_seconds, 2 * inputs**3 * product_seconds
+    # Choosing the penalty takes about six solutions, which cost about as much as three products.
+    return inputs**2 * product_seconds, 3 * inputs**3 * product_seconds
 
 
 def time_disk(folder: Path) -> DiskSpeed | None:

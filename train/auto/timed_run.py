@@ -12,20 +12,20 @@ from specdec.prompts.sources import SELF
 from specdec.publish.records import recipe_file
 from specdec.report.model import Report
 from specdec.support.terminal import is_verbose, suppress_logs
-from specdec.target.info import describe_target
+from specdec.target.describe import describe_target
 from specdec.train.auto.budget import to_minutes
 from specdec.train.auto.plan import Planner
 from specdec.train.auto.probe import Probe
 from specdec.train.auto.start_search import DRAFT_TOKENS
 from specdec.train.auto.thinking import untimed_keys
 from specdec.train.auto.train_plan import user_sets_training_budget
-from specdec.train.checks.run_sizes import MIN_TRAINING_FRACTION, Deadline, RunSizes
-from specdec.train.data.limits import PromptStats
+from specdec.train.checks.run_sizes import MIN_TRAINING_FRACTION, Deadline
 from specdec.train.distributed import Distributed
 from specdec.train.pipeline import STAGES, Run
 from specdec.train.recipe import Recipe
 from specdec.train.recipe_io import load_recipe, missing_recipe_message
 from specdec.train.resolve import ResolvedRecipe, Source, resolve
+from specdec.train.run_estimate import estimate_lines
 from specdec.train.run_folder import RUN_FORMAT, default_folder, save_recipe
 from specdec.train.shared_folder import require_shared_folder
 
@@ -54,14 +54,12 @@ class TimedRun(Run):
         if minutes is not None:
             self.extra_record["minutes"] = minutes
 
-    def sizes(self, stats: PromptStats) -> RunSizes:
-        """Return what the run's estimates are made from, with its time budget."""
-        sizes = super().sizes(stats)
+    def time_budget(self) -> Deadline | None:
+        """Return the planned time, and how much of it is kept for what follows training."""
         if self.deadline is None:
-            return sizes
+            return None
         seconds = 60 * self.extra_record["minutes"]
-        kept_seconds = seconds - (self.deadline - perf_counter())
-        return sizes._replace(deadline=Deadline(seconds, kept_seconds))
+        return Deadline(seconds, seconds - (self.deadline - perf_counter()))
 
     def before_training(self) -> None:
         """Set `train.max_minutes` to the time until the deadline."""
@@ -75,7 +73,7 @@ class TimedRun(Run):
 
 
 class ModelJob:
-    """The work of `specdec train MODEL`, with the same `execute` and `estimate` as a `Run`.
+    """The work of `specdec train MODEL`, which `execute` carries out and `estimate` describes.
 
     `overrides` are the user's dotted recipe keys. `started` is the value of `time.perf_counter`
     when the command began, from which the `minutes` count.
@@ -119,7 +117,7 @@ class ModelJob:
     def estimate(self, json_file: Path | None = None) -> list[str]:
         """Return the plan and the lines of `--dry-run`. Planning loads the target, to time it."""
         run, plan_lines = self._create_run()
-        return [*plan_lines, "", *run.estimate(json_file)]
+        return [*plan_lines, "", *estimate_lines(run, json_file)]
 
     def execute(self) -> Report | None:
         """Log the plan, run its stages, and return the report as `Run.execute` does."""

@@ -21,7 +21,7 @@ from specdec.heads.base import Head
 from specdec.ops.packed_attention import PackedAttention, Segment
 from specdec.ops.sampling import Sampling
 from specdec.ops.verify import Draft
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.load import load_target
 from specdec.target.model import Target
 from specdec.train.data.packing import make_pack, whole_chunk

@@ -20,7 +20,8 @@ from specdec.errors import SpecdecError
 from specdec.prompts.chat import Chat
 from specdec.prompts.self_prompts import RemoteGenerator
 from specdec.support.hardware import dtype_name
-from specdec.target.info import TargetInfo, describe_target, inspect_target
+from specdec.target.describe import describe_target, inspect_target
+from specdec.target.info import TargetInfo
 from specdec.target.layerless import LayerlessTarget
 from specdec.target.load import load_target
 from specdec.target.model import Target

@@ -156,9 +156,10 @@ def generate_completions(
         return f"{place}: {output.error}\n"
 
     visible = dist.is_main and total
-    with progress_bar(
-        total=total, desc="Writing completions", unit="completion", smoothing=0, disable=not visible
-    ) as bar:
+    title = "Writing completions"
+    if minutes:
+        title += f", for up to {tqdm.format_interval(max(0, 60 * minutes - elapsed))}"
+    with progress_bar(total=total, desc=title, uneven=True, disable=not visible) as bar:
         while shards:
             affordable = len(shards)
             if minutes and shard_seconds:

@@ -11,7 +11,7 @@ from specdec.prompts.chat import Chat
 from specdec.prompts.self_conversations import with_conversations
 from specdec.prompts.self_prompts import RemoteGenerator, sample_self_prompts
 from specdec.prompts.sources import SELF, PromptSet
-from specdec.target.info import inspect_target
+from specdec.target.describe import inspect_target
 from specdec.target.load import load_target
 from specdec.train.data.corpus import Corpus, CorpusEntry
 from specdec.train.data.shards import Sample, read_samples

@@ -174,7 +174,7 @@ def _find_starting_head(
     if head.config.mismatches(info) and can_be_mapped(head):
         mapping = HeadMapping.of(head, info, keys)
         return mapping.source, mapping
-    return head.fitted(info), None
+    return head.fitted(info, to_train=True), None
 
 
 def _require_applicable_keys(kind: type[Head], recipe: Recipe) -> None:

@@ -15,7 +15,8 @@ from specdec.heads.io import HeadSource, new_head, trained_target
 from specdec.heads.kinds import saved_head_class
 from specdec.heads.peagle import PEagleHead
 from specdec.heads.tapped import TappedHead
-from specdec.target.info import TargetInfo, describe_target
+from specdec.target.describe import describe_target
+from specdec.target.info import TargetInfo
 from specdec.target.model import Target
 from specdec.train.data.draft_vocab import unused_token
 from specdec.train.data.packing import Packer
