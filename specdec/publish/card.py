@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from specdec.heads.kinds import saved_head_class
 from specdec.publish.instructions import Instructions
 from specdec.publish.redact import HUB_PROMPTS, YOUR_PROMPTS
-from specdec.report.results import MIN_PROMPTS, MIN_TIMINGS
+from specdec.report.results import MIN_TIMINGS, is_enough_data
 from specdec.serving_engines.registry import ENGINES
 from specdec.support.hub import is_repo_id
 from specdec.support.terminal import format_count, printable
@@ -140,9 +140,9 @@ def save_acceptance_plot(results: Sequence[Mapping[str, Any]], path: Path) -> No
 
 def _has_reliable_interval(result: Mapping[str, Any]) -> bool:
     """Return whether a saved result's speedup has an interval from enough prompts and timings."""
-    has_prompts = result.get("prompt_count", 0) >= MIN_PROMPTS
-    has_timings = result.get("timings", MIN_TIMINGS) >= MIN_TIMINGS  # Early reports lack the count.
-    return has_prompts and has_timings and bool(result.get("end_to_end_interval"))
+    timings = result.get("timings", MIN_TIMINGS)  # Early reports lack the count.
+    has_enough_data = is_enough_data(result.get("prompt_count", 0), timings)
+    return has_enough_data and bool(result.get("end_to_end_interval"))
 
 
 def _dataset_id(prompt_source: str) -> str:

@@ -22,6 +22,11 @@ Interval = list[float] | None
 """A 95% jackknife confidence interval as `[low, high]`, or None if there was too little data."""
 
 
+def is_enough_data(prompts: int, timings: int) -> bool:
+    """Return whether a speedup from this many prompts and paired timings has a usable interval."""
+    return prompts >= MIN_PROMPTS and timings >= MIN_TIMINGS
+
+
 @dataclass(frozen=True)
 class Group:
     """The metrics of a subset of a source's prompts, such as one category."""
@@ -177,7 +182,7 @@ class Result(AcceptanceResult):
     @property
     def has_enough_data(self) -> bool:
         """Return whether there are enough prompts and timings for a speedup's interval to count."""
-        return self.prompt_count >= MIN_PROMPTS and self.timings >= MIN_TIMINGS
+        return is_enough_data(self.prompt_count, self.timings)
 
     @property
     def reliable_speedup_interval(self) -> Interval:

@@ -1,6 +1,8 @@
 """Render the short form of a report, which ends a command within one screen."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from specdec.report import text
 from specdec.report.formatting import format_cut_share, format_reasoning
@@ -12,6 +14,14 @@ from specdec.support.terminal import SCREEN_COLUMNS, SCREEN_LINES, format_count,
 
 FLATTERING_KINDS = (LOOPS, OVERLAP)
 """The kinds of finding that make the figures misleading, and so are never left out."""
+
+
+class Note(NamedTuple):
+    """A remark that the summary may leave out."""
+
+    kind: str
+    """The noun by which it is then counted, such as "finding"."""
+    message: str
 
 
 def show_report(report: ReportData, closing: Sequence[str], where_details_are: str) -> None:
@@ -41,10 +51,11 @@ def summary_lines(report: ReportData, closing: Sequence[str], where_details_are:
     notes = _optional_notes(report)
 
     def render(note_count: int) -> list[str]:
-        shown = [line for note in notes[:note_count] for line in wrap(note)]
+        shown = [line for note in notes[:note_count] for line in wrap(note.message)]
         pointer = where_details_are
-        if left_out := len(notes) - note_count:
-            pointer += f" That includes {format_count(left_out, 'more note')}."
+        if left_out := Counter(note.kind for note in notes[note_count:]):
+            counts = [format_count(count, kind) for kind, count in left_out.items()]
+            pointer += f" Left out here: {', '.join(counts)}."
         remarks = [*required_notes, *shown]
         blocks = [figures, [*remarks, *wrap(pointer)]] if remarks else [[*figures, *wrap(pointer)]]
         return text.join_blocks([*blocks, replay, _verdict_lines(report), list(closing)])
@@ -100,15 +111,18 @@ def _required_notes(report: ReportData) -> list[str]:
     return notes
 
 
-def _optional_notes(report: ReportData) -> list[str]:
+def _optional_notes(report: ReportData) -> list[Note]:
     """Return the notes that advise or compare, with the most useful first. Remedies are details."""
-    notes = text.short_run_lines(report)
+    notes = [Note("note on training", line) for line in text.short_run_lines(report)]
     notes += [
-        text.finding_line(finding, report)
+        Note("finding", text.finding_line(finding, report))
         for finding in report.findings
         if finding.kind not in FLATTERING_KINDS
     ]
-    return notes + [text.comparison_line(comparison, report) for comparison in report.comparisons]
+    return notes + [
+        Note("comparison", text.comparison_line(comparison, report))
+        for comparison in report.comparisons
+    ]
 
 
 def _verdict_lines(report: ReportData) -> list[str]:

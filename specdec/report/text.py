@@ -12,7 +12,6 @@ from specdec.report.pairing import classify_change
 from specdec.report.result_block import list_accept_lengths, result_lines
 from specdec.report.results import (
     MIN_PROMPTS,
-    MIN_TIMINGS,
     AcceptanceResult,
     Comparison,
     Drift,
@@ -22,6 +21,7 @@ from specdec.report.results import (
     Replay,
     ReportData,
     Verdict,
+    is_enough_data,
 )
 from specdec.report.tables import acceptance_table, timed_table
 from specdec.report.verdict import format_speedup
@@ -133,7 +133,7 @@ def comparison_line(comparison: Comparison, report: ReportData) -> str:
         f"accept length {_describe_gain(comparison)}."
     )
     if comparison.ratio is not None:
-        is_reliable = comparison.paired_prompts >= MIN_PROMPTS and comparison.timings >= MIN_TIMINGS
+        is_reliable = is_enough_data(comparison.paired_prompts, comparison.timings)
         interval = comparison.interval if is_reliable else None
         line += f" Speed {format_speedup(comparison.ratio, interval)}."
     return line

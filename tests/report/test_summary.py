@@ -46,7 +46,10 @@ def test_a_run_with_two_heads_two_sources_and_cut_thoughts_ends_within_a_screen(
     lines = summary_lines(report, [f"The head is in {HEAD}.", *after_training(report, HEAD)], "See the page.")
     text = " ".join(lines)
     assert screen_rows(lines) == len(lines) <= 24
-    assert all(part in text for part in ("2.25 inside, 2.75 after", "50% of completions", "more notes."))
+    assert all(
+        part in text
+        for part in ("2.25 inside, 2.75 after", "50% of completions", "Left out here: 1 note on training, 3 findings.")
+    )
     assert (text.count("rests on cut thoughts: 50%"), text.count("Raise --max-new-tokens")) == (2, 1)
     assert lines[-1] == f"  specdec export {HEAD} served-head --format vllm"
 
