@@ -24,7 +24,7 @@ from specdec.support.hardware import dtype_name, pick_dtype
 from specdec.target.model import STATES_DTYPE, Target
 from specdec.train.checks.compiled_step import check_compiled_step
 from specdec.train.checks.oom_probe import probe_memory
-from specdec.train.checks.run_sizes import Deadline
+from specdec.train.checks.processes import require_alike_processes
 from specdec.train.data.completion_sources import source_class
 from specdec.train.data.corpus import Corpus, write_prompt_keys
 from specdec.train.data.cut_completions import log_cut_completions
@@ -77,8 +77,6 @@ log = logging.getLogger(__name__)
 
 STAGES = ("sample", "collect", "fit", "eval")
 MAPPING_OOM_REMEDY = "Start from the head of a smaller target, or raise target.gpus"
-PER_NODE_KEYS = ("server", "prompts", "image_folder", "init", "init_target")
-"""The recipe keys that name a server or a path, which each node may reach in its own way."""
 
 
 def run_recipe(
@@ -151,7 +149,7 @@ class Run:
         self.state = StateFile(recipe)
         self.state.progress()  # Raises if the checkpoint was trained with other settings.
         self.dtype = pick_dtype(target_dtype_name(recipe, self.dist.device), self.dist.device)
-        self._require_alike_processes()
+        require_alike_processes(recipe, self.info, self.dtype, self.dist)
         self.extra_record: dict[str, Any] = {}
         """Further fields to write to run.json."""
 
@@ -205,10 +203,6 @@ class Run:
             find_head(output.resolve() / "head")
         if "eval" in self.stages and self.dist.is_main:
             self.final_eval.require_hub_access(self.head_plan.config)
-
-    def time_budget(self) -> Deadline | None:
-        """Return the time in which all stages must end, or None if only the recipe limits them."""
-        return None
 
     def check_stored_files(self, dry_run: bool) -> None:
         """Raise if the checkpoint is damaged or was trained on other data, and repair the samples.
@@ -281,22 +275,6 @@ class Run:
 
     def before_training(self) -> None:
         """Do nothing. A subclass may change `recipe` here, when only training is left of `fit`."""
-
-    def _require_alike_processes(self) -> None:
-        """Raise unless every process has the main one's settings, dtype and target weights.
-
-        Each node may have its own copy of the recipe and of the target.
-        """
-        if self.dist.world_size == 1:
-            return
-        values: dict[str, Any] = {}
-        for section in ("data", "head", "train", "eval"):
-            values |= self.recipe.settings(section, ignore=PER_NODE_KEYS)
-        main_identity = self.dist.broadcast(self.info.identity)
-        is_same_target = self.info.has_identity(main_identity)
-        values["the target's revision"] = main_identity if is_same_target else self.info.identity
-        values["the target's dtype"] = dtype_name(self.dtype)
-        self.dist.require_same(values)
 
     def _sync_files(self) -> None:
         """Wait until every process has finished writing, and sees what the others wrote."""

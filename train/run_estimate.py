@@ -9,7 +9,7 @@ from specdec.support.images import PlacedImage, largest_image
 from specdec.train.checks.dry_run import dry_run_lines
 from specdec.train.checks.footprint import Shapes
 from specdec.train.checks.machine import Machine
-from specdec.train.checks.run_sizes import MEAN_SELF_PROMPT_TOKENS, RunSizes
+from specdec.train.checks.run_sizes import MEAN_SELF_PROMPT_TOKENS, Deadline, RunSizes
 from specdec.train.data.limits import PromptStats
 from specdec.train.data.shards import Sample, read_samples
 from specdec.train.pipeline import Run
@@ -27,10 +27,13 @@ class PromptCount(NamedTuple):
     """The largest image of those that are not stored yet."""
 
 
-def estimate_lines(run: Run, json_file: Path | None = None) -> list[str]:
+def estimate_lines(
+    run: Run, json_file: Path | None = None, deadline: Deadline | None = None
+) -> list[str]:
     """Return the lines of `--dry-run` for this machine, and write them to any `json_file`.
 
     It raises whatever `run.execute` would raise before its long work, and changes no other file.
+    `deadline` is that of a run that was planned for `--minutes`.
     """
     run.check_prerequisites()
     run.check_stored_files(dry_run=True)
@@ -46,7 +49,7 @@ def estimate_lines(run: Run, json_file: Path | None = None) -> list[str]:
         run.store.require_room(run.store.bytes_needed(run.shards()) + new_bytes)
     machine = Machine.here(run.dist, run.recipe.target.gpus)
     return [
-        *dry_run_lines(run_sizes(run, count), machine, json_file),
+        *dry_run_lines(run_sizes(run, count)._replace(deadline=deadline), machine, json_file),
         *run.source.instructions(stats.longest),
     ]
 
@@ -59,11 +62,10 @@ def count_prompts(run: Run) -> PromptCount:
     if run.prompts is None:
         return PromptCount(run.stored_stats())
     image = None
-    lengths = []
+    stats = run.stored_stats() if run.shards() else NO_PROMPTS
     for entry in run.prompts.entries:
-        lengths.append(len(entry.sample.tokens))
+        stats = PromptStats.of([len(entry.sample.tokens)], after=stats)
         image = largest_image_of([entry.sample], image)
-    stats = PromptStats.of(lengths, after=run.stored_stats() if run.shards() else None)
     unwritten = max(0, run.prompts.wanted - stats.prompts) if run.prompts.written else 0
     length = _template_tokens(run) + MEAN_SELF_PROMPT_TOKENS if unwritten else 0
     return PromptCount(PromptStats.of(repeat(length, unwritten), after=stats), unwritten, image)
@@ -83,7 +85,6 @@ def run_sizes(run: Run, count: PromptCount) -> RunSizes:
         eval_prompts=sum(map(len, run.final_eval.workload.prompts.values())),
         self_prompts=unwritten,
         prefix_length=_template_tokens(run) if unwritten == stats.prompts else 0,
-        deadline=run.time_budget(),
     )
 
 

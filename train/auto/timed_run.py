@@ -54,7 +54,7 @@ class TimedRun(Run):
         if minutes is not None:
             self.extra_record["minutes"] = minutes
 
-    def time_budget(self) -> Deadline | None:
+    def planned_time(self) -> Deadline | None:
         """Return the planned time, and how much of it is kept for what follows training."""
         if self.deadline is None:
             return None
@@ -117,7 +117,7 @@ class ModelJob:
     def estimate(self, json_file: Path | None = None) -> list[str]:
         """Return the plan and the lines of `--dry-run`. Planning loads the target, to time it."""
         run, plan_lines = self._create_run()
-        return [*plan_lines, "", *estimate_lines(run, json_file)]
+        return [*plan_lines, "", *estimate_lines(run, json_file, run.planned_time())]
 
     def execute(self) -> Report | None:
         """Log the plan, run its stages, and return the report as `Run.execute` does."""
@@ -228,7 +228,12 @@ def _extended_budget_keys(recipe: Recipe, earlier_minutes: Any, minutes: float) 
             f"{recipe.output} was planned for {earlier_minutes:g} minutes. Give that or more to go "
             "on with it, or start a new run with another --output."
         )
-    factor = 1 + (minutes - earlier_minutes) / (data_minutes + train_minutes)
+    work_minutes = data_minutes + train_minutes
+    added_minutes = minutes - earlier_minutes
+    # Loading and evaluating are repeated. A short extension leaves them only their earlier share.
+    overhead_minutes = max(0, earlier_minutes - work_minutes)
+    added_work = added_minutes - overhead_minutes * min(1, added_minutes / earlier_minutes)
+    factor = 1 + added_work / work_minutes
     return {
         "data.limit": math.ceil(factor * limit),
         "data.max_minutes": to_minutes(60 * (factor * data_minutes)),
