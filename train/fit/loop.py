@@ -120,6 +120,15 @@ class Trainer:
                 trackers = self.trackers or stack.enter_context(Trackers(self.recipe))
                 metric_logger = open_metric_logger(self.recipe, progress.step, trackers)
                 log_metrics = stack.enter_context(metric_logger)
+            signals = stack.enter_context(deferred_signals())
+            stack.enter_context(self._checkpoint_on_server_failure())
+            starts_from_trained_head = self.plan.start is not None and not progress.step
+            if len(self.packer.held_out) and (self._best_is_stale or starts_from_trained_head):
+                # This shows at once if the initial weights were misread, and keeps them unless
+                # training improves on them.
+                progress.best = None
+                self._validate_and_save_best(log_metrics)
+            # Opened only now, so that the validation above does not distort its remaining time.
             bar = stack.enter_context(
                 progress_bar(
                     total=1,
@@ -129,14 +138,6 @@ class Trainer:
                     disable=not is_main,
                 )
             )
-            signals = stack.enter_context(deferred_signals())
-            stack.enter_context(self._checkpoint_on_server_failure())
-            starts_from_trained_head = self.plan.start is not None and not progress.step
-            if len(self.packer.held_out) and (self._best_is_stale or starts_from_trained_head):
-                # This shows at once if the initial weights were misread, and keeps them unless
-                # training improves on them.
-                progress.best = None
-                self._validate_and_save_best(log_metrics)
             was_stopped = self._run_steps(log_metrics, bar, signals)
             self.dist.barrier()  # A launcher kills the other processes once one has exited.
         if signals or was_stopped:
