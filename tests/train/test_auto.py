@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from specdec.train.auto import probe
+from specdec.train.auto import probe, timed_run
 from specdec.train.auto.budget import TimeSplit, loss_vocabulary
 from specdec.train.auto.memory import choose_gpu_count, memory_keys
 from specdec.train.auto.sample_cost import SampleCost
@@ -84,6 +84,25 @@ def test_more_minutes_continue_a_run_and_fewer_are_refused(cli, target_folder, t
     assert added == pytest.approx(0.05, abs=0.011)
     assert report(tmp_path / "run")["training"]["resumed_from_step"] == steps
     assert json.loads((tmp_path / "run" / "run.json").read_text())["minutes"] == 0.07
+
+
+@pytest.mark.parametrize(("minutes", "work"), [(60, 48), (33, 26.4), (300, 288)])
+def test_an_extension_leaves_time_to_load_and_evaluate_again(recipe, minutes, work):
+    # Of the first 30 minutes, 6 went to neither generation nor training.
+    keys = {"data.limit": 240, "data.max_minutes": 18, "train.max_minutes": 6, "train.max_steps": None}
+    extended = timed_run._extended_budget_keys(load_recipe(recipe, keys), 30, minutes)
+    expected = {"data.limit": 10 * work, "data.max_minutes": 0.75 * work, "train.max_minutes": 0.25 * work}
+    assert extended == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(24, 24), (100, 32)])
+def test_a_timed_run_takes_spare_prompts_of_the_users(cli, target_folder, tmp_path, monkeypatch, rows, limit):
+    # The plan affords 16 prompts, but their completions come far faster than it expects.
+    monkeypatch.setattr(probe, "measure_throughput", lambda *_: probe.Throughput(500, 500))
+    log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": f"Count to {number}."} for number in range(rows)])
+    keys = [f"--data.prompts={log}", "--data.max_minutes=5", "--minutes=0.02", "--stage=sample"]
+    assert cli("train", target_folder(), *SMALL, *keys, "--output", tmp_path / "run")[0] == 0
+    assert sum(shard.count for shard in Corpus(tmp_path / "run").wanted()) == limit
 
 
 def test_a_dry_run_plans_from_the_target_and_the_data_and_writes_nothing(cli, tmp_path):

@@ -163,4 +163,4 @@ def test_the_rows_that_a_verdict_calls_left_out_are_the_users_alone(recipe, monk
 @pytest.mark.parametrize(("user_prompts", "self_prompts", "share"), [(40, 0, 0.2), (0, 40, 0.1), (200, 0, 0.1)])
 def test_a_few_prompts_of_the_users_leave_enough_for_a_verdict(user_prompts, self_prompts, share):
     split = TimeSplit(user_prompts, self_prompts, 0, 60, 60, epochs=2)
-    assert split.data_keys(32, has_spare_prompts=False)["data.validation"] == share
+    assert split.data_keys(32, spare_prompts=0)["data.validation"] == share

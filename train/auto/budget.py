@@ -36,8 +36,8 @@ MAX_BATCHES = 8
 MAX_BATCH_PROMPTS = 1024
 SHARDS_PER_BATCH = 16
 MIN_SHARD_SIZE = 4
-SPARE_PROMPTS = 1.25
-"""Where prompts cost next to nothing, a run takes this many times as many as it should need."""
+SPARE_SELF_PROMPTS = 0.25
+"""Where `self` prompts cost next to nothing, a run takes this fraction more than it should need."""
 USER_SHARE = 0.25
 MAX_COMPLETIONS_PER_PROMPT = 32
 """The user's prompts are completed again, up to this often, until they have `USER_SHARE`."""
@@ -223,22 +223,20 @@ class TimeSplit:
         seconds = self.training_seconds * epochs / self.epochs
         return replace(self, epochs=epochs, training_seconds=seconds)
 
-    def data_keys(self, batch_size: int, has_spare_prompts: bool) -> dict[str, Any]:
+    def data_keys(self, batch_size: int, spare_prompts: int) -> dict[str, Any]:
         """Return the recipe's `data` keys for this many prompts and this much generation time.
 
-        `batch_size` prompts are generated together. With `has_spare_prompts` the run gets more
-        than it should need, so that the clock ends generation.
+        `batch_size` prompts are generated together. The run gets `spare_prompts` more than it
+        should need. If there are any, the clock ends generation.
         """
         # An estimate can be low, so generation may take some of the training's time.
         slack_seconds = min(self.generation_seconds / 4, self.training_seconds / 2)
-        if has_spare_prompts or self.mapping_seconds:
+        if spare_prompts or self.mapping_seconds:
             slack_seconds = 0
         num_shards = int(clamp(batch_size / MIN_SHARD_SIZE, 1, SHARDS_PER_BATCH))
         shard_size = max(1, batch_size // num_shards)
         return {
-            "data.limit": math.ceil(SPARE_PROMPTS * self.count)
-            if has_spare_prompts
-            else self.count,
+            "data.limit": self.count + spare_prompts,
             "data.validation": self._held_out_share(),
             "data.shard_size": shard_size,
             "data.max_minutes": to_minutes(self.generation_seconds + slack_seconds),

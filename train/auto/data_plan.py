@@ -1,5 +1,6 @@
 """Choose a planned run's `data` keys: its prompts, their batches, and where hidden states go."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +11,12 @@ from specdec.prompts.sources import SELF
 from specdec.target.describe import inspect_target
 from specdec.target.info import TargetInfo
 from specdec.target.serving_files import load_chat_files
-from specdec.train.auto.budget import MAX_BATCH_PROMPTS, TimeSplit, batch_prompts
+from specdec.train.auto.budget import (
+    MAX_BATCH_PROMPTS,
+    SPARE_SELF_PROMPTS,
+    TimeSplit,
+    batch_prompts,
+)
 from specdec.train.auto.rates import FULL_BATCH, RateSource
 from specdec.train.auto.sample_cost import SampleCost
 from specdec.train.auto.start_choice import layer_weights
@@ -123,12 +129,22 @@ class DataPlanner:
     def _batch_keys(self, split: TimeSplit, cost: SampleCost) -> dict[str, Any]:
         """Return the keys for the number of prompts, their shards and batches, and their time."""
         recipe = self.recipe
-        is_timed = not (recipe.data.limit or recipe.train.max_steps)
-        has_cheap_prompts = bool(split.self_prompts) and cost.writer_size is not None
         batch_size = self._batch_prompts(split.count, cost)
-        keys = split.data_keys(batch_size, has_spare_prompts=is_timed and has_cheap_prompts)
+        keys = split.data_keys(batch_size, self._spare_prompts(split, cost))
         shard_size = recipe.with_keys(Source.PLAN, keys).data.shard_size
         return keys | {"data.batch_shards": max(1, batch_size // shard_size)}
+
+    def _spare_prompts(self, split: TimeSplit, cost: SampleCost) -> int:
+        """Return how many more prompts to take, in case completions are shorter than expected.
+
+        A small source of the user's gives up to as many again. A large one takes long to read.
+        """
+        if self.recipe.data.limit or self.recipe.train.max_steps:
+            return 0
+        if split.self_prompts:
+            return 0 if cost.writer_size is None else math.ceil(SPARE_SELF_PROMPTS * split.count)
+        unused = cost.prompts.user_count - split.user_prompts
+        return 0 if math.isinf(unused) else int(min(unused, split.user_prompts))
 
     def _prompt_writer(self) -> TargetInfo | None:
         """Return the model that writes the `self` prompts, or None for the target itself."""
