@@ -53,7 +53,8 @@ struct FloatLanes {
     static INLINE void arrange(const X* from, Floats* to, Index) { *to = load(from); }
     template <class W>
     static INLINE Floats fetch(const W* from, int) { return load(from); }
-    static INLINE Floats add_product(Floats sum, Floats a, Floats b) { return sum + a * b; }
+    // Left alone, the compiler moves a full tile's sums to the stack, which makes it a third slower with AVX2.
+    static INLINE Floats add_product(Floats sum, Floats a, Floats b) { return in_register(sum + a * b); }
 };
 
 // Float32 arithmetic on bfloat16 weights, whose even and odd columns each widen in one instruction and not two.

@@ -93,7 +93,7 @@ INLINE void store(Floats x, BFloat16* to) {
 #endif
 }
 
-// Keeps the compiler from reading `x` from memory again for each use.
+// Makes the compiler hold `x` in a register here, and not in memory.
 INLINE Floats in_register(Floats x) {
 #if defined(__AVX2__)
     asm volatile("" : "+v"(x));
@@ -125,7 +125,9 @@ INLINE FourFloats totals(Floats a, Floats b, Floats c, Floats d) {
     __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
 #elif defined(__AVX2__)
-    __m256 all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 #else
     auto total = [](Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); };
