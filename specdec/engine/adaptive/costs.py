@@ -109,7 +109,7 @@ def coarse_lengths(longest: int) -> list[int]:
 def _timed_lengths(runner: ModelRunner) -> list[int]:
     """Return the draft lengths to time. On a CPU, more lie where the costs start to rise."""
     longest = runner.shape.max_draft_tokens
-    between = () if isinstance(runner, GraphModelRunner) else (9, 11, 17)
+    between = () if isinstance(runner, GraphModelRunner) else (6, 9, 11, 17)
     return sorted({*coarse_lengths(longest), *(length for length in between if length < longest)})
 
 
@@ -156,9 +156,15 @@ def measure_costs(runner: ModelRunner) -> Costs:
                 timed = timed._replace(nodes=params.nodes, steer=partial(steer, width))
             tasks[index, length, width] = partial(runner.propose, index, timed)
             tasks[index, length, width]()
+
+    def time_tasks() -> list[float]:
+        # A step after drafting finds the caches cold, which those of plain decoding never do.
+        time_call(tasks[None, 0, 1])
+        return [time_call(task) for task in tasks.values()]
+
     # The tasks are interleaved, and each time is divided by the plain step of its own repeat, so
     # that a drifting clock speed cancels out.
-    seconds = np.array([[time_call(task) for task in tasks.values()] for _ in range(REPEATS)])
+    seconds = np.array([time_tasks() for _ in range(REPEATS)])
     relative = dict(zip(tasks, np.median(seconds / seconds[:, :1], 0).tolist(), strict=True))
     draft_costs = {}
     for index, params in shape.params.items():

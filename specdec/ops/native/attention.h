@@ -50,8 +50,8 @@ void add_products(Index rows, const float* a, Index a_stride, const T* b, Index 
             ahead.touch<divide_up(2 * WIDTH * sizeof(T), CACHE_LINE)>();
             Floats left = load(b + i * columns + column), right = load(b + i * columns + column + WIDTH);
             UNROLLED for (int r = 0; r < ROWS; r++) {
-                sum[r][0] += a[r * a_stride + i] * left;
-                sum[r][1] += a[r * a_stride + i] * right;
+                sum[r][0] = in_register(sum[r][0] + a[r * a_stride + i] * left);
+                sum[r][1] = in_register(sum[r][1] + a[r * a_stride + i] * right);
             }
         }
         UNROLLED for (int r = 0; r < 2 * ROWS; r++)
