@@ -106,7 +106,7 @@ def test_a_plan_leaves_time_for_each_distinct_image(cli, seeing, tmp_path, monke
     status, output, error = cli("train", seeing("qwen3_vl"), "--target.device=cpu", "--minutes=20", "--verbose", *keys)
     assert status == 0, error
     # Answers get 45% of the 900 to 1,050 seconds that the evaluation leaves, and two prompts share each image's 8.
-    assert 90 < int(re.search(r"data.limit: (\d+)", output)[1]) < 125
+    assert 90 < int(re.search(r"write about (\d+) completions", output)[1]) < 125
     assert ("All the prompts are yours" in output, "seconds to encode" in output) == (True, True)
 
 
