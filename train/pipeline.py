@@ -226,12 +226,12 @@ class Run:
         return any(corpus.pending_shards() for corpus in self.corpora())
 
     def stored_stats(self) -> PromptStats:
-        """Count the stored prompts and their tokens. There must be at least one shard."""
+        """Count the stored prompts and their tokens."""
         shards = self.shards()
         return PromptStats(
             sum(shard.count for shard in shards),
             sum(shard.tokens for shard in shards),
-            max(shard.longest for shard in shards),
+            max((shard.longest for shard in shards), default=0),
         )
 
     def shards(self) -> list[Shard]:

@@ -14,8 +14,6 @@ from specdec.train.data.limits import PromptStats
 from specdec.train.data.shards import Sample, read_samples
 from specdec.train.pipeline import Run
 
-NO_PROMPTS = PromptStats(0, 0, 0)
-
 
 class PromptCount(NamedTuple):
     """What the estimates need to know of a run's prompts."""
@@ -37,7 +35,7 @@ def estimate_lines(
     """
     run.check_prerequisites()
     run.check_stored_files(dry_run=True)
-    stored = run.stored_stats() if run.shards() else NO_PROMPTS
+    stored = run.stored_stats()
     count = count_prompts(run)
     stats = count.stats
     if stats != stored or run.has_pending_prompts():
@@ -62,7 +60,7 @@ def count_prompts(run: Run) -> PromptCount:
     if run.prompts is None:
         return PromptCount(run.stored_stats())
     image = None
-    stats = run.stored_stats() if run.shards() else NO_PROMPTS
+    stats = run.stored_stats()
     for entry in run.prompts.entries:
         stats = PromptStats.of([len(entry.sample.tokens)], after=stats)
         image = largest_image_of([entry.sample], image)
@@ -98,5 +96,4 @@ def largest_image_of(
 
 def _template_tokens(run: Run) -> int:
     """Return the tokens that the chat template and any tools add to a `self` prompt."""
-    chat = run.chat.with_tools(run.recipe.data.tools)
-    return len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
+    return run.chat.with_tools(run.recipe.data.tools).template_tokens()

@@ -159,6 +159,10 @@ class Chat:
             special = (raw or not self.has_template) and not (bos and text.startswith(bos))
         return self.tokenizer.encode(text, add_special_tokens=bool(special), verbose=False)
 
+    def template_tokens(self) -> int:
+        """Return about how many tokens the chat template and any tools add to a user's message."""
+        return len(self.tokenize(self.render([{"role": "user", "content": "?"}])))
+
     def require_short(self, text: str, max_tokens: int) -> str:
         """Return `text`, or raise `TooLong` if it has far more than `max_tokens` tokens.
 

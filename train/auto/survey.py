@@ -91,7 +91,7 @@ def survey_prompts(recipe: Recipe, info: TargetInfo) -> PromptSurvey:
 
 def _estimate_self_prompts(data: DataKeys, chat: Chat, max_model_len: int) -> PromptSurvey:
     """Return the expected statistics of prompts that the target has yet to write for itself."""
-    template_tokens = len(chat.tokenize(chat.render([{"role": "user", "content": "?"}])))
+    template_tokens = chat.template_tokens()
     if data.conversations:
         longest = data.longest_conversation(max_model_len)
     else:
